@@ -1,0 +1,39 @@
+"""A fast convolution engine for NumPy, PyTorch and CuPy arrays."""
+
+from faltung.core.algorithm import Explanation
+from faltung.core.errors import DTypeError, FaltungError, ShapeError, UnsupportedError
+from faltung.core.settings import get_num_threads, set_num_threads
+from faltung.ops.conv import (
+    conv,
+    conv_grad_input,
+    conv_grad_weight,
+    conv_transpose,
+    conv_transpose_grad_input,
+    conv_transpose_grad_weight,
+)
+from faltung.ops.introspection import algorithms, cache_info, explain, release_workspace
+from faltung.ops.layers import Conv, ConvTranspose
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Conv",
+    "ConvTranspose",
+    "DTypeError",
+    "Explanation",
+    "FaltungError",
+    "ShapeError",
+    "UnsupportedError",
+    "algorithms",
+    "cache_info",
+    "conv",
+    "conv_grad_input",
+    "conv_grad_weight",
+    "conv_transpose",
+    "conv_transpose_grad_input",
+    "conv_transpose_grad_weight",
+    "explain",
+    "get_num_threads",
+    "release_workspace",
+    "set_num_threads",
+]

@@ -1,0 +1,163 @@
+"""The two kinds of array that back ends see, NumPy's and PyTorch's, and the way there from all others.
+
+PyTorch is never imported for a caller who has not imported it, unless the data lies on a GPU.
+"""
+
+import ctypes
+import importlib
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from faltung.core.dtypes import BFLOAT16, parse_dtype
+from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
+from faltung.core.operand import Operand
+
+Array: TypeAlias = Any
+
+_DLPACK_CPU = 1
+
+
+def is_tensor(array: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def _address_reader() -> Callable[[Array], int]:
+    """`ndarray.ctypes.data` costs 1.4 µs; in CPython the pointer is the first field after the object's header."""
+    field_at, header = ctypes.c_size_t.from_address, object.__basicsize__
+    probe = np.empty(1)
+    if sys.implementation.name == "cpython" and field_at(id(probe) + header).value == probe.ctypes.data:
+        return lambda array: field_at(id(array) + header).value
+    return lambda array: int(array.ctypes.data)
+
+
+numpy_address = _address_reader()
+
+
+def address(array: Array) -> int:
+    return numpy_address(array) if type(array) is np.ndarray else int(array.data_ptr())
+
+
+def device_of(array: Array) -> str:
+    return "cpu" if isinstance(array, np.ndarray) else str(array.device)
+
+
+def describe(array: Array, name: str) -> Operand:
+    dtype = parse_dtype(array.dtype, name)
+    if isinstance(array, np.ndarray):
+        return Operand(array.shape, tuple(stride // dtype.itemsize for stride in array.strides), dtype)
+    return Operand(tuple(array.shape), array.stride(), dtype)
+
+
+def signature(array: Array) -> Hashable:
+    """All that a plan depends on, cheaply. Arrays that `adopt` changes or refuses match no adopted one."""
+    if type(array) is np.ndarray:
+        return array.shape, array.strides, array.dtype
+    if array is None:
+        return None
+    if is_tensor(array) and not (array.is_nested or array.is_neg()) and array.layout is sys.modules["torch"].strided:
+        return array.shape, array.stride(), array.dtype, array.is_cpu or array.device
+    return False
+
+
+def _has_plain_elements(array: Array) -> bool:
+    return bool(array.dtype.isnative) and not any(stride % array.itemsize for stride in array.strides)
+
+
+def _adopt_tensor(tensor: Array, name: str) -> Array:
+    if tensor.is_nested or tensor.is_meta or tensor.layout is not sys.modules["torch"].strided:
+        kind = "nested" if tensor.is_nested else "meta" if tensor.is_meta else str(tensor.layout)
+        raise DTypeError(f"{name} is a {kind} tensor; pass a dense one that holds data")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(f"{name} is on device {tensor.device}; move it to the CPU or to an NVIDIA GPU")
+    return tensor.resolve_neg()
+
+
+def _view_of(array: Any, name: str) -> Array:
+    """An ndarray or a tensor over the memory of `array`, or a new ndarray if it has none."""
+    if isinstance(array, np.ndarray):
+        if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):
+            raise DTypeError(f"{name} is a masked array; pass {name}.filled(value)")
+        return np.asarray(array)
+    if hasattr(array, "__dlpack_device__"):
+        if array.__dlpack_device__()[0] != _DLPACK_CPU:
+            return _adopt_tensor(_torch_for_gpu(name).from_dlpack(array), name)
+        # NumPy's DLPack lacks bfloat16, which `__array__` has.
+        if not (hasattr(array, "__array__") and getattr(array, "dtype", None) == BFLOAT16):
+            return np.from_dlpack(array)
+    try:
+        return np.asarray(array)
+    except (TypeError, ValueError) as error:
+        raise DTypeError(f"{name} is not an array of numbers: {error}") from error
+
+
+def _torch_for_gpu(name: str) -> Any:
+    try:
+        return importlib.import_module("torch")
+    except ImportError as error:
+        raise UnsupportedError(f"{name} is on a GPU, which needs the extra `cuda` to be installed") from error
+
+
+def adopt(array: Any, name: str) -> Array:
+    """Return `array` as a back end can read it. Only foreign byte order and strides that split elements are copied."""
+    view = _adopt_tensor(array, name) if is_tensor(array) else _view_of(array, name)
+    dtype = parse_dtype(view.dtype, name)
+    return view.astype(dtype) if isinstance(view, np.ndarray) and not _has_plain_elements(view) else view
+
+
+def adopt_output(out: Any) -> tuple[Array, bool]:
+    """Return a writable view of `out`, and whether a back end can write to it as it lies."""
+    if is_tensor(out):
+        _adopt_tensor(out, "out")
+        return out, not out.is_neg()
+    immutable = type(out).__module__.partition(".")[0] in ("jax", "jaxlib")
+    if immutable or not (isinstance(out, np.ndarray) or hasattr(out, "__dlpack_device__")):
+        raise DTypeError(f"out is a {type(out).__name__}, which cannot be written to; pass a mutable array")
+    view = _view_of(out, "out")
+    if isinstance(view, np.ndarray) and not view.flags.writeable:
+        raise ShapeError("out is read-only; pass a writable array")
+    return view, is_tensor(view) or _has_plain_elements(view)
+
+
+def copy_of(array: Array) -> Array:
+    """A dense copy that keeps the order of the axes in memory and has no gradient."""
+    return array.copy(order="K") if isinstance(array, np.ndarray) else array.detach().clone()
+
+
+def assign(target: Array, values: Array) -> None:
+    """Copy `values` into `target`, of the same shape and type, whichever kind each is."""
+    if is_tensor(target) != is_tensor(values):
+        values = as_tensor(values) if is_tensor(target) else as_numpy(values)
+    target[...] = values
+
+
+def as_tensor(array: Array) -> Array:
+    """A tensor over the memory of a writable ndarray."""
+    torch = sys.modules["torch"]
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_numpy(tensor: Array) -> Array:
+    """An ndarray over the memory of a CPU tensor."""
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.detach().numpy()
+
+
+def like(original: Any, result: Array) -> Any:
+    """Return `result` as the kind of array that `original` is, where that kind can be made through DLPack."""
+    if isinstance(original, np.ndarray) or is_tensor(original) or not hasattr(original, "__dlpack__"):
+        return result
+    if hasattr(original, "__array_namespace__"):
+        namespace = original.__array_namespace__()
+    else:
+        namespace = sys.modules.get(type(original).__module__.partition(".")[0])
+    if isinstance(result, np.ndarray) and result.dtype == BFLOAT16 and hasattr(namespace, "asarray"):
+        return namespace.asarray(result)
+    return namespace.from_dlpack(result) if hasattr(namespace, "from_dlpack") else result

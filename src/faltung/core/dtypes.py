@@ -1,0 +1,55 @@
+"""The element types, and the rules that give a result's and a sum's type."""
+
+from functools import reduce
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from faltung.core.errors import DTypeError
+
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+UINT8: DType = np.dtype(np.uint8)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, BOOL)}
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind not in "iub"
+
+
+def parse_dtype(given: Any, name: str) -> DType:
+    """Return the type that `given`, a NumPy or PyTorch type or a name, stands for."""
+    try:
+        label = str(given).removeprefix("torch.") if type(given).__module__ == "torch" else np.dtype(given).name
+    except (TypeError, ValueError):
+        label = repr(given)
+    if label not in BY_NAME:
+        raise DTypeError(f"{name} has type {label}; use float16, bfloat16, float32, float64 or an integer type")
+    return BY_NAME[label]
+
+
+def promote(*dtypes: DType) -> DType:
+    """NumPy's promotion, in which bfloat16 ranks with float16 and the two together give float32."""
+    common: DType = reduce(np.promote_types, (FLOAT16 if dtype == BFLOAT16 else dtype for dtype in dtypes))
+    if is_float(common) and not any(map(is_float, dtypes)):
+        raise DTypeError("no integer type holds both uint64 and a signed integer; convert one of them with astype")
+    if common == FLOAT16 and BFLOAT16 in dtypes:
+        return FLOAT32 if FLOAT16 in dtypes else BFLOAT16
+    return BY_NAME[common.name]
+
+
+def accumulator_type(*dtypes: DType) -> DType:
+    """The type in which operands and a result of these types are summed."""
+    common = promote(*dtypes)
+    return promote(common, FLOAT32) if is_float(common) else common

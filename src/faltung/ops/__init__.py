@@ -1,0 +1,1 @@
+"""The public functions and layers: arguments in, a validated problem out."""

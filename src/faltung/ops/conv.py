@@ -1,0 +1,237 @@
+"""Convolution, transposed convolution and their gradients."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from faltung.core.arrays import Array
+from faltung.ops.arguments import ActivationArgument, PaddingArgument, PerAxis
+from faltung.ops.conv_request import forward, grad_input, grad_weight
+from faltung.ops.dispatch import Operation, invoke
+
+
+def _operation(name: str, first: str, second: str, describe: Any, leader: int = 0) -> Operation:
+    return Operation(name, (first, second, "bias", "residual"), partial(describe, "transpose" in name), leader)
+
+
+CONV = _operation("conv", "x", "weight", forward)
+CONV_GRAD_INPUT = _operation("conv_grad_input", "grad_output", "weight", grad_input)
+CONV_GRAD_WEIGHT = _operation("conv_grad_weight", "grad_output", "x", grad_weight, leader=1)
+CONV_TRANSPOSE = _operation("conv_transpose", "x", "weight", forward)
+CONV_TRANSPOSE_GRAD_INPUT = _operation("conv_transpose_grad_input", "grad_output", "weight", grad_input)
+CONV_TRANSPOSE_GRAD_WEIGHT = _operation("conv_transpose_grad_weight", "x", "grad_output", grad_weight)
+
+
+def conv(
+    x: Array,
+    weight: Array,
+    bias: Array = None,
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    activation: ActivationArgument = None,
+    residual: Array = None,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    dtype: Any = None,
+    algorithm: str = "auto",
+    out: Array = None,
+) -> Array:
+    """Return `activation(x ⋆ weight + bias + residual)`, a cross-correlation of rank `weight.ndim - 2`.
+
+    `x` is (N, C, *spatial) and `weight` is (C_out, C / groups, *kernel), unless the layouts say otherwise.
+
+    >>> conv([[1, 2, 3, 4]], [[[1, -1]]], padding="causal")
+    array([[-1, -1, -1, -1]])
+    """
+    options = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": padding_mode,
+        "activation": activation,
+        "layout": layout,
+        "weight_layout": weight_layout,
+        "dtype": dtype,
+        "algorithm": algorithm,
+    }
+    return invoke(CONV, (x, weight, bias, residual), out, options)
+
+
+def conv_transpose(
+    x: Array,
+    weight: Array,
+    bias: Array = None,
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    activation: ActivationArgument = None,
+    residual: Array = None,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    dtype: Any = None,
+    algorithm: str = "auto",
+    out: Array = None,
+) -> Array:
+    """The adjoint of `conv`, fused in the same way. `weight` is (C, C_out / groups, *kernel), and `padding` crops.
+
+    >>> conv_transpose([[1, 2]], [[[1, 10]]], stride=2)
+    array([[ 1, 10,  2, 20]])
+    """
+    options = {
+        "stride": stride,
+        "padding": padding,
+        "output_padding": output_padding,
+        "dilation": dilation,
+        "groups": groups,
+        "activation": activation,
+        "layout": layout,
+        "weight_layout": weight_layout,
+        "dtype": dtype,
+        "algorithm": algorithm,
+    }
+    return invoke(CONV_TRANSPOSE, (x, weight, bias, residual), out, options)
+
+
+def conv_grad_input(
+    grad_output: Array,
+    weight: Array,
+    input_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    dtype: Any = None,
+    algorithm: str = "auto",
+    out: Array = None,
+) -> Array:
+    """The gradient of `conv` with respect to its `x`, of shape `input_shape`."""
+    options = {
+        "input_shape": input_shape,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": padding_mode,
+        "layout": layout,
+        "weight_layout": weight_layout,
+        "dtype": dtype,
+        "algorithm": algorithm,
+    }
+    return invoke(CONV_GRAD_INPUT, (grad_output, weight, None, None), out, options)
+
+
+def conv_grad_weight(
+    grad_output: Array,
+    x: Array,
+    weight_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    dtype: Any = None,
+    algorithm: str = "auto",
+    out: Array = None,
+) -> Array:
+    """The gradient of `conv` with respect to its `weight`, of shape `weight_shape`."""
+    options = {
+        "weight_shape": weight_shape,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": padding_mode,
+        "layout": layout,
+        "weight_layout": weight_layout,
+        "dtype": dtype,
+        "algorithm": algorithm,
+    }
+    return invoke(CONV_GRAD_WEIGHT, (grad_output, x, None, None), out, options)
+
+
+def conv_transpose_grad_input(
+    grad_output: Array,
+    weight: Array,
+    input_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    dtype: Any = None,
+    algorithm: str = "auto",
+    out: Array = None,
+) -> Array:
+    """The gradient of `conv_transpose` with respect to its `x`, of shape `input_shape`."""
+    options = {
+        "input_shape": input_shape,
+        "stride": stride,
+        "padding": padding,
+        "output_padding": output_padding,
+        "dilation": dilation,
+        "groups": groups,
+        "layout": layout,
+        "weight_layout": weight_layout,
+        "dtype": dtype,
+        "algorithm": algorithm,
+    }
+    return invoke(CONV_TRANSPOSE_GRAD_INPUT, (grad_output, weight, None, None), out, options)
+
+
+def conv_transpose_grad_weight(
+    grad_output: Array,
+    x: Array,
+    weight_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    dtype: Any = None,
+    algorithm: str = "auto",
+    out: Array = None,
+) -> Array:
+    """The gradient of `conv_transpose` with respect to its `weight`, of shape `weight_shape`."""
+    options = {
+        "weight_shape": weight_shape,
+        "stride": stride,
+        "padding": padding,
+        "output_padding": output_padding,
+        "dilation": dilation,
+        "groups": groups,
+        "layout": layout,
+        "weight_layout": weight_layout,
+        "dtype": dtype,
+        "algorithm": algorithm,
+    }
+    return invoke(CONV_TRANSPOSE_GRAD_WEIGHT, (x, grad_output, None, None), out, options)
+
+
+def option_defaults(transposed: bool, given: dict[str, Any]) -> dict[str, Any]:
+    """The forward function's options, in the order of its own calls. Refuses names in `given` that it lacks."""
+    defaults = dict((conv_transpose if transposed else conv).__kwdefaults__ or {})
+    del defaults["residual"], defaults["out"]
+    if unknown := sorted(given.keys() - defaults.keys()):
+        raise TypeError(f"there is no option {unknown[0]!r}; the options are {', '.join(defaults)}")
+    return defaults

@@ -1,0 +1,44 @@
+"""What the library has, what it would do, and what it holds."""
+
+import sys
+from typing import Any, NamedTuple
+
+from faltung.core.algorithm import ALGORITHM_NAMES, Backend, Explanation
+from faltung.core.arrays import Array
+from faltung.core.settings import state
+from faltung.ops import conv, dispatch
+
+
+class CacheInfo(NamedTuple):
+    compiled: int
+    loaded_from_disk: int
+    workspace_bytes: int
+
+
+def algorithms() -> tuple[str, ...]:
+    """The names that `algorithm=` can force."""
+    return ALGORITHM_NAMES
+
+
+def explain(
+    x: Array, weight: Array, bias: Array = None, *, transposed: bool = False, residual: Array = None, **options: Any
+) -> Explanation:
+    """Say how `conv`, or `conv_transpose`, would compute this call, without computing it."""
+    operation = conv.CONV_TRANSPOSE if transposed else conv.CONV
+    return dispatch.explain(operation, (x, weight, bias, residual), conv.option_defaults(transposed, options) | options)
+
+
+def _loaded_backends() -> list[Backend]:
+    return [dispatch.backend_for(name) for name in ("cpu", "cuda") if f"faltung.{name}" in sys.modules]
+
+
+def cache_info() -> CacheInfo:
+    """How many CPU kernels this process compiled and loaded, and how much scratch memory it holds."""
+    held = sum(backend.workspace_bytes() for backend in _loaded_backends())
+    return CacheInfo(state.compiled, state.loaded_from_disk, held)
+
+
+def release_workspace() -> None:
+    """Free the scratch memory of every thread. Calls in progress keep theirs until they return."""
+    for backend in _loaded_backends():
+        backend.release_workspace()

@@ -1,0 +1,61 @@
+"""Layers with constant weights, which are packed once."""
+
+from typing import Any, ClassVar
+
+from faltung.core import arrays
+from faltung.core.algorithm import Explanation, PackedWeights
+from faltung.core.arrays import Array
+from faltung.core.cache import BoundedCache
+from faltung.ops import conv, dispatch
+from faltung.ops.conv_request import check_layer
+
+# Inputs of other sizes and layouts can call for other packings, each about as large as the weights.
+_PACKINGS_KEPT = 4
+
+
+class _Layer:
+    _operation: ClassVar[dispatch.Operation]
+
+    def __init__(self, weight: Array, bias: Array = None, **options: Any) -> None:
+        transposed = self._operation is conv.CONV_TRANSPOSE
+        self._weight = arrays.copy_of(arrays.adopt(weight, "weight"))
+        self._bias = None if bias is None else arrays.copy_of(arrays.adopt(bias, "bias"))
+        self._given = {name: dispatch.frozen(value) for name, value in options.items()}
+        self._options = conv.option_defaults(transposed, options) | self._given | {"prepared": True}
+        self._packed: PackedWeights = BoundedCache(_PACKINGS_KEPT)
+        bias_operand = None if bias is None else arrays.describe(self._bias, "bias")
+        check_layer(transposed, arrays.describe(self._weight, "weight"), bias_operand, self._options)
+
+    def __call__(self, x: Array, *, residual: Array = None, out: Array = None) -> Array:
+        inputs = x, self._weight, self._bias, residual
+        return dispatch.invoke(self._operation, inputs, out, self._options, self._packed)
+
+    def explain(self, x: Array) -> Explanation:
+        """Say which algorithm takes `x`, at what cost in memory, and why the others do not."""
+        return dispatch.explain(self._operation, (x, self._weight, self._bias, None), self._options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"weight": self._weight, "bias": self._bias, "options": self._given}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _Layer.__init__(self, state["weight"], state["bias"], **state["options"])
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self._given.items())
+        return f"{type(self).__name__}(weight of shape {tuple(self._weight.shape)}{options})"
+
+
+class Conv(_Layer):
+    """`conv` with a snapshot of `weight` and `bias`. It takes any batch size and length, from any thread.
+
+    >>> Conv([[[1, 1]]], stride=2)([[1, 2, 3, 4]])
+    array([[3, 7]])
+    """
+
+    _operation = conv.CONV
+
+
+class ConvTranspose(_Layer):
+    """`conv_transpose` with a snapshot of `weight` and `bias`."""
+
+    _operation = conv.CONV_TRANSPOSE
