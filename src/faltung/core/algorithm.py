@@ -4,11 +4,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from faltung.core.cache import BoundedCache
 from faltung.core.errors import UnsupportedError
 
 ALGORITHM_NAMES = ("generic", "direct", "depthwise", "im2col", "col2im", "winograd", "fft")
 
-PackedWeights: TypeAlias = dict[Hashable, Any]
+PackedWeights: TypeAlias = BoundedCache[Hashable, Any]
 """Where a layer keeps the forms of its weights that plans have made."""
 
 

@@ -1,6 +1,7 @@
 """Window geometry, one axis at a time, for every rank and operation."""
 
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from faltung.core.errors import ShapeError
 
@@ -10,7 +11,8 @@ PADDING_NAMES = ("valid", "same", "same_lower", "full", "causal")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 
 
-class Axis(NamedTuple):
+@dataclass(frozen=True)
+class Axis:
     """How a window moves along one axis: tap t of window p lies on sample `p * stride + t * dilation - before`.
 
     A transposed convolution has the axis of the convolution whose input gradient it is, so its input is `count`

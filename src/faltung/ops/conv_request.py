@@ -1,5 +1,6 @@
 """From the arguments of the six convolution functions to one of the three problems."""
 
+from dataclasses import replace
 from typing import Any
 
 from faltung.core import dtypes
@@ -133,7 +134,7 @@ def _request(
     mode = arguments.one_of(padding_mode, "padding_mode", PADDING_MODES)
     for index, axis in enumerate(() if any_padding else geometry.axes):
         check_padding_mode(index, axis, mode)
-    axes = tuple(axis._replace(dilation=1) if axis.taps == 1 else axis for axis in geometry.axes)
+    axes = tuple(replace(axis, dilation=1) if axis.taps == 1 else axis for axis in geometry.axes)
     mode = mode if any(axis.is_padded for axis in axes) else "zeros"
     problem = ConvProblem(kind, x, w, y, axes, geometry.groups, padding_mode=mode, **fields)
     algorithm = arguments.one_of(algorithm, "algorithm", ("auto", "exact", *ALGORITHM_NAMES))

@@ -72,6 +72,8 @@ def invoke(
             call = None
         if call is not None:
             return _run(call, inputs, packed)
+    if type(inputs[0]).__module__.startswith("dask."):
+        return importlib.import_module("faltung.dask").apply(operation, inputs, out, options)
     adopted = _adopt(operation, inputs)
     if out is not None:
         return _run_into(operation, adopted, out, options, packed)

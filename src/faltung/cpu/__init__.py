@@ -1,0 +1,20 @@
+"""The CPU back end: kernels emitted through LLVM for the processor at hand."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from faltung.core.algorithm import Algorithm
+from faltung.core.problem import ConvProblem
+from faltung.cpu.kernels.convolutions import CONVOLUTIONS
+from faltung.cpu.runtime.workspace import held_bytes as workspace_bytes
+from faltung.cpu.runtime.workspace import release as release_workspace
+
+__all__ = ["ALGORITHMS", "algorithms_for", "release_workspace", "workspace_bytes"]
+
+ALGORITHMS: dict[type, Sequence[Algorithm[Any]]] = {
+    ConvProblem: CONVOLUTIONS,
+}
+
+
+def algorithms_for(problem: Any, device: str) -> Sequence[Algorithm[Any]]:
+    return ALGORITHMS[type(problem)]

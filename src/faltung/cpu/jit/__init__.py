@@ -1,0 +1,30 @@
+"""The vocabulary in which kernels are written, and the compiler behind it."""
+
+from faltung.cpu.jit.convert import convert
+from faltung.cpu.jit.kernel import Kernel, Sums, Variable
+from faltung.cpu.jit.routine import Routine, routine
+from faltung.cpu.jit.target import Target, current_target, working_type
+from faltung.cpu.jit.values import Index, Pointer, Value, ceil_div, clamp, dot, join, maximum, minimum, round_up, where
+
+__all__ = [
+    "Index",
+    "Kernel",
+    "Pointer",
+    "Routine",
+    "Sums",
+    "Target",
+    "Value",
+    "Variable",
+    "ceil_div",
+    "clamp",
+    "convert",
+    "current_target",
+    "dot",
+    "join",
+    "maximum",
+    "minimum",
+    "round_up",
+    "routine",
+    "where",
+    "working_type",
+]

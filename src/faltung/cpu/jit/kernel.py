@@ -1,0 +1,186 @@
+"""A function under construction: its loops, branches and variables.
+
+Python's `for` and `if` run while emitting, and so unroll and specialise. `k.range`, `k.when` and `k.cases` are
+loops and branches in the machine code; their bodies run once, and must not be left with `break` or `return`.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+
+from faltung.core.dtypes import BOOL, INT64, DType
+from faltung.cpu.jit.target import Target
+from faltung.cpu.jit.values import POINTER, Index, Pointer, Value, ir_type, minimum
+
+
+class Variable:
+    """A value that loops and branches may change. It lives until the end of the body that made it."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
+class Sums:
+    """A grid of vector variables: a tile of sums that stays in registers."""
+
+    def __init__(self, cells: dict[tuple[int, int], Variable]) -> None:
+        self._cells = cells
+
+    def __getitem__(self, cell: tuple[int, int]) -> Value:
+        return self._cells[cell].value
+
+    def __setitem__(self, cell: tuple[int, int], value: Value) -> None:
+        self._cells[cell].value = value
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return iter(self._cells)
+
+
+class Kernel:
+    def __init__(self, function: Any, target: Target) -> None:
+        self.target = target
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.callees: dict[str, Any] = {}
+        self._variables: list[Variable] = []
+
+    def lanes(self, dtype: DType) -> int:
+        return self.target.lanes(dtype)
+
+    def constant(self, number: float | Sequence[float], dtype: DType = INT64, lanes: int = 1) -> Value:
+        """One number in every lane, or a number for each."""
+        numbers = number if isinstance(number, Sequence) else [number] * lanes
+        elements = [ir.Constant(ir_type(dtype), float(n) if dtype.kind == "f" else int(n)) for n in numbers]
+        value = elements[0] if len(elements) == 1 else ir.Constant(ir_type(dtype, len(elements)), elements)
+        return Value(self, value, dtype, len(elements))
+
+    def index(self, number: Index) -> Value:
+        return number if isinstance(number, Value) else self.constant(number, BOOL if type(number) is bool else INT64)
+
+    def pointer(self, address: Value, dtype: DType) -> Pointer:
+        return Pointer(self, self.builder.inttoptr(address.ir, POINTER), dtype)
+
+    def variable(self, initial: Index) -> Variable:
+        self._variables.append(Variable(self.index(initial)))
+        return self._variables[-1]
+
+    def zeros(self, rows: int, columns: int, dtype: DType) -> Sums:
+        zero = self.constant(0, dtype, self.lanes(dtype))
+        return Sums({(row, column): self.variable(zero) for row in range(rows) for column in range(columns)})
+
+    def loop(self) -> Iterator[Variable]:
+        """Run the body, and again for as long as it sets the variable that it is given to true."""
+        builder, outer = self.builder, list(self._variables)
+        entry, body = builder.block, builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        merges = [builder.phi(variable.value.ir.type) for variable in outer]
+        for variable, merge in zip(outer, merges, strict=True):
+            merge.add_incoming(variable.value.ir, entry)
+            variable.value = variable.value.like(merge)
+        again = self.variable(False)
+        yield again
+        for variable, merge in zip(outer, merges, strict=True):
+            merge.add_incoming(variable.value.ir, builder.block)
+        done = builder.append_basic_block()
+        builder.cbranch(again.value.ir, body, done)
+        builder.position_at_end(done)
+        self._variables = outer
+
+    def range(self, first: Index, stop: Index = None, step: Index = 1, *, nonempty: bool = False) -> Iterator[Value]:
+        """Python's `range` with a positive step. `nonempty` promises one turn, which saves a test."""
+        first, stop = (0, first) if stop is None else (first, stop)
+        with self.when(nonempty or first < stop):
+            counter = self.variable(first)
+            for again in self.loop():
+                yield counter.value
+                counter.value += step
+                again.value = counter.value < stop
+            self._variables.remove(counter)
+
+    def grid(self, counts: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
+        """Nested loops, the last innermost."""
+        if not counts:
+            yield ()
+            return
+        for index in self.range(counts[0]):
+            for inner in self.grid(counts[1:]):
+                yield index, *inner
+
+    def cover(self, count: Index, width: int) -> Iterator[Value]:
+        """Starts of blocks that cover `count`, at least `width`. The last moves back to fit, and overlaps."""
+        last = count - width
+        for start in self.range(0, count, width, nonempty=True):
+            yield start if width == 1 else minimum(start, last)
+
+    def cases(self, *conditions: Value | bool) -> Iterator[int]:
+        """Give each case's number for its body. The first whose condition holds runs; end with True for "else"."""
+        builder, outer = self.builder, list(self._variables)
+        initial = [variable.value for variable in outer]
+        exits = []
+        for number, condition in enumerate(conditions):
+            if condition is False:
+                continue
+            otherwise = None
+            if isinstance(condition, Value):
+                body, otherwise = builder.append_basic_block(), builder.append_basic_block()
+                builder.cbranch(condition.ir, body, otherwise)
+                builder.position_at_end(body)
+            yield number
+            self._variables = list(outer)
+            if otherwise is None:
+                break
+            exits.append((builder.block, [variable.value for variable in outer]))
+            builder.position_at_end(otherwise)
+            for variable, value in zip(outer, initial, strict=True):
+                variable.value = value
+        if exits:
+            self._merge(outer, [*exits, (builder.block, [variable.value for variable in outer])])
+
+    def _merge(self, variables: list[Variable], exits: list[tuple[Any, list[Value]]]) -> None:
+        builder = self.builder
+        done = builder.append_basic_block()
+        for block, _ in exits:
+            builder.position_at_end(block)
+            builder.branch(done)
+        builder.position_at_end(done)
+        for number, variable in enumerate(variables):
+            if any(values[number] is not variable.value for _, values in exits):
+                merge = builder.phi(variable.value.ir.type)
+                for block, values in exits:
+                    merge.add_incoming(values[number].ir, block)
+                variable.value = variable.value.like(merge)
+
+    @contextmanager
+    def when(self, condition: Value | bool) -> Iterator[None]:
+        for _ in self.cases(self.index(False) if condition is False else condition):
+            yield
+
+    def intrinsic(self, name: str, *operands: Value) -> Value:
+        """An element-wise function of LLVM's on floats, such as "fabs" or "copysign"."""
+        first = operands[0]
+        suffix = f"v{first.lanes}" * (first.lanes > 1) + f"f{8 * first.dtype.itemsize}"
+        return first.like(self.call_intrinsic(f"llvm.{name}.{suffix}", first.ir.type, *(o.ir for o in operands)))
+
+    def call_intrinsic(self, name: str, returns: Any, *arguments: Any) -> Any:
+        return self.builder.call(self.declare(name, returns, [argument.type for argument in arguments]), arguments)
+
+    def declare(self, name: str, returns: Any, parameters: Sequence[Any]) -> Any:
+        module = self.builder.module
+        return module.globals.get(name) or ir.Function(module, ir.FunctionType(returns, parameters), name)
+
+    def call_address(self, address: Value, *words: Index) -> None:
+        """Call a C function whose arguments are all integers or pointers."""
+        signature = ir.FunctionType(ir.VoidType(), [ir_type(INT64)] * len(words))
+        function = self.builder.inttoptr(address.ir, signature.as_pointer())
+        self.builder.call(function, [self.index(word).ir for word in words])
+
+    def pause(self) -> None:
+        """Tell the processor that this is a spin wait."""
+        if self.target.is_x86:
+            self.call_intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+        elif self.target.triple.startswith(("aarch64", "arm64")):
+            self.call_intrinsic("llvm.aarch64.isb", ir.VoidType(), ir.Constant(ir.IntType(32), 15))

@@ -1,0 +1,88 @@
+"""Routines: Python functions that emit a native function, compiled once for each set of constants.
+
+One rule tells a routine's constants from its run-time arguments. Tuples, named ones too, are looked into. Every
+int, `Value` and `Pointer` found that way is passed at run time. All else (None, bools, strings, types, enums and
+frozen dataclasses, whatever they hold) is a constant, and must have a `repr` that tells it from others.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Concatenate, Generic, ParamSpec
+
+from llvmlite import ir
+
+from faltung.core.dtypes import INT64
+from faltung.cpu.jit import compiler
+from faltung.cpu.jit.kernel import Kernel
+from faltung.cpu.jit.target import Target, current_target
+from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
+
+P = ParamSpec("P")
+
+
+def flatten(tree: Any, leaves: list[Any]) -> Hashable:
+    """Move the run-time arguments to `leaves`, and return the form that is left."""
+    if type(tree) is int:
+        leaves.append(tree)
+        return Value, INT64, 1
+    if isinstance(tree, tuple):
+        return type(tree), *[flatten(branch, leaves) for branch in tree]
+    if isinstance(tree, Value):
+        leaves.append(tree)
+        return Value, tree.dtype, tree.lanes
+    if isinstance(tree, Pointer):
+        leaves.append(tree)
+        return Pointer, tree.dtype
+    return tree  # type: ignore[no-any-return]
+
+
+def unflatten(form: Any, leaf: Callable[[Any], Any]) -> Any:
+    """Rebuild a tree, with `leaf(form)` for each run-time argument in turn."""
+    if not isinstance(form, tuple):
+        return form
+    if form[0] in (Value, Pointer):
+        return leaf(form)
+    return tuple.__new__(form[0], [unflatten(branch, leaf) for branch in form[1:]])
+
+
+def _leaf_types(form: Any) -> list[Any]:
+    types: list[Any] = []
+    unflatten(form, lambda leaf: types.append(POINTER if leaf[0] is Pointer else ir_type(*leaf[1:])))
+    return types
+
+
+class Routine(Generic[P]):
+    """Calling it from a kernel emits a call."""
+
+    def __init__(self, emit: Callable[Concatenate[Kernel, P], None]) -> None:
+        self.emit: Callable[..., None] = emit
+        self.name = emit.__name__
+        self.__doc__ = emit.__doc__
+
+    def __repr__(self) -> str:
+        return f"{self.emit.__module__}.{self.name}"
+
+    def __call__(self, k: Kernel, /, *arguments: P.args, **keywords: P.kwargs) -> None:
+        leaves: list[Any] = []
+        code = self.code(flatten((arguments, tuple(keywords.items())), leaves), k.target)
+        k.callees[code.symbol] = code
+        values = [(k.index(leaf) if type(leaf) is int else leaf).ir for leaf in leaves]
+        k.builder.call(k.declare(code.symbol, ir.VoidType(), [value.type for value in values]), values)
+
+    def compile(self, *arguments: Any) -> compiler.Code:
+        """The C function that takes the run-time arguments among these examples, in order."""
+        return self.code(flatten((arguments, ()), []), current_target())
+
+    def code(self, form: Hashable, target: Target) -> compiler.Code:
+        def build(symbol: str) -> Kernel:
+            function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), _leaf_types(form)), symbol)
+            k = Kernel(function, target)
+            parameters: Iterator[Any] = iter(function.args)
+            arguments, keywords = unflatten(form, lambda leaf: leaf[0](k, next(parameters), *leaf[1:]))
+            self.emit(k, *arguments, **dict(keywords))
+            k.builder.ret_void()
+            return k
+
+        return compiler.obtain(self.name, (self, form), target, build)
+
+
+routine = Routine

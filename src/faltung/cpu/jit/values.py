@@ -1,0 +1,295 @@
+"""Numbers and pointers of the machine code, with Python's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from llvmlite import ir
+
+from faltung.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+
+if TYPE_CHECKING:
+    from faltung.cpu.jit.kernel import Kernel
+
+Index: TypeAlias = Any
+"""An int while planning, and an int or a 64-bit `Value` while emitting; the same arithmetic serves both."""
+
+POINTER = ir.PointerType()
+
+
+@cache
+def ir_type(dtype: DType, lanes: int = 1) -> Any:
+    """The 16-bit floats are held as their bits, and only converted, shuffled and stored."""
+    if dtype in (FLOAT32, FLOAT64):
+        element = ir.FloatType() if dtype == FLOAT32 else ir.DoubleType()
+    else:
+        element = ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+@cache
+def _lane(index: int) -> Any:
+    return ir.Constant(ir_type(INT32), index)
+
+
+@cache
+def _mask(*picks: int) -> Any:
+    return ir.Constant(ir_type(INT32, len(picks)), list(map(_lane, picks)))
+
+
+class Value:
+    """A scalar, or a vector of `lanes` elements. A Python number or a scalar beside a vector is broadcast."""
+
+    __slots__ = ("dtype", "ir", "k", "lanes")
+
+    def __init__(self, k: Kernel, value: Any, dtype: DType, lanes: int = 1) -> None:
+        self.k, self.ir, self.dtype, self.lanes = k, value, dtype, lanes
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is not known while emitting; branch on it with k.when or k.cases")
+
+    def like(self, value: Any) -> Value:
+        return Value(self.k, value, self.dtype, self.lanes)
+
+    def matched(self, other: Value | float) -> tuple[Value, Value]:
+        """Both, with one type and width."""
+        if not isinstance(other, Value):
+            return self, self.k.constant(other, self.dtype, self.lanes)
+        lanes = max(self.lanes, other.lanes)
+        return self.broadcast(lanes), other.broadcast(lanes)
+
+    def _apply(self, integer: str, real: str, other: Value | float, reverse: bool = False) -> Value:
+        a, b = self.matched(other)[:: -1 if reverse else 1]
+        if self.dtype.kind == "f":
+            # `contract` lets a product and the sum that takes it become one fused instruction.
+            return a.like(getattr(self.k.builder, real)(a.ir, b.ir, flags=["contract"]))
+        return a.like(getattr(self.k.builder, integer)(a.ir, b.ir))
+
+    def _is(self, other: object, number: int) -> bool:
+        return type(other) is int and other == number and self.dtype.kind != "f"
+
+    def __add__(self, other: Value | float) -> Value:
+        return self if self._is(other, 0) else self._apply("add", "fadd", other)
+
+    def __sub__(self, other: Value | float) -> Value:
+        return self if self._is(other, 0) else self._apply("sub", "fsub", other)
+
+    def __rsub__(self, other: float) -> Value:
+        return self._apply("sub", "fsub", other, reverse=True)
+
+    def __mul__(self, other: Value | float) -> Value:
+        return self if self._is(other, 1) else self._apply("mul", "fmul", other)
+
+    def __truediv__(self, other: Value | float) -> Value:
+        return self._apply("", "fdiv", other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self._apply("", "fdiv", other, reverse=True)
+
+    def __floordiv__(self, other: Value | int) -> Value:
+        """Rounds toward zero, so it is Python's only for what is not negative."""
+        return self if self._is(other, 1) else self._apply("udiv" if self.dtype.kind == "u" else "sdiv", "", other)
+
+    def __mod__(self, other: Value | int) -> Value:
+        """Has the sign of `self`."""
+        return self._apply("urem" if self.dtype.kind == "u" else "srem", "", other)
+
+    def __neg__(self) -> Value:
+        return self.like(self.k.builder.fneg(self.ir)) if self.dtype.kind == "f" else 0 - self
+
+    def __abs__(self) -> Value:
+        return self.k.intrinsic("fabs", self) if self.dtype.kind == "f" else maximum(self, -self)
+
+    def __and__(self, other: Value | int) -> Value:
+        return self if other is True else self._apply("and_", "", other)
+
+    def __or__(self, other: Value | int) -> Value:
+        return self if other is False else self._apply("or_", "", other)
+
+    def __xor__(self, other: Value | int) -> Value:
+        return self._apply("xor", "", other)
+
+    def __invert__(self) -> Value:
+        return self ^ (1 if self.dtype == BOOL else -1)
+
+    def __lshift__(self, other: Value | int) -> Value:
+        return self._apply("shl", "", other)
+
+    def __rshift__(self, other: Value | int) -> Value:
+        return self._apply("lshr" if self.dtype.kind == "u" else "ashr", "", other)
+
+    __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
+
+    def _compare(self, relation: str, other: Value | float) -> Value:
+        a, b = self.matched(other)
+        real = "fcmp_unordered" if relation == "!=" else "fcmp_ordered"
+        method = {"f": real, "i": "icmp_signed"}.get(self.dtype.kind, "icmp_unsigned")
+        return Value(self.k, getattr(self.k.builder, method)(relation, a.ir, b.ir), BOOL, a.lanes)
+
+    def __lt__(self, other: Value | float) -> Value:
+        return self._compare("<", other)
+
+    def __le__(self, other: Value | float) -> Value:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Value | float) -> Value:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Value | float) -> Value:
+        return self._compare(">=", other)
+
+    def __eq__(self, other: Value | float) -> Value:  # type: ignore[override]
+        return self._compare("==", other)
+
+    def __ne__(self, other: Value | float) -> Value:  # type: ignore[override]
+        return self._compare("!=", other)
+
+    def __getitem__(self, lane: int) -> Value:
+        if self.lanes == 1:
+            return self
+        return Value(self.k, self.k.builder.extract_element(self.ir, _lane(lane)), self.dtype)
+
+    def bits(self, dtype: DType) -> Value:
+        """The same bits, read as another type of the same size."""
+        return Value(self.k, self.k.builder.bitcast(self.ir, ir_type(dtype, self.lanes)), dtype, self.lanes)
+
+    def broadcast(self, lanes: int) -> Value:
+        if self.lanes == lanes:
+            return self
+        blank = ir.Constant(ir_type(self.dtype, lanes), ir.Undefined)
+        first = self.k.builder.insert_element(blank, self.ir, _lane(0))
+        return Value(self.k, first, self.dtype, lanes).shuffle([0] * lanes)
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """The lanes that `picks` names; those of `other` are numbered after this vector's."""
+        shuffled = self.k.builder.shuffle_vector(self.ir, (self if other is None else other).ir, _mask(*picks))
+        return Value(self.k, shuffled, self.dtype, len(picks))
+
+    def halves(self) -> tuple[Value, Value]:
+        half = self.lanes // 2
+        if half == 1:
+            return self[0], self[1]
+        return self.shuffle(range(half)), self.shuffle(range(half, self.lanes))
+
+    def sum(self) -> Value:
+        """The sum of the lanes, by halves."""
+        if self.lanes == 1:
+            return self
+        low, high = self.halves()
+        return (low + high).sum()
+
+    def any(self) -> Value:
+        """Whether any lane of a comparison holds."""
+        packed = self.k.builder.bitcast(self.ir, ir.IntType(self.lanes))
+        return Value(self.k, self.k.builder.icmp_unsigned("!=", packed, ir.Constant(packed.type, 0)), BOOL)
+
+
+def join(parts: Sequence[Value]) -> Value:
+    """One vector from scalars, or from vectors of one width, in order."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if first.lanes == 1:
+        vector = ir.Constant(ir_type(first.dtype, len(parts)), ir.Undefined)
+        for lane, part in enumerate(parts):
+            vector = first.k.builder.insert_element(vector, part.ir, _lane(lane))
+        return Value(first.k, vector, first.dtype, len(parts))
+    if len(parts) % 2:
+        return join([*parts, first]).shuffle(range(len(parts) * first.lanes))
+    return join([a.shuffle(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)])
+
+
+def where(condition: Value | bool, a: Index, b: Index) -> Index:
+    if not isinstance(condition, Value):
+        return a if condition else b
+    if isinstance(a, Value) or isinstance(b, Value):
+        a, b = a.matched(b) if isinstance(a, Value) else b.matched(a)[::-1]
+    else:
+        a, b = condition.k.constant(a), condition.k.constant(b)
+    a, b = (value.broadcast(max(condition.lanes, value.lanes)) for value in (a, b))
+    return a.like(a.k.builder.select(condition.ir, a.ir, b.ir))
+
+
+def minimum(a: Index, b: Index) -> Index:
+    """`a` if either is NaN."""
+    return where(b < a, b, a)
+
+
+def maximum(a: Index, b: Index) -> Index:
+    """`a` if either is NaN."""
+    return where(b > a, b, a)
+
+
+def clamp(value: Index, low: Index, high: Index) -> Index:
+    return minimum(maximum(value, low), high)
+
+
+def ceil_div(a: Index, b: Index) -> Index:
+    """For `a` above `-b` and a positive `b`."""
+    return (a + (b - 1)) // b
+
+
+def round_up(a: Index, b: Index) -> Index:
+    return ceil_div(a, b) * b
+
+
+def dot(a: Sequence[Index], b: Sequence[Index]) -> Index:
+    """The offset of the indices `a` under the strides `b`."""
+    return sum(x * y for x, y in zip(a, b, strict=True) if not (type(x) is int and x == 0))
+
+
+class Pointer:
+    """An address of elements of one type. Offsets count elements, and nothing has to be aligned."""
+
+    def __init__(self, k: Kernel, address: Any, dtype: DType) -> None:
+        self.k, self.ir, self.dtype = k, address, UINT8 if dtype == BOOL else dtype
+
+    def __add__(self, offset: Index) -> Pointer:
+        if type(offset) is int and offset == 0:
+            return self
+        moved = self.k.builder.gep(self.ir, [self.k.index(offset).ir], source_etype=ir_type(self.dtype))
+        return Pointer(self.k, moved, self.dtype)
+
+    def __getitem__(self, offset: Index) -> Value:
+        return self.vector(offset, 1)
+
+    def __setitem__(self, offset: Index, value: Value | float) -> None:
+        """Store a scalar, or a whole vector from `offset` on."""
+        stored = value if isinstance(value, Value) else self.k.constant(value, self.dtype)
+        assert stored.dtype == self.dtype, f"{stored.dtype} stored through a pointer to {self.dtype}"
+        self.k.builder.store(stored.ir, (self + offset).ir, align=1)
+
+    def vector(self, offset: Index = 0, lanes: int | None = None) -> Value:
+        """Load `lanes` elements, by default a register's worth."""
+        lanes = lanes or self.k.lanes(self.dtype)
+        loaded = self.k.builder.load((self + offset).ir, align=1, typ=ir_type(self.dtype, lanes))
+        return Value(self.k, loaded, self.dtype, lanes)
+
+    def broadcast(self, offset: Index = 0) -> Value:
+        """Load one element into every lane of a register."""
+        return self[offset].broadcast(self.k.lanes(self.dtype))
+
+    def cast(self, dtype: DType) -> Pointer:
+        return Pointer(self.k, self.ir, dtype)
+
+    def address(self) -> Value:
+        return Value(self.k, self.k.builder.ptrtoint(self.ir, ir_type(INT64)), INT64)
+
+    def prefetch(self, offset: Index = 0) -> None:
+        """Ask for a cache line. This is a hint, not an access: any address will do."""
+        read, into_second_level, data = _lane(0), _lane(2), _lane(1)
+        self.k.call_intrinsic("llvm.prefetch.p0", ir.VoidType(), (self + offset).ir, read, into_second_level, data)
+
+    def atomic(self, operation: str, value: Index) -> Value:
+        """Apply "add", "and" or "xchg" to a 64-bit word, and return what it held."""
+        return Value(self.k, self.k.builder.atomic_rmw(operation, self.ir, self.k.index(value).ir, "seq_cst"), INT64)
+
+    def atomic_load(self) -> Value:
+        return Value(self.k, self.k.builder.load_atomic(self.ir, "acquire", 8, typ=ir_type(INT64)), INT64)
+
+    def compare_and_swap(self, expected: Index, value: Index) -> Value:
+        """Whether the word held `expected`, and so holds `value` now."""
+        outcome = self.k.builder.cmpxchg(self.ir, self.k.index(expected).ir, self.k.index(value).ir, "seq_cst")
+        return Value(self.k, self.k.builder.extract_value(outcome, 1), BOOL)

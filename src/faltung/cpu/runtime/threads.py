@@ -1,0 +1,82 @@
+"""Where helper threads come from: our own workers, or PyTorch's OpenMP team for its tensors.
+
+OpenMP's threads spin after each of PyTorch's operators, so workers of our own would fight them for the cores.
+But OpenMP hangs in a child that was forked after its use, so other arrays never go that way.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from faltung.core.allocation import aligned_bytes
+from faltung.core.dtypes import INT64
+from faltung.cpu.runtime import scheduler
+from faltung.cpu.runtime.memory import table
+
+
+def _symbol(library: str | None, name: str) -> int:
+    try:
+        return ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value or 0
+    except (OSError, AttributeError, TypeError):
+        return 0
+
+
+class Workers:
+    """Daemon threads that spin in native code, without the GIL, while there is work, and otherwise sleep."""
+
+    def __init__(self) -> None:
+        self._code = [routine.compile(table([])) for routine in (scheduler.work, scheduler.serve)]
+        self._team = aligned_bytes(scheduler.LINE_WORDS * INT64.itemsize).view(INT64)
+        self._team[:] = 0
+        self._team[scheduler.Team.WORK] = self._code[0].address
+        self._team[scheduler.Team.YIELD] = _symbol(None, "sched_yield")
+        self._alarms: list[threading.Lock] = []
+        self.address = int(self._team.ctypes.data)
+        # Workers may still spin while the interpreter frees its objects.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def wake(self, count: int) -> None:
+        with suppress(RuntimeError):  # No more threads can be started: the callers do the work.
+            while len(self._alarms) < count:
+                alarm = threading.Lock()
+                threading.Thread(target=self._serve, args=(alarm,), name="faltung-worker", daemon=True).start()
+                self._alarms.append(alarm)
+        for alarm in self._alarms[:count]:
+            if alarm.locked():
+                with suppress(RuntimeError):  # Another caller was quicker.
+                    alarm.release()
+
+    def _serve(self, alarm: threading.Lock) -> None:
+        serve: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code[1].address)
+        while alarm.acquire():
+            serve(self.address)
+
+
+@cache
+def workers() -> Workers:
+    return Workers()
+
+
+@cache
+def openmp_entry() -> int:
+    """`GOMP_parallel` of the runtime that PyTorch is linked to, or 0."""
+    torch = sys.modules["torch"]
+    return 0 if _forked or not torch.backends.openmp.is_available() else _symbol(torch._C.__file__, "GOMP_parallel")
+
+
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+    workers.cache_clear()
+    openmp_entry.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,93 @@
+"""Cutting a problem into blocks that fit the cache and keep every core busy."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from faltung.cpu.jit import Index, ceil_div, minimum, round_up
+from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES
+
+# Half of a second-level cache of 512 KiB, which leaves room for the weights and results that stream through.
+CACHE_BYTES = 256 << 10
+MAX_SCRATCH_BYTES = 12 << 20
+# The machine's, never the thread count, on which results must not depend.
+CORES = os.cpu_count() or 1
+_TASK_CYCLES = 600
+
+
+def unravel(number: Index, counts: Sequence[Index]) -> list[Index]:
+    """The indices of item `number` in a grid, the last varying fastest."""
+    indices = []
+    for count in reversed(counts[1:]):
+        quotient = number // count
+        indices.append(number - quotient * count)
+        number = quotient
+    return [number, *reversed(indices)]
+
+
+class Cut(NamedTuple):
+    """An axis of `size`, cut into `blocks` blocks of `extent`; the last may be shorter."""
+
+    size: Index
+    extent: Index
+    blocks: Index
+
+    @staticmethod
+    def of(size: int, extent: int) -> "Cut":
+        return Cut(size, extent, ceil_div(size, extent))
+
+    def block(self, number: Index) -> tuple[Index, Index]:
+        """A block's start and length."""
+        start = number * self.extent
+        return start, minimum(self.extent, self.size - start)
+
+
+def locate(task: Index, cuts: Sequence[Cut]) -> tuple[list[Index], list[Index]]:
+    """The starts and the lengths of a task's block."""
+    blocks = [cut.block(number) for cut, number in zip(cuts, unravel(task, [cut.blocks for cut in cuts]), strict=True)]
+    return [start for start, _ in blocks], [length for _, length in blocks]
+
+
+class Estimate(NamedTuple):
+    cycles: float
+    """For all blocks, on one core."""
+    footprint: float
+    """The bytes of scratch that one block keeps in use."""
+    tasks: int
+
+    @property
+    def elapsed(self) -> float:
+        """Cycles until the last core is done. A core that falls behind holds the others up for part of a task."""
+        total = self.cycles + _TASK_CYCLES * self.tasks
+        if total < PARALLEL_FROM_CYCLES or CORES == 1:
+            return total
+        return total / self.tasks * (math.ceil(self.tasks / CORES) + 0.15)
+
+
+def choose_extents(
+    sizes: Sequence[int], grains: Sequence[int], estimate: Callable[[Sequence[int]], Estimate]
+) -> tuple[list[int], Estimate]:
+    """Halve whichever axis that harms least, until a block fits the cache and smaller ones are no quicker.
+
+    Extents are multiples of `grains`, or whole axes.
+    """
+
+    def penalised(option: Estimate) -> float:
+        """Beyond the cache, blocks run slower by degrees; beyond the scratch limit, not at all."""
+        excess = math.log2(max(option.footprint / CACHE_BYTES, 1))
+        return option.elapsed * (1 + 0.15 * excess) * max(option.footprint / MAX_SCRATCH_BYTES, 1) ** 4
+
+    extents, best = list(sizes), estimate(sizes)
+    while True:
+        options = []
+        for axis, (size, grain) in enumerate(zip(sizes, grains, strict=True)):
+            # Far from fitting, large steps save time and lose nothing.
+            factor = 8 if best.footprint > 256 * CACHE_BYTES and extents[axis] > 256 * grain else 2
+            extent = round_up(ceil_div(size, factor * ceil_div(size, extents[axis])), grain)
+            if extent < extents[axis]:
+                trial = [*extents[:axis], extent, *extents[axis + 1 :]]
+                options.append((penalised(option := estimate(trial)), axis, trial, option))
+        if not options or (choice := min(options))[0] >= penalised(best):
+            return extents, best
+        extents, best = choice[2:]
