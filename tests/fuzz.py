@@ -1,0 +1,79 @@
+"""Hold every convolution algorithm to the defining sum on random cases, with operands against guard pages.
+
+    python tests/fuzz.py --cases 500 --seed 1 --algorithm direct --function conv conv_transpose
+    python tests/fuzz.py --algorithm direct --replay "Case(function='conv', x=(1, 3, 9), w=(4, 3, 2))"
+
+A failure, or a crash, prints the command that repeats it.
+"""
+
+import argparse
+import collections
+import faulthandler
+import itertools
+import multiprocessing
+import random
+import sys
+import time
+import traceback
+
+import faltung
+from support.cases import ALGORITHMS, FUNCTIONS, Case
+from support.generator import random_case
+
+# `generic` takes seconds on the largest cases, and has no blocks whose edges they would try.
+_GENERIC_PRODUCTS = 5_000_000
+
+
+def attempts(arguments):
+    """Pairs of a case and an algorithm, without end unless one case is replayed."""
+    if arguments.replay:
+        yield from itertools.product([eval(arguments.replay, {"Case": Case})], arguments.algorithm)
+        return
+    for number in itertools.count():
+        source = random.Random(f"{arguments.seed}/{number}")
+        case = random_case(source, "large" if source.random() < arguments.large else "small", arguments.function)
+        for algorithm in arguments.algorithm:
+            if algorithm != "generic" or case.products <= _GENERIC_PRODUCTS:
+                yield case, algorithm
+
+
+def fuzz(arguments, current):
+    faulthandler.enable()
+    faltung.set_num_threads(arguments.threads)
+    passed, failed, deadline = collections.Counter(), 0, time.monotonic() + arguments.seconds
+    for case, algorithm in attempts(arguments):
+        if passed.total() + failed >= arguments.cases or failed >= arguments.failures or time.monotonic() > deadline:
+            break
+        current.value = f'python tests/fuzz.py --algorithm {algorithm} --replay "{case}"'.encode()
+        try:
+            passed[algorithm] += case.check(algorithm)
+        except Exception as error:
+            failed += 1
+            detail = error if isinstance(error, AssertionError) and error.args else traceback.format_exc(-4)
+            print(f"FAILED {current.value.decode()}\n  {detail}\n", flush=True)
+    print(f"{passed.total()} passed, {failed} failed: {dict(passed)}")
+    sys.exit(bool(failed))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", type=int, default=200, help="checks to make; a declined case does not count")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
+    parser.add_argument("--failures", type=int, default=5, help="stop after this many")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--algorithm", nargs="+", choices=(*ALGORITHMS, "auto", "exact"), default=ALGORITHMS)
+    parser.add_argument("--function", nargs="+", choices=FUNCTIONS, default=FUNCTIONS)
+    parser.add_argument("--large", type=float, default=0.25, help="the share of cases that span many blocks")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--replay", help="a case as a failure prints it")
+    current = multiprocessing.RawArray("c", 4096)
+    child = multiprocessing.Process(target=fuzz, args=(parser.parse_args(), current), daemon=True)
+    child.start()
+    child.join()
+    if child.exitcode < 0:
+        print(f"CRASHED with signal {-child.exitcode}: {current.value.decode()}")
+    sys.exit(bool(child.exitcode))
+
+
+if __name__ == "__main__":
+    main()

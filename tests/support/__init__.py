@@ -1,0 +1,1 @@
+"""What the tests share: the defining sums, guarded memory, and random cases."""
