@@ -13,6 +13,16 @@ from faltung.ops.conv import (
 )
 from faltung.ops.introspection import algorithms, cache_info, explain, release_workspace
 from faltung.ops.layers import Conv, ConvTranspose
+from faltung.ops.windows import (
+    avg_pool,
+    avg_pool_grad,
+    col2im,
+    im2col,
+    max_pool,
+    max_pool_grad,
+    upsample_nearest,
+    upsample_nearest_grad,
+)
 
 __version__ = "0.1.0"
 
@@ -25,7 +35,10 @@ __all__ = [
     "ShapeError",
     "UnsupportedError",
     "algorithms",
+    "avg_pool",
+    "avg_pool_grad",
     "cache_info",
+    "col2im",
     "conv",
     "conv_grad_input",
     "conv_grad_weight",
@@ -34,6 +47,11 @@ __all__ = [
     "conv_transpose_grad_weight",
     "explain",
     "get_num_threads",
+    "im2col",
+    "max_pool",
+    "max_pool_grad",
     "release_workspace",
     "set_num_threads",
+    "upsample_nearest",
+    "upsample_nearest_grad",
 ]

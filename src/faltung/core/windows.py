@@ -1,0 +1,100 @@
+"""A pooling, resampling or patch problem: validated, hashable, and free of data."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+from faltung.core.errors import ShapeError
+from faltung.core.geometry import Axis, Padding, forward_axis, resolve_padding, window_extent
+from faltung.core.operand import Operand
+
+
+class WindowPass(enum.Enum):
+    """Which operands are read and written; plans take the arrays in this order.
+
+    | pass          | inputs | results           |
+    |---------------|--------|-------------------|
+    | MAX_POOL      | x      | y, maybe indices  |
+    | MAX_POOL_GRAD | y, x   | grad_x            |
+    | AVG_POOL      | x      | y                 |
+    | AVG_POOL_GRAD | y      | x                 |
+    | UPSAMPLE      | x      | y                 |
+    | UPSAMPLE_GRAD | y      | x                 |
+    | IM2COL        | x      | y                 |
+    | COL2IM        | y      | x                 |
+    """
+
+    MAX_POOL = "max_pool"
+    MAX_POOL_GRAD = "max_pool_grad"
+    AVG_POOL = "avg_pool"
+    AVG_POOL_GRAD = "avg_pool_grad"
+    UPSAMPLE = "upsample_nearest"
+    UPSAMPLE_GRAD = "upsample_nearest_grad"
+    IM2COL = "im2col"
+    COL2IM = "col2im"
+
+    @property
+    def is_forward(self) -> bool:
+        return self in (WindowPass.MAX_POOL, WindowPass.AVG_POOL, WindowPass.UPSAMPLE, WindowPass.IM2COL)
+
+
+@dataclass(frozen=True)
+class WindowProblem:
+    """Whatever the caller's layout, `x` is (N, C, *sizes) and `y` is (N, C, *counts), for patches with the taps' axes
+    between the channels and the counts. Only the batch may be empty.
+
+    A maximum is the first of equal numbers, or the last NaN. Every pooling window holds a sample; in ceil mode the
+    last may reach beyond the padding. An integer average, and each term of its gradient, rounds toward zero. Other
+    integer sums wrap. Passes that add nothing also take bool.
+    """
+
+    kind: WindowPass
+    x: Operand
+    y: Operand
+    axes: tuple[Axis, ...]
+    """For resampling only `size` and `count` matter: element i of y shows element `i * size // count` of x."""
+    indices: Operand | None = None
+    """Shaped like `y`: the place of each maximum, as an int64 that is flat over the sizes."""
+    grad_x: Operand | None = None
+    """Shaped like `x`. Its type is the promotion of those of `x` and `y`; in all other passes these two are equal."""
+    count_include_pad: bool = True
+    """Whether an average divides by the number of taps in `[-before, size + after)`, or else in `[0, size)`."""
+
+    @property
+    def result(self) -> Operand:
+        return self.grad_x or (self.y if self.kind.is_forward else self.x)
+
+    @property
+    def flops(self) -> int:
+        """One for each tap of each window."""
+        return math.prod(self.x.shape[:2]) * math.prod(axis.count * axis.taps for axis in self.axes)
+
+
+def pooling_axis(
+    index: int, size: int, taps: int, stride: int, dilation: int, padding: Padding, ceil_mode: bool
+) -> Axis:
+    """As `forward_axis`. Ceil mode adds a window that overhangs the padding, if it starts before the samples end."""
+    extent = window_extent(taps, dilation)
+    before, after = resolve_padding(padding, extent, max(0, (size - 1) // stride * stride + extent - size))
+    count = -((extent - before - size - after) // stride) + 1
+    if ceil_mode and count > 0:
+        count -= count > 1 and (count - 1) * stride >= before + size
+        axis = Axis(size, count, taps, stride, dilation, before, after)
+    else:
+        axis = forward_axis(index, size, taps, stride, dilation, padding)
+    if (window := _empty_window(axis)) is not None:
+        raise ShapeError(
+            f"on spatial axis {index} window {window} lies wholly in padding ({taps} taps, dilation {dilation}, "
+            f"padding {before} and {after} around {size} samples). Use less padding or dilation."
+        )
+    return axis
+
+
+def _empty_window(axis: Axis) -> int | None:
+    """Between the ends, a window can only miss by stepping over all samples, and that repeats with a period."""
+    period = axis.dilation // math.gcd(axis.dilation, axis.stride) if axis.dilation > axis.size else 1
+    for window in (*range(min(axis.count, period, axis.size + 1)), axis.count - 1):
+        start = window * axis.stride - axis.before
+        if start + axis.extent <= 0 or max(start, start % axis.dilation) >= axis.size:
+            return window
+    return None

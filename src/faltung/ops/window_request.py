@@ -1,0 +1,212 @@
+"""From the arguments of the pooling, resampling and patch functions to a `WindowProblem`."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from faltung.core import dtypes
+from faltung.core.errors import DTypeError, ShapeError
+from faltung.core.geometry import Axis, forward_axis
+from faltung.core.operand import Operand
+from faltung.core.windows import WindowPass, WindowProblem, pooling_axis
+from faltung.ops import arguments
+from faltung.ops.dispatch import Request, check_out
+from faltung.ops.layout import Layout, data_layout
+
+
+def spatial_rank(ndim: int, layout: Any, *per_axis: Any) -> int:
+    """The layout tells it, else the first argument with an entry for each axis, else the array's number of axes."""
+    if isinstance(layout, str):
+        rank, source = sum(letter not in "NC" for letter in layout), f"layout {layout!r}"
+    else:
+        given = [(len(value), f"the argument {value!r}") for value in per_axis if arguments.is_sequence(value)]
+        rank, source = given[0] if given else (ndim - 2, f"an array of {ndim} axes, taken as (N, C, *spatial),")
+    if not 1 <= rank <= arguments.MAX_RANK:
+        raise ShapeError(f"{source} gives {max(rank, 0)} spatial axes but there must be 1 to 6")
+    return rank
+
+
+def _image(shape: tuple[int, ...], name: str, layout: Any, *per_axis: Any) -> tuple[Layout, tuple[int, ...]]:
+    """An array's layout and its canonical shape."""
+    data = data_layout(layout, spatial_rank(len(shape), layout, *per_axis), shape, name)
+    canonical = data.canonical(Operand.dense(shape, dtypes.BOOL)).shape
+    if 0 in canonical[1:]:
+        raise ShapeError(f"{name} has shape {shape} but only the batch may be empty")
+    return data, canonical
+
+
+def _axes(make: Any, sizes: Sequence[int], kernel: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Axis, ...]:
+    rank = len(sizes)
+    options = (("kernel", kernel), ("stride", stride), ("dilation", dilation))
+    entries = [arguments.per_axis(value, name, rank) for name, value in options]
+    axes = map(make, range(rank), sizes, *entries, arguments.parse_padding(padding, rank))
+    return tuple(replace(axis, dilation=1) if axis.taps == 1 else axis for axis in axes)
+
+
+def _pooling(
+    shape: tuple[int, ...],
+    name: str,
+    *,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: Any,
+    layout: Any,
+) -> tuple[Layout, tuple[int, ...], tuple[int, ...], tuple[Axis, ...]]:
+    """The layout, the canonical shapes before and after pooling, and the axes."""
+    data, canonical = _image(shape, name, layout, kernel, stride, padding, dilation)
+    make = partial(pooling_axis, ceil_mode=_flag(ceil_mode, "ceil_mode"))
+    axes = _axes(make, canonical[2:], kernel, kernel if stride is None else stride, padding, dilation)
+    return data, canonical, (*canonical[:2], *(axis.count for axis in axes)), axes
+
+
+def _flag(value: Any, name: str) -> bool:
+    if arguments.is_sequence(value) or value not in (False, True):
+        raise ShapeError(f"{name} is {value!r} but must be True or False")
+    return bool(value)
+
+
+def _check_numeric(operand: Operand, name: str) -> None:
+    if operand.dtype == dtypes.BOOL:
+        raise DTypeError(f"{name} has type bool, which cannot be summed; convert it to a numeric type")
+
+
+def _result(data: Layout, shape: Sequence[int], leader: Operand, out: Operand | None, dtype: Any = None) -> Operand:
+    dtype = leader.dtype if dtype is None else dtype
+    return check_out(out, data.new(shape, dtype, data.keeps_channels_last(leader)))
+
+
+def _gradient(grad_output: Operand, data: Layout, shape: Sequence[int]) -> Operand:
+    """Check `grad_output` against the canonical shape of the forward result, and return it in that order."""
+    _check_numeric(grad_output, "grad_output")
+    if grad_output.shape != data.shape(shape):
+        raise ShapeError(f"grad_output has shape {grad_output.shape} but the output has shape {data.shape(shape)}")
+    return data.canonical(grad_output)
+
+
+def max_pool(x: Operand, out: Operand | None, *, return_indices: Any, **options: Any) -> Request:
+    data, _, pooled, axes = _pooling(x.shape, "x", **options)
+    y = _result(data, pooled, x, out)
+    problem = WindowProblem(WindowPass.MAX_POOL, data.canonical(x), data.canonical(y), axes)
+    if not _flag(return_indices, "return_indices"):
+        return Request(problem, (y,))
+    indices = _result(data, pooled, x, None, dtypes.INT64)
+    return Request(replace(problem, indices=data.canonical(indices)), (y, indices))
+
+
+def max_pool_grad(grad_output: Operand, x: Operand, out: Operand | None, **options: Any) -> Request:
+    data, shape, pooled, axes = _pooling(x.shape, "x", **options)
+    y = _gradient(grad_output, data, pooled)
+    result = _result(data, shape, grad_output, out, dtypes.promote(grad_output.dtype, x.dtype))
+    problem = WindowProblem(WindowPass.MAX_POOL_GRAD, data.canonical(x), y, axes, grad_x=data.canonical(result))
+    return Request(problem, (result,))
+
+
+def _average(kind: WindowPass, x: Operand, y: Operand, axes: tuple[Axis, ...], include: Any) -> WindowProblem:
+    if not dtypes.is_float(x.dtype) and (taps := math.prod(axis.taps for axis in axes)) >= 2**31:
+        raise ShapeError(f"the window has {taps} taps but an integer average takes fewer than 2**31; use a float type")
+    return WindowProblem(kind, x, y, axes, count_include_pad=_flag(include, "count_include_pad"))
+
+
+def avg_pool(x: Operand, out: Operand | None, *, count_include_pad: Any, **options: Any) -> Request:
+    _check_numeric(x, "x")
+    data, _, pooled, axes = _pooling(x.shape, "x", **options)
+    y = _result(data, pooled, x, out)
+    return Request(_average(WindowPass.AVG_POOL, data.canonical(x), data.canonical(y), axes, count_include_pad), (y,))
+
+
+def avg_pool_grad(
+    grad_output: Operand, out: Operand | None, *, input_shape: Any, count_include_pad: Any, **options: Any
+) -> Request:
+    data, shape, pooled, axes = _pooling(arguments.parse_shape(input_shape, "input_shape"), "input_shape", **options)
+    y = _gradient(grad_output, data, pooled)
+    x = _result(data, shape, grad_output, out)
+    return Request(_average(WindowPass.AVG_POOL_GRAD, data.canonical(x), y, axes, count_include_pad), (x,))
+
+
+def _scaled(sizes: Sequence[int], scale: Any) -> tuple[int, ...]:
+    factors = list(scale) if arguments.is_sequence(scale) else [scale] * len(sizes)
+    if len(factors) != len(sizes) or not all(isinstance(f, numbers.Real) and 0 < f < math.inf for f in factors):
+        raise ShapeError(f"scale is {scale!r} but must be a positive number, or one for each of {len(sizes)} axes")
+    return tuple(
+        arguments.integer(math.floor(min(size * float(factor), 2.0**62)), f"the size {size} times scale {factor}", 1)
+        for size, factor in zip(sizes, factors, strict=True)
+    )
+
+
+def _resampled_axes(sizes: Sequence[int], counts: Sequence[int]) -> tuple[Axis, ...]:
+    if any(size * count >= 2**62 for size, count in zip(sizes, counts, strict=True)):
+        raise ShapeError(f"resampling {tuple(sizes)} to {tuple(counts)} needs indices beyond 64 bits; split the axis")
+    return tuple(map(Axis, sizes, counts))
+
+
+def upsample_nearest(x: Operand, out: Operand | None, *, size: Any, scale: Any, layout: Any) -> Request:
+    if (size is None) == (scale is None):
+        raise ShapeError(f"size is {size!r} and scale is {scale!r}, but exactly one of them must be given")
+    data, (batch, channels, *sizes) = _image(x.shape, "x", layout, size, scale)
+    counts = _scaled(sizes, scale) if size is None else arguments.per_axis(size, "size", len(sizes))
+    y = _result(data, (batch, channels, *counts), x, out)
+    axes = _resampled_axes(sizes, counts)
+    return Request(WindowProblem(WindowPass.UPSAMPLE, data.canonical(x), data.canonical(y), axes), (y,))
+
+
+def upsample_nearest_grad(grad_output: Operand, out: Operand | None, *, input_shape: Any, layout: Any) -> Request:
+    data, shape = _image(arguments.parse_shape(input_shape, "input_shape"), "input_shape", layout)
+    if len(grad_output.shape) != len(data.letters):
+        raise ShapeError(f"grad_output has shape {grad_output.shape} but needs as many axes as {data.shape(shape)}")
+    counts = _image(grad_output.shape, "grad_output", layout)[1][2:]
+    y = _gradient(grad_output, data, (*shape[:2], *counts))
+    x = _result(data, shape, grad_output, out)
+    return Request(
+        WindowProblem(WindowPass.UPSAMPLE_GRAD, data.canonical(x), y, _resampled_axes(shape[2:], counts)), (x,)
+    )
+
+
+def _column_letters(data: Layout) -> str:
+    """The positions stand where the first spatial axis does."""
+    return "".join(letter for letter in data.letters if letter not in data.spatial_letters[1:])
+
+
+def _unfolded(columns: Operand, axes: Sequence[Axis]) -> Operand:
+    """(N, C * taps, positions) as (N, C, *taps, *counts)."""
+    taps, counts = [axis.taps for axis in axes], [axis.count for axis in axes]
+    shape, strides = [columns.shape[0]], [columns.strides[0]]
+    for stride, parts in zip(columns.strides[1:], ([columns.shape[1] // math.prod(taps), *taps], counts), strict=True):
+        shape += parts
+        strides += [stride * step for step in Operand.dense(parts, columns.dtype).strides]
+    return Operand(tuple(shape), tuple(strides), columns.dtype)
+
+
+def im2col(x: Operand, out: Operand | None, *, layout: Any, **window: Any) -> Request:
+    data, (batch, channels, *sizes) = _image(x.shape, "x", layout, *window.values())
+    axes = _axes(forward_axis, sizes, **window)
+    flat = data_layout(letters := _column_letters(data), 1, (0,) * len(letters), "the result")
+    shape = batch, channels * math.prod(axis.taps for axis in axes), math.prod(axis.count for axis in axes)
+    y = check_out(out, flat.new(shape, x.dtype, data.keeps_channels_last(x)))
+    return Request(WindowProblem(WindowPass.IM2COL, data.canonical(x), _unfolded(flat.canonical(y), axes), axes), (y,))
+
+
+def col2im(columns: Operand, out: Operand | None, *, output_size: Any, layout: Any, **window: Any) -> Request:
+    _check_numeric(columns, "columns")
+    rank = spatial_rank(len(columns.shape), layout, output_size, *window.values())
+    if len(columns.shape) not in (2, 3):
+        raise ShapeError(f"columns has shape {columns.shape} but must be (N, C * taps, positions), or that without N")
+    data = data_layout(layout, rank, (0,) * (len(columns.shape) - 1 + rank), "the result")
+    flat = data_layout(_column_letters(data), 1, columns.shape, "columns")
+    sizes = arguments.per_axis(output_size, "output_size", rank)
+    axes = _axes(forward_axis, sizes, **window)
+    batch, rows, positions = flat.canonical(columns).shape
+    taps, counts = math.prod(axis.taps for axis in axes), tuple(axis.count for axis in axes)
+    if rows % taps or not rows or positions != math.prod(counts):
+        raise ShapeError(
+            f"columns has {rows} rows and {positions} positions (shape {columns.shape}) but needs a positive multiple "
+            f"of {taps} rows, one for each tap, and {math.prod(counts)} positions, for {counts} windows over {sizes}"
+        )
+    x = check_out(out, data.new((batch, rows // taps, *sizes), columns.dtype, flat.keeps_channels_last(columns)))
+    return Request(
+        WindowProblem(WindowPass.COL2IM, data.canonical(x), _unfolded(flat.canonical(columns), axes), axes), (x,)
+    )

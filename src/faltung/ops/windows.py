@@ -1,0 +1,202 @@
+"""Pooling, resampling, patches and their gradients.
+
+The rank comes from `layout`, else from an argument with an entry for each axis, else it is `x.ndim - 2`.
+"""
+
+from collections.abc import Sequence
+
+from faltung.core.arrays import Array
+from faltung.ops import window_request as request
+from faltung.ops.arguments import PaddingArgument, PerAxis
+from faltung.ops.dispatch import Operation, invoke
+
+MAX_POOL = Operation("max_pool", ("x",), request.max_pool)
+MAX_POOL_GRAD = Operation("max_pool_grad", ("grad_output", "x"), request.max_pool_grad)
+AVG_POOL = Operation("avg_pool", ("x",), request.avg_pool)
+AVG_POOL_GRAD = Operation("avg_pool_grad", ("grad_output",), request.avg_pool_grad)
+UPSAMPLE_NEAREST = Operation("upsample_nearest", ("x",), request.upsample_nearest)
+UPSAMPLE_NEAREST_GRAD = Operation("upsample_nearest_grad", ("grad_output",), request.upsample_nearest_grad)
+IM2COL = Operation("im2col", ("x",), request.im2col)
+COL2IM = Operation("col2im", ("columns",), request.col2im)
+
+
+def max_pool(
+    x: Array,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    layout: str | None = None,
+    out: Array = None,
+) -> Array:
+    """The maximum of each window; `stride` defaults to `kernel`. The first wins a tie, and NaN beats every number.
+
+    With `return_indices`, also the place of each maximum, flat over the spatial axes; `out` takes the values.
+
+    >>> max_pool([[[1, 3, 2, 2]]], 2, return_indices=True)
+    (array([[[3, 2]]]), array([[[1, 2]]]))
+    """
+    options = {
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "ceil_mode": ceil_mode,
+        "return_indices": return_indices,
+        "layout": layout,
+    }
+    return invoke(MAX_POOL, (x,), out, options)
+
+
+def max_pool_grad(
+    grad_output: Array,
+    x: Array,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: str | None = None,
+    out: Array = None,
+) -> Array:
+    """The gradient of `max_pool` with respect to its `x`."""
+    options = {
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "ceil_mode": ceil_mode,
+        "layout": layout,
+    }
+    return invoke(MAX_POOL_GRAD, (grad_output, x), out, options)
+
+
+def avg_pool(
+    x: Array,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    layout: str | None = None,
+    out: Array = None,
+) -> Array:
+    """The mean of each window; `stride` defaults to `kernel`. That of integers is exact, and rounds toward zero.
+
+    >>> avg_pool([[[1.0, 3.0, 2.0]]], 2, ceil_mode=True)
+    array([[[2., 2.]]])
+    """
+    options = {
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "ceil_mode": ceil_mode,
+        "count_include_pad": count_include_pad,
+        "layout": layout,
+    }
+    return invoke(AVG_POOL, (x,), out, options)
+
+
+def avg_pool_grad(
+    grad_output: Array,
+    input_shape: Sequence[int],
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    layout: str | None = None,
+    out: Array = None,
+) -> Array:
+    """The gradient of `avg_pool` with respect to its `x`, of shape `input_shape`."""
+    options = {
+        "input_shape": input_shape,
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "ceil_mode": ceil_mode,
+        "count_include_pad": count_include_pad,
+        "layout": layout,
+    }
+    return invoke(AVG_POOL_GRAD, (grad_output,), out, options)
+
+
+def upsample_nearest(
+    x: Array,
+    size: PerAxis | None = None,
+    *,
+    scale: float | Sequence[float] | None = None,
+    layout: str | None = None,
+    out: Array = None,
+) -> Array:
+    """Resample to `size`, or to `floor(n_in * scale)`. Output `i` of an axis shows input `i * n_in // n_out`.
+
+    >>> upsample_nearest([[[1, 2]]], scale=2.5)
+    array([[[1, 1, 1, 2, 2]]])
+    """
+    options = {"size": size, "scale": scale, "layout": layout}
+    return invoke(UPSAMPLE_NEAREST, (x,), out, options)
+
+
+def upsample_nearest_grad(
+    grad_output: Array, input_shape: Sequence[int], *, layout: str | None = None, out: Array = None
+) -> Array:
+    """The gradient of `upsample_nearest` with respect to its `x`, of shape `input_shape`."""
+    options = {"input_shape": input_shape, "layout": layout}
+    return invoke(UPSAMPLE_NEAREST_GRAD, (grad_output,), out, options)
+
+
+def im2col(
+    x: Array,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    layout: str | None = None,
+    out: Array = None,
+) -> Array:
+    """Every window as a column: (N, C * taps, positions). In a `layout` the positions replace the spatial axes.
+
+    >>> im2col([[[1, 2, 3]]], 2).tolist()
+    [[[1, 2], [2, 3]]]
+    """
+    options = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation, "layout": layout}
+    return invoke(IM2COL, (x,), out, options)
+
+
+def col2im(
+    columns: Array,
+    output_size: PerAxis,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: PaddingArgument = 0,
+    dilation: PerAxis = 1,
+    layout: str | None = None,
+    out: Array = None,
+) -> Array:
+    """The adjoint of `im2col`: add each column to its window of an image of `output_size`.
+
+    >>> col2im([[[1, 2], [2, 3]]], 3, 2)
+    array([[[1, 4, 3]]])
+    """
+    options = {
+        "output_size": output_size,
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "layout": layout,
+    }
+    return invoke(COL2IM, (columns,), out, options)
