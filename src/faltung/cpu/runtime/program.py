@@ -83,7 +83,7 @@ class _CompiledStage:
         self.words = table(
             [(leaf.offset if isinstance(leaf, Buffer) else leaf) % 2**64 for leaf in leaves], np.dtype("u8")
         )
-        self.code = _entry.compile(stage.task, _Form(form, regions), self.words, self.words, 0, 0)
+        self.code = _entry.compile(stage.task, _Form(form, regions), table([]), table([]), 0, 0)
         self.parallel = stage.tasks > 1 and stage.cycles >= PARALLEL_FROM_CYCLES
 
     def step(self, first: int, last: int) -> list[int]:
@@ -135,7 +135,7 @@ class Program:
         shared: Arena | None = None,
         packing: Packing | None = None,
     ) -> None:
-        self.stages, self.packing = stages, packing
+        self.stages, self.scratch, self.packing = stages, scratch, packing
         self._scratch_bytes = (scratch or Arena(Region.SCRATCH)).bytes
         self._shared_bytes = shared.bytes if shared else 0
         self._packed_bytes = packing.size if packing else 0
