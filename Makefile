@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO_LAYERS := resnet-stem resnet-3x3-56 mobilenet-3x3 whisper-first dcgan-up unet3d-3x3x3 blur-1080p
+
+.PHONY: demo test test-slow lint clean
+
+demo: .venv/installed
+	$(BIN)/faltung bench $(DEMO_LAYERS) --peers
+
+test: .venv/installed-test
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(PYTEST_FLAGS)
+
+test-slow: .venv/installed-test
+	$(BIN)/pytest -m "slow and not gpu" $(PYTEST_FLAGS)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+# PyTorch goes first, so that nothing else picks another version of it.
+.venv/installed-test: .venv/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[test]"
+	touch $@

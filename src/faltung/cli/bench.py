@@ -1,0 +1,157 @@
+"""Check real layers against float64, then time them beside the peers that are installed.
+
+    faltung bench                                  every convolution layer, with prepared weights
+    faltung bench resnet depthwise --mode call     by family or part of a name, as one-shot calls
+    faltung bench --input 1,64,56,56 --out-channels 64 --kernel 3 --padding 1 --mode grad_weight
+
+Every contender gets the same operands and thread count. They take turns for several rounds, and each
+keeps the median of its best round. ONNX Runtime, OpenVINO and ncnn race only prepared, channels-first
+float32 layers. GFLOP/s counts the defining sum, so Winograd and FFT can pass 100% of the peak.
+"""
+
+import argparse
+import importlib.util
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+
+import faltung
+from faltung.cli import conv_cases, info, peers, report
+from faltung.cli.case import MODES, OURS, Case, Settings
+from faltung.cli.layer import Layer
+from faltung.cli.race import TOLERANCE, Outcome, race
+from faltung.core.dtypes import BY_NAME
+from faltung.core.errors import ShapeError, UnsupportedError
+
+SUITES: dict[str, Sequence[Case]] = {"conv": conv_cases.CASES}
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.replace("x", ",").split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of integers such as 3,3") from None
+
+
+def _per_axis(text: str) -> int | tuple[int, ...]:
+    sizes = _sizes(text)
+    return sizes[0] if len(sizes) == 1 else sizes
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("names", nargs="*", help="families, or parts of names (default: the whole suite)")
+    add("--suite", choices=SUITES, default="conv", help="the kind of operation (default: conv)")
+    add("--list", action="store_true", help="name the cases, and run nothing")
+    add("--mode", choices=MODES, default="prepared", help="a layer object, a one-shot call, or a gradient")
+    add("--dtype", choices=TOLERANCE, default="float32")
+    add("--channels-last", action="store_true", help="lay every operand out with its channels innermost")
+    add("--algorithm", choices=("auto", "exact", *faltung.algorithms()), default="auto")
+    add("--peers", nargs="*", choices=peers.PEERS, help="whom to race; nobody if left empty (default: all installed)")
+    add("--threads", type=_count, help="for every contender (default: all cores)")
+    add("--rounds", type=_count, default=3)
+    add("--slot", type=float, default=0.08, metavar="SECONDS", help="for each contender in each round")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it instead of the table")
+    add("--plot", type=Path, metavar="FILE", help="draw a chart, such as chart.png or chart.svg; needs matplotlib")
+    add = parser.add_argument_group("a layer of your own").add_argument
+    add("--input", type=_sizes, metavar="N,C,...", help="the input's shape")
+    add("--out-channels", type=_count, metavar="N")
+    for name in ("kernel", "stride", "padding", "dilation", "output-padding"):
+        add(f"--{name}", type=_per_axis, metavar="N[,N...]")
+    add("--groups", type=_count, metavar="N")
+    add("--transposed", action="store_true", default=None)
+
+
+def _own_layer(arguments: argparse.Namespace) -> Layer | None:
+    given = {field.name: value for field in fields(Layer) if (value := getattr(arguments, field.name)) is not None}
+    if not given:
+        return None
+    if not {"input", "out_channels", "kernel"} <= given.keys() or len(given["input"]) < 3:
+        raise ShapeError("a layer needs --input N,C,SIZE[,SIZE...], --out-channels and --kernel")
+    if "output_padding" in given and "transposed" not in given:
+        raise ShapeError("--output-padding needs --transposed")
+    layer = Layer(**given)
+    if layer.input[1] % layer.groups or layer.out_channels % layer.groups:
+        raise ShapeError(f"--groups {layer.groups} must divide the input's channels and --out-channels")
+    if not layer.flops:
+        raise ShapeError("--input has an empty batch, which leaves nothing to time")
+    return layer
+
+
+def _cases(arguments: argparse.Namespace) -> list[Case]:
+    suite, names, layer = SUITES[arguments.suite], arguments.names, _own_layer(arguments)
+    chosen = {name: [case for case in suite if name == case.family or name in case.name] for name in names}
+    for name, matches in chosen.items():
+        if not matches:
+            raise ShapeError(f"no case of the suite {arguments.suite} matches {name!r}; --list names them")
+    cases = [case for case in suite if any(case in matches for matches in chosen.values()) or not (names or layer)]
+    return [*cases, conv_cases.ConvCase("custom", "custom", layer)] if layer else cases
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    inference = arguments.mode == "prepared" and arguments.dtype == "float32" and not arguments.channels_last
+    wanted = arguments.peers
+    if wanted is None:
+        wanted = filter(peers.is_installed, peers.PEERS if inference and arguments.suite == "conv" else ["torch"])
+    elif missing := [package for peer in wanted if not peers.is_installed(peer) for package in peers.PEERS[peer]]:
+        raise UnsupportedError(f"those peers need the packages {', '.join(missing)}; install them, or name others")
+    return Settings(arguments.mode, BY_NAME[arguments.dtype], arguments.channels_last, arguments.algorithm, (*wanted,))
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Refuse now what would otherwise fail after minutes of measuring."""
+    if arguments.plot and not importlib.util.find_spec("matplotlib"):
+        raise UnsupportedError("--plot needs matplotlib; install it, or the extra `plot`")
+    if arguments.plot and arguments.plot.suffix not in (".png", ".svg", ".pdf"):
+        raise ShapeError(f"--plot is {arguments.plot} but must end in .png, .svg or .pdf")
+    for path in (arguments.plot, arguments.json):
+        if path and not Path(path).parent.is_dir():
+            raise FileNotFoundError(f"there is no folder {Path(path).parent} to write {Path(path).name} to")
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    cases = _cases(arguments)
+    if arguments.list:
+        print("\n".join(f"{case.name:24}{case.family}" for case in cases))
+        return 0
+    _check_outputs(arguments)
+    settings = _settings(arguments)
+    faltung.set_num_threads(arguments.threads or faltung.get_num_threads())
+    machine, stream = info.machine(), sys.stderr if arguments.json == "-" else sys.stdout
+    peak = machine["peak_gflops"]["float64" if arguments.dtype == "float64" else "float32"]
+    title = f"{settings.mode}, {settings.dtype}, channels-{'last' if settings.channels_last else 'first'}; "
+    title += f"{machine['processor']}, {machine['threads']} threads, FMA peak {peak:.0f} GFLOP/s"
+    table = report.Table((OURS, *settings.peers), peak)
+    print(title, table.header(), sep="\n", file=stream)
+    outcomes: list[Outcome] = []
+    for number, case in enumerate(cases, 1):
+        _show_progress(f"[{number}/{len(cases)}] {case.name}")
+        outcome = race(case, settings, arguments.rounds, arguments.slot)
+        _show_progress("")
+        if outcome:
+            outcomes.append(outcome)
+            print(table.row(outcome), file=stream, flush=True)
+    if not outcomes:
+        raise UnsupportedError(f"none of these cases has the mode {settings.mode}")
+    print(report.summary(outcomes), file=stream)
+    if arguments.json:
+        names = ("suite", "mode", "dtype", "channels_last", "algorithm", "rounds", "slot")
+        record = {"machine": machine, "settings": {name: getattr(arguments, name) for name in names}}
+        text = json.dumps(record | report.as_json(outcomes), indent=2) + "\n"
+        (sys.stdout.write if arguments.json == "-" else Path(arguments.json).write_text)(text)
+    if arguments.plot:
+        report.plot(outcomes, title, arguments.plot)
+    return int(any(OURS not in outcome.seconds for outcome in outcomes))

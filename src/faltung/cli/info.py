@@ -1,0 +1,64 @@
+"""Show the processor, its measured peak, the threads and the kernel cache."""
+
+import argparse
+import json
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import faltung
+from faltung.cli.peak import peak_flops
+from faltung.core.dtypes import FLOAT32, FLOAT64
+from faltung.cpu.jit import current_target, disk_cache
+
+_PACKAGES = ("numpy", "llvmlite", "torch", "triton", "onnxruntime", "openvino", "ncnn")
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def machine() -> dict[str, Any]:
+    """What a published figure has to name."""
+    target, versions = current_target(), {"faltung": faltung.__version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "processor": _processor(),
+        "target": target.cpu,
+        "vector_bits": 8 * target.vector_bytes,
+        "vector_registers": target.registers,
+        "threads": faltung.get_num_threads(),
+        "peak_gflops": {dtype.name: peak_flops(dtype) / 1e9 for dtype in (FLOAT32, FLOAT64)},
+        "versions": versions,
+    }
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    facts, sizes = machine(), [status.st_size for _, status in disk_cache.files()]
+    cache = {"folder": str(disk_cache.folder()), "kernels": len(sizes), "bytes": sum(sizes)}
+    if arguments.json:
+        print(json.dumps(facts | {"cache": cache}, indent=2))
+        return 0
+    limit = disk_cache.LIMIT_BYTES >> 20
+    lines = {
+        "processor": f"{facts['processor']} (kernels for {facts['target']})",
+        "vectors": f"{facts['vector_bits']} bits, {facts['vector_registers']} registers",
+        "threads": facts["threads"],
+        "FMA peak": ", ".join(f"{peak:.0f} GFLOP/s in {name}" for name, peak in facts["peak_gflops"].items()),
+        "cache": f"{cache['folder']}: {len(sizes)} kernels, {sum(sizes) / 2**20:.1f} of {limit} MiB",
+        "versions": ", ".join(f"{name} {version}" for name, version in facts["versions"].items()),
+    }
+    print("\n".join(f"{name:11}{text}" for name, text in lines.items()))
+    return 0
