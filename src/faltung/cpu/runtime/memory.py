@@ -22,7 +22,7 @@ class Region(enum.IntEnum):
     """The call's first array; the others follow."""
 
 
-STATE_WORDS = 16
+STATE_WORDS = 32
 
 
 class Buffer(Pointer):
@@ -46,19 +46,21 @@ def table(values: Any, dtype: DType = INT64) -> Buffer:
     return Buffer(Region.ABSOLUTE, dtype, owner.ctypes.data, owner)
 
 
-def scratch_state() -> Buffer:
-    """Words in which a task leaves notes for the next one on its thread."""
-    return Buffer(Region.SCRATCH, INT64)
-
-
 class Arena:
     """Hands out aligned buffers of one region."""
 
     def __init__(self, region: Region) -> None:
         self.region = region
         self.bytes = STATE_WORDS * INT64.itemsize if region is Region.SCRATCH else 0
+        self._state_words = 0
 
     def take(self, count: int, dtype: DType) -> Buffer:
         buffer = Buffer(self.region, dtype, self.bytes)
         self.bytes += round_up(count * dtype.itemsize, ALIGNMENT)
         return buffer
+
+    def take_state(self, count: int) -> Buffer:
+        """Words of scratch in which a task leaves notes for the next one on its thread. A stage finds them zero."""
+        self._state_words += count
+        assert self.region is Region.SCRATCH and self._state_words <= STATE_WORDS
+        return Buffer(self.region, INT64) + (self._state_words - count)

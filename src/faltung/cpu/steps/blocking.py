@@ -14,6 +14,8 @@ MAX_SCRATCH_BYTES = 12 << 20
 # The machine's, never the thread count, on which results must not depend.
 CORES = os.cpu_count() or 1
 _TASK_CYCLES = 600
+_BYTES_PER_CYCLE = 14
+_RUN_CYCLES = 14
 
 
 def unravel(number: Index, counts: Sequence[Index]) -> list[Index]:
@@ -91,3 +93,14 @@ def choose_extents(
         if not options or (choice := min(options))[0] >= penalised(best):
             return extents, best
         extents, best = choice[2:]
+
+
+def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int) -> float:
+    """Cycles to move a box to or from one of the caller's arrays: its bytes, and a cold start for each run of them."""
+    run, runs = 1, 1
+    for stride, count in sorted(zip(map(abs, strides), counts, strict=True)):
+        if runs == 1 and stride <= max(run, 2):
+            run = max(run, stride * count)
+        else:
+            runs *= count
+    return runs * (run * itemsize / _BYTES_PER_CYCLE + _RUN_CYCLES) + math.prod(counts) * 0.1

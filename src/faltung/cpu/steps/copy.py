@@ -54,6 +54,7 @@ class Moves:
     """The target's, the source's, and that of the residual if there is one."""
     weave: int = 0
     """If the target is contiguous along the row loop and that is shorter than a vector: its length."""
+    scalar: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,12 @@ def plan_route(
         if reads[number].step is None and contiguous and row in (None, contiguous[0]):
             reads[number], row = Access(None, across=True), contiguous[0]
     return Route(tuple(loops), Moves(column, row, (Access(1 if target[column] == 1 else None), *reads)))
+
+
+def any_strides_route(limits: Sequence[int]) -> Route:
+    """A slow route that assumes nothing, for the odd ends of a block."""
+    loops = tuple((axis,) for axis, limit in enumerate(limits) if limit > 1) or ((0,),)
+    return Route(loops, Moves(len(loops) - 1, None, (Access(None),) * 3, scalar=True))
 
 
 def _access(stride: int) -> Access:
@@ -140,6 +147,8 @@ def _copy(
 def _block_shapes(moves: Moves, lanes: int, quad: int) -> list[tuple[int, int]]:
     """Rows and columns moved at a time, from the fastest to one that always fits."""
     widths = [lanes, _NARROW_LANES] if lanes > _NARROW_LANES else [lanes]
+    if moves.scalar:
+        return [(1, 1)]
     if moves.weave:
         return [(moves.weave, lanes), (1, 1)]
     if moves.row is None:
@@ -157,7 +166,7 @@ def _blocks(
     width = columns if loop == moves.column else rows if loop == moves.row else 1
     for index in [0] if moves.weave == width and loop == moves.row else k.cover(counts[loop], width):
         moved = []
-        for view, access in zip(views, moves.accesses, strict=True):
+        for view, access in zip(views, moves.accesses, strict=False):
             known = access.step if loop == moves.column else 1 if loop == moves.row and access.across else None
             moved.append(View(view.pointer + index * (view.strides[loop] if known is None else known), view.strides))
         yield from _blocks(k, moves, counts, moved, rows, columns, loop + 1)

@@ -10,8 +10,9 @@ import numpy as np
 
 from faltung.core.dtypes import DType
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, clamp, current_target, minimum, round_up, where
-from faltung.cpu.runtime.memory import Arena, scratch_state, table
+from faltung.cpu.runtime.memory import Arena, table
 from faltung.cpu.steps.copy import Route, View, copy, fill, padded_pitch, plan_route
+from faltung.cpu.steps.offsets import remember
 from faltung.cpu.steps.padding import resolve
 
 
@@ -50,6 +51,11 @@ class Patch(NamedTuple):
     state: Pointer | None
     """The padding that this thread's patch holds already, if the mode is "zeros" and there is any."""
 
+    def offsets(self, axis: int, shifts: Any) -> Any:
+        """Where the samples `shifts` after the origin of an axis of positions lie. For planning."""
+        run, place = self.runs[axis].locate(shifts)
+        return run * self.run_strides[axis] + place * self.view.strides[axis + 1]
+
 
 def by_channel(view: View) -> View:
     """An (N, C, *spatial) view as (C, N, *spatial): the batch is one more axis of positions, with one tap."""
@@ -70,7 +76,6 @@ def plan_patch(
     mode: str = "zeros",
     fill_value: float = 0,
     whole_rows: bool = False,
-    state_word: int = 0,
 ) -> Patch:
     """Lay out a patch of up to `channels` channels.
 
@@ -96,7 +101,7 @@ def plan_patch(
     unknown = [steps[0], *(abs(stride) * 64 + 64 for stride in steps[1:])]
     mirror_route = plan_route(limits, (view.strides, unknown)) if mirrors else None
     value = table(np.array([fill_value]).astype(dtype), dtype)
-    state = scratch_state() + state_word if padded and not mirrors else None
+    state = arena.take_state(len(runs)) if padded and not mirrors else None
     return Patch(
         source, tuple(sizes), tuple(runs), view, tuple(run_strides), size, mode, route, mirror_route, value, state
     )
@@ -137,13 +142,11 @@ def _all(conditions: Sequence[Index]) -> Index:
 
 def _write_padding(k: Kernel, patch: Patch, state: Pointer, origins: Sequence[Index]) -> None:
     """Fill the whole patch, unless its last use had padding in the same places."""
-    same = []
-    for number, (origin, runs, size) in enumerate(zip(origins, patch.runs, patch.sizes, strict=True)):
+    marks = []
+    for origin, runs, size in zip(origins, patch.runs, patch.sizes, strict=True):
         last = origin + (runs.number - 1) * runs.spacing + (runs.length - 1) * runs.step
-        mark = where((origin >= 0) & (last < size), 2, 2 * origin + 1)
-        same.append(state[number] == mark)
-        state[number] = mark
-    with k.when(~_all(same)):
+        marks.append(where((origin >= 0) & (last < size), 2, 2 * origin + 1))
+    with k.when(remember(state, marks)):
         fill(k, patch.view.pointer, patch.size, patch.fill[0])
 
 

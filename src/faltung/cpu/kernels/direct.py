@@ -1,0 +1,115 @@
+"""`direct`: a register-tiled matrix product on a patch of the input, with no unfolded copy of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
+from faltung.cpu.runtime.memory import table
+from faltung.cpu.steps.correlation import Correlation, is_channels_last
+from faltung.cpu.steps.offsets import Offsets, outer_sum
+from faltung.cpu.steps.pack import Patch, Runs
+from faltung.cpu.steps.product import DEPTH, Lanes, Product, Tile, choose_tile, multiply
+from faltung.cpu.steps.reduction import Reduction
+from faltung.cpu.steps.schemes import BlockedAlgorithm, Candidate
+from faltung.cpu.steps.sweep import Block, Layout, Scheme
+from faltung.cpu.steps.weights import PACK_CYCLES_PER_WEIGHT, Packer, Weights, reads_rows_in_place
+
+
+class ProductStep(NamedTuple):
+    tile: Tile
+    outputs: Offsets
+    steps: Offsets
+    phases: Pointer
+    """For each: its first step, its taps, and its offset in the sums."""
+    phase_count: Index
+
+    def __call__(self, k: Kernel, block: Block) -> None:
+        by_rows = self.tile.channels_in_rows
+        outputs = self.outputs.part(
+            0, block.outputs if by_rows else ceil_div(block.outputs, k.lanes(block.patch.pointer.dtype))
+        )
+        for group, number in k.grid([block.groups, self.phase_count]):
+            phase = self.phases + 3 * number
+            patch, weights = block.patch.at(group * block.channels).pointer, block.weights.at(group).pointer
+            sums = block.sums.at(group).pointer + phase[2]
+            operands = (
+                (weights, patch, sums, outputs, block.positions)
+                if by_rows
+                else (patch, weights, sums, block.positions, outputs)
+            )
+            bias = block.bias and block.bias.at(group).pointer
+            multiply(
+                k, self.tile, Product(*operands, self.steps.part(phase[0], phase[1] * block.channels), bias, block.add)
+            )
+
+
+class ProductScheme(Scheme):
+    """Vectors run along positions, with the weights broadcast as they lie, or along output channels."""
+
+    def __init__(self, c: Correlation, along_channels: bool, unfold: bool | None = None) -> None:
+        super().__init__(c)
+        self.along_channels, self.unfold = along_channels, [unfold] * len(c.walks)
+        self.grains = [*[1] * (len(c.walks) - 1), 1 if along_channels else c.lanes]
+        entries, steps = math.prod(map(ceil_div, c.positions, self.grains)), c.inputs * c.taps / c.phases
+        self.tile = choose_tile(*self._sides(c.outputs, entries), steps, channels_in_rows=not along_channels)
+        self.output_grain = self.tile.columns * c.lanes if along_channels else self.tile.rows
+        self.run_grain = self.tile.rows if along_channels else self.tile.columns
+        longest = c.inputs * c.phase_taps
+        self.can_finish = longest <= 2 * DEPTH and not (along_channels and c.outputs % c.lanes)
+        self.patch_channels_last = along_channels and is_channels_last(c.source)
+        # Broadcasts take any strides, but without a pack to gather them the steps must follow each other in memory.
+        dense = is_channels_last(c.source) or (
+            c.source.strides[-1] == 1 and c.walks[-1].taps >= 8 and c.walks[-1].reach == c.walks[-1].taps
+        )
+        self.reads_in_place = (
+            along_channels and dense and not (unfold or c.is_padded) and c.source.pointer.dtype == c.dtype
+        )
+
+    def _sides(self, outputs: int, entries: int) -> tuple[int, int]:
+        return (entries, ceil_div(outputs, self.c.lanes)) if self.along_channels else (outputs, entries)
+
+    def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        c = self.c
+        return groups * c.phases * (40 + self.tile.cycles(*self._sides(outputs, entries), channels * c.taps / c.phases))
+
+    def packing_cycles(self) -> float:
+        free = self.c.problem.prepared or (not self.along_channels and reads_rows_in_place(self.c))
+        return 0 if free else 300 + PACK_CYCLES_PER_WEIGHT * self.c.problem.w.size
+
+    def weights(self, packer: Packer) -> Weights:
+        return packer.in_panels(self.output_grain) if self.along_channels else packer.in_rows()
+
+    def tile_step(self, layout: Layout) -> ProductStep:
+        c, channels = self.c, np.arange(layout.channels)
+        patch = layout.source.view if isinstance(layout.source, Patch) else layout.source
+        in_weights, in_patch, phases, first = [], [], [], 0
+        for phase, taps in layout.phases(c):
+            in_weights.append(
+                outer_sum([channels * layout.weights.view.strides[2], *(axis.in_weights for axis in taps)])
+            )
+            in_patch.append(outer_sum([channels * patch.strides[0], *(axis.in_patch for axis in taps)]))
+            phases.append((first, len(in_patch[-1]) // layout.channels, phase))
+            first += len(in_patch[-1])
+        steps = np.concatenate(in_weights), np.concatenate(in_patch)
+        each = np.arange(0, layout.outputs, c.lanes if self.along_channels else 1)
+        outputs = Offsets.of(layout.weights.output_offset(each), each * layout.sums.strides[1])
+        tile = replace(self.tile, epilogue=c.epilogue if self.writes_in_place else None)
+        return ProductStep(
+            tile, outputs, Offsets.of(*steps[:: -1 if self.along_channels else 1]), table(phases), len(phases)
+        )
+
+
+class Direct(BlockedAlgorithm):
+    name = "direct"
+    unfold: bool | None = None
+
+    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
+        choices = (False, True) if 2 * c.outputs >= c.lanes else (False,)
+        return [ProductScheme(c, along_channels, self.unfold) for along_channels in choices]
+
+    def weight_schemes(self, c: Correlation) -> Sequence[Candidate]:
+        return [Reduction(c, lanes, self.unfold) for lanes in (Lanes.COLUMNS, Lanes.STEPS)]

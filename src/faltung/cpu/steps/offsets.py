@@ -1,0 +1,102 @@
+"""Tables of offsets, through which a tile finds its operands whatever their rank, strides and dilation."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.core.dtypes import INT64
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, minimum, routine
+from faltung.cpu.runtime.memory import Arena, table
+
+
+class Offsets(NamedTuple):
+    """A list of pairs: where one item lies in each of two arrays."""
+
+    pairs: Pointer
+    length: Index
+
+    @staticmethod
+    def of(first: Any, second: Any) -> "Offsets":
+        pairs = np.empty((len(first), 2), INT64)
+        pairs[:, 0], pairs[:, 1] = first, second
+        return Offsets(table(pairs), len(pairs))
+
+    def pair(self, number: Index) -> tuple[Value, Value]:
+        return self.pairs[2 * number], self.pairs[2 * number + 1]
+
+    def part(self, first: Index, length: Index) -> "Offsets":
+        return Offsets(self.pairs + 2 * first, length)
+
+    def each(self, k: Kernel) -> Iterator[tuple[Value, Value]]:
+        for at in k.range(0, 2 * self.length, 2):
+            pair = self.pairs + at
+            yield pair[0], pair[1]
+
+
+def outer_sum(parts: Sequence[Any]) -> Any:
+    """All sums of one offset from each part, the last part varying fastest."""
+    total = np.zeros(1, INT64)
+    for part in parts:
+        total = np.add.outer(total, np.asarray(part, INT64)).ravel()
+    return total
+
+
+class Positions(NamedTuple):
+    """The offsets of a box's positions, taken `grains` at a time. A thread lists them anew when the box changes."""
+
+    pairs: Pointer
+    listed: Pointer
+    grains: tuple[Index, ...]
+    strides: tuple[tuple[Index, Index], ...]
+    inside: bool
+    """Whether the last grain of an axis moves back to end with the box, or reaches beyond it."""
+
+    @staticmethod
+    def plan(
+        arena: Arena,
+        extents: Sequence[int],
+        grains: Sequence[int],
+        first: Sequence[int],
+        second: Sequence[int],
+        inside: bool = False,
+    ) -> "Positions":
+        pairs = arena.take(2 * math.prod(map(ceil_div, extents, grains)), INT64)
+        return Positions(
+            pairs, arena.take_state(len(extents)), tuple(grains), tuple(zip(first, second, strict=True)), inside
+        )
+
+    def of_box(self, k: Kernel, counts: Sequence[Index]) -> Offsets:
+        _list_positions(k, self, tuple(counts))
+        return Offsets(self.pairs, math.prod(map(ceil_div, counts, self.grains)))
+
+
+@routine
+def _list_positions(k: Kernel, positions: Positions, counts: tuple[Index, ...]) -> None:
+    with k.when(remember(positions.listed, counts)):
+        at = k.variable(0)
+        for first, second in _walk(k, positions, counts, 0, 0, 0):
+            positions.pairs[at.value], positions.pairs[at.value + 1] = first, second
+            at.value += 2
+
+
+def remember(state: Pointer, words: Sequence[Index]) -> Value:
+    """Note `words` in `state`, and return whether it held others."""
+    changed: Any = False
+    for number, word in enumerate(words):
+        changed |= state[number] != word
+        state[number] = word
+    return changed  # type: ignore[no-any-return]
+
+
+def _walk(
+    k: Kernel, positions: Positions, counts: Sequence[Index], axis: int, first: Index, second: Index
+) -> Iterator[tuple[Value, Value]]:
+    if axis == len(counts):
+        yield first, second
+        return
+    grain, strides = positions.grains[axis], positions.strides[axis]
+    for start in k.range(0, counts[axis], grain):
+        at = minimum(start, counts[axis] - grain) if positions.inside else start
+        yield from _walk(k, positions, counts, axis + 1, first + at * strides[0], second + at * strides[1])

@@ -1,0 +1,239 @@
+"""The loop nest of a weight gradient.
+
+The positions are cut into boxes, and the boxes are dealt into pieces, by the shape alone. A task sums one piece for
+one block of the weights, and a second stage adds the pieces in order: no atomics, and the same bits on any threads.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.dtypes import FLOAT64, INT64, is_float
+from faltung.core.operand import Operand
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, round_up, routine, where
+from faltung.cpu.runtime.memory import Arena, Region
+from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES, Program, Stage
+from faltung.cpu.steps.blocking import CORES, Cut, Estimate, choose_extents, locate, traffic
+from faltung.cpu.steps.copy import Route, View, copy, padded_pitch, plan_route
+from faltung.cpu.steps.correlation import Correlation, Walk, is_channels_last
+from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
+from faltung.cpu.steps.pack import Patch, Runs, pack
+from faltung.cpu.steps.product import DEPTH, Lanes, Partial, Product, Tile, choose_tile, multiply
+from faltung.cpu.steps.sweep import pack_cycles, plan_source, position_strides, tap_offsets
+
+# Additions to the sums, after which they move into totals of double width.
+_MAX_ADDITIONS = 96
+
+
+class Totals(NamedTuple):
+    """The sums of every piece of every block of weights."""
+
+    pointer: Pointer
+    size: Index
+    pieces: Index
+
+    def of(self, block: Index, piece: Index) -> Pointer:
+        return self.pointer + (block * self.pieces + piece) * self.size
+
+
+class Output(NamedTuple):
+    """Its views have the axes (group, output, input, *taps)."""
+
+    cuts: tuple[Cut, ...]
+    taps: tuple[Index, ...]
+    sums: View
+    result: View
+    route: Route
+
+    def store(self, k: Kernel, block: Index, sums: Pointer) -> None:
+        starts, counts = locate(block, self.cuts)
+        copy(k, self.route, (*counts, *self.taps), self.result.at(*starts), View(sums, self.sums.strides))
+
+
+class Job(NamedTuple):
+    output: Output
+    totals: Totals | None
+    boxes: tuple[Cut, ...]
+    boxes_per_total: Index
+    walks: tuple[tuple[Index, Index], ...]
+    """The stride and the lowest shift, for each axis."""
+    x: Patch
+    gradient: Patch
+    positions: Positions
+    row_ends: Positions | None
+    tile: Tile
+    rows: Offsets
+    columns: Offsets
+
+
+@routine
+def sum_piece(k: Kernel, task: Value, job: Job) -> None:
+    boxes, pieces = math.prod(cut.blocks for cut in job.boxes), job.totals.pieces if job.totals else 1
+    block, piece = task // pieces, task % pieces
+    first, last = boxes * piece // pieces, boxes * (piece + 1) // pieces
+    sums = job.output.sums.pointer
+    for start in k.range(first, last, job.boxes_per_total, nonempty=True):
+        for box in k.range(start, minimum(start + job.boxes_per_total, last), nonempty=True):
+            _sum_box(k, job, block, box, add=minimum(box - start, 1))
+        if job.totals:
+            _add(k, job.totals.of(block, piece), sums, job.totals.size, start > first)
+        else:
+            job.output.store(k, block, sums)
+
+
+def _sum_box(k: Kernel, job: Job, block: Value, box: Value, add: Value) -> None:
+    (group, output, channel), (groups, outputs, channels) = locate(block, job.output.cuts)
+    starts, counts = locate(box, job.boxes)
+    origins = [start * down + low for start, (down, low) in zip(starts, job.walks, strict=True)]
+    _, all_outputs, all_channels = (cut.size for cut in job.output.cuts)
+    pack(k, job.x, group * all_channels + channel, groups * channels, origins)
+    pack(k, job.gradient, group * all_outputs + output, groups * outputs, starts)
+    x, gradient, sums, lanes = job.x.view, job.gradient.view, job.output.sums, k.lanes(job.output.sums.pointer.dtype)
+    partial = None
+    if job.row_ends:
+        rest = counts[-1] % lanes
+        counts[-1] -= rest
+        partial = Partial(job.row_ends.of_box(k, [*counts[:-1], minimum(rest, 1)]), counts[-1], rest)
+    steps = job.positions.of_box(k, counts)
+    rows = job.rows.part(0, channels * math.prod(job.output.taps))
+    columns = job.columns.part(0, ceil_div(outputs, lanes) if job.tile.lanes is Lanes.COLUMNS else outputs)
+    for n in k.range(0, groups, lanes if job.tile.lanes is Lanes.PRODUCTS else 1, nonempty=True):
+        operands = x.at(n * channels).pointer, gradient.at(n * outputs).pointer, sums.at(n).pointer
+        multiply(k, job.tile, Product(*operands, rows, columns, steps, None, add, partial))
+
+
+@routine
+def _add(k: Kernel, totals: Pointer, sums: Pointer, size: Index, keep: Value) -> None:
+    lanes = k.lanes(totals.dtype)
+    for at in k.range(0, size, lanes):
+        totals[at] = where(keep, totals.vector(at), 0) + convert(sums.vector(at, lanes), totals.dtype)
+
+
+@routine
+def add_pieces(k: Kernel, block: Value, job: tuple[Totals, Output]) -> None:
+    totals, output = job
+    for piece in k.range(1, totals.pieces):
+        _add(k, totals.of(block, 0), totals.of(block, piece), totals.size, piece > 0)
+    output.store(k, block, totals.of(block, 0))
+
+
+class Reduction:
+    """One way to compute a weight gradient: `lanes` run over output channels, positions, or groups."""
+
+    def __init__(self, c: Correlation, lanes: Lanes, unfold: bool | None = None) -> None:
+        self.c, self.lanes, self.unfold = c, lanes, unfold
+        self.tile = choose_tile(c.inputs * c.taps, self._columns(c.outputs), DEPTH, lanes)
+        self.grains = [*[1] * (len(c.walks) - 1), c.lanes if lanes is Lanes.STEPS else 1]
+        self.x_channels_last = lanes is Lanes.PRODUCTS or (lanes is Lanes.COLUMNS and is_channels_last(c.source))
+        # The output's gradient is packed as the input of a layer with one tap would be.
+        walks = tuple(Walk(size, size) for size in c.positions)
+        plain = replace(c.problem, padding_mode="zeros")
+        self.gradient = replace(c, walks=walks, source=c.result, inputs=c.outputs, problem=plain)
+        self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
+
+    def _columns(self, outputs: int) -> int:
+        return int(ceil_div(outputs, self.c.lanes)) if self.lanes is Lanes.COLUMNS else outputs
+
+    def _runs(self, extents: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
+        axes = zip(self.c.walks, extents, self.grains, strict=True)
+        x_runs = [walk.runs(extent, contiguous=grain > 1, unfold=self.unfold) for walk, extent, grain in axes]
+        return x_runs, [Runs(1, 1, extent, 1) for extent in extents]
+
+    def _pieces(self, blocks: int, boxes: int, cycles: float) -> int:
+        """Enough for every core to have a few tasks, unless the blocks of weights see to that."""
+        return 1 if cycles < PARALLEL_FROM_CYCLES or blocks % CORES == 0 else min(boxes, ceil_div(4 * CORES, blocks))  # type: ignore[no-any-return]
+
+    def estimate(self, block: Sequence[int]) -> Estimate:
+        c, itemsize = self.c, self.c.dtype.itemsize
+        groups, outputs, channels, *extents = block
+        if groups > 1 and (channels < c.inputs or outputs < c.outputs):
+            return Estimate(math.inf, math.inf, 1)
+        x_runs, gradient_runs = self._runs(extents)
+        steps, weights = math.prod(map(ceil_div, extents, self.grains)), groups * outputs * channels * c.taps
+        products = ceil_div(groups, c.lanes) if self.lanes is Lanes.PRODUCTS else groups
+        cycles = 400 + products * (40 + self.tile.cycles(channels * c.taps, self._columns(outputs), steps))
+        cycles += pack_cycles(c, groups * channels, x_runs, self.x_channels_last)
+        cycles += pack_cycles(self.gradient, groups * outputs, gradient_runs, self.lanes is not Lanes.STEPS)
+        counts = list(map(ceil_div, self.sizes, block))
+        blocks, boxes = math.prod(counts[:3]), math.prod(counts[3:])
+        cycles *= math.prod(
+            (count + 2 * size / extent) / 3 for count, size, extent in zip(counts, self.sizes, block, strict=True)
+        )
+        pieces = self._pieces(blocks, boxes, cycles)
+        taps = [walk.taps for walk in c.walks]
+        storing = traffic([groups, outputs, channels, *taps], c.weights.strides, itemsize) + weights * 0.3
+        cycles += blocks * (storing + (pieces > 1) * pieces * weights * 1.2)
+        samples = channels * math.prod(axis.samples for axis in x_runs) + outputs * math.prod(extents)
+        return Estimate(cycles, (groups * samples + weights) * itemsize + 16 * steps, blocks * pieces)
+
+    @cached_property
+    def cost(self) -> float:
+        return self.estimate(self.sizes).cycles + 2000
+
+    def _sums(self, arena: Arena, groups: int, outputs: int, channels: int) -> tuple[View, int]:
+        """With the axes (group, output, input, *taps), and their size."""
+        c = self.c
+        row = round_up(groups, c.lanes) if self.lanes is Lanes.PRODUCTS else outputs
+        if self.lanes is Lanes.COLUMNS:
+            row = round_up(row, c.lanes) if row <= 2 * c.lanes else padded_pitch(row, c.dtype)
+        taps = Operand.dense([walk.taps for walk in c.walks], c.dtype).strides
+        group, size = channels * c.taps * row, channels * c.taps * row * groups
+        if self.lanes is Lanes.PRODUCTS:
+            group, size = 1, group
+        size = round_up(size, c.lanes)
+        return View(arena.take(size, c.dtype), (group, 1, c.taps * row, *(stride * row for stride in taps))), size
+
+    def plan(self) -> Program:
+        c, scratch, shared = self.c, Arena(Region.SCRATCH), Arena(Region.SHARED)
+        width = c.lanes if self.lanes is Lanes.COLUMNS else 1
+        grains = [
+            c.lanes if self.lanes is Lanes.PRODUCTS else 1,
+            self.tile.columns * width,
+            self.tile.rows // math.gcd(self.tile.rows, c.taps),
+        ]
+        block, estimate = choose_extents(self.sizes, [*grains, *self.grains], self.estimate)
+        groups, outputs, channels, *extents = block
+        cuts, taps = tuple(map(Cut.of, self.sizes, block)), tuple(walk.taps for walk in c.walks)
+        blocks, boxes = (math.prod(cut.blocks for cut in part) for part in (cuts[:3], cuts[3:]))
+        x_runs, gradient_runs = self._runs(extents)
+        x = plan_source(scratch, c, groups * channels, x_runs, extents, self.x_channels_last)
+        gradient = plan_source(
+            scratch, self.gradient, groups * outputs, gradient_runs, extents, self.lanes is not Lanes.STEPS
+        )
+        sums, size = self._sums(scratch, groups, outputs, channels)
+        whole = [*(cut.size % cut.extent == 0 for cut in cuts[:3]), *[True] * len(taps)]
+        output = Output(
+            cuts[:3], taps, sums, c.weights, plan_route((*block[:3], *taps), (c.weights.strides, sums.strides), whole)
+        )
+
+        strides = position_strides(c, x), gradient.view.strides[1:]
+        positions = Positions.plan(scratch, extents, self.grains, *strides)
+        row_ends = (
+            Positions.plan(scratch, [*extents[:-1], 1], self.grains, *strides) if self.lanes is Lanes.STEPS else None
+        )
+        _, in_sums, in_x = zip(
+            *(tap_offsets(c, x, sums.strides[3:], axis, range(n)) for axis, n in enumerate(taps)), strict=True
+        )
+        each_channel, each_column = np.arange(channels), np.arange(0, outputs, width)
+        rows = Offsets.of(
+            outer_sum([each_channel * x.view.strides[0], *in_x]), outer_sum([each_channel * sums.strides[2], *in_sums])
+        )
+        columns = Offsets.of(each_column * gradient.view.strides[0], each_column)
+
+        pieces = estimate.tasks // blocks
+        boxes_per_total = max(1, _MAX_ADDITIONS // ceil_div(math.prod(map(ceil_div, extents, self.grains)), DEPTH))
+        totals = None
+        if pieces > 1 or boxes > boxes_per_total:
+            totals = Totals(shared.take(blocks * pieces * size, FLOAT64 if is_float(c.dtype) else INT64), size, pieces)
+        walks = tuple((walk.down, walk.low) for walk in c.walks)
+        job = Job(
+            output, totals, cuts[3:], boxes_per_total, walks, x, gradient, positions, row_ends, self.tile, rows, columns
+        )
+        stages = [Stage(sum_piece, job, estimate.tasks, estimate.cycles)]
+        if totals:
+            stages.append(Stage(add_pieces, (totals, output), blocks, blocks * pieces * size))
+        return Program(stages, scratch, shared)

@@ -1,0 +1,63 @@
+"""An algorithm as a choice among schemes, for all three passes."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
+
+from faltung.core.problem import ConvProblem, Pass
+from faltung.cpu.runtime.program import Program
+from faltung.cpu.steps import border
+from faltung.cpu.steps.correlation import Correlation, correlation_of
+
+# Beyond these the tables, or the smallest block, would outgrow the scratch limit.
+_MAX_PHASES = 4096
+_MAX_WINDOW = 1 << 17
+
+
+class Candidate(Protocol):
+    @property
+    def cost(self) -> float: ...
+
+    def plan(self) -> Program: ...
+
+
+class BlockedAlgorithm:
+    name: str
+    exact = True
+
+    def declines(self, problem: ConvProblem) -> str | None:
+        if border.needs_folding(problem) and border.padded_size(problem) > 4 * problem.x.size + (1 << 20):
+            return "the padding is far larger than the input"
+        c = _correlation(problem)
+        if c.phases > _MAX_PHASES:
+            return f"the stride has more than {_MAX_PHASES} phases"
+        if math.prod(walk.taps if walk.up == 1 else max(walk.taps, walk.reach) for walk in c.walks) > _MAX_WINDOW:
+            return f"one window spans more than {_MAX_WINDOW} samples"
+        return self.objection(c)
+
+    def cost(self, problem: ConvProblem) -> float:
+        return _best(self, problem).cost
+
+    def plan(self, problem: ConvProblem) -> Program:
+        program = _best(self, problem).plan()
+        return border.with_folding(program, problem) if border.needs_folding(problem) else program
+
+    def objection(self, c: Correlation) -> str | None:
+        return None
+
+    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
+        raise NotImplementedError
+
+    def weight_schemes(self, c: Correlation) -> Sequence[Candidate]:
+        raise NotImplementedError
+
+
+def _correlation(problem: ConvProblem) -> Correlation:
+    return correlation_of(*border.unfolded(problem)) if border.needs_folding(problem) else correlation_of(problem)
+
+
+@lru_cache(maxsize=8)
+def _best(algorithm: BlockedAlgorithm, problem: ConvProblem) -> Candidate:
+    schemes = algorithm.weight_schemes if problem.kind is Pass.GRAD_WEIGHT else algorithm.output_schemes
+    return min(schemes(_correlation(problem)), key=lambda scheme: scheme.cost)
