@@ -5,7 +5,9 @@ from typing import Any
 
 from faltung.core.algorithm import Algorithm
 from faltung.core.problem import ConvProblem
+from faltung.core.windows import WindowProblem
 from faltung.cpu.kernels.convolutions import CONVOLUTIONS
+from faltung.cpu.kernels.windows import WINDOWS
 from faltung.cpu.runtime.workspace import held_bytes as workspace_bytes
 from faltung.cpu.runtime.workspace import release as release_workspace
 
@@ -13,6 +15,7 @@ __all__ = ["ALGORITHMS", "algorithms_for", "release_workspace", "workspace_bytes
 
 ALGORITHMS: dict[type, Sequence[Algorithm[Any]]] = {
     ConvProblem: CONVOLUTIONS,
+    WindowProblem: WINDOWS,
 }
 
 

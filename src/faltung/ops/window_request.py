@@ -130,7 +130,7 @@ def avg_pool_grad(
 
 def _scaled(sizes: Sequence[int], scale: Any) -> tuple[int, ...]:
     factors = list(scale) if arguments.is_sequence(scale) else [scale] * len(sizes)
-    if len(factors) != len(sizes) or not all(isinstance(f, numbers.Real) and 0 < f < math.inf for f in factors):
+    if len(factors) != len(sizes) or not all(isinstance(f, numbers.Real) and 0 < float(f) < math.inf for f in factors):
         raise ShapeError(f"scale is {scale!r} but must be a positive number, or one for each of {len(sizes)} axes")
     return tuple(
         arguments.integer(math.floor(min(size * float(factor), 2.0**62)), f"the size {size} times scale {factor}", 1)

@@ -1,0 +1,169 @@
+"""Along one axis: which elements of a source make one element of a result.
+
+In every window operation they are evenly spaced, so one `Run` names them. A rule's `run` takes an int while planning
+and a `Value` while emitting. Its `period` and `interior` say where runs repeat, so that a vector can hold several.
+"""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+from faltung.core.geometry import Axis
+from faltung.cpu.jit import Index, ceil_div, maximum, minimum, where
+
+MAX_KNOWN = 16
+
+
+class Known(int):
+    """An int that is compiled in, where a plain one would be a run-time argument."""
+
+
+def known(number: int) -> int:
+    """Small numbers belong to the layer. Large ones may follow the input's length, as a global window does."""
+    return Known(number) if abs(number) <= MAX_KNOWN else number
+
+
+class Run(NamedTuple):
+    """Source j, for j below `length`, is element `first + j * step`, and meets tap `tap + j * tap_step`."""
+
+    first: Index
+    length: Index
+    step: Index = 1
+    tap: Index = 0
+    tap_step: Index = 0
+
+
+class Period(NamedTuple):
+    """In the interior, moving on by `results` elements of the result moves a run on by `sources`."""
+
+    results: int
+    sources: int
+
+
+class Window(NamedTuple):
+    """The samples under a window."""
+
+    size: Index
+    windows: Index
+    taps: Index
+    stride: Index
+    dilation: Index
+    before: Index
+    clipped: bool
+
+    @staticmethod
+    def of(axis: Axis) -> "Window":
+        taps, stride, dilation = map(known, (axis.taps, axis.stride if axis.count > 1 else 1, axis.dilation))
+        return Window(axis.size, axis.count, taps, stride, dilation, axis.before, axis.is_padded)
+
+    def only(self, tap: Index) -> "Window":
+        return self._replace(taps=1, dilation=1, before=self.before - tap * self.dilation)
+
+    def run(self, window: Index) -> Run:
+        start = window * self.stride - self.before
+        if not self.clipped:
+            return Run(start, self.taps, self.dilation)
+        skipped = ceil_div(maximum(-start, 0), self.dilation)
+        end = minimum(ceil_div(maximum(self.size - start, 0), self.dilation), self.taps)
+        return Run(start + skipped * self.dilation, end - skipped, self.dilation)
+
+    def longest(self) -> int:
+        return int(self.taps)
+
+    def period(self) -> Period:
+        return Period(1, self.stride)
+
+    def interior(self) -> range:
+        last = (self.size + self.before - self.dilation * (self.taps - 1) - 1) // self.stride
+        return range(ceil_div(self.before, self.stride), min(last + 1, self.windows))
+
+
+class Cover(NamedTuple):
+    """The windows over a sample: the adjoint of `Window`."""
+
+    window: Window
+    common: Index
+    """The greatest common divisor of stride and dilation. Only its multiples lie under a tap."""
+    tap_step: Index
+    window_step: Index
+    inverse: Index
+    """Of `window_step`, modulo `tap_step`."""
+
+    @staticmethod
+    def of(axis: Axis) -> "Cover":
+        window = Window.of(axis)
+        common = math.gcd(window.stride, window.dilation)
+        tap_step, window_step = window.stride // common, window.dilation // common
+        return Cover(window, *map(known, (common, tap_step, window_step, pow(window_step, -1, tap_step))))
+
+    def run(self, sample: Index) -> Run:
+        window, place = self.window, sample + self.window.before
+        tap = place // self.common % self.tap_step
+        if not (isinstance(self.inverse, int) and self.inverse <= 1):
+            tap = tap * self.inverse % self.tap_step
+        last = (place - tap * window.dilation) // window.stride
+        skipped = ceil_div(maximum(last + 1 - window.windows, 0), self.window_step)
+        end = minimum(ceil_div(window.taps - tap, self.tap_step), ceil_div(maximum(last + 1, 0), self.window_step))
+        length = where(place % self.common == 0, end - skipped, 0)
+        return Run(
+            last - skipped * self.window_step, length, -self.window_step, tap + skipped * self.tap_step, self.tap_step
+        )
+
+    def longest(self) -> int:
+        return int(ceil_div(self.window.taps, self.tap_step))
+
+    def period(self) -> Period:
+        return Period(self.window.stride, 1)
+
+    def interior(self, windows: range | None = None) -> range:
+        """The samples that lack none of their windows, and have none but these."""
+        size, count, taps, stride, dilation, before, _ = self.window
+        windows = range(count) if windows is None else windows
+        first = (windows.start - 1) * stride + dilation * (taps - 1) + 1
+        return range(max(first - before, 0), min(windows.stop * stride - before, size))
+
+
+class Nearest(NamedTuple):
+    """The sample that a resampled element shows."""
+
+    size: Index
+    results: Index
+
+    def run(self, index: Index) -> Run:
+        return Run(index * self.size // self.results, 1)
+
+    def longest(self) -> int:
+        return 1
+
+    def period(self) -> Period:
+        return Period(1, 0) if self.size == 1 else _lowest_terms(self.results, self.size)
+
+    def interior(self) -> range:
+        return range(self.results)
+
+
+class Repeats(NamedTuple):
+    """The resampled elements that show a sample: the adjoint of `Nearest`."""
+
+    size: Index
+    results: Index
+
+    def run(self, sample: Index) -> Run:
+        first, end = (ceil_div(index * self.size, self.results) for index in (sample, sample + 1))
+        return Run(first, end - first)
+
+    def longest(self) -> int:
+        return int(ceil_div(self.size, self.results))
+
+    def period(self) -> Period:
+        return _lowest_terms(self.results, self.size)
+
+    def interior(self) -> range:
+        return range(self.results)
+
+
+def _lowest_terms(results: int, sources: int) -> Period:
+    common = math.gcd(results, sources)
+    return Period(results // common, sources // common)
+
+
+Rule: TypeAlias = Window | Cover | Nearest | Repeats
