@@ -1,0 +1,161 @@
+"""The samples that a transform must not see.
+
+A transform spreads each sample's rounding error, and its NaN, over the whole block. So samples that are not finite,
+or that tower over their block, are set aside, and their terms of the defining sum are added one by one.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import NamedTuple
+
+from faltung.core.dtypes import FLOAT32, FLOAT64, DType
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, clamp, convert, dot, maximum, minimum, routine, where
+
+_STRETCH_VECTORS = 4
+# A sample is loud if it is within this factor of the largest.
+_LOUD = 32
+# Loud samples are few if they are at most one in this many.
+_FEW = 256
+
+
+def safe_magnitude(dtype: DType) -> float:
+    """Up to here, sums of squares and products of spectra cannot overflow."""
+    return 2.0**40 if dtype == FLOAT32 else 2.0**230
+
+
+def headroom(dtype: DType) -> float:
+    """How many times the promised accuracy exceeds a transform's rounding error, squared."""
+    return 25.0**2 if dtype == FLOAT32 else 1000.0**2
+
+
+class Survey(NamedTuple):
+    """Of the samples up to some limit."""
+
+    energy: Value
+    peak: Value
+    nonzero: Value
+    calm: Value
+    """The stretches that hold some of these samples, other than zeros, and none beyond the limit."""
+    exceeded: Value
+    """Positive if any sample is beyond the limit, or NaN."""
+
+
+def _largest(vector: Value) -> Value:
+    return vector if vector.lanes == 1 else _largest(maximum(*vector.halves()))
+
+
+@routine
+def _survey(k: Kernel, block: Pointer, size: Index, limit: Value, report: Pointer) -> None:
+    lanes = k.lanes(block.dtype)
+    zero, bound = k.constant(0, block.dtype, lanes), limit.broadcast(lanes)
+    energy, peak, nonzero, calm, exceeded = map(k.variable, (zero, zero, zero, 0, 0))
+    for at in k.range(0, size, _STRETCH_VECTORS * lanes, nonempty=True):
+        sizes = [abs((block + at).vector(number * lanes)) for number in range(_STRETCH_VECTORS)]
+        within = [size <= bound for size in sizes]
+        kept = [where(inside, size, 0) for inside, size in zip(within, sizes, strict=True)]
+        top, beyond = reduce(maximum, kept), (~reduce(Value.__and__, within)).any()
+        energy.value += reduce(Value.__add__, [size * size for size in kept])
+        nonzero.value += reduce(Value.__add__, [where(size > 0, zero + 1, 0) for size in kept])
+        peak.value = maximum(peak.value, top)
+        calm.value += convert((top > 0).any() & ~beyond, calm.value.dtype)
+        exceeded.value += convert(beyond, exceeded.value.dtype)
+    found = energy.value.sum(), _largest(peak.value), nonzero.value.sum(), calm.value, exceeded.value
+    for number, value in enumerate(found):
+        report[number] = convert(value, block.dtype)
+
+
+def survey(k: Kernel, block: Pointer, size: Index, limit: Value, report: Pointer) -> Survey:
+    """`report` is scratch for a `Survey`."""
+    _survey(k, block, size, limit, report)
+    return Survey(*(report[number] for number in range(len(Survey._fields))))
+
+
+class Verdict(NamedTuple):
+    limit: Value
+    """Samples beyond this magnitude are outliers."""
+    has_outliers: Value
+    energy: Value
+    """Of the other samples."""
+
+
+def find_outliers(k: Kernel, block: Pointer, size: Index, ceiling: Value, report: Pointer) -> Verdict:
+    """Go down from `ceiling`, past the loudest samples that are left, for as long as they could be outliers.
+
+    They are if they are few and their rounding error would drown the rest. However many, they also are if a wide gap
+    parts them from the rest, which fills stretches of its own: that is how a region without data looks.
+    """
+    first = survey(k, block, size, ceiling, report)
+    limit, energy, nonzero, peak = map(k.variable, (ceiling, first.energy, first.nonzero, first.peak))
+    room, few = headroom(block.dtype), convert(k.index(size // _FEW + 1), block.dtype)
+    for again in k.loop():
+        trial = peak.value * (1 / _LOUD)
+        quiet = survey(k, block, size, trial, report)
+        are_few = nonzero.value - quiet.nonzero <= few
+        are_apart = (quiet.calm > 1) & (quiet.peak * room < peak.value)
+        with k.when(are_apart | (are_few & (energy.value > quiet.energy * room))):
+            limit.value, energy.value, nonzero.value = trial, quiet.energy, quiet.nonzero
+        peak.value = quiet.peak
+        again.value = (are_few | are_apart) & (quiet.peak > 0)
+    return Verdict(limit.value, (first.exceeded > 0) | (limit.value < ceiling), energy.value)
+
+
+def remove_outliers(k: Kernel, block: Pointer, size: Index, limit: Value) -> None:
+    for at in k.range(0, size, k.lanes(block.dtype), nonempty=True):
+        block[at] = where(abs(block.vector(at)) <= limit, block.vector(at), 0)
+
+
+class Taps(NamedTuple):
+    """Where a block holds weights: a box from `first` on. Between them lie zeros, which must not meet a NaN."""
+
+    first: Index
+    counts: tuple[Index, ...]
+    strides: tuple[Index, ...]
+
+
+class Box(NamedTuple):
+    """The part of a block whose index along each axis, times `step`, lies from `low` up to `high`."""
+
+    bounds: tuple[tuple[Index, Index, Index], ...]
+    strides: tuple[Index, ...]
+
+    def holds(self, at: Value) -> Index:
+        inside: Index = True
+        for (low, high, step), stride in zip(self.bounds, self.strides, strict=True):
+            position, at = at // stride * step, at % stride
+            inside = (position >= low) & (position < high) & inside
+        return inside
+
+
+def _outliers(k: Kernel, block: Pointer, size: Index, box: Box, limit: Value) -> Iterator[Value]:
+    lanes = k.lanes(block.dtype)
+    for start in k.range(0, size, lanes, nonempty=True):
+        with k.when((~(abs(block.vector(start)) <= limit)).any()):
+            for at in k.range(start, start + lanes, nonempty=True):
+                with k.when(~(abs(block[at]) <= limit) & (at < size)), k.when(box.holds(at)):
+                    yield at
+
+
+@routine
+def add_terms(
+    k: Kernel,
+    sums: Pointer,
+    wanted: tuple[Index, Index],
+    block: Pointer,
+    box: Box,
+    limit: Value,
+    weights: Pointer,
+    taps: Taps,
+) -> None:
+    """Add to the `wanted` range of float64 `sums` the convolution of the outliers in `box` with `weights`."""
+    lanes, step = k.lanes(FLOAT64), taps.strides[-1]
+    for at in _outliers(k, block, wanted[1], box, limit):
+        sample = convert(block[at], FLOAT64)
+        for indices in k.grid(taps.counts[:-1]):
+            row = taps.first + dot(indices, taps.strides[:-1])
+            end = minimum(row + taps.counts[-1] * step, wanted[1] - at)
+            start = where(step == 1, clamp(wanted[0] - at, row, maximum(row, end)), row)
+            middle = where((step == 1) & (start < end), start + ((end - start) & -lanes), start)
+            for first, last, stride, width in (start, middle, lanes, lanes), (middle, end, step, 1):
+                for tap in k.range(first, last, stride):
+                    term = convert(weights.vector(tap, width), FLOAT64) * sample
+                    sums[at + tap] = sums.vector(at + tap, width) + term
