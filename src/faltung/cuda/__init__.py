@@ -1,0 +1,43 @@
+"""The CUDA back end: Triton kernels, on memory and streams that PyTorch provides."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from faltung.core.algorithm import Algorithm
+from faltung.core.errors import UnsupportedError
+from faltung.core.problem import ConvProblem
+
+try:
+    _installed = importlib.import_module("triton").__version__
+except ImportError as error:
+    raise UnsupportedError('arrays on a GPU need Triton; install it with `pip install "faltung[cuda]"`') from error
+if tuple(map(int, _installed.split(".")[:2])) < (3, 6):
+    raise UnsupportedError(f"arrays on a GPU need Triton 3.6 or newer, but {_installed} is installed; upgrade it")
+
+from faltung.cuda.device import gpu_named
+from faltung.cuda.kernels.columns import Col2im, Im2col
+from faltung.cuda.kernels.depthwise import Depthwise
+from faltung.cuda.kernels.direct import Direct
+from faltung.cuda.kernels.generic import Generic
+from faltung.cuda.kernels.windows import Windows
+from faltung.cuda.streams import overlap
+
+__all__ = ["CONVOLUTIONS", "algorithms_for", "overlap", "release_workspace", "workspace_bytes"]
+
+CONVOLUTIONS = (Depthwise, Direct, Im2col, Col2im, Generic)
+
+
+def algorithms_for(problem: Any, device: str) -> Sequence[Algorithm[Any]]:
+    gpu = gpu_named(device)
+    return [algorithm(gpu) for algorithm in CONVOLUTIONS] if isinstance(problem, ConvProblem) else [Windows(gpu)]
+
+
+def workspace_bytes() -> int:
+    """Nothing is held between calls: scratch goes back to PyTorch's caching allocator."""
+    return 0
+
+
+def release_workspace() -> None:
+    """Return the allocator's idle memory, and with it the scratch of earlier calls, to the driver."""
+    importlib.import_module("torch").cuda.empty_cache()

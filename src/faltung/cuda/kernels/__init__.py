@@ -1,0 +1,1 @@
+"""The Triton kernels, and the algorithms that launch them."""

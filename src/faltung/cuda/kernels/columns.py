@@ -1,0 +1,88 @@
+"""`im2col` and `col2im`: a plain matrix product, after unfolding or before folding.
+
+They win where `direct` would pad a few channels to a whole vector. The batch goes through in bounded parts.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import ClassVar
+
+from faltung.core.dtypes import DType
+from faltung.core.geometry import Axis
+from faltung.core.operand import Operand
+from faltung.core.problem import ConvProblem, Pass
+from faltung.cuda.kernels.convolution import Work
+from faltung.cuda.kernels.direct import Direct
+from faltung.cuda.kernels.patches import fold, unfold
+from faltung.cuda.program import Buffer, Program
+from faltung.cuda.steps.copy import channels_last, copy, vectorised, whole_vectors
+from faltung.cuda.steps.epilogue import Output
+from faltung.cuda.steps.walks import Walk
+
+MOST_COLUMN_BYTES = 1 << 28
+
+
+def _matrix(program: Program, weights: Buffer, dtype: DType) -> Buffer:
+    """The weights as those of a kernel of one tap, whose channels are a column's entries."""
+    outputs, *entries = weights.shape
+    if not weights.operand.is_contiguous:
+        weights = copy(program, weights, program.scratch(Operand.dense(weights.shape, dtype), weights.constant))
+    shape = outputs, math.prod(entries), *[1] * (len(entries) - 1)
+    return vectorised(program, weights.viewed(shape, Operand.dense(shape, dtype).strides), dtype)
+
+
+def _pointwise(columns: Buffer) -> tuple[Walk, ...]:
+    return tuple(Walk.window(Axis(size, size)) for size in columns.shape[2:])
+
+
+def _parts(program: Program, whole: Operand) -> Iterator[tuple[int, int, Buffer]]:
+    """Ranges of the batch, and the columns of each. All use the same scratch, one after the other."""
+    batch, *item = whole.shape
+    step = max(min(MOST_COLUMN_BYTES // (math.prod(item) * whole.dtype.itemsize), batch), 1)
+    columns = program.scratch(whole._replace(shape=(step, *item)))
+    for first in range(0, batch, step):
+        count = min(step, batch - first)
+        yield first, count, columns.items(0, count)
+
+
+class _Columns(Direct):
+    kind: ClassVar[Pass]
+
+    def declines(self, problem: ConvProblem) -> str | None:
+        if problem.kind is not self.kind:
+            return f"it computes only the pass {self.kind.value}"
+        entries = problem.groups * whole_vectors(math.prod(problem.w.shape[1:]), problem.first.dtype)
+        size = entries * math.prod(problem.y.shape[2:]) * problem.accumulator.itemsize
+        if size > MOST_COLUMN_BYTES:
+            return f"the columns of one item of the batch take up to {size} bytes, more than {MOST_COLUMN_BYTES}"
+        return super().declines(problem)
+
+
+class Im2col(_Columns):
+    name: ClassVar[str] = "im2col"
+    kind: ClassVar[Pass] = Pass.FORWARD
+
+    def slide(self, program: Program, work: Work) -> None:
+        dtype = self.multiplies_in(work)
+        weights = _matrix(program, work.factor, dtype)
+        batch, _, *counts = work.output.result.shape
+        whole = channels_last((batch, work.groups * weights.shape[1], *counts), dtype)
+        for first, count, columns in _parts(program, whole):
+            unfold(program, work.source.items(first, count), columns, work.walks, work.groups)
+            output = work.output.items(first, count)
+            super().slide(program, Work(columns, weights, output, _pointwise(columns), work.groups))
+
+
+class Col2im(_Columns):
+    name: ClassVar[str] = "col2im"
+    kind: ClassVar[Pass] = Pass.GRAD_INPUT
+
+    def slide(self, program: Program, work: Work) -> None:
+        dtype, accumulator = self.multiplies_in(work), work.output.accumulator
+        source, weights = vectorised(program, work.source, dtype, work.groups), _matrix(program, work.factor, dtype)
+        batch, _, *counts = source.shape
+        whole = Operand.dense((batch, work.groups * math.prod(work.factor.shape[1:]), *counts), accumulator)
+        for first, count, columns in _parts(program, whole):
+            part, sums = source.items(first, count), Output(columns, accumulator)
+            super().slide(program, Work(part, weights, sums, _pointwise(columns), work.groups, transposed=True))
+            fold(program, columns, work.output.items(first, count), work.walks)

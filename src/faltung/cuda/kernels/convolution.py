@@ -1,0 +1,68 @@
+"""What the convolution algorithms share: three passes become two kinds of work."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+from faltung.core.problem import ConvProblem, Pass
+from faltung.cuda.device import Gpu
+from faltung.cuda.program import Buffer, Program
+from faltung.cuda.steps.epilogue import Output
+from faltung.cuda.steps.padding import scratch_like, unpad
+from faltung.cuda.steps.walks import Walk
+
+
+class Work(NamedTuple):
+    """The weights slide over `source`; for a weight gradient, `factor` is the output's gradient instead."""
+
+    source: Buffer
+    factor: Buffer
+    output: Output
+    walks: tuple[Walk, ...]
+    groups: int
+    transposed: bool = False
+    """Whether the weights' first axis pairs with the source's channels, and not with the result's."""
+    fill: float = 0
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """An algorithm for one GPU. Its cost is that of the launches that it plans, copies included."""
+
+    gpu: Gpu
+    name: ClassVar[str]
+    exact: ClassVar[bool] = True
+
+    def slide(self, program: Program, work: Work) -> None:
+        """Add the launches of a forward pass or of an input gradient."""
+        raise NotImplementedError
+
+    def weight_gradient(self, program: Program, work: Work) -> None:
+        raise NotImplementedError
+
+    def declines(self, problem: ConvProblem) -> str | None:
+        return None
+
+    def cost(self, problem: ConvProblem) -> float:
+        return self.plan(problem).cycles
+
+    def plan(self, problem: ConvProblem) -> Program:
+        program = Program(self.gpu, arrays=5)
+        first, second = Buffer(0, problem.first), Buffer(1, problem.second, problem.prepared)
+        bias, residual = problem.bias and Buffer(2, problem.bias), problem.residual and Buffer(3, problem.residual)
+        output = Output(Buffer(4, problem.result), problem.accumulator, bias, residual, problem.activation)
+        axes, mode = problem.axes, problem.padding_mode
+        windows = tuple(Walk.window(axis, mode) for axis in axes)
+        if problem.kind is Pass.FORWARD:
+            fill = problem.fill if mode == "zeros" else 0
+            self.slide(program, Work(first, second, output, windows, problem.groups, fill=fill))
+        elif problem.kind is Pass.GRAD_WEIGHT:
+            self.weight_gradient(program, Work(second, first, output, windows, problem.groups))
+        elif mode == "zeros":
+            self.slide(program, Work(first, second, output, tuple(map(Walk.adjoint, axes)), problem.groups, True))
+        else:
+            whole = [replace(axis, size=axis.before + axis.size + axis.after, before=0, after=0) for axis in axes]
+            padded = scratch_like(program, output.result, [axis.size for axis in whole], problem.accumulator)
+            walks = tuple(map(Walk.adjoint, whole))
+            self.slide(program, Work(first, second, Output(padded, problem.accumulator), walks, problem.groups, True))
+            unpad(program, padded, output.result, axes, mode)
+        return program

@@ -1,0 +1,75 @@
+"""Unfolding windows into columns, and folding columns back. A column's entries go by channel, then by tap."""
+
+import math
+from typing import NamedTuple
+
+import triton.language as tl
+
+from faltung.cuda.language import Fixed, jit
+from faltung.cuda.program import Buffer, Program
+from faltung.cuda.steps.epilogue import Epilogue, Output, finish
+from faltung.cuda.steps.sums import Summation, carry, settle
+from faltung.cuda.steps.tiling import Tiling, own_tile
+from faltung.cuda.steps.views import View, element, ravel, read, write
+from faltung.cuda.steps.walks import Walk, follow, most_taps, phases_of, taps_of
+
+
+class UnfoldJob(NamedTuple):
+    tiling: Tiling
+    walks: tl.tuple
+    source: View
+    columns: View
+    group_sources: Fixed[int]
+
+
+@jit
+def unfold_windows(source: tl.tensor, columns: tl.tensor, job: UnfoldJob) -> None:
+    """Writes the zeros of the padding, and those that round a group's entries up, so nothing is cleared first."""
+    tile = own_tile(job.tiling)
+    taps = taps_of(job.walks, tile.places, tile.phases)
+    member = tile.channel // taps.total
+    _tap, positions, real = follow(job.walks, taps, tile.channel, tile.live_rows & (member < job.group_sources))
+    values = read(element(source, job.source, tile.item, tile.group * job.group_sources + member, positions), real)
+    entry = tile.group * job.tiling.channels + tile.channel
+    write(element(columns, job.columns, tile.item, entry, tile.positions), values, tile.live)
+
+
+def unfold(program: Program, source: Buffer, columns: Buffer, walks: tuple[Walk, ...], groups: int = 1) -> None:
+    """`columns` is (N, entries, *positions)."""
+    tiling = Tiling.of(columns, groups=groups)
+    job = UnfoldJob(tiling, walks, View.of(source), View.of(columns), source.shape[1] // groups)
+    program.launch(unfold_windows, tiling.programs, (source, columns), job, tiling.cycles(10))
+
+
+class FoldJob(NamedTuple):
+    tiling: Tiling
+    walks: tl.tuple
+    columns: View
+    kernel: Fixed[tuple[int, ...]]
+    taps: Fixed[int]
+    summation: Summation
+    epilogue: Epilogue
+
+
+@jit
+def fold_columns(columns: tl.tensor, bias: tl.tensor, residual: tl.tensor, result: tl.tensor, job: FoldJob) -> None:
+    """Each element gathers the entries that lie on it."""
+    tile = own_tile(job.tiling)
+    taps = taps_of(job.walks, tile.places, tile.phases)
+    total = tl.zeros(tile.live.shape, job.summation.dtype)
+    subtotal = total
+    for number in range(taps.total):
+        tap, windows, real = follow(job.walks, taps, number, tile.live)
+        entry = tile.channel.to(tl.int64) * job.taps + ravel(tap, job.kernel)
+        subtotal += read(element(columns, job.columns, tile.item, entry, windows), real).to(total.dtype)
+        total, subtotal = carry(total, subtotal, number, job.summation)
+    finish(settle(total, subtotal, job.summation), tile, tile.channel, bias, residual, result, job.epilogue)
+
+
+def fold(program: Program, columns: Buffer, output: Output, walks: tuple[Walk, ...]) -> None:
+    """`walks` are adjoints."""
+    result, kernel = output.result, tuple(walk.taps for walk in walks)
+    tiling = Tiling.of(result, phases_of(walks, result.shape[2:]))
+    summation = Summation.of(output.accumulator, result.dtype, most_taps(walks))
+    job = FoldJob(tiling, walks, View.of(columns), kernel, math.prod(kernel), summation, output.epilogue)
+    program.launch(fold_columns, tiling.programs, (columns, *output.buffers), job, tiling.cycles(6 * most_taps(walks)))

@@ -1,0 +1,189 @@
+"""Maximum and average pooling. Their gradients gather from the windows that cover a sample, so nothing is scattered."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from faltung.core.dtypes import BOOL, BY_NAME, INT64, UINT8, DType, accumulator_type, is_float
+from faltung.core.geometry import Axis
+from faltung.cuda.language import Fixed, index_type, jit
+from faltung.cuda.program import Buffer, Program
+from faltung.cuda.steps.padding import scratch_like
+from faltung.cuda.steps.sums import Summation, carry, settle
+from faltung.cuda.steps.tiling import Tiling, own_tile
+from faltung.cuda.steps.views import View, element, ravel, read, write
+from faltung.cuda.steps.walks import Walk, follow, most_taps, phases_of, taps_of
+
+
+class MaximumJob(NamedTuple):
+    tiling: Tiling
+    walks: tl.tuple
+    x: View
+    y: View
+    indices: View
+    sizes: tuple[int, ...]
+    dtype: Fixed[DType]
+    """In which samples are compared."""
+
+
+@jit
+def find_maxima(x: tl.tensor, y: tl.tensor, indices: tl.tensor, job: MaximumJob) -> None:
+    """The first of equal numbers wins, and the last NaN. Either result may be left out."""
+    tile = own_tile(job.tiling)
+    taps = taps_of(job.walks, tile.places, tile.phases)
+    best, place = tl.zeros(tile.live.shape, job.dtype), tl.zeros(tile.live.shape, tl.int64)
+    found = tl.zeros(tile.live_rows.shape, tl.int1)
+    for number in range(taps.total):
+        _tap, positions, real = follow(job.walks, taps, number, tile.live_rows)
+        sample = read(element(x, job.x, tile.item, tile.channel, positions), real & tile.live_channels).to(job.dtype)
+        wins = real & (~found | (sample > best) | (sample != sample))
+        best, place = tl.where(wins, sample, best), tl.where(wins, ravel(positions, job.sizes), place)
+        found |= real
+    if y is not None:
+        write(element(y, job.y, tile.item, tile.channel, tile.positions), best, tile.live)
+    if indices is not None:
+        write(element(indices, job.indices, tile.item, tile.channel, tile.positions), place, tile.live)
+
+
+def max_pool(program: Program, x: Buffer, y: Buffer | None, indices: Buffer | None, axes: tuple[Axis, ...]) -> None:
+    result = y or indices
+    assert result
+    tiling, walks = Tiling.of(result), tuple(map(Walk.window, axes))
+    views = View.of(x), View.of(result), View.of(indices or result)
+    job = MaximumJob(tiling, walks, *views, x.shape[2:], UINT8 if x.dtype == BOOL else accumulator_type(x.dtype))
+    program.launch(find_maxima, tiling.programs, (x, y, indices), job)
+
+
+class RouteJob(NamedTuple):
+    tiling: Tiling
+    walks: tl.tuple
+    y: View
+    indices: View
+    x: View
+    summation: Summation
+
+
+@jit
+def route_to_maxima(y: tl.tensor, indices: tl.tensor, x: tl.tensor, job: RouteJob) -> None:
+    tile = own_tile(job.tiling)
+    taps = taps_of(job.walks, tile.places, tile.phases)
+    place = ravel(tile.positions, job.tiling.sizes)
+    total = tl.zeros(tile.live.shape, job.summation.dtype)
+    subtotal = total
+    for number in range(taps.total):
+        _tap, windows, real = follow(job.walks, taps, number, tile.live)
+        won = real & (read(element(indices, job.indices, tile.item, tile.channel, windows), real) == place)
+        subtotal += tl.where(won, read(element(y, job.y, tile.item, tile.channel, windows), real).to(total.dtype), 0)
+        total, subtotal = carry(total, subtotal, number, job.summation)
+    write(element(x, job.x, tile.item, tile.channel, tile.positions), settle(total, subtotal, job.summation), tile.live)
+
+
+def max_pool_grad(program: Program, y: Buffer, x: Buffer, result: Buffer, axes: tuple[Axis, ...]) -> None:
+    indices = scratch_like(program, x, y.shape[2:], index_type(x.operand.size))
+    max_pool(program, x, None, indices, axes)
+    walks = tuple(map(Walk.adjoint, axes))
+    tiling = Tiling.of(result, phases_of(walks, result.shape[2:]))
+    summation = Summation.of(accumulator_type(result.dtype), result.dtype, most_taps(walks))
+    job = RouteJob(tiling, walks, View.of(y), View.of(indices), View.of(result), summation)
+    program.launch(route_to_maxima, tiling.programs, (y, indices, result), job)
+
+
+class Counted(NamedTuple):
+    """Along an axis, an average counts the taps that lie in `[low, high)` of the padded samples."""
+
+    low: int
+    high: int
+    taps: Fixed[int]
+    stride: Fixed[int]
+    dilation: Fixed[int]
+    index_type: Fixed[DType]
+
+
+class AverageJob(NamedTuple):
+    tiling: Tiling
+    walks: tl.tuple
+    source: View
+    result: View
+    counted: tl.tuple
+    summation: Summation
+
+
+@jit
+def _taps_below(counted: Counted, window: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    room = tl.maximum(limit - window.to(counted.index_type) * counted.stride, 0)
+    return tl.minimum(tl.cdiv(room, counted.dilation), counted.taps)
+
+
+@jit
+def _divisor(counted: tl.tuple, windows: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
+    """It is 1 for a window that does not exist."""
+    divisor = tl.cast(1, dtype)
+    for axis in tl.static_range(len(windows)):
+        below = _taps_below(counted[axis], windows[axis], counted[axis].low)
+        taps = _taps_below(counted[axis], windows[axis], counted[axis].high) - below
+        divisor = divisor * tl.maximum(taps, 1).to(dtype)
+    return divisor
+
+
+@jit
+def _share(values: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Triton's integer division rounds toward zero."""
+    return values / divisor if values.dtype.is_floating() else values // divisor
+
+
+@jit
+def average_windows(x: tl.tensor, y: tl.tensor, job: AverageJob) -> None:
+    tile = own_tile(job.tiling)
+    taps = taps_of(job.walks, tile.places, tile.phases)
+    divisor = _divisor(job.counted, tile.positions, job.summation.dtype)
+    total = tl.zeros(tile.live.shape, job.summation.dtype)
+    subtotal, whole = total, total
+    for number in range(taps.total):
+        _tap, positions, real = follow(job.walks, taps, number, tile.live)
+        sample = read(element(x, job.source, tile.item, tile.channel, positions), real).to(total.dtype)
+        if x.dtype.element_ty == total.dtype and total.dtype.is_int():
+            # No wider type holds this sum, so quotients and remainders are summed apart.
+            whole += sample // divisor
+            sample %= divisor
+        total, subtotal = carry(total, subtotal + sample, number, job.summation)
+    total = settle(total, subtotal, job.summation)
+    average = _share(total, divisor)
+    if total.dtype.is_int():
+        average, rest = average + whole, total % divisor
+        average += ((average < 0) & (rest > 0)).to(total.dtype) - ((average > 0) & (rest < 0)).to(total.dtype)
+    write(element(y, job.result, tile.item, tile.channel, tile.positions), average, tile.live)
+
+
+@jit
+def spread_averages(y: tl.tensor, x: tl.tensor, job: AverageJob) -> None:
+    tile = own_tile(job.tiling)
+    taps = taps_of(job.walks, tile.places, tile.phases)
+    total = tl.zeros(tile.live.shape, job.summation.dtype)
+    subtotal = total
+    for number in range(taps.total):
+        _tap, windows, real = follow(job.walks, taps, number, tile.live)
+        gradient = read(element(y, job.source, tile.item, tile.channel, windows), real).to(total.dtype)
+        subtotal += _share(gradient, _divisor(job.counted, windows, job.summation.dtype))
+        total, subtotal = carry(total, subtotal, number, job.summation)
+    total = settle(total, subtotal, job.summation)
+    write(element(x, job.result, tile.item, tile.channel, tile.positions), total, tile.live)
+
+
+def _counted(axis: Axis, include_padding: bool) -> Counted:
+    end = axis.before + axis.size
+    low, high = (0, end + axis.after) if include_padding else (axis.before, end)
+    return Counted(low, high, axis.taps, axis.stride, axis.dilation, index_type(high + axis.extent + axis.stride))
+
+
+def average(
+    program: Program, source: Buffer, result: Buffer, axes: tuple[Axis, ...], include_padding: bool, forward: bool
+) -> None:
+    walks = tuple(Walk.window(axis) if forward else Walk.adjoint(axis) for axis in axes)
+    tiling, dtype = Tiling.of(result, phases_of(walks, result.shape[2:]), elements=512), result.dtype
+    if is_float(dtype):
+        summation = Summation.of(accumulator_type(dtype), dtype, most_taps(walks))
+    else:
+        summation = Summation(dtype if dtype == BY_NAME["uint64"] else INT64, 0)
+    counted = tuple(_counted(axis, include_padding) for axis in axes)
+    job = AverageJob(tiling, walks, View.of(source), View.of(result), counted, summation)
+    program.launch(average_windows if forward else spread_averages, tiling.programs, (source, result), job)

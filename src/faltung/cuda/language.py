@@ -1,0 +1,68 @@
+"""How descriptions travel from the host into a kernel.
+
+A kernel takes its pointers and one job, a tree of named tuples. Fields marked `Fixed` are compiled in and belong to
+the layer. The others are run-time arguments, so a new batch size or length reuses the machine code.
+
+Triton turns the constants of a tuple into run-time values when it is assigned to a name. Device functions therefore
+pass descriptions on as arguments, and never assign them.
+"""
+
+from collections import namedtuple
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any, TypeAlias, TypeVar, get_origin, get_type_hints
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from faltung.core.dtypes import INT32, INT64, DType
+
+T = TypeVar("T")
+Fixed: TypeAlias = Annotated[T, "compiled in"]
+
+VECTOR_BYTES = 16
+# Half of int32's range leaves room for the overhang of a last tile.
+NARROW_LIMIT = 1 << 30
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """`triton.jit`, with a type."""
+    return triton.jit(function)
+
+
+def index_type(*magnitudes: int) -> DType:
+    """The narrowest type that holds indices up to these."""
+    return INT32 if max(magnitudes) < NARROW_LIMIT else INT64
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+@cache
+def _fixed_fields(kind: type) -> set[str]:
+    return {name for name, hint in get_type_hints(kind, include_extras=True).items() if get_origin(hint) is Annotated}
+
+
+@cache
+def _terminated(kind: Any) -> Any:
+    """Triton 3.6 loses the constants of nested tuples across a loop, unless a constant of the outer one follows."""
+    return namedtuple(kind.__name__, (*kind._fields, "end"))
+
+
+def lower(value: Any, fixed: bool = False) -> Any:
+    """A description as Triton takes it."""
+    if hasattr(value, "_fields"):
+        kind: Any = type(value)
+        fields = (lower(field, name in _fixed_fields(kind)) for name, field in value._asdict().items())
+        return _terminated(kind)(*fields, tl.constexpr(0))
+    if isinstance(value, tuple):
+        return tuple(lower(entry, fixed) for entry in value)
+    if isinstance(value, np.dtype):
+        value = getattr(tl, value.name)
+    return tl.constexpr(value) if fixed else value

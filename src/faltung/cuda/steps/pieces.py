@@ -1,0 +1,62 @@
+"""A weight gradient's positions are split into pieces, whose sums are added in order: there are no atomics."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from faltung.core.dtypes import DType
+from faltung.cuda.language import ceil_div, jit
+from faltung.cuda.program import Buffer, Program
+from faltung.cuda.steps.copy import channels_last
+from faltung.cuda.steps.tiling import Tiling, own_tile
+from faltung.cuda.steps.views import View, element, read, write
+
+# So few add up accurately in a plain loop.
+_MOST_PIECES = 256
+# A shorter piece spends more time on its sums than on its terms.
+_FEWEST_STEPS = 8
+
+
+class Pieces(NamedTuple):
+    number: int
+    steps: int
+    """Of each piece."""
+
+    @staticmethod
+    def of(steps: int, tiles: int, programs: int) -> "Pieces":
+        """Split `steps` so that `tiles` of the gradient make about so many `programs`."""
+        each = max(ceil_div(steps, min(max(programs // tiles, 1), _MOST_PIECES)), min(steps, _FEWEST_STEPS), 1)
+        return Pieces(max(ceil_div(steps, each), 1), each)
+
+
+def partial_sums(program: Program, result: Buffer, pieces: Pieces, dtype: DType) -> Buffer:
+    """Where the pieces go, one after the other along the first axis. A single one goes straight to the result."""
+    if pieces.number == 1:
+        return result
+    outputs, *rest = result.shape
+    return program.scratch(channels_last((pieces.number * outputs, *rest), dtype))
+
+
+class AddJob(NamedTuple):
+    tiling: Tiling
+    partials: View
+    result: View
+    pieces: int
+
+
+@jit
+def add_in_order(partials: tl.tensor, result: tl.tensor, job: AddJob) -> None:
+    tile = own_tile(job.tiling)
+    total = tl.zeros(tile.live.shape, partials.dtype.element_ty)
+    for piece in tl.range(job.pieces, loop_unroll_factor=8):
+        row = piece * job.tiling.batch + tile.item
+        total += read(element(partials, job.partials, row, tile.channel, tile.positions), tile.live)
+    write(element(result, job.result, tile.item, tile.channel, tile.positions), total, tile.live)
+
+
+def add_pieces(program: Program, partials: Buffer, result: Buffer) -> None:
+    if partials is not result:
+        pieces = partials.shape[0] // result.shape[0]
+        tiling = Tiling.of(partials.items(0, result.shape[0]), elements=256)
+        job = AddJob(tiling, View.of(partials), View.of(result), pieces)
+        program.launch(add_in_order, tiling.programs, (partials, result), job, cycles=tiling.cycles(4 * pieces))
