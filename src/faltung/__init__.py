@@ -13,6 +13,7 @@ from faltung.ops.conv import (
 )
 from faltung.ops.introspection import algorithms, cache_info, explain, release_workspace
 from faltung.ops.layers import Conv, ConvTranspose
+from faltung.ops.stream import Stream
 from faltung.ops.windows import (
     avg_pool,
     avg_pool_grad,
@@ -33,6 +34,7 @@ __all__ = [
     "Explanation",
     "FaltungError",
     "ShapeError",
+    "Stream",
     "UnsupportedError",
     "algorithms",
     "avg_pool",

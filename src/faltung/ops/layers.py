@@ -8,6 +8,7 @@ from faltung.core.arrays import Array
 from faltung.core.cache import BoundedCache
 from faltung.ops import conv, dispatch
 from faltung.ops.conv_request import check_layer
+from faltung.ops.stream import Stream
 
 # Inputs of other sizes and layouts can call for other packings, each about as large as the weights.
 _PACKINGS_KEPT = 4
@@ -33,6 +34,10 @@ class _Layer:
     def explain(self, x: Array) -> Explanation:
         """Say which algorithm takes `x`, at what cost in memory, and why the others do not."""
         return dispatch.explain(self._operation, (x, self._weight, self._bias, None), self._options)
+
+    def stream(self) -> Stream:
+        """Start an input that arrives in chunks along the first spatial axis. Streams are independent of each other."""
+        return Stream(self._operation, self._weight, self._bias, self._options, self._packed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"weight": self._weight, "bias": self._bias, "options": self._given}

@@ -1,0 +1,267 @@
+"""A layer applied to an input that arrives in chunks along its first spatial axis.
+
+A stream holds the few samples that later outputs need, and runs the layer on those joined to each chunk. So every
+output is computed once and whole, with its activation, by whichever back end has the chunk.
+"""
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.core import arrays
+from faltung.core.algorithm import PackedWeights
+from faltung.core.arrays import Array
+from faltung.core.cache import BoundedCache
+from faltung.core.dtypes import DType
+from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
+from faltung.core.geometry import Axis, forward_axis, transposed_axis
+from faltung.core.operand import Operand
+from faltung.ops import arguments, conv, dispatch
+from faltung.ops import layout as layouts
+from faltung.ops.dispatch import Options
+
+# What is held is a view of the last input, unless that would keep this many spent samples alive.
+_MAX_SPENT_SAMPLES = 4096
+_FORMS_KEPT = 64
+
+
+class _Forward:
+    """Which outputs a stream's samples settle. The padding's zeros count as samples."""
+
+    def __init__(self, axis: Axis, options: Options) -> None:
+        self.zeros_before, self.zeros_after = axis.before, axis.after
+        self._stride, self._extent = axis.stride, axis.extent
+        self._options = options | {"padding": (0, *options["padding"][1:])}
+
+    def final_outputs(self, samples: int, ended: bool) -> int:
+        return (samples - self._extent) // self._stride + 1
+
+    def first_needed(self, output: int, samples: int) -> int:
+        return min(output * self._stride, samples)
+
+    def options(self, samples: range, outputs: range) -> Options:
+        """Those under which the layer turns just these samples into just these outputs."""
+        return self._options
+
+
+class _Transposed:
+    """As `_Forward`. Each call crops the outputs that are not final, or were returned before."""
+
+    zeros_before = zeros_after = 0
+
+    def __init__(self, axis: Axis, options: Options) -> None:
+        self._stride, self._extent, self._before, self._after = axis.stride, axis.extent, axis.before, axis.after
+        self._options = options
+
+    def _reach(self, samples: int) -> int:
+        return (samples - 1) * self._stride + self._extent - self._before
+
+    def final_outputs(self, samples: int, ended: bool) -> int:
+        """The next sample would change those from its own place on, and the end may yet crop some before that."""
+        existing = self._reach(samples) - self._after
+        return existing if ended else min(existing, samples * self._stride - self._before)
+
+    def first_needed(self, output: int, samples: int) -> int:
+        place = output + self._before
+        return max(0, min((place - self._extent) // self._stride + 1, place // self._stride, samples - 1))
+
+    def options(self, samples: range, outputs: range) -> Options:
+        before, after = (
+            outputs.start + self._before - samples.start * self._stride,
+            self._reach(samples.stop) - outputs.stop,
+        )
+        return self._options | {
+            "padding": ((before, max(after, 0)), *self._options["padding"][1:]),
+            "output_padding": (max(-after, 0), *self._options["output_padding"][1:]),
+        }
+
+
+class _Frame(NamedTuple):
+    """What all chunks of one input share."""
+
+    shape: tuple[int, ...]
+    """At length 0."""
+    dtype: DType
+    device: str
+    tensor: bool
+
+    def __str__(self) -> str:
+        return f"{'a tensor' if self.tensor else 'an array'} of {self.dtype}"
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        if not self.tensor:
+            return np.zeros(shape, dtype)
+        torch = sys.modules["torch"]
+        return torch.zeros(shape, dtype=getattr(torch, dtype.name), device=self.device)
+
+
+class _Form(NamedTuple):
+    """What a stream knows of chunks with one shape, type and set of strides."""
+
+    length: int
+    time: int
+    """The axis that the stream runs along."""
+    memory_order: tuple[int, ...] | None
+    """The axes from outermost to innermost, if that is channels-last and not their own order."""
+    frame: _Frame
+    result: Operand
+    """Of a long input."""
+
+    def padding(self, length: int) -> Array:
+        return self.frame.zeros(_with_length(self.frame.shape, self.time, length), self.frame.dtype)
+
+    def no_outputs(self) -> Array:
+        return self.frame.zeros(_with_length(self.result.shape, self.time, 0), self.result.dtype)
+
+    def join(self, parts: Sequence[Array]) -> Array:
+        """A new array, so that the caller may reuse a chunk's memory. PyTorch records the gradient of its own."""
+        torch, order = sys.modules["torch"] if self.frame.tensor else None, self.memory_order
+        concatenate, permute = (torch.cat, torch.permute) if torch else (np.concatenate, np.transpose)
+        if order is None:
+            return concatenate(parts, self.time)
+        joined = concatenate([permute(part, order) for part in parts], order.index(self.time))
+        return permute(joined, [order.index(axis) for axis in range(len(order))])
+
+
+class Stream:
+    """Made by `Conv.stream()` and `ConvTranspose.stream()`. One thread at a time may use it.
+
+    >>> from faltung import Conv
+    >>> stream = Conv([[[1, 1]]], padding="full").stream()
+    >>> stream.push([[1, 2]]), stream.push([[3]]), stream.flush()
+    (array([[1, 3]]), array([[5]]), array([[3]]))
+    """
+
+    def __init__(
+        self, operation: dispatch.Operation, weight: Array, bias: Array, options: Options, packed: PackedWeights
+    ) -> None:
+        self._operation, self._weight, self._bias, self._packed = operation, weight, bias, packed
+        transposed, self._rank = operation is conv.CONV_TRANSPOSE, weight.ndim - 2
+        self._options = options = options | {"padding": arguments.parse_padding(options["padding"], self._rank)}
+        if transposed:
+            options["output_padding"] = arguments.per_axis(options["output_padding"], "output_padding", self._rank, 0)
+        self._axis = _time_axis(transposed, arrays.describe(weight, "weight"), options)
+        self._schedule = (_Transposed if transposed else _Forward)(self._axis, options)
+        self._forms: BoundedCache[Hashable, _Form] = BoundedCache(_FORMS_KEPT)
+        self._form: _Form | None = None
+        self._foreign: Any = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the input so far, so that the next chunk starts a new one."""
+        self._held: Array = None
+        self._first_held = self._outputs = 0
+
+    def push(self, chunk: Array) -> Array:
+        """Take the next samples, any number of them, and return the outputs that are now final."""
+        given, form = chunk, self._forms.get(arrays.signature(chunk))
+        if form is None:
+            chunk = arrays.adopt(chunk, "chunk")
+            form = self._forms.get(arrays.signature(chunk)) or self._describe(chunk)
+        if self._held is not None and self._form is not None and form.frame != self._form.frame:
+            raise _mismatch(chunk, form, self._form)
+        if not form.length:
+            outputs = form.no_outputs()
+        elif self._held is None and self._schedule.zeros_before:
+            outputs = self._advance(form, [form.padding(self._schedule.zeros_before), chunk])
+        else:
+            outputs = self._advance(form, [chunk])
+        if form.length or self._held is None:
+            self._form, self._foreign = form, None if given is chunk else given
+        return outputs if given is chunk else arrays.like(given, outputs)
+
+    def flush(self) -> Array:
+        """End the input, and return the outputs that are left. The stream is then ready for a new input."""
+        form = self._form
+        if form is None:
+            raise ShapeError("the stream has had no chunk to give its outputs a shape; push one, if only an empty one")
+        if self._held is None:
+            outputs = form.no_outputs()
+        else:
+            outputs = self._advance(form, [form.padding(self._schedule.zeros_after)], ended=True)
+        self.reset()
+        return outputs if self._foreign is None else arrays.like(self._foreign, outputs)
+
+    def _advance(self, form: _Form, parts: list[Array], ended: bool = False) -> Array:
+        """Nothing changes unless the layer runs without an error."""
+        schedule, leading = self._schedule, (slice(None),) * form.time
+        joined = form.join(parts if self._held is None else [self._held, *parts])
+        samples = self._first_held + joined.shape[form.time]
+        outputs = range(self._outputs, max(self._outputs, schedule.final_outputs(samples, ended)))
+        if outputs:
+            first = schedule.first_needed(outputs.start, samples)
+            x = joined if first == self._first_held else joined[(*leading, slice(first - self._first_held, None))]
+            options = schedule.options(range(first, samples), outputs)
+            result = dispatch.invoke(self._operation, (x, self._weight, self._bias, None), None, options, self._packed)
+        else:
+            result = form.no_outputs()
+        kept = schedule.first_needed(outputs.stop, samples)
+        held = joined[(*leading, slice(kept - self._first_held, None))]
+        self._held = form.join([held]) if kept - self._first_held > _MAX_SPENT_SAMPLES else held
+        self._first_held, self._outputs = kept, outputs.stop
+        return result
+
+    def _describe(self, chunk: Array) -> _Form:
+        """Validate a chunk as the layer would a long input like it."""
+        operand, device = arrays.describe(chunk, "chunk"), arrays.device_of(chunk)
+        if device != arrays.device_of(self._weight):
+            raise UnsupportedError(
+                f"chunk is on {device} but weight is on {arrays.device_of(self._weight)}; move them to one device"
+            )
+        data = layouts.data_layout(self._options["layout"], self._rank, operand.shape, "chunk")
+        time, axis = data.letters.index(data.spatial_letters[0]), self._axis
+        long = _with_length(operand.shape, time, axis.extent + axis.before + abs(axis.after))
+        constants = (
+            None if array is None else arrays.describe(array, "weight") for array in (self._weight, self._bias)
+        )
+        result = self._operation.describe(
+            Operand.dense(long, operand.dtype), *constants, None, None, **self._options
+        ).results[0]
+        order = tuple(axis for axis in (data.order[0], *data.order[2:], data.order[1]) if axis is not None)
+        form = _Form(
+            operand.shape[time],
+            time,
+            order if data.keeps_channels_last(operand) and order != tuple(sorted(order)) else None,
+            _Frame(_with_length(operand.shape, time, 0), operand.dtype, device, arrays.is_tensor(chunk)),
+            result,
+        )
+        return self._forms.remember(key, form) if (key := arrays.signature(chunk)) else form
+
+
+def _time_axis(transposed: bool, weight: Operand, options: Options) -> Axis:
+    """The first spatial axis of an endless input. Refuses padding that depends on what has not arrived."""
+    rank = len(weight.shape) - 2
+    data = layouts.data_layout(options["layout"], rank, (0,) * (rank + 1), "x")
+    taps = layouts.weight_layout(options["weight_layout"], data, transposed).canonical(weight).shape[2]
+    stride, dilation = (arguments.per_axis(options[name], name, rank)[0] for name in ("stride", "dilation"))
+    padding = options["padding"][0]
+    if transposed:
+        return transposed_axis(0, arguments.MAX_INTEGER, taps, stride, dilation, padding, options["output_padding"][0])
+    if padding in ("same", "same_lower") and stride > 1:
+        raise UnsupportedError(
+            f"padding={padding!r} at stride {stride} cannot stream: how much comes before the first sample depends on "
+            'the total length. Use "causal", or give the amounts.'
+        )
+    axis, mode = forward_axis(0, arguments.MAX_INTEGER, taps, stride, dilation, padding), options["padding_mode"]
+    if mode != "zeros" and (axis.before or axis.after):
+        reason = "the first outputs need the last samples" if mode == "circular" else "a stream pads time with zeros"
+        raise UnsupportedError(
+            f'padding_mode={mode!r} cannot stream: {reason}. Use "zeros", or no padding on the first spatial axis.'
+        )
+    return axis
+
+
+def _mismatch(chunk: Array, form: _Form, earlier: _Form) -> Exception:
+    if form.frame.shape == earlier.frame.shape:
+        return DTypeError(f"chunk is {form.frame} but the stream began with {earlier.frame}; convert it")
+    last = _with_length(earlier.frame.shape, earlier.time, earlier.length)
+    return ShapeError(
+        f"chunk has shape {tuple(chunk.shape)} but the last had {last}; only axis {earlier.time} may differ. "
+        "Call flush() to start a new input."
+    )
+
+
+def _with_length(shape: Sequence[int], time: int, length: int) -> tuple[int, ...]:
+    return (*shape[:time], length, *shape[time + 1 :])
