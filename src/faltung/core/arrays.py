@@ -59,7 +59,8 @@ def signature(array: Array) -> Hashable:
     if array is None:
         return None
     if is_tensor(array) and not (array.is_nested or array.is_neg()) and array.layout is sys.modules["torch"].strided:
-        return array.shape, array.stride(), array.dtype, array.is_cpu or array.device
+        has_memory = bool(array.data_ptr()) or not (array.numel() or array.is_meta)
+        return has_memory and (array.shape, array.stride(), array.dtype, array.is_cpu or array.device)
     return False
 
 
@@ -73,6 +74,10 @@ def _adopt_tensor(tensor: Array, name: str) -> Array:
         raise DTypeError(f"{name} is a {kind} tensor; pass a dense one that holds data")
     if tensor.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"{name} is on device {tensor.device}; move it to the CPU or to an NVIDIA GPU")
+    if tensor._is_zerotensor():  # Some of autograd's formulas give zeros that have no memory.
+        return sys.modules["torch"].zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.numel() and not tensor.data_ptr():
+        raise DTypeError(f"{name} is a {type(tensor).__name__} without memory of its own; pass a plain tensor")
     return tensor.resolve_neg()
 
 
@@ -111,8 +116,7 @@ def adopt(array: Any, name: str) -> Array:
 def adopt_output(out: Any) -> tuple[Array, bool]:
     """Return a writable view of `out`, and whether a back end can write to it as it lies."""
     if is_tensor(out):
-        _adopt_tensor(out, "out")
-        return out, not out.is_neg()
+        return out, _adopt_tensor(out, "out") is out
     immutable = type(out).__module__.partition(".")[0] in ("jax", "jaxlib")
     if immutable or not (isinstance(out, np.ndarray) or hasattr(out, "__dlpack_device__")):
         raise DTypeError(f"out is a {type(out).__name__}, which cannot be written to; pass a mutable array")

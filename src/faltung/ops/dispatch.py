@@ -60,24 +60,33 @@ def backend_for(device: str) -> Backend:
 
 
 def invoke(
-    operation: Operation, inputs: Sequence[Any], out: Any, options: Options, packed: PackedWeights | None = None
+    operation: Operation,
+    inputs: Sequence[Any],
+    out: Any,
+    options: Options,
+    packed: PackedWeights | None = None,
+    recorded: bool = False,
 ) -> Any:
-    """Run `operation`. `packed` is the store of a layer whose weights are constants."""
-    if needs_gradient(inputs):
-        return _differentiate(operation, inputs, out, options, packed)
+    """Run `operation`. `packed` is the store of a layer whose weights are constants; `recorded` is autograd's call."""
+    if not recorded:
+        for array in inputs:
+            if array is not None and type(array) is not np.ndarray:
+                if is_tracked(inputs):
+                    return _autograd().differentiate(operation, inputs, out, options, packed)
+                break
     if out is None:
         try:
             call = _calls.get((operation, False, *options, *options.values(), None, *map(signature, inputs)))
         except TypeError:
             call = None
         if call is not None:
-            return _run(call, inputs, packed)
+            return run(call, inputs, packed)
     if type(inputs[0]).__module__.startswith("dask."):
         return importlib.import_module("faltung.dask").apply(operation, inputs, out, options)
     adopted = _adopt(operation, inputs)
     if out is not None:
         return _run_into(operation, adopted, out, options, packed)
-    results = _run(_call_for(operation, adopted, None, options), adopted, packed)
+    results = run(_call_for(operation, adopted, None, options), adopted, packed)
     original = inputs[operation.leader]
     if isinstance(results, tuple):
         return tuple(arrays.like(original, result) for result in results)
@@ -85,7 +94,12 @@ def invoke(
 
 
 def explain(operation: Operation, inputs: Sequence[Any], options: Options) -> Explanation:
-    return _call_for(operation, _adopt(operation, inputs), None, options).explanation
+    return prepare(operation, inputs, options).explanation
+
+
+def prepare(operation: Operation, inputs: Sequence[Any], options: Options) -> Call:
+    """Validate and plan, for a caller who then runs arrays with the signatures of `inputs`."""
+    return _call_for(operation, _adopt(operation, inputs), None, options)
 
 
 def needs_gradient(inputs: Sequence[Any]) -> bool:
@@ -95,16 +109,27 @@ def needs_gradient(inputs: Sequence[Any]) -> bool:
     return False
 
 
-def _differentiate(
-    operation: Operation, inputs: Sequence[Any], out: Any, options: Options, packed: PackedWeights | None
-) -> Any:
-    raise UnsupportedError(
-        f"{operation.name} got a tensor that requires a gradient, and does not record one. "
-        "Call it under torch.no_grad(), or detach the tensor."
-    )
+def is_tracked(inputs: Sequence[Any]) -> bool:
+    """Whether PyTorch must see the call: for a gradient, a tangent, a `torch.func` transform or its compiler."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    forward_ad = torch.autograd.forward_ad
+    if torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
+        return any(map(arrays.is_tensor, inputs))
+    if forward_ad._current_level >= 0:
+        for array in filter(arrays.is_tensor, inputs):
+            if forward_ad.unpack_dual(array).tangent is not None:
+                return True
+    return needs_gradient(inputs)
 
 
-def _run(call: Call, inputs: Sequence[Array], packed: PackedWeights | None) -> Any:
+def _autograd() -> Any:
+    return sys.modules.get("faltung.torch.autograd") or importlib.import_module("faltung.torch.autograd")
+
+
+def run(call: Call, inputs: Sequence[Array], packed: PackedWeights | None) -> Any:
+    """Compute new results from arrays with the signatures for which `call` was prepared."""
     if len(call.allocators) == 1:
         result = call.allocators[0]()
         call.plan.run((*inputs, result), packed)
@@ -130,7 +155,7 @@ def _run_into(
         others = [allocate() for allocate in call.allocators[1:]]
         call.plan.run((*inputs, target, *others), packed)
     else:
-        results = _run(_call_for(operation, inputs, None, options), inputs, packed)
+        results = run(_call_for(operation, inputs, None, options), inputs, packed)
         first, *others = results if isinstance(results, tuple) else (results,)
         arrays.assign(target, first)
     if arrays.is_tensor(out) and not out.is_inference():

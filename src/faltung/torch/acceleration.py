@@ -1,0 +1,65 @@
+"""`accelerate` and `restore`."""
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from faltung.torch.conv_layers import Convolution, CustomConvolution
+from faltung.torch.layer import Layer
+from faltung.torch.overrides import Scope, Settings, installed, uninstall
+from faltung.torch.window_layers import Pooling, Upsampling
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def accelerate(model: M, *, freeze: bool = False, fuse: bool = True, cuda: bool = False) -> M:
+    """Run the model's convolution, pooling and nearest upsampling modules on our kernels. Works in place.
+
+    With `freeze`, calls that need no gradient use weights that are packed once and, unless `fuse` is false, take in
+    the pads, batch norms, sums and activations around them. Layers on a GPU are ours only with `cuda`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__} but must be a torch.nn.Module")
+    settings = Settings(freeze, fuse, cuda)
+    for module in restore(model).modules():
+        kind = layer_kind(module)
+        if kind is not None and objection(module, kind) is None:
+            kind(module, settings).install()
+    if freeze and fuse:
+        for module in model.modules():
+            if _can_fuse_within(module):
+                Scope(module, settings).install()
+    return model
+
+
+def restore(model: M) -> M:
+    """Undo `accelerate`, in place."""
+    for module in model.modules():
+        uninstall(module)
+    return model
+
+
+def layer_kind(module: nn.Module) -> type[Layer] | None:
+    if isinstance(module, Convolution.classes):
+        return Convolution if Convolution.is_stock(module) else CustomConvolution
+    return next((kind for kind in (Pooling, Upsampling) if isinstance(module, kind.classes)), None)
+
+
+def objection(module: nn.Module, kind: type[Layer]) -> str | None:
+    if "forward" in vars(module) and installed(module) is None:
+        return "something else has replaced its forward"
+    return kind.objection(module)
+
+
+def _can_fuse_within(module: nn.Module) -> bool:
+    if "forward" in vars(module) or type(module).forward is nn.Module.forward:
+        return False
+    inside = list(module.modules())
+    return any(isinstance(installed(part), Convolution) for part in inside) and not any(map(_shuns_modes, inside))
+
+
+def _shuns_modes(module: nn.Module) -> bool:
+    """Compiled code hides its operators from a function mode, and PyTorch's attention leaves its fast path in one."""
+    compiled = module._compiled_call_impl is not None or type(module).__module__.startswith("torch._dynamo")
+    return compiled or isinstance(module, (torch.jit.ScriptModule, nn.MultiheadAttention))

@@ -1,0 +1,135 @@
+"""Records the library's operations for autograd, forward-mode derivatives and `torch.func`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from faltung.core import arrays, dtypes
+from faltung.core.algorithm import PackedWeights
+from faltung.core.errors import DTypeError, UnsupportedError
+from faltung.core.problem import Activation
+from faltung.ops.arguments import parse_activation
+from faltung.ops.dispatch import Operation, Options, frozen, invoke
+from faltung.torch.derivatives import RULES, Point, Product, Step
+
+
+def differentiate(
+    operation: Operation, inputs: Sequence[Any], out: Any, options: Options, packed: PackedWeights | None
+) -> Any:
+    """`invoke` for a call that PyTorch tracks."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(invoke)(operation, inputs, out, options, packed)  # type: ignore[no-untyped-call]
+    if out is not None:
+        raise DTypeError(f"{operation.name} must record a gradient here, which out= cannot take; leave out= away")
+    if operation.name not in RULES:
+        raise UnsupportedError(f"{operation.name} has no derivative; call it under torch.no_grad()")
+    # The backward pass reads the options later, when their owner may have changed a list.
+    try:
+        hash(tuple(options.values()))
+    except TypeError:
+        options = {name: frozen(value) for name, value in options.items()}
+    tensors = [*map(_as_tensor, inputs[:2], operation.inputs), *inputs[2:]]
+    record = _Transformable if torch._C._are_functorch_transforms_active() else _Recorded
+    activation = parse_activation(options.get("activation"))
+    if activation is None:
+        return record.apply(Step(operation, options, packed), *tensors)  # type: ignore[no-untyped-call]
+    # An activation's derivative needs its argument, so PyTorch applies it, before the one rounding.
+    given = [tensor.dtype for tensor in tensors[:2]] if options.get("dtype") is None else [options["dtype"]]
+    result = dtypes.promote(*(dtypes.parse_dtype(dtype, "dtype") for dtype in given))
+    wide = dtypes.accumulator_type(result)
+    step = Step(operation, options | {"activation": None, "dtype": wide}, packed)
+    return activation_function(activation)(record.apply(step, *tensors)).to(getattr(torch, result.name))  # type: ignore[no-untyped-call]
+
+
+def activation_function(activation: Activation) -> Callable[[Tensor], Tensor]:
+    if activation.name == "leaky_relu":
+        return partial(functional.leaky_relu, negative_slope=activation.slope)
+    return getattr(functional, activation.name)  # type: ignore[no-any-return]
+
+
+def _as_tensor(array: Any, name: str) -> Tensor:
+    """An ndarray is copied, since autograd cannot tell whether it changes before the backward pass."""
+    if not isinstance(array, Tensor):
+        array = arrays.adopt(array, name)
+    return arrays.as_tensor(array.copy(order="K")) if isinstance(array, np.ndarray) else array  # type: ignore[no-any-return]
+
+
+def _remember(ctx: Any, step: Step, inputs: Sequence[Any], result: Any) -> None:
+    if isinstance(result, tuple):
+        result, indices = result
+        ctx.mark_non_differentiable(indices)
+    ctx.step, ctx.dtype, ctx.device = step, result.dtype, result.device
+    ctx.shapes = [getattr(array, "shape", ()) for array in (*inputs, result)]
+    kept = inputs[: RULES[step.operation.name].keeps]
+    ctx.save_for_backward(*kept)
+    ctx.save_for_forward(*kept)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *_of_indices: Tensor) -> tuple[Tensor | None, ...]:
+        rule, at = RULES[ctx.step.operation.name], Point(ctx.step, ctx.saved_tensors, ctx.shapes, ctx.dtype)
+        wanted = enumerate(ctx.needs_input_grad[1:])
+        return None, *[rule.pull(at, index, gradient) if needed else None for index, needed in wanted]
+
+    @staticmethod
+    def jvp(ctx: Any, _of_step: None, *tangents: Tensor | None) -> Any:
+        rule, at = RULES[ctx.step.operation.name], Point(ctx.step, ctx.saved_tensors, ctx.shapes, ctx.dtype)
+        total = torch.zeros(ctx.shapes[-1], dtype=ctx.dtype, device=ctx.device)
+        for index, tangent in enumerate(tangents):
+            if tangent is not None and (part := rule.push(at, index, tangent)) is not None:
+                total = total + part
+        return (total, None) if ctx.step.options.get("return_indices") else total
+
+
+class _Recorded(_Differentiable):
+    """The classic form of a function, which costs a fifth of the one that `torch.func` needs."""
+
+    @staticmethod
+    def forward(ctx: Any, step: Step, *inputs: Any) -> Any:
+        result = invoke(step.operation, inputs, None, step.options, step.packed, recorded=True)
+        _remember(ctx, step, inputs, result)
+        return result
+
+
+class _Transformable(_Differentiable):
+    @staticmethod
+    def forward(step: Step, *inputs: Any) -> Any:
+        return invoke(step.operation, inputs, None, step.options, step.packed, recorded=True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _remember(ctx, inputs[0], inputs[1:], output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], step: Step, *inputs: Any) -> tuple[Any, Any]:
+        axes = in_dims[1:]
+        inputs = tuple(
+            array if axis is None else array.movedim(axis, 0) for array, axis in zip(inputs, axes, strict=True)
+        )
+        if _joins_the_batch(step, inputs, axes):
+            first, options = inputs[0], step.options
+            if "input_shape" in options:
+                options = options | {"input_shape": (first.shape[0] * first.shape[1], *options["input_shape"][1:])}
+            joined = Step(step.operation, options, step.packed)(first.flatten(0, 1), *inputs[1:])
+            return joined.unflatten(0, first.shape[:2]), 0
+        results = [
+            step(*(array if axis is None else array[item] for array, axis in zip(inputs, axes, strict=True)))
+            for item in range(info.batch_size)
+        ]
+        if isinstance(results[0], tuple):
+            return tuple(map(torch.stack, zip(*results, strict=True))), (0, 0)
+        return torch.stack(results), 0
+
+
+def _joins_the_batch(step: Step, inputs: Sequence[Any], axes: Sequence[int | None]) -> bool:
+    """Whether a convolution is mapped over its data alone, whose batch axis comes first."""
+    rule = RULES[step.operation.name]
+    if not isinstance(rule, Product) or rule.role == "w" or step.options.get("layout") is not None:
+        return False
+    return all(axis is None for axis in axes[1:]) and inputs[3] is None and inputs[0].ndim == inputs[1].ndim + 1

@@ -1,0 +1,162 @@
+"""The `forward` of an accelerated convolution module, with current weights or frozen ones."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from faltung.core import arrays
+from faltung.ops import dispatch
+from faltung.ops.dispatch import Options
+from faltung.torch import deferred, formats, functional, modules, operands
+from faltung.torch.layer import Declined, Layer
+from faltung.torch.overrides import Settings, is_traced
+from faltung.torch.recipes import Convolved, Padded, Site
+from faltung.torch.snapshot import Snapshot, weight_sources
+
+
+class Convolution(Layer):
+    classes = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+    def __init__(self, module: Any, settings: Settings) -> None:
+        super().__init__(module, settings)
+        self.snapshot: Snapshot | None = None
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        return None
+
+    @classmethod
+    def is_stock(cls, module: Any) -> bool:
+        """Whether its class computes nothing but the convolution."""
+        name = "forward" if module.transposed else "_conv_forward"
+        known = [*cls.classes, modules.Conv1d, modules.ConvTranspose1d]
+        return name not in vars(module) and all(
+            any(getattr(type(module), method) is getattr(other, method) for other in known)
+            for method in ("forward", name)
+        )
+
+    def compute(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
+        module = self.module
+        options = modules.module_options(module, x, *args, **kwargs)
+        result = self.frozen(x, options) if self.settings.freeze else None
+        return self.current(x, module.weight, module.bias, options) if result is None else result
+
+    def current(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+        """Convolve with the weights as they are now."""
+        x, weight, bias = operands.autocast(deferred.settle(x), weight, bias)
+        self.check(x, weight, bias)
+        operation = formats.CONV_TRANSPOSE if "output_padding" in options else formats.CONV
+        return self.invoke(operation, (x, weight, bias, None), options)  # type: ignore[no-any-return]
+
+    def frozen(self, x: Tensor, options: Options) -> Tensor | None:
+        """Convolve with the snapshot, later if the fusing mode is on. Return None where the snapshot does not serve."""
+        sources = weight_sources(self.module)
+        if sources is None or dispatch.needs_gradient(sources):
+            self.snapshot = None  # An optimiser's step may follow, and a fused one leaves the versions alone.
+            return None
+        if is_traced() or torch._C._is_any_autocast_enabled() or operands.is_intercepted(*sources):
+            return None
+        snapshot = self.snapshot
+        if snapshot is None or not snapshot.watch.holds(sources):
+            deferred.flush()
+            snapshot = self.snapshot = Snapshot(self.module, sources)
+        padded = x.node.recipe if type(x) is deferred.Deferred else None
+        site = self._site(snapshot, padded.x, options, padded) if type(padded) is Padded else None
+        if site is not None:
+            x = padded.x  # type: ignore[union-attr]
+        else:
+            x = deferred.settle(x)
+            if dispatch.needs_gradient((x,)) or (site := self._site(snapshot, x, options, None)) is None:
+                return None
+        self.status.shape = None
+        recipe = Convolved(site, snapshot, x, snapshot.weights)
+        if deferred.local.pending is None:
+            return recipe.run()
+        return deferred.defer(deferred.Node(recipe, site.shape, site.dtype), site.strides, site.device)
+
+    def _site(self, snapshot: Snapshot, x: Tensor, options: Options, padded: Padded | None) -> Site | None:
+        key = arrays.signature(x), padded and padded[1:3], *options.values()
+        site: Site | None = snapshot.sites.get(key)
+        if site is not None or not key[0]:
+            return site
+        merged = options if padded is None else padded.merged_into(options)
+        if merged is None:
+            return None
+        weight, bias = snapshot.weights.weight, snapshot.weights.bias
+        self.check(x, weight, bias)
+        operation = formats.CONV_TRANSPOSE if "output_padding" in options else formats.CONV
+        described = [None if array is None else arrays.describe(array, "an operand") for array in (x, weight, bias)]
+        (result,) = operation.describe(*described, None, None, **merged).results
+        site = Site(operation, merged, result[:2], x, padded is not None and any(padded.amounts), self.status)
+        return snapshot.sites.remember(key, site)  # type: ignore[no-any-return]
+
+
+class CustomConvolution(Convolution):
+    """A subclass's own `forward` runs as it is, and we take the convolutions that it asks PyTorch for."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.fx._symbolic_trace._is_fx_tracing_flag:
+            return self.original(*args, **kwargs)
+        with _Reroute(self):
+            return self.original(*args, **kwargs)
+
+    def rerouted(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+        if weight.ndim != len(options["stride"]) + 2:
+            raise Declined("its weight does not have the rank of its convolution")
+        own = self.module._parameters
+        is_own = weight is own.get("weight") and bias is own.get("bias", False)
+        result = self.frozen(x, options) if is_own and self.settings.freeze else None
+        return self.current(x, weight, bias, options) if result is None else result
+
+
+def _forward_call(
+    rank: int,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> tuple[Any, ...]:
+    return (
+        input,
+        weight,
+        bias,
+        functional.forward_options(rank, stride, padding, dilation, groups) | {"padding_mode": "zeros"},
+    )
+
+
+def _transposed_call(
+    rank: int,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> tuple[Any, ...]:
+    return input, weight, bias, functional.transposed_options(rank, stride, padding, output_padding, groups, dilation)
+
+
+_CALLS: dict[Any, Any] = {
+    getattr(torch, f"{name}{rank}d"): partial(parse, rank)
+    for name, parse in (("conv", _forward_call), ("conv_transpose", _transposed_call))
+    for rank in (1, 2, 3)
+}
+
+
+class _Reroute(TorchFunctionMode):
+    def __init__(self, layer: CustomConvolution) -> None:
+        self.layer = layer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, result = kwargs or {}, None
+        if func in _CALLS:
+            result = self.layer.attempt(self.layer.rerouted, *_CALLS[func](*args, **kwargs))
+        return func(*args, **kwargs) if result is None else result

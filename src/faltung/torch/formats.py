@@ -1,0 +1,51 @@
+"""PyTorch's choice of a result's memory format, on which a model's `view` calls rely."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from faltung.core.operand import Operand
+from faltung.ops import conv
+from faltung.ops.dispatch import Operation, Request
+
+
+def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """PyTorch's `suggest_memory_format`, which knows channels-last only for four and five axes."""
+    if len(shape) not in (4, 5) or strides[1] == 0:
+        return False
+    least = strides[1]
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if shape[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True
+
+
+def memory_format(ndim: int, channels_last: bool) -> torch.memory_format:
+    if not channels_last:
+        return torch.contiguous_format
+    return torch.channels_last if ndim == 4 else torch.channels_last_3d
+
+
+def gives_channels_last(
+    x_shape: Sequence[int], x_strides: Sequence[int], w_shape: Sequence[int], w_strides: Sequence[int]
+) -> bool:
+    """Whether PyTorch's convolution gives a channels-last result."""
+    if len(x_shape) < len(w_shape):
+        x_shape, x_strides = (1, *x_shape), (x_shape[0] * x_strides[0], *x_strides)
+    return suggests_channels_last(x_shape, x_strides) or suggests_channels_last(w_shape, w_strides)
+
+
+def _describe(operation: Operation, x: Operand, w: Operand, *others: Operand | None, **options: Any) -> Request:
+    (result,) = operation.describe(x, w, *others, **options).results
+    order = list(range(len(result.shape)))
+    if gives_channels_last(x.shape, x.strides, w.shape, w.strides):
+        order.append(order.pop(len(result.shape) - len(w.shape) + 1))
+    return operation.describe(x, w, *others[:-1], Operand.dense(result.shape, result.dtype, order), **options)
+
+
+CONV = replace(conv.CONV, describe=partial(_describe, conv.CONV))
+CONV_TRANSPOSE = replace(conv.CONV_TRANSPOSE, describe=partial(_describe, conv.CONV_TRANSPOSE))

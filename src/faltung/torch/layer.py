@@ -1,0 +1,79 @@
+"""What all accelerated layers share: try our kernels, note what happened, and fall back on PyTorch's."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from faltung.core.errors import FaltungError
+from faltung.ops import dispatch
+from faltung.ops.dispatch import Operation, Options
+from faltung.torch import deferred, operands
+from faltung.torch.overrides import Override, Settings, is_traced
+
+
+class Declined(Exception):
+    """The call is PyTorch's, for the reason given."""
+
+
+@dataclass(slots=True)
+class Status:
+    """What a layer did last, for `report`."""
+
+    last: Any = None
+    """Why PyTorch took the call; or our `Call`, and for a frozen convolution what was fused."""
+    shape: Hashable = None
+
+
+class Layer(Override):
+    classes: ClassVar[tuple[type[nn.Module], ...]]
+
+    def __init__(self, module: Any, settings: Settings) -> None:
+        super().__init__(module, settings)
+        self.status = Status()
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        """Why no call of this module is ours."""
+        stock = any(type(module).forward is known.forward for known in cls.classes)
+        return None if stock else "its class has a forward of its own"
+
+    def compute(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """What `forward` returns. Raises `Declined`."""
+        raise NotImplementedError
+
+    def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.original(input, *args, **kwargs)
+        result = self.attempt(self.compute, input, *args, **kwargs)
+        return self.original(input, *args, **kwargs) if result is None else result
+
+    def attempt(self, compute: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if type(x) not in operands.PLAIN_TYPES and type(x) is not deferred.Deferred:
+                raise Declined(f"its input is a {type(x).__name__}")
+            if deferred.local.pending is None:
+                return compute(x, *args, **kwargs)
+            # The fusing mode need not see our own look at each tensor.
+            with torch._C.DisableTorchFunction():
+                return compute(x, *args, **kwargs)
+        except (Declined, FaltungError) as reason:
+            self.status.last, self.status.shape = str(reason), None
+            return None
+
+    def check(self, x: Tensor, *others: Tensor | None) -> None:
+        if operands.is_intercepted(x, *others):
+            raise Declined("a tensor subclass, a tracer or a dispatch mode must see its operators")
+        if reason := operands.objection(x, *others):
+            raise Declined(reason)
+        if not (x.is_cpu or self.settings.cuda):
+            raise Declined("on a GPU, PyTorch's kernels stay unless accelerate gets cuda=True")
+
+    def invoke(self, operation: Operation, inputs: tuple[Any, ...], options: Options) -> Any:
+        result = dispatch.invoke(operation, inputs, None, options)
+        seen = inputs[0].shape, inputs[0].dtype
+        if seen != self.status.shape and not is_traced():
+            self.status.last, self.status.shape = (dispatch.prepare(operation, inputs, options),), seen
+        return result

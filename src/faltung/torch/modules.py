@@ -1,0 +1,60 @@
+"""Subclasses of `torch.nn`'s convolutions that differ in nothing but the kernels they run."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from faltung.ops.dispatch import Options
+from faltung.torch.functional import convolve, forward_options, per_axis
+
+
+def module_options(module: Any, x: Tensor, output_size: list[int] | None = None) -> Options:
+    """The options that a convolution module, transposed or not, has at present."""
+    stride, padding, dilation = module.stride, module.padding, module.dilation
+    options = forward_options(len(module.kernel_size), stride, padding, dilation, module.groups)
+    if not module.transposed:
+        options["padding_mode"] = module.padding_mode
+    else:
+        rank = len(module.kernel_size)
+        extra = module._output_padding(x, output_size, stride, padding, module.kernel_size, rank, dilation)
+        options["output_padding"] = per_axis(extra, rank)
+    return options
+
+
+class _Forward:
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = convolve(False, input, weight, bias, module_options(self, input))
+        return super()._conv_forward(input, weight, bias) if result is None else result  # type: ignore[misc,no-any-return]
+
+
+class _Transposed:
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        result = convolve(True, input, self.weight, self.bias, module_options(self, input, output_size))
+        return super().forward(input, output_size) if result is None else result  # type: ignore[misc,no-any-return]
+
+
+class Conv1d(_Forward, nn.Conv1d):
+    """As `torch.nn.Conv1d`."""
+
+
+class Conv2d(_Forward, nn.Conv2d):
+    """As `torch.nn.Conv2d`."""
+
+
+class Conv3d(_Forward, nn.Conv3d):
+    """As `torch.nn.Conv3d`."""
+
+
+class ConvTranspose1d(_Transposed, nn.ConvTranspose1d):
+    """As `torch.nn.ConvTranspose1d`."""
+
+
+class ConvTranspose2d(_Transposed, nn.ConvTranspose2d):
+    """As `torch.nn.ConvTranspose2d`."""
+
+
+class ConvTranspose3d(_Transposed, nn.ConvTranspose3d):
+    """As `torch.nn.ConvTranspose3d`."""

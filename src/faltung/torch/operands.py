@@ -1,0 +1,43 @@
+"""Which tensors our kernels take in PyTorch's place, and the casts that autocast makes first."""
+
+import torch
+from torch import Tensor
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    device = "cpu" if x.is_cpu else "cuda"
+    if not torch.is_autocast_enabled(device):
+        return x, weight, bias
+    dtype = torch.get_autocast_dtype(device)
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+    return cast(x), cast(weight), None if bias is None else cast(bias)
+
+
+def objection(x: Tensor, *others: Tensor | None) -> str | None:
+    """Why PyTorch must take these operands, if it must: for a result that we lack, or for its own error."""
+    dtype, on_cpu = x.dtype, x.is_cpu
+    if dtype not in FLOATS:
+        return f"its input has type {dtype}"
+    if not (on_cpu or (x.is_cuda and torch.version.hip is None)):
+        return f"its input is on device {x.device}"
+    for tensor in (x, *others):
+        if tensor is not None:
+            if tensor.layout != torch.strided or tensor.is_nested:
+                return "an operand is not a dense tensor"
+            if tensor.dtype != dtype or tensor.is_cpu != on_cpu:
+                return "its operands differ in type or device"
+    return None
+
+
+def is_intercepted(*tensors: object) -> bool:
+    """Whether a tensor subclass, a dispatch mode or a tracer expects to see operators, which our kernels are not."""
+    for tensor in tensors:
+        if tensor is not None and type(tensor) not in PLAIN_TYPES:
+            return True
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._get_tracing_state() is not None

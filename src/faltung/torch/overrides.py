@@ -1,0 +1,89 @@
+"""What `accelerate` puts in a module's `forward` attribute. The class, its hooks and its state stay as they are."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from faltung.torch import deferred
+from faltung.torch.fusion import run_fused
+
+
+@dataclass(frozen=True)
+class Settings:
+    freeze: bool = False
+    fuse: bool = True
+    cuda: bool = False
+
+
+class Override:
+    def __init__(self, module: Any, settings: Settings) -> None:
+        self.module, self.settings = module, settings
+
+    def install(self) -> None:
+        vars(self.module).update(forward=self, _replicate_for_data_parallel=_Replicator(self.module))
+
+    def original(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Libraries read from `forward` which arguments a model takes."""
+        return inspect.signature(type(self.module).forward.__get__(self.module))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module, "settings": vars(self.settings)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, state["module"], Settings(**state["settings"]))
+
+
+@dataclass(eq=False)
+class _Replicator:
+    """`DataParallel` copies a module's attributes, and the copy's `forward` must not read the original's weights."""
+
+    module: nn.Module
+
+    def __call__(self) -> nn.Module:
+        replica: nn.Module = type(self.module)._replicate_for_data_parallel(self.module)  # type: ignore[no-untyped-call]
+        override = installed(replica)
+        if override is not None:
+            type(override)(replica, override.settings).install()
+        return replica
+
+
+def installed(module: nn.Module) -> Override | None:
+    override = vars(module).get("forward")
+    return override if isinstance(override, Override) else None
+
+
+def uninstall(module: nn.Module) -> None:
+    if installed(module) is not None:
+        del vars(module)["forward"]
+        vars(module).pop("_replicate_for_data_parallel", None)
+
+
+def is_traced() -> bool:
+    """Whether a tracer, a dispatch mode or a transform is at work, which must see each operator as it is called."""
+    return (
+        torch._C._get_tracing_state() is not None
+        or bool(torch._C._len_torch_dispatch_stack())
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+    )
+
+
+class Scope(Override):
+    """A module that contains frozen convolutions. The outermost one that is called runs under the fusing mode."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if torch.compiler.is_compiling() or deferred.local.pending is not None or is_traced() or self._learns():
+            return type(module).forward(module, *args, **kwargs)
+        return run_fused(type(module).forward, module, *args, **kwargs)
+
+    def _learns(self) -> bool:
+        return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.module.parameters())

@@ -1,0 +1,128 @@
+"""A frozen layer's weights, with norms folded in, and the check that their sources have not changed."""
+
+import ctypes
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrizations
+from torch.nn.utils.weight_norm import WeightNorm
+
+from faltung.core.algorithm import PackedWeights
+from faltung.core.cache import BoundedCache
+from faltung.ops.dispatch import Call
+
+# Reading this much of each tensor costs a fraction of a microsecond, and finds writes that leave its version alone.
+_SAMPLE_BYTES = 2048
+_PACKINGS_KEPT = 4
+_CALLS_KEPT = 64
+# A convolution that is shared between the levels of a pyramid may meet another batch norm on each.
+_FOLDS_KEPT = 8
+
+
+def _stamp(tensor: Tensor | None) -> Hashable:
+    if tensor is None:
+        return None
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.is_inference() or tensor._version
+
+
+class Watch:
+    """Tells whether tensors still hold what they did, as far as that can be told without reading them whole."""
+
+    def __init__(self, tensors: Sequence[Tensor | None]) -> None:
+        self._stamps = list(map(_stamp, tensors))
+        # While these live, no other tensor can take their addresses.
+        self._aliases = [tensor.detach() for tensor in tensors if tensor is not None]
+        self._windows = [_window(alias) for alias in self._aliases if alias.is_cpu and alias.numel()]
+        self._samples = [window.raw for window in self._windows]
+
+    def holds(self, tensors: Sequence[Tensor | None]) -> bool:
+        return list(map(_stamp, tensors)) == self._stamps and [w.raw for w in self._windows] == self._samples
+
+
+def _window(tensor: Tensor) -> Any:
+    stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
+    return (ctypes.c_char * int(min(stored, tensor.nbytes, _SAMPLE_BYTES))).from_address(tensor.data_ptr())
+
+
+def weight_sources(module: nn.Module) -> list[Tensor | None] | None:
+    """The tensors on which a convolution's weight and bias depend, or None if they may depend on more."""
+    own = module._parameters
+    if "weight" in own and "bias" in own:
+        return [own["weight"], own["bias"]]
+    sources: list[Tensor | None] = list(own.values())
+    known = set(own)
+    known.update(hook.name for hook in module._forward_pre_hooks.values() if type(hook) is WeightNorm)
+    chains: Any = module._modules.get("parametrizations")
+    for name, chain in chains._modules.items() if chains is not None else ():
+        known.add(name)
+        sources += chain._parameters.values()
+        for link in chain._modules.values():
+            is_constant_spectral_norm = type(link) is parametrizations._SpectralNorm and not link.training
+            if not (type(link) is parametrizations._WeightNorm or is_constant_spectral_norm):
+                return None
+            sources += link._buffers.values()
+    return sources if "weight" in known and "bias" in known else None
+
+
+class Norm(NamedTuple):
+    """The arguments of a batch norm in evaluation mode."""
+
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor | None
+    shift: Tensor | None
+    eps: float
+
+
+class Weights:
+    """Constants, with their packed forms and the calls that have been prepared for them."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+        self.packed: PackedWeights = BoundedCache(_PACKINGS_KEPT)
+        self.calls: BoundedCache[Hashable, Call] = BoundedCache(_CALLS_KEPT)
+
+
+class Snapshot:
+    def __init__(self, module: Any, sources: Sequence[Tensor | None]) -> None:
+        self.watch = Watch(sources)
+        with torch.no_grad():
+            weight, bias = module.weight, module.bias
+        self.weights = Weights(weight.detach(), None if bias is None else bias.detach())
+        self.sites: BoundedCache[Hashable, Any] = BoundedCache(_CALLS_KEPT)
+        self.folds: BoundedCache[Hashable, tuple[Watch, Weights | None]] = BoundedCache(_FOLDS_KEPT)
+
+    def folded(self, norm: Norm, transposed: bool, groups: int) -> Weights | None:
+        """The weights that give the batch norm of the convolution, if there are such."""
+        tensors, key = norm[:4], (id(norm.mean), norm.eps, groups)
+        entry = self.folds.get(key)
+        if entry is None or not entry[0].holds(tensors):
+            entry = self.folds.remember(key, (Watch(tensors), _fold(self.weights, norm, transposed, groups)))
+        return entry[1]
+
+
+@torch.no_grad()
+def _fold(weights: Weights, norm: Norm, transposed: bool, groups: int) -> Weights | None:
+    weight = weights.weight
+    channels = weight.shape[1] * groups if transposed else weight.shape[0]
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    for tensor in norm[:4]:
+        if tensor is None:
+            continue
+        if tensor.shape != (channels,) or tensor.dtype not in (weight.dtype, wide) or tensor.device != weight.device:
+            return None
+    factor = (norm.variance.double() + norm.eps).rsqrt() * (1 if norm.scale is None else norm.scale)
+    bias = ((0 if weights.bias is None else weights.bias) - norm.mean.double()) * factor
+    bias = (bias if norm.shift is None else bias + norm.shift).to(wide)
+    factor = factor.to(wide)
+    # An infinite factor makes every product infinite, where the batch norm looks only at the sign of their sum.
+    if not bool(factor.isfinite().all() & bias.isfinite().all()):
+        return None
+    if transposed:
+        factor = factor.view(groups, -1).repeat_interleave(weight.shape[0] // groups, 0)
+    # A GPU's matrix units need both operands in the narrow type; a CPU widens them anyway.
+    scaled = torch.empty_like(weight, dtype=wide if weight.is_cpu else weight.dtype)
+    torch.mul(weight, factor.view(*factor.shape, *[1] * (weight.ndim - factor.ndim)), out=scaled)
+    return Weights(scaled, bias)

@@ -1,0 +1,78 @@
+"""The `forward` of an accelerated pooling or upsampling module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from faltung.ops import windows
+from faltung.ops.dispatch import Operation, Options
+from faltung.torch import deferred, formats, functional
+from faltung.torch.layer import Declined, Layer
+from faltung.torch.overrides import Settings
+
+
+class _Window(Layer):
+    def request(self, x: Tensor) -> tuple[Operation, int, Options]:
+        """The operation, its rank and its options."""
+        raise NotImplementedError
+
+    def compute(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        x = deferred.settle(x)
+        self.check(x)
+        if args or kwargs or torch._C._is_any_autocast_enabled():
+            raise Declined("autocast has rules of its own for it")
+        operation, rank, options = self.request(x)
+        result = self.invoke(operation, (x,), options)
+        channels_last = x.ndim == rank + 2 and formats.suggests_channels_last(x.shape, x.stride())
+        order = formats.memory_format(x.ndim, channels_last)
+        if isinstance(result, tuple):
+            return tuple(part.contiguous(memory_format=order) for part in result)
+        return result.contiguous(memory_format=order)
+
+
+class Pooling(_Window):
+    classes = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
+
+    def __init__(self, module: Any, settings: Settings) -> None:
+        super().__init__(module, settings)
+        self.averages, rank = divmod([isinstance(module, known) for known in self.classes].index(True), 3)
+        self.rank = rank + 1
+
+    def request(self, x: Tensor) -> tuple[Operation, int, Options]:
+        module, rank = self.module, self.rank
+        kernel, padding = functional.per_axis(module.kernel_size, rank), functional.per_axis(module.padding, rank)
+        if len(kernel) != rank or any(2 * amount > taps for amount, taps in zip(padding, kernel, strict=False)):
+            raise Declined("PyTorch refuses its kernel size or padding")
+        stride = functional.per_axis(module.stride or kernel, rank)
+        options = {
+            "kernel": kernel,
+            "stride": stride,
+            "padding": padding,
+            "ceil_mode": module.ceil_mode,
+            "layout": None,
+        }
+        if not self.averages:
+            options |= {"dilation": functional.per_axis(module.dilation, rank), "return_indices": module.return_indices}
+            return windows.MAX_POOL, rank, options
+        if getattr(module, "divisor_override", None) is not None:
+            raise Declined("it has a divisor_override")
+        return windows.AVG_POOL, rank, options | {"dilation": 1, "count_include_pad": module.count_include_pad}
+
+
+class Upsampling(_Window):
+    classes = (nn.Upsample,)
+
+    def request(self, x: Tensor) -> tuple[Operation, int, Options]:
+        module, sizes, rank = self.module, x.shape[2:], x.ndim - 2
+        if module.mode != "nearest" or module.align_corners is not None:
+            raise Declined(f"its mode is {module.mode}, with align_corners={module.align_corners}")
+        if not 1 <= rank <= 3 or 0 in sizes or (module.size is None) == (module.scale_factor is None):
+            raise Declined("PyTorch refuses its input, size or scale factor")
+        given = module.scale_factor if module.size is None else module.size
+        factors = given if isinstance(given, (tuple, list)) else (given,) * rank
+        if module.size is not None and len(factors) == rank:
+            factors = [count / size for count, size in zip(factors, sizes, strict=True)]
+        if any(factor % 1 for factor in factors):
+            raise Declined("its factor is not a whole number, where PyTorch picks other samples")
+        return windows.UPSAMPLE_NEAREST, rank, {"size": None, "scale": tuple(factors), "layout": None}
