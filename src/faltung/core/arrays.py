@@ -89,6 +89,9 @@ def _view_of(array: Any, name: str) -> Array:
         return np.asarray(array)
     if hasattr(array, "__dlpack_device__"):
         if array.__dlpack_device__()[0] != _DLPACK_CPU:
+            strides = getattr(array, "strides", None) or ()
+            if any(stride < 0 for stride in strides):
+                raise UnsupportedError(f"{name} is on a GPU and has negative strides {strides}; pass {name}.copy()")
             return _adopt_tensor(_torch_for_gpu(name).from_dlpack(array), name)
         # NumPy's DLPack lacks bfloat16, which `__array__` has.
         if not (hasattr(array, "__array__") and getattr(array, "dtype", None) == BFLOAT16):

@@ -14,7 +14,7 @@ from faltung.torch import deferred, formats, functional, modules, operands
 from faltung.torch.layer import Declined, Layer
 from faltung.torch.overrides import Settings, is_traced
 from faltung.torch.recipes import Convolved, Padded, Site
-from faltung.torch.snapshot import Snapshot, weight_sources
+from faltung.torch.snapshot import Snapshot, mark, weight_sources
 
 
 class Convolution(Layer):
@@ -61,21 +61,21 @@ class Convolution(Layer):
             return None
         snapshot = self.snapshot
         if snapshot is None or not snapshot.watch.holds(sources):
-            deferred.flush()
             snapshot = self.snapshot = Snapshot(self.module, sources)
         padded = x.node.recipe if type(x) is deferred.Deferred else None
         site = self._site(snapshot, padded.x, options, padded) if type(padded) is Padded else None
         if site is not None:
-            x = padded.x  # type: ignore[union-attr]
+            x, reads = padded.x, x.node.reads  # type: ignore[union-attr]
         else:
-            x = deferred.settle(x)
+            x, reads = deferred.settle(x), ()
             if dispatch.needs_gradient((x,)) or (site := self._site(snapshot, x, options, None)) is None:
                 return None
         self.status.shape = None
         recipe = Convolved(site, snapshot, x, snapshot.weights)
         if deferred.local.pending is None:
             return recipe.run()
-        return deferred.defer(deferred.Node(recipe, site.shape, site.dtype), site.strides, site.device)
+        node = deferred.Node(recipe, site.shape, site.dtype, reads or ((x, mark(x)),))
+        return deferred.defer(node, site.strides, site.device)
 
     def _site(self, snapshot: Snapshot, x: Tensor, options: Options, padded: Padded | None) -> Site | None:
         key = arrays.signature(x), padded and padded[1:3], *options.values()

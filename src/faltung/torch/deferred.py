@@ -9,12 +9,23 @@ plain tensor in place, wherever the program has put it.
 
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+from faltung.core.errors import UnsupportedError
+from faltung.torch.snapshot import mark
+
+Reads: TypeAlias = tuple[tuple[Tensor, Hashable], ...]
+"""The tensors that a recipe reads, each with its `mark`. The fusing mode sees all writes but those of native code."""
+
+_UNSEEN_WRITE = (
+    "TorchScript, an extension or another thread wrote to an input of a frozen convolution before its result was "
+    "used. Call accelerate(model, freeze=True, fuse=False)."
+)
 
 
 class _Local(threading.local):
@@ -32,23 +43,28 @@ def _nobody() -> None:
 class Node:
     """One value: `recipe.run()`, which is also `step(value of parent)`."""
 
-    __slots__ = ("dtype", "has_child", "owner", "parent", "recipe", "shape", "step", "value")
+    __slots__ = ("dtype", "has_child", "owner", "parent", "reads", "recipe", "shape", "step", "value")
 
     def __init__(
         self,
         recipe: Any,
         shape: torch.Size,
         dtype: torch.dtype,
+        reads: Reads,
         parent: "Node | None" = None,
         step: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.recipe, self.shape, self.dtype, self.parent, self.step = recipe, shape, dtype, parent, step
+        self.reads = reads
         self.owner: Callable[[], Deferred | None] = _nobody
         self.value: Tensor | None = None
         self.has_child = False
 
     def evaluate(self) -> Tensor:
         if self.value is None:
+            for tensor, before in self.reads:
+                if mark(tensor) != before:
+                    raise UnsupportedError(_UNSEEN_WRITE)
             ancestor = self.parent
             while ancestor is not None and ancestor.value is None and ancestor.owner() is None:
                 ancestor = ancestor.parent
@@ -59,6 +75,7 @@ class Node:
                 with torch.no_grad():
                     self.value = self.step(self.parent.evaluate())
             self.recipe = self.parent = self.step = None
+            self.reads = ()
         return self.value
 
 
@@ -83,11 +100,12 @@ class Deferred(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached from C++, as by TorchScript. Its references rule out `settle`, and its operator may write."""
-        for reference in local.pending or ():
-            if (deferred := reference()) is not None and type(deferred) is Deferred:
-                deferred.node.evaluate()
-        args, kwargs = tree_map_only(Deferred, lambda deferred: deferred.node.evaluate(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            for reference in local.pending or ():
+                if (deferred := reference()) is not None and type(deferred) is Deferred:
+                    deferred.node.evaluate()
+            args, kwargs = tree_map_only(Deferred, lambda deferred: deferred.node.evaluate(), (args, kwargs or {}))
+            return func(*args, **kwargs)
 
 
 def defer(node: Node, strides: tuple[int, ...] | None, device: torch.device) -> Tensor:
@@ -99,10 +117,12 @@ def defer(node: Node, strides: tuple[int, ...] | None, device: torch.device) -> 
     return deferred
 
 
-def extend(deferred: Deferred, recipe: Any, step: Callable[[Tensor], Tensor], in_place: bool = False) -> Tensor:
+def extend(
+    deferred: Any, recipe: Any, step: Callable[[Tensor], Tensor], in_place: bool = False, reads: Reads = ()
+) -> Tensor:
     """The tensor `step(deferred)`, of the same shape, which `recipe` computes at one go. `step` does not write."""
     parent = deferred.node
-    node = Node(recipe, parent.shape, parent.dtype, parent, step)
+    node = Node(recipe, parent.shape, parent.dtype, parent.reads + reads, parent, step)
     parent.has_child = True
     if not in_place:
         return defer(node, recipe.strides, recipe.device)
@@ -124,10 +144,11 @@ def settle(tensor: Tensor) -> Tensor:
         return tensor
     node = tensor.node
     with torch._C.DisableTorchFunction():
+        is_shared = node.value is not None
         value = node.evaluate()
-        if tensor._use_count() > 1:
+        if tensor._use_count() > 1:  # type: ignore[attr-defined]
             return value
-        if value._use_count() > 1 or node.has_child:
+        if is_shared:
             value = value.detach()
         # As `torch.utils.swap_tensors` does, which takes ten times as long and refuses our weak reference.
         del tensor.node

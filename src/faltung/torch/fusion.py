@@ -24,7 +24,7 @@ from faltung.torch.autograd import activation_function
 from faltung.torch.deferred import Deferred, Node, defer, extend, open_recipe, settle
 from faltung.torch.operands import FLOATS, PLAIN_TYPES
 from faltung.torch.recipes import Convolved, Padded
-from faltung.torch.snapshot import Norm
+from faltung.torch.snapshot import Norm, mark
 
 # Each rule takes the arguments of its function, and returns the result, or None to leave the call to PyTorch.
 
@@ -53,7 +53,7 @@ def _pad(input: Any, pad: Any, mode: str = "constant", value: float | None = Non
             return None
         shape[-axis] += before + after
     device = x.device
-    return defer(Node(Padded(x, amounts, mode, device), torch.Size(shape), x.dtype), None, device)
+    return defer(Node(Padded(x, amounts, mode, device), torch.Size(shape), x.dtype, ((x, mark(x)),)), None, device)
 
 
 def _slice(input: Any, index: Any) -> Tensor | None:
@@ -113,8 +113,8 @@ def _add(in_place: bool, input: Any, other: Any, *, alpha: float = 1) -> Tensor 
         # A sum has the memory format of its first operand.
         if target is not input and residual.stride() != site.strides:
             return None
-        fused = Convolved(*recipe[:4], residual)
-        return extend(target, fused, partial(torch.add, other=residual), in_place)  # type: ignore[arg-type]
+        fused = Convolved(site, recipe.snapshot, recipe.x, recipe.weights, residual)
+        return extend(target, fused, partial(torch.add, other=residual), in_place, ((residual, mark(residual)),))
     return None
 
 

@@ -24,7 +24,7 @@ def module_options(module: Any, x: Tensor, output_size: list[int] | None = None)
 class _Forward:
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         result = convolve(False, input, weight, bias, module_options(self, input))
-        return super()._conv_forward(input, weight, bias) if result is None else result  # type: ignore[misc,no-any-return]
+        return super()._conv_forward(input, weight, bias) if result is None else result  # type: ignore[misc]
 
 
 class _Transposed:
@@ -33,7 +33,7 @@ class _Transposed:
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         result = convolve(True, input, self.weight, self.bias, module_options(self, input, output_size))
-        return super().forward(input, output_size) if result is None else result  # type: ignore[misc,no-any-return]
+        return super().forward(input, output_size) if result is None else result  # type: ignore[misc]
 
 
 class Conv1d(_Forward, nn.Conv1d):

@@ -33,6 +33,11 @@ class Override:
         """Libraries read from `forward` which arguments a model takes."""
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__code__", "__name__"):  # `torch.export` and profilers take `forward` for a function.
+            raise AttributeError(name)
+        return getattr(type(self.module).forward, name)
+
     def __getstate__(self) -> dict[str, Any]:
         return {"module": self.module, "settings": vars(self.settings)}
 

@@ -42,8 +42,24 @@ class Watch:
 
 
 def _window(tensor: Tensor) -> Any:
-    stored = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
-    return (ctypes.c_char * int(min(stored, tensor.nbytes, _SAMPLE_BYTES))).from_address(tensor.data_ptr())
+    return (ctypes.c_char * _leading_bytes(tensor)).from_address(tensor.data_ptr())
+
+
+def _leading_bytes(tensor: Tensor) -> int:
+    """The length of a sample from the first element on: elements that follow each other in memory, and no gap."""
+    if tensor.is_contiguous():
+        return min(tensor.nbytes, _SAMPLE_BYTES)
+    run = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        run *= size if stride == run else min(size, 1)
+    return min(run * tensor.element_size(), _SAMPLE_BYTES)
+
+
+def mark(tensor: Tensor) -> Hashable:
+    """Something that changes when the tensor is written to. An inference tensor has no version, so it is sampled."""
+    if not tensor.is_inference():
+        return tensor._version
+    return ctypes.string_at(tensor.data_ptr(), _leading_bytes(tensor)) if tensor.is_cpu else None
 
 
 def weight_sources(module: nn.Module) -> list[Tensor | None] | None:

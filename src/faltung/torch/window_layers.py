@@ -23,8 +23,11 @@ class _Window(Layer):
         if args or kwargs or torch._C._is_any_autocast_enabled():
             raise Declined("autocast has rules of its own for it")
         operation, rank, options = self.request(x)
+        has_channels_last = x.ndim == rank + 2 and (operation, rank) != (windows.AVG_POOL, 3)
+        if (rank == 1 or x.ndim == rank + 1) and x.stride(-1) != 1 and operation is not windows.UPSAMPLE_NEAREST:
+            raise Declined("its input is transposed, where PyTorch's memory format varies")
         result = self.invoke(operation, (x,), options)
-        channels_last = x.ndim == rank + 2 and formats.suggests_channels_last(x.shape, x.stride())
+        channels_last = has_channels_last and formats.suggests_channels_last(x.shape, x.stride())
         order = formats.memory_format(x.ndim, channels_last)
         if isinstance(result, tuple):
             return tuple(part.contiguous(memory_format=order) for part in result)

@@ -1,0 +1,325 @@
+import copy
+import inspect
+import pickle
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch.testing import assert_close
+
+from faltung.torch import accelerate, report, restore
+
+each = pytest.mark.parametrize
+both_ways = each("freeze", [False, True])
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def network():
+    layers = nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4), nn.ReLU(), nn.MaxPool1d(2), nn.Upsample(scale_factor=2)
+    return nn.Sequential(*layers, nn.ConvTranspose1d(4, 4, 3)).eval()
+
+
+def signal():
+    return torch.randn(2, 4, 10)
+
+
+@torch.no_grad()
+def assert_current(model, x):
+    """The model answers as a copy that PyTorch runs with the same state."""
+    assert_close(model(x), restore(copy.deepcopy(model))(x))
+
+
+def assert_all_ours(model):
+    assert all(layer.algorithm for layer in report(model)), report(model)
+
+
+@both_ways
+def test_classes_state_and_signature_stay_and_restore_leaves_no_trace(freeze):
+    model = network()
+    before = [(type(module), set(vars(module))) for module in model.modules()]
+    state, arguments = model.state_dict(), inspect.signature(model.forward)
+    assert accelerate(model, freeze=freeze) is model
+    assert_current(model, signal())
+    assert_all_ours(model)
+    assert_close(model.state_dict(), state)
+    assert inspect.signature(model.forward) == arguments
+    assert [(type(module), set(vars(module))) for module in restore(model).modules()] == before
+
+
+@both_ways
+@each("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["deepcopy", "pickle"])
+def test_a_copy_is_accelerated_and_reads_its_own_weights(freeze, duplicate):
+    model, x = accelerate(network(), freeze=freeze), signal()
+    with torch.no_grad():
+        before = model(x)
+        twin = duplicate(model)
+        twin[0].weight.neg_()
+        assert_close(model(x), before)
+    assert_current(twin, x)
+    assert_all_ours(twin)
+    assert b"Snapshot" not in pickle.dumps(model)
+
+
+def test_a_data_parallel_replica_reads_its_own_weights():
+    conv, x = accelerate(nn.Conv1d(4, 4, 3, padding=1)), signal()
+    replica = conv._replicate_for_data_parallel()
+    replica.weight, replica.bias = -conv.weight.detach(), -conv.bias.detach()
+    assert_close(replica(x), -conv(x))
+
+
+def fused_step(model):
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.1, fused=True)
+    model(signal()).square().sum().backward()
+    assert_current(model, signal())
+    optimiser.step()
+
+
+def gather_statistics(model):
+    with torch.no_grad():
+        model.train()(signal())
+    model.eval()
+
+
+CHANGES = {
+    "load_state_dict": lambda model: model.load_state_dict(network().state_dict()),
+    "assign": lambda model: model.load_state_dict(network().state_dict(), assign=True),
+    "write to data": lambda model: model[0].weight.data.mul_(2),
+    "replace data": lambda model: setattr(model[5].weight, "data", torch.randn(4, 4, 3)),
+    "write to statistics": lambda model: model[1].running_var.data.add_(1),
+    "new eps": lambda model: setattr(model[1], "eps", 0.5),
+    "new padding": lambda model: setattr(model[0], "padding", (3,)),
+    "new bias": lambda model: setattr(model[0], "bias", None),
+    "new layer": lambda model: model.__setitem__(1, nn.Identity()),
+    "shared memory": lambda model: model.share_memory(),
+    "weight norm": lambda model: parametrizations.weight_norm(model[0]).parametrizations.weight.original0.data.add_(1),
+    "fused optimiser": fused_step,
+    "training mode": gather_statistics,
+}
+
+
+@both_ways
+@each("change", CHANGES)
+def test_no_change_leaves_stale_weights(freeze, change):
+    model, x = accelerate(network(), freeze=freeze), signal()
+    assert_current(model, x)
+    CHANGES[change](model)
+    assert_current(model, x)
+
+
+@both_ways
+def test_gradients_are_pytorchs(freeze):
+    eager, x = network().train().double(), signal().double().requires_grad_()
+    models = accelerate(copy.deepcopy(eager), freeze=freeze), eager
+    assert_close(*(torch.autograd.grad(model(x).sin().sum(), [x, *model.parameters()]) for model in models))
+    assert_all_ours(models[0])
+
+
+def test_the_input_of_a_frozen_model_with_constant_weights_gets_its_gradient():
+    eager, x = network().requires_grad_(False).double(), signal().double().requires_grad_()
+    models = accelerate(copy.deepcopy(eager), freeze=True), eager
+    assert_close(*(torch.autograd.grad(model(x).sin().sum(), x) for model in models))
+
+
+class Noise(nn.Module):
+    def forward(self, weight):
+        return weight + torch.rand(())
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@each(
+    "wrap, constant",
+    [
+        (parametrizations.weight_norm, True),
+        (nn.utils.weight_norm, True),
+        (parametrizations.spectral_norm, True),
+        (lambda conv: prune.l1_unstructured(conv, "weight", 0.5), False),
+        (lambda conv: parametrize.register_parametrization(conv, "weight", Noise()), False),
+    ],
+)
+def test_computed_weights_are_frozen_only_where_they_are_known_to_be_constant(freeze, wrap, constant):
+    conv, x = accelerate(wrap(nn.Conv1d(4, 4, 3, padding=1)).eval(), freeze=freeze), signal()
+    with torch.no_grad():
+        for seed in range(2):
+            torch.manual_seed(seed)
+            y = conv(x)
+            torch.manual_seed(seed)
+            assert_close(y, functional.conv1d(x, conv.weight, conv.bias, padding=1))
+            for parameter in conv.parameters():
+                parameter.add_(0.1)
+    assert report(conv)[0].frozen == (freeze and constant)
+
+
+class Causal(nn.Conv1d):
+    def forward(self, x, gain=1):
+        return super().forward(functional.pad(x, (2, 0))) * gain
+
+
+class Centred(nn.ConvTranspose1d):
+    def forward(self, x):
+        return functional.conv_transpose1d(x, self.weight - self.weight.mean(), self.bias)
+
+
+@both_ways
+def test_a_subclass_keeps_its_forward_and_gets_our_kernels(freeze):
+    model = accelerate(nn.Sequential(Causal(4, 4, 3), Centred(4, 4, 3)), freeze=freeze)
+    assert_current(model, signal())
+    assert_all_ours(model)
+    assert report(model)[0].fused == ("padding",) * freeze
+    assert not model[0](signal(), gain=0).any()
+
+
+@both_ways
+def test_output_size_and_keyword_input_work(freeze):
+    conv, x = accelerate(nn.ConvTranspose1d(4, 4, 3, stride=2), freeze=freeze), signal()
+    with torch.no_grad():
+        for size in ([21], [22]):
+            assert_close(conv(input=x, output_size=size), nn.ConvTranspose1d.forward(conv, x, size))
+
+
+@each(
+    "module, shape",
+    [
+        (nn.MaxPool2d(3, 2, 1, ceil_mode=True, return_indices=True), (2, 3, 7, 8)),
+        (nn.MaxPool2d(2), (3, 7, 8)),
+        (nn.AvgPool1d(3, 2, 1, count_include_pad=False), (2, 3, 9)),
+        (nn.AvgPool3d(2), (1, 2, 4, 5, 6)),
+        (nn.UpsamplingNearest2d(size=(6, 12)), (2, 3, 3, 4)),
+    ],
+)
+@each("channels_last", [False, True])
+def test_windows_have_pytorchs_values_and_strides(module, shape, channels_last):
+    x = torch.randn(shape)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
+    fast = accelerate(copy.deepcopy(module))
+    assert_close(fast(x), module(x), check_stride=True)
+    if not (channels_last and len(shape) == 3):
+        assert_all_ours(fast)
+
+
+@each(
+    "module, dtype, reason",
+    [
+        (nn.Upsample(scale_factor=1.5), torch.float32, "whole number"),
+        (nn.Upsample(scale_factor=2, mode="bilinear"), torch.float32, "bilinear"),
+        (nn.AvgPool2d(2, divisor_override=3), torch.float32, "divisor_override"),
+        (nn.AdaptiveAvgPool2d(1), torch.float32, "no such layer"),
+        (nn.Conv2d(2, 2, 1, dtype=torch.complex64), torch.complex64, "complex64"),
+    ],
+)
+def test_what_we_cannot_take_goes_to_pytorch_and_is_reported(module, dtype, reason):
+    model, x = accelerate(nn.Sequential(module), freeze=True), torch.randn(1, 2, 4, 4, dtype=dtype)
+    assert_current(model, x)
+    assert report(model)[0].algorithm is None
+    assert reason in str(report(model))
+
+
+def test_a_forward_that_someone_else_replaced_stays():
+    conv = nn.Conv1d(4, 4, 3)
+    conv.forward = torch.neg
+    assert restore(accelerate(conv)).forward is torch.neg
+    assert "replaced" in report(conv)[0].reason
+
+
+@both_ways
+def test_a_wrong_input_raises_pytorchs_error_at_the_layer(freeze):
+    model = accelerate(network(), freeze=freeze)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="channels"):
+        model(torch.randn(2, 5, 10))
+    assert_current(model, signal())
+
+
+@both_ways
+def test_autocast_gives_pytorchs_type(freeze):
+    model, x = accelerate(network(), freeze=freeze), signal()
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert_close(model(x), restore(copy.deepcopy(model))(x), atol=2e-2, rtol=2e-2)
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@each(
+    "capture",
+    [
+        lambda model, x: torch.compile(model, fullgraph=True, backend="eager"),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.fx.symbolic_trace(model),
+        lambda model, x: lambda x: torch.vmap(model)(x[None])[0],
+    ],
+    ids=["compile", "export", "jit.trace", "fx", "vmap"],
+)
+def test_tracers_and_transforms_take_an_accelerated_model(freeze, capture):
+    model, x = accelerate(network(), freeze=freeze), signal()
+    with torch.no_grad():
+        assert_close(capture(model, signal())(x), model(x))
+
+
+def test_a_small_network_follows_pytorchs_loss_curve():
+    eager, x = network().train().double(), signal().double()
+
+    def losses(model):
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for _ in range(10):
+            optimiser.zero_grad()
+            loss = functional.mse_loss(model(x)[..., 1:-1], x)
+            loss.backward()
+            optimiser.step()
+            yield loss.item()
+
+    curve = list(losses(accelerate(copy.deepcopy(eager))))
+    assert curve == pytest.approx(list(losses(eager)), rel=1e-9)
+    assert curve[-1] < curve[0]
+
+
+def run_script(folder, code):
+    script = folder / "script.py"
+    script.write_text("import copy, os, sys, torch, faltung.torch\n" + textwrap.dedent(code))
+    done = subprocess.run([sys.executable, script, folder], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+
+
+def test_two_processes_give_the_gradients_of_one(tmp_path):
+    code = """
+    import torch.distributed as dist
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    eager, x = torch.nn.Conv1d(4, 4, 3, padding=1).double(), torch.randn(4, 4, 10).double()
+    eager(x).sin().mean().backward()
+    rank = int(os.fork() == 0)
+    dist.init_process_group("gloo", f"file://{sys.argv[1]}/meeting", rank=rank, world_size=2)
+    model = faltung.torch.accelerate(copy.deepcopy(eager))
+    model.zero_grad()
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    parallel(x.chunk(2)[rank]).sin().mean().backward()
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in eager.parameters()])
+    assert faltung.torch.report(model)[0].algorithm
+    dist.barrier()
+    os._exit(0 if rank else os.wait()[1] != 0)
+    """
+    run_script(tmp_path, code)
+
+
+def test_data_loader_workers_can_run_a_model_that_the_parent_ran_on_threads(tmp_path):
+    code = """
+    torch.set_num_threads(2)
+    torch.set_grad_enabled(False)
+    model, x = faltung.torch.accelerate(torch.nn.Conv1d(32, 32, 3), freeze=True), torch.randn(2, 32, 4000)
+    expected = model(x)
+    collate = lambda items: model(torch.stack(items))
+    loader = torch.utils.data.DataLoader(
+        [*x, *x], 2, num_workers=2, collate_fn=collate, multiprocessing_context="fork", timeout=120
+    )
+    torch.testing.assert_close(list(loader), [expected, expected])
+    """
+    run_script(tmp_path, code)
