@@ -1,0 +1,120 @@
+"""What a call costs beyond its arithmetic: latency, compilation, scratch memory and the import.
+
+    python benchmarks/latency.py
+
+Each line shows its target, and the exit status says whether all are met. Run it on an idle machine.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+
+import numpy as np
+
+import faltung
+from faltung.cli.conv_cases import CASES, OurCall
+
+LAYERS = {case.name: case.layer for case in CASES}
+SAMPLE = ("resnet-3x3-14", "resnet-1x1-expand", "mobilenet-3x3", "whisper-first", "dcgan-up", "x3d-depthwise")
+
+IMPORT = """
+import time, numpy
+start = time.perf_counter()
+import faltung
+print(time.perf_counter() - start)
+"""
+
+FIRST_CALL = """
+import sys, time, numpy as np, faltung.cpu
+from faltung.cli.conv_cases import CASES, OurCall
+layer = next(case.layer for case in CASES if case.name == sys.argv[1])
+if sys.argv[2] == "later":
+    faltung.conv(np.ones((1, 8, 4096)), np.ones((8, 8, 2)))
+call = OurCall(layer, "call", "auto", np.ones(layer.input, "f4"), np.ones(layer.weight, "f4"), None)()
+times = [time.perf_counter()]
+for _ in range(2):
+    call()
+    times.append(time.perf_counter())
+print((times[1] - times[0]) - (times[2] - times[1]))
+"""
+
+
+def in_new_process(script, *arguments, **environment):
+    command = [sys.executable, "-c", script, *arguments]
+    return float(subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def tiny_calls():
+    x, w = ones(1, 4, 16), ones(4, 4, 3)
+    layer, out = faltung.Conv(w), faltung.conv(x, w)
+    calls = {"conv": lambda: faltung.conv(x, w), "layer": lambda: layer(x), "out=": lambda: layer(x, out=out)}
+    for name, call in calls.items():
+        seconds = min(timeit.repeat(call, number=2000, repeat=10)) / 2000
+        yield f"repeated tiny call, {name}", seconds * 1e6, None if name == "out=" else 10, "µs"
+
+
+def first_calls():
+    """The time beyond a repeated call's. A process's very first call also sets up LLVM and the scheduler."""
+    for moment, label in (("later", "a new layer"), ("first", "a process")):
+        cold, warm = [], []
+        for name in SAMPLE:
+            with tempfile.TemporaryDirectory() as folder:
+                for times in (cold, warm):
+                    times.append(in_new_process(FIRST_CALL, name, moment, FALTUNG_CACHE_DIR=folder) * 1e3)
+        for source, times, target in (("compiled", cold, 150), ("from disk", warm, 10)):
+            limit = target if moment == "later" else None
+            yield f"first call of {label}, {source}, median", statistics.median(times), limit, "ms"
+            yield f"  worst ({SAMPLE[np.argmax(times)]})", max(times), limit, "ms"
+
+
+def new_lengths():
+    for kind, weight, options in (
+        (faltung.Conv, ones(32, 32, 7), {"padding": "same"}),
+        (faltung.Conv, ones(32, 1, 4), {"padding": "causal", "groups": 32}),
+        (faltung.ConvTranspose, ones(32, 16, 4), {"stride": 2}),
+    ):
+        layer = kind(weight, **options)
+        for length in (4000, 6000, 8000):
+            layer(ones(1, 32, length))
+        before = faltung.cache_info()
+        for length in range(4001, 8000, 80):
+            layer(ones(1, 32, length))
+        kernels = sum(faltung.cache_info()[:2]) - sum(before[:2])
+        yield f"kernels for 50 new lengths, {kind.__name__}{weight.shape}", kernels, 0, ""
+
+
+def scratch():
+    """A prepared layer keeps its packed weights itself, so the workspace holds only scratch."""
+    held = {}
+    for name, layer in LAYERS.items():
+        x = np.broadcast_to(ones(*layer.input[1:]), (10 * layer.input[0], *layer.input[1:]))
+        faltung.release_workspace()
+        OurCall(layer, "prepared", "auto", x, ones(*layer.weight), None)()()
+        held[name] = faltung.cache_info().workspace_bytes / faltung.get_num_threads() / 2**20
+    yield f"scratch per thread at ten times the batch, worst ({max(held, key=held.get)})", max(held.values()), 16, "MiB"
+
+
+def import_time():
+    yield "import faltung, after NumPy", min(in_new_process(IMPORT) for _ in range(5)) * 1e3, 100, "ms"
+
+
+def main():
+    missed = False
+    for measure in (import_time, tiny_calls, first_calls, new_lengths, scratch):
+        for label, value, target, unit in measure():
+            over = target is not None and value > target
+            missed |= over
+            goal = "" if target is None else f"at most {target}"
+            print(f"{label:70}{value:8.1f} {unit:5}{goal}{'  MISSED' * over}", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

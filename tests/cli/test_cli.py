@@ -1,0 +1,111 @@
+import json
+
+import numpy as np
+import pytest
+
+import faltung
+from faltung.cli import bench, main
+from faltung.cli.case import MODES, OURS, Settings, Trial
+from faltung.cli.conv_cases import CASES
+from faltung.cli.layer import Layer
+from support import definition, processes
+
+QUICK = ["bench", "--rounds", "1", "--slot", "0"]
+OWN = [*QUICK, "--input", "2,4,9,10", "--out-channels", "6", "--kernel", "3,2", "--stride", "2", "--groups", "2"]
+
+
+def test_info_names_the_processor_the_peak_and_the_cache(capsys):
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert all(word in text for word in ("processor", "bits", "threads", "GFLOP/s", "cache"))
+    assert main(["info", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["peak_gflops"]["float32"] > 0
+
+
+@pytest.fixture
+def known_peak(monkeypatch):
+    monkeypatch.setattr(faltung.cli.info, "peak_flops", lambda dtype: 1e11)
+
+
+@pytest.mark.usefixtures("known_peak")
+class TestBench:
+    @pytest.mark.parametrize("more", [[], ["--transposed", "--output-padding", "1", "--channels-last"]], ids=len)
+    @pytest.mark.parametrize("mode", MODES)
+    def test_checks_and_times_a_layer_beside_pytorch(self, mode, more, capsys):
+        assert main([*OWN, *more, "--mode", mode, "--peers", "torch", "--json"]) == 0
+        (case,) = json.loads(capsys.readouterr().out)["cases"]
+        assert case["seconds"].keys() == {OURS, "torch"}
+        assert case["speedup"] == case["seconds"]["torch"] / case["seconds"][OURS]
+        assert case["algorithm"] in faltung.algorithms()
+
+    def test_writes_a_table_json_and_a_chart(self, tmp_path, capsys):
+        files = ["--json", str(tmp_path / "times.json"), "--plot", str(tmp_path / "times.svg")]
+        assert main([*OWN, "--dtype", "bfloat16", *files]) == 0
+        assert "1 of 1 results agree" in capsys.readouterr().out
+        assert json.loads((tmp_path / "times.json").read_text())["settings"]["dtype"] == "bfloat16"
+        assert "custom" in (tmp_path / "times.svg").read_text()
+
+    def test_a_wrong_result_is_not_timed_and_fails_the_run(self, monkeypatch, capsys):
+        class Wrong:
+            name = family = "wrong"
+
+            def trial(self, settings):
+                return Trial(np.ones(3), {OURS: lambda: lambda: np.full(3, np.nan)})
+
+        monkeypatch.setitem(bench.SUITES, "conv", [Wrong()])
+        assert main([*QUICK, "--json"]) == 1
+        (case,) = json.loads(capsys.readouterr().out)["cases"]
+        assert not case["seconds"]
+        assert "wrong result" in case["failures"][OURS]
+
+    def test_names_pick_families_and_layers(self, capsys):
+        assert main(["bench", "--list", "signal", "vit"]) == 0
+        assert capsys.readouterr().out.split()[::2] == ["vit-patches", "fir-255-taps", "blur-1080p", "sobel-bank"]
+
+    @pytest.mark.parametrize(
+        ("arguments", "message"),
+        [
+            (["bench", "alexnet"], "--list"),
+            (["bench", "--kernel", "3"], "--input"),
+            ([*OWN, "--groups", "4"], "must divide"),
+            ([*OWN, "--dilation", "9"], "window spans"),
+            ([*OWN, "--plot", "chart.txt"], ".png"),
+            ([*OWN, "--json", "no/such/folder.json"], "no folder"),
+        ],
+    )
+    def test_bad_arguments_get_one_line(self, arguments, message, capsys):
+        assert main(arguments) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_bench_needs_no_pytorch():
+    script = f"""
+        sys.modules["torch"] = None
+        from faltung.cli import main
+        sys.exit(main({[*OWN, "--mode", "call"]}))
+    """
+    assert "1 of 1 results agree" in processes.run(script)
+
+
+def test_every_named_layer_is_valid_and_named_once():
+    assert len({case.name for case in CASES if case.layer.flops > 0}) == len(CASES)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((2, 4, 9, 8), 6, (3, 2), (2, 1), (1, 0), (1, 2), 2),
+        Layer((1, 3, 11), 3, 4, 3, 2, groups=3),
+        Layer((2, 4, 5), 2, 3, 1, 0, 3, 2, True, 2),
+    ],
+)
+def test_the_benchmarks_reference_is_the_defining_sum(layer):
+    x, w, y = (Settings().random(shape, 0) for shape in (layer.input, layer.weight, layer.output))
+    name = "conv_transpose" if layer.transposed else "conv"
+    for wanted, suffix, operands in (
+        ("y", "", (x, w)),
+        ("x", "_grad_input", (y, w, x.shape)),
+        ("w", "_grad_weight", (y, x, w.shape)),
+    ):
+        expected = getattr(definition, name + suffix)(*operands, **layer.options)
+        np.testing.assert_allclose(layer.exact(wanted, x, w, y), expected, atol=1e-12)
