@@ -71,11 +71,11 @@ def _fingerprint(target: Target) -> bytes:
     """Changes with the emitting code, LLVM and the processor."""
     digest = hashlib.sha256(repr((llvm.llvm_version_info, target)).encode())
     package = Path(__file__).parents[2]
-    for folder in ("core", "cpu/jit", "cpu/runtime", "cpu/steps", "cpu/kernels"):
-        for entry in sorted(os.scandir(package / folder), key=lambda entry: entry.name):
-            if entry.is_file():
-                with open(entry, "rb", buffering=0) as file:
-                    digest.update(file.read())
+    for folder, folders, names in itertools.chain(os.walk(package / "core"), os.walk(package / "cpu")):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(file.read())
     return digest.digest()
 
 

@@ -13,13 +13,14 @@ import numpy as np
 from faltung.core.problem import Pass
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
 from faltung.cpu.runtime.memory import table
+from faltung.cpu.steps.blocked_algorithm import BlockedAlgorithm, Candidate
 from faltung.cpu.steps.copy import padded_pitch
 from faltung.cpu.steps.correlation import Correlation
 from faltung.cpu.steps.offsets import Offsets, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs
 from faltung.cpu.steps.product import Product, Tile, choose_tile, multiply
-from faltung.cpu.steps.schemes import BlockedAlgorithm, Candidate
-from faltung.cpu.steps.sweep import Block, Layout, Scheme
+from faltung.cpu.steps.scheme import Layout, Scheme
+from faltung.cpu.steps.sweep import Block
 from faltung.cpu.steps.weights import Packer, Weights
 
 _FOLD = Tile(1, 8, channels_in_rows=True)
@@ -66,14 +67,14 @@ class FoldScheme(Scheme):
         self.grains, self.unfold = [*[1] * (len(c.walks) - 1), c.lanes], [False] * len(c.walks)
         self.tile = choose_tile(c.outputs * c.taps, 1000, c.inputs, channels_in_rows=True)
 
-    def scratch_bytes(self, outputs: int, runs: Sequence[Runs]) -> int:
+    def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
         return int(outputs * self.c.taps * (math.prod(axis.samples for axis in runs) + 32) * self.c.dtype.itemsize)
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         c, vectors = self.c, ceil_div(math.prod(axis.samples for axis in runs), self.c.lanes)
         folding = outputs * c.phases * (40 + _FOLD.cycles(1, entries, c.taps / c.phases))
         # The columns pass through the second-level cache, and the blocks' overlap is multiplied twice.
-        return groups * (
+        return groups * float(
             1.15 * self.tile.cycles(outputs * c.taps, vectors, channels) + folding + 2 * outputs * c.taps * vectors
         )
 

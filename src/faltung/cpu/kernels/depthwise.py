@@ -10,14 +10,15 @@ import numpy as np
 from faltung.core.problem import Pass
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, current_target
 from faltung.cpu.runtime.memory import table
+from faltung.cpu.steps.blocked_algorithm import BlockedAlgorithm, Candidate
 from faltung.cpu.steps.correlation import Correlation, Walk
 from faltung.cpu.steps.offsets import Offsets, outer_sum
 from faltung.cpu.steps.pack import Runs
 from faltung.cpu.steps.product import DEPTH, Lanes
 from faltung.cpu.steps.reduction import Reduction
-from faltung.cpu.steps.schemes import BlockedAlgorithm, Candidate
+from faltung.cpu.steps.scheme import Layout, Scheme
 from faltung.cpu.steps.stencil import Line, Stencil, apply_stencil
-from faltung.cpu.steps.sweep import Block, Layout, Scheme
+from faltung.cpu.steps.sweep import Block
 from faltung.cpu.steps.weights import Packer, Weights
 
 _LINE_OUTPUTS = (12, 10, 8, 7, 4, 1)

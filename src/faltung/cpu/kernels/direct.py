@@ -9,13 +9,14 @@ import numpy as np
 
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
 from faltung.cpu.runtime.memory import table
+from faltung.cpu.steps.blocked_algorithm import BlockedAlgorithm, Candidate
 from faltung.cpu.steps.correlation import Correlation, is_channels_last
 from faltung.cpu.steps.offsets import Offsets, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs
 from faltung.cpu.steps.product import DEPTH, Lanes, Product, Tile, choose_tile, multiply
 from faltung.cpu.steps.reduction import Reduction
-from faltung.cpu.steps.schemes import BlockedAlgorithm, Candidate
-from faltung.cpu.steps.sweep import Block, Layout, Scheme
+from faltung.cpu.steps.scheme import Layout, Scheme
+from faltung.cpu.steps.sweep import Block
 from faltung.cpu.steps.weights import PACK_CYCLES_PER_WEIGHT, Packer, Weights, reads_rows_in_place
 
 

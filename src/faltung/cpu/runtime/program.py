@@ -193,7 +193,7 @@ class Program:
 def _helpers(tensor: bool) -> tuple[int, int, int]:
     """The number of seats, the address of our team's record, and OpenMP's entry if that is to be used instead."""
     seats = state.threads or (sys.modules["torch"].get_num_threads() if tensor else default_threads())
-    if seats == 1:
+    if seats == 1 or threads.alone.get():
         return 1, 0, 0
     workers, openmp = threads.workers(), threads.openmp_entry() if tensor else 0
     if not openmp:

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,9 @@ from faltung.core.allocation import aligned_bytes
 from faltung.core.dtypes import INT64
 from faltung.cpu.runtime import scheduler
 from faltung.cpu.runtime.memory import table
+
+alone: ContextVar[bool] = ContextVar("alone", default=False)
+"""Set where the caller is itself one of a pool of threads that fills the cores."""
 
 
 def _symbol(library: str | None, name: str) -> int:

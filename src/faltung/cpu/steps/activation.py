@@ -31,6 +31,10 @@ def activate(x: Value, activation: Activation | None) -> Value:
             y = where(x < 0, x * activation.slope, x)
         case "hardswish":
             y = x * (clamp(x + 3, 0, 6) * (1 / 6))
+        case "snap":
+            # Private to the filters: a sum within `slope` of a whole number is that number, before it is truncated.
+            whole = x.k.intrinsic("rint", x)
+            y = where(abs(x - whole) <= activation.slope, whole, x)
         case "elu":
             y = where(x < 0, _expm1(x), x)
         case "sigmoid":

@@ -67,8 +67,19 @@ class Estimate(NamedTuple):
         return total / self.tasks * (math.ceil(self.tasks / CORES) + 0.15)
 
 
+IMPOSSIBLE = Estimate(math.inf, math.inf, 1)
+
+
+def effective_blocks(sizes: Sequence[int], extents: Sequence[int]) -> float:
+    """A short last block costs less than a whole one, but more than its share."""
+    return math.prod((math.ceil(n / extent) + 2 * n / extent) / 3 for n, extent in zip(sizes, extents, strict=True))
+
+
 def choose_extents(
-    sizes: Sequence[int], grains: Sequence[int], estimate: Callable[[Sequence[int]], Estimate]
+    sizes: Sequence[int],
+    grains: Sequence[int],
+    estimate: Callable[[Sequence[int]], Estimate],
+    cache_bytes: int = CACHE_BYTES,
 ) -> tuple[list[int], Estimate]:
     """Halve whichever axis that harms least, until a block fits the cache and smaller ones are no quicker.
 
@@ -77,7 +88,7 @@ def choose_extents(
 
     def penalised(option: Estimate) -> float:
         """Beyond the cache, blocks run slower by degrees; beyond the scratch limit, not at all."""
-        excess = math.log2(max(option.footprint / CACHE_BYTES, 1))
+        excess = math.log2(max(option.footprint / cache_bytes, 1))
         return option.elapsed * (1 + 0.15 * excess) * max(option.footprint / MAX_SCRATCH_BYTES, 1) ** 4
 
     extents, best = list(sizes), estimate(sizes)

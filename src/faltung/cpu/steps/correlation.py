@@ -31,6 +31,8 @@ class Walk:
     first_shift: int = 0
     shift_step: int = 1
     """Tap t serves the phase for which `first_shift + t * shift_step + phase` is `up` times a whole shift."""
+    lead: int = 0
+    """The first outputs, which the result does not have."""
 
     @staticmethod
     def of(axis: Axis, transposed: bool) -> "Walk":
@@ -39,6 +41,11 @@ class Walk:
         return Walk(
             axis.size, axis.count, axis.taps, 1, axis.stride if axis.count > 1 else 1, -axis.before, axis.dilation
         )
+
+    def aligned(self) -> "Walk":
+        """The same, begun so much earlier that the first tap serves the first phase."""
+        lead = self.first_shift % self.up
+        return replace(self, outputs=self.outputs + lead, first_shift=self.first_shift - lead, lead=lead)
 
     @cached_property
     def positions(self) -> int:

@@ -28,6 +28,11 @@ class Runs(NamedTuple):
     def samples(self) -> Index:
         return self.number * self.length
 
+    @property
+    def last(self) -> Index:
+        """How far the last sample is from the origin."""
+        return (self.number - 1) * self.spacing + (self.length - 1) * self.step
+
     def locate(self, shift: Any) -> tuple[Any, Any]:
         """The run, and the place in it, of the sample `shift` after the origin. Takes arrays of shifts too."""
         if self.spacing == 1 and self.number <= self.step:
@@ -144,8 +149,7 @@ def _write_padding(k: Kernel, patch: Patch, state: Pointer, origins: Sequence[In
     """Fill the whole patch, unless its last use had padding in the same places."""
     marks = []
     for origin, runs, size in zip(origins, patch.runs, patch.sizes, strict=True):
-        last = origin + (runs.number - 1) * runs.spacing + (runs.length - 1) * runs.step
-        marks.append(where((origin >= 0) & (last < size), 2, 2 * origin + 1))
+        marks.append(where((origin >= 0) & (origin + runs.last < size), 2, 2 * origin + 1))
     with k.when(remember(state, marks)):
         fill(k, patch.view.pointer, patch.size, patch.fill[0])
 

@@ -39,6 +39,8 @@ from faltung.cpu.steps.offsets import Offsets
 DEPTH = 256
 # Each row and each column holds a pointer in a general register, of which x86 has 16.
 _MAX_POINTERS = 10
+# A side this long counts as a multiple of every tile's, so that its exact length compiles nothing new.
+_LONG = 96
 
 
 class Lanes(enum.Enum):
@@ -57,6 +59,10 @@ class Tile:
     channels_in_rows: bool = False
     """The side with the output channels has the bias, and its loop is outermost."""
     epilogue: Epilogue | None = None
+
+    def fitted(self, rows: int) -> "Tile":
+        """The tile with these columns that suits `rows` rows best."""
+        return self if rows >= _LONG else _fitted(self, rows)
 
     def cycles(self, rows: int, columns: int, steps: float) -> float:
         """Two multiply-adds and two loads start in a cycle, and a multiply-add takes four."""
@@ -82,11 +88,16 @@ def _tiles(lanes: Lanes, channels_in_rows: bool, registers: int) -> list[Tile]:
     return [Tile(rows, columns, lanes, channels_in_rows) for rows, columns in fitting]
 
 
+@cache
+def _fitted(tile: Tile, rows: int) -> Tile:
+    tiles = _tiles(tile.lanes, tile.channels_in_rows, current_target().registers)
+    return min((t for t in tiles if t.columns == tile.columns), key=lambda t: t.cycles(rows, tile.columns, DEPTH))
+
+
 def choose_tile(
     rows: int, columns: int, steps: float, lanes: Lanes = Lanes.COLUMNS, channels_in_rows: bool = False
 ) -> Tile:
-    """A long side counts as a multiple of every tile's, so that its exact length compiles nothing new."""
-    rows, columns = (count if count < 96 else 2520 for count in (rows, columns))
+    rows, columns = (count if count < _LONG else 2520 for count in (rows, columns))
     return min(
         _tiles(lanes, channels_in_rows, current_target().registers), key=lambda tile: tile.cycles(rows, columns, steps)
     )

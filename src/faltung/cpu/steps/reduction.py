@@ -17,13 +17,22 @@ from faltung.core.operand import Operand
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, round_up, routine, where
 from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES, Program, Stage
-from faltung.cpu.steps.blocking import CORES, Cut, Estimate, choose_extents, locate, traffic
+from faltung.cpu.steps.blocking import (
+    CORES,
+    IMPOSSIBLE,
+    Cut,
+    Estimate,
+    choose_extents,
+    effective_blocks,
+    locate,
+    traffic,
+)
 from faltung.cpu.steps.copy import Route, View, copy, padded_pitch, plan_route
 from faltung.cpu.steps.correlation import Correlation, Walk, is_channels_last
 from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs, pack
 from faltung.cpu.steps.product import DEPTH, Lanes, Partial, Product, Tile, choose_tile, multiply
-from faltung.cpu.steps.sweep import pack_cycles, plan_source, position_strides, tap_offsets
+from faltung.cpu.steps.source import pack_cycles, plan_source, position_strides, tap_offsets
 
 # Additions to the sums, after which they move into totals of double width.
 _MAX_ADDITIONS = 96
@@ -37,7 +46,7 @@ class Totals(NamedTuple):
     pieces: Index
 
     def of(self, block: Index, piece: Index) -> Pointer:
-        return self.pointer + (block * self.pieces + piece) * self.size
+        return View(self.pointer, (self.pieces * self.size, self.size)).at(block, piece).pointer
 
 
 class Output(NamedTuple):
@@ -145,13 +154,13 @@ class Reduction:
 
     def _pieces(self, blocks: int, boxes: int, cycles: float) -> int:
         """Enough for every core to have a few tasks, unless the blocks of weights see to that."""
-        return 1 if cycles < PARALLEL_FROM_CYCLES or blocks % CORES == 0 else min(boxes, ceil_div(4 * CORES, blocks))  # type: ignore[no-any-return]
+        return 1 if cycles < PARALLEL_FROM_CYCLES or blocks % CORES == 0 else min(boxes, ceil_div(4 * CORES, blocks))
 
     def estimate(self, block: Sequence[int]) -> Estimate:
         c, itemsize = self.c, self.c.dtype.itemsize
         groups, outputs, channels, *extents = block
         if groups > 1 and (channels < c.inputs or outputs < c.outputs):
-            return Estimate(math.inf, math.inf, 1)
+            return IMPOSSIBLE
         x_runs, gradient_runs = self._runs(extents)
         steps, weights = math.prod(map(ceil_div, extents, self.grains)), groups * outputs * channels * c.taps
         products = ceil_div(groups, c.lanes) if self.lanes is Lanes.PRODUCTS else groups
@@ -160,9 +169,7 @@ class Reduction:
         cycles += pack_cycles(self.gradient, groups * outputs, gradient_runs, self.lanes is not Lanes.STEPS)
         counts = list(map(ceil_div, self.sizes, block))
         blocks, boxes = math.prod(counts[:3]), math.prod(counts[3:])
-        cycles *= math.prod(
-            (count + 2 * size / extent) / 3 for count, size, extent in zip(counts, self.sizes, block, strict=True)
-        )
+        cycles *= effective_blocks(self.sizes, block)
         pieces = self._pieces(blocks, boxes, cycles)
         taps = [walk.taps for walk in c.walks]
         storing = traffic([groups, outputs, channels, *taps], c.weights.strides, itemsize) + weights * 0.3

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from faltung.cpu.jit import Index, Kernel, ceil_div, minimum, round_up
+from faltung.cpu.jit import Index, Kernel, ceil_div, maximum, minimum, round_up
 from faltung.cpu.runtime.memory import Arena
 from faltung.cpu.steps.copy import Route, View, any_strides_route, copy, padded_pitch, plan_route
 from faltung.cpu.steps.correlation import Correlation
@@ -22,7 +22,8 @@ class Store(NamedTuple):
     residual: View | None
     held: View | None
     """Scratch for a residual that is also the result: a copy may write an element before it has last read it."""
-    sizes: tuple[Index, ...]
+    ranges: tuple[tuple[Index, Index], ...]
+    """For each axis: the outputs to drop in front, or None, and the result's size."""
     period: Index
     route: Route
     holding_route: Route | None
@@ -30,33 +31,37 @@ class Store(NamedTuple):
     epilogue: Epilogue | None
 
     def __call__(self, k: Kernel, starts: Sequence[Index], counts: Sequence[Index]) -> None:
-        """Store `counts` outputs from `starts` on along each axis but the phase's, as far as the result reaches."""
-        clipped = [
-            minimum(count, size - start) for start, count, size in zip(starts[2:], counts[2:], self.sizes, strict=True)
-        ]
-        *outer, last = *counts[:2], *clipped
+        """Store `counts` outputs from `starts` on along each axis but the phase's, as far as the result has them."""
+        starts, counts, skipped = list(starts), list(counts), [0] * len(starts)
+        for axis, (lead, size) in enumerate(self.ranges, 2):
+            if lead is not None:
+                skipped[axis] = maximum(lead - starts[axis], 0)
+                starts[axis], counts[axis] = starts[axis] + skipped[axis] - lead, counts[axis] - skipped[axis]
+            counts[axis] = minimum(counts[axis], size - starts[axis])
+        *outer, last = counts
         if self.remainder_route is None:
-            self._copy(k, self.route, starts, 0, (*outer, last, 1))
+            self._copy(k, self.route, self.holding_route, self.sums.at(*skipped), starts, (*outer, last, 1))
             return
-        starts, periods = (*starts[:-1], starts[-1] // self.period), last // self.period
+        starts[-1], periods = starts[-1] // self.period, last // self.period
         with k.when(periods > 0):
-            self._copy(k, self.route, starts, 0, (*outer, periods, self.period))
+            self._copy(k, self.route, self.holding_route, self.sums, starts, (*outer, periods, self.period))
         with k.when(last > periods * self.period):
-            self._copy(k, self.remainder_route, starts, periods, (*outer, 1, last - periods * self.period))
+            starts[-1], sums = starts[-1] + periods, self.sums.at(*skipped[:-1], periods)
+            self._copy(k, self.remainder_route, self.remainder_route, sums, starts, (*outer, 1, last % self.period))
 
-    def _copy(self, k: Kernel, route: Route, starts: Sequence[Index], skip: Index, counts: Sequence[Index]) -> None:
-        starts = (*starts[:-1], starts[-1] + skip)
+    def _copy(
+        self,
+        k: Kernel,
+        route: Route,
+        holding: Route | None,
+        sums: View,
+        starts: Sequence[Index],
+        counts: Sequence[Index],
+    ) -> None:
         residual = self.residual and self.residual.at(*starts)
-        if residual and self.held:
-            copy(
-                k,
-                self.holding_route if route is self.route and self.holding_route else route,
-                counts,
-                self.held,
-                residual,
-            )
+        if residual and self.held and holding:
+            copy(k, holding, counts, self.held, residual)
             residual = self.held
-        sums = View(self.sums.pointer + skip * self.sums.strides[-2], self.sums.strides)
         copy(k, route, counts, self.result.at(*starts), sums, residual, self.epilogue)
 
 
@@ -73,21 +78,17 @@ def plan_store(
     outputs: int,
     extents: Sequence[int],
     along_channels: bool,
-    whole_channels: bool,
 ) -> Store:
     """For blocks of `groups` by `outputs` channels and `extents` outputs, in which whole vectors may be written."""
     period = 1 if along_channels else c.walks[-1].up
     counts = [groups, outputs, *extents[:-1], ceil_div(extents[-1], period), period]
     strides, size = _sums_layout(c, counts, along_channels)
     sums = View(arena.take(size, c.dtype), strides)
-    sizes = tuple(walk.outputs for walk in c.walks)
+    sizes = [walk.outputs - walk.lead for walk in c.walks]
+    ranges = tuple((walk.lead or None, size) for walk, size in zip(c.walks, sizes, strict=True))
     limits = [groups, outputs, *map(min, extents[:-1], sizes), max(min(extents[-1], sizes[-1]) // period, 1), period]
-    whole = [
-        c.groups % groups == 0,
-        whole_channels,
-        *(extent >= size for extent, size in zip(extents, sizes, strict=True)),
-        True,
-    ]
+    spanned = (extent >= walk.outputs for extent, walk in zip(extents, c.walks, strict=True))
+    whole = [c.groups % groups == 0, outputs == c.outputs, *spanned, True]
     result = by_group(c.result, c.outputs, period)
     residual = c.residual and by_group(c.residual, c.outputs, period)
     held = View(arena.take(size, c.dtype), strides) if c.problem.in_place else None
@@ -95,7 +96,7 @@ def plan_store(
     holding_route = plan_route(limits, (strides, result.strides), whole, follow=1) if held else None
     remainder_route = any_strides_route([*limits[:-2], 1, period]) if period > 1 else None
     route = plan_route(limits, sides, whole)
-    return Store(sums, result, residual, held, sizes, period, route, holding_route, remainder_route, c.epilogue)
+    return Store(sums, result, residual, held, ranges, period, route, holding_route, remainder_route, c.epilogue)
 
 
 def _sums_layout(c: Correlation, counts: Sequence[int], along_channels: bool) -> tuple[tuple[int, ...], int]:

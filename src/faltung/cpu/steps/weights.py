@@ -27,7 +27,8 @@ class Weights(NamedTuple):
         return panel * self.panel_stride + (output - panel * self.width) * self.view.strides[1]
 
     def at(self, group: Index, output: Index, channel: Index) -> Pointer:
-        return self.view.at(group, 0, channel).pointer + self.output_offset(output)
+        start: Pointer = self.view.at(group, 0, channel).pointer + self.output_offset(output)
+        return start
 
 
 class _Repack(NamedTuple):
@@ -54,8 +55,8 @@ def _clear(k: Kernel, task: Value, job: tuple[Pointer, Cut]) -> None:
 class Packer:
     """Plans the forms in which one program reads its weights and its bias, and the stages that make them."""
 
-    def __init__(self, correlation: Correlation) -> None:
-        self.correlation = correlation
+    def __init__(self, correlation: Correlation, scratch: Arena) -> None:
+        self.correlation, self.scratch = correlation, scratch
         self.arena = Arena(Region.PACKED)
         self.stages: list[Stage] = []
         self.key: list[Hashable] = []

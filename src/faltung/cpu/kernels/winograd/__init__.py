@@ -1,0 +1,51 @@
+"""`winograd`: fewer multiplications than the defining sum, by Cook-Toom transforms nested over the axes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from faltung.core.dtypes import is_float
+from faltung.core.problem import Pass
+from faltung.cpu.jit import ceil_div
+from faltung.cpu.kernels.winograd.step import WinogradScheme
+from faltung.cpu.kernels.winograd.tiling import best_nest
+from faltung.cpu.steps.blocked_algorithm import BlockedAlgorithm, Candidate
+from faltung.cpu.steps.blocking import MAX_SCRATCH_BYTES
+from faltung.cpu.steps.correlation import Correlation
+from faltung.cpu.steps.product import choose_tile
+
+_MAX_RANK = 3
+
+
+class Winograd(BlockedAlgorithm):
+    name = "winograd"
+    exact = False
+
+    def objection(self, c: Correlation) -> str | None:
+        if c.problem.kind is Pass.GRAD_WEIGHT:
+            return "it does not compute weight gradients"
+        if not is_float(c.problem.accumulator):
+            return "it is for floats"
+        if len(c.problem.axes) > _MAX_RANK:
+            return f"it takes up to {_MAX_RANK} spatial axes"
+        if any(walk.up * walk.down > 1 and abs(walk.shift_step) > 1 for walk in c.walks):
+            return "an axis has both a stride and a dilation"
+        if all(walk.taps <= walk.up * walk.down for walk in c.walks):
+            return "the windows do not overlap, so there is nothing to save"
+        return None if _scheme(c) else "no tile is both accurate enough and small enough for the scratch memory"
+
+    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
+        return [scheme] if (scheme := _scheme(c)) else []
+
+
+@lru_cache(maxsize=2)
+def _scheme(c: Correlation) -> WinogradScheme | None:
+    c = replace(c, walks=tuple(walk.aligned() for walk in c.walks))
+    tile = choose_tile(1000, ceil_div(c.outputs, c.lanes), c.inputs)
+    if (nest := best_nest(c, tile)) is None:
+        return None
+    scheme = WinogradScheme(nest, tile)
+    panel = math.prod(axis.padded_taps for axis in nest.axes) * c.inputs * (scheme.output_grain * c.dtype.itemsize + 32)
+    smallest = scheme.estimate([1, min(c.outputs, scheme.output_grain), c.inputs, *scheme.grains])
+    return scheme if panel + smallest.footprint <= MAX_SCRATCH_BYTES / 3 else None

@@ -1,0 +1,90 @@
+"""The Cook-Toom construction: `outputs` outputs of a filter of `taps` taps from `outputs + taps - 1` products.
+
+    y = collect · ((weights · w) ⊙ (samples · x))
+
+It is the transpose of multiplying two polynomials by evaluating them at some points and at infinity.
+"""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+Matrix: TypeAlias = tuple[tuple[Any, ...], ...]
+
+# By the number of products: the points that come with both signs, and one that does not; 0 is always among them.
+# These have the least `magnification` among small binary fractions, and the pairs let transforms share sums.
+_POINTS = {
+    3: ((), (1,)),
+    4: ((1,), ()),
+    5: ((0.75,), (2,)),
+    6: ((0.625, 1.5), ()),
+    7: ((0.875, 1.75), (0.375,)),
+    8: ((0.5, 1, 2), ()),
+    9: ((0.75, 1.25, 2.25), (0.25,)),
+    10: ((0.375, 0.75, 1.25, 2.5), ()),
+    11: ((0.625, 0.875, 1.5, 2.75), (0.25,)),
+    12: ((0.375, 0.625, 1, 1.5, 2.75), ()),
+}
+MAX_PRODUCTS = max(_POINTS)
+
+
+class Matrices(NamedTuple):
+    samples: Matrix
+    weights: Matrix
+    collect: Matrix
+
+
+@dataclass(frozen=True)
+class CookToom:
+    """With one output and one tap, it is no transform at all."""
+
+    outputs: int
+    taps: int
+
+    @property
+    def products(self) -> int:
+        return self.outputs + self.taps - 1
+
+    def matrices(self) -> Matrices:
+        """In exact rationals."""
+        return _derive(self, Fraction)
+
+    @property
+    def magnification(self) -> float:
+        """How many times the defining sum's rounding error to expect, on random data."""
+        return _magnification(self)
+
+
+def _with_roots(roots: list[Any], size: int) -> tuple[Any, ...]:
+    """`size` coefficients of the monic polynomial with these roots, the constant term first."""
+    coefficients = [1]
+    for root in roots:
+        coefficients = [low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0], strict=True)]
+    return (*coefficients, *[0] * (size - len(coefficients)))
+
+
+@cache
+def _derive(scheme: CookToom, number: type) -> Matrices:
+    size = scheme.products
+    paired, single = _POINTS.get(size, ((), ()))
+    points = [number(p) for p in (0, *(sign * p for p in paired for sign in (1, -1)), *single)][: size - 1]
+    samples, weights = [], []
+    for point in points:
+        others = [other for other in points if other != point]
+        scale = math.prod(point - other for other in others)
+        samples.append(_with_roots(others, size))
+        weights.append(tuple(point**tap / scale for tap in range(scheme.taps)))
+    samples.append(_with_roots(points, size))
+    weights.append((*[0] * (scheme.taps - 1), 1))
+    collect = [(*(point**n for point in points), int(n == scheme.outputs - 1)) for n in range(scheme.outputs)]
+    return Matrices(tuple(samples), tuple(weights), tuple(collect))
+
+
+@cache
+def _magnification(scheme: CookToom) -> float:
+    samples, weights, collect = _derive(scheme, float)
+    sizes = [math.hypot(*a) * math.hypot(*b) for a, b in zip(samples, weights, strict=True)]
+    terms = [size * factor for row in collect for size, factor in zip(sizes, row, strict=True)]
+    return math.hypot(*terms) / math.sqrt(scheme.outputs * scheme.taps)

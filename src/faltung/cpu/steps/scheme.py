@@ -1,0 +1,217 @@
+"""Planning a sweep: the size of its blocks, and the layout of its scratch."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from faltung.cpu.jit import ceil_div, round_up
+from faltung.cpu.runtime.memory import Arena, Region
+from faltung.cpu.runtime.program import Program, Stage
+from faltung.cpu.steps.activation import CHEAP
+from faltung.cpu.steps.blocking import CACHE_BYTES, IMPOSSIBLE, Cut, Estimate, choose_extents, effective_blocks, traffic
+from faltung.cpu.steps.copy import View
+from faltung.cpu.steps.correlation import Correlation, is_channels_last
+from faltung.cpu.steps.offsets import Positions
+from faltung.cpu.steps.pack import Patch, Runs
+from faltung.cpu.steps.source import Taps, pack_cycles, plan_source, position_strides, tap_offsets
+from faltung.cpu.steps.store import Store, by_group, plan_store
+from faltung.cpu.steps.sweep import Job, sweep
+from faltung.cpu.steps.weights import Packer, Weights
+
+# Sums of about this size are finished and stored before the next begin, while they are still in the cache.
+_SUMS_BYTES = 64 << 10
+
+
+class Layout(NamedTuple):
+    """Where a tile step finds things, and the largest block, for planning its tables."""
+
+    source: Patch | View
+    weights: Weights
+    sums: View
+    phase_strides: tuple[int, ...]
+    position_strides: tuple[tuple[int, int], ...]
+    outputs: int
+    channels: int
+    extents: Sequence[int]
+    arena: Arena
+
+    def phases(self, c: Correlation) -> Iterator[tuple[int, Sequence[Taps]]]:
+        """For each phase: its offset in the sums, and its taps along each axis."""
+        axes = []
+        for axis, walk in enumerate(c.walks):
+            taps = (
+                tap_offsets(c, self.source, self.weights.view.strides[3:], axis, walk.phase_taps(n))
+                for n in range(walk.up)
+            )
+            axes.append([(phase * self.phase_strides[axis], each) for phase, each in enumerate(taps)])
+        for choice in itertools.product(*axes):
+            yield sum(offset for offset, _ in choice), [taps for _, taps in choice]
+
+
+class Scheme:
+    """One way to do the tile step of a correlation. Subclasses set the attributes and add the first three methods."""
+
+    along_channels: bool
+    """Whether vectors run along output channels, or along the last axis of positions."""
+    grains: Sequence[int]
+    """The positions, along each axis, that one entry of the list of positions stands for."""
+    group_grain = 1
+    output_grain = 1
+    run_grain = 1
+    """The entries of that list that a tile takes."""
+    can_finish = True
+    """Whether one pass makes whole sums, in whole vectors."""
+    patch_channels_last = False
+    reads_in_place = False
+    whole_patches = False
+    """Whether a patch holds all inputs of one group, and all of it is read."""
+    cache_bytes = CACHE_BYTES
+
+    def __init__(self, c: Correlation) -> None:
+        self.c = c
+        self.unfold: Sequence[bool | None] = [None] * len(c.walks)
+        self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
+
+    def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        """Of the tile step on one block, whose list of positions has `entries` entries."""
+        raise NotImplementedError
+
+    def weights(self, packer: Packer) -> Weights:
+        raise NotImplementedError
+
+    def tile_step(self, layout: Layout) -> Any:
+        raise NotImplementedError
+
+    def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
+        """What the tile step takes for itself."""
+        return 0
+
+    def packing_cycles(self) -> float:
+        return 0
+
+    def streaming_cycles(self, outputs: int) -> float:
+        """Each block reads its weights again, which mostly hides behind the arithmetic."""
+        return outputs * self.c.inputs * self.c.taps * self.c.dtype.itemsize / 24
+
+    def runs(self, extents: Sequence[int]) -> list[Runs]:
+        last = len(extents) - 1
+        return [
+            walk.runs(extent, contiguous=axis == last and not self.along_channels, unfold=unfold)
+            for axis, (walk, extent, unfold) in enumerate(zip(self.c.walks, extents, self.unfold, strict=True))
+        ]
+
+    def output_step(self, groups: int, outputs: int, channels: int, positions: int) -> int:
+        if channels < self.c.inputs and not self.reads_in_place:
+            return outputs
+        fitting = _SUMS_BYTES // (groups * positions * self.c.phases * self.c.dtype.itemsize)
+        # Channels-last results are written in whole cache lines.
+        grain = math.lcm(self.output_grain, 16) if is_channels_last(self.c.result) else self.output_grain
+        return min(outputs, max(fitting // grain, 1) * grain)
+
+    @cached_property
+    def writes_in_place(self) -> bool:
+        """Whether tiles write to the result itself, with no store step."""
+        c, epilogue = self.c, self.c.epilogue
+        plain = c.residual is None and (epilogue is None or epilogue.activation.name in CHEAP)
+        contiguous = c.result.strides[0] == 1 if self.along_channels else c.result.strides[-1] == c.walks[-1].up == 1
+        axes = zip(c.walks, self.grains, strict=True)
+        fits = all(walk.outputs % walk.up == 0 and walk.positions >= grain for walk, grain in axes)
+        return self.can_finish and plain and contiguous and fits and c.result.pointer.dtype == c.dtype
+
+    def _rounded(self, extents: Sequence[int]) -> list[int]:
+        return list(extents if self.writes_in_place else map(round_up, extents, self.grains))
+
+    def estimate(self, block: Sequence[int]) -> Estimate:
+        """For blocks of (groups, outputs, channels, *positions)."""
+        c, itemsize = self.c, self.c.dtype.itemsize
+        groups, outputs, channels, *extents = block
+        if channels < c.inputs and (groups > 1 or self.writes_in_place or self.whole_patches):
+            return IMPOSSIBLE
+        rounded, entries = self._rounded(extents), math.prod(map(ceil_div, extents, self.grains))
+        runs, positions, chunks = self.runs(rounded), math.prod(rounded), c.inputs / channels
+        step, samples = self.output_step(groups, outputs, channels, positions), [axis.samples for axis in runs]
+        cycles = chunks * self.cycles(groups, outputs, channels, entries, runs) + self.streaming_cycles(
+            groups * outputs
+        )
+        if self.reads_in_place:
+            cycles += traffic([groups * c.inputs, *samples], c.source.strides, itemsize) / 2
+        else:
+            cycles += chunks * pack_cycles(c, groups * channels, runs, self.patch_channels_last)
+        cycles += self._store_cycles(groups * outputs, extents) + 80 * outputs / step
+        footprint = (
+            groups * channels * math.prod(samples) * itemsize + 16 * entries + self.scratch_bytes(step, entries, runs)
+        )
+        if not self.writes_in_place:
+            footprint += groups * step * positions * c.phases * itemsize * (1 + c.problem.in_place)
+        sizes, cut = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
+        return Estimate(cycles * effective_blocks(sizes, cut), footprint, math.prod(map(ceil_div, sizes, cut)))
+
+    def _store_cycles(self, channels: int, extents: Sequence[int]) -> float:
+        c = self.c
+        counts = [channels, *(extent * walk.up for extent, walk in zip(extents, c.walks, strict=True))]
+        moving = traffic(counts, c.result.strides, c.result.pointer.dtype.itemsize)
+        if self.writes_in_place:
+            return moving / 2
+        weaves = not self.along_channels and c.walks[-1].up > 1
+        return moving + math.prod(counts) / c.lanes * (
+            2 if weaves or self.along_channels != is_channels_last(c.result) else 0.5
+        )
+
+    @cached_property
+    def cost(self) -> float:
+        """As if all were one block, which is quick to work out and ranks schemes well enough."""
+        return self.estimate(self.sizes).cycles + self.packing_cycles() + 1500
+
+    def choose_block(self) -> tuple[list[int], Estimate]:
+        c = self.c
+        grains = [self.group_grain, self.output_grain, 1 if c.inputs < 32 else 16, *self.grains]
+        grains[-1] *= self.run_grain if len(c.walks) == 2 else 1
+        largest = [1 if self.whole_patches else c.groups, *self.sizes[1:]]
+        return choose_extents(largest, grains, self.estimate, self.cache_bytes)
+
+    def plan(self) -> Program:
+        c, scratch = self.c, Arena(Region.SCRATCH)
+        (groups, outputs, channels, *extents), estimate = self.choose_block()
+        rounded, packer = self._rounded(extents), Packer(c, scratch)
+        step = self.output_step(groups, outputs, channels, math.prod(rounded))
+        source: Patch | View = c.source
+        if not self.reads_in_place:
+            runs = self.runs(rounded)
+            source = plan_source(
+                scratch, c, groups * channels, runs, rounded, self.patch_channels_last, self.whole_patches
+            )
+        target: Store | View
+        if self.writes_in_place:
+            sums = target = by_group(c.result, c.outputs)
+        else:
+            spans = [extent * walk.up for extent, walk in zip(rounded, c.walks, strict=True)]
+            target = plan_store(scratch, c, groups, step, spans, self.along_channels)
+            sums = target.sums
+        phase_strides = list(sums.strides[2:-1])
+        in_sums = [stride * walk.up for stride, walk in zip(phase_strides, c.walks, strict=True)]
+        if isinstance(target, Store) and target.period > 1:
+            in_sums[-1], phase_strides[-1] = sums.strides[-2:]
+        positions = Positions.plan(
+            scratch, extents, self.grains, position_strides(c, source), in_sums, self.writes_in_place
+        )
+        weights, bias = self.weights(packer), packer.bias(self.along_channels)
+        layout = Layout(
+            source, weights, sums, tuple(phase_strides), positions.strides, step, channels, extents, scratch
+        )
+        cuts = tuple(map(Cut.of, (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)))
+        walks = tuple((walk.up, walk.down, walk.low) for walk in c.walks)
+        job = Job(
+            cuts,
+            step,
+            Cut.of(c.inputs, channels),
+            walks,
+            source,
+            weights,
+            bias,
+            target,
+            positions,
+            self.tile_step(layout),
+        )
+        return Program([Stage(sweep, job, estimate.tasks, estimate.cycles)], scratch, packing=packer.packing())

@@ -1,0 +1,70 @@
+"""Finding the blocks that a transform would spoil.
+
+A transform mixes all samples of a tile, so one that is not finite, or dwarfs its neighbours, would reach outputs
+whose windows lack it. Such a block is computed by the defining sum.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.dtypes import DType
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, maximum, minimum, routine, where
+
+GROUP = 16
+"""The fewest samples whose largest stands for the magnitude in one place."""
+# At this ratio between two places, the smaller one's outputs keep about five digits in float32.
+_MAX_RATIO_BITS = 8
+# Padding and silence have no magnitude of their own. They count as this one, which lets 16-bit data pass.
+_ZERO_BITS = 9
+# No measurement is this large, but no-data values are. Below it, no product of transforms can overflow.
+_LIMIT_BITS = 40
+
+
+class Places(NamedTuple):
+    """`size` elements, in which a place of `length` samples starts every `stride`."""
+
+    size: Index
+    length: Index
+    stride: Index
+
+
+def _integers(dtype: DType) -> tuple[DType, int, int]:
+    """The integer type whose order is that of the magnitudes, with NaN on top; then a factor of 2, and 1.0, in it."""
+    info = np.finfo(dtype)
+    return np.dtype(f"i{dtype.itemsize}"), 1 << int(info.nmant), (int(info.maxexp) - 1) << int(info.nmant)
+
+
+def _largest(k: Kernel, start: Pointer, length: Index) -> Value:
+    dtype = _integers(start.dtype)[0]
+    result = k.variable(k.constant(0, dtype))
+    for case in k.cases(length >= k.lanes(dtype), True):
+        lanes = (k.lanes(dtype), 1)[case]
+        largest = k.variable(k.constant(0, dtype, lanes))
+        for at in k.cover(length, lanes):
+            largest.value = maximum(largest.value, abs(start.vector(at, lanes)).bits(dtype))
+        result.value = largest.value
+        while result.value.lanes > 1:
+            result.value = maximum(*result.value.halves())
+    return result.value
+
+
+@routine
+def screen_samples(k: Kernel, samples: Pointer, places: Places, verdict: Pointer) -> None:
+    """Set `verdict` to 1 if the samples are unfit for a transform, else to 0."""
+    dtype, double, one = _integers(samples.dtype)
+    limit = one + _LIMIT_BITS * double
+    high, low = k.variable(k.constant(0, dtype)), k.variable(k.constant(limit, dtype))
+    for place in k.range(ceil_div(places.size, places.stride), nonempty=True):
+        magnitude = _largest(k, samples + minimum(place * places.stride, places.size - places.length), places.length)
+        high.value = maximum(high.value, magnitude)
+        low.value = minimum(low.value, where(magnitude == 0, one + _ZERO_BITS * double, magnitude))
+    verdict[0] = where((high.value >= limit) | (high.value - low.value > _MAX_RATIO_BITS * double), 1, 0)
+
+
+@routine
+def screen_weights(k: Kernel, weights: Pointer, size: Index, verdict: Pointer) -> None:
+    """Set `verdict` to 1 if a weight is unfit for a transform, else leave it."""
+    _, double, one = _integers(weights.dtype)
+    with k.when(_largest(k, weights, size) >= one + _LIMIT_BITS * double):
+        verdict[0] = 1
