@@ -8,6 +8,7 @@ every rank, and a patch may have any shape.
 import math
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import reduce
 from typing import NamedTuple
 
 from faltung.core.dtypes import FLOAT64, INT64, is_float
@@ -31,6 +32,7 @@ from faltung.cpu.kernels.fft_blocks import Blocks, Piece, choose_blocks
 from faltung.cpu.kernels.fft_transform import Transform, backward, forward, multiply, plan_transform
 from faltung.cpu.runtime.memory import Arena, Region, table
 from faltung.cpu.runtime.program import Packing, Program, Stage
+from faltung.cpu.steps import border
 from faltung.cpu.steps.blocking import Cut, locate, unravel
 from faltung.cpu.steps.copy import Route, View, copy, fill, plan_route
 from faltung.cpu.steps.epilogue import Epilogue
@@ -43,7 +45,7 @@ _MAX_PIECES = 1 << 16
 _PROBES = 16
 
 # What is noted beside each spectrum of weights, and for each sink of a task.
-Fact = IntEnum("Fact", "UNSAFE ENERGY PEAK PEAK_PLACE", start=0)
+Fact = IntEnum("Fact", "UNSAFE ENERGY", start=0)
 Note = IntEnum("Note", "NOISE SIGNAL HAS_TERMS STORED", start=0)
 
 
@@ -56,6 +58,8 @@ class Phases(NamedTuple):
     pieces: Pointer
     tap_step: Index
     spacing: Index
+    covered: tuple[Index, Index]
+    """The range of places, counted from the first patch's start, whose samples meet every weight in some output."""
 
 
 class Weights(NamedTuple):
@@ -72,6 +76,8 @@ class Weights(NamedTuple):
     transform: Transform
     spectra: Pointer
     facts: Pointer
+    probed: Pointer
+    """For each pair and probe, the place of a weight."""
     block: Pointer
     report: Pointer
 
@@ -130,6 +136,22 @@ def _lay_out(k: Kernel, weights: Weights, pair: Value) -> outliers.Taps:
     return taps
 
 
+def _pick_weights(k: Kernel, block: Pointer, taps: outliers.Taps, energy: Value, picks: Pointer) -> None:
+    """One place for each probe, such that each stands for an equal share of the weights' energy."""
+    last = taps.first + dot([count - 1 for count in taps.counts], taps.strides)
+    place, passed = k.variable(taps.first), k.variable(k.constant(0, block.dtype))
+    for probe in k.range(_PROBES, nonempty=True):
+        share = energy * convert(2 * probe + 1, block.dtype) * (0.5 / _PROBES)
+        for width in k.lanes(block.dtype), 1:
+            for again in k.loop():
+                with k.when(place.value + width <= last):
+                    weights = block.vector(place.value, width)
+                    reached = passed.value + (weights * weights).sum()
+                    with k.when(reached < share):
+                        place.value, passed.value, again.value = place.value + width, reached, k.index(True)
+        picks[probe * 7 % _PROBES] = place.value  # Out of step with the probes' own order.
+
+
 @routine
 def transform_weights(k: Kernel, pair: Value, weights: Weights) -> None:
     """Weights that are not safe to transform get a spectrum of zeros: all their terms are added one by one."""
@@ -138,15 +160,11 @@ def transform_weights(k: Kernel, pair: Value, weights: Weights) -> None:
     fill(k, block, size, zero)
     taps = _lay_out(k, weights, pair)
     found = outliers.survey(k, block, size, zero + outliers.safe_magnitude(block.dtype), weights.report)
-    place = k.variable(taps.first)
-    for again in k.loop():
-        again.value = (abs(block[place.value]) != found.peak) & (place.value < size - 1)
-        place.value += convert(again.value, INT64)
+    _pick_weights(k, block, taps, found.energy, weights.probed + pair * _PROBES)
+    facts[Fact.UNSAFE], facts[Fact.ENERGY] = convert(found.exceeded, FLOAT64), convert(found.energy, FLOAT64)
     with k.when(found.exceeded > 0):
         fill(k, block, size, zero)
-    values = found.exceeded, *(where(found.exceeded > 0, 0, fact) for fact in (found.energy, found.peak)), place.value
-    for fact, value in zip(Fact, values, strict=True):
-        facts[fact] = convert(value, FLOAT64)
+        facts[Fact.ENERGY] = 0
     forward(k, weights.transform, block, weights.spectra + pair * weights.transform.spectrum_size)
 
 
@@ -158,10 +176,10 @@ def _place_probes(k: Kernel, job: Job, lengths: Sequence[Index]) -> None:
         job.probes[probe] = job.wanted[0] + dot(indices, job.weights.strides)
 
 
-def _mean_square(k: Kernel, job: Job, block: Pointer) -> Value:
+def _mean_square(k: Kernel, job: Job, block: Pointer, lags: Pointer | None = None) -> Value:
     total = k.variable(k.constant(0, FLOAT64))
     for probe in k.range(_PROBES, nonempty=True):
-        sample = convert(block[job.probes[probe]], FLOAT64)
+        sample = convert(block[job.probes[probe] - (lags[probe] if lags else 0)], FLOAT64)
         total.value += sample * sample
     return total.value * (1 / _PROBES)
 
@@ -182,11 +200,23 @@ def _pack_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value) ->
     return outliers.Box(tuple(bounds), job.weights.strides)
 
 
-def _add_source(
-    k: Kernel, job: Job, box: outliers.Box, first_pair: Value, sinks: Index, ceiling: Value, is_first: Value
-) -> None:
-    """Add what the packed block gives to each of the task's sinks."""
+def _is_at_edge(job: Job, starts: Sequence[Index], box: outliers.Box) -> Value:
+    """Whether the block has samples that miss some weight in every output of the result."""
+    found = []
+    for axis, start, runs, (low, high, step) in zip(
+        job.weights.axes, starts, job.patch.runs[1:], box.bounds, strict=True
+    ):
+        first, end = (place - start for place in axis.covered)
+        found += [(first > 0) & ((first - 1) * step >= low), (end < runs.length) & (end * step < high)]
+    at_edge: Value = reduce(Value.__or__, found)
+    return at_edge
+
+
+def _add_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value, sinks: Index, ceiling: Value) -> None:
+    """Add what a source gives to each of the task's sinks."""
     weights, transform, block = job.weights, job.weights.transform, job.patch.view.pointer
+    first_pair = (corner[0] * weights.sinks + corner[2]) * weights.sources + source
+    box = _pack_source(k, job, corner, source)
     verdict = outliers.find_outliers(k, block, transform.size, ceiling, weights.report)
     for sink in k.range(sinks, nonempty=True):
         pair, notes = first_pair + sink * weights.sources, job.notes + sink * len(Note)
@@ -203,21 +233,21 @@ def _add_source(
             job.patch.state[0] = 0  # The padding may have been among them.
     forward(k, transform, block, job.spectrum)
     mean_square = convert(verdict.energy, FLOAT64) / convert(transform.size, FLOAT64)
+    mean_square = where(_is_at_edge(job, corner[3:], box), mean_square, 0)
     for sink in k.range(sinks, nonempty=True):
         pair, notes = first_pair + sink * weights.sources, job.notes + sink * len(Note)
         sums, factor = job.sums + sink * transform.spectrum_size, weights.spectra + pair * transform.spectrum_size
-        multiply(k, transform, sums, job.spectrum, factor, add=~is_first)
-        facts = weights.facts + pair * len(Fact)
-        under_peak = _mean_square(k, job, block + -convert(facts[Fact.PEAK_PLACE], INT64))
-        notes[Note.NOISE] += mean_square * facts[Fact.ENERGY]
-        notes[Note.SIGNAL] += under_peak * facts[Fact.PEAK] * facts[Fact.PEAK]
+        multiply(k, transform, sums, job.spectrum, factor, add=source > 0)
+        energy = (weights.facts + pair * len(Fact))[Fact.ENERGY]
+        notes[Note.NOISE] += energy * mean_square
+        notes[Note.SIGNAL] += energy * _mean_square(k, job, block, weights.probed + pair * _PROBES)
 
 
 def _is_accurate(k: Kernel, job: Job, notes: Pointer) -> Value:
     """Whether the rounding error is small beside the sums of the terms' magnitudes.
 
-    The error follows the whole block and the whole kernel, even where their large parts never meet in an output.
-    The sums are no less than the outputs, nor than the terms of the largest weights.
+    The error follows the whole block and the whole kernel, though at an edge their large parts may never meet.
+    The sums are no less than the outputs, nor than the root of the terms' squares; the probes estimate both.
     """
     points = convert(job.weights.transform.points, FLOAT64)
     signal = maximum(notes[Note.SIGNAL], _mean_square(k, job, job.weights.block) / (points * points))
@@ -261,7 +291,6 @@ def convolve_block(k: Kernel, task: Value, job: Job) -> None:
     """If some sink comes out inaccurate, a second turn treats every sample as an outlier."""
     weights, transform = job.weights, job.weights.transform
     corner, (_, _, sinks, *lengths) = locate(task, job.cuts)
-    first_pair = (corner[0] * weights.sinks + corner[2]) * weights.sources
     _place_probes(k, job, lengths)
     ceiling = k.variable(k.constant(outliers.safe_magnitude(job.spectrum.dtype), job.spectrum.dtype))
     for again in k.loop():
@@ -270,8 +299,7 @@ def convolve_block(k: Kernel, task: Value, job: Job) -> None:
             notes[Note.NOISE] = notes[Note.SIGNAL] = notes[Note.HAS_TERMS] = 0
             notes[Note.STORED] = where(ceiling.value > 0, 0, notes[Note.STORED])
         for source in k.range(weights.sources, nonempty=True):
-            box = _pack_source(k, job, corner, source)
-            _add_source(k, job, box, first_pair + source, sinks, ceiling.value, source == 0)
+            _add_source(k, job, corner, source, sinks, ceiling.value)
         for sink in k.range(sinks, nonempty=True):
             notes = job.notes + sink * len(Note)
             with k.when(notes[Note.STORED] == 0):
@@ -327,6 +355,7 @@ def _plan_weights(
             table(split.pieces),
             split.tap_step,
             split.spacing,
+            (split.span - 1, split.outputs - (split.sinks > 1)),
         )
         for split in splits
     )
@@ -342,6 +371,7 @@ def _plan_weights(
         transform,
         packed.take(pairs * transform.spectrum_size, dtype),
         packed.take(pairs * len(Fact), FLOAT64),
+        packed.take(pairs * _PROBES, INT64),
         scratch.take(blocks.size, dtype),
         scratch.take(len(outliers.Survey._fields), dtype),
     )
@@ -349,12 +379,12 @@ def _plan_weights(
     return weights, Packing(key, [Stage(transform_weights, weights, pairs, blocks.weight_cycles)], packed.bytes)
 
 
-def _plan_store(problem: ConvProblem, blocks: Blocks, strides: tuple[int, ...]) -> Store:
+def _plan_store(problem: ConvProblem, target: Pointer, blocks: Blocks, strides: tuple[int, ...]) -> Store:
     steps = tuple(1 if split.forward else split.axis.stride for split in blocks.splits)
     result = _times(problem.result.strides[2:], steps)
     residuals = [_times(problem.residual.strides[2:], steps)] if problem.residual else []
     return Store(
-        View.of(4, problem.result),
+        View(target, problem.result.strides),
         problem.residual and View.of(3, problem.residual),
         problem.bias and View.of(2, problem.bias),
         problem.result.shape[2:],
@@ -363,6 +393,32 @@ def _plan_store(problem: ConvProblem, blocks: Blocks, strides: tuple[int, ...]) 
         plan_route(blocks.extents, [strides, strides, *residuals]) if problem.in_place else None,
         Epilogue.of(problem),
     )
+
+
+def _plan(problem: ConvProblem, target: Pointer) -> Program:
+    blocks, dtype, scratch = choose_blocks(problem), problem.accumulator, Arena(Region.SCRATCH)
+    patch = _plan_patch(problem, blocks, scratch)
+    strides, held = patch.view.strides[2:], blocks.sinks_per_task
+    weights, packing = _plan_weights(problem, blocks, strides, scratch)
+    sizes = problem.groups, problem.x.shape[0], blocks.sinks, *(split.outputs for split in blocks.splits)
+    cuts = tuple(map(Cut.of, sizes, (1, 1, held, *blocks.extents)))
+    spectrum = scratch.take(weights.transform.spectrum_size, dtype)
+    job = Job(
+        cuts,
+        (problem.first.shape[1] // problem.groups, problem.result.shape[1] // problem.groups),
+        (dot([split.span - 1 for split in blocks.splits], strides), patch.view.strides[1]),
+        patch,
+        int(problem.padding_mode != "zeros" or problem.fill != 0),
+        weights,
+        spectrum,
+        spectrum if blocks.sources == held == 1 else scratch.take(held * weights.transform.spectrum_size, dtype),
+        scratch.take(held * blocks.size, FLOAT64),
+        scratch.take(held * len(Note), FLOAT64),
+        scratch.take(_PROBES, INT64),
+        _plan_store(problem, target, blocks, strides),
+    )
+    stage = Stage(convolve_block, job, math.prod(cut.blocks for cut in cuts), blocks.estimate.cycles)
+    return Program([stage], scratch, packing=packing)
 
 
 class FFT:
@@ -374,8 +430,8 @@ class FFT:
             return "it does not compute weight gradients"
         if not is_float(problem.accumulator):
             return "it takes only floats"
-        if problem.kind is Pass.GRAD_INPUT and problem.padding_mode != "zeros":
-            return "it takes input gradients only with zero padding"
+        if border.needs_folding(problem) and border.padded_size(problem) > 4 * problem.x.size + (1 << 20):
+            return "the padding is far larger than the input"
         # Such a window is nearly all gaps, which a transform would have to work through.
         if math.prod(axis.stride * axis.dilation for axis in problem.axes) > _MAX_PIECES:
             return f"the strides and dilations multiply to more than {_MAX_PIECES}"
@@ -384,30 +440,10 @@ class FFT:
     def cost(self, problem: ConvProblem) -> float:
         if math.prod(axis.taps for axis in problem.axes) < _WORTH_ESTIMATING_TAPS:
             return 4 * problem.flops + 100 * (problem.x.size + problem.y.size)
-        blocks = choose_blocks(problem)
+        blocks = choose_blocks(border.unfolded(problem)[0] if border.needs_folding(problem) else problem)
         return blocks.estimate.cycles + (0 if problem.prepared else blocks.weight_cycles)
 
     def plan(self, problem: ConvProblem) -> Program:
-        blocks, dtype, scratch = choose_blocks(problem), problem.accumulator, Arena(Region.SCRATCH)
-        patch = _plan_patch(problem, blocks, scratch)
-        strides, held = patch.view.strides[2:], blocks.sinks_per_task
-        weights, packing = _plan_weights(problem, blocks, strides, scratch)
-        sizes = problem.groups, problem.x.shape[0], blocks.sinks, *(split.outputs for split in blocks.splits)
-        cuts = tuple(map(Cut.of, sizes, (1, 1, held, *blocks.extents)))
-        spectrum = scratch.take(weights.transform.spectrum_size, dtype)
-        job = Job(
-            cuts,
-            (problem.first.shape[1] // problem.groups, problem.result.shape[1] // problem.groups),
-            (dot([split.span - 1 for split in blocks.splits], strides), patch.view.strides[1]),
-            patch,
-            int(problem.padding_mode != "zeros" or problem.fill != 0),
-            weights,
-            spectrum,
-            spectrum if blocks.sources == held == 1 else scratch.take(held * weights.transform.spectrum_size, dtype),
-            scratch.take(held * blocks.size, FLOAT64),
-            scratch.take(held * len(Note), FLOAT64),
-            scratch.take(_PROBES, INT64),
-            _plan_store(problem, blocks, strides),
-        )
-        stage = Stage(convolve_block, job, math.prod(cut.blocks for cut in cuts), blocks.estimate.cycles)
-        return Program([stage], scratch, packing=packing)
+        if border.needs_folding(problem):
+            return border.with_folding(_plan(*border.unfolded(problem)), problem)
+        return _plan(problem, View.of(4, problem.result).pointer)

@@ -87,7 +87,7 @@ class Split:
 
     @property
     def parts(self) -> int:
-        return ceil_div(self.reach, self.span)
+        return -(-self.reach // self.span)
 
     @property
     def sources(self) -> int:

@@ -8,7 +8,7 @@ matter to a product, so nothing is ever sorted.
 
 import cmath
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
@@ -134,11 +134,11 @@ def _evaluate(terms: Sequence[Complex]) -> list[Complex]:
     return low + high
 
 
-def _twist(terms: Sequence[Complex], twiddles: Sequence[Complex]) -> list[Complex]:
+def _twist(terms: Sequence[Complex], twiddles: Iterable[Complex]) -> list[Complex]:
     return [terms[0], *(term * twiddle for term, twiddle in zip(terms[1:], twiddles, strict=True))]
 
 
-def _butterfly(terms: Sequence[Complex], twiddles: Sequence[Complex], inverse: bool) -> list[Complex]:
+def _butterfly(terms: Sequence[Complex], twiddles: Iterable[Complex], inverse: bool) -> list[Complex]:
     """Split one remainder into several, or merge them into that one times their number."""
     if not inverse:
         return _evaluate(_twist(terms, twiddles))
@@ -154,10 +154,6 @@ def _transpose(rows: list[Value]) -> list[Value]:
         rows = [rows[i & ~width].shuffle(upper if i & width else lower, rows[i | width]) for i in range(lanes)]
         width *= 2
     return rows
-
-
-def _transposed(rows: Sequence[Complex]) -> list[Complex]:
-    return list(map(Complex, _transpose([row.real for row in rows]), _transpose([row.imag for row in rows])))
 
 
 def _across_vectors(
@@ -191,15 +187,14 @@ def _within_vectors(k: Kernel, transform: Transform, spectrum: Planes, start: Va
     for at in k.range(start, start + transform.chunk, lanes * lanes, nonempty=True):
         square = spectrum.at(at)
         powers = transform.lane_twiddles + (at >> (lanes.bit_length() - 1)) * (2 * (lanes - 1))
-        twiddles = [Planes(powers, powers + lanes).load(2 * lanes * n) for n in range(lanes - 1)]
-        terms = [square.load(row * lanes) for row in range(lanes)]
-        terms = (
-            _transposed(_butterfly(terms, twiddles, True))
-            if inverse
-            else _butterfly(_transposed(terms), twiddles, False)
-        )
-        for row, term in enumerate(terms):
-            square.store(row * lanes, term)
+        # Registers are short here, so each twiddle is loaded as it is used, and one plane is transposed at a time.
+        twiddles = map(Planes(powers, powers + lanes).load, range(0, 2 * lanes * (lanes - 1), 2 * lanes))
+        rows = range(0, lanes * lanes, lanes)
+        real, imag = ((list if inverse else _transpose)([plane.vector(row) for row in rows]) for plane in square)
+        terms = _butterfly(list(map(Complex, real, imag)), twiddles, inverse)
+        for plane, parts in (square.real, [term.real for term in terms]), (square.imag, [term.imag for term in terms]):
+            for row, part in zip(rows, _transpose(parts) if inverse else parts, strict=True):
+                plane[row] = part
 
 
 def _levels_due(

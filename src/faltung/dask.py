@@ -1,0 +1,228 @@
+"""Convolutions of Dask arrays: each chunk gets a halo from its neighbours, and is then convolved in memory.
+
+The public functions come here by themselves when they are given a Dask array.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.array.overlap import ensure_minimum_chunksize, overlap
+
+from faltung.core import arrays
+from faltung.core.arrays import Array
+from faltung.core.dtypes import DType, parse_dtype
+from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
+from faltung.core.geometry import Axis
+from faltung.core.operand import Operand
+from faltung.cpu.runtime import threads
+from faltung.ops.conv import CONV, CONV_TRANSPOSE
+from faltung.ops.dispatch import Operation, Options, frozen, invoke
+from faltung.ops.filters import Window, as_numbers, correlate_into, new_result
+from faltung.ops.layout import data_layout
+
+
+class _Part(NamedTuple):
+    """Along one axis: how to convolve a chunk with its halo, and which of the outputs are the chunk's own."""
+
+    padding: tuple[int, int]
+    """Transposed, nothing is cropped, and the second number is the output padding."""
+    first: int
+    outputs: int
+    spare: int
+    """The outputs after its own."""
+
+
+class _Split(NamedTuple):
+    chunks: tuple[int, ...]
+    halo: tuple[int, int]
+    parts: tuple[_Part, ...]
+    wrapped: tuple[int, int] = (0, 0)
+    """The samples from the far end that are joined to each end beforehand."""
+
+
+def _at_least(least: int, chunks: tuple[int, ...]) -> tuple[int, ...]:
+    """Merge chunks that are shorter."""
+    return (sum(chunks),) if sum(chunks) <= least else tuple(ensure_minimum_chunksize(least, chunks))
+
+
+def _with_halos(chunks: Sequence[int], halo: tuple[int, int]) -> list[tuple[int, int]]:
+    edges = [0, *itertools.accumulate(chunks)]
+    return [(max(start - halo[0], 0), min(end + halo[1], edges[-1])) for start, end in itertools.pairwise(edges)]
+
+
+def _split_forward(axis: Axis, chunks: tuple[int, ...], circular: bool) -> _Split:
+    """An output belongs to the chunk that holds one fixed place of its window, so "same" keeps the chunks."""
+    # The chunks at the ends hold all that the padding mirrors, and every chunk has an output.
+    chunks = _at_least(max(axis.extent + axis.stride - 1, axis.before + 1, axis.after + 1), chunks)
+    anchor, wrapped = min(axis.before, axis.extent - 1), (0, 0)
+    if circular and len(chunks) > 1:
+        wrapped = axis.before, max(axis.after, 0)
+        chunks = chunks[0] + wrapped[0], *chunks[1:-1], chunks[-1] + wrapped[1]
+        axis = replace(axis, size=sum(chunks), before=0, after=0)
+    halo = anchor, axis.extent - 1 - anchor
+    edges = [-((anchor - axis.before - edge) // axis.stride) for edge in itertools.accumulate(chunks[:-1])]
+    parts = []
+    for (low, high), (first, end) in zip(
+        _with_halos(chunks, halo), itertools.pairwise([0, *edges, axis.count]), strict=True
+    ):
+        skipped, before = divmod(low + axis.before, axis.stride) if low else (0, axis.before)
+        after = axis.after if high == axis.size else 0
+        made = (before + high - low + after - axis.extent) // axis.stride + 1
+        parts.append(_Part((before, after), first - skipped, end - first, made + skipped - end))
+    return _Split(chunks, halo, tuple(parts), wrapped)
+
+
+def _split_transposed(axis: Axis, chunks: tuple[int, ...]) -> _Split:
+    """An output belongs to the chunk of the last sample that can reach it."""
+    chunks = _at_least((max(axis.before, axis.after) + axis.extent) // axis.stride + 1, chunks)
+    halo = (axis.extent - 1) // axis.stride, 0
+    edges = [axis.before, *(edge * axis.stride for edge in itertools.accumulate(chunks[:-1])), axis.before + axis.size]
+    parts = []
+    for (low, high), (first, end) in zip(_with_halos(chunks, halo), itertools.pairwise(edges), strict=True):
+        spare = (high - 1) * axis.stride + axis.extent - end
+        parts.append(_Part((0, max(-spare, 0)), first - low * axis.stride, end - first, max(spare, 0)))
+    return _Split(chunks, halo, tuple(parts))
+
+
+def _exchange_halos(x: Array, splits: dict[int, _Split]) -> Array:
+    for dimension, split in splits.items():
+        if any(split.wrapped):
+            leading, (before, after) = (slice(None),) * dimension, split.wrapped
+            ends = x[(*leading, slice(x.shape[dimension] - before, None))], x[(*leading, slice(after))]
+            x = da.concatenate([ends[0], x, ends[1]], dimension)
+    x = x.rechunk({dimension: split.chunks for dimension, split in splits.items()})
+    depths = {dimension: split.halo for dimension, split in splits.items() if len(split.chunks) > 1 and any(split.halo)}
+    return overlap(x, depths, "none", allow_rechunk=False) if depths else x
+
+
+def _result_chunks(x: Array, splits: dict[int, _Split]) -> list[tuple[int, ...]]:
+    return [
+        tuple(part.outputs for part in splits[dimension].parts) if dimension in splits else chunks
+        for dimension, chunks in enumerate(x.chunks)
+    ]
+
+
+def _run_block(
+    convolve: Callable[..., Array], splits: dict[int, _Split], *blocks: Array, block_id: Sequence[int] = ()
+) -> Array:
+    """Dask fills the cores with tasks, so each keeps to its own thread."""
+    parts = {dimension: split.parts[block_id[dimension]] for dimension, split in splits.items()}
+    token = threads.alone.set(True)
+    try:
+        result = convolve(parts, *blocks)
+    finally:
+        threads.alone.reset(token)
+    own = {dimension: slice(part.first, part.first + part.outputs) for dimension, part in parts.items()}
+    return result[tuple(own.get(dimension, slice(None)) for dimension in range(result.ndim))]
+
+
+def _map(
+    convolve: Callable[..., Array],
+    splits: dict[int, _Split],
+    chunks: Sequence[tuple[int, ...]],
+    dtype: DType,
+    *inputs: Any,
+) -> Array:
+    x, *others = inputs
+    task, meta = partial(_run_block, convolve, splits), np.empty((0,) * x.ndim, dtype)
+    return da.map_blocks(task, _exchange_halos(x, splits), *others, chunks=tuple(chunks), meta=meta, token="faltung")
+
+
+def _check(x: Array, out: Any, name: str) -> None:
+    if out is not None:
+        raise DTypeError(f"the result of a Dask array is lazy, and cannot go to {name}; use dask.array.store")
+    if any(map(math.isnan, x.shape)):
+        raise ShapeError(f"the array has shape {x.shape}, which is not known; call compute_chunk_sizes() on it")
+
+
+def _whole(array: Any, name: str) -> tuple[Any, Operand | None]:
+    """An array that every task takes entire, as one node of the graph; and its description."""
+    if array is None:
+        return None, None
+    if isinstance(array, da.Array):
+        node = array.rechunk(-1).to_delayed().item()
+    else:
+        array = arrays.adopt(array, name)
+        array = np.array(arrays.as_numpy(array) if arrays.is_tensor(array) else array)
+        node = dask.delayed(array, pure=True)
+    return node, _described(array, name)
+
+
+def _described(array: Array, name: str) -> Operand:
+    return Operand.dense(array.shape, parse_dtype(array.dtype, name))
+
+
+def _convolve_block(
+    transposed: bool, options: Options, parts: dict[int, _Part], x: Array, weight: Array, bias: Array, residual: Array
+) -> Array:
+    padding = tuple(part.padding for part in parts.values())
+    if transposed:
+        options = options | {"padding": 0, "output_padding": tuple(after for _, after in padding)}
+    else:
+        options = options | {"padding": padding, "any_padding": True}
+    margins = [(parts[number].first, parts[number].spare) if number in parts else (0, 0) for number in range(x.ndim)]
+    if residual is not None and np.any(margins):
+        residual = np.pad(residual, margins)
+    return invoke(CONV_TRANSPOSE if transposed else CONV, (x, weight, bias, residual), None, options)
+
+
+def apply(operation: Operation, inputs: Sequence[Any], out: Any, options: Options) -> Array:
+    """`conv` or `conv_transpose`, lazily. Every argument is checked now."""
+    if operation not in (CONV, CONV_TRANSPOSE):
+        raise UnsupportedError(f"{operation.name} does not take Dask arrays; pass the result of compute()")
+    x, weight, bias, residual = inputs
+    _check(x, out, "out")
+    options = {name: frozen(value) for name, value in options.items() if name != "prepared"}
+    (weight, weight_operand), (bias, bias_operand) = _whole(weight, "weight"), _whole(bias, "bias")
+    residual = None if residual is None else da.asarray(residual)
+    operands = (
+        _described(x, "x"),
+        weight_operand,
+        bias_operand,
+        None if residual is None else _described(residual, "residual"),
+    )
+    problem, (result,), _ = operation.describe(*operands, None, **options)
+
+    order = data_layout(options["layout"], len(problem.axes), x.shape, "x").order
+    channels, *spatial = (dimension for dimension in order[1:] if dimension is not None)
+    transposed, circular = operation is CONV_TRANSPOSE, problem.padding_mode == "circular"
+    splits = {
+        dimension: _split_transposed(axis, x.chunks[dimension])
+        if transposed
+        else _split_forward(axis, x.chunks[dimension], circular)
+        for dimension, axis in zip(spatial, problem.axes, strict=True)
+    }
+    x = x.rechunk({channels: -1})
+    chunks = _result_chunks(x, splits)
+    chunks[channels] = (result.shape[channels],)
+    residual = None if residual is None else residual.rechunk(tuple(chunks))
+    return _map(partial(_convolve_block, transposed, options), splits, chunks, result.dtype, x, weight, bias, residual)
+
+
+def _correlate_block(window: Window, dtype: DType, parts: dict[int, _Part], x: Array, weights: Array) -> Array:
+    window = replace(window, padding=tuple(parts[axis].padding if axis in parts else (0, 0) for axis in range(x.ndim)))
+    out = new_result(window.result_shape(x.shape, weights.shape), dtype)
+    return correlate_into(out, as_numbers(x, "input"), weights, window)
+
+
+def correlate(x: Array, weights: Array, window: Window, dtype: DType, output: Any) -> Array:
+    """A filter of `ndimage`, lazily."""
+    _check(x, output if isinstance(output, np.ndarray) else None, "an output array")
+    if not x.size:
+        return da.empty(x.shape, dtype=dtype, chunks=x.chunks)
+    splits = {
+        dimension: _split_forward(
+            Axis(size, size, taps, 1, 1, *padding), x.chunks[dimension], window.mode == "circular"
+        )
+        for dimension, (size, taps, padding) in enumerate(zip(x.shape, weights.shape, window.padding, strict=True))
+        if taps > 1
+    }
+    node = dask.delayed(weights.copy(), pure=True)
+    return _map(partial(_correlate_block, window, dtype), splits, _result_chunks(x, splits), dtype, x, node)
