@@ -58,7 +58,13 @@ def signature(array: Array) -> Hashable:
         return array.shape, array.strides, array.dtype
     if array is None:
         return None
-    if is_tensor(array) and not (array.is_nested or array.is_neg()) and array.layout is sys.modules["torch"].strided:
+    torch = sys.modules.get("torch")
+    if (
+        torch
+        and isinstance(array, torch.Tensor)
+        and array.layout is torch.strided
+        and not (array.is_nested or array.is_neg())
+    ):
         has_memory = bool(array.data_ptr()) or not (array.numel() or array.is_meta)
         return has_memory and (array.shape, array.stride(), array.dtype, array.is_cpu or array.device)
     return False

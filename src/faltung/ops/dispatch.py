@@ -103,9 +103,11 @@ def prepare(operation: Operation, inputs: Sequence[Any], options: Options) -> Ca
 
 
 def needs_gradient(inputs: Sequence[Any]) -> bool:
-    for array in inputs:
-        if getattr(array, "requires_grad", False):
-            return bool(sys.modules["torch"].is_grad_enabled())
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.is_grad_enabled():
+        for array in inputs:
+            if getattr(array, "requires_grad", False):
+                return True
     return False
 
 

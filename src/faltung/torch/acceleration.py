@@ -8,6 +8,7 @@ from torch import nn
 from faltung.torch.conv_layers import Convolution, CustomConvolution
 from faltung.torch.layer import Layer
 from faltung.torch.overrides import Scope, Settings, installed, uninstall
+from faltung.torch.shortcuts import Shortcut
 from faltung.torch.window_layers import Pooling, Upsampling
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,6 +31,8 @@ def accelerate(model: M, *, freeze: bool = False, fuse: bool = True, cuda: bool 
         for module in model.modules():
             if _can_fuse_within(module):
                 Scope(module, settings).install()
+            elif Shortcut.serves(module):
+                Shortcut(module, settings).install()
     return model
 
 

@@ -14,7 +14,7 @@ from faltung.core.algorithm import PackedWeights
 from faltung.core.errors import DTypeError, UnsupportedError
 from faltung.core.problem import Activation
 from faltung.ops.arguments import parse_activation
-from faltung.ops.dispatch import Operation, Options, frozen, invoke
+from faltung.ops.dispatch import Operation, Options, backend_for, frozen, invoke
 from faltung.torch.derivatives import RULES, Point, Product, Step
 
 
@@ -70,12 +70,22 @@ def _remember(ctx: Any, step: Step, inputs: Sequence[Any], result: Any) -> None:
     ctx.save_for_forward(*kept)
 
 
+def _builds_a_graph() -> bool:
+    return torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_of_indices: Tensor) -> tuple[Tensor | None, ...]:
         rule, at = RULES[ctx.step.operation.name], Point(ctx.step, ctx.saved_tensors, ctx.shapes, ctx.dtype)
-        wanted = enumerate(ctx.needs_input_grad[1:])
-        return None, *[rule.pull(at, index, gradient) if needed else None for index, needed in wanted]
+        wanted = ctx.needs_input_grad[1:]
+        gradients: list[Tensor | None] = []
+        if gradient.is_cuda and isinstance(rule, Product) and all(wanted[:2]) and not _builds_a_graph():
+            cuda: Any = backend_for("cuda")
+            gradients += cuda.overlap(*(partial(rule.pull, at, index, gradient) for index in (0, 1)), gradient.device)
+        for index in range(len(gradients), len(wanted)):
+            gradients.append(rule.pull(at, index, gradient) if wanted[index] else None)
+        return None, *gradients
 
     @staticmethod
     def jvp(ctx: Any, _of_step: None, *tangents: Tensor | None) -> Any:

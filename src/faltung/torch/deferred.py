@@ -128,7 +128,7 @@ def extend(
         return defer(node, recipe.strides, recipe.device)
     node.owner, parent.owner = parent.owner, _nobody
     deferred.node = node
-    return deferred
+    return deferred  # type: ignore[no-any-return]
 
 
 def open_recipe(tensor: object) -> Any:

@@ -8,7 +8,7 @@ anything, so it waits until all deferred tensors are computed.
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -36,24 +36,31 @@ def _is_constant(tensor: Any) -> bool:
 
 def _pad(input: Any, pad: Any, mode: str = "constant", value: float | None = None) -> Tensor | None:
     x = settle(input)
-    if value or not _is_constant(x) or x.dtype not in FLOATS or not 3 <= x.ndim <= 5:
+    if value or not _is_constant(x):
         return None
-    amounts, shape = tuple(map(operator.index, pad)), list(x.shape)
-    axes = len(amounts) // 2
-    if len(amounts) % 2 or not 0 < axes <= x.ndim - 2 or min(amounts) < 0 or 0 in shape:
+    amounts, dtype = tuple(map(operator.index, pad)), x.dtype
+    shape = _padded_shape(x.shape, dtype, amounts, mode)
+    # PyTorch's other modes differ in the memory format that they give to an image that is not contiguous.
+    if shape is None or not (mode == "constant" or len(shape) == 3 or x.is_contiguous()):
         return None
-    if mode != "constant" and (mode not in ("reflect", "replicate", "circular") or axes != x.ndim - 2):
+    device = x.device
+    return defer(Node(Padded(x, amounts, mode, device), shape, dtype, ((x, mark(x)),)), None, device)
+
+
+@lru_cache(1024)
+def _padded_shape(shape: torch.Size, dtype: torch.dtype, amounts: tuple[int, ...], mode: str) -> torch.Size | None:
+    """None unless PyTorch takes the padding and a convolution could."""
+    sizes, axes = list(shape), len(amounts) // 2
+    if dtype not in FLOATS or len(amounts) % 2 or not 0 < axes <= len(shape) - 2 <= 3 or min(amounts) < 0 or 0 in shape:
         return None
-    # PyTorch's other modes differ in the memory format that they give to a tensor that is not contiguous.
-    if mode != "constant" and x.ndim > 3 and not x.is_contiguous():
+    if mode != "constant" and (mode not in ("reflect", "replicate", "circular") or axes != len(shape) - 2):
         return None
     for axis in range(1, axes + 1):
         before, after = amounts[2 * axis - 2 : 2 * axis]
         if mode in ("reflect", "circular") and max(before, after) > shape[-axis] - (mode == "reflect"):
             return None
-        shape[-axis] += before + after
-    device = x.device
-    return defer(Node(Padded(x, amounts, mode, device), torch.Size(shape), x.dtype, ((x, mark(x)),)), None, device)
+        sizes[-axis] += before + after
+    return torch.Size(sizes)
 
 
 def _slice(input: Any, index: Any) -> Tensor | None:
@@ -67,7 +74,7 @@ def _slice(input: Any, index: Any) -> Tensor | None:
     return extend(input, recipe, operator.itemgetter(...))
 
 
-def _batch_norm(
+def batch_norm(
     input: Any,
     running_mean: Any,
     running_var: Any,
@@ -84,7 +91,7 @@ def _batch_norm(
     if training:  # The statistics are about to change, and their versions will not.
         snapshot.folds.clear()
         return None
-    if weights is not snapshot.weights or residual is not None or activation or x.ndim != weights.weight.ndim:
+    if weights is not snapshot.weights or residual is not None or activation or not site.is_batched:
         return None
     norm = Norm(running_mean, running_var, weight, bias, eps)
     if running_mean is None or running_var is None or needs_gradient(norm):
@@ -118,7 +125,7 @@ def _add(in_place: bool, input: Any, other: Any, *, alpha: float = 1) -> Tensor 
     return None
 
 
-def _activate(name: str, input: Any, inplace: bool = False, slope: float | None = None) -> Tensor | None:
+def activate(name: str, input: Any, inplace: bool = False, slope: float | None = None) -> Tensor | None:
     recipe = open_recipe(input)
     if type(recipe) is not Convolved or recipe.activation:
         return None
@@ -128,19 +135,19 @@ def _activate(name: str, input: Any, inplace: bool = False, slope: float | None 
 
 def _leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor | None:
     usable = type(negative_slope) in (int, float) and math.isfinite(negative_slope)
-    return _activate("leaky_relu", input, inplace, negative_slope) if usable else None
+    return activate("leaky_relu", input, inplace, negative_slope) if usable else None
 
 
-def _hardtanh(input: Any, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Tensor | None:
-    return _activate("relu6", input, inplace) if (min_val, max_val) == (0, 6) else None
+def hardtanh(input: Any, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Tensor | None:
+    return activate("relu6", input, inplace) if (min_val, max_val) == (0, 6) else None
 
 
 def _elu(input: Any, alpha: float = 1, inplace: bool = False) -> Tensor | None:
-    return _activate("elu", input, inplace) if alpha == 1 else None
+    return activate("elu", input, inplace) if alpha == 1 else None
 
 
 def _gelu(input: Any, approximate: str = "none") -> Tensor | None:
-    return _activate("gelu", input) if approximate == "none" else None
+    return activate("gelu", input) if approximate == "none" else None
 
 
 def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
@@ -151,17 +158,17 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
     functional.pad: _pad,
     torch._C._nn.pad: _pad,
     Tensor.__getitem__: _slice,
-    functional.batch_norm: _batch_norm,
+    functional.batch_norm: batch_norm,
     functional.leaky_relu: _leaky_relu,
-    functional.hardtanh: _hardtanh,
+    functional.hardtanh: hardtanh,
     functional.elu: _elu,
     functional.gelu: _gelu,
     functional.dropout: _dropout,
     **dict.fromkeys((torch.add, Tensor.add, Tensor.__add__), partial(_add, False)),
     **dict.fromkeys((Tensor.add_, Tensor.__iadd__), partial(_add, True)),
-    **{getattr(functional, name): partial(_activate, name) for name in ("relu", "relu6", "silu", "hardswish")},
+    **{getattr(functional, name): partial(activate, name) for name in ("relu", "relu6", "silu", "hardswish")},
     **{
-        getattr(owner, name + suffix): partial(_activate, name, inplace=bool(suffix))
+        getattr(owner, name + suffix): partial(activate, name, inplace=bool(suffix))
         for owner in (torch, Tensor)
         for name in ("relu", "sigmoid", "tanh")
         for suffix in ("", "_")

@@ -50,6 +50,7 @@ class Site:
         self.operation, self.options, self.padded, self.status = operation, options, padded, status
         self.shape, self.strides = torch.Size(result[0]), result[1]
         self.dtype, self.device = x.dtype, x.device
+        self.is_batched = x.ndim == len(options["stride"]) + 2
 
 
 class Convolved(NamedTuple):

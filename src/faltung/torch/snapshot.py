@@ -14,7 +14,7 @@ from faltung.core.cache import BoundedCache
 from faltung.ops.dispatch import Call
 
 # Reading this much of each tensor costs a fraction of a microsecond, and finds writes that leave its version alone.
-_SAMPLE_BYTES = 2048
+_SAMPLE_BYTES = 512
 _PACKINGS_KEPT = 4
 _CALLS_KEPT = 64
 # A convolution that is shared between the levels of a pyramid may meet another batch norm on each.
@@ -35,10 +35,11 @@ class Watch:
         # While these live, no other tensor can take their addresses.
         self._aliases = [tensor.detach() for tensor in tensors if tensor is not None]
         self._windows = [_window(alias) for alias in self._aliases if alias.is_cpu and alias.numel()]
-        self._samples = [window.raw for window in self._windows]
+        self._samples = list(map(bytes, self._windows))
 
     def holds(self, tensors: Sequence[Tensor | None]) -> bool:
-        return list(map(_stamp, tensors)) == self._stamps and [w.raw for w in self._windows] == self._samples
+        # The stamps come first: a window is valid only while its tensor has not moved.
+        return list(map(_stamp, tensors)) == self._stamps and list(map(bytes, self._windows)) == self._samples
 
 
 def _window(tensor: Tensor) -> Any:

@@ -1,0 +1,47 @@
+"""Batch norm and activation modules of a frozen model, which hand a deferred input straight to the fusion rules.
+
+The fusing mode would find the same calls, but PyTorch's way there costs more than a small layer's arithmetic.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from faltung.torch import fusion
+from faltung.torch.deferred import Deferred, local
+from faltung.torch.overrides import Override
+
+
+def _batch_norm(module: Any, x: Tensor) -> Tensor | None:
+    parameters, buffers = module._parameters, module._buffers
+    if module.training or "weight" not in parameters or "bias" not in parameters:
+        return None
+    module._check_input_dim(x)
+    statistics = buffers.get("running_mean"), buffers.get("running_var")
+    return fusion.batch_norm(x, *statistics, parameters["weight"], parameters["bias"], eps=module.eps)
+
+
+_RULES: dict[Any, Callable[[Any, Tensor], Tensor | None]] = {
+    nn.BatchNorm2d.forward: _batch_norm,
+    nn.ReLU.forward: lambda module, x: fusion.activate("relu", x, module.inplace),
+    nn.SiLU.forward: lambda module, x: fusion.activate("silu", x, module.inplace),
+    nn.Hardswish.forward: lambda module, x: fusion.activate("hardswish", x, module.inplace),
+    nn.Hardtanh.forward: lambda module, x: fusion.hardtanh(x, module.min_val, module.max_val, module.inplace),
+}
+
+
+class Shortcut(Override):
+    @staticmethod
+    def serves(module: nn.Module) -> bool:
+        return type(module).forward in _RULES and "forward" not in vars(module)
+
+    def __call__(self, input: Any) -> Any:
+        forward = type(self.module).forward
+        if type(input) is Deferred and local.pending is not None and forward in _RULES:
+            with torch._C.DisableTorchFunction():
+                result = _RULES[forward](self.module, input)
+            if result is not None:
+                return result
+        return forward(self.module, input)
