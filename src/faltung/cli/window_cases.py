@@ -81,15 +81,16 @@ def _max_pool(windows: Windows, settings: Settings) -> Trial:
     )
 
 
-def _max_pool_grad(windows: Windows, settings: Settings) -> Trial:
-    """PyTorch is given the indices of the maxima, untimed. We find them again."""
+def _max_pool_grad(windows: Windows, settings: Settings, saved: bool = False) -> Trial:
+    """Both start from the input and find its maxima. With `saved`, PyTorch is spared that, as it is in training."""
     array, grad, x, y = _operands(settings, windows.input, windows.output)
     chosen = windows.unfold(array, -np.inf).argmax(2, keepdims=True) == np.arange(windows.kernel**2)[:, None, None]
 
     def theirs(torch: Any) -> Run:
         geometry = [[number] * 2 for number in (*windows.options.values(), 1)]
-        indices = torch.ops.aten.max_pool2d_with_indices(x, *geometry)[1]
-        return partial(torch.ops.aten.max_pool2d_with_indices_backward.default, y, x, *geometry, False, indices)
+        forward = partial(torch.ops.aten.max_pool2d_with_indices.default, x, *geometry)
+        backward = partial(torch.ops.aten.max_pool2d_with_indices_backward.default, y, x, *geometry, False)
+        return partial(backward, forward()[1]) if saved else lambda: backward(forward()[1])
 
     exact = windows.fold(chosen * grad[:, :, None].astype(np.float64))
     return _trial(exact, partial(faltung.max_pool_grad, y, x, **windows.options), theirs)
@@ -215,6 +216,7 @@ _SECOND_OF_AUDIO = Layer((1, 64, 24000), 64, 7)
 CASES: tuple[Case, ...] = (
     WindowCase("max-3x3-stride2", "pool", _max_pool, _RESNET_POOL),
     WindowCase("max-3x3-stride2-grad", "pool", _max_pool_grad, _RESNET_POOL),
+    WindowCase("max-grad-torch-saved", "pool", partial(_max_pool_grad, saved=True), _RESNET_POOL),
     WindowCase("avg-2x2", "pool", _avg_pool, _DENSENET_POOL),
     WindowCase("avg-2x2-grad", "pool", _avg_pool_grad, _DENSENET_POOL),
     WindowCase("avg-global", "pool", _avg_pool, _RESNET_HEAD),

@@ -10,12 +10,11 @@ Nothing is packed, zeroed or added to in memory, so a gradient needs no atomics.
 """
 
 import enum
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, join, minimum, routine, where
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, Variable, convert, dot, join, minimum, routine, where
 from faltung.cpu.steps.blocking import Cut, locate
 from faltung.cpu.steps.copy import View, load_strided, strided
 from faltung.cpu.steps.reductions import Cell, Places, Reduction, State, Term
@@ -70,8 +69,8 @@ class Job(NamedTuple):
     rules: tuple[Rule, ...]
     interior: Interior | None
     channels: Index
-    sizes: tuple[Index, ...]
-    """The spatial sizes over which places are flat."""
+    pitches: tuple[Index, ...]
+    """What a step along each spatial axis adds to a flat place."""
     row: Index
     """The length of the result's last axis."""
     inputs: tuple[View, ...]
@@ -82,8 +81,21 @@ class Job(NamedTuple):
     """For a mean's gradient: the same, by the sources' indices."""
 
 
+class _Corner(NamedTuple):
+    """Where the loops so far have led. Each adds its own share, so that inner ones repeat no arithmetic."""
+
+    inputs: Sequence[Pointer]
+    """At the first source."""
+    results: Sequence[Pointer]
+    indices: dict[int, Value]
+    runs: dict[int, Run]
+    place: Index = 0
+    source_place: Index = 0
+    divisor: Index = 1
+
+
 class _Source(NamedTuple):
-    """A term, or the start of those that later axes tell apart."""
+    """A term, or the first of those that later axes tell apart."""
 
     pointers: Sequence[Pointer]
     distance: Index = 0
@@ -96,39 +108,60 @@ class _Source(NamedTuple):
 def gather(k: Kernel, task: Value, job: Job) -> None:
     starts, lengths = locate(task, job.cuts)
     loops = list(zip(job.order, starts, lengths, strict=True))
+    origin = _Corner([view.pointer for view in job.inputs], [view.pointer for view in job.results], {}, {})
     if job.interior is None:
-        for indices, runs in _walk(k, job, loops, {}, {}):
-            _tile(k, job, indices, runs[:-1], runs[-1:])
+        for corner in _walk(k, job, origin, loops):
+            _tile(k, job, corner)
         return
-    for indices, runs in _walk(k, job, loops[:-1], {}, {}):
-        with k.when(starts[-1] == 0):
-            _borders(k, job, job.interior, indices, runs)
+    for row in _walk(k, job, origin, loops[:-1]):
         for number in k.range(starts[-1], starts[-1] + lengths[-1], nonempty=True):
-            _periods(k, job, job.interior, indices, runs, number)
+            _periods(k, job, job.interior, row, number)
+        with k.when(starts[-1] == 0):
+            _borders(k, job, job.interior, row)
 
 
-def _walk(
-    k: Kernel, job: Job, loops: Sequence[tuple[int, Index, Index]], indices: dict[int, Value], runs: dict[int, Run]
-) -> Iterator[tuple[list[Value], list[Run]]]:
-    """The result's indices in a block, and their runs. Each run is found in the outermost loop that settles it."""
+def _walk(k: Kernel, job: Job, corner: _Corner, loops: Sequence[tuple[int, Index, Index]]) -> Iterator[_Corner]:
     if not loops:
-        yield [indices[axis] for axis in sorted(indices)], [runs[axis] for axis in sorted(runs)]
+        yield corner
         return
-    (axis, start, length), rank = loops[0], len(job.rules)
+    axis, start, length = loops[0]
+    tiled = axis == _CHANNEL_AXIS and job.tile.along is Along.CHANNELS
     for index in k.range(start, start + length, nonempty=True):
-        tiled = axis == _CHANNEL_AXIS and job.tile.along is Along.CHANNELS
-        bound = indices | {axis: _tile_start(index, job.tile, job.channels) if tiled else index}
-        found = dict(runs)
-        for spatial in range(rank):
-            own = range(2 + spatial, len(job.order), rank)
-            if axis in own and all(other in bound for other in own):
-                found[spatial] = _run(job.rules[spatial], *(bound[other] for other in own))
-        yield from _walk(k, job, loops[1:], bound, found)
+        inner = _enter(job, corner, axis, _tile_start(index, job.tile, job.channels) if tiled else index)
+        yield from _walk(k, job, inner, loops[1:])
 
 
-def _run(rule: Any, *indices: Value) -> Run:
-    """`indices` are a position, after a tap if the result is columns."""
-    return (rule.only(indices[0]) if len(indices) > 1 else rule).run(indices[-1])  # type: ignore[no-any-return]
+def _enter(job: Job, corner: _Corner, axis: int, index: Value, run: Run | None = None) -> _Corner:
+    """Move to `index` on an axis of the result. That settles a run, in columns once its tap is known as well."""
+    corner = corner._replace(
+        results=_moved(corner.results, job.results, axis, index), indices=corner.indices | {axis: index}
+    )
+    if axis <= _CHANNEL_AXIS:
+        return corner._replace(inputs=_moved(corner.inputs, job.inputs, axis, index))
+    spatial = (axis - 2) % len(job.rules)
+    *taps, position = (corner.indices.get(own) for own in range(2 + spatial, len(job.order), len(job.rules)))
+    if position is None or any(tap is None for tap in taps):
+        return corner
+    rule: Any = job.rules[spatial]
+    run = run or (rule.only(*taps) if taps else rule).run(position)
+    return corner._replace(
+        inputs=_stepped(job, corner.inputs, spatial, run.first, run.tap),
+        runs=corner.runs | {spatial: run},
+        place=corner.place + position * job.pitches[spatial],
+        source_place=corner.source_place + run.first * job.pitches[spatial],
+        divisor=corner.divisor * job.divisors[spatial].run(position).length if job.divisors else 1,
+    )
+
+
+def _moved(pointers: Sequence[Pointer], views: Sequence[View], axis: int, count: Index) -> list[Pointer]:
+    return [pointer + dot([count], [view.strides[axis]]) for pointer, view in zip(pointers, views, strict=True)]
+
+
+def _stepped(job: Job, inputs: Sequence[Pointer], spatial: int, samples: Index, taps: Index) -> list[Pointer]:
+    """Move along a spatial axis of the inputs, and along its taps if they are columns."""
+    if len(job.inputs[0].strides) > 2 + len(job.rules):
+        inputs = _moved(inputs, job.inputs, 2 + spatial, taps)
+    return _moved(inputs, job.inputs, spatial - len(job.rules), samples)
 
 
 def _tile_start(number: Value, tile: Tile, size: Index) -> Index:
@@ -136,119 +169,103 @@ def _tile_start(number: Value, tile: Tile, size: Index) -> Index:
     return number if tile.width == 1 else minimum(number * tile.width, size - tile.width)
 
 
-def _last_tap(job: Job, indices: Sequence[Value]) -> Sequence[Value]:
-    """The tap along the last axis, if the result is columns."""
-    rank = len(job.rules)
-    return [indices[1 + rank]] if len(job.order) > 2 + rank else []
-
-
-def _borders(k: Kernel, job: Job, interior: Interior, indices: Sequence[Value], runs: Sequence[Run]) -> None:
+def _borders(k: Kernel, job: Job, interior: Interior, row: _Corner) -> None:
     """The ends of a row, an element at a time."""
-    inside = interior.periods * len(interior.phases)
+    inside, job = interior.periods * len(interior.phases), job._replace(tile=_ONE_ELEMENT, interior=None)
     for number in k.range(job.row - inside):
-        index = where(number < interior.first, number, number + inside)
-        run = _run(job.rules[-1], *_last_tap(job, indices), index)
-        _tile(k, job._replace(tile=_ONE_ELEMENT, interior=None), [*indices, index], runs, [run])
+        _tile(k, job, _enter(job, row, job.order[-1], where(number < interior.first, number, number + inside)))
 
 
-def _periods(
-    k: Kernel, job: Job, interior: Interior, indices: Sequence[Value], runs: Sequence[Run], number: Value
-) -> None:
+def _periods(k: Kernel, job: Job, interior: Interior, row: _Corner, number: Value) -> None:
     """Tile `number` of a row's interior, where no window is clipped."""
-    period = _tile_start(number, job.tile, interior.periods)
+    period, rule = _tile_start(number, job.tile, interior.periods), job.rules[-1]
     origin = interior.origin + period * interior.advance
-    phases = [run._replace(first=origin + run.first) for run in interior.phases]
-    for tap in _last_tap(job, indices):
-        assert isinstance(job.rules[-1], Window)
-        phases = [Run(origin + tap * job.rules[-1].dilation, 1)]
-    whole = job._replace(divisors=_unclipped(job.divisors), term_divisors=_unclipped(job.term_divisors))
-    _tile(k, whole, [*indices, interior.first + period * len(phases)], runs, phases)
+    if isinstance(rule, Window) and len(job.order) > 2 + len(job.rules):
+        origin += row.indices[1 + len(job.rules)] * rule.dilation
+    job = job._replace(divisors=_unclipped(job.divisors), term_divisors=_unclipped(job.term_divisors))
+    _tile(k, job, _enter(job, row, job.order[-1], interior.first + period * len(interior.phases), Run(origin, 1)))
 
 
 def _unclipped(windows: tuple[Window, ...]) -> tuple[Window, ...]:
     return (*windows[:-1], windows[-1]._replace(clipped=False)) if windows else ()
 
 
-def _tile(k: Kernel, job: Job, indices: Sequence[Value], runs: Sequence[Run], phases: Sequence[Run]) -> None:
-    """Compute the tile at `indices`. `runs` are those of all axes but the last, which has one for each phase."""
-    reduction, tile, spatial = job.reduction, job.tile, indices[-len(job.rules) :]
-    cells = [
-        [_cell(k, job, spatial, [*runs, run], phase, vector) for vector in range(tile.vectors)]
-        for phase, run in enumerate(phases)
-    ]
+def _tile(k: Kernel, job: Job, corner: _Corner) -> None:
+    """Compute and store one tile: `tile.vectors` cells for each phase, with their states in registers."""
+    reduction, tile, last = job.reduction, job.tile, len(job.rules) - 1
+    phases = job.interior.phases if job.interior else [corner.runs[last]]
+    cells = [[_cell(k, job, corner, phase, vector) for vector in range(tile.vectors)] for phase in range(len(phases))]
     states = [[[k.variable(value) for value in reduction.start(cell)] for cell in row] for row in cells]
-    plane = _Source([view.at(*indices[:2]).pointer for view in job.inputs])
-    for outer in _sources(k, job, plane, runs):
-        for run, row, variables in zip(phases, cells, states, strict=True):
-            if tile.along is Along.TAPS:
-                sources = _strips(k, job, outer, run)
-            else:
-                sources = _sources(k, job, outer, [run], len(runs), unroll=tile.along is Along.PIXELS)
-            for source in sources:
-                for vector, (cell, state) in enumerate(zip(row, variables, strict=True)):
+    for outer in _outer_sources(k, job, _Source(corner.inputs), corner.runs, last):
+        for run, row, row_states in zip(phases, cells, states, strict=True):
+            for source in _last_sources(k, job, outer, run):
+                for vector, (cell, state) in enumerate(zip(row, row_states, strict=True)):
                     term = Term(_load(job, source, vector), source.distance, source.divisor)
-                    for variable, value in zip(
-                        state, reduction.take([v.value for v in state], term, cell), strict=True
-                    ):
+                    for variable, value in zip(state, reduction.take(_values(state), term, cell), strict=True):
                         variable.value = value
-    divisor = math.prod(window.run(index).length for window, index in zip(job.divisors, spatial, strict=False))
     for vector in range(tile.vectors):
         finished = [
-            _finish(job, [variable.value for variable in variables[vector]], row[vector], divisor)
-            for row, variables in zip(cells, states, strict=True)
+            _finish(job, _values(row_states[vector]), row[vector], corner.divisor)
+            for row, row_states in zip(cells, states, strict=True)
         ]
-        for number, view in enumerate(job.results):
-            step = view.strides[-1 if tile.along is Along.PIXELS else _CHANNEL_AXIS]
-            target = view.at(*indices).pointer + vector * tile.lanes * len(phases) * step
+        for number, (pointer, view) in enumerate(zip(corner.results, job.results, strict=True)):
+            step = view.strides[-1 if job.interior else _CHANNEL_AXIS]
+            target = pointer + vector * tile.lanes * len(phases) * step
             _store(target, step, [convert(values[number], target.dtype) for values in finished])
 
 
-def _cell(k: Kernel, job: Job, spatial: Sequence[Value], runs: Sequence[Run], phase: int, vector: int) -> Cell:
+def _values(variables: Sequence[Variable]) -> State:
+    return [variable.value for variable in variables]
+
+
+def _cell(k: Kernel, job: Job, corner: _Corner, phase: int, vector: int) -> Cell:
     if job.interior is None:
         result_step, source_step = 0, int(job.tile.along is Along.TAPS)
     else:
         result_step, source_step = len(job.interior.phases), job.interior.advance
     lane = vector * job.tile.lanes
-    places = Places(_flat(spatial, job.sizes) + (phase + lane * result_step), result_step)
-    sources = Places(_flat([run.first for run in runs], job.sizes) + lane * source_step, source_step)
-    return Cell(k, job.tile.lanes, places, sources)
+    places = Places(corner.place, phase + lane * result_step, result_step)
+    return Cell(k, job.tile.lanes, places, Places(corner.source_place, lane * source_step, source_step))
 
 
-def _flat(indices: Sequence[Index], sizes: Sequence[Index]) -> Index:
-    return indices[-1] + _flat(indices[:-1], sizes[:-1]) * sizes[-1] if len(indices) > 1 else indices[0]
-
-
-def _sources(
-    k: Kernel, job: Job, start: _Source, runs: Sequence[Run], axis: int = 0, unroll: bool = False
-) -> Iterator[_Source]:
-    """Every combination of the runs of the spatial axes from `axis` on, in row-major order."""
-    if not runs:
-        yield start
-        return
-    run, rank = runs[0], len(job.rules)
+def _along(k: Kernel, job: Job, start: _Source, spatial: int, run: Run, unroll: bool = False) -> Iterator[_Source]:
+    """The sources of a run that begins at `start`."""
     unrolled = isinstance(run.length, int) and (unroll or run.length == 1)
     numbers: Iterable[Index] = range(run.length) if unrolled else k.range(run.length)
     for number in numbers:
-        sample, pointers = run.first + number * run.step, []
-        for pointer, view in zip(start.pointers, job.inputs, strict=True):
-            if len(view.strides) > 2 + rank:
-                pointer += (run.tap + number * run.tap_step) * view.strides[2 + axis]
-            stride = view.strides[axis - rank]
-            pointers.append(pointer + run.first * stride + number * (run.step * stride))
-        distance = start.distance + number * (run.step * math.prod(job.sizes[axis + 1 :]))
-        divisor = start.divisor * job.term_divisors[axis].run(sample).length if job.term_divisors else 1
-        yield from _sources(k, job, _Source(pointers, distance, divisor), runs[1:], axis + 1)
+        offset, divisor = number * run.step, start.divisor
+        if job.term_divisors:
+            divisor *= job.term_divisors[spatial].run(run.first + offset).length
+        pointers = _stepped(job, start.pointers, spatial, offset, number * run.tap_step)
+        yield _Source(pointers, start.distance + offset * job.pitches[spatial], divisor)
 
 
-def _strips(k: Kernel, job: Job, start: _Source, run: Run) -> Iterator[_Source]:
+def _outer_sources(k: Kernel, job: Job, start: _Source, runs: dict[int, Run], axes: int) -> Iterator[_Source]:
+    """Every combination of the runs of the first `axes` spatial axes, in row-major order."""
+    if not axes:
+        yield start
+        return
+    for outer in _outer_sources(k, job, start, runs, axes - 1):
+        yield from _along(k, job, outer, axes - 1, runs[axes - 1])
+
+
+def _last_sources(k: Kernel, job: Job, start: _Source, run: Run) -> Iterator[_Source]:
+    last = len(job.rules) - 1
+    if job.tile.along is Along.TAPS:
+        return _strips(k, job, start, run.length)
+    if job.interior:
+        start = start._replace(pointers=_stepped(job, start.pointers, last, run.first, run.tap))
+    return _along(k, job, start, last, run, unroll=job.interior is not None)
+
+
+def _strips(k: Kernel, job: Job, start: _Source, length: Index) -> Iterator[_Source]:
     """Vectors that cover a contiguous run. The last moves back to fit."""
-    lanes, pointer = job.tile.lanes, start.pointers[0] + run.first
-    last = run.length - lanes
-    for offset in k.range(0, last, lanes):
+    lanes, (pointer,) = job.tile.lanes, start.pointers
+    for offset in k.range(0, length - lanes, lanes):
         yield _Source([pointer + offset], start.distance + offset)
-    seen = convert(k.index((0 - run.length) & (lanes - 1)), job.reduction.dtype)
+    seen = convert(k.index(-length & (lanes - 1)), job.reduction.dtype)
     fresh = k.constant(range(lanes), seen.dtype) >= seen if job.reduction.adds else None
-    yield _Source([pointer + last], start.distance + last, fresh=fresh)
+    yield _Source([pointer + (length - lanes)], start.distance + (length - lanes), fresh=fresh)
 
 
 def _load(job: Job, source: _Source, vector: int) -> list[Value]:

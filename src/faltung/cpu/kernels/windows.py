@@ -26,7 +26,7 @@ _MIN_LANES, _MAX_LANES = 4, 16
 _MAX_PHASES = 8
 # Finding a tile's runs and entering their loops costs about as much as this many vectors.
 _TILE_OVERHEAD = 3
-# Independent sums that hide the latency of an addition in a long loop.
+# Vectors side by side along a long row or window. They hide an addition's latency and share the loops' cost.
 _CHAINS = 4
 _BYTES_PER_CYCLE = 12
 # A task's fixed cost is about 1 % of this.
@@ -67,8 +67,8 @@ class Gather:
         if not problem.result.size:
             return Program([])
         problem, shared = _merge_whole_axes(problem), Arena(Region.SHARED)
-        sizes = tuple(axis.size for axis in problem.axes)
-        return Program([_stage(work, sizes) for work in _PASSES[problem.kind](problem, shared)], shared=shared)
+        pitches = (*Operand.dense(problem.x.shape[2:], INT64).strides[:-1], Known(1))
+        return Program([_stage(work, pitches) for work in _PASSES[problem.kind](problem, shared)], shared=shared)
 
 
 WINDOWS = (Gather(),)
@@ -193,6 +193,8 @@ def _interior(work: _Work) -> Interior | None:
     if results > _MAX_PHASES or len(span) < results * _MIN_LANES:
         return None
     runs = [rule.run(index) for index in span[:results]]
+    if len(work.results[0].operand.shape) > 2 + len(work.rules):
+        runs = [run._replace(length=1) for run in runs]
     origin = runs[0].first
     phases = (run._replace(first=run.first - origin, length=max(run.length, 0), tap=run.tap * columns) for run in runs)
     return Interior(
@@ -215,8 +217,9 @@ def _choose_tile(work: _Work, channels_last: bool, interior: Interior | None) ->
             chains = _CHAINS if reduction.adds and rule.longest() >= 4 * _CHAINS * lanes else 1
             return Tile(Along.TAPS, min(lanes * chains, _power_of_two_within(rule.longest())))
         if interior:
-            looped = not isinstance(interior.phases[0].length, Known) and len(interior.phases) == 1
-            vectors = _CHAINS if looped and interior.periods >= _CHAINS * lanes else 1
+            unrolled = sum(run.length if isinstance(run.length, Known) else 1 for run in interior.phases)
+            small = unrolled <= _CHAINS and _CHAINS * len(interior.phases) * reduction.registers <= target.registers // 2
+            vectors = _CHAINS if small and 2 * interior.periods >= 3 * _CHAINS * lanes else 1
             return Tile(Along.PIXELS, min(lanes, _power_of_two_within(interior.periods)), vectors)
     lanes = min(lanes, _power_of_two_within(channels))
     dense = all(array.operand.strides[1] == 1 for array in (*work.inputs, *work.results))
@@ -231,7 +234,7 @@ def _has_channels_innermost(operand: Operand) -> bool:
     return operand.shape[1] > 1 and (not steps or 0 < abs(operand.strides[1]) < steps[-1])
 
 
-def _stage(work: _Work, sizes: tuple[int, ...]) -> Stage:
+def _stage(work: _Work, pitches: tuple[int, ...]) -> Stage:
     arrays, rank = (*work.inputs, *work.results), len(work.rules)
     shape, interior = work.results[0].operand.shape, _interior(work)
     channels_last = _has_channels_innermost(max((array.operand for array in arrays), key=lambda operand: operand.size))
@@ -256,7 +259,7 @@ def _stage(work: _Work, sizes: tuple[int, ...]) -> Stage:
         work.rules,
         interior if tile.along is Along.PIXELS else None,
         shape[1],
-        sizes,
+        pitches,
         shape[-1],
         tuple(_view(array, lane_axis, rank) for array in work.inputs),
         tuple(_view(array, lane_axis, rank) for array in work.results),

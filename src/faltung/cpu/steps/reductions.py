@@ -5,14 +5,15 @@ Where the lanes hold parts of one window, `merge` joins their states first.
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_float
-from faltung.cpu.jit import Index, Kernel, Value, convert, where, working_type
+from faltung.cpu.jit import Index, Kernel, Value, convert, maximum, where, working_type
 
 State: TypeAlias = list[Value]
 
@@ -23,14 +24,15 @@ _LOW_HALF = (1 << 32) - 1
 
 
 class Places(NamedTuple):
-    """Flat spatial positions: lane j has `first + j * step`."""
+    """Flat spatial positions: lane j has `base + shift + j * step`. Only `base` varies from tile to tile."""
 
-    first: Index
+    base: Index
+    shift: Index
     step: Index
 
     def vector(self, k: Kernel, dtype: DType, lanes: int) -> Value:
-        first, step = (convert(k.index(number), dtype) for number in self)
-        return k.constant(range(lanes), dtype) * step + first
+        base, shift, step = (convert(k.index(number), dtype) for number in self)
+        return k.constant(range(lanes), dtype) * step + shift + base
 
 
 class Cell(NamedTuple):
@@ -93,7 +95,19 @@ class Maximum(Reduction):
         return [cell.k.constant(least, self.dtype, cell.lanes)]
 
     def merge(self, state: State, other: State) -> State:
-        return [where(_beats(other[0], state[0]), other[0], state[0])]
+        return [_larger(other[0], state[0])]
+
+
+def _masked(operation: Callable[[Value, Value], Value], value: Value, condition: Value) -> Value:
+    """Combine the bits of `value` with all ones where `condition` holds. Selecting a scalar float would branch."""
+    bits = np.dtype(f"i{value.dtype.itemsize}")
+    return operation(value.bits(bits), -convert(condition, bits)).bits(value.dtype)
+
+
+def _larger(value: Value, best: Value) -> Value:
+    """NaN if either is; a float with all bits set is one."""
+    larger: Value = maximum(best, value)
+    return _masked(operator.or_, larger, value != value) if is_float(value.dtype) else larger
 
 
 def _beats(value: Value, best: Value) -> Value:
@@ -116,8 +130,7 @@ class ArgMaximum(Maximum):
 
     def take(self, state: State, term: Term, cell: Cell) -> State:
         value, distance = convert(term.values[0], self.dtype), convert(cell.k.index(term.distance), self.place)
-        wins = _beats(value, state[1])
-        return [where(wins, distance, state[0]), where(wins, value, state[1])]
+        return [where(_beats(value, state[1]), distance, state[0]), _larger(value, state[1])]
 
     def settle(self, state: State, cell: Cell) -> State:
         return [state[0] + cell.sources.vector(cell.k, self.place, cell.lanes), state[1]]
@@ -139,7 +152,7 @@ class Sum(Reduction):
         value = convert(term.values[0], self.dtype)
         if len(term.values) > 1:
             places = term.values[1]
-            value = where(places == cell.places.vector(cell.k, places.dtype, cell.lanes), value, 0)
+            value = _masked(operator.and_, value, places == cell.places.vector(cell.k, places.dtype, cell.lanes))
         if _is_one(term.divisor):
             return value
         divisor = convert(cell.k.index(term.divisor), self.dtype)
