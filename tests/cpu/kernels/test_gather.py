@@ -25,7 +25,7 @@ def test_random_calls_match_the_definition(function, seed):
 
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_rows_below_at_and_above_each_vector_edge(function):
-    for width in range(1, 52):
+    for width in (*range(1, 37), *range(92, 104), 127, 128, 129, 130):
         options = options_for(function, (3, width))
         WindowCase(function, (1, 2, 3, width), options, ties="max" in function, seed=width).check()
 
@@ -42,6 +42,13 @@ def test_global_windows_of_every_length(function):
     for width in (*range(1, 20), 63, 64, 65, 130, 700):
         options = {"kernel": (2, width)} | ({"return_indices": True} if function == "max_pool" else {})
         WindowCase(function, (2, 3, 2, width), options, ties="max" in function, seed=width).check()
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize("view", ["contiguous", "scattered"])
+def test_large_blocks_that_do_not_overlap(function, view):
+    options = {"size": (6, 63 * 21)} if "upsample" in function else {"kernel": (2, 21), "stride": (1, 21)}
+    WindowCase(function, (2, 2, 3, 63), options, view=view, out=view, ties="max" in function).check()
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -68,10 +75,10 @@ def test_a_new_size_compiles_nothing(function, view):
     def run(batch, *sizes):
         WindowCase(function, (batch, 8, *sizes), options_for(function, sizes), view=view).check()
 
-    run(1, 40, 72)
+    run(1, 40, 112)
     built = kernels_built()
-    run(3, 35, 77)
-    run(2, 50, 90)
+    run(3, 35, 117)
+    run(2, 50, 230)
     assert kernels_built() == built
 
 

@@ -18,6 +18,7 @@ from faltung.cpu.runtime.program import Program, Stage
 from faltung.cpu.steps.blocking import Cut
 from faltung.cpu.steps.copy import View
 from faltung.cpu.steps.reductions import ArgMaximum, Copy, Maximum, Reduction, summation
+from faltung.cpu.steps.regroup import merge_whole_axes, split_blocks
 from faltung.cpu.steps.sources import Cover, Known, Nearest, Repeats, Rule, Run, Window, known
 
 # With fewer lanes than this a vector gains too little, and with more its shuffles take too long to compile.
@@ -66,7 +67,7 @@ class Gather:
     def plan(self, problem: WindowProblem) -> Program:
         if not problem.result.size:
             return Program([])
-        problem, shared = _merge_whole_axes(problem), Arena(Region.SHARED)
+        problem, shared = split_blocks(merge_whole_axes(problem), _MAX_PHASES), Arena(Region.SHARED)
         pitches = (*Operand.dense(problem.x.shape[2:], INT64).strides[:-1], Known(1))
         return Program([_stage(work, pitches) for work in _PASSES[problem.kind](problem, shared)], shared=shared)
 
@@ -121,9 +122,15 @@ def _avg_pool(problem: WindowProblem, shared: Arena) -> list[_Work]:
 
 def _adjoint(problem: WindowProblem, shared: Arena) -> list[_Work]:
     y, x = _arrays(problem.y, problem.x)
-    resamples, averages = problem.kind is WindowPass.UPSAMPLE_GRAD, problem.kind is WindowPass.AVG_POOL_GRAD
-    rules = tuple(Repeats(axis.count, axis.size) if resamples else Cover.of(axis) for axis in problem.axes)
-    return [_Work(_sum(rules, problem.x.dtype), rules, [y], [x], term_divisors=_divisors(problem) if averages else ())]
+    rules = tuple(map(_repeats if problem.kind is WindowPass.UPSAMPLE_GRAD else Cover.of, problem.axes))
+    divisors = _divisors(problem) if problem.kind is WindowPass.AVG_POOL_GRAD else ()
+    return [_Work(_sum(rules, problem.x.dtype), rules, [y], [x], term_divisors=divisors)]
+
+
+def _repeats(axis: Axis) -> Rule:
+    """At a whole factor they are windows, which need no division."""
+    factor, rest = divmod(axis.count, axis.size)
+    return Repeats(axis.count, axis.size) if rest else Window.of(Axis(axis.count, axis.size, factor, factor))
 
 
 def _copy(problem: WindowProblem, shared: Arena) -> list[_Work]:
@@ -144,41 +151,6 @@ _PASSES: dict[WindowPass, Callable[[WindowProblem, Arena], list[_Work]]] = {
     WindowPass.IM2COL: _copy,
     WindowPass.COL2IM: _adjoint,
 }
-
-
-def _is_whole(axis: Axis) -> bool:
-    """Whether it has one window, over all samples and nothing else."""
-    return (axis.count, axis.taps, axis.dilation, axis.before) == (1, axis.size, 1, 0)
-
-
-def _merge_whole_axes(problem: WindowProblem) -> WindowProblem:
-    """A global window over rows that lie back to back is one long row."""
-    if (
-        len(problem.axes) < 2
-        or len(problem.y.shape) > len(problem.x.shape)
-        or not all(map(_is_whole, problem.axes[-2:]))
-    ):
-        return problem
-    if any(image and image.strides[-2] != image.strides[-1] * image.shape[-1] for image in (problem.x, problem.grad_x)):
-        return problem
-
-    def merged(image: Operand) -> Operand:
-        shape = (*image.shape[:-2], image.shape[-2] * image.shape[-1])
-        return Operand(shape, (*image.strides[:-2], image.strides[-1]), image.dtype)
-
-    x, y, indices, grad_x = problem.x, problem.y, problem.indices, problem.grad_x
-    size = x.shape[-2] * x.shape[-1]
-    axes = (*problem.axes[:-2], Axis(size, 1, size))
-    return _merge_whole_axes(
-        replace(
-            problem,
-            x=merged(x),
-            y=merged(y),
-            axes=axes,
-            indices=indices and merged(indices),
-            grad_x=grad_x and merged(grad_x),
-        )
-    )
 
 
 def _interior(work: _Work) -> Interior | None:
@@ -218,7 +190,9 @@ def _choose_tile(work: _Work, channels_last: bool, interior: Interior | None) ->
             return Tile(Along.TAPS, min(lanes * chains, _power_of_two_within(rule.longest())))
         if interior:
             unrolled = sum(run.length if isinstance(run.length, Known) else 1 for run in interior.phases)
-            small = unrolled <= _CHAINS and _CHAINS * len(interior.phases) * reduction.registers <= target.registers // 2
+            small = (
+                unrolled <= _CHAINS and _CHAINS * len(interior.phases) * reduction.registers <= target.registers // 2
+            )
             vectors = _CHAINS if small and 2 * interior.periods >= 3 * _CHAINS * lanes else 1
             return Tile(Along.PIXELS, min(lanes, _power_of_two_within(interior.periods)), vectors)
     lanes = min(lanes, _power_of_two_within(channels))
