@@ -1,5 +1,6 @@
 """A fast convolution engine for NumPy, PyTorch and CuPy arrays."""
 
+from faltung import ndimage, signal
 from faltung.core.algorithm import Explanation
 from faltung.core.errors import DTypeError, FaltungError, ShapeError, UnsupportedError
 from faltung.core.settings import get_num_threads, set_num_threads
@@ -52,8 +53,10 @@ __all__ = [
     "im2col",
     "max_pool",
     "max_pool_grad",
+    "ndimage",
     "release_workspace",
     "set_num_threads",
+    "signal",
     "upsample_nearest",
     "upsample_nearest_grad",
 ]

@@ -162,3 +162,13 @@ def test_a_chunk_that_does_not_fit_is_refused_and_leaves_the_stream_intact(chunk
     with pytest.raises(error, match=message):
         stream.push(chunk)
     assert stream.push([[[3]]]).tolist() == [[[5]]]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_chunks_that_require_a_gradient_get_the_one_shot_gradient(transposed):
+    layer = LAYERS[transposed](torch.from_numpy(normal(2, 2, 4)), stride=2, padding=2, algorithm="generic")
+    x = torch.from_numpy(normal(1, 2, 17)).requires_grad_()
+    stream = layer.stream()
+    y = torch.cat([*map(stream.push, x.split(5, 2)), stream.flush()], 2)
+    gradients = [torch.autograd.grad(result.square().sum(), x)[0].numpy() for result in (y, layer(x))]
+    assert_close(*gradients)

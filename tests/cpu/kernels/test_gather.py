@@ -108,3 +108,16 @@ def test_the_mean_of_extreme_integers_is_exact(dtype):
     x = np.array([limits.min, limits.max], dtype).repeat(70_000).reshape(1, 2, -1)
     x[:, :, 0] = limits.min + 1, limits.max - 1
     assert faltung.avg_pool(x, 70_000).ravel().tolist() == [limits.min + (limits.min < 0), limits.max - 1]
+
+
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if "upsample" not in name])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel": 3, "stride": 2**48},
+        {"kernel": 2, "stride": 1, "dilation": 2**47, "padding": ((2**47, 0),)},
+        {"kernel": 2, "stride": 2**30, "dilation": 2**30 + 1, "padding": ((2**30, 2**30),)},
+    ],
+)
+def test_enormous_steps_neither_overflow_nor_leave_the_array(function, options):
+    WindowCase(function, (2, 5, 40), options).check()
