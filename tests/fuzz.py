@@ -18,7 +18,7 @@ import traceback
 
 import faltung
 from support.cases import ALGORITHMS, FUNCTIONS, Case
-from support.generator import random_case
+from support.generator import random_case, resized
 
 # `generic` takes seconds on the largest cases, and has no blocks whose edges they would try.
 _GENERIC_PRODUCTS = 5_000_000
@@ -31,8 +31,10 @@ def attempts(arguments):
         return
     for number in itertools.count():
         source = random.Random(f"{arguments.seed}/{number}")
-        case = random_case(source, "large" if source.random() < arguments.large else "small", arguments.function)
-        for algorithm in arguments.algorithm:
+        size = "large" if source.random() < arguments.large else "small"
+        drawn = random_case(source, size, arguments.function)
+        variants = [resized(source, drawn) for _ in range(arguments.variants * (size == "small"))]
+        for case, algorithm in itertools.product([drawn, *variants], arguments.algorithm):
             if algorithm != "generic" or case.products <= _GENERIC_PRODUCTS:
                 yield case, algorithm
 
@@ -64,6 +66,7 @@ def main():
     parser.add_argument("--algorithm", nargs="+", choices=(*ALGORITHMS, "auto", "exact"), default=ALGORITHMS)
     parser.add_argument("--function", nargs="+", choices=FUNCTIONS, default=FUNCTIONS)
     parser.add_argument("--large", type=float, default=0.25, help="the share of cases that span many blocks")
+    parser.add_argument("--variants", type=int, default=0, help="repeat each small case at this many other sizes")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--replay", help="a case as a failure prints it")
     current = multiprocessing.RawArray("c", 4096)

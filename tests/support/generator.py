@@ -144,3 +144,11 @@ def random_case(random, size="small", functions=FUNCTIONS):
         activation=random.choice(activations) if random.random() < 0.4 else None,
         prepared=random.random() < 0.4,
     )
+
+
+def resized(random, case):
+    """The same layer on an input of other sizes and values, for which most kernels are compiled already."""
+    # Axes only grow, so that the window and the padding modes still fit.
+    sizes = [size + random.randint(0, min(size, 40) if len(case.x) < 6 else 1) for size in case.x[2:]]
+    batch = 1 if case.layout and "N" not in case.layout else random.randint(1, max(case.x[0], 2))
+    return replace(case, x=(batch, case.x[1], *sizes), seed=random.randrange(10**6))

@@ -28,8 +28,8 @@ def case_of(name, suffix="", **fields):
     return Case(function + suffix, x, w, options, **fields)
 
 
-def takes(algorithm, case):
-    """Whether the algorithm takes the case's geometry in contiguous float32. Nothing is compiled."""
+def problem_of(case):
+    """The case's geometry in contiguous float32."""
     first, second, result = (getattr(case, role) for role in case.roles)
     operands = [Operand.dense(shape, FLOAT32) for shape in (first, second)]
     describe, shape = {
@@ -39,8 +39,16 @@ def takes(algorithm, case):
     }[case.roles[2]]
     if case.function == "conv_transpose_grad_weight":
         operands.reverse()
-    problem = describe(case.transposed, *operands, None, None, None, **case.options, **shape).problem
-    return any(not candidate.declines(problem) for candidate in CONVOLUTIONS if candidate.name == algorithm)
+    return describe(case.transposed, *operands, None, None, None, **case.options, **shape).problem
+
+
+def registered(algorithm, problem):
+    """The algorithms of this name that take the problem."""
+    return [candidate for candidate in CONVOLUTIONS if candidate.name == algorithm and not candidate.declines(problem)]
+
+
+def takes(algorithm, case):
+    return bool(registered(algorithm, problem_of(case)))
 
 
 TAKEN = [(a, name, s) for a in ALGORITHMS for s in PASSES for name in LAYERS if takes(a, case_of(name, s))]

@@ -18,14 +18,14 @@ from dataclasses import fields
 from pathlib import Path
 
 import faltung
-from faltung.cli import conv_cases, info, peers, report
+from faltung.cli import conv_cases, info, peers, report, window_cases
 from faltung.cli.case import MODES, OURS, Case, Settings
 from faltung.cli.layer import Layer
 from faltung.cli.race import TOLERANCE, Outcome, race
 from faltung.core.dtypes import BY_NAME
 from faltung.core.errors import ShapeError, UnsupportedError
 
-SUITES: dict[str, Sequence[Case]] = {"conv": conv_cases.CASES}
+SUITES: dict[str, Sequence[Case]] = {"conv": conv_cases.CASES, "windows": window_cases.CASES}
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -50,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", help="families, or parts of names (default: the whole suite)")
     add("--suite", choices=SUITES, default="conv", help="the kind of operation (default: conv)")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--sweep", action="store_true", help="with --device cuda: time each block shape of direct")
     add("--list", action="store_true", help="name the cases, and run nothing")
     add("--mode", choices=MODES, default="prepared", help="a layer object, a one-shot call, or a gradient")
     add("--dtype", choices=TOLERANCE, default="float32")
@@ -98,7 +100,7 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
 
 def _settings(arguments: argparse.Namespace) -> Settings:
     inference = arguments.mode == "prepared" and arguments.dtype == "float32" and not arguments.channels_last
-    wanted = arguments.peers
+    wanted = ["torch"] if arguments.device == "cuda" else arguments.peers
     if wanted is None:
         wanted = filter(peers.is_installed, peers.PEERS if inference and arguments.suite == "conv" else ["torch"])
     elif missing := [package for peer in wanted if not peers.is_installed(peer) for package in peers.PEERS[peer]]:
@@ -106,8 +108,10 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     return Settings(arguments.mode, BY_NAME[arguments.dtype], arguments.channels_last, arguments.algorithm, (*wanted,))
 
 
-def _check_outputs(arguments: argparse.Namespace) -> None:
+def _check_flags(arguments: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after minutes of measuring."""
+    if arguments.sweep and arguments.device != "cuda":
+        raise UnsupportedError("--sweep needs --device cuda")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         raise UnsupportedError("--plot needs matplotlib; install it, or the extra `plot`")
     if arguments.plot and arguments.plot.suffix not in (".png", ".svg", ".pdf"):
@@ -127,13 +131,19 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.list:
         print("\n".join(f"{case.name:24}{case.family}" for case in cases))
         return 0
-    _check_outputs(arguments)
+    _check_flags(arguments)
     settings = _settings(arguments)
     faltung.set_num_threads(arguments.threads or faltung.get_num_threads())
-    machine, stream = info.machine(), sys.stderr if arguments.json == "-" else sys.stdout
-    peak = machine["peak_gflops"]["float64" if arguments.dtype == "float64" else "float32"]
+    stream = sys.stderr if arguments.json == "-" else sys.stdout
     title = f"{settings.mode}, {settings.dtype}, channels-{'last' if settings.channels_last else 'first'}; "
-    title += f"{machine['processor']}, {machine['threads']} threads, FMA peak {peak:.0f} GFLOP/s"
+    if arguments.device == "cuda":
+        cuda_bench = importlib.import_module("faltung.cli.cuda_bench")
+        machine, peak = cuda_bench.machine(), None
+        cases, title = cuda_bench.cases(cases, settings, arguments.sweep), title + machine["processor"]
+    else:
+        machine = info.machine()
+        peak = machine["peak_gflops"]["float64" if arguments.dtype == "float64" else "float32"]
+        title += f"{machine['processor']}, {machine['threads']} threads, FMA peak {peak:.0f} GFLOP/s"
     table = report.Table((OURS, *settings.peers), peak)
     print(title, table.header(), sep="\n", file=stream)
     outcomes: list[Outcome] = []
@@ -148,7 +158,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UnsupportedError(f"none of these cases has the mode {settings.mode}")
     print(report.summary(outcomes), file=stream)
     if arguments.json:
-        names = ("suite", "mode", "dtype", "channels_last", "algorithm", "rounds", "slot")
+        names = ("suite", "device", "mode", "dtype", "channels_last", "algorithm", "rounds", "slot")
         record = {"machine": machine, "settings": {name: getattr(arguments, name) for name in names}}
         text = json.dumps(record | report.as_json(outcomes), indent=2) + "\n"
         (sys.stdout.write if arguments.json == "-" else Path(arguments.json).write_text)(text)

@@ -1,0 +1,89 @@
+"""Processors other than the host's own level."""
+
+import json
+import os
+import platform
+import shutil
+
+import pytest
+
+from faltung.cpu.jit import current_target
+from support import foreign, processes
+
+EVERY_ALGORITHM = """
+    from support.layers import ONE_PER_PASS, case_of
+    for algorithm, layer, suffix in ONE_PER_PASS:
+        print(algorithm, layer, suffix)
+        assert case_of(layer, suffix, out="contiguous").check(algorithm)
+    for case in (
+        case_of("3x3", views=("channels_last",) * 2, bias="vector", activation="gelu", prepared=True),
+        case_of("depthwise", views=("channels_last",) * 2, types=("float16",) * 2),
+        case_of("stem", types=("bfloat16",) * 2, residual="sliced"),
+        case_of("dilated", types=("float64",) * 2, activation="tanh"),
+        case_of("pointwise", types=("uint8", "int8"), dtype="int32"),
+    ):
+        print(case)
+        case.check("exact")
+"""
+
+
+@pytest.mark.parametrize(("level", "vector_bytes"), [("sse2", 16), ("avx2", 32), ("host16", 64)])
+def test_kernels_are_right_at_each_level_that_the_host_can_execute(level, vector_bytes):
+    if level != "host16" and f"+{level}" not in current_target().features.split(","):
+        pytest.skip(f"{platform.machine()} here has no {level}")
+    script = f"""
+    from faltung.cpu.jit import current_target
+    assert current_target().vector_bytes == {vector_bytes}"""
+    processes.run(script + EVERY_ALGORITHM, FALTUNG_TARGET=level)
+
+
+@pytest.mark.skipif(
+    not all(map(shutil.which, foreign.TOOLS)) and not os.environ.get("CI"),
+    reason="needs Debian's qemu-user and binutils-aarch64-linux-gnu",
+)
+def test_aarch64_kernels_are_right_under_qemu():
+    processes.run("\n    from support import foreign; foreign.emulate_aarch64()" + EVERY_ALGORITHM, FALTUNG_TARGET=None)
+
+
+@pytest.mark.parametrize(
+    ("level", "fma", "spill"),
+    [
+        ("avx512", r"vfn?m(add|sub)\d+ps.*%zmm", r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)"),
+        ("neon", r"fml[as]\s+v\d+\.4s", r"\b[qv]\d+.*\[sp"),
+    ],
+    ids=["avx512", "neon"],
+)
+def test_tiles_use_whole_vector_fmas_and_spill_nothing(level, fma, spill):
+    script = f"""
+        import json, re
+        from support import foreign
+        listings = foreign.collect_assembly({level!r})
+        from support.cases import Case
+        from faltung.cpu.jit import compiler
+        counts = {{}}
+        for algorithm, groups in (("direct", 1), ("depthwise", 96)):
+            for function in ("conv", "conv_grad_weight"):
+                for view in ("contiguous", "channels_last"):
+                    listings.clear(), compiler._recent.clear()
+                    compiler._find = lambda symbol, target: None
+                    options, w = {{"groups": groups, "padding": 1}}, (96, 96 // groups, 3, 3)
+                    Case(function, (1, 96, 56, 56), w, options, views=(view, view)).run(algorithm)
+                    loops = [loop for listing in listings for loop in foreign.innermost_loops(listing)]
+                    found = [[sum(bool(re.search(p, line)) for line in loop) for p in {(fma, spill)}] for loop in loops]
+                    counts[f"{{algorithm}} {{function}} {{view}}"] = max(found)
+        print(json.dumps(counts))
+    """
+    counts = json.loads(processes.run(script, FALTUNG_TARGET=None))
+    assert not {name: (fmas, spills) for name, (fmas, spills) in counts.items() if fmas < 8 or spills}
+
+
+@pytest.mark.parametrize("level", ["pentium", "avx512" if platform.machine() in ("aarch64", "arm64") else "neon"])
+def test_a_level_that_cannot_run_here_is_refused(level):
+    script = """
+        import faltung
+        try:
+            convolve()
+        except faltung.UnsupportedError as error:
+            print(error)
+    """
+    assert f"FALTUNG_TARGET is {level!r}" in processes.run(script, FALTUNG_TARGET=level)
