@@ -1,3 +1,5 @@
+import copy
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -172,3 +174,37 @@ def test_chunks_that_require_a_gradient_get_the_one_shot_gradient(transposed):
     y = torch.cat([*map(stream.push, x.split(5, 2)), stream.flush()], 2)
     gradients = [torch.autograd.grad(result.square().sum(), x)[0].numpy() for result in (y, layer(x))]
     assert_close(*gradients)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_runs_of_equal_chunks_give_the_one_shot_result(transposed, kind):
+    rng = np.random.default_rng(2)
+    for _ in range(100):
+        lengths = np.repeat(rng.choice([0, 1, 2, 6, 12, 20], 4), rng.integers(1, 6, 4))
+        layer, x = random_layer(rng, transposed), rng.integers(-99, 99, (1, 2, lengths.sum() + 30))
+        stream = layer.stream()
+        parts = [*(stream.push(kind(chunk)) for chunk in np.split(x, lengths.cumsum(), 2)), stream.flush()]
+        np.testing.assert_array_equal(np.concatenate(list(map(np.asarray, parts)), 2), layer(x), f"{layer}, {lengths}")
+
+
+def test_equal_chunks_may_leave_inference_mode_and_start_to_require_a_gradient():
+    stream, chunk = faltung.Conv([[[1.0, 10.0]]]).stream(), torch.tensor([[1.0, 2.0]], dtype=torch.float64)
+    with torch.inference_mode():
+        for _ in range(4):
+            stream.push(chunk)
+    for _ in range(3):
+        assert stream.push(chunk).tolist() == [[12, 21]]
+    stream.push(chunk.requires_grad_()).sum().backward()
+    assert chunk.grad.tolist() == [[11, 10]]
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda stream: pickle.loads(pickle.dumps(stream))])
+def test_a_copy_goes_on_independently(clone):
+    stream = faltung.Conv([[[1, 10]]], padding=1).stream()
+    for _ in range(4):
+        stream.push(np.array([[1, 2]]))
+    other = clone(stream)
+    assert stream.push(np.array([[3, 4]])).tolist() == [[32, 43]]
+    assert other.push(np.array([[5, 6]])).tolist() == [[52, 65]]
+    assert (stream.flush().item(), other.flush().item()) == (4, 6)

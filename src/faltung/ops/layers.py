@@ -8,10 +8,7 @@ from faltung.core.arrays import Array
 from faltung.core.cache import BoundedCache
 from faltung.ops import conv, dispatch
 from faltung.ops.conv_request import check_layer
-from faltung.ops.stream import Stream
-
-# Inputs of other sizes and layouts can call for other packings, each about as large as the weights.
-_PACKINGS_KEPT = 4
+from faltung.ops.stream import PACKINGS_KEPT, Stream
 
 
 class _Layer:
@@ -23,7 +20,7 @@ class _Layer:
         self._bias = None if bias is None else arrays.copy_of(arrays.adopt(bias, "bias"))
         self._given = {name: dispatch.frozen(value) for name, value in options.items()}
         self._options = conv.option_defaults(transposed, options) | self._given | {"prepared": True}
-        self._packed: PackedWeights = BoundedCache(_PACKINGS_KEPT)
+        self._packed: PackedWeights = BoundedCache(PACKINGS_KEPT)
         bias_operand = None if bias is None else arrays.describe(self._bias, "bias")
         check_layer(transposed, arrays.describe(self._weight, "weight"), bias_operand, self._options)
 
@@ -37,7 +34,7 @@ class _Layer:
 
     def stream(self) -> Stream:
         """Start an input that arrives in chunks along the first spatial axis. Streams are independent of each other."""
-        return Stream(self._operation, self._weight, self._bias, self._options, self._packed)
+        return Stream(self._operation is conv.CONV_TRANSPOSE, self._weight, self._bias, self._options, self._packed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"weight": self._weight, "bias": self._bias, "options": self._given}

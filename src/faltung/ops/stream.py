@@ -25,6 +25,8 @@ from faltung.ops.dispatch import Options
 # What is held is a view of the last input, unless that would keep this many spent samples alive.
 _MAX_SPENT_SAMPLES = 4096
 _FORMS_KEPT = 64
+# Inputs of other sizes and layouts can call for other packings, each about as large as the weights.
+PACKINGS_KEPT = 4
 
 
 class _Forward:
@@ -40,6 +42,10 @@ class _Forward:
 
     def first_needed(self, output: int, samples: int) -> int:
         return min(output * self._stride, samples)
+
+    def keeps_pace(self, samples: int, outputs: int) -> bool:
+        """Whether this many more samples and outputs leave the windows in the same phase."""
+        return samples == outputs * self._stride
 
     def options(self, samples: range, outputs: range) -> Options:
         """Those under which the layer turns just these samples into just these outputs."""
@@ -66,6 +72,9 @@ class _Transposed:
     def first_needed(self, output: int, samples: int) -> int:
         place = output + self._before
         return max(0, min((place - self._extent) // self._stride + 1, place // self._stride, samples - 1))
+
+    def keeps_pace(self, samples: int, outputs: int) -> bool:
+        return outputs == samples * self._stride
 
     def options(self, samples: range, outputs: range) -> Options:
         before, after = (
@@ -115,6 +124,9 @@ class _Form(NamedTuple):
     def no_outputs(self) -> Array:
         return self.frame.zeros(_with_length(self.result.shape, self.time, 0), self.result.dtype)
 
+    def cut(self, array: Array, start: int, stop: int | None = None) -> Array:
+        return array[(*[slice(None)] * self.time, slice(start, stop))]
+
     def join(self, parts: Sequence[Array]) -> Array:
         """A new array, so that the caller may reuse a chunk's memory. PyTorch records the gradient of its own."""
         torch, order = sys.modules["torch"] if self.frame.tensor else None, self.memory_order
@@ -123,6 +135,29 @@ class _Form(NamedTuple):
             return concatenate(parts, self.time)
         joined = concatenate([permute(part, order) for part in parts], order.index(self.time))
         return permute(joined, [order.index(axis) for axis in range(len(order))])
+
+
+class _Repeat:
+    """A push that left the stream as it found it, ready to be done again in the same buffer and with the same plan."""
+
+    def __init__(self, form: _Form, joined: Array, inputs: Sequence[Array], call: dispatch.Call) -> None:
+        held = joined.shape[form.time] - form.length
+        self.form, self.held = form, form.cut(joined, 0, held)
+        self._chunk, self._tail = form.cut(joined, held), form.cut(joined, form.length)
+        self._inputs, self._call = inputs, call
+        self._inference = form.frame.tensor and joined.is_inference()
+        self.held[...] = self._tail
+
+    def takes_tensor(self, chunk: Array) -> bool:
+        """The buffer must stay out of PyTorch's graphs, and one made in inference mode can be written only there."""
+        writable = not self._inference or sys.modules["torch"].is_inference_mode_enabled()
+        return writable and not dispatch.is_tracked((chunk,))
+
+    def push(self, chunk: Array, packed: PackedWeights) -> Array:
+        self._chunk[...] = chunk
+        outputs = dispatch.run(self._call, self._inputs, packed)
+        self.held[...] = self._tail
+        return outputs
 
 
 class Stream:
@@ -135,10 +170,11 @@ class Stream:
     """
 
     def __init__(
-        self, operation: dispatch.Operation, weight: Array, bias: Array, options: Options, packed: PackedWeights
+        self, transposed: bool, weight: Array, bias: Array, options: Options, packed: PackedWeights | None = None
     ) -> None:
-        self._operation, self._weight, self._bias, self._packed = operation, weight, bias, packed
-        transposed, self._rank = operation is conv.CONV_TRANSPOSE, weight.ndim - 2
+        self._operation = conv.CONV_TRANSPOSE if transposed else conv.CONV
+        self._weight, self._bias, self._rank = weight, bias, weight.ndim - 2
+        self._packed = BoundedCache(PACKINGS_KEPT) if packed is None else packed
         self._options = options = options | {"padding": arguments.parse_padding(options["padding"], self._rank)}
         if transposed:
             options["output_padding"] = arguments.per_axis(options["output_padding"], "output_padding", self._rank, 0)
@@ -152,11 +188,16 @@ class Stream:
     def reset(self) -> None:
         """Forget the input so far, so that the next chunk starts a new one."""
         self._held: Array = None
+        self._repeat: _Repeat | None = None
+        # Only their difference matters, so a repeated push leaves them as they are.
         self._first_held = self._outputs = 0
 
     def push(self, chunk: Array) -> Array:
         """Take the next samples, any number of them, and return the outputs that are now final."""
         given, form = chunk, self._forms.get(arrays.signature(chunk))
+        repeat = self._repeat
+        if repeat and form is repeat.form and (type(chunk) is np.ndarray or repeat.takes_tensor(chunk)):
+            return repeat.push(chunk, self._packed)
         if form is None:
             chunk = arrays.adopt(chunk, "chunk")
             form = self._forms.get(arrays.signature(chunk)) or self._describe(chunk)
@@ -186,22 +227,39 @@ class Stream:
 
     def _advance(self, form: _Form, parts: list[Array], ended: bool = False) -> Array:
         """Nothing changes unless the layer runs without an error."""
-        schedule, leading = self._schedule, (slice(None),) * form.time
+        schedule, start = self._schedule, self._first_held
         joined = form.join(parts if self._held is None else [self._held, *parts])
-        samples = self._first_held + joined.shape[form.time]
+        samples = start + joined.shape[form.time]
         outputs = range(self._outputs, max(self._outputs, schedule.final_outputs(samples, ended)))
-        if outputs:
-            first = schedule.first_needed(outputs.start, samples)
-            x = joined if first == self._first_held else joined[(*leading, slice(first - self._first_held, None))]
-            options = schedule.options(range(first, samples), outputs)
-            result = dispatch.invoke(self._operation, (x, self._weight, self._bias, None), None, options, self._packed)
-        else:
-            result = form.no_outputs()
-        kept = schedule.first_needed(outputs.stop, samples)
-        held = joined[(*leading, slice(kept - self._first_held, None))]
-        self._held = form.join([held]) if kept - self._first_held > _MAX_SPENT_SAMPLES else held
-        self._first_held, self._outputs = kept, outputs.stop
+        first, kept = (schedule.first_needed(output, samples) for output in (outputs.start, outputs.stop))
+        inputs = joined if first == start else form.cut(joined, first - start), self._weight, self._bias, None
+        options = schedule.options(range(first, samples), outputs)
+        result = dispatch.invoke(self._operation, inputs, None, options, self._packed) if outputs else form.no_outputs()
+        held, repeat = form.cut(joined, kept - start), None
+        steady = form is self._form and kept - start == form.length and schedule.keeps_pace(form.length, len(outputs))
+        if kept - start > _MAX_SPENT_SAMPLES:
+            held = form.join([held])
+        elif (
+            steady
+            and not ended
+            and len(parts) == 1
+            and samples - kept <= form.length
+            and not dispatch.is_tracked(inputs)
+        ):
+            repeat = _Repeat(form, joined, inputs, dispatch.prepare(self._operation, inputs, options))
+            held = repeat.held
+        self._held, self._repeat, self._first_held, self._outputs = held, repeat, kept, outputs.stop
         return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy goes on from the same point, and shares no memory that either writes."""
+        layer = self._operation is conv.CONV_TRANSPOSE, self._weight, self._bias, self._options
+        held = None if self._held is None else arrays.copy_of(self._held)
+        return Stream, layer, (held, self._first_held, self._outputs)
+
+    def __setstate__(self, state: tuple[Array, int, int]) -> None:
+        self._held, self._first_held, self._outputs = state
+        self._form = None if self._held is None else self._describe(self._held)
 
     def _describe(self, chunk: Array) -> _Form:
         """Validate a chunk as the layer would a long input like it."""
