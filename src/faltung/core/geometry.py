@@ -9,6 +9,7 @@ Padding: TypeAlias = str | tuple[int, int]
 
 PADDING_NAMES = ("valid", "same", "same_lower", "full", "causal")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
+_MOST_FOLDED = 2**16
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,13 @@ def transposed_axis(
     return Axis(uncropped - before - after, count, taps, stride, dilation, before, after - output_padding)
 
 
-def check_padding_mode(index: int, axis: Axis, mode: str) -> None:
-    """Hold the modes that PyTorch has to its limits: one reflection, or one turn."""
-    limit = {"reflect": axis.size - 1, "circular": axis.size}.get(mode)
+def check_padding_mode(index: int, axis: Axis, mode: str, folded: bool = False) -> None:
+    """Hold the modes that PyTorch has to its limits: one reflection, or one turn.
+
+    An input gradient has its padding `folded` back position by position, which limits the other modes too.
+    """
+    others = max(axis.size, _MOST_FOLDED) if folded and mode != "zeros" else None
+    limit = {"reflect": axis.size - 1, "circular": axis.size}.get(mode, others)
     if limit is not None and max(axis.before, axis.after) > limit:
         raise ShapeError(
             f"padding is ({axis.before}, {axis.after}) on spatial axis {index} of size {axis.size}, but "

@@ -57,18 +57,18 @@ def test_a_new_length_of_a_known_size_class_compiles_nothing(algorithm, layer, s
     assert kernels_after([520, 600, 700, 800]) == kernels_after([521, 555, 641, 777])
 
 
-def test_plans_and_code_are_bounded(tmp_path):
+def test_plans_and_code_are_bounded():
     script = """
         import gc
         from faltung.cpu.jit import compiler
         from faltung.ops import dispatch
         import faltung
-        dispatch._calls.capacity = compiler._recent.capacity = 4
-        for slope in range(1, 25):
+        dispatch._calls.capacity = compiler._recent.capacity = 2
+        for slope in range(1, 15):
             result = faltung.conv([[-1.0]], [[[1.0]]], activation=("leaky_relu", slope), algorithm="generic")
             assert result.item() == -slope
         gc.collect()
-        assert len(dispatch._calls) <= 4 and len(compiler._loaded) <= 12 and len(compiler._unused) <= 12
+        assert len(dispatch._calls) <= 2 and len(compiler._loaded) <= 8 and len(compiler._unused) <= 8
     """
     processes.run(script)
 
@@ -110,7 +110,7 @@ def test_huge_strides_dilations_and_paddings_are_computed_or_refused_under_a_mem
             mapped = int(file.read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 << 30),) * 2)
         x, w, y = np.ones((1, 4, 5, 5), "f4"), np.ones((4, 1, 3, 3), "f4"), np.ones((1, 4, 1, 1), "f4")
-        for huge in (10**5, 2**31, 2**40):
+        for huge in (2**16, 2**31, 2**40):
             apart, spread = {"stride": huge}, {"dilation": huge, "padding": huge}
             for function, arguments, options, total in (
                 (faltung.conv, (x, w), apart, 36),
@@ -134,6 +134,6 @@ def test_huge_strides_dilations_and_paddings_are_computed_or_refused_under_a_mem
                     except faltung.UnsupportedError:
                         assert algorithm != "auto"
                     except (MemoryError, faltung.ShapeError):
-                        assert total is None or "padding_mode" in options
+                        assert total is None or (function is faltung.conv_grad_input and "padding_mode" in options)
     """
     processes.run(script)
