@@ -182,5 +182,5 @@ class Kernel:
         """Tell the processor that this is a spin wait."""
         if self.target.is_x86:
             self.call_intrinsic("llvm.x86.sse2.pause", ir.VoidType())
-        elif self.target.triple.startswith(("aarch64", "arm64")):
+        elif self.target.is_arm:
             self.call_intrinsic("llvm.aarch64.isb", ir.VoidType(), ir.Constant(ir.IntType(32), 15))

@@ -25,6 +25,17 @@ class Target:
         return self.vector_bytes // dtype.itemsize
 
     @property
+    def register_bytes(self) -> int:
+        """The widest vector that the instruction set is known to hold in one register."""
+        if self.is_x86:
+            return _x86(self.triple, self.cpu, self.features).vector_bytes
+        return 16 if self.is_arm else 0
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

@@ -151,6 +151,14 @@ class Value:
             return self
         return Value(self.k, self.k.builder.extract_element(self.ir, _lane(lane)), self.dtype)
 
+    def pinned(self) -> Value:
+        """The same, computed before any later load. It keeps LLVM from starting so many loads that registers spill."""
+        if self.lanes * self.dtype.itemsize > self.k.target.register_bytes:
+            return self
+        kind = "v" if self.k.target.is_x86 else "w"
+        signature = ir.FunctionType(self.ir.type, [self.ir.type])
+        return self.like(self.k.builder.asm(signature, "", f"={kind},0", [self.ir], side_effect=True))
+
     def bits(self, dtype: DType) -> Value:
         """The same bits, read as another type of the same size."""
         return Value(self.k, self.k.builder.bitcast(self.ir, ir_type(dtype, self.lanes)), dtype, self.lanes)

@@ -10,6 +10,7 @@ import numpy as np
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
 from faltung.cpu.runtime.memory import table
 from faltung.cpu.steps.blocked_algorithm import BlockedAlgorithm, Candidate
+from faltung.cpu.steps.blocking import CACHE_BYTES
 from faltung.cpu.steps.correlation import Correlation, is_channels_last
 from faltung.cpu.steps.offsets import Offsets, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs
@@ -29,23 +30,15 @@ class ProductStep(NamedTuple):
     phase_count: Index
 
     def __call__(self, k: Kernel, block: Block) -> None:
-        by_rows = self.tile.channels_in_rows
-        outputs = self.outputs.part(
-            0, block.outputs if by_rows else ceil_div(block.outputs, k.lanes(block.patch.pointer.dtype))
-        )
+        order, lanes = (1, 1) if self.tile.channels_in_rows else (-1, k.lanes(block.patch.pointer.dtype))
+        rows, columns = (self.outputs.part(0, ceil_div(block.outputs, lanes)), block.positions)[::order]
         for group, number in k.grid([block.groups, self.phase_count]):
-            phase = self.phases + 3 * number
-            patch, weights = block.patch.at(group * block.channels).pointer, block.weights.at(group).pointer
-            sums = block.sums.at(group).pointer + phase[2]
-            operands = (
-                (weights, patch, sums, outputs, block.positions)
-                if by_rows
-                else (patch, weights, sums, block.positions, outputs)
-            )
+            first_step, taps, place = (self.phases[3 * number + n] for n in range(3))
+            left, right = (block.weights.at(group).pointer, block.patch.at(group * block.channels).pointer)[::order]
+            sums, steps = block.sums.at(group).pointer + place, self.steps.part(first_step, taps * block.channels)
             bias = block.bias and block.bias.at(group).pointer
-            multiply(
-                k, self.tile, Product(*operands, self.steps.part(phase[0], phase[1] * block.channels), bias, block.add)
-            )
+            residual = block.residual and block.residual.at(group).pointer + place
+            multiply(k, self.tile, Product(left, right, sums, rows, columns, steps, bias, block.add, residual))
 
 
 class ProductScheme(Scheme):
@@ -61,6 +54,8 @@ class ProductScheme(Scheme):
         self.run_grain = self.tile.rows if along_channels else self.tile.columns
         longest = c.inputs * c.phase_taps
         self.can_finish = longest <= 2 * DEPTH and not (along_channels and c.outputs % c.lanes)
+        # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
+        self.can_add_residual = along_channels or not c.problem.in_place
         self.patch_channels_last = along_channels and is_channels_last(c.source)
         # Broadcasts take any strides, but without a pack to gather them the steps must follow each other in memory.
         dense = is_channels_last(c.source) or (
@@ -73,9 +68,12 @@ class ProductScheme(Scheme):
     def _sides(self, outputs: int, entries: int) -> tuple[int, int]:
         return (entries, ceil_div(outputs, self.c.lanes)) if self.along_channels else (outputs, entries)
 
+    def _tile_for(self, entries: int) -> Tile:
+        return self.tile.fitted(entries) if self.along_channels else self.tile
+
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        c = self.c
-        return groups * c.phases * (40 + self.tile.cycles(*self._sides(outputs, entries), channels * c.taps / c.phases))
+        c, tile = self.c, self._tile_for(entries)
+        return groups * c.phases * (40 + tile.cycles(*self._sides(outputs, entries), channels * c.taps / c.phases))
 
     def packing_cycles(self) -> float:
         free = self.c.problem.prepared or (not self.along_channels and reads_rows_in_place(self.c))
@@ -85,23 +83,22 @@ class ProductScheme(Scheme):
         return packer.in_panels(self.output_grain) if self.along_channels else packer.in_rows()
 
     def tile_step(self, layout: Layout) -> ProductStep:
-        c, channels = self.c, np.arange(layout.channels)
+        c, channels, weights = self.c, np.arange(layout.channels), layout.weights.view
         patch = layout.source.view if isinstance(layout.source, Patch) else layout.source
         in_weights, in_patch, phases, first = [], [], [], 0
         for phase, taps in layout.phases(c):
-            in_weights.append(
-                outer_sum([channels * layout.weights.view.strides[2], *(axis.in_weights for axis in taps)])
-            )
+            in_weights.append(outer_sum([channels * weights.strides[2], *(axis.in_weights for axis in taps)]))
             in_patch.append(outer_sum([channels * patch.strides[0], *(axis.in_patch for axis in taps)]))
             phases.append((first, len(in_patch[-1]) // layout.channels, phase))
             first += len(in_patch[-1])
         steps = np.concatenate(in_weights), np.concatenate(in_patch)
         each = np.arange(0, layout.outputs, c.lanes if self.along_channels else 1)
         outputs = Offsets.of(layout.weights.output_offset(each), each * layout.sums.strides[1])
-        tile = replace(self.tile, epilogue=c.epilogue if self.writes_in_place else None)
-        return ProductStep(
-            tile, outputs, Offsets.of(*steps[:: -1 if self.along_channels else 1]), table(phases), len(phases)
-        )
+        tile = self._tile_for(math.prod(map(ceil_div, layout.extents, self.grains)))
+        streams = self.along_channels and c.phases == 1 and c.problem.w.size * c.dtype.itemsize > CACHE_BYTES
+        tile = replace(tile, epilogue=c.epilogue if self.writes_in_place else None, streams=streams)
+        order = -1 if self.along_channels else 1
+        return ProductStep(tile, outputs, Offsets.of(*steps[::order]), table(phases), len(phases))
 
 
 class Direct(BlockedAlgorithm):

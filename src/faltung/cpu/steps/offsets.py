@@ -1,7 +1,7 @@
 """Tables of offsets, through which a tile finds its operands whatever their rank, strides and dilation."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,14 +58,11 @@ class Positions(NamedTuple):
         arena: Arena,
         extents: Sequence[int],
         grains: Sequence[int],
-        first: Sequence[int],
-        second: Sequence[int],
+        strides: Iterable[tuple[int, int]],
         inside: bool = False,
     ) -> "Positions":
         pairs = arena.take(2 * math.prod(map(ceil_div, extents, grains)), INT64)
-        return Positions(
-            pairs, arena.take_state(len(extents)), tuple(grains), tuple(zip(first, second, strict=True)), inside
-        )
+        return Positions(pairs, arena.take_state(len(extents)), tuple(grains), tuple(strides), inside)
 
     def of_box(self, k: Kernel, counts: Sequence[Index]) -> Offsets:
         _list_positions(k, self, tuple(counts))

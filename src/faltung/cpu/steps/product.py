@@ -13,16 +13,18 @@ Every pass is this product with the roles exchanged:
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+from faltung.core.dtypes import UINT8
 from faltung.cpu.jit import (
     Index,
     Kernel,
     Pointer,
     Sums,
     Value,
+    Variable,
     ceil_div,
     convert,
     current_target,
@@ -59,6 +61,8 @@ class Tile:
     channels_in_rows: bool = False
     """The side with the output channels has the bias, and its loop is outermost."""
     epilogue: Epilogue | None = None
+    streams: bool = False
+    """Whether the right operand is panels that lie back to back, in the order in which they are read."""
 
     def fitted(self, rows: int) -> "Tile":
         """The tile with these columns that suits `rows` rows best."""
@@ -73,7 +77,7 @@ class Tile:
             Lanes.STEPS: 1.5 * self.rows + self.columns,
             Lanes.PRODUCTS: self.rows + self.columns,
         }[self.lanes]
-        step = max(cells / 2, loads / 2, 4.2) + 0.03 * loads
+        step = max(cells / 2, loads / 2, 4.2) + 0.02 * self.rows + 0.08 * self.columns
         finishing = 16 + cells * (4 if self.lanes is Lanes.STEPS else 1.5)
         tiles: int = ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
         return tiles * (steps * step + finishing * max(steps / DEPTH, 1))
@@ -91,7 +95,8 @@ def _tiles(lanes: Lanes, channels_in_rows: bool, registers: int) -> list[Tile]:
 @cache
 def _fitted(tile: Tile, rows: int) -> Tile:
     tiles = _tiles(tile.lanes, tile.channels_in_rows, current_target().registers)
-    return min((t for t in tiles if t.columns == tile.columns), key=lambda t: t.cycles(rows, tile.columns, DEPTH))
+    best = min((t for t in tiles if t.columns == tile.columns), key=lambda t: t.cycles(rows, tile.columns, DEPTH))
+    return replace(tile, rows=best.rows)
 
 
 def choose_tile(
@@ -125,47 +130,76 @@ class Product(NamedTuple):
     add: Index = None
     """1 to add to what `sums` holds and 0 to overwrite it. With None, the steps run in one go, the tile's epilogue
     applies, and so sums that overlap each other come out right."""
+    residual: Pointer | None = None
+    """Laid out as the sums are. Only where `add` is None."""
     partial: Partial | None = None
+
+
+class Side(NamedTuple):
+    """The rows of one tile, or its columns."""
+
+    numbers: list[Value]
+    operands: list[Pointer]
+    places: list[Value]
+    """In the sums."""
+
+
+def _sides(k: Kernel, operand: Pointer, offsets: Offsets, size: int) -> Iterator[Side]:
+    """A tile that reaches past the end repeats the last row or column, and stores it again."""
+    last = offsets.length - 1
+    for first in k.range(0, offsets.length, size, nonempty=True):
+        numbers = [first, *(minimum(first + n, last) for n in range(1, size))]
+        pairs = [offsets.pair(number) for number in numbers]
+        yield Side(numbers, [operand + pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
 @routine
 def multiply(k: Kernel, tile: Tile, product: Product) -> None:
-    sides = (product.rows, tile.rows), (product.columns, tile.columns)
-    (outer, outer_size), (inner, inner_size) = sides if tile.channels_in_rows else sides[::-1]
-    for major in k.range(0, outer.length, outer_size, nonempty=True):
+    sides = [(product.left, product.rows, tile.rows), (product.right, product.columns, tile.columns)]
+    order = 1 if tile.channels_in_rows else -1
+    outer, inner = sides[::order]
+    for channels in _sides(k, *outer):
         for first, part in _parts(k, product):
-            for minor in k.range(0, inner.length, inner_size, nonempty=True):
-                row, column = (major, minor) if tile.channels_in_rows else (minor, major)
-                # A tile that reaches past the end repeats the last row or column, and stores it again.
-                rows = [minimum(row + n, product.rows.length - 1) if n else row for n in range(tile.rows)]
-                columns = [
-                    minimum(column + n, product.columns.length - 1) if n else column for n in range(tile.columns)
-                ]
+            ahead = Ahead.of(k, tile, part, channels.operands[0]) if tile.streams else None
+            for others in _sides(k, *inner):
+                rows, columns = (channels, others)[::order]
                 sums = k.zeros(tile.rows, tile.columns, product.left.dtype)
-                lefts = [product.left + product.rows.pair(row)[0] for row in rows]
-                rights = [product.right + product.columns.pair(column)[0] for column in columns]
-                accumulate(k, tile, sums, lefts, rights, part.steps)
-                if partial := part.partial:
-                    counted = k.constant(range(sums[0, 0].lanes), product.left.dtype) < convert(
-                        partial.lanes, product.left.dtype
-                    )
-                    lefts, rights = ([pointer + partial.shift for pointer in side] for side in (lefts, rights))
-                    accumulate(k, tile, sums, lefts, rights, partial.steps, counted)
+                accumulate(k, tile, sums, rows.operands, columns.operands, part.steps, ahead)
+                if part.partial:
+                    _accumulate_row_ends(k, tile, sums, rows, columns, part.partial)
                 _store(k, tile, product, sums, rows, columns, first)
 
 
 def _parts(k: Kernel, product: Product) -> Iterator[tuple[Index, Product]]:
-    """The steps, DEPTH at a time, each with whether the sums start with it."""
+    """The steps, at most DEPTH at a time, each with whether the sums start with it."""
     if product.add is None:
         yield True, product
         return
     lists = [product.steps] if product.partial is None else [product.steps, product.partial.steps]
-    longest = maximum(lists[0].length, lists[-1].length)
-    depth = ceil_div(longest, maximum(ceil_div(longest, DEPTH), 1))
+    longest = maximum(maximum(lists[0].length, lists[-1].length), 1)
+    depth = ceil_div(longest, ceil_div(longest, DEPTH))
     for start in k.range(0, longest, depth, nonempty=True):
         parts = [offsets.part(start, minimum(depth, offsets.length - start)) for offsets in lists]
         partial = product.partial and product.partial._replace(steps=parts[1])
         yield (start + product.add) == 0, product._replace(steps=parts[0], partial=partial)
+
+
+class Ahead(NamedTuple):
+    """Fetches the weights that follow the present ones, spread evenly over the tiles that use these."""
+
+    start: Pointer
+    fetched: Variable
+    pace: Value
+
+    @staticmethod
+    def of(k: Kernel, tile: Tile, part: Product, panel: Pointer) -> "Ahead":
+        width = tile.columns * k.lanes(panel.dtype)
+        pace = ceil_div(width * panel.dtype.itemsize, ceil_div(part.rows.length, tile.rows))
+        return Ahead((panel + part.steps.pair(0)[1] + part.steps.length * width).cast(UINT8), k.variable(0), pace)
+
+    def advance(self) -> None:
+        self.start.prefetch(self.fetched.value)
+        self.fetched.value += self.pace
 
 
 def accumulate(
@@ -175,6 +209,7 @@ def accumulate(
     lefts: list[Pointer],
     rights: list[Pointer],
     steps: Offsets,
+    ahead: Ahead | None = None,
     mask: Value | None = None,
 ) -> None:
     """The inner loop. The operands of the tile's shorter side stay in registers while the other's pass by."""
@@ -188,27 +223,36 @@ def accumulate(
         right = cache(lambda column, at=right_offset: load(rights[column], at))
         for row, column in sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1]):
             sums[row, column] += left(row) * right(column)
+        if ahead:
+            ahead.advance()
 
 
-def _store(
-    k: Kernel, tile: Tile, product: Product, sums: Sums, rows: list[Value], columns: list[Value], first: Index
-) -> None:
-    starts = [product.sums + product.rows.pair(row)[1] for row in rows]
-    offsets = [product.columns.pair(column)[1] for column in columns]
+def _accumulate_row_ends(k: Kernel, tile: Tile, sums: Sums, rows: Side, columns: Side, partial: Partial) -> None:
+    """Both factors are masked: what lies beyond a row may be NaN, and belongs to no sum."""
+    dtype = sums[0, 0].dtype
+    counted = k.constant(range(k.lanes(dtype)), dtype) < convert(partial.lanes, dtype)
+    lefts, rights = ([pointer + partial.shift for pointer in side.operands] for side in (rows, columns))
+    accumulate(k, tile, sums, lefts, rights, partial.steps, mask=counted)
+
+
+def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, columns: Side, first: Index) -> None:
     totals = {cell: sums[cell].sum() if tile.lanes is Lanes.STEPS else sums[cell] for cell in sums}
     lanes = totals[0, 0].lanes
+
+    def plus(values: dict[tuple[int, int], Value], array: Pointer) -> dict[tuple[int, int], Value]:
+        starts = [array + place for place in rows.places]
+        return {(r, c): value + starts[r].vector(columns.places[c], lanes) for (r, c), value in values.items()}
+
     for case in k.cases(first, True):
-        if case == 1:
-            addends = {(row, column): starts[row].vector(offsets[column], lanes) for row, column in sums}
-        elif product.bias is not None:
-            by_row = tile.channels_in_rows
-            bias = [
-                product.bias.broadcast(at) if by_row else product.bias.vector(at * lanes)
-                for at in (rows if by_row else columns)
-            ]
-            addends = {(row, column): bias[row if by_row else column] for row, column in sums}
-        else:
-            addends = {}
-        for (row, column), total in totals.items():
-            value = total + addends[row, column] if addends else total
-            starts[row][offsets[column]] = finish(value, tile.epilogue, product.sums.dtype)
+        values = plus(totals, product.sums) if case else totals
+        if product.bias and not case and tile.channels_in_rows:
+            bias = [product.bias.broadcast(number) for number in rows.numbers]
+            values = {(row, column): value + bias[row] for (row, column), value in values.items()}
+        elif product.bias and not case:
+            bias = [product.bias.vector(number * lanes) for number in columns.numbers]
+            values = {(row, column): value + bias[column] for (row, column), value in values.items()}
+        if product.residual:
+            values = plus(values, product.residual)
+        starts = [product.sums + place for place in rows.places]
+        for (row, column), value in values.items():
+            starts[row][columns.places[column]] = finish(value, tile.epilogue, product.sums.dtype)

@@ -112,7 +112,7 @@ def _sum_box(k: Kernel, job: Job, block: Value, box: Value, add: Value) -> None:
     columns = job.columns.part(0, ceil_div(outputs, lanes) if job.tile.lanes is Lanes.COLUMNS else outputs)
     for n in k.range(0, groups, lanes if job.tile.lanes is Lanes.PRODUCTS else 1, nonempty=True):
         operands = x.at(n * channels).pointer, gradient.at(n * outputs).pointer, sums.at(n).pointer
-        multiply(k, job.tile, Product(*operands, rows, columns, steps, None, add, partial))
+        multiply(k, job.tile, Product(*operands, rows, columns, steps, add=add, partial=partial))
 
 
 @routine
@@ -217,10 +217,10 @@ class Reduction:
             cuts[:3], taps, sums, c.weights, plan_route((*block[:3], *taps), (c.weights.strides, sums.strides), whole)
         )
 
-        strides = position_strides(c, x), gradient.view.strides[1:]
-        positions = Positions.plan(scratch, extents, self.grains, *strides)
+        strides = list(zip(position_strides(c, x), gradient.view.strides[1:], strict=True))
+        positions = Positions.plan(scratch, extents, self.grains, strides)
         row_ends = (
-            Positions.plan(scratch, [*extents[:-1], 1], self.grains, *strides) if self.lanes is Lanes.STEPS else None
+            Positions.plan(scratch, [*extents[:-1], 1], self.grains, strides) if self.lanes is Lanes.STEPS else None
         )
         _, in_sums, in_x = zip(
             *(tap_offsets(c, x, sums.strides[3:], axis, range(n)) for axis, n in enumerate(taps)), strict=True

@@ -17,7 +17,7 @@ from faltung.cpu.steps.offsets import Positions
 from faltung.cpu.steps.pack import Patch, Runs
 from faltung.cpu.steps.source import Taps, pack_cycles, plan_source, position_strides, tap_offsets
 from faltung.cpu.steps.store import Store, by_group, plan_store
-from faltung.cpu.steps.sweep import Job, sweep
+from faltung.cpu.steps.sweep import Job, Target, sweep
 from faltung.cpu.steps.weights import Packer, Weights
 
 # Sums of about this size are finished and stored before the next begin, while they are still in the cache.
@@ -50,6 +50,11 @@ class Layout(NamedTuple):
             yield sum(offset for offset, _ in choice), [taps for _, taps in choice]
 
 
+def _alike(c: Correlation, a: View, b: View) -> bool:
+    sizes = c.groups * c.outputs, *(walk.outputs for walk in c.walks)
+    return all(size == 1 or x == y for size, x, y in zip(sizes, a.strides, b.strides, strict=True))
+
+
 class Scheme:
     """One way to do the tile step of a correlation. Subclasses set the attributes and add the first three methods."""
 
@@ -63,6 +68,7 @@ class Scheme:
     """The entries of that list that a tile takes."""
     can_finish = True
     """Whether one pass makes whole sums, in whole vectors."""
+    can_add_residual = False
     patch_channels_last = False
     reads_in_place = False
     whole_patches = False
@@ -114,7 +120,9 @@ class Scheme:
     def writes_in_place(self) -> bool:
         """Whether tiles write to the result itself, with no store step."""
         c, epilogue = self.c, self.c.epilogue
-        plain = c.residual is None and (epilogue is None or epilogue.activation.name in CHEAP)
+        plain = epilogue is None or epilogue.activation.name in CHEAP
+        if c.residual:
+            plain &= self.can_add_residual and c.residual.pointer.dtype == c.dtype and _alike(c, c.residual, c.result)
         contiguous = c.result.strides[0] == 1 if self.along_channels else c.result.strides[-1] == c.walks[-1].up == 1
         axes = zip(c.walks, self.grains, strict=True)
         fits = all(walk.outputs % walk.up == 0 and walk.positions >= grain for walk, grain in axes)
@@ -182,19 +190,19 @@ class Scheme:
             source = plan_source(
                 scratch, c, groups * channels, runs, rounded, self.patch_channels_last, self.whole_patches
             )
-        target: Store | View
+        target: Store | Target
         if self.writes_in_place:
-            sums = target = by_group(c.result, c.outputs)
+            target = Target(by_group(c.result, c.outputs), c.residual and by_group(c.residual, c.outputs))
         else:
             spans = [extent * walk.up for extent, walk in zip(rounded, c.walks, strict=True)]
             target = plan_store(scratch, c, groups, step, spans, self.along_channels)
-            sums = target.sums
+        sums = target.sums
         phase_strides = list(sums.strides[2:-1])
         in_sums = [stride * walk.up for stride, walk in zip(phase_strides, c.walks, strict=True)]
         if isinstance(target, Store) and target.period > 1:
             in_sums[-1], phase_strides[-1] = sums.strides[-2:]
         positions = Positions.plan(
-            scratch, extents, self.grains, position_strides(c, source), in_sums, self.writes_in_place
+            scratch, extents, self.grains, zip(position_strides(c, source), in_sums, strict=True), self.writes_in_place
         )
         weights, bias = self.weights(packer), packer.bias(self.along_channels)
         layout = Layout(

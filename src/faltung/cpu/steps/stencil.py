@@ -86,7 +86,7 @@ def _add_chains(
             sample = source.vector()
             for tap, weight in enumerate(taps):
                 if 0 <= place - tap < line.outputs:
-                    sums[place - tap, 0] += weight * sample
+                    sums[place - tap, 0] = (sums[place - tap, 0] + weight * sample).pinned()
 
 
 def _load(line: Line, pointer: Pointer) -> Value:

@@ -19,6 +19,7 @@ class Block(NamedTuple):
     weights: View
     bias: View | None
     sums: View
+    residual: View | None
     channel_starts: tuple[Index, Index]
     """The first group and output."""
     groups: Index
@@ -33,6 +34,13 @@ class Block(NamedTuple):
     """False if the last block had the same patch."""
 
 
+class Target(NamedTuple):
+    """In place of a store: the sums are the result itself."""
+
+    sums: View
+    residual: View | None
+
+
 class Job(NamedTuple):
     cuts: tuple[Cut, ...]
     """Of the groups, a group's outputs, and each axis of positions."""
@@ -44,7 +52,7 @@ class Job(NamedTuple):
     source: Patch | View
     weights: Weights
     bias: View | None
-    target: Store | View
+    target: Store | Target
     positions: Positions
     tile: Any
     """A tree that can be called with the kernel and a `Block`."""
@@ -63,7 +71,10 @@ def sweep(k: Kernel, task: Value, job: Job) -> None:
 
     for output in k.range(first_output, first_output + all_outputs, job.output_step, nonempty=True):
         outputs = minimum(job.output_step, first_output + all_outputs - output)
-        sums = job.target.sums if isinstance(job.target, Store) else job.target.at(group, output, *corner)
+        sums, residual = job.target.sums, None
+        if isinstance(job.target, Target):
+            sums = sums.at(group, output, *corner)
+            residual = job.target.residual and job.target.residual.at(group, output, *corner)
         for chunk in k.range(job.chunks.blocks, nonempty=True):
             channel, channels = job.chunks.block(chunk)
             fresh = (output == first_output) | (job.chunks.blocks > 1)
@@ -74,7 +85,7 @@ def sweep(k: Kernel, task: Value, job: Job) -> None:
             else:
                 patch = job.source.at(group * job.chunks.size + channel, *origins)
             weights = View(job.weights.at(group, output, channel), job.weights.view.strides)
-            arrays = patch, weights, job.bias and job.bias.at(group, output), sums
+            arrays = patch, weights, job.bias and job.bias.at(group, output), sums, residual
             add = minimum(chunk, 1) if isinstance(job.target, Store) else None
             job.tile(k, Block(*arrays, (group, output), groups, outputs, channels, counts, positions, add, fresh))
         if isinstance(job.target, Store):

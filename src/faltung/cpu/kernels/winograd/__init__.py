@@ -1,6 +1,5 @@
 """`winograd`: fewer multiplications than the defining sum, by Cook-Toom transforms nested over the axes."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -11,7 +10,6 @@ from faltung.cpu.jit import ceil_div
 from faltung.cpu.kernels.winograd.step import WinogradScheme
 from faltung.cpu.kernels.winograd.tiling import best_nest
 from faltung.cpu.steps.blocked_algorithm import BlockedAlgorithm, Candidate
-from faltung.cpu.steps.blocking import MAX_SCRATCH_BYTES
 from faltung.cpu.steps.correlation import Correlation
 from faltung.cpu.steps.product import choose_tile
 
@@ -43,9 +41,5 @@ class Winograd(BlockedAlgorithm):
 def _scheme(c: Correlation) -> WinogradScheme | None:
     c = replace(c, walks=tuple(walk.aligned() for walk in c.walks))
     tile = choose_tile(1000, ceil_div(c.outputs, c.lanes), c.inputs)
-    if (nest := best_nest(c, tile)) is None:
-        return None
-    scheme = WinogradScheme(nest, tile)
-    panel = math.prod(axis.padded_taps for axis in nest.axes) * c.inputs * (scheme.output_grain * c.dtype.itemsize + 32)
-    smallest = scheme.estimate([1, min(c.outputs, scheme.output_grain), c.inputs, *scheme.grains])
-    return scheme if panel + smallest.footprint <= MAX_SCRATCH_BYTES / 3 else None
+    nest = best_nest(c, tile)
+    return WinogradScheme(nest, tile) if nest else None

@@ -189,13 +189,13 @@ class WinogradScheme(Scheme):
         steps, vectors = outer_sum([*in_slots, np.arange(c.inputs)]), np.arange(0, width, c.lanes)
         counts = [count * axis.grids for count, axis in zip(tiles, axes, strict=True)]
         return WinogradStep(
-            self.tile.fitted(math.prod(counts)),
+            replace(self.tile.fitted(math.prod(counts)), streams=True),
             tuple((axis.grain, axis.grids, axis.pieces - 1) for axis in axes),
             tuple(spread),
             tuple(collect),
             arena.take(points.size, c.dtype),
             arena.take(products.size, c.dtype),
-            Positions.plan(arena, counts, [1] * len(axes), *zip(*rows, strict=True)),
+            Positions.plan(arena, counts, [1] * len(axes), rows),
             Offsets.of(*map(outer_sum, zip(*in_points, *in_phases, strict=True))),
             self._transformed.phase_stride,
             Offsets.of(vectors, vectors),
@@ -215,6 +215,6 @@ class WinogradScheme(Scheme):
         panel = Panel.plan(arena, self.nest, self.output_grain, c.inputs)
         direct = ProductScheme(c, along_channels=True)
         step = direct.tile_step(layout._replace(weights=Weights(panel.view, self.output_grain)))
-        positions = Positions.plan(arena, layout.extents, direct.grains, *zip(*layout.position_strides, strict=True))
+        positions = Positions.plan(arena, layout.extents, direct.grains, layout.position_strides)
         step = step._replace(tile=replace(self.tile, epilogue=None))
         return Fallback(places, arena.take(1, INT64), self._transformed.verdict, panel, positions, step)

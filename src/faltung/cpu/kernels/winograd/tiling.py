@@ -5,15 +5,15 @@ inputs into phases that act as more channels, and a transposed stride has phases
 filter is cut into pieces as long as a tile, so that a piece finds its samples already transformed, one tile on.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from faltung.cpu.jit import ceil_div
+from faltung.cpu.steps.blocking import MAX_SCRATCH_BYTES
 from faltung.cpu.steps.cook_toom import MAX_PRODUCTS, CookToom
 from faltung.cpu.steps.correlation import Correlation, Walk
 from faltung.cpu.steps.product import DEPTH, Tile
@@ -21,6 +21,7 @@ from faltung.cpu.steps.product import DEPTH, Tile
 # Of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
 _MAX_ERROR = 4.5e-6
 _MAX_POINTS = 256
+_MAX_LEAST_BYTES = MAX_SCRATCH_BYTES // 2
 # The tiles in a block, over which one pass through the weights is shared.
 _TYPICAL_TILES = 24
 WEIGHT_BYTES_PER_CYCLE = 40
@@ -31,36 +32,36 @@ class Tiling:
     walk: Walk
     scheme: CookToom
 
-    @property
+    @cached_property
     def stride(self) -> int:
         return self.walk.up * self.walk.down
 
-    @property
+    @cached_property
     def grids(self) -> int:
         return abs(self.walk.shift_step)
 
-    @property
+    @cached_property
     def phase_taps(self) -> int:
         return -(-self.walk.taps // self.stride)
 
-    @property
+    @cached_property
     def pieces(self) -> int:
         return -(-self.phase_taps // self.scheme.taps)
 
-    @property
+    @cached_property
     def input_phases(self) -> int:
         return min(self.walk.down, self.walk.taps)
 
-    @property
+    @cached_property
     def slots(self) -> int:
         """The pairs of a piece and an input phase that hold any taps."""
         return self.walk.taps if self.scheme.taps == self.walk.up == 1 else self.pieces * self.input_phases
 
-    @property
+    @cached_property
     def padded_taps(self) -> int:
         return self.pieces * self.scheme.taps * self.stride
 
-    @property
+    @cached_property
     def grain(self) -> int:
         """The positions that one tile of each grid covers."""
         return self.scheme.outputs * self.grids
@@ -71,16 +72,14 @@ class Tiling:
         return (tiles * self.scheme.outputs + self.scheme.taps - 1) * self.grids * self.walk.down
 
 
-def _tilings(walk: Walk, longest: int) -> Iterator[Tiling]:
+def _tilings(walk: Walk, longest: int) -> list[Tiling]:
+    """No transform, whole filters and pieces. Of tiles that cover a short axis in as many steps, the least."""
     plain = Tiling(walk, CookToom(1, 1))
-    yield plain
-    taps = plain.phase_taps
-    if taps > 1:
-        useful = ceil_div(walk.positions, plain.grids)
-        yield from (
-            Tiling(walk, CookToom(outputs, taps)) for outputs in range(2, min(longest - taps + 1, max(useful, 2)) + 1)
-        )
-        yield from (Tiling(walk, CookToom(size, size)) for size in range(2, min(taps, (longest + 1) // 2 + 1)))
+    taps, length = plain.phase_taps, ceil_div(walk.positions, plain.grids)
+    sizes = [n for n in range(2, longest - taps + 2) if n == 2 or ceil_div(length, n) < ceil_div(length, n - 1)]
+    whole = [CookToom(size, taps) for size in sizes if taps > 1]
+    pieces = [CookToom(size, size) for size in range(2, min(taps, (longest + 1) // 2 + 1))]
+    return [plain, *(Tiling(walk, scheme) for scheme in (*whole, *pieces))]
 
 
 @dataclass(frozen=True)
@@ -116,6 +115,14 @@ class Nest:
                 outputs += points * (1.0 + 0.1 * scheme.outputs)
                 points = points * scheme.outputs // scheme.products
         return samples, outputs
+
+    @property
+    def least_bytes(self) -> int:
+        """Generously, the scratch for one tile of each grid, with its patch, its products and a panel of weights."""
+        c, width = self.c, 4 * self.c.lanes
+        tile = math.prod(a.scheme.products * a.pieces * a.grids * a.stride for a in self.axes)
+        panel = math.prod(axis.padded_taps for axis in self.axes) * c.inputs * width
+        return (2 * tile * (c.inputs + width) + panel) * c.dtype.itemsize
 
     @property
     def error(self) -> float:
@@ -161,9 +168,20 @@ class Nest:
 
 
 def best_nest(c: Correlation, tile: Tile) -> Nest | None:
-    """The quickest that transforms some axis, and is accurate enough."""
+    """A quick one that transforms some axis, is accurate enough and fits, found by improving one axis at a time."""
     filtered = sum(walk.taps > walk.up * walk.down for walk in c.walks)
-    longest = {1: MAX_PRODUCTS, 2: 8}.get(filtered, 6)
-    nests = (Nest(c, axes) for axes in itertools.product(*(_tilings(walk, longest) for walk in c.walks)))
-    fitting = (nest for nest in nests if 1 < nest.points <= _MAX_POINTS and nest.error <= _MAX_ERROR)
-    return min(fitting, key=lambda nest: nest.rough_cycles(tile), default=None)
+    options = [_tilings(walk, {1: MAX_PRODUCTS, 2: 8}.get(filtered, 6)) for walk in c.walks]
+
+    @cache
+    def cycles(choice: tuple[int, ...]) -> float:
+        nest = Nest(c, [tilings[number] for tilings, number in zip(options, choice, strict=True)])
+        allowed = 1 < nest.points <= _MAX_POINTS and nest.error <= _MAX_ERROR and nest.least_bytes <= _MAX_LEAST_BYTES
+        return nest.rough_cycles(tile) if allowed else math.inf
+
+    usual = tuple(int(np.argmin([abs(tiling.scheme.products - 5.6) for tiling in axis])) for axis in options)
+    best, last = usual if cycles(usual) < math.inf else (0,) * len(options), None
+    while best != last:
+        last = best
+        for axis, tilings in enumerate(options):
+            best = min([best, *((*best[:axis], n, *best[axis + 1 :]) for n in range(len(tilings)))], key=cycles)
+    return Nest(c, [tilings[n] for tilings, n in zip(options, best, strict=True)]) if cycles(best) < math.inf else None
