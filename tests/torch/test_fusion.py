@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import faltung
-from faltung.torch import accelerate, recipes, report, snapshot
+from faltung.torch import accelerate, recipes, report, restore, snapshot
 
 each = pytest.mark.parametrize
 
@@ -301,6 +301,16 @@ def test_fusion_can_be_turned_off():
     assert [(layer.frozen, layer.fused) for layer in report(model)[:2]] == [(True, ())] * 2
 
 
+@torch.no_grad()
+@each("length, fused", [(10, ()), (20_000, ("batch norm", "residual", "relu"))])
+def test_fusion_without_freezing_reads_every_weight_and_folds_where_that_pays(length, fused):
+    model, x = accelerate(Program(bottleneck), fuse=True), torch.randn(2, 4, length)
+    for _ in range(2):
+        assert_close(model(x), bottleneck(restore(copy.deepcopy(model)), x))
+        model.a.weight.data[-1, -1, -1] += 1
+    assert (report(model)[0].frozen, report(model)[0].fused) == (False, fused)
+
+
 STATEMENTS = [
     lambda m, x, y: m.a(x),
     lambda m, x, y: m.b(x),
@@ -316,7 +326,8 @@ STATEMENTS = [
 ]
 
 
-def test_random_programs_over_three_variables_match_pytorch():
+@each("freeze", [True, False])
+def test_random_programs_over_three_variables_match_pytorch(freeze):
     def body(m, x):
         choices, variables = random.Random(seed), [x, x.flip(0), x.flip(1)]
         for _ in range(12):
@@ -326,7 +337,7 @@ def test_random_programs_over_three_variables_match_pytorch():
         return variables
 
     eager = Program(body)
-    frozen, x = accelerate(copy.deepcopy(eager), freeze=True), torch.randn(2, 4, 10)
+    frozen, x = accelerate(copy.deepcopy(eager), freeze=freeze, fuse=True), torch.randn(2, 4, 10)
     with torch.inference_mode():
         for seed in range(1000):
             assert_close(frozen(x.clone()), eager(x.clone()), rtol=1e-4, atol=1e-4, msg=f"program {seed} differs")

@@ -14,20 +14,21 @@ from faltung.torch.window_layers import Pooling, Upsampling
 M = TypeVar("M", bound=nn.Module)
 
 
-def accelerate(model: M, *, freeze: bool = False, fuse: bool = True, cuda: bool = False) -> M:
+def accelerate(model: M, *, freeze: bool = False, fuse: bool | None = None, cuda: bool = False) -> M:
     """Run the model's convolution, pooling and nearest upsampling modules on our kernels. Works in place.
 
-    With `freeze`, calls that need no gradient use weights that are packed once and, unless `fuse` is false, take in
-    the pads, batch norms, sums and activations around them. Layers on a GPU are ours only with `cuda`.
+    With `freeze`, calls that need no gradient use weights that are packed once. With `fuse`, which follows `freeze`
+    unless given, convolutions take in the pads, batch norms, sums and activations around them in such calls.
+    Layers on a GPU are ours only with `cuda`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__} but must be a torch.nn.Module")
-    settings = Settings(freeze, fuse, cuda)
+    settings = Settings(freeze, cuda)
     for module in restore(model).modules():
         kind = layer_kind(module)
         if kind is not None and objection(module, kind) is None:
             kind(module, settings).install()
-    if freeze and fuse:
+    if freeze if fuse is None else fuse:
         for module in model.modules():
             if _can_fuse_within(module):
                 Scope(module, settings).install()

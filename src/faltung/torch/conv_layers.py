@@ -1,5 +1,6 @@
 """The `forward` of an accelerated convolution module, with current weights or frozen ones."""
 
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,13 +9,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from faltung.core import arrays
+from faltung.core.cache import BoundedCache
 from faltung.ops import dispatch
 from faltung.ops.dispatch import Options
 from faltung.torch import deferred, formats, functional, modules, operands
 from faltung.torch.layer import Declined, Layer
 from faltung.torch.overrides import Settings, is_traced
 from faltung.torch.recipes import Convolved, Padded, Site
-from faltung.torch.snapshot import Snapshot, mark, weight_sources
+from faltung.torch.snapshot import Current, Snapshot, Weights, mark, weight_sources
+
+
+def _are_constants(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether nothing in PyTorch has to see how they are used."""
+    if dispatch.needs_gradient(tensors) or is_traced() or torch._C._is_any_autocast_enabled():
+        return False
+    return not operands.is_intercepted(*tensors)
 
 
 class Convolution(Layer):
@@ -23,6 +32,7 @@ class Convolution(Layer):
     def __init__(self, module: Any, settings: Settings) -> None:
         super().__init__(module, settings)
         self.snapshot: Snapshot | None = None
+        self._sites: BoundedCache[Hashable, Site] = BoundedCache(64)
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
@@ -41,34 +51,44 @@ class Convolution(Layer):
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
         module = self.module
         options = modules.module_options(module, x, *args, **kwargs)
-        result = self.frozen(x, options) if self.settings.freeze else None
+        result = self.frozen(x, options)
         return self.current(x, module.weight, module.bias, options) if result is None else result
 
     def current(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
         """Convolve with the weights as they are now."""
+        if deferred.local.pending is not None and _are_constants((weight, bias)):
+            kind = arrays.signature(weight), arrays.signature(bias)
+            result = self._deferrable(Current(Weights(weight, bias)), kind, x, options)
+            if result is not None:
+                return result
         x, weight, bias = operands.autocast(deferred.settle(x), weight, bias)
         self.check(x, weight, bias)
         operation = formats.CONV_TRANSPOSE if "output_padding" in options else formats.CONV
         return self.invoke(operation, (x, weight, bias, None), options)  # type: ignore[no-any-return]
 
     def frozen(self, x: Tensor, options: Options) -> Tensor | None:
-        """Convolve with the snapshot, later if the fusing mode is on. Return None where the snapshot does not serve."""
-        sources = weight_sources(self.module)
-        if sources is None or dispatch.needs_gradient(sources):
+        """Convolve with the snapshot, or return None where it does not serve."""
+        sources = weight_sources(self.module) if self.settings.freeze else None
+        if sources is None or not _are_constants(sources):
             self.snapshot = None  # An optimiser's step may follow, and a fused one leaves the versions alone.
-            return None
-        if is_traced() or torch._C._is_any_autocast_enabled() or operands.is_intercepted(*sources):
             return None
         snapshot = self.snapshot
         if snapshot is None or not snapshot.watch.holds(sources):
+            for source in sources:
+                if source is not None:
+                    self.check(source)
             snapshot = self.snapshot = Snapshot(self.module, sources)
+        return self._deferrable(snapshot, snapshot.kind, x, options)
+
+    def _deferrable(self, snapshot: Current, kind: tuple[Hashable, ...], x: Tensor, options: Options) -> Tensor | None:
+        """Convolve, later if the fusing mode is on. Weights of one `kind` have the same shapes, strides and types."""
         padded = x.node.recipe if type(x) is deferred.Deferred else None
-        site = self._site(snapshot, padded.x, options, padded) if type(padded) is Padded else None
+        site = self._site(snapshot, kind, padded.x, options, padded) if type(padded) is Padded else None
         if site is not None:
             x, reads = padded.x, x.node.reads  # type: ignore[union-attr]
         else:
             x, reads = deferred.settle(x), ()
-            if dispatch.needs_gradient((x,)) or (site := self._site(snapshot, x, options, None)) is None:
+            if dispatch.needs_gradient((x,)) or (site := self._site(snapshot, kind, x, options, None)) is None:
                 return None
         self.status.shape = None
         recipe = Convolved(site, snapshot, x, snapshot.weights)
@@ -77,10 +97,12 @@ class Convolution(Layer):
         node = deferred.Node(recipe, site.shape, site.dtype, reads or ((x, mark(x)),))
         return deferred.defer(node, site.strides, site.device)
 
-    def _site(self, snapshot: Snapshot, x: Tensor, options: Options, padded: Padded | None) -> Site | None:
-        key = arrays.signature(x), padded and padded[1:3], *options.values()
-        site: Site | None = snapshot.sites.get(key)
-        if site is not None or not key[0]:
+    def _site(
+        self, snapshot: Current, kind: tuple[Hashable, ...], x: Tensor, options: Options, padded: Padded | None
+    ) -> Site | None:
+        key = arrays.signature(x), kind, padded and padded[1:3], *options.values()
+        site = self._sites.get(key)
+        if site is not None or not key[0] or False in kind:
             return site
         merged = options if padded is None else padded.merged_into(options)
         if merged is None:
@@ -91,7 +113,7 @@ class Convolution(Layer):
         described = [None if array is None else arrays.describe(array, "an operand") for array in (x, weight, bias)]
         (result,) = operation.describe(*described, None, None, **merged).results
         site = Site(operation, merged, result[:2], x, padded is not None and any(padded.amounts), self.status)
-        return snapshot.sites.remember(key, site)  # type: ignore[no-any-return]
+        return self._sites.remember(key, site)
 
 
 class CustomConvolution(Convolution):
@@ -108,7 +130,7 @@ class CustomConvolution(Convolution):
             raise Declined("its weight does not have the rank of its convolution")
         own = self.module._parameters
         is_own = weight is own.get("weight") and bias is own.get("bias", False)
-        result = self.frozen(x, options) if is_own and self.settings.freeze else None
+        result = self.frozen(x, options) if is_own else None
         return self.current(x, weight, bias, options) if result is None else result
 
 

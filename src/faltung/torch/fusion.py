@@ -88,8 +88,8 @@ def batch_norm(
     if type(recipe) is not Convolved:
         return None
     site, snapshot, x, weights, residual, activation = recipe
-    if training:  # The statistics are about to change, and their versions will not.
-        snapshot.folds.clear()
+    if training:
+        snapshot.forget_norms()
         return None
     if weights is not snapshot.weights or residual is not None or activation or not site.is_batched:
         return None
@@ -99,7 +99,7 @@ def batch_norm(
     for tensor in norm[:4]:
         if tensor is not None and type(tensor) not in PLAIN_TYPES:
             return None
-    folded = snapshot.folded(norm, "output_padding" in site.options, site.options["groups"])
+    folded = snapshot.folded(norm, "output_padding" in site.options, site.options["groups"], site.shape.numel())
     if folded is None:
         return None
     return extend(input, Convolved(site, snapshot, x, folded), lambda y: functional.batch_norm(y, *norm[:4], eps=eps))

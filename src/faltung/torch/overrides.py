@@ -14,7 +14,6 @@ from faltung.torch.fusion import run_fused
 @dataclass(frozen=True)
 class Settings:
     freeze: bool = False
-    fuse: bool = True
     cuda: bool = False
 
 

@@ -1,5 +1,6 @@
 """What a deferred tensor stands for: a padding, or a convolution with all that has been fused into it."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from faltung.core.arrays import signature
+from faltung.core.cache import BoundedCache
 from faltung.ops import dispatch
 from faltung.ops.arguments import ActivationArgument
 from faltung.ops.dispatch import Operation, Options
-from faltung.torch.snapshot import Snapshot, Weights
+from faltung.torch.snapshot import Current, Weights
 
 
 class Padded(NamedTuple):
@@ -42,7 +44,7 @@ class Padded(NamedTuple):
 
 
 class Site:
-    """A frozen convolution as it meets one kind of input."""
+    """A convolution as it meets one kind of input and of weights."""
 
     def __init__(
         self, operation: Operation, options: Options, result: tuple[Any, Any], x: Tensor, padded: bool, status: Any
@@ -50,6 +52,7 @@ class Site:
         self.operation, self.options, self.padded, self.status = operation, options, padded, status
         self.shape, self.strides = torch.Size(result[0]), result[1]
         self.dtype, self.device = x.dtype, x.device
+        self.calls: BoundedCache[Hashable, dispatch.Call] = BoundedCache(16)
         self.is_batched = x.ndim == len(options["stride"]) + 2
 
 
@@ -57,7 +60,7 @@ class Convolved(NamedTuple):
     """`activation(conv(x, weights) + residual)`."""
 
     site: Site
-    snapshot: Snapshot
+    snapshot: Current
     x: Tensor
     weights: Weights
     residual: Tensor | None = None
@@ -74,10 +77,11 @@ class Convolved(NamedTuple):
     def run(self) -> Tensor:
         site, snapshot, x, weights, residual, activation = self
         inputs = x, weights.weight, weights.bias, residual
-        key = site, activation, signature(residual)
-        call = weights.calls.get(key)
+        folded, frozen = weights is not snapshot.weights, weights.packed is not None
+        key = folded, activation, signature(residual)
+        call = site.calls.get(key)
         if call is None:
-            options = site.options | {"activation": activation, "dtype": site.dtype, "prepared": True}
-            call = weights.calls.remember(key, dispatch.prepare(site.operation, inputs, options))
-        site.status.last = call, site.padded, weights is not snapshot.weights, residual is not None, activation
+            options = site.options | {"activation": activation, "dtype": site.dtype, "prepared": frozen}
+            call = site.calls.remember(key, dispatch.prepare(site.operation, inputs, options))
+        site.status.last = call, frozen, site.padded, folded, residual is not None, activation
         return dispatch.run(call, inputs, weights.packed)  # type: ignore[no-any-return]

@@ -61,8 +61,8 @@ def _describe(name: str, module: nn.Module) -> LayerReport | None:
     call, *fusions = last
     if not fusions:
         return LayerReport(name, class_name, call.explanation.algorithm)
-    *joined, activation = fusions
+    frozen, *joined, activation = fusions
     fused = [word for word, done in zip(("padding", "batch norm", "residual"), joined, strict=True) if done]
     if activation:
         fused.append(activation if isinstance(activation, str) else activation[0])
-    return LayerReport(name, class_name, call.explanation.algorithm, frozen=True, fused=tuple(fused))
+    return LayerReport(name, class_name, call.explanation.algorithm, frozen=frozen, fused=tuple(fused))

@@ -1,6 +1,7 @@
-"""A frozen layer's weights, with norms folded in, and the check that their sources have not changed."""
+"""A layer's weights, with norms folded in, and the check that a frozen layer's sources have not changed."""
 
 import ctypes
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,15 +11,16 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.weight_norm import WeightNorm
 
 from faltung.core.algorithm import PackedWeights
+from faltung.core.arrays import signature
 from faltung.core.cache import BoundedCache
-from faltung.ops.dispatch import Call
 
 # Reading this much of each tensor costs a fraction of a microsecond, and finds writes that leave its version alone.
 _SAMPLE_BYTES = 512
 _PACKINGS_KEPT = 4
-_CALLS_KEPT = 64
 # A convolution that is shared between the levels of a pyramid may meet another batch norm on each.
 _FOLDS_KEPT = 8
+# The small operators that fold a batch norm take about as long as it and an activation do on this many elements.
+_FOLD_COST_IN_ELEMENTS = 100_000
 
 
 def _stamp(tensor: Tensor | None) -> Hashable:
@@ -93,31 +95,52 @@ class Norm(NamedTuple):
     eps: float
 
 
-class Weights:
-    """Constants, with their packed forms and the calls that have been prepared for them."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = weight, bias
-        self.packed: PackedWeights = BoundedCache(_PACKINGS_KEPT)
-        self.calls: BoundedCache[Hashable, Call] = BoundedCache(_CALLS_KEPT)
+class Weights(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    packed: PackedWeights | None = None
+    """Where their packed forms are kept, if they are constants."""
 
 
-class Snapshot:
+class Current:
+    """A layer's weights for one call."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+
+    def folded(self, norm: Norm, transposed: bool, groups: int, outputs: int) -> Weights | None:
+        """The weights that give the batch norm of the convolution, if there are such and making them pays."""
+        worthwhile = outputs > self.weights.weight.numel() + _FOLD_COST_IN_ELEMENTS
+        return _fold(self.weights, norm, transposed, groups) if worthwhile else None
+
+    def forget_norms(self) -> None:
+        """Called when a batch norm's statistics are about to change, which their versions do not show."""
+
+
+class Snapshot(Current):
+    """A layer's weights for as long as `watch` holds."""
+
     def __init__(self, module: Any, sources: Sequence[Tensor | None]) -> None:
         self.watch = Watch(sources)
         with torch.no_grad():
             weight, bias = module.weight, module.bias
-        self.weights = Weights(weight.detach(), None if bias is None else bias.detach())
-        self.sites: BoundedCache[Hashable, Any] = BoundedCache(_CALLS_KEPT)
-        self.folds: BoundedCache[Hashable, tuple[Watch, Weights | None]] = BoundedCache(_FOLDS_KEPT)
+        super().__init__(
+            Weights(weight.detach(), None if bias is None else bias.detach(), BoundedCache(_PACKINGS_KEPT))
+        )
+        self.kind = "frozen", signature(self.weights.weight), signature(self.weights.bias)
+        self._folds: BoundedCache[Hashable, tuple[Watch, Weights | None]] = BoundedCache(_FOLDS_KEPT)
 
-    def folded(self, norm: Norm, transposed: bool, groups: int) -> Weights | None:
-        """The weights that give the batch norm of the convolution, if there are such."""
+    def folded(self, norm: Norm, transposed: bool, groups: int, outputs: int) -> Weights | None:
         tensors, key = norm[:4], (id(norm.mean), norm.eps, groups)
-        entry = self.folds.get(key)
+        entry = self._folds.get(key)
         if entry is None or not entry[0].holds(tensors):
-            entry = self.folds.remember(key, (Watch(tensors), _fold(self.weights, norm, transposed, groups)))
+            weights = _fold(self.weights, norm, transposed, groups)
+            constants = weights and weights._replace(packed=BoundedCache(_PACKINGS_KEPT))
+            entry = self._folds.remember(key, (Watch(tensors), constants))
         return entry[1]
+
+    def forget_norms(self) -> None:
+        self._folds.clear()
 
 
 @torch.no_grad()
@@ -130,12 +153,14 @@ def _fold(weights: Weights, norm: Norm, transposed: bool, groups: int) -> Weight
             continue
         if tensor.shape != (channels,) or tensor.dtype not in (weight.dtype, wide) or tensor.device != weight.device:
             return None
-    factor = (norm.variance.double() + norm.eps).rsqrt() * (1 if norm.scale is None else norm.scale)
-    bias = ((0 if weights.bias is None else weights.bias) - norm.mean.double()) * factor
-    bias = (bias if norm.shift is None else bias + norm.shift).to(wide)
-    factor = factor.to(wide)
-    # An infinite factor makes every product infinite, where the batch norm looks only at the sign of their sum.
-    if not bool(factor.isfinite().all() & bias.isfinite().all()):
+    factor = torch.add(norm.variance.to(wide), norm.eps).rsqrt_()
+    if norm.scale is not None:
+        factor *= norm.scale
+    bias = factor * (-norm.mean if weights.bias is None else weights.bias.to(wide) - norm.mean)
+    if norm.shift is not None:
+        bias += norm.shift
+    # An infinite factor, which leaves no finite bias, would make every product infinite and their sum NaN.
+    if not math.isfinite(bias.sum()):
         return None
     if transposed:
         factor = factor.view(groups, -1).repeat_interleave(weight.shape[0] // groups, 0)
