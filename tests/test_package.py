@@ -63,7 +63,7 @@ def python_blocks(page):
 
 
 def test_the_public_names_are_these():
-    assert set(faltung.__all__) == SIGNATURES.keys() | TYPES
+    assert set(faltung.__all__) == SIGNATURES.keys() | TYPES | {"ndimage", "signal"}
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
