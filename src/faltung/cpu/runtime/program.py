@@ -24,7 +24,7 @@ from faltung.cpu.runtime.scheduler import Frame
 # Handing work to a thread that spins costs about 2 µs, and waking one that sleeps ten times that.
 PARALLEL_FROM_CYCLES = 40_000
 # Python sees Ctrl-C only between native calls, so each thread gets about 0.1 s of work in one.
-_SLICE_CYCLES = 300_000_000
+SLICE_CYCLES = 300_000_000
 
 
 class Stage(NamedTuple):
@@ -97,12 +97,12 @@ class _Steps:
         self.stages = [_CompiledStage(stage) for stage in stages if stage.tasks]
         self.table = table([stage.step(0, stage.stage.tasks) for stage in self.stages])
         self.parallel = any(stage.parallel for stage in self.stages)
-        self.long = sum(stage.cycles for stage in stages) > _SLICE_CYCLES
+        self.long = sum(stage.cycles for stage in stages) > SLICE_CYCLES
 
     def slices(self, seats: int) -> Iterator[Buffer]:
         for stage in self.stages:
             tasks = stage.stage.tasks
-            length = seats * math.ceil(tasks * _SLICE_CYCLES / max(stage.stage.cycles, 1))
+            length = seats * math.ceil(tasks * SLICE_CYCLES / max(stage.stage.cycles, 1))
             length = ceil_div(tasks, ceil_div(tasks, length))
             for first in range(0, tasks, length):
                 yield table(stage.step(first, min(first + length, tasks)))
@@ -192,10 +192,12 @@ class Program:
 
 def _helpers(tensor: bool) -> tuple[int, int, int]:
     """The number of seats, the address of our team's record, and OpenMP's entry if that is to be used instead."""
-    seats = state.threads or (sys.modules["torch"].get_num_threads() if tensor else default_threads())
+    usual = sys.modules["torch"].get_num_threads() if tensor else default_threads()
+    seats = state.threads or usual
     if seats == 1 or threads.alone.get():
         return 1, 0, 0
-    workers, openmp = threads.workers(), threads.openmp_entry() if tensor else 0
+    # PyTorch is held to one thread where its OpenMP would hang, as in the forked workers of a DataLoader.
+    workers, openmp = threads.workers(), threads.openmp_entry() if tensor and usual > 1 else 0
     if not openmp:
         workers.wake(seats - 1)
     return seats, workers.address, openmp

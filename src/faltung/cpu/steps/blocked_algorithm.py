@@ -7,12 +7,13 @@ from typing import Protocol
 
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.runtime.program import Program
-from faltung.cpu.steps import border
 from faltung.cpu.steps.correlation import Correlation, correlation_of
 
 # Beyond these the tables, or the smallest block, would outgrow the scratch limit.
 _MAX_PHASES = 4096
 _MAX_WINDOW = 1 << 17
+# Every block looks at all of the padding.
+_MAX_BORDER = 1 << 16
 
 
 class Candidate(Protocol):
@@ -27,9 +28,9 @@ class BlockedAlgorithm:
     exact = True
 
     def declines(self, problem: ConvProblem) -> str | None:
-        if border.needs_folding(problem) and border.padded_size(problem) > 4 * problem.x.size + (1 << 20):
-            return "the padding is far larger than the input"
-        c = _correlation(problem)
+        c = correlation_of(problem)
+        if any(sum(walk.border) > _MAX_BORDER for walk in c.walks):
+            return f"an axis has more than {_MAX_BORDER} samples of padding to fold back"
         if c.phases > _MAX_PHASES:
             return f"the stride has more than {_MAX_PHASES} phases"
         if math.prod(walk.taps if walk.up == 1 else max(walk.taps, walk.reach) for walk in c.walks) > _MAX_WINDOW:
@@ -40,8 +41,7 @@ class BlockedAlgorithm:
         return _best(self, problem).cost
 
     def plan(self, problem: ConvProblem) -> Program:
-        program = _best(self, problem).plan()
-        return border.with_folding(program, problem) if border.needs_folding(problem) else program
+        return _best(self, problem).plan()
 
     def objection(self, c: Correlation) -> str | None:
         return None
@@ -53,11 +53,7 @@ class BlockedAlgorithm:
         raise NotImplementedError
 
 
-def _correlation(problem: ConvProblem) -> Correlation:
-    return correlation_of(*border.unfolded(problem)) if border.needs_folding(problem) else correlation_of(problem)
-
-
 @lru_cache(maxsize=8)
 def _best(algorithm: BlockedAlgorithm, problem: ConvProblem) -> Candidate:
     schemes = algorithm.weight_schemes if problem.kind is Pass.GRAD_WEIGHT else algorithm.output_schemes
-    return min(schemes(_correlation(problem)), key=lambda scheme: scheme.cost)
+    return min(schemes(correlation_of(problem)), key=lambda scheme: scheme.cost)

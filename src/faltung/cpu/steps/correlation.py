@@ -13,7 +13,7 @@ from functools import cached_property, lru_cache
 from faltung.core.dtypes import DType
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
-from faltung.cpu.jit import Index, Pointer, ceil_div, current_target, working_type
+from faltung.cpu.jit import Index, ceil_div, current_target, round_up, working_type
 from faltung.cpu.steps.copy import View
 from faltung.cpu.steps.epilogue import Epilogue
 from faltung.cpu.steps.pack import Runs
@@ -33,9 +33,17 @@ class Walk:
     """Tap t serves the phase for which `first_shift + t * shift_step + phase` is `up` times a whole shift."""
     lead: int = 0
     """The first outputs, which the result does not have."""
+    border: tuple[int, int] = (0, 0)
+    """The outputs just before the result's, and the last ones: padding whose gradient is folded back."""
 
     @staticmethod
-    def of(axis: Axis, transposed: bool) -> "Walk":
+    def of(axis: Axis, transposed: bool, folded: bool) -> "Walk":
+        if folded:
+            lead, border = round_up(axis.before, axis.stride), (axis.before, axis.after)
+            outputs = lead + axis.size + axis.after
+            return Walk(
+                axis.count, outputs, axis.taps, axis.stride, 1, axis.before - lead, -axis.dilation, lead, border
+            )
         if transposed:
             return Walk(axis.count, axis.size, axis.taps, axis.stride, 1, axis.before, -axis.dilation)
         return Walk(
@@ -45,12 +53,17 @@ class Walk:
     def aligned(self) -> "Walk":
         """The same, begun so much earlier that the first tap serves the first phase."""
         lead = self.first_shift % self.up
-        return replace(self, outputs=self.outputs + lead, first_shift=self.first_shift - lead, lead=lead)
+        return replace(self, outputs=self.outputs + lead, first_shift=self.first_shift - lead, lead=self.lead + lead)
 
     @cached_property
     def positions(self) -> int:
         """How many values q takes."""
         return -(-self.outputs // self.up)
+
+    @property
+    def size(self) -> int:
+        """The outputs that the result has."""
+        return self.outputs - self.lead - self.border[1]
 
     def shift(self, tap: Index) -> Index:
         return -(-(self.first_shift + tap * self.shift_step) // self.up)
@@ -77,7 +90,9 @@ class Walk:
 
     @property
     def is_pointwise(self) -> bool:
-        return self.taps == self.up == self.down == 1 and self.inputs == self.outputs and not self.is_padded
+        return (
+            self.taps == self.up == self.down == 1 and self.inputs == self.outputs == self.size and not self.is_padded
+        )
 
     def runs(self, extent: int, *, contiguous: bool = False, unfold: bool | None = None) -> Runs:
         """What a patch holds for `extent` positions: the span of their windows, or a run for each tap.
@@ -140,6 +155,10 @@ class Correlation:
         return any(walk.is_padded for walk in self.walks)
 
     @property
+    def has_border(self) -> bool:
+        return self.problem.kind is Pass.GRAD_INPUT and self.problem.padding_mode != "zeros"
+
+    @property
     def epilogue(self) -> Epilogue | None:
         return Epilogue.of(self.problem)
 
@@ -150,14 +169,14 @@ def is_channels_last(view: View) -> bool:
 
 
 @lru_cache(maxsize=8)
-def correlation_of(problem: ConvProblem, result: Pointer | None = None) -> Correlation:
+def correlation_of(problem: ConvProblem) -> Correlation:
     """A weight gradient gets the forward pass that it belongs to, with the output's gradient as the result."""
     transposed, groups = problem.kind is Pass.GRAD_INPUT, problem.groups
     places = {Pass.FORWARD: (0, 1, 4), Pass.GRAD_INPUT: (4, 1, 0), Pass.GRAD_WEIGHT: (1, 4, 0)}[problem.kind]
     x, w, y = map(View.of, places, (problem.x, problem.w, problem.y))
     source, target = (y, x) if transposed else (x, y)
-    data = [source, View(result or target.pointer, target.strides)]
-    data += [View.of(3, problem.residual)] if problem.residual else []
+    data = [source, target, *([View.of(3, problem.residual)] if problem.residual else [])]
+    folded = transposed and problem.padding_mode != "zeros"
     outputs, inputs = problem.w.shape[0] // groups, problem.w.shape[1]
     group_stride, channel_strides = outputs * w.strides[0], w.strides[:2]
     if transposed:
@@ -165,7 +184,9 @@ def correlation_of(problem: ConvProblem, result: Pointer | None = None) -> Corre
     batch = problem.x.shape[0]
     axes = [_Axis(Walk(batch, batch), 0, tuple(view.strides[0] for view in data))]
     for number, axis in enumerate(problem.axes, 2):
-        axes.append(_Axis(Walk.of(axis, transposed), w.strides[number], tuple(view.strides[number] for view in data)))
+        axes.append(
+            _Axis(Walk.of(axis, transposed, folded), w.strides[number], tuple(view.strides[number] for view in data))
+        )
     dtype = working_type(problem.accumulator)
     axes = _simplified(axes, current_target().lanes(dtype))
     views = [View(view.pointer, (view.strides[1], *(axis.strides[n] for axis in axes))) for n, view in enumerate(data)]

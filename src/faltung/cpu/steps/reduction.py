@@ -4,6 +4,7 @@ The positions are cut into boxes, and the boxes are dealt into pieces, by the sh
 one block of the weights, and a second stage adds the pieces in order: no atomics, and the same bits on any threads.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from faltung.core.dtypes import FLOAT64, INT64, is_float
 from faltung.core.operand import Operand
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, round_up, routine, where
 from faltung.cpu.runtime.memory import Arena, Region
-from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES, Program, Stage
+from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES, SLICE_CYCLES, Program, Stage
 from faltung.cpu.steps.blocking import (
     CORES,
     IMPOSSIBLE,
@@ -67,6 +68,8 @@ class Job(NamedTuple):
     output: Output
     totals: Totals | None
     boxes: tuple[Cut, ...]
+    round: tuple[Index, Index]
+    """The first box and the number of boxes of this stage. A stage is short enough for Ctrl-C to wait for it."""
     boxes_per_total: Index
     walks: tuple[tuple[Index, Index], ...]
     """The stride and the lowest shift, for each axis."""
@@ -81,15 +84,15 @@ class Job(NamedTuple):
 
 @routine
 def sum_piece(k: Kernel, task: Value, job: Job) -> None:
-    boxes, pieces = math.prod(cut.blocks for cut in job.boxes), job.totals.pieces if job.totals else 1
+    (done, boxes), pieces = job.round, job.totals.pieces if job.totals else 1
     block, piece = task // pieces, task % pieces
-    first, last = boxes * piece // pieces, boxes * (piece + 1) // pieces
+    first, last = done + boxes * piece // pieces, done + boxes * (piece + 1) // pieces
     sums = job.output.sums.pointer
     for start in k.range(first, last, job.boxes_per_total, nonempty=True):
         for box in k.range(start, minimum(start + job.boxes_per_total, last), nonempty=True):
             _sum_box(k, job, block, box, add=minimum(box - start, 1))
         if job.totals:
-            _add(k, job.totals.of(block, piece), sums, job.totals.size, start > first)
+            _add(k, job.totals.of(block, piece), sums, job.totals.size, (start > first) | (done > 0))
         else:
             job.output.store(k, block, sums)
 
@@ -234,13 +237,28 @@ class Reduction:
         pieces = estimate.tasks // blocks
         boxes_per_total = max(1, _MAX_ADDITIONS // ceil_div(math.prod(map(ceil_div, extents, self.grains)), DEPTH))
         totals = None
-        if pieces > 1 or boxes > boxes_per_total:
+        rounds = min(boxes // pieces, math.ceil(estimate.cycles / estimate.tasks / SLICE_CYCLES))
+        if pieces > 1 or rounds > 1 or boxes > boxes_per_total:
             totals = Totals(shared.take(blocks * pieces * size, FLOAT64 if is_float(c.dtype) else INT64), size, pieces)
         walks = tuple((walk.down, walk.low) for walk in c.walks)
         job = Job(
-            output, totals, cuts[3:], boxes_per_total, walks, x, gradient, positions, row_ends, self.tile, rows, columns
+            output,
+            totals,
+            cuts[3:],
+            (0, boxes),
+            boxes_per_total,
+            walks,
+            x,
+            gradient,
+            positions,
+            row_ends,
+            self.tile,
+            rows,
+            columns,
         )
-        stages = [Stage(sum_piece, job, estimate.tasks, estimate.cycles)]
+        firsts = [boxes * number // rounds for number in range(rounds + 1)]
+        jobs = (job._replace(round=(first, last - first)) for first, last in itertools.pairwise(firsts))
+        stages = [Stage(sum_piece, each, estimate.tasks, estimate.cycles / rounds) for each in jobs]
         if totals:
             stages.append(Stage(add_pieces, (totals, output), blocks, blocks * pieces * size))
         return Program(stages, scratch, shared)

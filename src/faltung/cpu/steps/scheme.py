@@ -13,6 +13,7 @@ from faltung.cpu.steps.activation import CHEAP
 from faltung.cpu.steps.blocking import CACHE_BYTES, IMPOSSIBLE, Cut, Estimate, choose_extents, effective_blocks, traffic
 from faltung.cpu.steps.copy import View
 from faltung.cpu.steps.correlation import Correlation, is_channels_last
+from faltung.cpu.steps.folding import Border, Ends
 from faltung.cpu.steps.offsets import Positions
 from faltung.cpu.steps.pack import Patch, Runs
 from faltung.cpu.steps.source import Taps, pack_cycles, plan_source, position_strides, tap_offsets
@@ -109,7 +110,7 @@ class Scheme:
         ]
 
     def output_step(self, groups: int, outputs: int, channels: int, positions: int) -> int:
-        if channels < self.c.inputs and not self.reads_in_place:
+        if (channels < self.c.inputs or self.c.has_border) and not self.reads_in_place:
             return outputs
         fitting = _SUMS_BYTES // (groups * positions * self.c.phases * self.c.dtype.itemsize)
         # Channels-last results are written in whole cache lines.
@@ -126,7 +127,9 @@ class Scheme:
         contiguous = c.result.strides[0] == 1 if self.along_channels else c.result.strides[-1] == c.walks[-1].up == 1
         axes = zip(c.walks, self.grains, strict=True)
         fits = all(walk.outputs % walk.up == 0 and walk.positions >= grain for walk, grain in axes)
-        return self.can_finish and plain and contiguous and fits and c.result.pointer.dtype == c.dtype
+        return (
+            self.can_finish and plain and contiguous and fits and c.result.pointer.dtype == c.dtype and not c.has_border
+        )
 
     def _rounded(self, extents: Sequence[int]) -> list[int]:
         return list(extents if self.writes_in_place else map(round_up, extents, self.grains))
@@ -152,7 +155,7 @@ class Scheme:
             groups * channels * math.prod(samples) * itemsize + 16 * entries + self.scratch_bytes(step, entries, runs)
         )
         if not self.writes_in_place:
-            footprint += groups * step * positions * c.phases * itemsize * (1 + c.problem.in_place)
+            footprint += groups * step * positions * c.phases * itemsize * (1 + c.problem.in_place + c.has_border)
         sizes, cut = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
         return Estimate(cycles * effective_blocks(sizes, cut), footprint, math.prod(map(ceil_div, sizes, cut)))
 
@@ -208,6 +211,10 @@ class Scheme:
         layout = Layout(
             source, weights, sums, tuple(phase_strides), positions.strides, step, channels, extents, scratch
         )
+        border = None
+        if c.has_border and isinstance(target, Store):
+            ends = tuple(Ends(walk.lead, walk.border[0], walk.size, walk.border[1], walk.up) for walk in c.walks)
+            border = Border(c.problem.padding_mode, ends, target.size, target.period)
         cuts = tuple(map(Cut.of, (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)))
         walks = tuple((walk.up, walk.down, walk.low) for walk in c.walks)
         job = Job(
@@ -219,6 +226,7 @@ class Scheme:
             weights,
             bias,
             target,
+            border,
             positions,
             self.tile_step(layout),
         )

@@ -60,7 +60,7 @@ def plan_source(
         channels_last=channels_last,
         whole=[channels == c.groups * c.inputs, *whole],
         padded=defined or c.is_padded,
-        mode=c.problem.padding_mode,
+        mode="zeros" if c.has_border else c.problem.padding_mode,
         fill_value=c.problem.fill,
     )
 

@@ -20,6 +20,8 @@ class Store(NamedTuple):
     sums: View
     result: View
     residual: View | None
+    size: Index
+    """Of the sums. With a border, a second set follows them."""
     held: View | None
     """Scratch for a residual that is also the result: a copy may write an element before it has last read it."""
     ranges: tuple[tuple[Index, Index], ...]
@@ -43,10 +45,13 @@ class Store(NamedTuple):
             self._copy(k, self.route, self.holding_route, self.sums.at(*skipped), starts, (*outer, last, 1))
             return
         starts[-1], periods = starts[-1] // self.period, last // self.period
+        skipped[-1] = k.index(skipped[-1]) // self.period
         with k.when(periods > 0):
-            self._copy(k, self.route, self.holding_route, self.sums, starts, (*outer, periods, self.period))
+            self._copy(
+                k, self.route, self.holding_route, self.sums.at(*skipped), starts, (*outer, periods, self.period)
+            )
         with k.when(last > periods * self.period):
-            starts[-1], sums = starts[-1] + periods, self.sums.at(*skipped[:-1], periods)
+            starts[-1], sums = starts[-1] + periods, self.sums.at(*skipped[:-1], skipped[-1] + periods)
             self._copy(k, self.remainder_route, self.remainder_route, sums, starts, (*outer, 1, last % self.period))
 
     def _copy(
@@ -83,8 +88,8 @@ def plan_store(
     period = 1 if along_channels else c.walks[-1].up
     counts = [groups, outputs, *extents[:-1], ceil_div(extents[-1], period), period]
     strides, size = _sums_layout(c, counts, along_channels)
-    sums = View(arena.take(size, c.dtype), strides)
-    sizes = [walk.outputs - walk.lead for walk in c.walks]
+    sums = View(arena.take(size * (1 + c.has_border), c.dtype), strides)
+    sizes = [walk.size for walk in c.walks]
     ranges = tuple((walk.lead or None, size) for walk, size in zip(c.walks, sizes, strict=True))
     limits = [groups, outputs, *map(min, extents[:-1], sizes), max(min(extents[-1], sizes[-1]) // period, 1), period]
     spanned = (extent >= walk.outputs for extent, walk in zip(extents, c.walks, strict=True))
@@ -96,7 +101,7 @@ def plan_store(
     holding_route = plan_route(limits, (strides, result.strides), whole, follow=1) if held else None
     remainder_route = any_strides_route([*limits[:-2], 1, period]) if period > 1 else None
     route = plan_route(limits, sides, whole)
-    return Store(sums, result, residual, held, ranges, period, route, holding_route, remainder_route, c.epilogue)
+    return Store(sums, result, residual, size, held, ranges, period, route, holding_route, remainder_route, c.epilogue)
 
 
 def _sums_layout(c: Correlation, counts: Sequence[int], along_channels: bool) -> tuple[tuple[int, ...], int]:

@@ -1,15 +1,21 @@
 """The loop nest that computes outputs a block at a time: pack, tile, store. An algorithm supplies the tile step."""
 
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias
 
-from faltung.cpu.jit import Index, Kernel, Value, maximum, minimum, routine
+from faltung.cpu.jit import Index, Kernel, Value, maximum, minimum, routine, where
 from faltung.cpu.steps.blocking import Cut, locate
 from faltung.cpu.steps.copy import View
+from faltung.cpu.steps.folding import Border
 from faltung.cpu.steps.offsets import Offsets, Positions
 from faltung.cpu.steps.pack import Patch, pack
 from faltung.cpu.steps.store import Store
 from faltung.cpu.steps.weights import Weights
+
+Pair: TypeAlias = tuple[Index, Index]
+"""For the groups, and for a group's outputs."""
 
 
 class Block(NamedTuple):
@@ -20,8 +26,7 @@ class Block(NamedTuple):
     bias: View | None
     sums: View
     residual: View | None
-    channel_starts: tuple[Index, Index]
-    """The first group and output."""
+    firsts: Pair
     groups: Index
     outputs: Index
     channels: Index
@@ -53,6 +58,7 @@ class Job(NamedTuple):
     weights: Weights
     bias: View | None
     target: Store | Target
+    border: Border | None
     positions: Positions
     tile: Any
     """A tree that can be called with the kernel and a `Block`."""
@@ -65,28 +71,60 @@ def sweep(k: Kernel, task: Value, job: Job) -> None:
         # A block smaller than a tile grows backwards, and computes some of its neighbour's outputs to the same bits.
         for axis, (cut, grain) in enumerate(zip(job.cuts[2:], job.positions.grains, strict=True)):
             starts[axis], counts[axis] = minimum(starts[axis], cut.size - grain), maximum(counts[axis], grain)
+    corner, spans = ([n * up for n, (up, _, _) in zip(values, job.walks, strict=True)] for values in (starts, counts))
+    with k.when(job.border is None or job.border.has_samples(corner, spans)):
+        for output in k.range(first_output, first_output + all_outputs, job.output_step, nonempty=True):
+            firsts, channels = (group, output), (groups, minimum(job.output_step, first_output + all_outputs - output))
+            sums, repack = job.target.sums, output == first_output
+            if isinstance(job.target, Target):
+                residual = job.target.residual and job.target.residual.at(*firsts, *corner)
+                _sum_block(
+                    k, job, Target(sums.at(*firsts, *corner), residual), firsts, channels, starts, counts, repack
+                )
+                continue
+            if job.border:
+                _sum_with_border(k, job, job.border, firsts, channels, corner, spans)
+            else:
+                _sum_block(k, job, Target(sums, None), firsts, channels, starts, counts, repack)
+            job.target(k, (*firsts, *corner), (*channels, *spans))
+
+
+def _sum_block(
+    k: Kernel,
+    job: Job,
+    target: Target,
+    firsts: Pair,
+    channels: Pair,
+    starts: Sequence[Index],
+    counts: Sequence[Index],
+    repack: Index,
+) -> None:
     positions = job.positions.of_box(k, counts)
     origins = [start * down + low for start, (_, down, low) in zip(starts, job.walks, strict=True)]
-    corner, spans = ([n * up for n, (up, _, _) in zip(values, job.walks, strict=True)] for values in (starts, counts))
+    for chunk in k.range(job.chunks.blocks, nonempty=True):
+        first_input, inputs = job.chunks.block(chunk)
+        fresh, channel = (job.chunks.blocks > 1) | repack, firsts[0] * job.chunks.size + first_input
+        if isinstance(job.source, Patch):
+            with k.when(fresh):
+                pack(k, job.source, channel, channels[0] * inputs, origins)
+            patch = job.source.view
+        else:
+            patch = job.source.at(channel, *origins)
+        weights = View(job.weights.at(*firsts, first_input), job.weights.view.strides)
+        add = minimum(chunk, 1) if isinstance(job.target, Store) else None
+        bias = job.bias and job.bias.at(*firsts)
+        job.tile(k, Block(patch, weights, bias, *target, firsts, *channels, inputs, counts, positions, add, fresh))
 
-    for output in k.range(first_output, first_output + all_outputs, job.output_step, nonempty=True):
-        outputs = minimum(job.output_step, first_output + all_outputs - output)
-        sums, residual = job.target.sums, None
-        if isinstance(job.target, Target):
-            sums = sums.at(group, output, *corner)
-            residual = job.target.residual and job.target.residual.at(group, output, *corner)
-        for chunk in k.range(job.chunks.blocks, nonempty=True):
-            channel, channels = job.chunks.block(chunk)
-            fresh = (output == first_output) | (job.chunks.blocks > 1)
-            if isinstance(job.source, Patch):
-                with k.when(fresh):
-                    pack(k, job.source, group * job.chunks.size + channel, groups * channels, origins)
-                patch = job.source.view
-            else:
-                patch = job.source.at(group * job.chunks.size + channel, *origins)
-            weights = View(job.weights.at(group, output, channel), job.weights.view.strides)
-            arrays = patch, weights, job.bias and job.bias.at(group, output), sums, residual
-            add = minimum(chunk, 1) if isinstance(job.target, Store) else None
-            job.tile(k, Block(*arrays, (group, output), groups, outputs, channels, counts, positions, add, fresh))
-        if isinstance(job.target, Store):
-            job.target(k, (group, output, *corner), (groups, outputs, *spans))
+
+def _sum_with_border(
+    k: Kernel, job: Job, border: Border, firsts: Pair, channels: Pair, corner: Sequence[Index], spans: Sequence[Index]
+) -> None:
+    sums = job.target.sums
+    for slices in border.slices(k, corner, spans):
+        foreign = reduce(operator.or_, (each.foreign for each in slices))
+        target = Target(View(sums.pointer + where(foreign, border.spare, 0), sums.strides), None)
+        starts, counts = [each.start for each in slices], [each.positions for each in slices]
+        _sum_block(k, job, target, firsts, channels, starts, counts, repack=True)
+        with k.when(foreign):
+            border.add(k, sums, channels, slices, border.spare)
+    border.fold(k, sums, channels, corner, spans)

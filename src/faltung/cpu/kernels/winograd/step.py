@@ -36,7 +36,7 @@ class Fallback(NamedTuple):
     step: ProductStep
 
     def __call__(self, k: Kernel, block: Block) -> None:
-        self.panel.load(k, [*block.channel_starts, 0], [1, block.outputs, block.channels])
+        self.panel.load(k, [*block.firsts, 0], [1, block.outputs, block.channels])
         self.step(k, block._replace(weights=self.panel.view, positions=self.positions.of_box(k, block.counts)))
 
 
