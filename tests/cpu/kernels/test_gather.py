@@ -4,6 +4,13 @@ import numpy as np
 import pytest
 
 import faltung
+from faltung.core.dtypes import FLOAT16
+from faltung.core.geometry import Axis
+from faltung.core.operand import Operand
+from faltung.core.windows import WindowPass, WindowProblem
+from faltung.cpu.jit.routine import flatten
+from faltung.cpu.jit.target import named_target
+from faltung.cpu.kernels import windows
 from support.windows import FUNCTIONS, TYPES, WindowCase, random_window_case
 
 RESNET = {"kernel": 3, "stride": 2, "padding": 1}
@@ -121,3 +128,24 @@ def test_the_mean_of_extreme_integers_is_exact(dtype):
 )
 def test_enormous_steps_neither_overflow_nor_leave_the_array(function, options):
     WindowCase(function, (2, 5, 40), options).check()
+
+
+def test_indices_beyond_32_bits():
+    x = np.broadcast_to(np.float32(1), (1, 1, 2**33))
+    indices = faltung.max_pool(x, 2, stride=2**30, return_indices=True)[1]
+    assert indices.ravel().tolist() == list(range(0, 2**33, 2**30))
+
+
+@pytest.mark.parametrize("target", ["avx512", "neon"])
+@pytest.mark.parametrize("kind", [WindowPass.MAX_POOL_GRAD, WindowPass.AVG_POOL, WindowPass.COL2IM])
+def test_other_processors_can_compile_it(kind, target, monkeypatch):
+    """The code is emitted and never run."""
+    x, y = (Operand.dense((1, 2, size), FLOAT16) for size in (71, 36))
+    columns = Operand.dense((1, 2, 3, 36), FLOAT16)
+    grad_x = x if kind is WindowPass.MAX_POOL_GRAD else None
+    problem = WindowProblem(
+        kind, x, columns if kind is WindowPass.COL2IM else y, (Axis(71, 36, 3, 2, 1, 1, 1),), grad_x=grad_x
+    )
+    monkeypatch.setattr(windows, "current_target", lambda: named_target(target))
+    for stage in windows.Gather().plan(problem).stages:
+        assert stage.task.code(flatten(((0, stage.job), ()), []), named_target(target)).image
