@@ -24,7 +24,7 @@ GPU = Gpu(capability=80, processors=4, shared_bytes=163 * 1024)
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 spans = []
-launched = []
+_patched = set()
 
 
 def _checked(access, mask_at):
@@ -68,9 +68,10 @@ def _argument(value, original=interpreter._implicit_cvt):
 
 
 def _call(function, *arguments, original=interpreter.InterpretedFunction.__call__, **named):
-    """The launch has patched the language for our own functions, and doing so anew for each is most of the time."""
-    if function.fn.__module__.startswith("faltung"):
+    """Patching the language anew for each call is most of the time, and once in a launch is enough."""
+    if function.fn.__module__.startswith("faltung") or function.fn.__module__ in _patched:
         return function.rewrite()(*arguments, **named)
+    _patched.add(function.fn.__module__)
     return original(function, *arguments, **named)
 
 
@@ -83,7 +84,7 @@ def _launch(launch, arrays, original=program.Launch.__call__):
     for buffer in filter(None, launch.buffers):
         storage, start = arrays[buffer.slot].untyped_storage(), buffer.pointer(arrays).data_ptr()
         assert start + buffer.operand.byte_span[1] <= storage.data_ptr() + storage.nbytes() or not buffer.operand.size
-    launched.append(launch)
+    _patched.clear()
     with np.errstate(all="ignore"):
         original(launch, arrays)
 

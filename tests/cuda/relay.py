@@ -10,6 +10,7 @@ import os
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 from faltung.core import arrays
@@ -85,3 +86,11 @@ def _algorithms_for(problem, device):
 
 _backend = SimpleNamespace(**vars(cuda) | {"algorithms_for": _algorithms_for})
 dispatch.backend_for = lambda device: _backend
+
+
+@pytest.fixture
+def replanned():
+    """For a test that changes how plans are made: it sees no earlier plan, and leaves none."""
+    dispatch._calls.clear()
+    yield
+    dispatch._calls.clear()

@@ -1,0 +1,152 @@
+"""The kernels compile for GPUs that are not there, and the machine code has what their speed depends on."""
+
+import itertools
+import re
+from functools import cache
+
+import pytest
+from machine_code import GPUS, machine_code
+
+from faltung.cli import conv_cases, cuda_bench
+from faltung.core.algorithm import choose
+from faltung.core.dtypes import BY_NAME
+from faltung.core.operand import Operand
+from faltung.cuda import CONVOLUTIONS, language
+from faltung.cuda.kernels.blocks import blocks_for
+from faltung.cuda.kernels.direct import Direct
+from faltung.cuda.kernels.windows import Windows
+from faltung.cuda.steps.copy import channels_last
+from faltung.ops import conv, windows
+
+each = pytest.mark.parametrize
+TARGETS = ["sm_80", "sm_90"]
+PASSES = ("", "_grad_input", "_grad_weight")
+PRODUCTS = ("multiply_windows", "multiply_positions")
+
+
+def problem_of(layer, suffix, dtype="float16", layout=channels_last, fused=False, **options):
+    x, w, y = (layout(shape, BY_NAME[dtype]) for shape in (layer.input, layer.weight, layer.output))
+    operation = getattr(conv, ("conv" + "_transpose" * layer.transposed + suffix).upper())
+    operands, shape = {
+        "": ((x, w), {}),
+        "_grad_input": ((y, w), {"input_shape": layer.input}),
+        "_grad_weight": ((x, y) if layer.transposed else (y, x), {"weight_shape": layer.weight}),
+    }[suffix]
+    addends = (Operand.dense(layer.output[1:2], y.dtype), y) if fused else (None, None)
+    return operation.describe(*operands, *addends, None, **layer.options, **shape, **options).problem
+
+
+def launches_of(problem, target, algorithm="auto"):
+    return choose([each(GPUS[target]) for each in CONVOLUTIONS], problem, algorithm)[0].launches
+
+
+def variant(launch):
+    """What selection picks. Launches of one variant differ in a layer's constants and strides."""
+    job, name = launch.job, launch.kernel.__name__
+    if name in PRODUCTS:
+        shape = job.tiling.tile_rows, job.tiling.tile_channels, getattr(job, "depth", None) or job.terms
+        return name, *shape, job.dtype.name
+    return name, job.tiling.along_channels, launch.buffers[0].dtype.name
+
+
+@cache
+def benchmark_launches(target):
+    found = {}
+    choices = conv_cases.CASES, PASSES, ["float16", "float32"], [channels_last, Operand.dense]
+    for case, suffix, dtype, layout in itertools.product(*choices):
+        for launch in launches_of(problem_of(cuda_bench.filled(case.layer), suffix, dtype, layout), target):
+            found[f"{case.name}{suffix}-{dtype}-{layout.__name__}-{launch.kernel.__name__}"] = launch
+    return found
+
+
+def one_of_each_variant(target):
+    return dict({variant(launch): (name, launch) for name, launch in benchmark_launches(target).items()}.values())
+
+
+def assert_fit(launch, target):
+    code, job = machine_code(launch, GPUS[target]), launch.job
+    assert code.spilled_bytes == 0
+    assert code.shared_bytes <= GPUS[target].shared_bytes
+    assert "tf32" not in code.ptx
+    if launch.kernel.__name__ in PRODUCTS and job.dtype.itemsize == 2:
+        assert ("HGMMA" if target == "sm_90" else "HMMA") in code.sass
+        assert set(re.findall(r"LDGSTS\S*?(\.128|\.64|\s)", code.sass)) == {".128"}
+        if launch.kernel.__name__ == "multiply_positions" or not any(launch.buffers[2:4]):
+            assert "LDG." not in code.sass
+    return code
+
+
+def parameters(select, targets):
+    return [pytest.param(t, launch, id=f"{t}-{name}") for t in targets for name, launch in select(t).items()]
+
+
+@each("target,launch", parameters(one_of_each_variant, TARGETS))
+def test_each_variant_that_the_benchmark_layers_select(target, launch):
+    assert_fit(launch, target)
+
+
+@pytest.mark.slow
+@each("target,launch", parameters(benchmark_launches, GPUS))
+def test_each_launch_of_the_benchmark_layers(target, launch):
+    assert_fit(launch, target)
+
+
+DENSE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1)
+DEPTHWISE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1, groups=128)
+
+
+@each("dtype", ["float16", "int8", "float32", "float64"])
+def test_blocks_follow_the_shared_memory_of_sm_86_as_of_sm_80(dtype):
+    roomy, tight = GPUS["sm_86"], GPUS["sm_86"]._replace(shared_bytes=48 * 1024)
+    for gpu in (roomy, tight):
+        plan = Direct(gpu).plan(problem_of(DENSE, "", dtype))
+        assert machine_code(plan.launches[-1], roomy).shared_bytes <= gpu.shared_bytes
+    assert set(blocks_for(tight, BY_NAME[dtype], BY_NAME[dtype])) <= set(
+        blocks_for(roomy, BY_NAME[dtype], BY_NAME[dtype])
+    )
+
+
+@each("target", TARGETS)
+@each("dtype,activation", [("bfloat16", "gelu"), ("float64", "tanh"), ("uint8", "relu6")])
+def test_a_fused_product_of_other_types(target, dtype, activation):
+    assert_fit(
+        launches_of(problem_of(DENSE, "", dtype, fused=True, activation=activation), target, "direct")[-1], target
+    )
+
+
+@each("target", TARGETS)
+def test_depthwise_loads_whole_vectors_of_channels(target):
+    code = assert_fit(launches_of(problem_of(DEPTHWISE, ""), target, "depthwise")[-1], target)
+    assert set(re.findall(r"LDG\.\S*", code.sass)) == {"LDG.E.128"}
+
+
+@each("suffix", PASSES)
+@each("algorithm,dtype,target", [("direct", "bfloat16", "sm_90"), ("generic", "uint32", "sm_80")])
+def test_64_bit_indices_and_a_padding_mode(algorithm, dtype, target, suffix, monkeypatch):
+    monkeypatch.setattr(language, "NARROW_LIMIT", 0)
+    layer = conv_cases.Layer((2, 64, 99), 64, 3, stride=2, padding=1)
+    for launch in launches_of(problem_of(layer, suffix, dtype, padding_mode="reflect"), target, algorithm):
+        assert_fit(launch, target)
+
+
+def window_problems(dtype):
+    x, y = (channels_last((2, 32, size, size), BY_NAME[dtype]) for size in (16, 8))
+    window = {"kernel": 3, "stride": 2, "padding": 1, "dilation": 1, "layout": None}
+    pool, shape = window | {"ceil_mode": False}, {"input_shape": x.shape}
+    return [
+        windows.MAX_POOL.describe(x, None, return_indices=True, **pool),
+        windows.MAX_POOL_GRAD.describe(y, x, None, **pool),
+        windows.AVG_POOL.describe(x, None, count_include_pad=False, **pool),
+        windows.AVG_POOL_GRAD.describe(y, None, count_include_pad=True, **pool, **shape),
+        windows.UPSAMPLE_NEAREST.describe(y, None, size=16, scale=None, layout=None),
+        windows.UPSAMPLE_NEAREST_GRAD.describe(y, None, layout=None, **shape),
+        windows.IM2COL.describe(x, None, **window),
+        windows.COL2IM.describe(Operand.dense((2, 288, 64), x.dtype), None, output_size=(16, 16), **window),
+    ]
+
+
+@each("target,dtype", [("sm_80", "uint64"), ("sm_90", "bfloat16")])
+@each("index", range(8))
+def test_pooling_resampling_and_patches(target, dtype, index):
+    for launch in Windows(GPUS[target]).plan(window_problems(dtype)[index].problem).launches:
+        assert_fit(launch, target)

@@ -1,0 +1,52 @@
+"""Starts the checks beside this file, each in a process of its own.
+
+Triton either interprets or compiles, and decides when it is imported. To run one file by hand:
+
+    PYTHONPATH=tests/cuda pytest -p relay tests/cuda/check_convolution.py
+    PYTHONPATH=tests/cuda pytest tests/cuda/check_machine_code.py
+"""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+if not importlib.util.find_spec("triton"):
+    pytest.skip("Triton is not installed", allow_module_level=True)
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+NUMERIC = ["cuda/check_convolution.py", "cuda/check_windows.py", "cuda/check_launches.py", "ops/test_conv.py"]
+
+
+def run_pytest(*arguments, device="cpu"):
+    paths = os.pathsep.join(filter(None, [str(HERE), str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "FALTUNG_TEST_DEVICE": device, "TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("file", [*NUMERIC, "cuda/check_benchmark.py"])
+def test_in_the_interpreter(file):
+    run_pytest("-p", "relay", f"tests/{file}")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_machine_code(target):
+    run_pytest("tests/cuda/check_machine_code.py", "-k", target)
+
+
+@pytest.mark.slow
+def test_machine_code_of_every_benchmark_layer():
+    run_pytest("tests/cuda/check_machine_code.py", "-m", "slow")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("file", [*NUMERIC, "cuda/check_streams.py"])
+def test_on_the_gpu(file):
+    run_pytest("-p", "relay", f"tests/{file}", device="cuda")
