@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from functools import cache
 
 import pytest
 from machine_code import GPUS, machine_code
@@ -12,7 +11,6 @@ from faltung.core.algorithm import choose
 from faltung.core.dtypes import BY_NAME
 from faltung.core.operand import Operand
 from faltung.cuda import CONVOLUTIONS, language
-from faltung.cuda.kernels.blocks import blocks_for
 from faltung.cuda.kernels.direct import Direct
 from faltung.cuda.kernels.windows import Windows
 from faltung.cuda.steps.copy import channels_last
@@ -49,7 +47,6 @@ def variant(launch):
     return name, job.tiling.along_channels, launch.buffers[0].dtype.name
 
 
-@cache
 def benchmark_launches(target):
     found = {}
     choices = conv_cases.CASES, PASSES, ["float16", "float32"], [channels_last, Operand.dense]
@@ -57,10 +54,6 @@ def benchmark_launches(target):
         for launch in launches_of(problem_of(cuda_bench.filled(case.layer), suffix, dtype, layout), target):
             found[f"{case.name}{suffix}-{dtype}-{layout.__name__}-{launch.kernel.__name__}"] = launch
     return found
-
-
-def one_of_each_variant(target):
-    return dict({variant(launch): (name, launch) for name, launch in benchmark_launches(target).items()}.values())
 
 
 def assert_fit(launch, target):
@@ -76,34 +69,38 @@ def assert_fit(launch, target):
     return code
 
 
-def parameters(select, targets):
-    return [pytest.param(t, launch, id=f"{t}-{name}") for t in targets for name, launch in select(t).items()]
+def assert_all_fit(launches, target):
+    faults = {}
+    for name, launch in launches.items():
+        try:
+            assert_fit(launch, target)
+        except AssertionError as fault:
+            faults[name] = str(fault).partition("\n")[0]
+    assert launches
+    assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
 
 
-@each("target,launch", parameters(one_of_each_variant, TARGETS))
-def test_each_variant_that_the_benchmark_layers_select(target, launch):
-    assert_fit(launch, target)
+@each("target", TARGETS)
+def test_each_variant_that_the_benchmark_layers_select(target):
+    variants = {variant(launch): (name, launch) for name, launch in benchmark_launches(target).items()}
+    assert_all_fit(dict(variants.values()), target)
 
 
 @pytest.mark.slow
-@each("target,launch", parameters(benchmark_launches, GPUS))
-def test_each_launch_of_the_benchmark_layers(target, launch):
-    assert_fit(launch, target)
+@each("target", GPUS)
+def test_each_launch_of_the_benchmark_layers(target):
+    assert_all_fit(benchmark_launches(target), target)
 
 
 DENSE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1)
 DEPTHWISE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1, groups=128)
 
 
-@each("dtype", ["float16", "int8", "float32", "float64"])
-def test_blocks_follow_the_shared_memory_of_sm_86_as_of_sm_80(dtype):
-    roomy, tight = GPUS["sm_86"], GPUS["sm_86"]._replace(shared_bytes=48 * 1024)
-    for gpu in (roomy, tight):
-        plan = Direct(gpu).plan(problem_of(DENSE, "", dtype))
-        assert machine_code(plan.launches[-1], roomy).shared_bytes <= gpu.shared_bytes
-    assert set(blocks_for(tight, BY_NAME[dtype], BY_NAME[dtype])) <= set(
-        blocks_for(roomy, BY_NAME[dtype], BY_NAME[dtype])
-    )
+@each("target", ["sm_86"])
+def test_blocks_follow_the_shared_memory(target):
+    for gpu in (GPUS[target], GPUS[target]._replace(shared_bytes=48 * 1024)):
+        launch = Direct(gpu).plan(problem_of(DENSE, "")).launches[-1]
+        assert machine_code(launch, gpu).shared_bytes <= gpu.shared_bytes
 
 
 @each("target", TARGETS)

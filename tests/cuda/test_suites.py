@@ -36,7 +36,7 @@ def test_in_the_interpreter(file):
     run_pytest("-p", "relay", f"tests/{file}")
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90"])
 def test_machine_code(target):
     run_pytest("tests/cuda/check_machine_code.py", "-k", target)
 

@@ -1,6 +1,7 @@
 """A plan as a list of kernel launches over the caller's arrays and scratch."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,8 +60,11 @@ class Launch:
         self.kernel, self.programs, self.buffers, self.job = kernel, programs, buffers, job
         self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
         self.constant = all(buffer is None or buffer.constant for buffer in buffers)
-        self.lowered = lower(job)
         self._launchers: dict[tuple[bool, ...], Any] = {}
+
+    @cached_property
+    def lowered(self) -> Any:
+        return lower(self.job)
 
     def __call__(self, arrays: Sequence[Any]) -> None:
         pointers = [buffer and buffer.pointer(arrays) for buffer in self.buffers]

@@ -16,7 +16,8 @@ from faltung.cuda.steps.tiling import Tiling, own_tile, tile_at
 from faltung.cuda.steps.views import View, element, read, unravel, write
 from faltung.cuda.steps.walks import follow, most_taps, phases_of, taps_of
 
-_INSTRUCTIONS_PER_TERM = 6
+# Each term has an address and a mask of its own, and its weight is a gather.
+_INSTRUCTIONS_PER_TERM = 16
 _PROGRAMS_PER_PROCESSOR = 8
 
 
