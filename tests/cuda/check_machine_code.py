@@ -44,7 +44,8 @@ def variant(launch):
     if name in PRODUCTS:
         shape = job.tiling.tile_rows, job.tiling.tile_channels, getattr(job, "depth", None) or job.terms
         return name, *shape, job.dtype.name
-    return name, job.tiling.along_channels, launch.buffers[0].dtype.name
+    shape = job.tiling.along_channels, name == "sum_taps" and job.tiling.tile_rows * job.tiling.tile_channels
+    return name, *shape, launch.buffers[0].dtype.name
 
 
 def benchmark_launches(target):
@@ -56,16 +57,21 @@ def benchmark_launches(target):
     return found
 
 
+def loads(code):
+    return set(re.findall(r"ld\.global\S*", code.ptx))
+
+
 def assert_fit(launch, target):
     code, job = machine_code(launch, GPUS[target]), launch.job
     assert code.spilled_bytes == 0
     assert code.shared_bytes <= GPUS[target].shared_bytes
     assert "tf32" not in code.ptx
     if launch.kernel.__name__ in PRODUCTS and job.dtype.itemsize == 2:
-        assert ("HGMMA" if target == "sm_90" else "HMMA") in code.sass
-        assert set(re.findall(r"LDGSTS\S*?(\.128|\.64|\s)", code.sass)) == {".128"}
+        assert ("wgmma.mma_async" if target == "sm_90" else "mma.sync") in code.ptx
+        assert set(re.findall(r"cp\.async\.c[ag]\S* \[.*?\], \[.*?\], (\w+)", code.ptx)) == {"0x10"}
+        # Only a bias and a residual are loaded in any other way.
         if launch.kernel.__name__ == "multiply_positions" or not any(launch.buffers[2:4]):
-            assert "LDG." not in code.sass
+            assert not loads(code)
     return code
 
 
@@ -75,7 +81,7 @@ def assert_all_fit(launches, target):
         try:
             assert_fit(launch, target)
         except AssertionError as fault:
-            faults[name] = str(fault).partition("\n")[0]
+            faults[name] = str(fault).partition("\n")[0][:200]
     assert launches
     assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
 
@@ -114,7 +120,7 @@ def test_a_fused_product_of_other_types(target, dtype, activation):
 @each("target", TARGETS)
 def test_depthwise_loads_whole_vectors_of_channels(target):
     code = assert_fit(launches_of(problem_of(DEPTHWISE, ""), target, "depthwise")[-1], target)
-    assert set(re.findall(r"LDG\.\S*", code.sass)) == {"LDG.E.128"}
+    assert loads(code) == {"ld.global.v4.b32"}
 
 
 @each("suffix", PASSES)

@@ -1,6 +1,5 @@
 """Compiles a launch for a GPU that is not there, exactly as a real launch would, and reads the result."""
 
-import os
 import re
 import subprocess
 import tempfile
@@ -37,7 +36,6 @@ class MachineCode(NamedTuple):
     spilled_bytes: int
     shared_bytes: int
     ptx: str
-    sass: str
 
 
 def compile_launch(launch, gpu):
@@ -47,13 +45,11 @@ def compile_launch(launch, gpu):
 
 
 def machine_code(launch, gpu):
-    compiled, tools = compile_launch(launch, gpu), triton.knobs.nvidia
+    compiled = compile_launch(launch, gpu)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        # cuobjdump looks for the disassembler on the path.
-        environment = os.environ | {"PATH": os.path.dirname(tools.nvdisasm.path)}
-        command = [tools.cuobjdump.path, "--dump-resource-usage", "--dump-sass", file.name]
-        dump = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = (int(re.search(name + r":(\d+)", dump)[1]) for name in ("REG", "STACK"))
-    return MachineCode(registers, stack, compiled.metadata.shared, compiled.asm["ptx"], dump)
+    return MachineCode(registers, stack, compiled.metadata.shared, compiled.asm["ptx"])

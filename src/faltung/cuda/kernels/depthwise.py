@@ -18,7 +18,9 @@ from faltung.cuda.steps.walks import most_taps
 _INSTRUCTIONS_PER_TERM = 3
 _LONGEST_RUN = 9
 _LONG_KERNEL_UNROLL = 4
+_LONG_KERNEL_ROWS = 4
 _TILE_BYTES = 4096
+_TILES_TO_SPARE = 16
 
 
 class Depthwise(Convolution):
@@ -38,8 +40,12 @@ class Depthwise(Convolution):
                 factor=vectorised(program, weights.permuted(exchange), weights.dtype).permuted(exchange)
             )
         taps = most_taps(work.walks)
-        unroll = taps if taps <= _LONGEST_RUN else _LONG_KERNEL_UNROLL
-        elements = _TILE_BYTES // max(output.accumulator.itemsize, 4)
+        unroll, elements = taps, _TILE_BYTES // max(output.accumulator.itemsize, 4)
+        if taps > _LONGEST_RUN:
+            unroll = _LONG_KERNEL_UNROLL
+            # Arithmetic bounds a long kernel, so rows share a thread and its weights once there are tiles to spare.
+            if output.result.operand.size >= _TILES_TO_SPARE * self.gpu.processors * elements:
+                elements *= _LONG_KERNEL_ROWS
         launch_sum_taps(program, work, unroll, elements, _INSTRUCTIONS_PER_TERM)
 
     def weight_gradient(self, program: Program, work: Work) -> None:

@@ -95,7 +95,8 @@ def taps_of(walks: tl.tuple, places: tl.tuple, phases: tl.tuple) -> Taps:
     for axis in tl.static_range(len(places)):
         count, first, start = _phase_taps(walks[axis], places[axis], phases[axis])
         total = total * count
-        counts, firsts, starts = counts + (count,), firsts + (first,), starts + (start,)
+        # A pipelined loop divides by the counts before it knows whether it runs, so none may be 0.
+        counts, firsts, starts = counts + (tl.maximum(count, 1),), firsts + (first,), starts + (start,)
     return Taps(total, counts, firsts, starts)
 
 
