@@ -14,6 +14,7 @@ from faltung.cuda import CONVOLUTIONS, language
 from faltung.cuda.kernels.direct import Direct
 from faltung.cuda.kernels.windows import Windows
 from faltung.cuda.steps.copy import channels_last
+from faltung.cuda.steps.walks import most_taps
 from faltung.ops import conv, windows
 
 each = pytest.mark.parametrize
@@ -57,6 +58,14 @@ def benchmark_launches(target):
     return found
 
 
+def steps(launch):
+    """Of a product's loop. A single one has nothing to overlap with."""
+    job = launch.job
+    if launch.kernel.__name__ == "multiply_windows":
+        return language.ceil_div(job.channels * most_taps(job.walks), job.depth)
+    return getattr(job, "steps", 0)
+
+
 def loads(code):
     return set(re.findall(r"ld\.global\S*", code.ptx))
 
@@ -68,6 +77,7 @@ def assert_fit(launch, target):
     assert "tf32" not in code.ptx
     if launch.kernel.__name__ in PRODUCTS and job.dtype.itemsize == 2:
         assert ("wgmma.mma_async" if target == "sm_90" else "mma.sync") in code.ptx
+    if launch.kernel.__name__ in PRODUCTS and job.dtype.itemsize == 2 and steps(launch) > 1:
         assert set(re.findall(r"cp\.async\.c[ag]\S* \[.*?\], \[.*?\], (\w+)", code.ptx)) == {"0x10"}
         # Only a bias and a residual are loaded in any other way.
         if launch.kernel.__name__ == "multiply_positions" or not any(launch.buffers[2:4]):
@@ -88,7 +98,8 @@ def assert_all_fit(launches, target):
 
 @each("target", TARGETS)
 def test_each_variant_that_the_benchmark_layers_select(target):
-    variants = {variant(launch): (name, launch) for name, launch in benchmark_launches(target).items()}
+    launches = sorted(benchmark_launches(target).items(), key=lambda entry: steps(entry[1]))
+    variants = {variant(launch): (name, launch) for name, launch in launches}
     assert_all_fit(dict(variants.values()), target)
 
 

@@ -41,6 +41,7 @@ class Block(NamedTuple):
         return Summation.of(accumulator, result, steps, self.depth // 4 if dtype.itemsize == 2 else self.depth)
 
 
+# By the size of a factor. In half precision each thread loads at least 16 bytes of either factor in a step.
 _BLOCKS = {
     1: (Block(64, 64, 64, 4, 3), Block(64, 32, 32, 4, 3)),
     2: (
@@ -51,7 +52,7 @@ _BLOCKS = {
         Block(64, 128, 32, 4, 4),
         Block(64, 64, 64, 4, 4),
         Block(128, 32, 32, 4, 4),
-        Block(128, 16, 32, 4, 4),
+        Block(128, 16, 64, 4, 3),
     ),
     4: (Block(64, 64, 16, 8, 3), Block(64, 16, 16, 4, 3)),
     8: (Block(32, 32, 16, 4, 2),),

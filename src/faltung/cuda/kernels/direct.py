@@ -1,7 +1,8 @@
 """`direct`: an implicit matrix product, whose loads gather the windows.
 
 The terms of a sum are numbered tap by tap, and within a tap channel by channel. Channels come in whole 16-byte
-vectors, so a load is either all samples or all padding, and can go to shared memory asynchronously.
+vectors, so a load is either all samples or all padding, and can go to shared memory asynchronously. A factor is loaded
+the way round that it is multiplied: on sm_80, Triton 3.6 does not pipeline a load that is then transposed.
 """
 
 import math
@@ -22,19 +23,19 @@ from faltung.cuda.steps.pieces import Pieces, add_pieces, partial_sums
 from faltung.cuda.steps.sums import Summation, carry, settle
 from faltung.cuda.steps.tiling import Tiling, own_tile, span, tile_at
 from faltung.cuda.steps.views import View, element, read, unravel, write
-from faltung.cuda.steps.walks import follow, most_taps, phases_of, taps_of
+from faltung.cuda.steps.walks import follow, most_taps, phases_of, tap_of, taps_of
 
 # The tensor cores' integer sums saturate instead of wrapping, which fewer products of bytes cannot reach.
 _MOST_BYTE_TERMS = 1 << 17
 
 
 @jit
-def _terms(block: tl.tensor, size: tl.constexpr, channels: tl.constexpr) -> tl.tuple:
+def _terms(block: tl.tensor, size: tl.constexpr, channels: tl.constexpr, across: tl.constexpr) -> tl.tuple:
     """The tap and the channel of a block of terms. If they all share the tap, it is a scalar."""
     if channels % size == 0:
-        tap, channel = block // (channels // size), span(block % (channels // size), size, True)
+        tap, channel = block // (channels // size), span(block % (channels // size), size, across)
     else:
-        terms = span(block, size, True)
+        terms = span(block, size, across)
         tap, channel = terms // channels, terms % channels
     return tap, channel
 
@@ -67,19 +68,19 @@ def multiply_windows(
 ) -> None:
     """(positions by terms) times (terms by the result's channels)."""
     tile = tile_at(job.tiling, tl.program_id(0), True)
-    outputs = tile_at(job.tiling, tl.program_id(0), False).channel
     taps = taps_of(job.walks, tile.places, tile.phases)
     total = tl.zeros(tile.live.shape, job.summation.dtype)
     subtotal = total
     for step in range(tl.cdiv(taps.total * job.channels, job.depth)):
-        number, channel = _terms(step, job.depth, job.channels)
-        live = number < taps.total
-        tap, positions, real = follow(job.walks, taps, number, tile.live_rows & live)
+        number, channel = _terms(step, job.depth, job.channels, True)
+        positions, real = follow(job.walks, taps, number, tile.live_rows & (number < taps.total))
         windows = read(element(source, job.source, tile.item, tile.group * job.channels + channel, positions), real)
-        row, column = (channel, outputs) if job.transposed else (outputs, channel)
+        number, channel = _terms(step, job.depth, job.channels, False)
+        tap = tap_of(job.walks, taps, number)
+        row, column = (channel, tile.channel) if job.transposed else (tile.channel, channel)
         pointers = element(weights, job.weights, tile.group * job.weight_rows + row, column, tap)
-        factors = read(pointers, live & (row < job.weight_rows) & (column < job.weight_columns))
-        subtotal = _multiply(windows, tl.trans(factors), subtotal, job.dtype)
+        factors = read(pointers, (number < taps.total) & (row < job.weight_rows) & (column < job.weight_columns))
+        subtotal = _multiply(windows, factors, subtotal, job.dtype)
         total, subtotal = carry(total, subtotal, step, job.summation)
     total = settle(total, subtotal, job.summation)
     if not job.tiling.along_channels:
@@ -114,22 +115,25 @@ def multiply_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tens
     blocks = job.tiling.groups * ((job.tiling.channels + job.tiling.tile_channels - 1) // job.tiling.tile_channels)
     piece, task = unravel(tl.program_id(0).to(job.tiling.index_type), (blocks, job.term_blocks))
     head = tile_at(job.tiling, task[0], True)
-    number, channel = _terms(task[1], job.terms, job.channels)
-    beyond, tap = unravel(number, job.kernel)
+    number, channel = _terms(task[1], job.terms, job.channels, False)
     total = tl.zeros((job.terms, job.tiling.tile_channels), job.summation.dtype)
     subtotal = total
     for step in range(job.steps):
-        item, places = unravel(span(piece * job.steps + step, job.tiling.tile_rows, False), job.tiling.sizes)
-        live = item < job.tiling.batch
-        _tap, positions, real = follow(job.walks, taps_of(job.walks, places, head.phases), number, live)
+        block = piece * job.steps + step
+        item, places = unravel(span(block, job.tiling.tile_rows, True), job.tiling.sizes)
+        taps = taps_of(job.walks, places, head.phases)
+        positions, real = follow(job.walks, taps, number, item < job.tiling.batch)
         windows = read(element(source, job.source, item, head.group * job.channels + channel, positions), real)
+        item, places = unravel(span(block, job.tiling.tile_rows, False), job.tiling.sizes)
         pointers = element(gradient, job.gradient, item, head.group * job.tiling.channels + head.channel, places)
-        subtotal = _multiply(tl.trans(windows), read(pointers, live & head.live_channels), subtotal, job.dtype)
+        subtotal = _multiply(
+            windows, read(pointers, (item < job.tiling.batch) & head.live_channels), subtotal, job.dtype
+        )
         total, subtotal = carry(total, subtotal, step, job.summation)
-    outputs = tile_at(job.tiling, task[0], False).channel
-    row = (piece * job.tiling.groups + head.group) * job.group_results + outputs
-    wanted = (outputs < job.group_results) & (channel < job.group_sources) & (beyond == 0)
-    write(element(partials, job.partials, row, channel, tap), tl.trans(settle(total, subtotal, job.summation)), wanted)
+    beyond, tap = unravel(number, job.kernel)
+    row = (piece * job.tiling.groups + head.group) * job.group_results + head.channel
+    wanted = (head.channel < job.group_results) & (channel < job.group_sources) & (beyond == 0)
+    write(element(partials, job.partials, row, channel, tap), settle(total, subtotal, job.summation), wanted)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from faltung.cuda.steps.pieces import Pieces, add_pieces, partial_sums
 from faltung.cuda.steps.sums import Summation, carry, settle, sum_rows
 from faltung.cuda.steps.tiling import Tiling, own_tile, tile_at
 from faltung.cuda.steps.views import View, element, read, unravel, write
-from faltung.cuda.steps.walks import follow, most_taps, phases_of, taps_of
+from faltung.cuda.steps.walks import follow, most_taps, phases_of, tap_of, taps_of
 
 # Each term has an address and a mask of its own, and its weight is a gather.
 _INSTRUCTIONS_PER_TERM = 16
@@ -54,7 +54,8 @@ def sum_taps(
     total = tl.zeros(tile.live.shape, job.summation.dtype)
     subtotal = total
     for term in tl.range(job.group_sources * taps.total, loop_unroll_factor=job.unroll):
-        tap, positions, real = follow(job.walks, taps, term // job.group_sources, tile.live_rows)
+        tap = tap_of(job.walks, taps, term // job.group_sources)
+        positions, real = follow(job.walks, taps, term // job.group_sources, tile.live_rows)
         channel = group
         if job.group_sources > 1:
             channel = group * job.group_sources + term % job.group_sources
@@ -122,7 +123,7 @@ def sum_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, j
         factors = factors.to(job.summation.dtype)
         next_totals, next_subtotals = (), ()  # type: tl.tuple, tl.tuple
         for index in tl.static_range(job.run):
-            _tap, positions, real = follow(job.walks, taps, first_tap + index, tile.live_rows)
+            positions, real = follow(job.walks, taps, first_tap + index, tile.live_rows)
             samples = read(element(source, job.source, tile.item, channel, positions), real & tile.live_channels)
             subtotal = subtotals[index] + factors * samples.to(factors.dtype)
             total, subtotal = carry(totals[index], subtotal, step, job.summation)

@@ -11,7 +11,7 @@ from faltung.cuda.steps.epilogue import Epilogue, Output, finish
 from faltung.cuda.steps.sums import Summation, carry, settle
 from faltung.cuda.steps.tiling import Tiling, own_tile
 from faltung.cuda.steps.views import View, element, ravel, read, write
-from faltung.cuda.steps.walks import Walk, follow, most_taps, phases_of, taps_of
+from faltung.cuda.steps.walks import Walk, follow, most_taps, phases_of, tap_of, taps_of
 
 
 class UnfoldJob(NamedTuple):
@@ -28,7 +28,7 @@ def unfold_windows(source: tl.tensor, columns: tl.tensor, job: UnfoldJob) -> Non
     tile = own_tile(job.tiling)
     taps = taps_of(job.walks, tile.places, tile.phases)
     member = tile.channel // taps.total
-    _tap, positions, real = follow(job.walks, taps, tile.channel, tile.live_rows & (member < job.group_sources))
+    positions, real = follow(job.walks, taps, tile.channel, tile.live_rows & (member < job.group_sources))
     values = read(element(source, job.source, tile.item, tile.group * job.group_sources + member, positions), real)
     entry = tile.group * job.tiling.channels + tile.channel
     write(element(columns, job.columns, tile.item, entry, tile.positions), values, tile.live)
@@ -59,8 +59,8 @@ def fold_columns(columns: tl.tensor, bias: tl.tensor, residual: tl.tensor, resul
     total = tl.zeros(tile.live.shape, job.summation.dtype)
     subtotal = total
     for number in range(taps.total):
-        tap, windows, real = follow(job.walks, taps, number, tile.live)
-        entry = tile.channel.to(tl.int64) * job.taps + ravel(tap, job.kernel)
+        windows, real = follow(job.walks, taps, number, tile.live)
+        entry = tile.channel.to(tl.int64) * job.taps + ravel(tap_of(job.walks, taps, number), job.kernel)
         subtotal += read(element(columns, job.columns, tile.item, entry, windows), real).to(total.dtype)
         total, subtotal = carry(total, subtotal, number, job.summation)
     finish(settle(total, subtotal, job.summation), tile, tile.channel, bias, residual, result, job.epilogue)

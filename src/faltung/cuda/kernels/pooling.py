@@ -34,7 +34,7 @@ def find_maxima(x: tl.tensor, y: tl.tensor, indices: tl.tensor, job: MaximumJob)
     best, place = tl.zeros(tile.live.shape, job.dtype), tl.zeros(tile.live.shape, tl.int64)
     found = tl.zeros(tile.live_rows.shape, tl.int1)
     for number in range(taps.total):
-        _tap, positions, real = follow(job.walks, taps, number, tile.live_rows)
+        positions, real = follow(job.walks, taps, number, tile.live_rows)
         sample = read(element(x, job.x, tile.item, tile.channel, positions), real & tile.live_channels).to(job.dtype)
         wins = real & (~found | (sample > best) | (sample != sample))
         best, place = tl.where(wins, sample, best), tl.where(wins, ravel(positions, job.sizes), place)
@@ -71,7 +71,7 @@ def route_to_maxima(y: tl.tensor, indices: tl.tensor, x: tl.tensor, job: RouteJo
     total = tl.zeros(tile.live.shape, job.summation.dtype)
     subtotal = total
     for number in range(taps.total):
-        _tap, windows, real = follow(job.walks, taps, number, tile.live)
+        windows, real = follow(job.walks, taps, number, tile.live)
         won = real & (read(element(indices, job.indices, tile.item, tile.channel, windows), real) == place)
         subtotal += tl.where(won, read(element(y, job.y, tile.item, tile.channel, windows), real).to(total.dtype), 0)
         total, subtotal = carry(total, subtotal, number, job.summation)
@@ -139,7 +139,7 @@ def average_windows(x: tl.tensor, y: tl.tensor, job: AverageJob) -> None:
     total = tl.zeros(tile.live.shape, job.summation.dtype)
     subtotal, whole = total, total
     for number in range(taps.total):
-        _tap, positions, real = follow(job.walks, taps, number, tile.live)
+        positions, real = follow(job.walks, taps, number, tile.live)
         sample = read(element(x, job.source, tile.item, tile.channel, positions), real).to(total.dtype)
         if x.dtype.element_ty == total.dtype and total.dtype.is_int():
             # No wider type holds this sum, so quotients and remainders are summed apart.
@@ -161,7 +161,7 @@ def spread_averages(y: tl.tensor, x: tl.tensor, job: AverageJob) -> None:
     total = tl.zeros(tile.live.shape, job.summation.dtype)
     subtotal = total
     for number in range(taps.total):
-        _tap, windows, real = follow(job.walks, taps, number, tile.live)
+        windows, real = follow(job.walks, taps, number, tile.live)
         gradient = read(element(y, job.source, tile.item, tile.channel, windows), real).to(total.dtype)
         subtotal += _share(gradient, _divisor(job.counted, windows, job.summation.dtype))
         total, subtotal = carry(total, subtotal, number, job.summation)

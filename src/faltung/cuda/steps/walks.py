@@ -125,12 +125,22 @@ def _source(walk: Walk, position: tl.tensor, real: tl.tensor) -> tl.tuple:
 
 
 @jit
-def follow(walks: tl.tuple, taps: Taps, number: tl.tensor, live: tl.tensor) -> tl.tuple:
-    """For a phase's tap by `number`: its indices in the kernel, its source's, and whether that is a live sample."""
+def tap_of(walks: tl.tuple, taps: Taps, number: tl.tensor) -> tl.tuple:
+    """The indices in the kernel of a phase's tap by `number`."""
     _, steps = unravel(number, taps.counts)
-    indices, sources = (), ()  # type: tl.tuple, tl.tuple
+    indices = ()  # type: tl.tuple
+    for axis in tl.static_range(len(steps)):
+        indices = indices + (taps.firsts[axis] + steps[axis] * walks[axis].tap_step,)
+    return indices
+
+
+@jit
+def follow(walks: tl.tuple, taps: Taps, number: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """The indices of the source that a phase's tap by `number` reads, and whether that is a live sample."""
+    _, steps = unravel(number, taps.counts)
+    sources = ()  # type: tl.tuple
     for axis in tl.static_range(len(steps)):
         hop = walks[axis].dilation * walks[axis].tap_step // walks[axis].phases
         source, live = _source(walks[axis], taps.starts[axis] + steps[axis] * hop, live)
-        indices, sources = indices + (taps.firsts[axis] + steps[axis] * walks[axis].tap_step,), sources + (source,)
-    return indices, sources, live
+        sources = sources + (source,)
+    return sources, live
