@@ -157,6 +157,10 @@ def test_a_zero_weight_spreads_no_nan_into_integers():
     assert result[[0, 2, 4]].tolist() == [4, 7, 10]
 
 
+def test_a_scalar_weight_of_zero_spreads_no_nan():
+    assert ndimage.correlate(np.nan, 0.0) == 0
+
+
 def test_weights_beyond_the_range_of_float32_keep_their_value():
     x = np.array([1e30, 2e30], np.float32)
     assert_close(ndimage.correlate(x, [1e-50]), x.astype(float) * 1e-50)

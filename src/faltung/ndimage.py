@@ -178,4 +178,6 @@ def _filter(x: Any, weights: Any, output: Any, mode: Any, cval: Any, origin: Any
     dtype = _result_type(output, x, "c" in (x.dtype.kind, weights.dtype.kind))
     if lazy:
         return importlib.import_module("faltung.dask").correlate(x, weights, window, dtype, output)
-    return correlate_into(output if isinstance(output, np.ndarray) else new_result(x.shape, dtype), x, weights, window)
+    result = output if isinstance(output, np.ndarray) else new_result(x.shape, dtype)
+    correlate_into(np.asarray(result), x, weights, window)
+    return result

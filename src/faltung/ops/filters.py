@@ -15,11 +15,11 @@ from faltung.core.operand import Operand
 from faltung.ops.filter_layout import run_filter
 
 _TYPES = {*BY_NAME.values(), np.dtype(np.complex64), np.dtype(np.complex128)}
-# The rounding error of a float64 sum by any algorithm, against the largest sum possible, with a margin.
+# The rounding error of a float64 sum or transform, against the largest sum possible, with a margin.
 _ROUNDING = 2.0**-46
 # Beyond this a fraction is taken to be meant, however large other samples are.
 _WIDEST_SNAP = 2.0**-16
-# From this many taps on, float64 sums by a transform are quicker than integer ones by the definition.
+# From this many taps and outputs on, float64 sums by a transform are quicker than integer ones by the definition.
 _TRANSFORM_FROM_TAPS = 400
 
 
@@ -62,6 +62,9 @@ def new_result(shape: Sequence[int], dtype: DType) -> Array:
 def correlate_into(out: Array, x: Array, weights: Array, window: Window) -> Array:
     """The three arrays have one rank, and `out` is complex if another is. Nothing is conjugated."""
     if not out.size:
+        return out
+    if not out.ndim:
+        correlate_into(out[None], x[None], weights[None], replace(window, padding=((0, 0),)))
         return out
     x, weights = (array.copy() if np.may_share_memory(array, out) else array for array in (x, weights))
     if out.dtype.kind == "c":
@@ -181,9 +184,9 @@ def _signed(array: Array) -> Array:
 
 def _correlate_integers(out: Array, x: Array, weights: Array, window: Window) -> None:
     """Exact modulo the result's width, so the sums need be no wider than that, and their sign does not matter."""
-    long = weights.size >= _TRANSFORM_FROM_TAPS and window.algorithm == "auto"
+    long = min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS and window.algorithm == "auto"
     if long and _largest_sum(x, weights, window) * _ROUNDING < 1 / 8:
-        _run(out, x, weights.astype(FLOAT64), window, snap=0.5)
+        _run(out, x, weights.astype(FLOAT64), replace(window, algorithm="fft"), snap=0.5)
         return
     out = _signed(out)
     dtype, half = out.dtype.newbyteorder("="), 2 ** (8 * out.itemsize - 1)

@@ -63,7 +63,7 @@ class Phases(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Pairs of a sink and a source are numbered by group, sink and source."""
+    """Pairs of a sink and a source are numbered by group, source and sink, the order in which a task reads them."""
 
     view: View
     """Its axes are the group, the sink's channel, the source's, and the taps."""
@@ -120,7 +120,7 @@ class Job(NamedTuple):
 
 def _lay_out(k: Kernel, weights: Weights, pair: Value) -> outliers.Taps:
     """Copy a pair's piece of the kernel to its places in `weights.block`."""
-    group, sink, source = unravel(pair, [0, weights.sinks, weights.sources])
+    group, source, sink = unravel(pair, [0, weights.sources, weights.sinks])
     (output, *sinks), (channel, *sources) = weights.sink(sink), weights.source(source)
     pieces = []
     for axis, source, sink in zip(weights.axes, sources, sinks, strict=True):
@@ -215,11 +215,11 @@ def _is_at_edge(job: Job, starts: Sequence[Index], box: outliers.Box) -> Value:
 def _add_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value, sinks: Index, ceiling: Value) -> None:
     """Add what a source gives to each of the task's sinks."""
     weights, transform, block = job.weights, job.weights.transform, job.patch.view.pointer
-    first_pair = (corner[0] * weights.sinks + corner[2]) * weights.sources + source
+    first_pair = (corner[0] * weights.sources + source) * weights.sinks + corner[2]
     box = _pack_source(k, job, corner, source)
     verdict = outliers.find_outliers(k, block, transform.size, ceiling, weights.report)
     for sink in k.range(sinks, nonempty=True):
-        pair, notes = first_pair + sink * weights.sources, job.notes + sink * len(Note)
+        pair, notes = first_pair + sink, job.notes + sink * len(Note)
         unsafe, terms = (weights.facts + pair * len(Fact))[Fact.UNSAFE] > 0, job.terms + sink * transform.size
         with k.when(unsafe | verdict.has_outliers):
             with k.when(notes[Note.HAS_TERMS] == 0):
@@ -233,14 +233,15 @@ def _add_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value, sin
             job.patch.state[0] = 0  # The padding may have been among them.
     forward(k, transform, block, job.spectrum)
     mean_square = convert(verdict.energy, FLOAT64) / convert(transform.size, FLOAT64)
-    mean_square = where(_is_at_edge(job, corner[3:], box), mean_square, 0)
+    at_edge = _is_at_edge(job, corner[3:], box)
     for sink in k.range(sinks, nonempty=True):
-        pair, notes = first_pair + sink * weights.sources, job.notes + sink * len(Note)
+        pair, notes = first_pair + sink, job.notes + sink * len(Note)
         sums, factor = job.sums + sink * transform.spectrum_size, weights.spectra + pair * transform.spectrum_size
         multiply(k, transform, sums, job.spectrum, factor, add=source > 0)
-        energy = (weights.facts + pair * len(Fact))[Fact.ENERGY]
-        notes[Note.NOISE] += energy * mean_square
-        notes[Note.SIGNAL] += energy * _mean_square(k, job, block, weights.probed + pair * _PROBES)
+        with k.when(at_edge):
+            energy = (weights.facts + pair * len(Fact))[Fact.ENERGY]
+            notes[Note.NOISE] += energy * mean_square
+            notes[Note.SIGNAL] += energy * _mean_square(k, job, block, weights.probed + pair * _PROBES)
 
 
 def _is_accurate(k: Kernel, job: Job, notes: Pointer) -> Value:

@@ -21,15 +21,15 @@ from faltung.cpu.steps.blocking import CACHE_BYTES, CORES, Estimate
 # A thread holds four buffers of this size and one of float64 sums, within `_SCRATCH_BYTES`.
 _MAX_BLOCK_BYTES = 2 << 20
 _SCRATCH_BYTES = 13 << 20
-_LAST_LEVEL_BYTES = 16 << 20
+_LAST_LEVEL_BYTES = 8 << 20
 
 # Cycles for each vector of real numbers, counted from the instructions.
 _LEVEL_CYCLES = 0.65
 _TRANSPOSE_CYCLES = 1.5
 _SURVEY_CYCLES = 2.0
 _COPY_CYCLES = 1.5
-_PRODUCT_CYCLES = 2.0
-_PRODUCT_FROM_MEMORY_CYCLES = 5.0
+_PRODUCT_CYCLES = 4.0
+_PRODUCT_FROM_MEMORY_CYCLES = 6.0
 # Cycles for each row that is copied, and for each call of a transform with all that surrounds it.
 _ROW_CYCLES = 12
 _CALL_CYCLES = 300
@@ -197,7 +197,7 @@ def _estimate(problem: ConvProblem, splits: tuple[Split, ...], size: int, extent
     source = transform + vectors * 2 * _SURVEY_CYCLES + rows * _ROW_CYCLES
     sink = transform + vectors * _COPY_CYCLES + math.prod(extents[:-1]) * _ROW_CYCLES
     cached = groups * sources * sinks * size * itemsize <= _LAST_LEVEL_BYTES
-    product = _CALL_CYCLES / 4 + vectors * (_PRODUCT_CYCLES if cached else _PRODUCT_FROM_MEMORY_CYCLES)
+    product = _CALL_CYCLES / 2 + vectors * (_PRODUCT_CYCLES if cached else _PRODUCT_FROM_MEMORY_CYCLES)
     cycles = blocks * (turns * sources * source + sinks * sink + sources * sinks * product)
     weight_cycles = groups * sources * sinks * (transform + vectors * _SURVEY_CYCLES + product)
     estimate = Estimate(cycles, footprint, max(blocks * turns, 1))

@@ -106,7 +106,8 @@ def plan_transform(size: int, dtype: DType) -> Transform:
         twiddles = np.append(twiddles, _root_powers(angles, radix))
         angles, length = (angles[:, None] + 2 * math.pi * np.arange(radix)).ravel() / radix, length // radix
     by_lane = _root_powers(angles, lanes).reshape(-1, lanes, 2 * (lanes - 1)).transpose(0, 2, 1)
-    pitch = points + min(points, _GAP_BYTES // dtype.itemsize)
+    gap = _GAP_BYTES // dtype.itemsize
+    pitch = points + gap * (points > gap)
     chunk = min(points, _CHUNK_BYTES // dtype.itemsize)
     return Transform(points, pitch, chunk, len(levels), table(levels), table(twiddles, dtype), table(by_lane, dtype))
 
