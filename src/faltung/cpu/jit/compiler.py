@@ -71,7 +71,7 @@ def _fingerprint(target: Target) -> bytes:
     """Changes with the emitting code, LLVM and the processor."""
     digest = hashlib.sha256(repr((llvm.llvm_version_info, target)).encode())
     package = Path(__file__).parents[2]
-    for folder, folders, names in itertools.chain(os.walk(package / "core"), os.walk(package / "cpu")):
+    for folder, folders, names in itertools.chain(*(os.walk(package / part) for part in ("core", "cpu"))):
         folders[:] = sorted(set(folders) - {"__pycache__"})
         for name in sorted(names):
             with open(os.path.join(folder, name), "rb", buffering=0) as file:

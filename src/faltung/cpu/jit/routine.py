@@ -5,12 +5,16 @@ int, `Value` and `Pointer` found that way is passed at run time. All else (None,
 frozen dataclasses, whatever they hold) is a constant, and must have a `repr` that tells it from others.
 """
 
+import hashlib
+import linecache
+import marshal
 from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any, Concatenate, Generic, ParamSpec
 
 from llvmlite import ir
 
-from faltung.core.dtypes import INT64
+from faltung.core.dtypes import BY_NAME
 from faltung.cpu.jit import compiler
 from faltung.cpu.jit.kernel import Kernel
 from faltung.cpu.jit.target import Target, current_target
@@ -18,35 +22,39 @@ from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
 
 P = ParamSpec("P")
 
+# A form names its types, since the `repr` of a NumPy type takes 10 µs and a form can have hundreds.
+_NAMES = {dtype: name for name, dtype in BY_NAME.items()}
+_INDEX = "value", "int64", 1
+
 
 def flatten(tree: Any, leaves: list[Any]) -> Hashable:
     """Move the run-time arguments to `leaves`, and return the form that is left."""
     if type(tree) is int:
         leaves.append(tree)
-        return Value, INT64, 1
+        return _INDEX
     if isinstance(tree, tuple):
         return type(tree), *[flatten(branch, leaves) for branch in tree]
     if isinstance(tree, Value):
         leaves.append(tree)
-        return Value, tree.dtype, tree.lanes
+        return "value", _NAMES[tree.dtype], tree.lanes
     if isinstance(tree, Pointer):
         leaves.append(tree)
-        return Pointer, tree.dtype
+        return "pointer", _NAMES[tree.dtype]
     return tree  # type: ignore[no-any-return]
 
 
-def unflatten(form: Any, leaf: Callable[[Any], Any]) -> Any:
-    """Rebuild a tree, with `leaf(form)` for each run-time argument in turn."""
+def unflatten(form: Any, leaf: Callable[..., Any]) -> Any:
+    """Rebuild a tree, with `leaf(Value, dtype, lanes)` or `leaf(Pointer, dtype)` for each run-time argument in turn."""
     if not isinstance(form, tuple):
         return form
-    if form[0] in (Value, Pointer):
-        return leaf(form)
+    if isinstance(form[0], str):
+        return leaf(Value if form[0] == "value" else Pointer, BY_NAME[form[1]], *form[2:])
     return tuple.__new__(form[0], [unflatten(branch, leaf) for branch in form[1:]])
 
 
 def _leaf_types(form: Any) -> list[Any]:
     types: list[Any] = []
-    unflatten(form, lambda leaf: types.append(POINTER if leaf[0] is Pointer else ir_type(*leaf[1:])))
+    unflatten(form, lambda kind, *element: types.append(POINTER if kind is Pointer else ir_type(*element)))
     return types
 
 
@@ -59,7 +67,16 @@ class Routine(Generic[P]):
         self.__doc__ = emit.__doc__
 
     def __repr__(self) -> str:
-        return f"{self.emit.__module__}.{self.name}"
+        return self._identity
+
+    @cached_property
+    def _identity(self) -> str:
+        """The disk cache's key covers the source of `faltung.cpu`; a routine from elsewhere adds its own."""
+        name, code = f"{self.emit.__module__}.{self.name}", self.emit.__code__
+        if name.startswith("faltung.cpu."):
+            return name
+        source = "".join(linecache.getlines(code.co_filename)).encode() or marshal.dumps(code)
+        return f"{name}.{hashlib.sha256(source).hexdigest()}"
 
     def __call__(self, k: Kernel, /, *arguments: P.args, **keywords: P.kwargs) -> None:
         leaves: list[Any] = []
@@ -77,7 +94,7 @@ class Routine(Generic[P]):
             function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), _leaf_types(form)), symbol)
             k = Kernel(function, target)
             parameters: Iterator[Any] = iter(function.args)
-            arguments, keywords = unflatten(form, lambda leaf: leaf[0](k, next(parameters), *leaf[1:]))
+            arguments, keywords = unflatten(form, lambda kind, *element: kind(k, next(parameters), *element))
             self.emit(k, *arguments, **dict(keywords))
             k.builder.ret_void()
             return k

@@ -14,6 +14,7 @@ import numpy as np
 
 from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import Array, numpy_address
+from faltung.core.dtypes import DType
 from faltung.core.settings import default_threads, get_num_threads, state
 from faltung.cpu.jit import Kernel, Pointer, Routine, Value, ceil_div, routine
 from faltung.cpu.jit.routine import flatten, unflatten
@@ -61,14 +62,14 @@ def _entry(
     """What the scheduler calls: rebuilds the job from its words, and does one task."""
     regions, positions = iter(form.regions), itertools.count()
 
-    def leaf(kind: Any) -> Value | Pointer:
+    def leaf(kind: type, dtype: DType, lanes: int = 1) -> Value | Pointer:
         word = words[next(positions)]
-        if kind[0] is Value:
+        if kind is Value:
             return word
         region = next(regions)
         if region >= Region.SHARED:
             word += frame[Frame.SHARED + region - Region.SHARED]
-        return k.pointer(word + scratch if region == Region.SCRATCH else word, kind[1])
+        return k.pointer(word + scratch if region == Region.SCRATCH else word, dtype)
 
     task.emit(k, number, unflatten(form.tree, leaf))
 
