@@ -113,6 +113,12 @@ DENSE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1)
 DEPTHWISE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1, groups=128)
 
 
+@each("target", TARGETS)
+def test_a_dense_channels_last_layer_is_one_launch_with_vector_stores(target):
+    (launch,) = launches_of(problem_of(DENSE, ""), target)
+    assert set(re.findall(r"st\.global\S*", assert_fit(launch, target).ptx)) == {"st.global.v4.b32"}
+
+
 @each("target", ["sm_86"])
 def test_blocks_follow_the_shared_memory(target):
     for gpu in (GPUS[target], GPUS[target]._replace(shared_bytes=48 * 1024)):

@@ -24,6 +24,8 @@ Fixed: TypeAlias = Annotated[T, "compiled in"]
 VECTOR_BYTES = 16
 # Half of int32's range leaves room for the overhang of a last tile.
 NARROW_LIMIT = 1 << 30
+# Where it cannot see that addresses are adjacent, Triton 3.6 lays threads along a tile's first axis, and 3.9 its last.
+THREADS_PREFER_LAST_AXIS = not triton.__version__.startswith("3.6.")
 
 
 def jit(function: Callable[..., Any]) -> Any:

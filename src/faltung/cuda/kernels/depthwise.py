@@ -44,7 +44,9 @@ class Depthwise(Convolution):
         if taps > _LONGEST_RUN:
             unroll = _LONG_KERNEL_UNROLL
             # Arithmetic bounds a long kernel, so rows share a thread and its weights once there are tiles to spare.
-            if output.result.operand.size >= _TILES_TO_SPARE * self.gpu.processors * elements:
+            # Channels that fill no vector each take an address, which leaves no registers for that.
+            gathered = lies_along_channels(output.result) and output.result.shape[1] % 8
+            if not gathered and output.result.operand.size >= _TILES_TO_SPARE * self.gpu.processors * elements:
                 elements *= _LONG_KERNEL_ROWS
         launch_sum_taps(program, work, unroll, elements, _INSTRUCTIONS_PER_TERM)
 

@@ -9,8 +9,8 @@ from faltung.core.dtypes import DType
 from faltung.core.operand import Operand
 from faltung.cuda.language import VECTOR_BYTES, Fixed, ceil_div, jit, power_of_two
 from faltung.cuda.program import Buffer, Program
-from faltung.cuda.steps.tiling import Tiling, own_tile, tile_at
-from faltung.cuda.steps.views import View, element, lies_along_channels, read, write
+from faltung.cuda.steps.tiling import Tiling, orientation, own_tile, tile_at
+from faltung.cuda.steps.views import View, element, read, write
 
 _TILE_ELEMENTS = 2048
 
@@ -39,7 +39,7 @@ def copy_tiles(source: tl.tensor, result: tl.tensor, job: CopyJob) -> None:
 def copy(program: Program, source: Buffer, result: Buffer, groups: int = 1) -> Buffer:
     width = min(power_of_two(result.shape[1] // groups), 32)
     tiling = Tiling.of(result, tile=(_TILE_ELEMENTS // max(width, 4), width), groups=groups)
-    job = CopyJob(tiling, View.of(source), View.of(result), source.shape[1] // groups, lies_along_channels(source))
+    job = CopyJob(tiling, View.of(source), View.of(result), source.shape[1] // groups, orientation(source))
     program.launch(copy_tiles, tiling.programs, (source, result), job, cycles=tiling.cycles(10))
     return result
 

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from faltung.core.dtypes import DType
 from faltung.cuda.device import LANES
-from faltung.cuda.language import Fixed, ceil_div, index_type, jit, power_of_two
+from faltung.cuda.language import THREADS_PREFER_LAST_AXIS, Fixed, ceil_div, index_type, jit, power_of_two
 from faltung.cuda.program import Buffer
 from faltung.cuda.steps.views import lies_along_channels, unravel
 
@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
     tile_rows: Fixed[int]
     tile_channels: Fixed[int]
     along_channels: Fixed[bool]
-    """Whether neighbouring threads take neighbouring channels, rather than rows."""
+    """Whether the channels are a tile's last axis, and the rows its first."""
     index_type: Fixed[DType]
 
     @staticmethod
@@ -47,14 +47,14 @@ class Tiling(NamedTuple):
         """Without a `tile`, one of so many `elements` is laid along the axis that is innermost in `buffer`."""
         batch, channels, *sizes = buffer.shape
         phases = phases or [1] * len(sizes)
-        along_channels = lies_along_channels(buffer)
         if tile is None:
+            along_channels = lies_along_channels(buffer)
             width = _tile_width(channels // groups) if along_channels else 1
             tile = (elements // width if along_channels else elements // 2), width
         places = tuple(map(ceil_div, sizes, phases))
         index = index_type(batch * math.prod(places) * math.prod(phases), channels)
         return Tiling(
-            batch, tuple(sizes), places, tuple(phases), groups, channels // groups, *tile, along_channels, index
+            batch, tuple(sizes), places, tuple(phases), groups, channels // groups, *tile, orientation(buffer), index
         )
 
     @property
@@ -69,6 +69,11 @@ class Tiling(NamedTuple):
     def cycles(self, instructions: float) -> float:
         """The time of one program that spends so many instructions on each element."""
         return self.tile_rows * self.tile_channels * instructions / LANES
+
+
+def orientation(buffer: Buffer) -> bool:
+    """The `along_channels` under which neighbouring threads meet neighbouring elements of `buffer`."""
+    return lies_along_channels(buffer) or not THREADS_PREFER_LAST_AXIS
 
 
 def _tile_width(channels: int) -> int:
@@ -103,7 +108,6 @@ def span(block: tl.tensor, size: tl.constexpr, across: tl.constexpr) -> tl.tenso
 
 @jit
 def tile_at(tiling: Tiling, program: tl.tensor, along_channels: tl.constexpr) -> Tile:
-    """Threads run along a tile's last axis, which holds the channels if `along_channels`."""
     blocks = (tiling.channels + tiling.tile_channels - 1) // tiling.tile_channels
     rest, column = unravel(tl.cast(program, tiling.index_type), (tiling.groups, blocks))
     block, phases = unravel(rest, tiling.phases)
