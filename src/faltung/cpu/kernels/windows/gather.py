@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, Variable, convert, dot, join, minimum, routine, where
+from faltung.cpu.kernels.windows.reductions import Cell, Places, Reduction, State, Term
+from faltung.cpu.kernels.windows.sources import Rule, Run, Window
 from faltung.cpu.steps.blocking import Cut, locate
 from faltung.cpu.steps.copy import View, load_strided, strided
-from faltung.cpu.steps.reductions import Cell, Places, Reduction, State, Term
-from faltung.cpu.steps.sources import Rule, Run, Window
 
 # Up to this stride, loading whole vectors and shuffling beats loading each element.
 MAX_SHUFFLED_STEP = 4

@@ -12,14 +12,14 @@ from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 from faltung.core.windows import WindowPass, WindowProblem
 from faltung.cpu.jit import Pointer, ceil_div, current_target, working_type
-from faltung.cpu.kernels.gather import MAX_SHUFFLED_STEP, Along, Interior, Job, Tile, gather
+from faltung.cpu.kernels.windows.gather import MAX_SHUFFLED_STEP, Along, Interior, Job, Tile, gather
+from faltung.cpu.kernels.windows.reductions import ArgMaximum, Copy, Maximum, Reduction, summation
+from faltung.cpu.kernels.windows.regroup import merge_whole_axes, split_blocks
+from faltung.cpu.kernels.windows.sources import Cover, Known, Nearest, Repeats, Rule, Run, Window, known
 from faltung.cpu.runtime.memory import Arena, Region, array_buffer
 from faltung.cpu.runtime.program import Program, Stage
 from faltung.cpu.steps.blocking import Cut
 from faltung.cpu.steps.copy import View
-from faltung.cpu.steps.reductions import ArgMaximum, Copy, Maximum, Reduction, summation
-from faltung.cpu.steps.regroup import merge_whole_axes, split_blocks
-from faltung.cpu.steps.sources import Cover, Known, Nearest, Repeats, Rule, Run, Window, known
 
 # With fewer lanes than this a vector gains too little, and with more its shuffles take too long to compile.
 _MIN_LANES, _MAX_LANES = 4, 16
