@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from faltung.torch import accelerate, report, restore
 
@@ -323,3 +324,43 @@ def test_data_loader_workers_can_run_a_model_that_the_parent_ran_on_threads(tmp_
     torch.testing.assert_close(list(loader), [expected, expected])
     """
     run_script(tmp_path, code)
+
+
+@both_ways
+def test_an_empty_batch_gives_an_empty_result(freeze):
+    with torch.inference_mode():
+        assert accelerate(network(), freeze=freeze)(torch.empty(0, 4, 10)).shape == (0, 4, 12)
+
+
+def test_a_model_made_in_inference_mode_freezes_and_sees_new_weights():
+    with torch.inference_mode():
+        model, x = accelerate(network(), freeze=True), signal()
+        assert_current(model, x)
+        model.load_state_dict(network().state_dict())
+        assert_current(model, x)
+    assert report(model)[0].frozen
+
+
+def test_a_lazy_module_is_taken_once_it_has_weights():
+    model, x = accelerate(nn.Sequential(nn.LazyConv1d(4, 3), nn.LazyBatchNorm1d()).eval(), freeze=True), signal()
+    assert_current(model, x)
+    assert_all_ours(model)
+
+
+def test_checkpointing_recomputes_the_same_gradients():
+    model, x = accelerate(network()), signal().requires_grad_()
+    results = model(x), checkpoint(model, x, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(y.sin().sum(), [x, *model.parameters()]) for y in results))
+
+
+def test_attention_runs_outside_the_fusing_mode():
+    def has_mode(module, inputs):
+        seen.append(torch.overrides.has_torch_function(inputs))
+
+    attention = nn.TransformerEncoderLayer(12, 2, 8, batch_first=True)
+    model, seen = accelerate(nn.Sequential(network(), attention).eval(), freeze=True), []
+    attention.register_forward_pre_hook(has_mode)
+    with torch.no_grad():
+        model(signal())
+    assert seen == [False]
+    assert report(model)[0].fused == ("batch norm", "relu")

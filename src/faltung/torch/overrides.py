@@ -34,7 +34,7 @@ class Override:
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__code__", "__name__"):  # `torch.export` and profilers take `forward` for a function.
-            raise AttributeError(name)
+            raise AttributeError(f"an accelerated forward has no {name}; call faltung.torch.restore(model) first")
         return getattr(type(self.module).forward, name)
 
     def __getstate__(self) -> dict[str, Any]:
