@@ -1,4 +1,4 @@
-"""Hold every convolution algorithm to the defining sum on random cases, with operands against guard pages.
+"""Hold every operation and algorithm to its definition on random cases, with operands against guard pages.
 
     python tests/fuzz.py --cases 500 --seed 1 --algorithm direct --function conv conv_transpose
     python tests/fuzz.py --algorithm direct --replay "Case(function='conv', x=(1, 3, 9), w=(4, 3, 2))"
@@ -15,8 +15,10 @@ import random
 import sys
 import time
 import traceback
+from dataclasses import replace
 
 import faltung
+from support import windows
 from support.cases import ALGORITHMS, FUNCTIONS, Case
 from support.generator import random_case, resized
 
@@ -24,17 +26,26 @@ from support.generator import random_case, resized
 _GENERIC_PRODUCTS = 5_000_000
 
 
+def family(source, arguments):
+    """A case, and variants of it with other sizes, strides and values, which mostly reuse its kernels."""
+    function, variants = source.choice(arguments.function), range(arguments.variants)
+    if function in windows.FUNCTIONS:
+        case = windows.random_window_case(function, source.randrange(10**6))
+        return [case, *(replace(case, x=(1 + n % 3, *case.x[1:]), seed=source.randrange(10**6)) for n in variants)]
+    if source.random() < arguments.large:
+        return [random_case(source, "large", [function])]
+    case = random_case(source, "small", [function])
+    return [case, *(resized(source, case) for _ in variants)]
+
+
 def attempts(arguments):
-    """Pairs of a case and an algorithm, without end unless one case is replayed."""
+    """Pairs of a case and an algorithm (None for a window operation), without end unless one case is replayed."""
+    sources = (random.Random(f"{arguments.seed}/{number}") for number in itertools.count())
+    cases = itertools.chain.from_iterable(family(source, arguments) for source in sources)
     if arguments.replay:
-        yield from itertools.product([eval(arguments.replay, {"Case": Case})], arguments.algorithm)
-        return
-    for number in itertools.count():
-        source = random.Random(f"{arguments.seed}/{number}")
-        size = "large" if source.random() < arguments.large else "small"
-        drawn = random_case(source, size, arguments.function)
-        variants = [resized(source, drawn) for _ in range(arguments.variants * (size == "small"))]
-        for case, algorithm in itertools.product([drawn, *variants], arguments.algorithm):
+        cases = [eval(arguments.replay, {"Case": Case, "WindowCase": windows.WindowCase})]
+    for case in cases:
+        for algorithm in arguments.algorithm or ALGORITHMS if isinstance(case, Case) else [None]:
             if algorithm != "generic" or case.products <= _GENERIC_PRODUCTS:
                 yield case, algorithm
 
@@ -46,9 +57,14 @@ def fuzz(arguments, current):
     for case, algorithm in attempts(arguments):
         if passed.total() + failed >= arguments.cases or failed >= arguments.failures or time.monotonic() > deadline:
             break
-        current.value = f'python tests/fuzz.py --algorithm {algorithm} --replay "{case}"'.encode()
+        forced = f" --algorithm {algorithm}" if algorithm else ""
+        current.value = f'python tests/fuzz.py{forced} --replay "{case}"'.encode()
         try:
-            passed[algorithm] += case.check(algorithm)
+            if algorithm:
+                passed[algorithm] += case.check(algorithm)
+            else:
+                case.check()
+                passed[case.function] += 1
         except Exception as error:
             failed += 1
             detail = error if isinstance(error, AssertionError) and error.args else traceback.format_exc(-4)
@@ -63,14 +79,16 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--failures", type=int, default=5, help="stop after this many")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--algorithm", nargs="+", choices=(*ALGORITHMS, "auto", "exact"), default=ALGORITHMS)
-    parser.add_argument("--function", nargs="+", choices=FUNCTIONS, default=FUNCTIONS)
+    parser.add_argument("--algorithm", nargs="+", choices=(*ALGORITHMS, "auto", "exact"), help="default: each one")
+    parser.add_argument("--function", nargs="+", choices=FUNCTIONS + windows.FUNCTIONS, help="default: all that apply")
     parser.add_argument("--large", type=float, default=0.25, help="the share of cases that span many blocks")
     parser.add_argument("--variants", type=int, default=0, help="repeat each small case at this many other sizes")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--replay", help="a case as a failure prints it")
+    arguments = parser.parse_args()
+    arguments.function = arguments.function or (FUNCTIONS if arguments.algorithm else 2 * FUNCTIONS + windows.FUNCTIONS)
     current = multiprocessing.RawArray("c", 4096)
-    child = multiprocessing.Process(target=fuzz, args=(parser.parse_args(), current), daemon=True)
+    child = multiprocessing.Process(target=fuzz, args=(arguments, current), daemon=True)
     child.start()
     child.join()
     if child.exitcode < 0:
