@@ -15,7 +15,7 @@ from faltung.core.dtypes import FLOAT64
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.jit import Index, ceil_div, current_target
-from faltung.cpu.kernels.fft_transform import smallest_size
+from faltung.cpu.kernels.fft.transform import smallest_size
 from faltung.cpu.steps.blocking import CACHE_BYTES, CORES, Estimate
 
 # A thread holds four buffers of this size and one of float64 sums, within `_SCRATCH_BYTES`.
