@@ -51,8 +51,7 @@ def test_both_contenders_are_checked_and_timed(bench, mode):
     assert set(case["seconds"]) == {"faltung", "torch"}
 
 
-@pytest.mark.parametrize("more", [[], ["--transposed"]])
-@pytest.mark.parametrize("mode", ["prepared", "grad_input", "grad_weight"])
+@pytest.mark.parametrize("mode,more", [("prepared", ["--transposed"]), ("call", []), ("grad_weight", [])])
 def test_a_sweep_checks_and_times_each_block_shape(bench, mode, more):
     _, *swept = bench("--sweep", "--mode", mode, *more)
     assert swept

@@ -1,7 +1,8 @@
 """A pytest plug-in that hands every call to the CUDA back end, so that any numeric test becomes a test of it.
 
 Host arrays are relayed byte for byte, with their strides, gaps and alignment. With FALTUNG_TEST_DEVICE=cuda the
-kernels run on the GPU, and otherwise in Triton's interpreter.
+kernels run on the GPU, and otherwise in Triton's interpreter. With cpu:0, arrays are copied there and back
+as for a GPU.
 """
 
 import ctypes
@@ -20,7 +21,7 @@ DEVICE = os.environ.get("FALTUNG_TEST_DEVICE", "cpu")
 _MARGIN = 256
 
 # Triton decides between compiling and interpreting when it is imported.
-if DEVICE == "cpu":
+if DEVICE != "cuda":
     importlib.import_module("interpreter").install()
 cuda = importlib.import_module("faltung.cuda")
 
@@ -41,7 +42,7 @@ class Mirror:
         self.margins = []
         if self.host.device.type != DEVICE:
             begin = _MARGIN + start % 16 // dtype.itemsize * dtype.itemsize
-            whole = torch.full((begin + last - first + _MARGIN,), 0xFF, dtype=torch.uint8, device=DEVICE)
+            whole = torch.full((begin + len(self.host) + _MARGIN,), 0xFF, dtype=torch.uint8, device=DEVICE)
             self.memory, self.margins = whole[begin:-_MARGIN].copy_(self.host), [whole[:begin], whole[-_MARGIN:]]
         self.tensor = self.memory[-first:].view(dtype)
 

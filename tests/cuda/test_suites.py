@@ -36,6 +36,11 @@ def test_in_the_interpreter(file):
     run_pytest("-p", "relay", f"tests/{file}")
 
 
+def test_rehearsal_of_the_copies_to_a_gpu():
+    chosen = "test_scattered_operands_and_results and direct or residual or empty"
+    run_pytest("-p", "relay", "tests/cuda/check_convolution.py", "-k", chosen, device="cpu:0")
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90"])
 def test_machine_code(target):
     run_pytest("tests/cuda/check_machine_code.py", "-k", target)
