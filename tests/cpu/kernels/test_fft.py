@@ -162,6 +162,13 @@ def test_auto_takes_it_for_long_kernels(x_shape, w_shape, groups):
     assert faltung.explain(x, w, padding="same", groups=groups).algorithm == "fft"
 
 
+def test_the_longest_sum_over_channels_is_accurate_and_longer_ones_are_declined():
+    x, w = np.full((1, 513, 40), 0.7, np.float32), np.full((1, 513, 30), 1.1, np.float32)
+    assert_close(fft(x[:, 1:], w[:, 1:]), definition.conv(x[:, 1:], w[:, 1:]))
+    with pytest.raises(faltung.UnsupportedError, match="more than 512"):
+        fft(x, w)
+
+
 def test_integers_are_declined():
     with pytest.raises(faltung.UnsupportedError, match="only floats"):
         fft(np.ones((1, 1, 99), int), np.ones((1, 1, 50), int))

@@ -7,7 +7,7 @@ every rank, and a patch may have any shape.
 
 import math
 
-from faltung.core.dtypes import FLOAT64, INT64, is_float
+from faltung.core.dtypes import FLOAT32, FLOAT64, INT64, is_float
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.jit import current_target, dot
 from faltung.cpu.kernels.fft.blocks import Blocks, choose_blocks
@@ -23,6 +23,8 @@ from faltung.cpu.steps.pack import Patch, Runs, by_channel, plan_patch
 # Below this many taps the defining sum costs less than the transforms alone, so no blocks are planned to find that out.
 _WORTH_ESTIMATING_TAPS = 24
 _MAX_PIECES = 1 << 16
+# Spectra are added in one chain, whose rounding errors may all lean one way. These many keep the promised accuracy.
+_MAX_ADDENDS = {FLOAT32: 512, FLOAT64: 16384}
 
 
 def _plan_patch(problem: ConvProblem, blocks: Blocks, scratch: Arena) -> Patch:
@@ -79,6 +81,9 @@ class FFT:
         # Such a window is nearly all gaps, which a transform would have to work through.
         if math.prod(axis.stride * axis.dilation for axis in problem.axes) > _MAX_PIECES:
             return f"the strides and dilations multiply to more than {_MAX_PIECES}"
+        phases = math.prod(min(axis.stride, axis.taps) for axis in problem.axes) if problem.kind is Pass.FORWARD else 1
+        if problem.first.shape[1] // problem.groups * phases > (most := _MAX_ADDENDS[problem.accumulator]):
+            return f"a group's channels, times the stride's phases, are more than {most}"
         return None
 
     def cost(self, problem: ConvProblem) -> float:
