@@ -24,8 +24,6 @@ from faltung.cpu.steps.sweep import Block
 from faltung.cpu.steps.weights import Packer, Weights
 
 _FOLD = Tile(1, 8, channels_in_rows=True)
-# Every tap has a column as long as the patch, so the smallest block grows with their product.
-_MAX_COLUMN_SAMPLES = 1 << 20
 
 
 class FoldStep(NamedTuple):
@@ -124,11 +122,6 @@ class Col2im(BlockedAlgorithm):
     def objection(self, c: Correlation) -> str | None:
         if c.problem.kind is not Pass.GRAD_INPUT:
             return "it is for transposed convolutions and input gradients"
-        if (
-            c.taps * math.prod(walk.reach for walk in c.walks[:-1]) * (c.walks[-1].reach + c.lanes)
-            > _MAX_COLUMN_SAMPLES
-        ):
-            return "the columns of the smallest block would not fit the scratch memory"
         return None
 
     def output_schemes(self, c: Correlation) -> Sequence[Candidate]:

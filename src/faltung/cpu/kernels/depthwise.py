@@ -90,7 +90,7 @@ class StencilScheme(Scheme):
 
     def __init__(self, c: Correlation, along_channels: bool, axis: int, outputs: int) -> None:
         super().__init__(c)
-        self.along_channels = self.patch_channels_last = along_channels
+        self.along_channels = self.across_groups = self.patch_channels_last = along_channels
         self.axis, self.outputs = axis, outputs
         grains = [*[1] * (len(c.walks) - 1), 1 if along_channels else c.lanes]
         self.chains = Chains(c.walks[axis], grains[axis], min(_MAX_CHAIN, current_target().registers - outputs - 1))

@@ -7,11 +7,12 @@ from typing import Protocol
 
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.runtime.program import Program
+from faltung.cpu.steps.blocking import MAX_SCRATCH_BYTES, Estimate
 from faltung.cpu.steps.correlation import Correlation, correlation_of
 
-# Beyond these the tables, or the smallest block, would outgrow the scratch limit.
+# Beyond these a plan's tables would be too large.
 _MAX_PHASES = 4096
-_MAX_WINDOW = 1 << 17
+_MAX_TAPS = 1 << 18
 # Every block looks at all of the padding.
 _MAX_BORDER = 1 << 16
 
@@ -19,6 +20,11 @@ _MAX_BORDER = 1 << 16
 class Candidate(Protocol):
     @property
     def cost(self) -> float: ...
+
+    @property
+    def smallest(self) -> list[int]: ...
+
+    def estimate(self, block: Sequence[int]) -> Estimate: ...
 
     def plan(self) -> Program: ...
 
@@ -33,15 +39,19 @@ class BlockedAlgorithm:
             return f"an axis has more than {_MAX_BORDER} samples of padding to fold back"
         if c.phases > _MAX_PHASES:
             return f"the stride has more than {_MAX_PHASES} phases"
-        if math.prod(walk.taps if walk.up == 1 else max(walk.taps, walk.reach) for walk in c.walks) > _MAX_WINDOW:
-            return f"one window spans more than {_MAX_WINDOW} samples"
-        return self.objection(c)
+        if c.taps > _MAX_TAPS:
+            return f"the kernel has more than {_MAX_TAPS} taps"
+        return self.objection(c) or (
+            None if _best(self, problem) else "its smallest block would outgrow the scratch memory"
+        )
 
     def cost(self, problem: ConvProblem) -> float:
-        return _best(self, problem).cost
+        return best.cost if (best := _best(self, problem)) else math.inf
 
     def plan(self, problem: ConvProblem) -> Program:
-        return _best(self, problem).plan()
+        best = _best(self, problem)
+        assert best
+        return best.plan()
 
     def objection(self, c: Correlation) -> str | None:
         return None
@@ -54,6 +64,7 @@ class BlockedAlgorithm:
 
 
 @lru_cache(maxsize=8)
-def _best(algorithm: BlockedAlgorithm, problem: ConvProblem) -> Candidate:
+def _best(algorithm: BlockedAlgorithm, problem: ConvProblem) -> Candidate | None:
     schemes = algorithm.weight_schemes if problem.kind is Pass.GRAD_WEIGHT else algorithm.output_schemes
-    return min(schemes(correlation_of(problem)), key=lambda scheme: scheme.cost)
+    ranked = sorted(schemes(correlation_of(problem)), key=lambda scheme: scheme.cost)
+    return next((each for each in ranked if each.estimate(each.smallest).footprint <= MAX_SCRATCH_BYTES), None)

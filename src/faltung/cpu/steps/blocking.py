@@ -10,7 +10,8 @@ from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES
 
 # Half of a second-level cache of 512 KiB, which leaves room for the weights and results that stream through.
 CACHE_BYTES = 256 << 10
-MAX_SCRATCH_BYTES = 12 << 20
+# Of a block's footprint. Alignment and tables can nearly double it, which keeps a thread within 16 MiB.
+MAX_SCRATCH_BYTES = 6 << 20
 # The machine's, never the thread count, on which results must not depend.
 CORES = os.cpu_count() or 1
 _TASK_CYCLES = 600
@@ -78,18 +79,19 @@ def effective_blocks(sizes: Sequence[int], extents: Sequence[int]) -> float:
 def choose_extents(
     sizes: Sequence[int],
     grains: Sequence[int],
+    smallest: Sequence[int],
     estimate: Callable[[Sequence[int]], Estimate],
     cache_bytes: int = CACHE_BYTES,
 ) -> tuple[list[int], Estimate]:
     """Halve whichever axis that harms least, until a block fits the cache and smaller ones are no quicker.
 
-    Extents are multiples of `grains`, or whole axes.
+    Extents are multiples of `grains`, or whole axes. The `smallest` block is the last resort, and must fit.
     """
 
     def penalised(option: Estimate) -> float:
         """Beyond the cache, blocks run slower by degrees; beyond the scratch limit, not at all."""
         excess = math.log2(max(option.footprint / cache_bytes, 1))
-        return option.elapsed * (1 + 0.15 * excess) * max(option.footprint / MAX_SCRATCH_BYTES, 1) ** 4
+        return option.elapsed * (1 + 0.15 * excess) * max(1.5 * option.footprint / MAX_SCRATCH_BYTES, 1) ** 4
 
     extents, best = list(sizes), estimate(sizes)
     while True:
@@ -102,7 +104,7 @@ def choose_extents(
                 trial = [*extents[:axis], extent, *extents[axis + 1 :]]
                 options.append((penalised(option := estimate(trial)), axis, trial, option))
         if not options or (choice := min(options))[0] >= penalised(best):
-            return extents, best
+            return (extents, best) if best.footprint <= MAX_SCRATCH_BYTES else (list(smallest), estimate(smallest))
         extents, best = choice[2:]
 
 

@@ -250,6 +250,7 @@ def fill(k: Kernel, target: Pointer, count: Index, value: Value) -> None:
 
 
 def padded_pitch(count: int, dtype: DType) -> int:
-    """A stride of at least `count` in odd cache lines, so that rows spread over all sets of the cache."""
+    """A stride of at least `count` in whole cache lines, but no multiple of four: rows spread over the cache's sets."""
     line = 64 // dtype.itemsize
-    return (-(-count // line) | 1) * line
+    lines = -(-count // line)
+    return (lines + (lines % 4 == 0)) * line

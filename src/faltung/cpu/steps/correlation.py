@@ -10,13 +10,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from faltung.core.dtypes import DType
+from faltung.core.dtypes import FLOAT32, FLOAT64, DType
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.jit import Index, ceil_div, current_target, round_up, working_type
 from faltung.cpu.steps.copy import View
 from faltung.cpu.steps.epilogue import Epilogue
 from faltung.cpu.steps.pack import Runs
+
+# Sums in two levels keep float32 within its promised accuracy up to here, even if all terms are equal.
+_MAX_FLOAT32_TERMS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -188,6 +191,9 @@ def correlation_of(problem: ConvProblem) -> Correlation:
             _Axis(Walk.of(axis, transposed, folded), w.strides[number], tuple(view.strides[number] for view in data))
         )
     dtype = working_type(problem.accumulator)
+    terms = problem.w.size // (groups * outputs * math.prod(axis.walk.up for axis in axes))
+    if dtype == FLOAT32 and terms > _MAX_FLOAT32_TERMS and problem.kind is not Pass.GRAD_WEIGHT:
+        dtype = FLOAT64
     axes = _simplified(axes, current_target().lanes(dtype))
     views = [View(view.pointer, (view.strides[1], *(axis.strides[n] for axis in axes))) for n, view in enumerate(data)]
     return Correlation(

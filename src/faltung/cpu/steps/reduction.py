@@ -146,9 +146,14 @@ class Reduction:
         plain = replace(c.problem, padding_mode="zeros")
         self.gradient = replace(c, walks=walks, source=c.result, inputs=c.outputs, problem=plain)
         self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
+        least = [c.lanes if lanes is Lanes.PRODUCTS else 1, c.lanes if lanes is Lanes.COLUMNS else 1, 1, *self.grains]
+        self.smallest = list(map(min, self.sizes, least))
 
     def _columns(self, outputs: int) -> int:
         return int(ceil_div(outputs, self.c.lanes)) if self.lanes is Lanes.COLUMNS else outputs
+
+    def _widening(self, outputs: int) -> float:
+        return self.c.lanes * self._columns(outputs) / outputs if self.lanes is Lanes.COLUMNS else 1
 
     def _runs(self, extents: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
         axes = zip(self.c.walks, extents, self.grains, strict=True)
@@ -178,7 +183,9 @@ class Reduction:
         storing = traffic([groups, outputs, channels, *taps], c.weights.strides, itemsize) + weights * 0.3
         cycles += blocks * (storing + (pieces > 1) * pieces * weights * 1.2)
         samples = channels * math.prod(axis.samples for axis in x_runs) + outputs * math.prod(extents)
-        return Estimate(cycles, (groups * samples + weights) * itemsize + 16 * steps, blocks * pieces)
+        return Estimate(
+            cycles, (groups * samples + weights * self._widening(outputs)) * itemsize + 16 * steps, blocks * pieces
+        )
 
     @cached_property
     def cost(self) -> float:
@@ -205,7 +212,7 @@ class Reduction:
             self.tile.columns * width,
             self.tile.rows // math.gcd(self.tile.rows, c.taps),
         ]
-        block, estimate = choose_extents(self.sizes, [*grains, *self.grains], self.estimate)
+        block, estimate = choose_extents(self.sizes, [*grains, *self.grains], self.smallest, self.estimate)
         groups, outputs, channels, *extents = block
         cuts, taps = tuple(map(Cut.of, self.sizes, block)), tuple(walk.taps for walk in c.walks)
         blocks, boxes = (math.prod(cut.blocks for cut in part) for part in (cuts[:3], cuts[3:]))

@@ -16,6 +16,7 @@ from faltung.cpu.steps.correlation import Correlation, is_channels_last
 from faltung.cpu.steps.folding import Border, Ends
 from faltung.cpu.steps.offsets import Positions
 from faltung.cpu.steps.pack import Patch, Runs
+from faltung.cpu.steps.product import DEPTH
 from faltung.cpu.steps.source import Taps, pack_cycles, plan_source, position_strides, tap_offsets
 from faltung.cpu.steps.store import Store, by_group, plan_store
 from faltung.cpu.steps.sweep import Job, Target, sweep
@@ -61,6 +62,8 @@ class Scheme:
 
     along_channels: bool
     """Whether vectors run along output channels, or along the last axis of positions."""
+    across_groups = False
+    """Whether those channels belong to different groups, of one output each."""
     grains: Sequence[int]
     """The positions, along each axis, that one entry of the list of positions stands for."""
     group_grain = 1
@@ -175,12 +178,17 @@ class Scheme:
         """As if all were one block, which is quick to work out and ranks schemes well enough."""
         return self.estimate(self.sizes).cycles + self.packing_cycles() + 1500
 
+    @property
+    def smallest(self) -> list[int]:
+        channels = self.c.inputs if self.whole_patches or self.writes_in_place else 1
+        return list(map(min, self.sizes, [self.group_grain, self.output_grain, channels, *self.grains]))
+
     def choose_block(self) -> tuple[list[int], Estimate]:
         c = self.c
-        grains = [self.group_grain, self.output_grain, 1 if c.inputs < 32 else 16, *self.grains]
+        grains = [self.group_grain, self.output_grain, 16 if c.inputs >= 32 and c.taps <= DEPTH else 1, *self.grains]
         grains[-1] *= self.run_grain if len(c.walks) == 2 else 1
         largest = [1 if self.whole_patches else c.groups, *self.sizes[1:]]
-        return choose_extents(largest, grains, self.estimate, self.cache_bytes)
+        return choose_extents(largest, grains, self.smallest, self.estimate, self.cache_bytes)
 
     def plan(self) -> Program:
         c, scratch = self.c, Arena(Region.SCRATCH)
@@ -198,7 +206,7 @@ class Scheme:
             target = Target(by_group(c.result, c.outputs), c.residual and by_group(c.residual, c.outputs))
         else:
             spans = [extent * walk.up for extent, walk in zip(rounded, c.walks, strict=True)]
-            target = plan_store(scratch, c, groups, step, spans, self.along_channels)
+            target = plan_store(scratch, c, groups, step, spans, self.along_channels, self.across_groups)
         sums = target.sums
         phase_strides = list(sums.strides[2:-1])
         in_sums = [stride * walk.up for stride, walk in zip(phase_strides, c.walks, strict=True)]
@@ -207,7 +215,7 @@ class Scheme:
         positions = Positions.plan(
             scratch, extents, self.grains, zip(position_strides(c, source), in_sums, strict=True), self.writes_in_place
         )
-        weights, bias = self.weights(packer), packer.bias(self.along_channels)
+        weights, bias = self.weights(packer), packer.bias(self.along_channels, self.across_groups)
         layout = Layout(
             source, weights, sums, tuple(phase_strides), positions.strides, step, channels, extents, scratch
         )

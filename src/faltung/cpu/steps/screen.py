@@ -10,6 +10,7 @@ import numpy as np
 
 from faltung.core.dtypes import DType
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, maximum, minimum, routine, where
+from faltung.cpu.steps.copy import View
 
 GROUP = 16
 """The fewest samples whose largest stands for the magnitude in one place."""
@@ -17,7 +18,8 @@ GROUP = 16
 _MAX_RATIO_BITS = 8
 # Padding and silence have no magnitude of their own. They count as this one, which lets 16-bit data pass.
 _ZERO_BITS = 9
-# No measurement is this large, but no-data values are. Below it, no product of transforms can overflow.
+# No measurement is this large, but no-data values are. Below it, no product of transforms can overflow; above its
+# reciprocal, none underflows.
 _LIMIT_BITS = 40
 
 
@@ -59,12 +61,21 @@ def screen_samples(k: Kernel, samples: Pointer, places: Places, verdict: Pointer
         magnitude = _largest(k, samples + minimum(place * places.stride, places.size - places.length), places.length)
         high.value = maximum(high.value, magnitude)
         low.value = minimum(low.value, where(magnitude == 0, one + _ZERO_BITS * double, magnitude))
-    verdict[0] = where((high.value >= limit) | (high.value - low.value > _MAX_RATIO_BITS * double), 1, 0)
+    faint = (high.value > 0) & (high.value < one - _LIMIT_BITS * double)
+    verdict[0] = where(faint | (high.value >= limit) | (high.value - low.value > _MAX_RATIO_BITS * double), 1, 0)
 
 
 @routine
-def screen_weights(k: Kernel, weights: Pointer, size: Index, verdict: Pointer) -> None:
-    """Set `verdict` to 1 if a weight is unfit for a transform, else leave it."""
-    _, double, one = _integers(weights.dtype)
-    with k.when(_largest(k, weights, size) >= one + _LIMIT_BITS * double):
+def screen_weights(k: Kernel, weights: View, taps: tuple[Index, ...], length: Index, verdict: Pointer) -> None:
+    """Set `verdict` to 1 if these weights, `length` of them for each tap, are unfit for a transform.
+
+    A transform lets every sample of a window disturb the output, so a tap that all but ignores its sample is unfit.
+    """
+    dtype, double, one = _integers(weights.pointer.dtype)
+    limit = one + _LIMIT_BITS * double
+    high, low = k.variable(k.constant(0, dtype)), k.variable(k.constant(limit, dtype))
+    for tap in k.grid(taps):
+        magnitude = _largest(k, weights.at(*tap).pointer, length)
+        high.value, low.value = maximum(high.value, magnitude), minimum(low.value, magnitude)
+    with k.when((high.value >= limit) | (high.value - low.value > _MAX_RATIO_BITS * double)):
         verdict[0] = 1

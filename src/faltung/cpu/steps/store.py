@@ -83,11 +83,12 @@ def plan_store(
     outputs: int,
     extents: Sequence[int],
     along_channels: bool,
+    across_groups: bool,
 ) -> Store:
     """For blocks of `groups` by `outputs` channels and `extents` outputs, in which whole vectors may be written."""
     period = 1 if along_channels else c.walks[-1].up
     counts = [groups, outputs, *extents[:-1], ceil_div(extents[-1], period), period]
-    strides, size = _sums_layout(c, counts, along_channels)
+    strides, size = _sums_layout(c, counts, along_channels, across_groups)
     sums = View(arena.take(size * (1 + c.has_border), c.dtype), strides)
     sizes = [walk.size for walk in c.walks]
     ranges = tuple((walk.lead or None, size) for walk, size in zip(c.walks, sizes, strict=True))
@@ -104,13 +105,15 @@ def plan_store(
     return Store(sums, result, residual, size, held, ranges, period, route, holding_route, remainder_route, c.epilogue)
 
 
-def _sums_layout(c: Correlation, counts: Sequence[int], along_channels: bool) -> tuple[tuple[int, ...], int]:
+def _sums_layout(
+    c: Correlation, counts: Sequence[int], along_channels: bool, across_groups: bool
+) -> tuple[tuple[int, ...], int]:
     """The strides and the size."""
     group, output, *axes, last, phase = range(len(counts))
     if not along_channels:
         order = [last, phase, *axes[::-1], output, group]
     else:
-        order = [*([group, output] if c.outputs == c.inputs == 1 else [output, group]), phase, last, *axes[::-1]]
+        order = [*([group, output] if across_groups else [output, group]), phase, last, *axes[::-1]]
     strides, step = [0] * len(counts), 1
     for axis in order:
         if axis == (phase if along_channels else output) and step > 2 * c.lanes:

@@ -91,12 +91,11 @@ class Packer:
         pitch = round_up(c.groups, c.lanes)
         return self._packed((1, 0, *self._step_strides(pitch)), 1, 0, pitch * c.taps, pitch > c.groups)
 
-    def bias(self, vectors: bool) -> View | None:
+    def bias(self, vectors: bool, across_groups: bool) -> View | None:
         """A view (group, output), contiguous along the outputs; if they are read as `vectors`, in whole ones."""
         c = self.correlation
         if c.bias is None:
             return None
-        across_groups = c.outputs == c.inputs == 1
         pitch = round_up(c.outputs, c.lanes) if vectors and not across_groups else c.outputs
         size = round_up(c.groups * pitch, c.lanes if vectors else 1)
         if c.bias.pointer.dtype == c.dtype and c.bias.strides == (1,) and size == c.groups * c.outputs:

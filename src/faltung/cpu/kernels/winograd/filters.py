@@ -81,7 +81,13 @@ def _acquit(k: Kernel, task: Value, verdict: Pointer) -> None:
 def _transform_weights(k: Kernel, task: Value, job: _Job) -> None:
     starts, counts = locate(task, job.cuts)
     job.panel.load(k, starts, counts)
-    screen_weights(k, job.panel.start, job.panel.size, job.verdict)
+    screen_weights(
+        k,
+        View(job.panel.view.pointer, job.panel.view.strides[3:]),
+        job.panel.taps,
+        counts[2] * job.target.width,
+        job.verdict,
+    )
     last = job.passes[-1]._replace(length=counts[2] * job.target.width)
     transform(k, (*job.passes[:-1], last), job.panel.start, job.target.at(*starts))
 
@@ -114,6 +120,6 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
         Stage(_transform_weights, job, math.prod(cut.blocks for cut in cuts), cycles),
     ]
     packer.key.append(
-        (c.dtype, width, c.weights.strides, tuple((axis.scheme, axis.stride, axis.slots) for axis in axes))
+        (c.dtype, width, c.weights.strides, tuple((axis.scheme, axis.stride, axis.walk.taps) for axis in axes))
     )
     return Transformed(weights, verdict, layout.strides[rank - 1], layout.strides[2 * rank - 1])

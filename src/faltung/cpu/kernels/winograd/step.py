@@ -81,9 +81,9 @@ class WinogradStep(NamedTuple):
                     self.products + in_products,
                 )
                 multiply(k, self.tile, Product(*operands, rows, columns, self.steps, add=0))
-            transform(
-                k, _over(self.collect, tiles), self.products, block.sums.pointer, block.bias and block.bias.pointer
-            )
+            *outer, last = _over(self.collect, tiles)
+            collect = *outer, last._replace(length=block.outputs)
+            transform(k, collect, self.products, block.sums.pointer, block.bias and block.bias.pointer)
 
 
 def _over(passes: Sequence[AxisPass], tiles: Sequence[Index]) -> tuple[AxisPass, ...]:
@@ -177,8 +177,7 @@ class WinogradScheme(Scheme):
                 Repeat(0, product_tile, scheme.outputs * apart),
                 Repeat(axis.grids * axis.walk.up, product_phase, output),
             )
-            length = round_up(layout.outputs, c.lanes) if last else product_point
-            collect.append(AxisPass(scheme, "collect", *repeats, product_point, apart, length, between, pitch))
+            collect.append(AxisPass(scheme, "collect", *repeats, product_point, apart, product_point, between, pitch))
             rows.append((tile // axis.grids, product_tile // axis.grids))
             in_points.append((np.arange(scheme.products) * point, np.arange(scheme.products) * product_point))
             # Taps in the order of their samples serve the phases from the last to the first.

@@ -21,7 +21,6 @@ from faltung.cpu.steps.product import DEPTH, Tile
 # Of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
 _MAX_ERROR = 4.5e-6
 _MAX_POINTS = 256
-_MAX_LEAST_BYTES = MAX_SCRATCH_BYTES // 2
 # The tiles in a block, over which one pass through the weights is shared.
 _TYPICAL_TILES = 24
 WEIGHT_BYTES_PER_CYCLE = 40
@@ -175,7 +174,7 @@ def best_nest(c: Correlation, tile: Tile) -> Nest | None:
     @cache
     def cycles(choice: tuple[int, ...]) -> float:
         nest = Nest(c, [tilings[number] for tilings, number in zip(options, choice, strict=True)])
-        allowed = 1 < nest.points <= _MAX_POINTS and nest.error <= _MAX_ERROR and nest.least_bytes <= _MAX_LEAST_BYTES
+        allowed = 1 < nest.points <= _MAX_POINTS and nest.error <= _MAX_ERROR and nest.least_bytes <= MAX_SCRATCH_BYTES
         return nest.rough_cycles(tile) if allowed else math.inf
 
     usual = tuple(int(np.argmin([abs(tiling.scheme.products - 5.6) for tiling in axis])) for axis in options)
