@@ -16,6 +16,7 @@ if tuple(map(int, _installed.split(".")[:2])) < (3, 6):
     raise UnsupportedError(f"arrays on a GPU need Triton 3.6 or newer, but {_installed} is installed; upgrade it")
 
 from faltung.cuda.device import gpu_named
+from faltung.cuda.kernels.absent import Fft, Winograd
 from faltung.cuda.kernels.columns import Col2im, Im2col
 from faltung.cuda.kernels.depthwise import Depthwise
 from faltung.cuda.kernels.direct import Direct
@@ -25,7 +26,7 @@ from faltung.cuda.streams import overlap
 
 __all__ = ["CONVOLUTIONS", "algorithms_for", "overlap", "release_workspace", "workspace_bytes"]
 
-CONVOLUTIONS = (Depthwise, Direct, Im2col, Col2im, Generic)
+CONVOLUTIONS = (Depthwise, Direct, Im2col, Col2im, Generic, Winograd, Fft)
 
 
 def algorithms_for(problem: Any, device: str) -> Sequence[Algorithm[Any]]:
