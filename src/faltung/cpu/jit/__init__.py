@@ -2,13 +2,14 @@
 
 from faltung.cpu.jit.convert import convert
 from faltung.cpu.jit.kernel import Kernel, Sums, Variable
-from faltung.cpu.jit.routine import Routine, routine
+from faltung.cpu.jit.routine import Known, Routine, routine
 from faltung.cpu.jit.target import Target, current_target, working_type
 from faltung.cpu.jit.values import Index, Pointer, Value, ceil_div, clamp, dot, join, maximum, minimum, round_up, where
 
 __all__ = [
     "Index",
     "Kernel",
+    "Known",
     "Pointer",
     "Routine",
     "Sums",

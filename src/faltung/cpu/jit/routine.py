@@ -1,8 +1,8 @@
 """Routines: Python functions that emit a native function, compiled once for each set of constants.
 
 One rule tells a routine's constants from its run-time arguments. Tuples, named ones too, are looked into. Every
-int, `Value` and `Pointer` found that way is passed at run time. All else (None, bools, strings, types, enums and
-frozen dataclasses, whatever they hold) is a constant, and must have a `repr` that tells it from others.
+int, `Value` and `Pointer` found that way is passed at run time. All else (None, bools, strings, types, enums, `Known`
+ints, and frozen dataclasses whatever they hold) is a constant, and must have a `repr` that tells it from others.
 """
 
 import hashlib
@@ -25,6 +25,10 @@ P = ParamSpec("P")
 # A form names its types, since the `repr` of a NumPy type takes 10 µs and a form can have hundreds.
 _NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 _INDEX = "value", "int64", 1
+
+
+class Known(int):
+    """An int that is compiled in, where a plain one would be a run-time argument."""
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Hashable:

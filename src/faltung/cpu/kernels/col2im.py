@@ -52,7 +52,9 @@ class FoldStep(NamedTuple):
                 sums, terms = block.sums.at(group, output).pointer + phase[2], self.terms.part(phase[0], phase[1])
                 bias = block.bias and block.bias.at(group, output).pointer
                 multiply(
-                    k, _FOLD, Product(self.one, columns, sums, self.origin, block.positions, terms, bias, block.add)
+                    k,
+                    _FOLD,
+                    Product(self.one, columns, sums, self.origin, block.positions, terms, bias=bias, add=block.add),
                 )
 
 

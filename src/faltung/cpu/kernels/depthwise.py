@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung.core.problem import Pass
-from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, current_target
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, ceil_div, current_target
 from faltung.cpu.runtime.memory import table
 from faltung.cpu.steps.blocked_algorithm import BlockedAlgorithm, Candidate
 from faltung.cpu.steps.correlation import Correlation, Walk
@@ -98,6 +98,7 @@ class StencilScheme(Scheme):
         grains[axis] *= outputs
         self.grains, self.group_grain = grains, c.lanes if along_channels else 1
         self.unfold = [False if number == axis and max(self.census) > 1 else None for number in range(len(grains))]
+        self.steady_rows = not along_channels and axis < len(grains) - 1
         self.can_finish = not (along_channels and c.groups % c.lanes)
         self.tile_cycles = c.phases * (8 + 1.2 * outputs) + c.taps / c.walks[axis].taps * sum(
             count * self._chain_cycles(length) for length, count in self.census.items()
@@ -146,7 +147,7 @@ class StencilScheme(Scheme):
         tap_step = direction * self.chains.skip * c.walks[self.axis].phase_taps(0).step
         tap_stride = tap_step * layout.weights.view.strides[3 + self.axis]
         chains = Offsets.of(np.concatenate(in_weights), np.concatenate(in_patch))
-        return StencilStep(line, (in_source, in_sums), tap_stride, chains, table(phases), c.phases)
+        return StencilStep(line, (Known(in_source), in_sums), Known(tap_stride), chains, table(phases), c.phases)
 
 
 class Depthwise(BlockedAlgorithm):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from faltung.cpu.steps.blocking import CACHE_BYTES
 from faltung.cpu.steps.correlation import Correlation, is_channels_last
 from faltung.cpu.steps.offsets import Offsets, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs
-from faltung.cpu.steps.product import DEPTH, Lanes, Product, Tile, choose_tile, multiply
+from faltung.cpu.steps.product import DEPTH, UNROLLINGS, Lanes, Product, Stride, Tile, choose_tile, multiply, unrolled
 from faltung.cpu.steps.reduction import Reduction
 from faltung.cpu.steps.scheme import Layout, Scheme
 from faltung.cpu.steps.sweep import Block
@@ -25,6 +25,7 @@ class ProductStep(NamedTuple):
     tile: Tile
     outputs: Offsets
     steps: Offsets
+    stride: Stride
     phases: Pointer
     """For each: its first step, its taps, and its offset in the sums."""
     phase_count: Index
@@ -35,10 +36,15 @@ class ProductStep(NamedTuple):
         for group, number in k.grid([block.groups, self.phase_count]):
             first_step, taps, place = (self.phases[3 * number + n] for n in range(3))
             left, right = (block.weights.at(group).pointer, block.patch.at(group * block.channels).pointer)[::order]
-            sums, steps = block.sums.at(group).pointer + place, self.steps.part(first_step, taps * block.channels)
+            sums, steps = (
+                block.sums.at(group).pointer + place,
+                self.steps.part(first_step, taps * block.channels // self.stride.steps),
+            )
             bias = block.bias and block.bias.at(group).pointer
             residual = block.residual and block.residual.at(group).pointer + place
-            multiply(k, self.tile, Product(left, right, sums, rows, columns, steps, bias, block.add, residual))
+            multiply(
+                k, self.tile, Product(left, right, sums, rows, columns, steps, self.stride, bias, block.add, residual)
+            )
 
 
 class ProductScheme(Scheme):
@@ -56,7 +62,8 @@ class ProductScheme(Scheme):
         self.can_finish = longest <= 2 * DEPTH and not (along_channels and c.outputs % c.lanes)
         # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
         self.can_add_residual = along_channels or not c.problem.in_place
-        self.patch_channels_last = along_channels and is_channels_last(c.source)
+        self.channel_grain = next((n for n in UNROLLINGS if c.inputs % n == 0), 1)
+        self.patch_channels_last = along_channels and (is_channels_last(c.source) or c.inputs >= 2 * c.lanes)
         # Broadcasts take any strides, but without a pack to gather them the steps must follow each other in memory.
         dense = is_channels_last(c.source) or (
             c.source.strides[-1] == 1 and c.walks[-1].taps >= 8 and c.walks[-1].reach == c.walks[-1].taps
@@ -83,22 +90,31 @@ class ProductScheme(Scheme):
         return packer.in_panels(self.output_grain) if self.along_channels else packer.in_rows()
 
     def tile_step(self, layout: Layout) -> ProductStep:
-        c, channels, weights = self.c, np.arange(layout.channels), layout.weights.view
+        c, weights, order = self.c, layout.weights.view, -1 if self.along_channels else 1
         patch = layout.source.view if isinstance(layout.source, Patch) else layout.source
-        in_weights, in_patch, phases, first = [], [], [], 0
-        for phase, taps in layout.phases(c):
-            in_weights.append(outer_sum([channels * weights.strides[2], *(axis.in_weights for axis in taps)]))
-            in_patch.append(outer_sum([channels * patch.strides[0], *(axis.in_patch for axis in taps)]))
-            phases.append((first, len(in_patch[-1]) // layout.channels, phase))
-            first += len(in_patch[-1])
-        steps = np.concatenate(in_weights), np.concatenate(in_patch)
+        # A few channels at a time are innermost, to be unrolled. The steps for fewer channels are a prefix of the list.
+        channels = np.arange(0, layout.channels, self.channel_grain), np.arange(self.channel_grain)
+
+        def listed(channel_stride: int, taps: list[Any]) -> Any:
+            return outer_sum([channels[0] * channel_stride, *taps, channels[1] * channel_stride])
+
+        places, in_weights, in_patch = [], [], []
+        for place, taps in layout.phases(c):
+            places.append(place)
+            in_weights.append(listed(weights.strides[2], [axis.in_weights for axis in taps]))
+            in_patch.append(listed(patch.strides[0], [axis.in_patch for axis in taps]))
+        counts = np.array([len(offsets) // layout.channels for offsets in in_patch])
+        sizes = [self.channel_grain] if self.channel_grain > 1 else [n for n in UNROLLINGS if not (counts % n).any()]
+        left, right = (np.concatenate(in_weights), np.concatenate(in_patch))[::order]
+        stride = unrolled(left, right, (not self.along_channels, self.along_channels), sizes)
+        firsts = (np.cumsum(counts) - counts) * layout.channels // stride.steps
         each = np.arange(0, layout.outputs, c.lanes if self.along_channels else 1)
         outputs = Offsets.of(layout.weights.output_offset(each), each * layout.sums.strides[1])
         tile = self._tile_for(math.prod(map(ceil_div, layout.extents, self.grains)))
         streams = self.along_channels and c.phases == 1 and c.problem.w.size * c.dtype.itemsize > CACHE_BYTES
         tile = replace(tile, epilogue=c.epilogue if self.writes_in_place else None, streams=streams)
-        order = -1 if self.along_channels else 1
-        return ProductStep(tile, outputs, Offsets.of(*steps[::order]), table(phases), len(phases))
+        steps = Offsets.of(left[:: stride.steps], right[:: stride.steps])
+        return ProductStep(tile, outputs, steps, stride, table(np.transpose([firsts, counts, places])), c.phases)
 
 
 class Direct(BlockedAlgorithm):

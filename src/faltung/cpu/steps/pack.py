@@ -80,19 +80,19 @@ def plan_patch(
     padded: bool,
     mode: str = "zeros",
     fill_value: float = 0,
-    whole_rows: bool = False,
+    steady_rows: bool = False,
 ) -> Patch:
     """Lay out a patch of up to `channels` channels.
 
-    `whole` says, for the channels and each axis, whether every pack copies the full count. With `whole_rows`, the
-    runs of the last axis start on vector boundaries. Reading a few vectors beyond any run is safe.
+    `whole` says, for the channels and each axis, whether every pack copies the full count. With `steady_rows`, the
+    last axis is padded to one of a few lengths. Reading a few vectors beyond any run is safe.
     """
     lanes = current_target().lanes(dtype)
     step = channels if channels <= 2 * lanes else padded_pitch(channels, dtype)
     step, strides, run_strides = step if channels_last else 1, list[int](), list[int]()
     for number, axis in enumerate(reversed(runs)):
         strides.insert(0, step)
-        step *= round_up(axis.length, lanes) if whole_rows and number == 0 else axis.length
+        step *= _steady(axis.length, lanes) if steady_rows and number == 0 else axis.length
         run_strides.insert(0, step)
         step *= axis.number
     channel_stride = 1 if channels_last else padded_pitch(step, dtype) if step > 4 * lanes else step
@@ -110,6 +110,13 @@ def plan_patch(
     return Patch(
         source, tuple(sizes), tuple(runs), view, tuple(run_strides), size, mode, route, mirror_route, value, state
     )
+
+
+def _steady(length: int, lanes: int) -> int:
+    """Whole vectors, in steps of about a quarter; never a multiple of 16 of them, which would crowd a few cache sets."""
+    vectors = ceil_div(length, lanes)
+    vectors = round_up(vectors, 1 << max(vectors.bit_length() - 3, 0))
+    return int(vectors + (vectors % 16 == 0)) * lanes
 
 
 class _Segment(NamedTuple):

@@ -12,15 +12,19 @@ Every pass is this product with the roles exchanged:
 """
 
 import enum
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from faltung.core.dtypes import UINT8
 from faltung.cpu.jit import (
     Index,
     Kernel,
+    Known,
     Pointer,
     Sums,
     Value,
@@ -41,6 +45,7 @@ from faltung.cpu.steps.offsets import Offsets
 DEPTH = 256
 # Each row and each column holds a pointer in a general register, of which x86 has 16.
 _MAX_POINTERS = 10
+UNROLLINGS = (4, 3, 5, 2, 7)
 # A side this long counts as a multiple of every tile's, so that its exact length compiles nothing new.
 _LONG = 96
 
@@ -108,6 +113,17 @@ def choose_tile(
     )
 
 
+class Stride(NamedTuple):
+    """Each entry of a list of steps stands for `steps` of them, this far apart in the two operands.
+
+    They are unrolled, which takes a fifth of the instructions out of the inner loop; more where the distances are `Known`.
+    """
+
+    steps: int = Known(1)
+    left: Index = Known(0)
+    right: Index = Known(0)
+
+
 class Partial(NamedTuple):
     """More steps, for the ends of rows: both operands lie `shift` further on, and only the first `lanes` count."""
 
@@ -126,6 +142,7 @@ class Product(NamedTuple):
     """Into `right` and into `sums`."""
     steps: Offsets
     """Into `left` and into `right`."""
+    stride: Stride = Stride()
     bias: Pointer | None = None
     add: Index = None
     """1 to add to what `sums` holds and 0 to overwrite it. With None, the steps run in one go, the tile's epilogue
@@ -164,7 +181,7 @@ def multiply(k: Kernel, tile: Tile, product: Product) -> None:
             for others in _sides(k, *inner):
                 rows, columns = (channels, others)[::order]
                 sums = k.zeros(tile.rows, tile.columns, product.left.dtype)
-                accumulate(k, tile, sums, rows.operands, columns.operands, part.steps, ahead)
+                accumulate(k, tile, sums, rows.operands, columns.operands, part.steps, part.stride, ahead)
                 if part.partial:
                     _accumulate_row_ends(k, tile, sums, rows, columns, part.partial)
                 _store(k, tile, product, sums, rows, columns, first)
@@ -177,7 +194,7 @@ def _parts(k: Kernel, product: Product) -> Iterator[tuple[Index, Product]]:
         return
     lists = [product.steps] if product.partial is None else [product.steps, product.partial.steps]
     longest = maximum(maximum(lists[0].length, lists[-1].length), 1)
-    depth = ceil_div(longest, ceil_div(longest, DEPTH))
+    depth = ceil_div(longest, ceil_div(longest, DEPTH // product.stride.steps))
     for start in k.range(0, longest, depth, nonempty=True):
         parts = [offsets.part(start, minimum(depth, offsets.length - start)) for offsets in lists]
         partial = product.partial and product.partial._replace(steps=parts[1])
@@ -187,19 +204,20 @@ def _parts(k: Kernel, product: Product) -> Iterator[tuple[Index, Product]]:
 class Ahead(NamedTuple):
     """Fetches the weights that follow the present ones, spread evenly over the tiles that use these."""
 
-    start: Pointer
-    fetched: Variable
+    address: Variable
     pace: Value
 
     @staticmethod
     def of(k: Kernel, tile: Tile, part: Product, panel: Pointer) -> "Ahead":
-        width = tile.columns * k.lanes(panel.dtype)
-        pace = ceil_div(width * panel.dtype.itemsize, ceil_div(part.rows.length, tile.rows))
-        return Ahead((panel + part.steps.pair(0)[1] + part.steps.length * width).cast(UINT8), k.variable(0), pace)
+        entry = part.stride.steps * tile.columns * k.lanes(panel.dtype)
+        start = panel + part.steps.pair(0)[1] + part.steps.length * entry
+        return Ahead(
+            k.variable(start.address()), ceil_div(entry * panel.dtype.itemsize, ceil_div(part.rows.length, tile.rows))
+        )
 
-    def advance(self) -> None:
-        self.start.prefetch(self.fetched.value)
-        self.fetched.value += self.pace
+    def advance(self, k: Kernel) -> None:
+        k.pointer(self.address.value, UINT8).prefetch()
+        self.address.value += self.pace
 
 
 def accumulate(
@@ -209,22 +227,36 @@ def accumulate(
     lefts: list[Pointer],
     rights: list[Pointer],
     steps: Offsets,
+    stride: Stride,
     ahead: Ahead | None = None,
     mask: Value | None = None,
 ) -> None:
     """The inner loop. The operands of the tile's shorter side stay in registers while the other's pass by."""
 
-    def load(pointer: Pointer, offset: Value, broadcast: bool = False) -> Value:
-        value = pointer.broadcast(offset) if broadcast else pointer.vector(offset)
+    @cache
+    def load(pointer: Pointer, broadcast: bool) -> Value:
+        value = pointer.broadcast() if broadcast else pointer.vector()
         return value if mask is None else where(mask, value, 0)
 
     for left_offset, right_offset in steps.each(k):
-        left = cache(lambda row, at=left_offset: load(lefts[row], at, tile.lanes is Lanes.COLUMNS))
-        right = cache(lambda column, at=right_offset: load(rights[column], at))
-        for row, column in sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1]):
-            sums[row, column] += left(row) * right(column)
+        left_places, right_places = (
+            _places(lefts, left_offset, stride.left),
+            _places(rights, right_offset, stride.right),
+        )
+        for _ in range(stride.steps):
+            left, right = next(left_places), next(right_places)
+            for row, column in sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1]):
+                term = load(left[row], tile.lanes is Lanes.COLUMNS) * load(right[column], False)
+                sums[row, column] = (sums[row, column] + term).pinned()
         if ahead:
-            ahead.advance()
+            ahead.advance(k)
+
+
+def _places(operands: list[Pointer], offset: Value, stride: Index) -> Iterator[list[Pointer]]:
+    """Where the operands lie, step after step. A known stride becomes part of each load, and costs nothing."""
+    for step in itertools.count():
+        yield [operand + offset + (step * stride if isinstance(stride, Known) else 0) for operand in operands]
+        offset = offset if isinstance(stride, Known) else offset + stride
 
 
 def _accumulate_row_ends(k: Kernel, tile: Tile, sums: Sums, rows: Side, columns: Side, partial: Partial) -> None:
@@ -232,7 +264,7 @@ def _accumulate_row_ends(k: Kernel, tile: Tile, sums: Sums, rows: Side, columns:
     dtype = sums[0, 0].dtype
     counted = k.constant(range(k.lanes(dtype)), dtype) < convert(partial.lanes, dtype)
     lefts, rights = ([pointer + partial.shift for pointer in side.operands] for side in (rows, columns))
-    accumulate(k, tile, sums, lefts, rights, partial.steps, mask=counted)
+    accumulate(k, tile, sums, lefts, rights, partial.steps, Stride(), mask=counted)
 
 
 def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, columns: Side, first: Index) -> None:
@@ -256,3 +288,17 @@ def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, colu
         starts = [product.sums + place for place in rows.places]
         for (row, column), value in values.items():
             starts[row][columns.places[column]] = finish(value, tile.epilogue, product.sums.dtype)
+
+
+def unrolled(left: Any, right: Any, known: tuple[bool, bool], sizes: Sequence[int] = UNROLLINGS) -> Stride:
+    """The first of `sizes` in which these offsets come in evenly spaced runs. Short distances are always compiled in."""
+    for size in sizes:
+        if len(left) % size == 0 and len(left):
+            gaps = [np.diff(offsets.reshape(-1, size)) for offsets in (left, right)]
+            if all((gap == gap[0, 0]).all() for gap in gaps):
+                distances = (int(gap[0, 0]) for gap in gaps)
+                return Stride(
+                    Known(size),
+                    *(Known(d) if fixed or abs(d) <= 8 else d for d, fixed in zip(distances, known, strict=True)),
+                )
+    return Stride()

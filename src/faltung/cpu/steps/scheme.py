@@ -68,6 +68,7 @@ class Scheme:
     """The positions, along each axis, that one entry of the list of positions stands for."""
     group_grain = 1
     output_grain = 1
+    channel_grain = 1
     run_grain = 1
     """The entries of that list that a tile takes."""
     can_finish = True
@@ -75,6 +76,8 @@ class Scheme:
     can_add_residual = False
     patch_channels_last = False
     reads_in_place = False
+    steady_rows = False
+    """Whether the tile compiles in the distance between the patch's rows."""
     whole_patches = False
     """Whether a patch holds all inputs of one group, and all of it is read."""
     cache_bytes = CACHE_BYTES
@@ -180,12 +183,17 @@ class Scheme:
 
     @property
     def smallest(self) -> list[int]:
-        channels = self.c.inputs if self.whole_patches or self.writes_in_place else 1
+        channels = self.c.inputs if self.whole_patches or self.writes_in_place else self.channel_grain
         return list(map(min, self.sizes, [self.group_grain, self.output_grain, channels, *self.grains]))
 
     def choose_block(self) -> tuple[list[int], Estimate]:
         c = self.c
-        grains = [self.group_grain, self.output_grain, 16 if c.inputs >= 32 and c.taps <= DEPTH else 1, *self.grains]
+        grains = [
+            self.group_grain,
+            self.output_grain,
+            math.lcm(self.channel_grain, 16 if c.inputs >= 32 and c.taps <= DEPTH else 1),
+            *self.grains,
+        ]
         grains[-1] *= self.run_grain if len(c.walks) == 2 else 1
         largest = [1 if self.whole_patches else c.groups, *self.sizes[1:]]
         return choose_extents(largest, grains, self.smallest, self.estimate, self.cache_bytes)
@@ -199,7 +207,14 @@ class Scheme:
         if not self.reads_in_place:
             runs = self.runs(rounded)
             source = plan_source(
-                scratch, c, groups * channels, runs, rounded, self.patch_channels_last, self.whole_patches
+                scratch,
+                c,
+                groups * channels,
+                runs,
+                rounded,
+                self.patch_channels_last,
+                self.whole_patches,
+                self.steady_rows,
             )
         target: Store | Target
         if self.writes_in_place:

@@ -44,6 +44,7 @@ def plan_source(
     extents: Sequence[int],
     channels_last: bool,
     defined: bool = False,
+    steady_rows: bool = False,
 ) -> Patch:
     """With `defined`, samples beyond the input are padding even where no output needs them."""
     whole = [
@@ -62,6 +63,7 @@ def plan_source(
         padded=defined or c.is_padded,
         mode="zeros" if c.has_border else c.problem.padding_mode,
         fill_value=c.problem.fill,
+        steady_rows=steady_rows,
     )
 
 

@@ -11,11 +11,11 @@ from faltung.core.dtypes import BOOL, INT32, INT64, UINT8, DType, is_float
 from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 from faltung.core.windows import WindowPass, WindowProblem
-from faltung.cpu.jit import Pointer, ceil_div, current_target, working_type
+from faltung.cpu.jit import Known, Pointer, ceil_div, current_target, working_type
 from faltung.cpu.kernels.windows.gather import MAX_SHUFFLED_STEP, Along, Interior, Job, Tile, gather
 from faltung.cpu.kernels.windows.reductions import ArgMaximum, Copy, Maximum, Reduction, summation
 from faltung.cpu.kernels.windows.regroup import merge_whole_axes, split_blocks
-from faltung.cpu.kernels.windows.sources import Cover, Known, Nearest, Repeats, Rule, Run, Window, known
+from faltung.cpu.kernels.windows.sources import Cover, Nearest, Repeats, Rule, Run, Window, known
 from faltung.cpu.runtime.memory import Arena, Region, array_buffer
 from faltung.cpu.runtime.program import Program, Stage
 from faltung.cpu.steps.blocking import Cut

@@ -8,13 +8,9 @@ import math
 from typing import NamedTuple, TypeAlias
 
 from faltung.core.geometry import Axis
-from faltung.cpu.jit import Index, ceil_div, maximum, minimum, where
+from faltung.cpu.jit import Index, Known, ceil_div, maximum, minimum, where
 
 MAX_KNOWN = 16
-
-
-class Known(int):
-    """An int that is compiled in, where a plain one would be a run-time argument."""
 
 
 def known(number: int) -> int:

@@ -17,7 +17,7 @@ from faltung.cpu.kernels.winograd.tiling import WEIGHT_BYTES_PER_CYCLE, Nest
 from faltung.cpu.steps.copy import padded_pitch
 from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs
-from faltung.cpu.steps.product import Product, Tile, multiply
+from faltung.cpu.steps.product import Product, Stride, Tile, multiply, unrolled
 from faltung.cpu.steps.scheme import Layout, Scheme
 from faltung.cpu.steps.screen import GROUP, Places, screen_samples
 from faltung.cpu.steps.sweep import Block
@@ -55,6 +55,7 @@ class WinogradStep(NamedTuple):
     point_weights: Index
     outputs: Offsets
     steps: Offsets
+    stride: Stride
     fallback: Fallback
 
     def __call__(self, k: Kernel, block: Block) -> None:
@@ -80,7 +81,7 @@ class WinogradStep(NamedTuple):
                     block.weights.pointer + point * self.point_weights,
                     self.products + in_products,
                 )
-                multiply(k, self.tile, Product(*operands, rows, columns, self.steps, add=0))
+                multiply(k, self.tile, Product(*operands, rows, columns, self.steps, self.stride, add=0))
             *outer, last = _over(self.collect, tiles)
             collect = *outer, last._replace(length=block.outputs)
             transform(k, collect, self.products, block.sums.pointer, block.bias and block.bias.pointer)
@@ -186,6 +187,8 @@ class WinogradScheme(Scheme):
             in_slots.append(slots // axis.input_phases * tile + slots % axis.input_phases * phase)
 
         steps, vectors = outer_sum([*in_slots, np.arange(c.inputs)]), np.arange(0, width, c.lanes)
+        in_weights = np.arange(len(steps)) * width
+        stride = unrolled(steps, in_weights, (False, True))
         counts = [count * axis.grids for count, axis in zip(tiles, axes, strict=True)]
         return WinogradStep(
             replace(self.tile.fitted(math.prod(counts)), streams=True),
@@ -198,7 +201,8 @@ class WinogradScheme(Scheme):
             Offsets.of(*map(outer_sum, zip(*in_points, *in_phases, strict=True))),
             self._transformed.phase_stride,
             Offsets.of(vectors, vectors),
-            Offsets.of(steps, np.arange(len(steps)) * width),
+            Offsets.of(steps[:: stride.steps], in_weights[:: stride.steps]),
+            stride,
             self._fallback(layout, patch),
         )
 
