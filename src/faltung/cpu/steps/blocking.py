@@ -8,13 +8,15 @@ from typing import NamedTuple
 from faltung.cpu.jit import Index, ceil_div, minimum, round_up
 from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES
 
-# Half of a second-level cache of 512 KiB, which leaves room for the weights and results that stream through.
-CACHE_BYTES = 256 << 10
+# A third of a second-level cache of 512 KiB, which leaves room for the weights and results that stream through.
+CACHE_BYTES = 176 << 10
 # Of a block's footprint. Alignment and tables can nearly double it, which keeps a thread within 16 MiB.
 MAX_SCRATCH_BYTES = 6 << 20
 # The machine's, never the thread count, on which results must not depend.
 CORES = os.cpu_count() or 1
 _TASK_CYCLES = 600
+# What of the last-level cache one can count on.
+_LAST_LEVEL_BYTES = 20 << 20
 _BYTES_PER_CYCLE = 14
 _RUN_CYCLES = 14
 
@@ -106,6 +108,15 @@ def choose_extents(
         if not options or (choice := min(options))[0] >= penalised(best):
             return (extents, best) if best.footprint <= MAX_SCRATCH_BYTES else (list(smallest), estimate(smallest))
         extents, best = choice[2:]
+
+
+def weight_traffic(all_bytes: float, passes: float) -> float:
+    """Cycles that reading the weights `passes` times adds to the arithmetic, behind which most of it hides.
+
+    In a network the other layers have pushed them out of the cache, so the first pass always comes from memory.
+    """
+    cached = min(max((_LAST_LEVEL_BYTES - all_bytes) / _LAST_LEVEL_BYTES * 2, 0), 1)
+    return all_bytes * (1 / 8 + (passes - 1) * (cached / 32 + (1 - cached) / 8))
 
 
 def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int) -> float:

@@ -82,7 +82,7 @@ class Tile:
             Lanes.STEPS: 1.5 * self.rows + self.columns,
             Lanes.PRODUCTS: self.rows + self.columns,
         }[self.lanes]
-        step = max(cells / 2, loads / 2, 4.2) + 0.02 * self.rows + 0.08 * self.columns
+        step = max(cells / 2, loads / 2, 4.4) + 0.02 * self.rows + 0.08 * self.columns
         finishing = 16 + cells * (4 if self.lanes is Lanes.STEPS else 1.5)
         tiles: int = ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
         return tiles * (steps * step + finishing * max(steps / DEPTH, 1))

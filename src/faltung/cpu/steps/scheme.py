@@ -10,7 +10,16 @@ from faltung.cpu.jit import ceil_div, round_up
 from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.runtime.program import Program, Stage
 from faltung.cpu.steps.activation import CHEAP
-from faltung.cpu.steps.blocking import CACHE_BYTES, IMPOSSIBLE, Cut, Estimate, choose_extents, effective_blocks, traffic
+from faltung.cpu.steps.blocking import (
+    CACHE_BYTES,
+    IMPOSSIBLE,
+    Cut,
+    Estimate,
+    choose_extents,
+    effective_blocks,
+    traffic,
+    weight_traffic,
+)
 from faltung.cpu.steps.copy import View
 from faltung.cpu.steps.correlation import Correlation, is_channels_last
 from faltung.cpu.steps.folding import Border, Ends
@@ -104,9 +113,10 @@ class Scheme:
     def packing_cycles(self) -> float:
         return 0
 
-    def streaming_cycles(self, outputs: int) -> float:
-        """Each block reads its weights again, which mostly hides behind the arithmetic."""
-        return outputs * self.c.inputs * self.c.taps * self.c.dtype.itemsize / 24
+    @property
+    def weight_bytes(self) -> int:
+        """As tiles read them."""
+        return self.c.problem.w.size * self.c.dtype.itemsize
 
     def runs(self, extents: Sequence[int]) -> list[Runs]:
         last = len(extents) - 1
@@ -149,9 +159,7 @@ class Scheme:
         rounded, entries = self._rounded(extents), math.prod(map(ceil_div, extents, self.grains))
         runs, positions, chunks = self.runs(rounded), math.prod(rounded), c.inputs / channels
         step, samples = self.output_step(groups, outputs, channels, positions), [axis.samples for axis in runs]
-        cycles = chunks * self.cycles(groups, outputs, channels, entries, runs) + self.streaming_cycles(
-            groups * outputs
-        )
+        cycles = chunks * self.cycles(groups, outputs, channels, entries, runs)
         if self.reads_in_place:
             cycles += traffic([groups * c.inputs, *samples], c.source.strides, itemsize) / 2
         else:
@@ -163,7 +171,10 @@ class Scheme:
         if not self.writes_in_place:
             footprint += groups * step * positions * c.phases * itemsize * (1 + c.problem.in_place + c.has_border)
         sizes, cut = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
-        return Estimate(cycles * effective_blocks(sizes, cut), footprint, math.prod(map(ceil_div, sizes, cut)))
+        streaming = weight_traffic(self.weight_bytes, math.prod(map(ceil_div, c.positions, extents)))
+        return Estimate(
+            cycles * effective_blocks(sizes, cut) + streaming, footprint, math.prod(map(ceil_div, sizes, cut))
+        )
 
     def _store_cycles(self, channels: int, extents: Sequence[int]) -> float:
         c = self.c

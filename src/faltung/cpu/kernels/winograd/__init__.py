@@ -42,4 +42,6 @@ def _scheme(c: Correlation) -> WinogradScheme | None:
     c = replace(c, walks=tuple(walk.aligned() for walk in c.walks))
     tile = choose_tile(1000, ceil_div(c.outputs, c.lanes), c.inputs)
     nest = best_nest(c, tile)
+    if nest and nest.passes_over_weights == 1:
+        tile = choose_tile(round(nest.tiles), ceil_div(c.outputs, c.lanes), c.inputs)
     return WinogradScheme(nest, tile) if nest else None

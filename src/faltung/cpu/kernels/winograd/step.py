@@ -13,7 +13,8 @@ from faltung.core.operand import Operand
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up
 from faltung.cpu.kernels.direct import ProductScheme, ProductStep
 from faltung.cpu.kernels.winograd.filters import Panel, Transformed, plan_transformed
-from faltung.cpu.kernels.winograd.tiling import WEIGHT_BYTES_PER_CYCLE, Nest
+from faltung.cpu.kernels.winograd.tiling import Nest
+from faltung.cpu.steps.blocking import weight_traffic
 from faltung.cpu.steps.copy import padded_pitch
 from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs
@@ -95,7 +96,8 @@ class WinogradScheme(Scheme):
     along_channels = patch_channels_last = True
     can_finish = False
     whole_patches = True
-    cache_bytes = 448 << 10
+    # Everything is read in long runs, which the last-level cache delivers as fast as they are used (on Zen 3).
+    cache_bytes = 1280 << 10
     _transformed: Transformed
 
     def __init__(self, nest: Nest, tile: Tile) -> None:
@@ -129,15 +131,15 @@ class WinogradScheme(Scheme):
         screening = math.prod(axis.length for axis in runs) * channels * (0.1 + 4 / max(channels, GROUP))
         return float(groups * (self.nest.cycles(self.tile, entries * self.grids, outputs) + screening))
 
-    def streaming_cycles(self, outputs: int) -> float:
-        return outputs * self.nest.weights_per_output * self.c.dtype.itemsize / WEIGHT_BYTES_PER_CYCLE
+    @property
+    def weight_bytes(self) -> int:
+        return self.nest.weight_bytes
 
     @cached_property
     def cost(self) -> float:
-        """Blocks hold few tiles, so the weights are read far more often than once."""
-        return super().cost + self.c.groups * self.streaming_cycles(self.c.outputs) * (
-            self.nest.passes_over_weights - 1
-        )
+        """Blocks hold few tiles, so the weights are read more often than once."""
+        again = weight_traffic(self.weight_bytes, self.nest.passes_over_weights) - weight_traffic(self.weight_bytes, 1)
+        return super().cost + again
 
     def packing_cycles(self) -> float:
         return self.nest.packing_cycles

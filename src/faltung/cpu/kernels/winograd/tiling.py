@@ -13,7 +13,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from faltung.cpu.jit import ceil_div
-from faltung.cpu.steps.blocking import MAX_SCRATCH_BYTES
+from faltung.cpu.steps.blocking import MAX_SCRATCH_BYTES, weight_traffic
 from faltung.cpu.steps.cook_toom import MAX_PRODUCTS, CookToom
 from faltung.cpu.steps.correlation import Correlation, Walk
 from faltung.cpu.steps.product import DEPTH, Tile
@@ -22,8 +22,7 @@ from faltung.cpu.steps.product import DEPTH, Tile
 _MAX_ERROR = 4.5e-6
 _MAX_POINTS = 256
 # The tiles in a block, over which one pass through the weights is shared.
-_TYPICAL_TILES = 24
-WEIGHT_BYTES_PER_CYCLE = 40
+_TYPICAL_TILES = 30
 
 
 @dataclass(frozen=True)
@@ -97,8 +96,9 @@ class Nest:
         return math.prod(axis.slots for axis in self.axes)
 
     @cached_property
-    def weights_per_output(self) -> int:
-        return self.points * self.c.phases * self.slots * self.c.inputs
+    def weight_bytes(self) -> int:
+        c = self.c
+        return c.groups * c.outputs * self.points * c.phases * self.slots * c.inputs * c.dtype.itemsize
 
     @cached_property
     def _passes(self) -> tuple[float, float]:
@@ -142,10 +142,10 @@ class Nest:
     @property
     def packing_cycles(self) -> float:
         c = self.c
-        return 0 if c.problem.prepared else c.problem.w.size + 0.45 * c.groups * c.outputs * self.weights_per_output
+        return 0 if c.problem.prepared else c.problem.w.size + self.weight_bytes / 8
 
     @cached_property
-    def _tiles(self) -> float:
+    def tiles(self) -> float:
         """A long axis counts as whole tiles, so that its exact length compiles nothing new."""
         counts = (
             ceil_div(a.walk.positions, a.grain) if a.walk.positions < 96 else a.walk.positions / a.grain
@@ -155,15 +155,12 @@ class Nest:
 
     @property
     def passes_over_weights(self) -> float:
-        return 1 if self._tiles < 2 * _TYPICAL_TILES else self._tiles / _TYPICAL_TILES
+        return 1 if self.tiles < 2 * _TYPICAL_TILES else self.tiles / _TYPICAL_TILES
 
     def rough_cycles(self, tile: Tile) -> float:
-        c, shared = self.c, round(self._tiles / self.passes_over_weights)
-        streaming = c.outputs * self.weights_per_output * c.dtype.itemsize / WEIGHT_BYTES_PER_CYCLE
-        return float(
-            c.groups * self.passes_over_weights * (self.cycles(tile, shared, c.outputs) + streaming)
-            + self.packing_cycles
-        )
+        c, shared = self.c, round(self.tiles / self.passes_over_weights)
+        arithmetic = c.groups * self.passes_over_weights * self.cycles(tile, shared, c.outputs)
+        return arithmetic + weight_traffic(self.weight_bytes, self.passes_over_weights) + self.packing_cycles
 
 
 def best_nest(c: Correlation, tile: Tile) -> Nest | None:
