@@ -21,6 +21,15 @@ def test_the_matrices_give_the_correlation_exactly(products):
         assert list(collect @ ((weights @ w) * (samples @ x))) == expected
 
 
+@pytest.mark.parametrize("products", range(3, MAX_PRODUCTS + 1))
+def test_the_stated_magnification_is_that_of_the_matrices(products):
+    for taps in range(2, products):
+        scheme = CookToom(products - taps + 1, taps)
+        samples, weights, collect = (np.array(matrix, float) for matrix in scheme.matrices())
+        terms = collect * np.linalg.norm(samples, axis=1) * np.linalg.norm(weights, axis=1)
+        assert 0.85 <= np.linalg.norm(terms) / np.sqrt(scheme.outputs * taps) / scheme.magnification <= 1.02
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("inputs,outputs,groups", [(16, 88, 1), (16, 40, 1), (16, 16, 16)])
 def test_a_short_last_panel_reads_no_bias_beyond_its_own(inputs, outputs, groups, seed):

@@ -2,7 +2,7 @@
 
 from faltung.cpu.jit.convert import convert
 from faltung.cpu.jit.kernel import Kernel, Sums, Variable
-from faltung.cpu.jit.routine import Known, Routine, routine
+from faltung.cpu.jit.routine import Known, Routine, known_if_one, routine
 from faltung.cpu.jit.target import Target, current_target, working_type
 from faltung.cpu.jit.values import Index, Pointer, Value, ceil_div, clamp, dot, join, maximum, minimum, round_up, where
 
@@ -22,6 +22,7 @@ __all__ = [
     "current_target",
     "dot",
     "join",
+    "known_if_one",
     "maximum",
     "minimum",
     "round_up",

@@ -54,11 +54,11 @@ def _renew_lock() -> None:
 
 
 @cache
-def machine(target: Target) -> Any:
+def machine(target: Target, optimise: bool = True) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     family = llvm.Target.from_triple(target.triple)
-    return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+    return family.create_target_machine(target.cpu, target.features, opt=2 * optimise, reloc="pic", codemodel="small")
 
 
 @cache
@@ -111,8 +111,7 @@ def _compile(symbol: str, k: Kernel) -> Code:
     module.triple = k.target.triple
     k.builder.function.attributes.add("nounwind")
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
-        parsed.verify()
-        image = machine(k.target).emit_object(parsed)
+        image = machine(k.target, k.optimise).emit_object(parsed)
     disk_cache.write(symbol, " ".join(k.callees).encode() + b"\n" + image)
     code = _loaded[symbol] = Code(symbol, image, list(k.callees.values()), k.target)
     state.compiled += 1

@@ -7,6 +7,7 @@ import hashlib
 import os
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import platformdirs
@@ -18,8 +19,13 @@ _CHECKSUM_BYTES = 32
 _WRITES_PER_TRIM = 128
 
 
+@cache
+def _default_folder() -> str:
+    return platformdirs.user_cache_dir("faltung")
+
+
 def folder() -> Path:
-    return Path(os.environ.get("FALTUNG_CACHE_DIR") or platformdirs.user_cache_dir("faltung"))
+    return Path(os.environ.get("FALTUNG_CACHE_DIR") or _default_folder())
 
 
 def _checksum(name: str, payload: bytes) -> bytes:

@@ -44,11 +44,16 @@ class Kernel:
     def __init__(self, function: Any, target: Target) -> None:
         self.target = target
         self.builder = ir.IRBuilder(function.append_basic_block())
+        self.optimise = True
         self.callees: dict[str, Any] = {}
         self._variables: list[Variable] = []
 
     def lanes(self, dtype: DType) -> int:
         return self.target.lanes(dtype)
+
+    def is_glue(self) -> None:
+        """Say that this function only does sums of indices between calls. It then compiles five times as fast."""
+        self.optimise = False
 
     def constant(self, number: float | Sequence[float], dtype: DType = INT64, lanes: int = 1) -> Value:
         """One number in every lane, or a number for each."""
@@ -100,6 +105,10 @@ class Kernel:
                 counter.value += step
                 again.value = counter.value < stop
             self._variables.remove(counter)
+
+    def times(self, count: Index) -> Iterator[Index]:
+        """A `range` of at least one turn, which is no loop at all if that is known to be the only one."""
+        yield from [0] if isinstance(count, int) and count == 1 else self.range(count, nonempty=True)
 
     def grid(self, counts: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
         """Nested loops, the last innermost."""

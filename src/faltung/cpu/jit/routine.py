@@ -31,6 +31,11 @@ class Known(int):
     """An int that is compiled in, where a plain one would be a run-time argument."""
 
 
+def known_if_one(number: int) -> int:
+    """The usual count or step, which spares a loop or a division where it is compiled in."""
+    return Known(1) if number == 1 else number
+
+
 def flatten(tree: Any, leaves: list[Any]) -> Hashable:
     """Move the run-time arguments to `leaves`, and return the form that is left."""
     if type(tree) is int:

@@ -3,7 +3,7 @@
 import os
 import platform
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
@@ -24,7 +24,7 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
-    @property
+    @cached_property
     def register_bytes(self) -> int:
         """The widest vector that the instruction set is known to hold in one register."""
         if self.is_x86:

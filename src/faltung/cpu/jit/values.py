@@ -68,7 +68,7 @@ class Value:
         return a.like(getattr(self.k.builder, integer)(a.ir, b.ir))
 
     def _is(self, other: object, number: int) -> bool:
-        return type(other) is int and other == number and self.dtype.kind != "f"
+        return isinstance(other, int) and other == number and self.dtype.kind != "f"
 
     def __add__(self, other: Value | float) -> Value:
         return self if self._is(other, 0) else self._apply("add", "fadd", other)
@@ -245,7 +245,7 @@ def round_up(a: Index, b: Index) -> Index:
 
 def dot(a: Sequence[Index], b: Sequence[Index]) -> Index:
     """The offset of the indices `a` under the strides `b`."""
-    return sum(x * y for x, y in zip(a, b, strict=True) if not (type(x) is int and x == 0))
+    return sum(x * y for x, y in zip(a, b, strict=True) if not any(isinstance(n, int) and n == 0 for n in (x, y)))
 
 
 class Pointer:
@@ -255,7 +255,7 @@ class Pointer:
         self.k, self.ir, self.dtype = k, address, UINT8 if dtype == BOOL else dtype
 
     def __add__(self, offset: Index) -> Pointer:
-        if type(offset) is int and offset == 0:
+        if isinstance(offset, int) and offset == 0:
             return self
         moved = self.k.builder.gep(self.ir, [self.k.index(offset).ir], source_etype=ir_type(self.dtype))
         return Pointer(self.k, moved, self.dtype)

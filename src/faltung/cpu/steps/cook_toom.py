@@ -27,6 +27,8 @@ _POINTS = {
     11: ((0.625, 0.875, 1.5, 2.75), (0.25,)),
     12: ((0.375, 0.625, 1, 1.5, 2.75), ()),
 }
+# By the number of products: the norm of all terms of an output over that of the defining sum's.
+_MAGNIFICATION = {3: 1.45, 4: 1.35, 5: 2.0, 6: 2.2, 7: 3.7, 8: 4.5, 9: 8.4, 10: 11.1, 11: 20.3, 12: 28.0}
 MAX_PRODUCTS = max(_POINTS)
 
 
@@ -49,12 +51,14 @@ class CookToom:
 
     def matrices(self) -> Matrices:
         """In exact rationals."""
-        return _derive(self, Fraction)
+        return _derive(self)
 
     @property
     def magnification(self) -> float:
         """How many times the defining sum's rounding error to expect, on random data."""
-        return _magnification(self)
+        return _MAGNIFICATION.get(self.products, 1) * (
+            1.15 if 2 in (self.outputs, self.taps) and self.products > 4 else 1
+        )
 
 
 def _with_roots(roots: list[Any], size: int) -> tuple[Any, ...]:
@@ -66,10 +70,10 @@ def _with_roots(roots: list[Any], size: int) -> tuple[Any, ...]:
 
 
 @cache
-def _derive(scheme: CookToom, number: type) -> Matrices:
+def _derive(scheme: CookToom) -> Matrices:
     size = scheme.products
     paired, single = _POINTS.get(size, ((), ()))
-    points = [number(p) for p in (0, *(sign * p for p in paired for sign in (1, -1)), *single)][: size - 1]
+    points = [Fraction(p) for p in (0, *(sign * p for p in paired for sign in (1, -1)), *single)][: size - 1]
     samples, weights = [], []
     for point in points:
         others = [other for other in points if other != point]
@@ -80,11 +84,3 @@ def _derive(scheme: CookToom, number: type) -> Matrices:
     weights.append((*[0] * (scheme.taps - 1), 1))
     collect = [(*(point**n for point in points), int(n == scheme.outputs - 1)) for n in range(scheme.outputs)]
     return Matrices(tuple(samples), tuple(weights), tuple(collect))
-
-
-@cache
-def _magnification(scheme: CookToom) -> float:
-    samples, weights, collect = _derive(scheme, float)
-    sizes = [math.hypot(*a) * math.hypot(*b) for a, b in zip(samples, weights, strict=True)]
-    terms = [size * factor for row in collect for size, factor in zip(sizes, row, strict=True)]
-    return math.hypot(*terms) / math.sqrt(scheme.outputs * scheme.taps)

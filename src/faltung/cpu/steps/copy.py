@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from faltung.core.dtypes import DType
 from faltung.core.operand import Operand
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, join, routine, working_type
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, current_target, dot, join, routine, working_type
 from faltung.cpu.runtime.memory import array_buffer
 from faltung.cpu.steps.epilogue import Epilogue, finish
 
@@ -19,6 +19,7 @@ _MAX_SHUFFLED_STEP = 4
 # Shuffles are cheapest within 16 bytes, on every processor.
 _QUAD_BYTES = 16
 _NARROW_LANES = 4
+_WIDEST = 16
 
 
 class View(NamedTuple):
@@ -54,7 +55,8 @@ class Moves:
     """The target's, the source's, and that of the residual if there is one."""
     weave: int = 0
     """If the target is contiguous along the row loop and that is shorter than a vector: its length."""
-    scalar: bool = False
+    width: int = _WIDEST
+    """The most lanes that a vector should have, where rows are short."""
 
 
 @dataclass(frozen=True)
@@ -89,18 +91,27 @@ def plan_route(
         return Route(tuple(loops), Moves(outer[0], column, accesses, weave=lengths[column]))
     if lengths[column] < _NARROW_LANES and outer:
         column = next((loop for loop in outer if lengths[loop] >= _NARROW_LANES), column)
+    # Padding can take a few samples off a row that is not whole.
+    reliable = lengths[column] - (0 if all(whole[axis] for axis in loops[column]) else 2)
+    width = (
+        _WIDEST
+        if reliable >= min(current_target().vector_bytes // 4, _WIDEST)
+        else 8
+        if reliable >= 8
+        else _NARROW_LANES
+    )
     reads, row = [_access(side[column]) for side in sources], None
     for number, side in enumerate(sources):
         contiguous = [loop for loop in outer if side[loop] == 1 and lengths[loop] >= _NARROW_LANES and loop != column]
         if reads[number].step is None and contiguous and row in (None, contiguous[0]):
             reads[number], row = Access(None, across=True), contiguous[0]
-    return Route(tuple(loops), Moves(column, row, (Access(1 if target[column] == 1 else None), *reads)))
+    return Route(tuple(loops), Moves(column, row, (Access(1 if target[column] == 1 else None), *reads), width=width))
 
 
 def any_strides_route(limits: Sequence[int]) -> Route:
     """A slow route that assumes nothing, for the odd ends of a block."""
     loops = tuple((axis,) for axis, limit in enumerate(limits) if limit > 1) or ((0,),)
-    return Route(loops, Moves(len(loops) - 1, None, (Access(None),) * 3, scalar=True))
+    return Route(loops, Moves(len(loops) - 1, None, (Access(None),) * 3, width=1))
 
 
 def _access(stride: int) -> Access:
@@ -145,15 +156,9 @@ def _copy(
 
 
 def _block_shapes(moves: Moves, lanes: int, quad: int) -> list[tuple[int, int]]:
-    """Rows and columns moved at a time, from the fastest to one that always fits."""
-    widths = [lanes, _NARROW_LANES] if lanes > _NARROW_LANES else [lanes]
-    if moves.scalar:
-        return [(1, 1)]
-    if moves.weave:
-        return [(moves.weave, lanes), (1, 1)]
-    if moves.row is None:
-        return [(1, width) for width in (*widths, 1)]
-    return [*((quad, width) for width in widths), (1, 1)]
+    """Rows and columns moved at a time, as a rule, and where those do not fit."""
+    width = min(lanes, moves.width)
+    return [(moves.weave or (1 if moves.row is None else quad), width), (1, 1)] if width > 1 else [(1, 1)]
 
 
 def _blocks(

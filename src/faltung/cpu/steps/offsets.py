@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.dtypes import INT64
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, minimum, routine
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, known_if_one, minimum, routine
 from faltung.cpu.runtime.memory import Arena, table
 
 
@@ -62,7 +62,9 @@ class Positions(NamedTuple):
         inside: bool = False,
     ) -> "Positions":
         pairs = arena.take(2 * math.prod(map(ceil_div, extents, grains)), INT64)
-        return Positions(pairs, arena.take_state(len(extents)), tuple(grains), tuple(strides), inside)
+        return Positions(
+            pairs, arena.take_state(len(extents)), tuple(map(known_if_one, grains)), tuple(strides), inside
+        )
 
     def of_box(self, k: Kernel, counts: Sequence[Index]) -> Offsets:
         _list_positions(k, self, tuple(counts))
@@ -71,6 +73,7 @@ class Positions(NamedTuple):
 
 @routine
 def _list_positions(k: Kernel, positions: Positions, counts: tuple[Index, ...]) -> None:
+    k.is_glue()
     with k.when(remember(positions.listed, counts)):
         at = k.variable(0)
         for first, second in _walk(k, positions, counts, 0, 0, 0):

@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.dtypes import DType
-from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, clamp, current_target, minimum, round_up, where
+from faltung.cpu.jit import (
+    Index,
+    Kernel,
+    Pointer,
+    ceil_div,
+    clamp,
+    current_target,
+    known_if_one,
+    minimum,
+    round_up,
+    where,
+)
 from faltung.cpu.runtime.memory import Arena, table
 from faltung.cpu.steps.copy import Route, View, copy, fill, padded_pitch, plan_route
 from faltung.cpu.steps.offsets import remember
@@ -108,7 +119,17 @@ def plan_patch(
     value = table(np.array([fill_value]).astype(dtype), dtype)
     state = arena.take_state(len(runs)) if padded and not mirrors else None
     return Patch(
-        source, tuple(sizes), tuple(runs), view, tuple(run_strides), size, mode, route, mirror_route, value, state
+        source,
+        tuple(sizes),
+        tuple(Runs(known_if_one(r.number), known_if_one(r.spacing), r.length, known_if_one(r.step)) for r in runs),
+        view,
+        tuple(run_strides),
+        size,
+        mode,
+        route,
+        mirror_route,
+        value,
+        state,
     )
 
 
@@ -167,7 +188,7 @@ def _segments(k: Kernel, patch: Patch, origins: Sequence[Index], axis: int = 0) 
         yield []
         return
     runs, size, stride = patch.runs[axis], patch.sizes[axis], patch.view.strides[axis + 1]
-    for run in k.range(runs.number, nonempty=True) if axis else [0]:
+    for run in k.times(runs.number):
         origin, offset = origins[axis] + run * runs.spacing, run * patch.run_strides[axis]
         for segment in _run_segments(k, origin, runs, size, patch.mode if axis else "zeros"):
             for inner in _segments(k, patch, origins, axis + 1):

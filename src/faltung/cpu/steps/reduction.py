@@ -84,6 +84,7 @@ class Job(NamedTuple):
 
 @routine
 def sum_piece(k: Kernel, task: Value, job: Job) -> None:
+    k.is_glue()
     (done, boxes), pieces = job.round, job.totals.pieces if job.totals else 1
     block, piece = task // pieces, task % pieces
     first, last = done + boxes * piece // pieces, done + boxes * (piece + 1) // pieces
@@ -127,6 +128,7 @@ def _add(k: Kernel, totals: Pointer, sums: Pointer, size: Index, keep: Value) ->
 
 @routine
 def add_pieces(k: Kernel, block: Value, job: tuple[Totals, Output]) -> None:
+    k.is_glue()
     totals, output = job
     for piece in k.range(1, totals.pieces):
         _add(k, totals.of(block, 0), totals.of(block, piece), totals.size, piece > 0)

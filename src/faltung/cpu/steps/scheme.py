@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from faltung.cpu.jit import ceil_div, round_up
+from faltung.cpu.jit import ceil_div, known_if_one, round_up
 from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.runtime.program import Program, Stage
 from faltung.cpu.steps.activation import CHEAP
@@ -250,7 +250,7 @@ class Scheme:
             ends = tuple(Ends(walk.lead, walk.border[0], walk.size, walk.border[1], walk.up) for walk in c.walks)
             border = Border(c.problem.padding_mode, ends, target.size, target.period)
         cuts = tuple(map(Cut.of, (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)))
-        walks = tuple((walk.up, walk.down, walk.low) for walk in c.walks)
+        walks = tuple((known_if_one(walk.up), known_if_one(walk.down), walk.low) for walk in c.walks)
         job = Job(
             cuts,
             step,

@@ -4,12 +4,13 @@ A transform mixes all samples of a tile, so one that is not finite, or dwarfs it
 whose windows lack it. Such a block is computed by the defining sum.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from faltung.core.dtypes import DType
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, maximum, minimum, routine, where
+from faltung.core.dtypes import INT64, DType
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, maximum, minimum, routine, where
 from faltung.cpu.steps.copy import View
 
 GROUP = 16
@@ -52,30 +53,36 @@ def _largest(k: Kernel, start: Pointer, length: Index) -> Value:
 
 
 @routine
-def screen_samples(k: Kernel, samples: Pointer, places: Places, verdict: Pointer) -> None:
-    """Set `verdict` to 1 if the samples are unfit for a transform, else to 0."""
+def _survey(k: Kernel, samples: Pointer, places: Places, report: Pointer) -> None:
+    """Report the largest and the least magnitude of a place, as integers."""
     dtype, double, one = _integers(samples.dtype)
-    limit = one + _LIMIT_BITS * double
-    high, low = k.variable(k.constant(0, dtype)), k.variable(k.constant(limit, dtype))
+    high, low = k.variable(k.constant(0, dtype)), k.variable(k.constant(one + _LIMIT_BITS * double, dtype))
     for place in k.range(ceil_div(places.size, places.stride), nonempty=True):
         magnitude = _largest(k, samples + minimum(place * places.stride, places.size - places.length), places.length)
         high.value = maximum(high.value, magnitude)
         low.value = minimum(low.value, where(magnitude == 0, one + _ZERO_BITS * double, magnitude))
-    faint = (high.value > 0) & (high.value < one - _LIMIT_BITS * double)
-    verdict[0] = where(faint | (high.value >= limit) | (high.value - low.value > _MAX_RATIO_BITS * double), 1, 0)
+    report[0], report[1] = convert(high.value, INT64), convert(low.value, INT64)
 
 
-@routine
-def screen_weights(k: Kernel, weights: View, taps: tuple[Index, ...], length: Index, verdict: Pointer) -> None:
-    """Set `verdict` to 1 if these weights, `length` of them for each tap, are unfit for a transform.
+def _unfit(high: Value, low: Value, dtype: DType) -> Value:
+    _, double, one = _integers(dtype)
+    beyond = (high >= one + _LIMIT_BITS * double) | ((high > 0) & (high < one - _LIMIT_BITS * double))
+    return beyond | (high - low > _MAX_RATIO_BITS * double)
+
+
+def unfit_samples(k: Kernel, samples: Pointer, places: Places, report: Pointer) -> Value:
+    """`report` is two words of scratch."""
+    _survey(k, samples, places, report)
+    return _unfit(report[0], report[1], samples.dtype)
+
+
+def unfit_weights(k: Kernel, weights: View, taps: Sequence[Index], length: Index, report: Pointer) -> Value:
+    """Each tap has `length` weights.
 
     A transform lets every sample of a window disturb the output, so a tap that all but ignores its sample is unfit.
     """
-    dtype, double, one = _integers(weights.pointer.dtype)
-    limit = one + _LIMIT_BITS * double
-    high, low = k.variable(k.constant(0, dtype)), k.variable(k.constant(limit, dtype))
+    high, low = k.variable(0), k.variable(2**63 - 1)
     for tap in k.grid(taps):
-        magnitude = _largest(k, weights.at(*tap).pointer, length)
-        high.value, low.value = maximum(high.value, magnitude), minimum(low.value, magnitude)
-    with k.when((high.value >= limit) | (high.value - low.value > _MAX_RATIO_BITS * double)):
-        verdict[0] = 1
+        _survey(k, weights.at(*tap).pointer, Places(length, length, length), report)
+        high.value, low.value = maximum(high.value, report[0]), minimum(low.value, report[0])
+    return _unfit(high.value, low.value, weights.pointer.dtype)

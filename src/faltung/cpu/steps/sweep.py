@@ -66,6 +66,7 @@ class Job(NamedTuple):
 
 @routine
 def sweep(k: Kernel, task: Value, job: Job) -> None:
+    k.is_glue()
     (group, first_output, *starts), (groups, all_outputs, *counts) = locate(task, job.cuts)
     if job.positions.inside:
         # A block smaller than a tile grows backwards, and computes some of its neighbour's outputs to the same bits.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, routine
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, routine
 from faltung.cpu.steps.cook_toom import CookToom, Matrix
 from faltung.cpu.steps.copy import strided
 
@@ -12,6 +12,10 @@ class Repeat(NamedTuple):
     times: Index
     source_step: Index
     target_step: Index
+
+    @staticmethod
+    def of(times: int, source_step: int, target_step: int) -> "Repeat":
+        return Repeat(Known(1), Known(0), Known(0)) if times == 1 else Repeat(times, source_step, target_step)
 
 
 class AxisPass(NamedTuple):
@@ -41,8 +45,8 @@ def transform(
 def _transform(k: Kernel, passes: Sequence[AxisPass], source: Pointer, target: Pointer, bias: Pointer | None) -> None:
     axis, *inner = passes
     matrix = getattr(axis.scheme.matrices(), axis.kind)
-    for tile in k.range(axis.tiles.times, nonempty=True):
-        for phase in k.range(axis.phases.times, nonempty=True):
+    for tile in k.times(axis.tiles.times):
+        for phase in k.times(axis.phases.times):
             start = source + (tile * axis.tiles.source_step + phase * axis.phases.source_step)
             end = target + (tile * axis.tiles.target_step + phase * axis.phases.target_step)
             if not inner:

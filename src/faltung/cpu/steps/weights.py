@@ -41,6 +41,7 @@ class _Repack(NamedTuple):
 
 @routine
 def _repack(k: Kernel, task: Value, job: _Repack) -> None:
+    k.is_glue()
     starts, counts = locate(task, job.cuts)
     target = View(job.target.at(*starts), job.target.view.strides)
     copy(k, job.route, (*counts, *job.taps), target, job.source.at(*starts))
@@ -48,6 +49,7 @@ def _repack(k: Kernel, task: Value, job: _Repack) -> None:
 
 @routine
 def _clear(k: Kernel, task: Value, job: tuple[Pointer, Cut]) -> None:
+    k.is_glue()
     start, count = job[1].block(task)
     fill(k, job[0] + start, count, k.constant(0, job[0].dtype))
 

@@ -11,7 +11,7 @@ from faltung.cpu.runtime.memory import Arena
 from faltung.cpu.runtime.program import Stage
 from faltung.cpu.steps.blocking import Cut, locate
 from faltung.cpu.steps.copy import Route, View, copy, fill, plan_route
-from faltung.cpu.steps.screen import screen_weights
+from faltung.cpu.steps.screen import unfit_weights
 from faltung.cpu.steps.transform import AxisPass, Repeat, transform
 from faltung.cpu.steps.weights import Packer, Weights
 
@@ -70,24 +70,23 @@ class _Job(NamedTuple):
     passes: tuple[AxisPass, ...]
     target: Weights
     verdict: Pointer
+    report: Pointer
 
 
 @routine
 def _acquit(k: Kernel, task: Value, verdict: Pointer) -> None:
+    k.is_glue()
     verdict[0] = 0
 
 
 @routine
 def _transform_weights(k: Kernel, task: Value, job: _Job) -> None:
+    k.is_glue()
     starts, counts = locate(task, job.cuts)
     job.panel.load(k, starts, counts)
-    screen_weights(
-        k,
-        View(job.panel.view.pointer, job.panel.view.strides[3:]),
-        job.panel.taps,
-        counts[2] * job.target.width,
-        job.verdict,
-    )
+    taps = View(job.panel.view.pointer, job.panel.view.strides[4:])
+    with k.when(unfit_weights(k, taps, job.panel.taps[1:], counts[2] * job.target.width, job.report)):
+        job.verdict[0] = 1
     last = job.passes[-1]._replace(length=counts[2] * job.target.width)
     transform(k, (*job.passes[:-1], last), job.panel.start, job.target.at(*starts))
 
@@ -104,17 +103,20 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
     for number, axis in enumerate(axes):
         tap, scheme = abs(panel.view.strides[3 + number]), axis.scheme
         point, phase, slot = layout.strides[number::rank][:3]
-        pieces = Repeat(axis.pieces, scheme.taps * axis.stride * tap, axis.input_phases * slot)
-        phases = Repeat(axis.input_phases, tap, slot) if axis.walk.up == 1 else Repeat(axis.walk.up, tap, phase)
+        pieces = Repeat.of(axis.pieces, scheme.taps * axis.stride * tap, axis.input_phases * slot)
+        phases = Repeat.of(axis.input_phases, tap, slot) if axis.walk.up == 1 else Repeat.of(axis.walk.up, tap, phase)
         if scheme.taps == axis.walk.up == 1:
-            pieces, phases = Repeat(axis.slots, tap, slot), Repeat(1, 0, 0)
+            pieces, phases = Repeat.of(axis.slots, tap, slot), Repeat.of(1, 0, 0)
         between = (
             packer.scratch.take(scheme.products * tap, c.dtype) if scheme.products > 1 and number < rank - 1 else None
         )
         passes.append(AxisPass(scheme, "weights", pieces, phases, axis.stride * tap, point, tap, between, tap))
     verdict = packer.arena.take(1, INT64)
     cuts = tuple(map(Cut.of, (c.groups, c.outputs, c.inputs), (1, width, inputs)))
-    job, cycles = _Job(cuts, panel, tuple(passes), weights, verdict), c.groups * group / 2
+    job, cycles = (
+        _Job(cuts, panel, tuple(passes), weights, verdict, packer.scratch.take(2, INT64)),
+        c.groups * group / 2,
+    )
     packer.stages += [
         Stage(_acquit, verdict, 1, 0),
         Stage(_transform_weights, job, math.prod(cut.blocks for cut in cuts), cycles),

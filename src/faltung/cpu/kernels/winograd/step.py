@@ -10,7 +10,7 @@ import numpy as np
 
 from faltung.core.dtypes import INT64
 from faltung.core.operand import Operand
-from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up
+from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up, where
 from faltung.cpu.kernels.direct import ProductScheme, ProductStep
 from faltung.cpu.kernels.winograd.filters import Panel, Transformed, plan_transformed
 from faltung.cpu.kernels.winograd.tiling import Nest
@@ -20,7 +20,7 @@ from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs
 from faltung.cpu.steps.product import Product, Stride, Tile, multiply, unrolled
 from faltung.cpu.steps.scheme import Layout, Scheme
-from faltung.cpu.steps.screen import GROUP, Places, screen_samples
+from faltung.cpu.steps.screen import GROUP, Places, unfit_samples
 from faltung.cpu.steps.sweep import Block
 from faltung.cpu.steps.transform import AxisPass, Repeat, transform
 from faltung.cpu.steps.weights import Packer, Weights
@@ -38,7 +38,13 @@ class Fallback(NamedTuple):
 
     def __call__(self, k: Kernel, block: Block) -> None:
         self.panel.load(k, [*block.firsts, 0], [1, block.outputs, block.channels])
-        self.step(k, block._replace(weights=self.panel.view, positions=self.positions.of_box(k, block.counts)))
+        positions = self.positions.of_box(k, block.counts)
+        self.step(k, block._replace(weights=self.panel.view, positions=positions, bias=None))
+        if block.bias:  # Apart, so that the product is the very routine that the transformed tiles use.
+            for position, phase in k.grid([positions.length, self.step.phase_count]):
+                sums = block.sums.pointer + (positions.pair(position)[1] + self.step.phases[3 * phase + 2])
+                for at in k.range(0, block.outputs, k.lanes(sums.dtype)):
+                    sums[at] = sums.vector(at) + block.bias.pointer.vector(at)
 
 
 class WinogradStep(NamedTuple):
@@ -65,7 +71,7 @@ class WinogradStep(NamedTuple):
             [ceil_div(count, axis[0]) for count, axis in zip(block.counts, self.axes, strict=True)],
         )
         with k.when(block.fresh):
-            screen_samples(k, block.patch.pointer, fallback.places, fallback.verdict)
+            fallback.verdict[0] = where(unfit_samples(k, block.patch.pointer, fallback.places, fallback.verdict), 1, 0)
         for case in k.cases((fallback.verdict[0] | fallback.weights_verdict[0]) == 0, True):
             if case == 1:
                 fallback(k, block)
@@ -171,14 +177,14 @@ class WinogradScheme(Scheme):
             pitch = padded_pitch(max(sample, product_point) + c.lanes, c.dtype)
             between = arena.take(scheme.products * pitch, c.dtype) if scheme.products > 1 and not last else None
             apart = axis.grids * axis.walk.down * sample
-            repeats = Repeat(0, scheme.outputs * apart, tile), Repeat(axis.grids * axis.input_phases, sample, phase)
+            repeats = Repeat(0, scheme.outputs * apart, tile), Repeat.of(axis.grids * axis.input_phases, sample, phase)
             spread.append(
                 AxisPass(scheme, "samples", *repeats, apart, point, channels if last else sample, between, pitch)
             )
             apart = spacing // axis.walk.down * output
             repeats = (
                 Repeat(0, product_tile, scheme.outputs * apart),
-                Repeat(axis.grids * axis.walk.up, product_phase, output),
+                Repeat.of(axis.grids * axis.walk.up, product_phase, output),
             )
             collect.append(AxisPass(scheme, "collect", *repeats, product_point, apart, product_point, between, pitch))
             rows.append((tile // axis.grids, product_tile // axis.grids))
@@ -192,8 +198,9 @@ class WinogradScheme(Scheme):
         in_weights = np.arange(len(steps)) * width
         stride = unrolled(steps, in_weights, (False, True))
         counts = [count * axis.grids for count, axis in zip(tiles, axes, strict=True)]
+        fitted = replace(self.tile.fitted(math.prod(counts)), streams=True)
         return WinogradStep(
-            replace(self.tile.fitted(math.prod(counts)), streams=True),
+            fitted,
             tuple((axis.grain, axis.grids, axis.pieces - 1) for axis in axes),
             tuple(spread),
             tuple(collect),
@@ -205,10 +212,10 @@ class WinogradScheme(Scheme):
             Offsets.of(vectors, vectors),
             Offsets.of(steps[:: stride.steps], in_weights[:: stride.steps]),
             stride,
-            self._fallback(layout, patch),
+            self._fallback(layout, patch, fitted),
         )
 
-    def _fallback(self, layout: Layout, patch: Patch) -> Fallback:
+    def _fallback(self, layout: Layout, patch: Patch, tile: Tile) -> Fallback:
         c, arena = self.c, layout.arena
         pixel = patch.view.strides[-1]
         size = math.prod(axis.length for axis in patch.runs) * pixel
@@ -221,5 +228,5 @@ class WinogradScheme(Scheme):
         direct = ProductScheme(c, along_channels=True)
         step = direct.tile_step(layout._replace(weights=Weights(panel.view, self.output_grain)))
         positions = Positions.plan(arena, layout.extents, direct.grains, layout.position_strides)
-        step = step._replace(tile=replace(self.tile, epilogue=None))
-        return Fallback(places, arena.take(1, INT64), self._transformed.verdict, panel, positions, step)
+        step = step._replace(tile=tile)
+        return Fallback(places, arena.take(2, INT64), self._transformed.verdict, panel, positions, step)
