@@ -112,9 +112,9 @@ class StencilScheme(Scheme):
 
     @property
     def rank(self) -> float:
-        """Cycles for each position. Long axes count as whole tiles, so that their exact length compiles nothing."""
-        sizes = zip(self.c.positions, self.grains, strict=True)
-        tiles = math.prod(ceil_div(size, grain) if size < 1024 else size / grain for size, grain in sizes)
+        """Cycles for each channel. A long axis counts by its class, so that its exact length compiles nothing."""
+        sizes = [1, self.c.walks[1].size_class] if self.c.is_stream else self.c.positions
+        tiles = math.prod(map(ceil_div, sizes, self.grains))
         return float(tiles * self.tile_cycles)
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:

@@ -7,14 +7,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
+from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up
 from faltung.cpu.runtime.memory import table
 from faltung.cpu.steps.blocked_algorithm import BlockedAlgorithm, Candidate
 from faltung.cpu.steps.blocking import CACHE_BYTES
 from faltung.cpu.steps.correlation import Correlation, is_channels_last
 from faltung.cpu.steps.offsets import Offsets, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs
-from faltung.cpu.steps.product import DEPTH, UNROLLINGS, Lanes, Product, Stride, Tile, choose_tile, multiply, unrolled
+from faltung.cpu.steps.product import (
+    DEPTH,
+    LONG_SIDE,
+    UNROLLINGS,
+    Lanes,
+    Product,
+    Stride,
+    Tile,
+    choose_tile,
+    multiply,
+    unrolled,
+)
 from faltung.cpu.steps.reduction import Reduction
 from faltung.cpu.steps.scheme import Layout, Scheme
 from faltung.cpu.steps.sweep import Block
@@ -54,7 +65,8 @@ class ProductScheme(Scheme):
         super().__init__(c)
         self.along_channels, self.unfold = along_channels, [unfold] * len(c.walks)
         self.grains = [*[1] * (len(c.walks) - 1), 1 if along_channels else c.lanes]
-        entries, steps = math.prod(map(ceil_div, c.positions, self.grains)), c.inputs * c.taps / c.phases
+        entries = LONG_SIDE if c.is_stream else math.prod(map(ceil_div, c.positions, self.grains))
+        steps = c.inputs * c.taps / c.phases
         self.tile = choose_tile(*self._sides(c.outputs, entries), steps, channels_in_rows=not along_channels)
         self.output_grain = self.tile.columns * c.lanes if along_channels else self.tile.rows
         self.run_grain = self.tile.rows if along_channels else self.tile.columns
@@ -76,11 +88,14 @@ class ProductScheme(Scheme):
         return (entries, ceil_div(outputs, self.c.lanes)) if self.along_channels else (outputs, entries)
 
     def _tile_for(self, entries: int) -> Tile:
-        return self.tile.fitted(entries) if self.along_channels else self.tile
+        return self.tile.fitted(entries) if self.along_channels and not self.c.is_stream else self.tile
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         c, tile = self.c, self._tile_for(entries)
-        return groups * c.phases * (40 + tile.cycles(*self._sides(outputs, entries), channels * c.taps / c.phases))
+        # A stream's last tile is not counted, lest its length decide between the schemes.
+        counted = round_up(entries, self.run_grain) if c.is_stream else entries
+        cycles = tile.cycles(*self._sides(outputs, counted), channels * c.taps / c.phases) * entries / counted
+        return float(groups * c.phases * (40 + cycles))
 
     def packing_cycles(self) -> float:
         free = self.c.problem.prepared or (not self.along_channels and reads_rows_in_place(self.c))

@@ -20,6 +20,7 @@ from faltung.cpu.steps.pack import Runs
 
 # Sums in two levels keep float32 within its promised accuracy up to here, even if all terms are equal.
 _MAX_FLOAT32_TERMS = 1 << 16
+LONG_AXIS = 96
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,15 @@ class Walk:
     def positions(self) -> int:
         """How many values q takes."""
         return -(-self.outputs // self.up)
+
+    @cached_property
+    def size_class(self) -> int:
+        """`positions`, as choices that change the code see it: long axes fall in classes a factor of 16 wide."""
+        return (
+            self.positions
+            if self.positions < LONG_AXIS
+            else 4 * LONG_AXIS << 4 * int(math.log(self.positions / LONG_AXIS, 16))
+        )
 
     @property
     def size(self) -> int:
@@ -156,6 +166,11 @@ class Correlation:
     @cached_property
     def is_padded(self) -> bool:
         return any(walk.is_padded for walk in self.walks)
+
+    @cached_property
+    def is_stream(self) -> bool:
+        """Whether it has one long axis. Its length is likely to change from call to call."""
+        return len(self.walks) == 2 and self.walks[1].positions >= LONG_AXIS
 
     @property
     def has_border(self) -> bool:

@@ -134,7 +134,7 @@ def plan_patch(
 
 
 def _steady(length: int, lanes: int) -> int:
-    """Whole vectors, in steps of about a quarter; never a multiple of 16 of them, which would crowd a few cache sets."""
+    """Whole vectors, in steps of about a quarter; no multiple of 16, which would crowd a few cache sets."""
     vectors = ceil_div(length, lanes)
     vectors = round_up(vectors, 1 << max(vectors.bit_length() - 3, 0))
     return int(vectors + (vectors % 16 == 0)) * lanes

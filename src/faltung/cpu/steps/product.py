@@ -47,7 +47,7 @@ DEPTH = 256
 _MAX_POINTERS = 10
 UNROLLINGS = (4, 3, 5, 2, 7)
 # A side this long counts as a multiple of every tile's, so that its exact length compiles nothing new.
-_LONG = 96
+LONG_SIDE = 96
 
 
 class Lanes(enum.Enum):
@@ -71,7 +71,7 @@ class Tile:
 
     def fitted(self, rows: int) -> "Tile":
         """The tile with these columns that suits `rows` rows best."""
-        return self if rows >= _LONG else _fitted(self, rows)
+        return self if rows >= LONG_SIDE else _fitted(self, rows)
 
     def cycles(self, rows: int, columns: int, steps: float) -> float:
         """Two multiply-adds and two loads start in a cycle, and a multiply-add takes four."""
@@ -107,7 +107,7 @@ def _fitted(tile: Tile, rows: int) -> Tile:
 def choose_tile(
     rows: int, columns: int, steps: float, lanes: Lanes = Lanes.COLUMNS, channels_in_rows: bool = False
 ) -> Tile:
-    rows, columns = (count if count < _LONG else 2520 for count in (rows, columns))
+    rows, columns = (count if count < LONG_SIDE else 2520 for count in (rows, columns))
     return min(
         _tiles(lanes, channels_in_rows, current_target().registers), key=lambda tile: tile.cycles(rows, columns, steps)
     )
@@ -116,7 +116,8 @@ def choose_tile(
 class Stride(NamedTuple):
     """Each entry of a list of steps stands for `steps` of them, this far apart in the two operands.
 
-    They are unrolled, which takes a fifth of the instructions out of the inner loop; more where the distances are `Known`.
+    They are unrolled, which takes up to a fifth of the inner loop's instructions away. That counts where two threads
+    share a core.
     """
 
     steps: int = Known(1)
@@ -291,7 +292,7 @@ def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, colu
 
 
 def unrolled(left: Any, right: Any, known: tuple[bool, bool], sizes: Sequence[int] = UNROLLINGS) -> Stride:
-    """The first of `sizes` in which these offsets come in evenly spaced runs. Short distances are always compiled in."""
+    """The first of `sizes` in which these offsets come in evenly spaced runs. Short distances are always known."""
     for size in sizes:
         if len(left) % size == 0 and len(left):
             gaps = [np.diff(offsets.reshape(-1, size)) for offsets in (left, right)]

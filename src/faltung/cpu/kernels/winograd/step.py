@@ -13,7 +13,7 @@ from faltung.core.operand import Operand
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up, where
 from faltung.cpu.kernels.direct import ProductScheme, ProductStep
 from faltung.cpu.kernels.winograd.filters import Panel, Transformed, plan_transformed
-from faltung.cpu.kernels.winograd.tiling import Nest
+from faltung.cpu.kernels.winograd.tiling import Nest, passes_over_weights
 from faltung.cpu.steps.blocking import weight_traffic
 from faltung.cpu.steps.copy import padded_pitch
 from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
@@ -24,6 +24,11 @@ from faltung.cpu.steps.screen import GROUP, Places, unfit_samples
 from faltung.cpu.steps.sweep import Block
 from faltung.cpu.steps.transform import AxisPass, Repeat, transform
 from faltung.cpu.steps.weights import Packer, Weights
+
+# The estimate is about this much more hopeful than that of `direct`, by the clock.
+_PREMIUM = 1.22
+# A saving of a few microseconds does not repay compiling three times as many routines.
+_WORTHWHILE_CYCLES = 100_000
 
 
 class Fallback(NamedTuple):
@@ -144,8 +149,10 @@ class WinogradScheme(Scheme):
     @cached_property
     def cost(self) -> float:
         """Blocks hold few tiles, so the weights are read more often than once."""
-        again = weight_traffic(self.weight_bytes, self.nest.passes_over_weights) - weight_traffic(self.weight_bytes, 1)
-        return super().cost + again
+        passes = passes_over_weights(math.prod(map(ceil_div, self.c.positions, self.grains)) * self.grids)
+        return _WORTHWHILE_CYCLES + _PREMIUM * (
+            super().cost + weight_traffic(self.weight_bytes, passes) - weight_traffic(self.weight_bytes, 1)
+        )
 
     def packing_cycles(self) -> float:
         return self.nest.packing_cycles
@@ -198,7 +205,7 @@ class WinogradScheme(Scheme):
         in_weights = np.arange(len(steps)) * width
         stride = unrolled(steps, in_weights, (False, True))
         counts = [count * axis.grids for count, axis in zip(tiles, axes, strict=True)]
-        fitted = replace(self.tile.fitted(math.prod(counts)), streams=True)
+        fitted = replace(self.tile if c.is_stream else self.tile.fitted(math.prod(counts)), streams=True)
         return WinogradStep(
             fitted,
             tuple((axis.grain, axis.grids, axis.pieces - 1) for axis in axes),

@@ -70,10 +70,14 @@ class Tiling:
         return (tiles * self.scheme.outputs + self.scheme.taps - 1) * self.grids * self.walk.down
 
 
+def passes_over_weights(tiles: float) -> float:
+    return 1 if tiles < 2 * _TYPICAL_TILES else tiles / _TYPICAL_TILES
+
+
 def _tilings(walk: Walk, longest: int) -> list[Tiling]:
     """No transform, whole filters and pieces. Of tiles that cover a short axis in as many steps, the least."""
     plain = Tiling(walk, CookToom(1, 1))
-    taps, length = plain.phase_taps, ceil_div(walk.positions, plain.grids)
+    taps, length = plain.phase_taps, ceil_div(walk.size_class, plain.grids)
     sizes = [n for n in range(2, longest - taps + 2) if n == 2 or ceil_div(length, n) < ceil_div(length, n - 1)]
     whole = [CookToom(size, taps) for size in sizes if taps > 1]
     pieces = [CookToom(size, size) for size in range(2, min(taps, (longest + 1) // 2 + 1))]
@@ -146,21 +150,16 @@ class Nest:
 
     @cached_property
     def tiles(self) -> float:
-        """A long axis counts as whole tiles, so that its exact length compiles nothing new."""
         counts = (
-            ceil_div(a.walk.positions, a.grain) if a.walk.positions < 96 else a.walk.positions / a.grain
-            for a in self.axes
+            a.walk.size_class / a.grain if self.c.is_stream else ceil_div(a.walk.positions, a.grain) for a in self.axes
         )
         return float(math.prod(counts) * math.prod(axis.grids for axis in self.axes))
 
-    @property
-    def passes_over_weights(self) -> float:
-        return 1 if self.tiles < 2 * _TYPICAL_TILES else self.tiles / _TYPICAL_TILES
-
     def rough_cycles(self, tile: Tile) -> float:
-        c, shared = self.c, round(self.tiles / self.passes_over_weights)
-        arithmetic = c.groups * self.passes_over_weights * self.cycles(tile, shared, c.outputs)
-        return arithmetic + weight_traffic(self.weight_bytes, self.passes_over_weights) + self.packing_cycles
+        c, passes = self.c, passes_over_weights(self.tiles)
+        shared = max(round(self.tiles / passes), 1)
+        arithmetic = c.groups * passes * self.cycles(tile, shared, c.outputs)
+        return arithmetic + weight_traffic(self.weight_bytes, passes) + self.packing_cycles
 
 
 def best_nest(c: Correlation, tile: Tile) -> Nest | None:
