@@ -74,7 +74,6 @@ class ProductScheme(Scheme):
         self.can_finish = longest <= 2 * DEPTH and not (along_channels and c.outputs % c.lanes)
         # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
         self.can_add_residual = along_channels or not c.problem.in_place
-        self.channel_grain = next((n for n in UNROLLINGS if c.inputs % n == 0), 1)
         self.patch_channels_last = along_channels and (is_channels_last(c.source) or c.inputs >= 2 * c.lanes)
         # Broadcasts take any strides, but without a pack to gather them the steps must follow each other in memory.
         dense = is_channels_last(c.source) or (
@@ -83,6 +82,11 @@ class ProductScheme(Scheme):
         self.reads_in_place = (
             along_channels and dense and not (unfold or c.is_padded) and c.source.pointer.dtype == c.dtype
         )
+        # Unrolled steps are cheapest along what is contiguous in the patch: its channels, or else a row's taps.
+        row = c.walks[-1]
+        neighbours = row.up == 1 and (along_channels or row.down == 1) and any(row.taps % n == 0 for n in (3, 4, 5, 7))
+        if self.patch_channels_last or unfold or not neighbours:
+            self.channel_grain = next((n for n in UNROLLINGS if c.inputs % n == 0), 1)
 
     def _sides(self, outputs: int, entries: int) -> tuple[int, int]:
         return (entries, ceil_div(outputs, self.c.lanes)) if self.along_channels else (outputs, entries)

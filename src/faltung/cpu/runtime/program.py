@@ -26,6 +26,7 @@ from faltung.cpu.runtime.scheduler import Frame
 PARALLEL_FROM_CYCLES = 40_000
 # Python sees Ctrl-C only between native calls, so each thread gets about 0.1 s of work in one.
 SLICE_CYCLES = 300_000_000
+_LINE_BYTES = scheduler.LINE_WORDS * 8
 
 
 class Stage(NamedTuple):
@@ -122,10 +123,6 @@ def _frame_packer(arrays: int) -> Callable[..., bytes]:
     return struct.Struct(f"{Frame.ARRAYS + arrays}Q").pack
 
 
-def _board_bytes(seats: int) -> int:
-    return (seats + 1) * scheduler.LINE_WORDS * 8
-
-
 class Program:
     """Compiles when it first runs, so that explaining a call is cheap."""
 
@@ -136,7 +133,7 @@ class Program:
         shared: Arena | None = None,
         packing: Packing | None = None,
     ) -> None:
-        self.stages, self.scratch, self.packing = stages, scratch, packing
+        self.stages, self.packing = stages, packing
         self._scratch_bytes = (scratch or Arena(Region.SCRATCH)).bytes
         self._shared_bytes = shared.bytes if shared else 0
         self._packed_bytes = packing.size if packing else 0
@@ -145,7 +142,7 @@ class Program:
     def workspace_bytes(self) -> int:
         """With the present thread count, and with the packed weights."""
         seats = get_num_threads()
-        return _board_bytes(seats) + self._shared_bytes + seats * self._scratch_bytes + self._packed_bytes
+        return (seats + 1) * _LINE_BYTES + self._shared_bytes + seats * self._scratch_bytes + self._packed_bytes
 
     @cached_property
     def _whole(self) -> _Steps:
@@ -168,7 +165,7 @@ class Program:
 
     def _launch(self, steps: _Steps, arrays: Sequence[Array], weights: workspace.Block | None) -> None:
         seats, team, openmp = _helpers(type(arrays[-1]) is not np.ndarray) if steps.parallel else (1, 0, 0)
-        shared = _board_bytes(seats)
+        shared = (seats + 1) * _LINE_BYTES
         scratch = shared + self._shared_bytes
         packed = scratch + seats * self._scratch_bytes
         size = packed if weights else packed + self._packed_bytes

@@ -82,7 +82,12 @@ class Tile:
             Lanes.STEPS: 1.5 * self.rows + self.columns,
             Lanes.PRODUCTS: self.rows + self.columns,
         }[self.lanes]
-        step = max(cells / 2, loads / 2, 4.4) + 0.02 * self.rows + 0.08 * self.columns
+        # Each operand is also an instruction, and a vector is traffic from the second-level cache.
+        step = (
+            max(cells / 2, loads / 2, 4.4) * 0.9
+            + 0.09 * self.rows
+            + (0.2 if self.channels_in_rows else 0.12) * self.columns
+        )
         finishing = 16 + cells * (4 if self.lanes is Lanes.STEPS else 1.5)
         tiles: int = ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
         return tiles * (steps * step + finishing * max(steps / DEPTH, 1))
@@ -126,11 +131,11 @@ class Stride(NamedTuple):
 
 
 class Partial(NamedTuple):
-    """More steps, for the ends of rows: both operands lie `shift` further on, and only the first `lanes` count."""
+    """More steps, for the ends of rows: the operands lie `shifts` further on, and only the first `lanes` count."""
 
     steps: Offsets
-    shift: Index
-    lanes: Index
+    shifts: tuple[Index, ...]
+    lanes: Index | None
 
 
 class Product(NamedTuple):
@@ -263,8 +268,12 @@ def _places(operands: list[Pointer], offset: Value, stride: Index) -> Iterator[l
 def _accumulate_row_ends(k: Kernel, tile: Tile, sums: Sums, rows: Side, columns: Side, partial: Partial) -> None:
     """Both factors are masked: what lies beyond a row may be NaN, and belongs to no sum."""
     dtype = sums[0, 0].dtype
-    counted = k.constant(range(k.lanes(dtype)), dtype) < convert(partial.lanes, dtype)
-    lefts, rights = ([pointer + partial.shift for pointer in side.operands] for side in (rows, columns))
+    counted = (
+        None if partial.lanes is None else k.constant(range(k.lanes(dtype)), dtype) < convert(partial.lanes, dtype)
+    )
+    lefts, rights = (
+        [at + shift for at in side.operands] for side, shift in zip((rows, columns), partial.shifts, strict=True)
+    )
     accumulate(k, tile, sums, lefts, rights, partial.steps, Stride(), mask=counted)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from faltung.core.dtypes import FLOAT64, INT64, is_float
 from faltung.core.operand import Operand
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, round_up, routine, where
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, ceil_div, convert, minimum, round_up, routine, where
 from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES, SLICE_CYCLES, Program, Stage
 from faltung.cpu.steps.blocking import (
@@ -32,7 +32,7 @@ from faltung.cpu.steps.copy import Route, View, copy, padded_pitch, plan_route
 from faltung.cpu.steps.correlation import Correlation, Walk, is_channels_last
 from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs, pack
-from faltung.cpu.steps.product import DEPTH, Lanes, Partial, Product, Tile, choose_tile, multiply
+from faltung.cpu.steps.product import DEPTH, Lanes, Partial, Product, Stride, Tile, choose_tile, multiply
 from faltung.cpu.steps.source import pack_cycles, plan_source, position_strides, tap_offsets
 
 # Additions to the sums, after which they move into totals of double width.
@@ -76,8 +76,9 @@ class Job(NamedTuple):
     x: Patch
     gradient: Patch
     positions: Positions
-    row_ends: Positions | None
+    row_ends: Positions
     tile: Tile
+    stride: Stride
     rows: Offsets
     columns: Offsets
 
@@ -106,17 +107,18 @@ def _sum_box(k: Kernel, job: Job, block: Value, box: Value, add: Value) -> None:
     pack(k, job.x, group * all_channels + channel, groups * channels, origins)
     pack(k, job.gradient, group * all_outputs + output, groups * outputs, starts)
     x, gradient, sums, lanes = job.x.view, job.gradient.view, job.output.sums, k.lanes(job.output.sums.pointer.dtype)
-    partial = None
-    if job.row_ends:
-        rest = counts[-1] % lanes
-        counts[-1] -= rest
-        partial = Partial(job.row_ends.of_box(k, [*counts[:-1], minimum(rest, 1)]), counts[-1], rest)
+    rest = counts[-1] % job.positions.grains[-1]
+    counts[-1] -= rest
+    masked = job.tile.lanes is Lanes.STEPS
+    ends = job.row_ends.of_box(k, [*counts[:-1], minimum(rest, 1) if masked else rest])
+    shifts = tuple(counts[-1] * stride for stride in job.positions.strides[-1])
+    partial = Partial(ends, shifts, rest if masked else None)
     steps = job.positions.of_box(k, counts)
     rows = job.rows.part(0, channels * math.prod(job.output.taps))
     columns = job.columns.part(0, ceil_div(outputs, lanes) if job.tile.lanes is Lanes.COLUMNS else outputs)
     for n in k.range(0, groups, lanes if job.tile.lanes is Lanes.PRODUCTS else 1, nonempty=True):
         operands = x.at(n * channels).pointer, gradient.at(n * outputs).pointer, sums.at(n).pointer
-        multiply(k, job.tile, Product(*operands, rows, columns, steps, add=add, partial=partial))
+        multiply(k, job.tile, Product(*operands, rows, columns, steps, job.stride, add=add, partial=partial))
 
 
 @routine
@@ -142,6 +144,10 @@ class Reduction:
         self.c, self.lanes, self.unfold = c, lanes, unfold
         self.tile = choose_tile(c.inputs * c.taps, self._columns(c.outputs), DEPTH, lanes)
         self.grains = [*[1] * (len(c.walks) - 1), c.lanes if lanes is Lanes.STEPS else 1]
+        # An entry of the list of positions is a vector of them, or a few that are unrolled.
+        self.entry = (
+            self.grains if lanes is Lanes.STEPS else [*self.grains[:-1], 7 if c.positions[-1] in (7, 14) else 4]
+        )
         self.x_channels_last = lanes is Lanes.PRODUCTS or (lanes is Lanes.COLUMNS and is_channels_last(c.source))
         # The output's gradient is packed as the input of a layer with one tap would be.
         walks = tuple(Walk(size, size) for size in c.positions)
@@ -214,7 +220,7 @@ class Reduction:
             self.tile.columns * width,
             self.tile.rows // math.gcd(self.tile.rows, c.taps),
         ]
-        block, estimate = choose_extents(self.sizes, [*grains, *self.grains], self.smallest, self.estimate)
+        block, estimate = choose_extents(self.sizes, [*grains, *self.entry], self.smallest, self.estimate)
         groups, outputs, channels, *extents = block
         cuts, taps = tuple(map(Cut.of, self.sizes, block)), tuple(walk.taps for walk in c.walks)
         blocks, boxes = (math.prod(cut.blocks for cut in part) for part in (cuts[:3], cuts[3:]))
@@ -230,10 +236,11 @@ class Reduction:
         )
 
         strides = list(zip(position_strides(c, x), gradient.view.strides[1:], strict=True))
-        positions = Positions.plan(scratch, extents, self.grains, strides)
-        row_ends = (
-            Positions.plan(scratch, [*extents[:-1], 1], self.grains, strides) if self.lanes is Lanes.STEPS else None
-        )
+        positions = Positions.plan(scratch, extents, self.entry, strides)
+        row_ends = Positions.plan(scratch, [*extents[:-1], self.entry[-1]], self.grains, strides)
+        stride = Stride()
+        if self.lanes is not Lanes.STEPS:
+            stride = Stride(Known(self.entry[-1]), *map(Known, strides[-1]))
         _, in_sums, in_x = zip(
             *(tap_offsets(c, x, sums.strides[3:], axis, range(n)) for axis, n in enumerate(taps)), strict=True
         )
@@ -262,6 +269,7 @@ class Reduction:
             positions,
             row_ends,
             self.tile,
+            stride,
             rows,
             columns,
         )

@@ -143,9 +143,7 @@ class Scheme:
         contiguous = c.result.strides[0] == 1 if self.along_channels else c.result.strides[-1] == c.walks[-1].up == 1
         axes = zip(c.walks, self.grains, strict=True)
         fits = all(walk.outputs % walk.up == 0 and walk.positions >= grain for walk, grain in axes)
-        return (
-            self.can_finish and plain and contiguous and fits and c.result.pointer.dtype == c.dtype and not c.has_border
-        )
+        return self.can_finish and plain and contiguous and fits and not c.has_border
 
     def _rounded(self, extents: Sequence[int]) -> list[int]:
         return list(extents if self.writes_in_place else map(round_up, extents, self.grains))

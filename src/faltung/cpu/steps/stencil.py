@@ -74,7 +74,7 @@ def _tile(k: Kernel, line: Line, stencil: Stencil, offsets: list[Value], in_patc
                 totals[cell] += sums[cell]
     bias = _load(line, stencil.bias + offsets[2]) if stencil.bias else None
     for output, target in enumerate(strided(stencil.sums + offsets[3] + in_sums, stencil.spacing[1], line.outputs)):
-        target[0] = finish(totals[output, 0] if bias is None else totals[output, 0] + bias, line.epilogue, dtype)
+        target[0] = finish(totals[output, 0] if bias is None else totals[output, 0] + bias, line.epilogue, target.dtype)
 
 
 def _add_chains(

@@ -1,7 +1,7 @@
 """Weights and bias in the order and type that a tile reads: as they lie if that will do, else packed."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up, routine
@@ -35,7 +35,7 @@ class _Repack(NamedTuple):
     cuts: tuple[Cut, ...]
     taps: tuple[Index, ...]
     source: View
-    target: Weights
+    target: View
     route: Route
 
 
@@ -43,8 +43,7 @@ class _Repack(NamedTuple):
 def _repack(k: Kernel, task: Value, job: _Repack) -> None:
     k.is_glue()
     starts, counts = locate(task, job.cuts)
-    target = View(job.target.at(*starts), job.target.view.strides)
-    copy(k, job.route, (*counts, *job.taps), target, job.source.at(*starts))
+    copy(k, job.route, (*counts, *job.taps), job.target.at(*starts), job.source.at(*starts))
 
 
 @routine
@@ -132,19 +131,32 @@ class Packer:
         return target
 
     def _add_copy(self, source: View, target: Weights, sizes: tuple[int, int, int], taps: tuple[int, ...]) -> None:
+        """A stage for the whole panels, and one for a short last one."""
         groups, outputs, inputs = sizes
-        per_input = min(outputs, target.width) * math.prod(taps)
-        input_extent = min(inputs, round_up(ceil_div(4 * _WEIGHTS_PER_TASK, per_input), 16))
-        group_extent = min(groups, round_up(ceil_div(_WEIGHTS_PER_TASK, per_input * inputs), 16 if inputs == 1 else 1))
-        extents = (group_extent, min(outputs, target.width), input_extent)
-        cuts = tuple(map(Cut.of, sizes, extents))
-        whole = [*(size % extent == 0 for size, extent in zip(sizes, extents, strict=True)), *[True] * len(taps)]
-        route = plan_route((*extents, *taps), (target.view.strides, source.strides), whole, follow=1)
-        cycles = PACK_CYCLES_PER_WEIGHT * math.prod(sizes) * math.prod(taps)
-        self.stages.append(
-            Stage(_repack, _Repack(cuts, taps, source, target, route), math.prod(c.blocks for c in cuts), cycles)
-        )
+        whole_panels, rest = divmod(outputs, target.width)
+        for first, panels, width in (0, whole_panels, target.width), (outputs - rest, 1, rest):
+            if panels and width:
+                group, output, *others = source.strides
+                by_panel = View(source.at(0, first).pointer, (group, output * target.width, output, *others))
+                group, *others = target.view.strides
+                packed = View(target.at(0, first, 0), (group, target.panel_stride, *others))
+                self.stages.append(_copy_stage((groups, panels, width, inputs, *taps), packed, by_panel))
         self.key.append((target.view.pointer.dtype, target.view.strides, target.width, source.strides, taps))
+
+
+def _copy_stage(sizes: Sequence[int], target: View, source: View) -> Stage:
+    """For the axes (group, panel, output, input, *taps). A task takes long runs of the source."""
+    extents = list(sizes)
+    for axis in sorted((0, 1, 3), key=lambda axis: -abs(source.strides[axis])):
+        grain = 16 if 1 in (abs(source.strides[axis]), target.strides[axis]) else 8 if axis == 3 else 1
+        extents[axis] = min(sizes[axis], round_up(ceil_div(_WEIGHTS_PER_TASK * sizes[axis], math.prod(extents)), grain))
+    cuts, whole = (
+        tuple(map(Cut.of, sizes[:4], extents)),
+        [size % extent == 0 for size, extent in zip(sizes, extents, strict=True)],
+    )
+    route = plan_route(extents, (target.strides, source.strides), whole, follow=1)
+    job = _Repack(cuts, tuple(sizes[4:]), source, target, route)
+    return Stage(_repack, job, math.prod(cut.blocks for cut in cuts), PACK_CYCLES_PER_WEIGHT * math.prod(sizes))
 
 
 def reads_rows_in_place(c: Correlation) -> bool:

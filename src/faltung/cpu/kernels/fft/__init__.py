@@ -22,6 +22,8 @@ from faltung.cpu.steps.pack import Patch, Runs, by_channel, plan_patch
 
 # Below this many taps the defining sum costs less than the transforms alone, so no blocks are planned to find that out.
 _WORTH_ESTIMATING_TAPS = 24
+# The estimate is about this much more hopeful than that of `direct`, by the clock.
+_PREMIUM = 1.35
 _MAX_PIECES = 1 << 16
 # Spectra are added in one chain, whose rounding errors may all lean one way. These many keep the promised accuracy.
 _MAX_ADDENDS = {FLOAT32: 512, FLOAT64: 16384}
@@ -90,7 +92,7 @@ class FFT:
         if math.prod(axis.taps for axis in problem.axes) < _WORTH_ESTIMATING_TAPS:
             return 4 * problem.flops + 100 * (problem.x.size + problem.y.size)
         blocks = choose_blocks(problem)
-        return blocks.estimate.cycles + (0 if problem.prepared else blocks.weight_cycles)
+        return _PREMIUM * (blocks.estimate.cycles + (0 if problem.prepared else blocks.weight_cycles))
 
     def plan(self, problem: ConvProblem) -> Program:
         blocks, dtype, scratch = choose_blocks(problem), problem.accumulator, Arena(Region.SCRATCH)
