@@ -10,8 +10,9 @@ from faltung.cpu.kernels.convolutions import CONVOLUTIONS
 from faltung.cpu.kernels.windows import WINDOWS
 from faltung.cpu.runtime.workspace import held_bytes as workspace_bytes
 from faltung.cpu.runtime.workspace import release as release_workspace
+from faltung.cpu.steps.feed import with_feed
 
-__all__ = ["ALGORITHMS", "algorithms_for", "release_workspace", "workspace_bytes"]
+__all__ = ["ALGORITHMS", "algorithms_for", "release_workspace", "with_feed", "workspace_bytes"]
 
 ALGORITHMS: dict[type, Sequence[Algorithm[Any]]] = {
     ConvProblem: CONVOLUTIONS,

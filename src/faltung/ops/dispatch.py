@@ -75,12 +75,13 @@ def invoke(
                     return _autograd().differentiate(operation, inputs, out, options, packed)
                 break
     if out is None:
-        try:
-            call = _calls.get((operation, False, *options, *options.values(), None, *map(signature, inputs)))
-        except TypeError:
-            call = None
-        if call is not None:
+        if call := _known(operation, inputs, None, options):
             return run(call, inputs, packed)
+    elif type(out) is np.ndarray and out.flags.writeable:
+        call = _known(operation, inputs, out, options)
+        if call and len(call.allocators) == 1 and not _overlapping(call, inputs, out):
+            call.plan.run((*inputs, out), packed)
+            return out
     if type(inputs[0]).__module__.startswith("dask."):
         return importlib.import_module("faltung.dask").apply(operation, inputs, out, options)
     adopted = _adopt(operation, inputs)
@@ -91,6 +92,18 @@ def invoke(
     if isinstance(results, tuple):
         return tuple(arrays.like(original, result) for result in results)
     return arrays.like(original, results)
+
+
+def _known(operation: Operation, inputs: Sequence[Any], out: Any, options: Options) -> Call | None:
+    """A call that was prepared for just these arguments, none of which then needed converting."""
+    signatures = [
+        None if a is None else (a.shape, a.strides, a.dtype) if type(a) is np.ndarray else signature(a)
+        for a in (out, *inputs)
+    ]
+    try:
+        return _calls.get((operation, False, *options, *options.values(), *signatures))
+    except TypeError:
+        return None
 
 
 def explain(operation: Operation, inputs: Sequence[Any], options: Options) -> Explanation:
@@ -200,7 +213,7 @@ def _call_for(
         return _prepare(operation, inputs, out, options, in_place)
     if call is None:
         call = _prepare(operation, inputs, out, options, in_place)
-        if False not in key[-1 - len(inputs) :]:
+        if False not in key[-1 - len(inputs) :] and (out is None or arrays.adopt_output(out)[1]):
             _calls.remember(key, call)
     return call
 

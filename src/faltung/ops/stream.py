@@ -140,13 +140,19 @@ class _Form(NamedTuple):
 class _Repeat:
     """A push that left the stream as it found it, ready to be done again in the same buffer and with the same plan."""
 
-    def __init__(self, form: _Form, joined: Array, inputs: Sequence[Array], call: dispatch.Call) -> None:
+    def __init__(self, form: _Form, joined: Array, chunk: Array, inputs: Sequence[Array], call: dispatch.Call) -> None:
         held = joined.shape[form.time] - form.length
         self.form, self.held = form, form.cut(joined, 0, held)
         self._chunk, self._tail = form.cut(joined, held), form.cut(joined, form.length)
         self._inputs, self._call = inputs, call
         self._inference = form.frame.tensor and joined.is_inference()
         self.held[...] = self._tail
+        self._joined, self._fed = joined, None
+        # The CPU does the copying as part of the call.
+        if (with_feed := getattr(dispatch.backend_for(arrays.device_of(joined)), "with_feed", None)) and all(
+            joined.shape
+        ):
+            self._fed = with_feed(call.plan, arrays.describe(joined, "x"), arrays.describe(chunk, "chunk"), form.time)
 
     def takes_tensor(self, chunk: Array) -> bool:
         """The buffer must stay out of PyTorch's graphs, and one made in inference mode can be written only there."""
@@ -154,6 +160,10 @@ class _Repeat:
         return writable and not dispatch.is_tracked((chunk,))
 
     def push(self, chunk: Array, packed: PackedWeights) -> Array:
+        if self._fed:
+            outputs = self._call.allocators[0]()
+            self._fed.run((*self._inputs, outputs, self._joined, chunk), packed)
+            return outputs
         self._chunk[...] = chunk
         outputs = dispatch.run(self._call, self._inputs, packed)
         self.held[...] = self._tail
@@ -246,7 +256,7 @@ class Stream:
             and samples - kept <= form.length
             and not dispatch.is_tracked(inputs)
         ):
-            repeat = _Repeat(form, joined, inputs, dispatch.prepare(self._operation, inputs, options))
+            repeat = _Repeat(form, joined, parts[0], inputs, dispatch.prepare(self._operation, inputs, options))
             held = repeat.held
         self._held, self._repeat, self._first_held, self._outputs = held, repeat, kept, outputs.stop
         return result

@@ -144,6 +144,12 @@ class Program:
         seats = get_num_threads()
         return (seats + 1) * _LINE_BYTES + self._shared_bytes + seats * self._scratch_bytes + self._packed_bytes
 
+    def between(self, before: Sequence[Stage], after: Sequence[Stage]) -> "Program":
+        """The same with more stages, which need no scratch."""
+        longer = Program([*before, *self.stages, *after], packing=self.packing)
+        longer._scratch_bytes, longer._shared_bytes = self._scratch_bytes, self._shared_bytes
+        return longer
+
     @cached_property
     def _whole(self) -> _Steps:
         return _Steps([*(self.packing.stages if self.packing else ()), *self.stages])

@@ -44,15 +44,19 @@ class Workers:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def wake(self, count: int) -> None:
+        if len(self._alarms) < count:
+            self._hire(count)
+        for alarm in self._alarms[:count]:
+            if alarm.locked():
+                with suppress(RuntimeError):  # Another caller was quicker.
+                    alarm.release()
+
+    def _hire(self, count: int) -> None:
         with suppress(RuntimeError):  # No more threads can be started: the callers do the work.
             while len(self._alarms) < count:
                 alarm = threading.Lock()
                 threading.Thread(target=self._serve, args=(alarm,), name="faltung-worker", daemon=True).start()
                 self._alarms.append(alarm)
-        for alarm in self._alarms[:count]:
-            if alarm.locked():
-                with suppress(RuntimeError):  # Another caller was quicker.
-                    alarm.release()
 
     def _serve(self, alarm: threading.Lock) -> None:
         serve: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code[1].address)
