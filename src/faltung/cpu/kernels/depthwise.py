@@ -45,7 +45,16 @@ class StencilStep(NamedTuple):
             apply_stencil(
                 k,
                 self.line,
-                Stencil(*arrays, block.groups, strides, block.positions, self.spacing, chains, self.tap_stride),
+                Stencil(
+                    *arrays,
+                    block.groups,
+                    strides,
+                    block.positions,
+                    self.spacing,
+                    chains,
+                    self.tap_stride,
+                    block.lookahead,
+                ),
             )
 
 
@@ -121,6 +130,9 @@ class StencilScheme(Scheme):
         return float(
             outputs * (50 * self.c.phases + ceil_div(groups, self.group_grain) * (entries * self.tile_cycles + 8))
         )
+
+    def tiles(self, groups: int, outputs: int, channels: int, entries: int) -> int:
+        return int(ceil_div(groups, self.group_grain) * outputs * self.c.phases * entries)
 
     def weights(self, packer: Packer) -> Weights:
         return packer.across_groups() if self.along_channels else packer.in_rows()

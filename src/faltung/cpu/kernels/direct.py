@@ -54,7 +54,22 @@ class ProductStep(NamedTuple):
             bias = block.bias and block.bias.at(group).pointer
             residual = block.residual and block.residual.at(group).pointer + place
             multiply(
-                k, self.tile, Product(left, right, sums, rows, columns, steps, self.stride, bias, block.add, residual)
+                k,
+                self.tile,
+                Product(
+                    left,
+                    right,
+                    sums,
+                    rows,
+                    columns,
+                    steps,
+                    self.stride,
+                    bias,
+                    block.add,
+                    residual,
+                    None,
+                    block.lookahead,
+                ),
             )
 
 
@@ -100,6 +115,12 @@ class ProductScheme(Scheme):
         counted = round_up(entries, self.run_grain) if c.is_stream else entries
         cycles = tile.cycles(*self._sides(outputs, counted), channels * c.taps / c.phases) * entries / counted
         return float(groups * c.phases * (40 + cycles))
+
+    def tiles(self, groups: int, outputs: int, channels: int, entries: int) -> int:
+        parts = 1 if self.writes_in_place else ceil_div(channels * self.c.phase_taps, DEPTH)
+        return int(
+            groups * self.c.phases * parts * ceil_div(outputs, self.output_grain) * ceil_div(entries, self.run_grain)
+        )
 
     def packing_cycles(self) -> float:
         free = self.c.problem.prepared or (not self.along_channels and reads_rows_in_place(self.c))

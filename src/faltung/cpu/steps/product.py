@@ -38,6 +38,7 @@ from faltung.cpu.jit import (
     where,
 )
 from faltung.cpu.steps.epilogue import Epilogue, finish
+from faltung.cpu.steps.lookahead import Lookahead
 from faltung.cpu.steps.offsets import Offsets
 
 # Steps summed in registers before they are added to the sums in memory. It keeps one side's operands in the
@@ -156,6 +157,7 @@ class Product(NamedTuple):
     residual: Pointer | None = None
     """Laid out as the sums are. Only where `add` is None."""
     partial: Partial | None = None
+    lookahead: Lookahead | None = None
 
 
 class Side(NamedTuple):
@@ -183,9 +185,11 @@ def multiply(k: Kernel, tile: Tile, product: Product) -> None:
     outer, inner = sides[::order]
     for channels in _sides(k, *outer):
         for first, part in _parts(k, product):
-            ahead = Ahead.of(k, tile, part, channels.operands[0]) if tile.streams else None
+            ahead = NextPanel.of(k, tile, part, channels.operands[0]) if tile.streams else None
             for others in _sides(k, *inner):
                 rows, columns = (channels, others)[::order]
+                if product.lookahead:
+                    product.lookahead.advance(k)
                 sums = k.zeros(tile.rows, tile.columns, product.left.dtype)
                 accumulate(k, tile, sums, rows.operands, columns.operands, part.steps, part.stride, ahead)
                 if part.partial:
@@ -207,17 +211,17 @@ def _parts(k: Kernel, product: Product) -> Iterator[tuple[Index, Product]]:
         yield (start + product.add) == 0, product._replace(steps=parts[0], partial=partial)
 
 
-class Ahead(NamedTuple):
+class NextPanel(NamedTuple):
     """Fetches the weights that follow the present ones, spread evenly over the tiles that use these."""
 
     address: Variable
     pace: Value
 
     @staticmethod
-    def of(k: Kernel, tile: Tile, part: Product, panel: Pointer) -> "Ahead":
+    def of(k: Kernel, tile: Tile, part: Product, panel: Pointer) -> "NextPanel":
         entry = part.stride.steps * tile.columns * k.lanes(panel.dtype)
         start = panel + part.steps.pair(0)[1] + part.steps.length * entry
-        return Ahead(
+        return NextPanel(
             k.variable(start.address()), ceil_div(entry * panel.dtype.itemsize, ceil_div(part.rows.length, tile.rows))
         )
 
@@ -234,7 +238,7 @@ def accumulate(
     rights: list[Pointer],
     steps: Offsets,
     stride: Stride,
-    ahead: Ahead | None = None,
+    ahead: NextPanel | None = None,
     mask: Value | None = None,
 ) -> None:
     """The inner loop. The operands of the tile's shorter side stay in registers while the other's pass by."""
