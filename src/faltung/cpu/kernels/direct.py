@@ -47,30 +47,12 @@ class ProductStep(NamedTuple):
         for group, number in k.grid([block.groups, self.phase_count]):
             first_step, taps, place = (self.phases[3 * number + n] for n in range(3))
             left, right = (block.weights.at(group).pointer, block.patch.at(group * block.channels).pointer)[::order]
-            sums, steps = (
-                block.sums.at(group).pointer + place,
-                self.steps.part(first_step, taps * block.channels // self.stride.steps),
-            )
+            steps = self.steps.part(first_step, taps * block.channels // self.stride.steps)
+            product = Product(left, right, block.sums.at(group).pointer + place, rows, columns, steps, self.stride)
             bias = block.bias and block.bias.at(group).pointer
             residual = block.residual and block.residual.at(group).pointer + place
-            multiply(
-                k,
-                self.tile,
-                Product(
-                    left,
-                    right,
-                    sums,
-                    rows,
-                    columns,
-                    steps,
-                    self.stride,
-                    bias,
-                    block.add,
-                    residual,
-                    None,
-                    block.lookahead,
-                ),
-            )
+            product = product._replace(bias=bias, add=block.add, residual=residual, lookahead=block.lookahead)
+            multiply(k, self.tile, product)
 
 
 class ProductScheme(Scheme):
@@ -91,14 +73,11 @@ class ProductScheme(Scheme):
         self.can_add_residual = along_channels or not c.problem.in_place
         self.patch_channels_last = along_channels and (is_channels_last(c.source) or c.inputs >= 2 * c.lanes)
         # Broadcasts take any strides, but without a pack to gather them the steps must follow each other in memory.
-        dense = is_channels_last(c.source) or (
-            c.source.strides[-1] == 1 and c.walks[-1].taps >= 8 and c.walks[-1].reach == c.walks[-1].taps
-        )
-        self.reads_in_place = (
-            along_channels and dense and not (unfold or c.is_padded) and c.source.pointer.dtype == c.dtype
-        )
-        # Unrolled steps are cheapest along what is contiguous in the patch: its channels, or else a row's taps.
         row = c.walks[-1]
+        dense = is_channels_last(c.source) or (c.source.strides[-1] == 1 and row.reach == row.taps >= 8)
+        usable = dense and c.source.pointer.dtype == c.dtype and not c.is_padded
+        self.reads_in_place = along_channels and usable and not unfold
+        # Unrolled steps are cheapest along what is contiguous in the patch: its channels, or else a row's taps.
         neighbours = row.up == 1 and (along_channels or row.down == 1) and any(row.taps % n == 0 for n in (3, 4, 5, 7))
         if self.patch_channels_last or unfold or not neighbours:
             self.channel_grain = next((n for n in UNROLLINGS if c.inputs % n == 0), 1)
@@ -118,9 +97,8 @@ class ProductScheme(Scheme):
 
     def tiles(self, groups: int, outputs: int, channels: int, entries: int) -> int:
         parts = 1 if self.writes_in_place else ceil_div(channels * self.c.phase_taps, DEPTH)
-        return int(
-            groups * self.c.phases * parts * ceil_div(outputs, self.output_grain) * ceil_div(entries, self.run_grain)
-        )
+        each = ceil_div(outputs, self.output_grain) * ceil_div(entries, self.run_grain)
+        return int(groups * self.c.phases * parts * each)
 
     def packing_cycles(self) -> float:
         free = self.c.problem.prepared or (not self.along_channels and reads_rows_in_place(self.c))

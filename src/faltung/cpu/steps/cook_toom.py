@@ -74,7 +74,8 @@ def _derive(scheme: CookToom) -> Matrices:
     size = scheme.products
     paired, single = _POINTS.get(size, ((), ()))
     points = [Fraction(p) for p in (0, *(sign * p for p in paired for sign in (1, -1)), *single)][: size - 1]
-    samples, weights = [], []
+    samples: list[tuple[Any, ...]] = []
+    weights: list[tuple[Any, ...]] = []
     for point in points:
         others = [other for other in points if other != point]
         scale = math.prod(point - other for other in others)

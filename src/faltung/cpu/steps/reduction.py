@@ -1,21 +1,16 @@
-"""The loop nest of a weight gradient.
-
-The positions are cut into boxes, and the boxes are dealt into pieces, by the shape alone. A task sums one piece for
-one block of the weights, and a second stage adds the pieces in order: no atomics, and the same bits on any threads.
-"""
+"""Planning a weight gradient: its tile, its blocks and pieces, and the layout of its scratch."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from faltung.core.dtypes import FLOAT64, INT64, is_float
 from faltung.core.operand import Operand
-from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, ceil_div, convert, minimum, round_up, routine, where
+from faltung.cpu.jit import Known, ceil_div, round_up
 from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES, SLICE_CYCLES, Program, Stage
 from faltung.cpu.steps.blocking import (
@@ -25,116 +20,18 @@ from faltung.cpu.steps.blocking import (
     Estimate,
     choose_extents,
     effective_blocks,
-    locate,
     traffic,
 )
-from faltung.cpu.steps.copy import Route, View, copy, padded_pitch, plan_route
+from faltung.cpu.steps.copy import View, padded_pitch, plan_route
 from faltung.cpu.steps.correlation import Correlation, Walk, is_channels_last
 from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
-from faltung.cpu.steps.pack import Patch, Runs, pack
-from faltung.cpu.steps.product import DEPTH, Lanes, Partial, Product, Stride, Tile, choose_tile, multiply
+from faltung.cpu.steps.pack import Runs
+from faltung.cpu.steps.pieces import Job, Output, Totals, add_pieces, sum_piece
+from faltung.cpu.steps.product import DEPTH, Lanes, Stride, choose_tile
 from faltung.cpu.steps.source import pack_cycles, plan_source, position_strides, tap_offsets
 
 # Additions to the sums, after which they move into totals of double width.
 _MAX_ADDITIONS = 96
-
-
-class Totals(NamedTuple):
-    """The sums of every piece of every block of weights."""
-
-    pointer: Pointer
-    size: Index
-    pieces: Index
-
-    def of(self, block: Index, piece: Index) -> Pointer:
-        return View(self.pointer, (self.pieces * self.size, self.size)).at(block, piece).pointer
-
-
-class Output(NamedTuple):
-    """Its views have the axes (group, output, input, *taps)."""
-
-    cuts: tuple[Cut, ...]
-    taps: tuple[Index, ...]
-    sums: View
-    result: View
-    route: Route
-
-    def store(self, k: Kernel, block: Index, sums: Pointer) -> None:
-        starts, counts = locate(block, self.cuts)
-        copy(k, self.route, (*counts, *self.taps), self.result.at(*starts), View(sums, self.sums.strides))
-
-
-class Job(NamedTuple):
-    output: Output
-    totals: Totals | None
-    boxes: tuple[Cut, ...]
-    round: tuple[Index, Index]
-    """The first box and the number of boxes of this stage. A stage is short enough for Ctrl-C to wait for it."""
-    boxes_per_total: Index
-    walks: tuple[tuple[Index, Index], ...]
-    """The stride and the lowest shift, for each axis."""
-    x: Patch
-    gradient: Patch
-    positions: Positions
-    row_ends: Positions
-    tile: Tile
-    stride: Stride
-    rows: Offsets
-    columns: Offsets
-
-
-@routine
-def sum_piece(k: Kernel, task: Value, job: Job) -> None:
-    k.is_glue()
-    (done, boxes), pieces = job.round, job.totals.pieces if job.totals else 1
-    block, piece = task // pieces, task % pieces
-    first, last = done + boxes * piece // pieces, done + boxes * (piece + 1) // pieces
-    sums = job.output.sums.pointer
-    for start in k.range(first, last, job.boxes_per_total, nonempty=True):
-        for box in k.range(start, minimum(start + job.boxes_per_total, last), nonempty=True):
-            _sum_box(k, job, block, box, add=minimum(box - start, 1))
-        if job.totals:
-            _add(k, job.totals.of(block, piece), sums, job.totals.size, (start > first) | (done > 0))
-        else:
-            job.output.store(k, block, sums)
-
-
-def _sum_box(k: Kernel, job: Job, block: Value, box: Value, add: Value) -> None:
-    (group, output, channel), (groups, outputs, channels) = locate(block, job.output.cuts)
-    starts, counts = locate(box, job.boxes)
-    origins = [start * down + low for start, (down, low) in zip(starts, job.walks, strict=True)]
-    _, all_outputs, all_channels = (cut.size for cut in job.output.cuts)
-    pack(k, job.x, group * all_channels + channel, groups * channels, origins)
-    pack(k, job.gradient, group * all_outputs + output, groups * outputs, starts)
-    x, gradient, sums, lanes = job.x.view, job.gradient.view, job.output.sums, k.lanes(job.output.sums.pointer.dtype)
-    rest = counts[-1] % job.positions.grains[-1]
-    counts[-1] -= rest
-    masked = job.tile.lanes is Lanes.STEPS
-    ends = job.row_ends.of_box(k, [*counts[:-1], minimum(rest, 1) if masked else rest])
-    shifts = tuple(counts[-1] * stride for stride in job.positions.strides[-1])
-    partial = Partial(ends, shifts, rest if masked else None)
-    steps = job.positions.of_box(k, counts)
-    rows = job.rows.part(0, channels * math.prod(job.output.taps))
-    columns = job.columns.part(0, ceil_div(outputs, lanes) if job.tile.lanes is Lanes.COLUMNS else outputs)
-    for n in k.range(0, groups, lanes if job.tile.lanes is Lanes.PRODUCTS else 1, nonempty=True):
-        operands = x.at(n * channels).pointer, gradient.at(n * outputs).pointer, sums.at(n).pointer
-        multiply(k, job.tile, Product(*operands, rows, columns, steps, job.stride, add=add, partial=partial))
-
-
-@routine
-def _add(k: Kernel, totals: Pointer, sums: Pointer, size: Index, keep: Value) -> None:
-    lanes = k.lanes(totals.dtype)
-    for at in k.range(0, size, lanes):
-        totals[at] = where(keep, totals.vector(at), 0) + convert(sums.vector(at, lanes), totals.dtype)
-
-
-@routine
-def add_pieces(k: Kernel, block: Value, job: tuple[Totals, Output]) -> None:
-    k.is_glue()
-    totals, output = job
-    for piece in k.range(1, totals.pieces):
-        _add(k, totals.of(block, 0), totals.of(block, piece), totals.size, piece > 0)
-    output.store(k, block, totals.of(block, 0))
 
 
 class Reduction:
@@ -145,9 +42,9 @@ class Reduction:
         self.tile = choose_tile(c.inputs * c.taps, self._columns(c.outputs), DEPTH, lanes)
         self.grains = [*[1] * (len(c.walks) - 1), c.lanes if lanes is Lanes.STEPS else 1]
         # An entry of the list of positions is a vector of them, or a few that are unrolled.
-        self.entry = (
-            self.grains if lanes is Lanes.STEPS else [*self.grains[:-1], 7 if c.positions[-1] in (7, 14) else 4]
-        )
+        row = c.positions[-1]
+        unroll = 4 if c.is_stream else min((4, 7), key=lambda steps: row % steps)
+        self.entry = [*self.grains[:-1], c.lanes if lanes is Lanes.STEPS else unroll]
         self.x_channels_last = lanes is Lanes.PRODUCTS or (lanes is Lanes.COLUMNS and is_channels_last(c.source))
         # The output's gradient is packed as the input of a layer with one tap would be.
         walks = tuple(Walk(size, size) for size in c.positions)
@@ -191,9 +88,8 @@ class Reduction:
         storing = traffic([groups, outputs, channels, *taps], c.weights.strides, itemsize) + weights * 0.3
         cycles += blocks * (storing + (pieces > 1) * pieces * weights * 1.2)
         samples = channels * math.prod(axis.samples for axis in x_runs) + outputs * math.prod(extents)
-        return Estimate(
-            cycles, (groups * samples + weights * self._widening(outputs)) * itemsize + 16 * steps, blocks * pieces
-        )
+        footprint = (groups * samples + weights * self._widening(outputs)) * itemsize + 16 * steps
+        return Estimate(cycles, footprint, blocks * pieces)
 
     @cached_property
     def cost(self) -> float:

@@ -170,16 +170,14 @@ class Scheme:
         else:
             cycles += chunks * pack_cycles(c, groups * channels, runs, self.patch_channels_last)
         cycles += self._store_cycles(groups * outputs, extents) + 80 * outputs / step
-        footprint = (
-            groups * channels * math.prod(samples) * itemsize + 16 * entries + self.scratch_bytes(step, entries, runs)
-        )
+        footprint = groups * channels * math.prod(samples) * itemsize
+        footprint += 16 * entries + self.scratch_bytes(step, entries, runs)
         if not self.writes_in_place:
             footprint += groups * step * positions * c.phases * itemsize * (1 + c.problem.in_place + c.has_border)
         sizes, cut = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
-        streaming = weight_traffic(self.weight_bytes, math.prod(map(ceil_div, c.positions, extents)))
-        return Estimate(
-            cycles * effective_blocks(sizes, cut) + streaming, footprint, math.prod(map(ceil_div, sizes, cut))
-        )
+        cycles *= effective_blocks(sizes, cut)
+        cycles += weight_traffic(self.weight_bytes, math.prod(map(ceil_div, c.positions, extents)))
+        return Estimate(cycles, footprint, math.prod(map(ceil_div, sizes, cut)))
 
     def _store_cycles(self, channels: int, extents: Sequence[int]) -> float:
         c = self.c
@@ -188,9 +186,8 @@ class Scheme:
         if self.writes_in_place:
             return moving / 2
         weaves = not self.along_channels and c.walks[-1].up > 1
-        return moving + math.prod(counts) / c.lanes * (
-            2 if weaves or self.along_channels != is_channels_last(c.result) else 0.5
-        )
+        shuffles = weaves or self.along_channels != is_channels_last(c.result)
+        return moving + math.prod(counts) / c.lanes * (2 if shuffles else 0.5)
 
     @cached_property
     def cost(self) -> float:
@@ -204,12 +201,8 @@ class Scheme:
 
     def choose_block(self) -> tuple[list[int], Estimate]:
         c = self.c
-        grains = [
-            self.group_grain,
-            self.output_grain,
-            math.lcm(self.channel_grain, 16 if c.inputs >= 32 and c.taps <= DEPTH else 1),
-            *self.grains,
-        ]
+        channel_grain = math.lcm(self.channel_grain, 16 if c.inputs >= 32 and c.taps <= DEPTH else 1)
+        grains = [self.group_grain, self.output_grain, channel_grain, *self.grains]
         grains[-1] *= self.run_grain if len(c.walks) == 2 else 1
         largest = [1 if self.whole_patches else c.groups, *self.sizes[1:]]
         return choose_extents(largest, grains, self.smallest, self.estimate, self.cache_bytes)
@@ -226,60 +219,50 @@ class Scheme:
         )
         return Lookahead.plan(arena, c.source, [groups * channels, *spans], tiles)
 
+    def _source(self, arena: Arena, channels: int, extents: Sequence[int]) -> Patch | View:
+        if self.reads_in_place:
+            return self.c.source
+        form = self.patch_channels_last, self.whole_patches, self.steady_rows
+        return plan_source(arena, self.c, channels, self.runs(extents), extents, *form)
+
+    def _target(self, arena: Arena, groups: int, outputs: int, extents: Sequence[int]) -> Store | Target:
+        c = self.c
+        if self.writes_in_place:
+            return Target(by_group(c.result, c.outputs), c.residual and by_group(c.residual, c.outputs))
+        spans = [extent * walk.up for extent, walk in zip(extents, c.walks, strict=True)]
+        return plan_store(arena, c, groups, outputs, spans, self.along_channels, self.across_groups)
+
+    def _border(self, target: Store | Target) -> Border | None:
+        if not (self.c.has_border and isinstance(target, Store)):
+            return None
+        ends = tuple(Ends(walk.lead, walk.border[0], walk.size, walk.border[1], walk.up) for walk in self.c.walks)
+        return Border(self.c.problem.padding_mode, ends, target.size, target.period)
+
     def plan(self) -> Program:
         c, scratch = self.c, Arena(Region.SCRATCH)
         (groups, outputs, channels, *extents), estimate = self.choose_block()
         rounded, packer = self._rounded(extents), Packer(c, scratch)
         step = self.output_step(groups, outputs, channels, math.prod(rounded))
-        source: Patch | View = c.source
-        if not self.reads_in_place:
-            runs = self.runs(rounded)
-            source = plan_source(
-                scratch,
-                c,
-                groups * channels,
-                runs,
-                rounded,
-                self.patch_channels_last,
-                self.whole_patches,
-                self.steady_rows,
-            )
-        target: Store | Target
-        if self.writes_in_place:
-            target = Target(by_group(c.result, c.outputs), c.residual and by_group(c.residual, c.outputs))
-        else:
-            spans = [extent * walk.up for extent, walk in zip(rounded, c.walks, strict=True)]
-            target = plan_store(scratch, c, groups, step, spans, self.along_channels, self.across_groups)
-        sums = target.sums
-        phase_strides = list(sums.strides[2:-1])
+        source, target = self._source(scratch, groups * channels, rounded), self._target(scratch, groups, step, rounded)
+        phase_strides = list(target.sums.strides[2:-1])
         in_sums = [stride * walk.up for stride, walk in zip(phase_strides, c.walks, strict=True)]
         if isinstance(target, Store) and target.period > 1:
-            in_sums[-1], phase_strides[-1] = sums.strides[-2:]
-        positions = Positions.plan(
-            scratch, extents, self.grains, zip(position_strides(c, source), in_sums, strict=True), self.writes_in_place
-        )
-        weights, bias = self.weights(packer), packer.bias(self.along_channels, self.across_groups)
-        layout = Layout(
-            source, weights, sums, tuple(phase_strides), positions.strides, step, channels, extents, scratch
-        )
-        border = None
-        if c.has_border and isinstance(target, Store):
-            ends = tuple(Ends(walk.lead, walk.border[0], walk.size, walk.border[1], walk.up) for walk in c.walks)
-            border = Border(c.problem.padding_mode, ends, target.size, target.period)
-        cuts = tuple(map(Cut.of, (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)))
-        walks = tuple((known_if_one(walk.up), known_if_one(walk.down), walk.low) for walk in c.walks)
+            in_sums[-1], phase_strides[-1] = target.sums.strides[-2:]
+        strides = tuple(zip(position_strides(c, source), in_sums, strict=True))
+        weights = self.weights(packer)
+        layout = Layout(source, weights, target.sums, tuple(phase_strides), strides, step, channels, extents, scratch)
         job = Job(
-            cuts,
-            step,
-            Cut.of(c.inputs, channels),
-            walks,
-            source,
-            weights,
-            bias,
-            target,
-            border,
-            self._lookahead(scratch, groups, outputs, channels, extents),
-            positions,
-            self.tile_step(layout),
+            cuts=tuple(map(Cut.of, (c.groups, c.outputs, *c.positions), (groups, outputs, *extents))),
+            output_step=step,
+            chunks=Cut.of(c.inputs, channels),
+            walks=tuple((known_if_one(walk.up), known_if_one(walk.down), walk.low) for walk in c.walks),
+            source=source,
+            weights=weights,
+            bias=packer.bias(self.along_channels, self.across_groups),
+            target=target,
+            border=self._border(target),
+            lookahead=self._lookahead(scratch, groups, outputs, channels, extents),
+            positions=Positions.plan(scratch, extents, self.grains, strides, self.writes_in_place),
+            tile=self.tile_step(layout),
         )
         return Program([Stage(sweep, job, estimate.tasks, estimate.cycles)], scratch, packing=packer.packing())

@@ -7,7 +7,7 @@ from functools import lru_cache
 from faltung.core.dtypes import is_float
 from faltung.core.problem import Pass
 from faltung.cpu.jit import ceil_div
-from faltung.cpu.kernels.winograd.step import WinogradScheme
+from faltung.cpu.kernels.winograd.scheme import WinogradScheme
 from faltung.cpu.kernels.winograd.tiling import best_nest, passes_over_weights
 from faltung.cpu.steps.blocked_algorithm import BlockedAlgorithm, Candidate
 from faltung.cpu.steps.correlation import Correlation

@@ -60,7 +60,6 @@ class Transformed(NamedTuple):
     weights: Weights
     verdict: Pointer
     """1 if the weights are unfit for a transform."""
-    point_stride: int
     phase_stride: int
 
 
@@ -124,4 +123,4 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
     packer.key.append(
         (c.dtype, width, c.weights.strides, tuple((axis.scheme, axis.stride, axis.walk.taps) for axis in axes))
     )
-    return Transformed(weights, verdict, layout.strides[rank - 1], layout.strides[2 * rank - 1])
+    return Transformed(weights, verdict, layout.strides[2 * rank - 1])

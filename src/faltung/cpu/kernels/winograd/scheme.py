@@ -1,0 +1,174 @@
+"""Planning the tile step: what a block costs, and where its samples and products lie."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.dtypes import INT64
+from faltung.core.operand import Operand
+from faltung.cpu.jit import Pointer, ceil_div, round_up
+from faltung.cpu.kernels.direct import ProductScheme
+from faltung.cpu.kernels.winograd.filters import Panel, Transformed, plan_transformed
+from faltung.cpu.kernels.winograd.step import Fallback, Grid, PointProducts, WinogradStep
+from faltung.cpu.kernels.winograd.tiling import Nest, passes_over_weights
+from faltung.cpu.runtime.memory import Arena
+from faltung.cpu.steps.blocking import weight_traffic
+from faltung.cpu.steps.copy import padded_pitch
+from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
+from faltung.cpu.steps.pack import Patch, Runs
+from faltung.cpu.steps.product import Tile, unrolled
+from faltung.cpu.steps.scheme import Layout, Scheme
+from faltung.cpu.steps.screen import GROUP, Places
+from faltung.cpu.steps.transform import AxisPass, Repeat
+from faltung.cpu.steps.weights import Packer, Weights
+
+# The estimate is about this much more hopeful than that of `direct`, by the clock.
+_PREMIUM = 1.22
+# A saving of a few microseconds does not repay compiling three times as many routines.
+_WORTHWHILE_CYCLES = 100_000
+
+
+class _Strides(NamedTuple):
+    """Along one axis of the transformed samples or of the products. A phase also stands for one of several grids."""
+
+    tile: int
+    phase: int
+    point: int
+
+
+class WinogradScheme(Scheme):
+    along_channels = patch_channels_last = whole_patches = True
+    can_finish = False
+    # Everything is read in long runs, which the last-level cache delivers as fast as they are used (on Zen 3).
+    cache_bytes = 1280 << 10
+    _transformed: Transformed
+
+    def __init__(self, nest: Nest, tile: Tile) -> None:
+        super().__init__(nest.c)
+        self.nest, self.tile = nest, tile
+        self.grains = [axis.grain for axis in nest.axes]
+        self.output_grain, self.run_grain = tile.columns * nest.c.lanes, tile.rows
+        self.grids = math.prod(axis.grids for axis in nest.axes)
+        self.channels = round_up(nest.c.inputs, nest.c.lanes)
+
+    def runs(self, extents: Sequence[int]) -> list[Runs]:
+        return [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]
+
+    def output_step(self, groups: int, outputs: int, channels: int, positions: int) -> int:
+        return min(outputs, self.output_grain)
+
+    def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
+        axes = zip(runs, self.nest.axes, strict=True)
+        read = math.prod(run.length // (axis.scheme.outputs * axis.walk.down) * axis.input_phases for run, axis in axes)
+        at_point = read * self.channels + entries * self.grids * self.c.phases * outputs
+        return int(self.nest.points * at_point * self.c.dtype.itemsize)
+
+    def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        screening = math.prod(axis.length for axis in runs) * channels * (0.1 + 4 / max(channels, GROUP))
+        return float(groups * (self.nest.cycles(self.tile, entries * self.grids, outputs) + screening))
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.nest.weight_bytes
+
+    @cached_property
+    def cost(self) -> float:
+        """Blocks hold few tiles, so the weights are read more often than once."""
+        passes = passes_over_weights(math.prod(map(ceil_div, self.c.positions, self.grains)) * self.grids)
+        again = weight_traffic(self.weight_bytes, passes) - weight_traffic(self.weight_bytes, 1)
+        return _WORTHWHILE_CYCLES + _PREMIUM * (super().cost + again)
+
+    def packing_cycles(self) -> float:
+        return self.nest.packing_cycles
+
+    def weights(self, packer: Packer) -> Weights:
+        self._transformed = plan_transformed(packer, self.nest, self.output_grain)
+        return self._transformed.weights
+
+    def _samples(self, arena: Arena, tiles: Sequence[int]) -> tuple[Pointer, list[_Strides]]:
+        """The points are outermost, then come each axis's tiles and phases, then the channels."""
+        c, axes = self.c, self.nest.axes
+        shape = [n for a, t in zip(axes, tiles, strict=True) for n in (t + a.pieces - 1, a.grids * a.input_phases)]
+        pitch = self.channels if self.channels <= 2 * c.lanes else padded_pitch(self.channels, c.dtype)
+        inner = Operand.dense([*shape, pitch], c.dtype)
+        outer = Operand.dense([*(axis.scheme.products for axis in axes), padded_pitch(inner.size, c.dtype)], c.dtype)
+        return arena.take(outer.size, c.dtype), list(
+            map(_Strides, inner.strides[::2], inner.strides[1::2], outer.strides)
+        )
+
+    def _products(self, arena: Arena, tiles: Sequence[int]) -> tuple[Pointer, list[_Strides]]:
+        """Each axis has its tiles, phases and points, so that all that lies inside a point is one flat run."""
+        axes = zip(self.nest.axes, tiles, strict=True)
+        shape = [n for axis, count in axes for n in (count, axis.grids * axis.walk.up, axis.scheme.products)]
+        dense = Operand.dense([*shape, self.output_grain], self.c.dtype)
+        return arena.take(dense.size, dense.dtype), list(map(_Strides, *(dense.strides[n::3] for n in range(3))))
+
+    def _passes(
+        self, layout: Layout, patch: Patch, number: int, samples: _Strides, products: _Strides
+    ) -> tuple[AxisPass, AxisPass]:
+        """Those of one axis, from the patch and to the sums. They share their scratch."""
+        c, axis, last = self.c, self.nest.axes[number], number == len(self.nest.axes) - 1
+        scheme, sample, output = axis.scheme, patch.view.strides[1 + number], layout.sums.strides[2 + number]
+        pitch = padded_pitch(max(sample, products.point) + c.lanes, c.dtype)
+        between = layout.arena.take(scheme.products * pitch, c.dtype) if scheme.products > 1 and not last else None
+
+        apart, length = axis.grids * axis.walk.down * sample, self.channels if last else sample
+        tiles = Repeat(0, scheme.outputs * apart, samples.tile)
+        phases = Repeat.of(axis.grids * axis.input_phases, sample, samples.phase)
+        spread = AxisPass(scheme, "samples", tiles, phases, apart, samples.point, length, between, pitch)
+
+        apart = axis.grids * axis.walk.up * output
+        tiles = Repeat(0, products.tile, scheme.outputs * apart)
+        phases = Repeat.of(axis.grids * axis.walk.up, products.phase, output)
+        return spread, AxisPass(scheme, "collect", tiles, phases, products.point, apart, products.point, between, pitch)
+
+    def tile_step(self, layout: Layout) -> WinogradStep:
+        c, axes, arena, patch, width = self.c, self.nest.axes, layout.arena, layout.source, self.output_grain
+        assert isinstance(patch, Patch)
+        tiles = list(map(ceil_div, layout.extents, self.grains))
+        (samples, in_samples), (products, in_products) = self._samples(arena, tiles), self._products(arena, tiles)
+        passes, rows, points, phases, slots = [], [], [], [], []
+        for number, (axis, source, target) in enumerate(zip(axes, in_samples, in_products, strict=True)):
+            passes.append(self._passes(layout, patch, number, source, target))
+            rows.append((source.tile // axis.grids, target.tile // axis.grids))
+            points.append(np.outer((source.point, target.point), np.arange(axis.scheme.products)))
+            # Taps in the order of their samples serve the phases from the last to the first.
+            phases.append(np.outer((0, target.phase), np.arange(axis.walk.up)[::-1]))
+            piece, phase = np.divmod(np.arange(axis.slots), axis.input_phases)
+            slots.append(piece * source.tile + phase * source.phase)
+
+        steps, vectors = outer_sum([*slots, np.arange(c.inputs)]), np.arange(0, width, c.lanes)
+        in_weights, counts = (
+            np.arange(len(steps)) * width,
+            [n * axis.grids for n, axis in zip(tiles, axes, strict=True)],
+        )
+        stride = unrolled(steps, in_weights, (False, True))
+        multiply = PointProducts(
+            tile=replace(self.tile if c.is_stream else self.tile.fitted(math.prod(counts)), streams=True),
+            samples=samples,
+            products=products,
+            points=Offsets.of(*map(outer_sum, zip(*points, *phases, strict=True))),
+            weights_per_point=self._transformed.phase_stride,
+            tiles=Positions.plan(arena, counts, [1] * len(axes), rows),
+            outputs=Offsets.of(vectors, vectors),
+            steps=Offsets.of(steps[:: stride.steps], in_weights[:: stride.steps]),
+            stride=stride,
+        )
+        grids = tuple(Grid(axis.grain, axis.grids, axis.pieces - 1) for axis in axes)
+        spread, collect = zip(*passes, strict=True)
+        return WinogradStep(grids, spread, multiply, collect, self._fallback(layout, patch, multiply.tile))
+
+    def _fallback(self, layout: Layout, patch: Patch, tile: Tile) -> Fallback:
+        c, arena, pixel = self.c, layout.arena, patch.view.strides[-1]
+        size = math.prod(axis.length for axis in patch.runs) * pixel
+        places = Places(size - pixel + c.inputs, c.inputs, pixel)
+        if pixel == c.inputs < GROUP:
+            places = Places(size, min(size, GROUP), GROUP)
+        panel, direct = Panel.plan(arena, self.nest, self.output_grain, c.inputs), ProductScheme(c, along_channels=True)
+        step = direct.tile_step(layout._replace(weights=Weights(panel.view, self.output_grain)))._replace(tile=tile)
+        positions = Positions.plan(arena, layout.extents, direct.grains, layout.position_strides)
+        return Fallback(places, arena.take(2, INT64), self._transformed.verdict, panel, positions, step)
