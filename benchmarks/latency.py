@@ -1,4 +1,4 @@
-"""What a call costs beyond its arithmetic: latency, compilation, scratch memory and the import.
+"""What a call costs beyond its arithmetic: latency, compilation, scratch memory, growth, Ctrl-C and the import.
 
     python benchmarks/latency.py
 
@@ -6,11 +6,14 @@ Each line shows its target, and the exit status says whether all are met. Run it
 """
 
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,6 +42,24 @@ for _ in range(2):
     call()
     times.append(time.perf_counter())
 print((times[1] - times[0]) - (times[2] - times[1]))
+"""
+
+# Each would take minutes.
+LONG_CALLS = {
+    "forward call": "conv(ones(512, 512, 5000), ones(32, 512, 1000), algorithm='exact')",
+    "weight gradient": "conv_grad_weight(*[ones(4096, 64, 512, 512)] * 2, (64, 64, 3, 3), padding=1)",
+}
+
+INTERRUPTED = """
+import signal, numpy as np, faltung
+signal.signal(signal.SIGINT, signal.default_int_handler)
+ones = lambda *shape: np.broadcast_to(np.ones(shape[-1], "f4"), shape)
+while True:
+    try:
+        print(flush=True)
+        faltung.{}
+    except KeyboardInterrupt:
+        pass
 """
 
 
@@ -101,13 +122,53 @@ def scratch():
     yield f"scratch per thread at ten times the batch, worst ({max(held, key=held.get)})", max(held.values()), 16, "MiB"
 
 
+def time_and_scratch(layer, mode):
+    call = OurCall(layer, mode, "auto", ones(*layer.input), ones(*layer.weight), ones(*layer.output))()
+    call()
+    faltung.release_workspace()
+    return np.array([min(timeit.repeat(call, number=1, repeat=10)), max(faltung.cache_info().workspace_bytes, 1)])
+
+
+def growth():
+    """From a layer to the same with its first spatial axis ten times as long."""
+    for mode in ("prepared", "grad_weight"):
+        factors = {}
+        for name in SAMPLE:
+            layer = LAYERS[name]
+            batch, channels, length, *rest = layer.input
+            longer = replace(layer, input=(batch, channels, 10 * length, *rest))
+            factors[name] = time_and_scratch(longer, mode) / time_and_scratch(layer, mode)
+        for quantity, values in zip(("time", "scratch"), np.transpose(list(factors.values())), strict=True):
+            yield f"{quantity} at ten times the size, {mode}, median", np.median(values), None, "x"
+            yield f"  worst ({SAMPLE[np.argmax(values)]})", max(values), None, "x"
+
+
+def interrupts():
+    """The child prints a line whenever it starts the call anew. The first pause lets it compile."""
+    for name, call in LONG_CALLS.items():
+        delays = []
+        with subprocess.Popen([sys.executable, "-c", INTERRUPTED.format(call)], stdout=subprocess.PIPE) as child:
+            try:
+                child.stdout.readline()
+                for pause in (3, 0.53, 0.67, 0.81, 0.95):
+                    time.sleep(pause)
+                    start = time.perf_counter()
+                    child.send_signal(signal.SIGINT)
+                    if not child.stdout.readline():
+                        sys.exit(f"the {name} did not survive Ctrl-C")
+                    delays.append(time.perf_counter() - start)
+            finally:
+                child.kill()
+        yield f"answer to Ctrl-C in a long {name}, worst of {len(delays)}", max(delays) * 1e3, 1000, "ms"
+
+
 def import_time():
     yield "import faltung, after NumPy", min(in_new_process(IMPORT) for _ in range(5)) * 1e3, 100, "ms"
 
 
 def main():
     missed = False
-    for measure in (import_time, tiny_calls, first_calls, new_lengths, scratch):
+    for measure in (import_time, tiny_calls, first_calls, new_lengths, scratch, growth, interrupts):
         for label, value, target, unit in measure():
             over = target is not None and value > target
             missed |= over

@@ -15,7 +15,7 @@ except faltung.UnsupportedError as error:
 
 
 def test_a_missing_triton_is_named_with_the_remedy():
-    assert "faltung[cuda]" in processes.run("sys.modules['triton'] = None" + ASK)
+    assert "the extra `cuda`" in processes.run("sys.modules['triton'] = None" + ASK)
 
 
 def test_an_old_triton_is_refused():

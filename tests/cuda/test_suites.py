@@ -8,13 +8,14 @@ Triton either interprets or compiles, and decides when it is imported. To run on
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 if not importlib.util.find_spec("triton"):
     pytest.skip("Triton is not installed", allow_module_level=True)
 
@@ -39,6 +40,13 @@ def test_in_the_interpreter(file):
 def test_rehearsal_of_the_copies_to_a_gpu():
     chosen = "test_scattered_operands_and_results and direct or residual or empty"
     run_pytest("-p", "relay", "tests/cuda/check_convolution.py", "-k", chosen, device="cpu:0")
+
+
+@pytest.mark.skipif(
+    not shutil.which("cc") or torch.cuda.is_available(), reason="needs a C compiler, and no real driver"
+)
+def test_rehearsal_of_the_launcher_and_the_streams():
+    run_pytest("tests/cuda/check_driver.py")
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90"])

@@ -28,10 +28,10 @@ def case_of(name, suffix="", **fields):
     return Case(function + suffix, x, w, options, **fields)
 
 
-def problem_of(case):
-    """The case's geometry in contiguous float32."""
+def problem_of(case, dtype=FLOAT32, layout=Operand.dense):
+    """The case's geometry, without its types and views."""
     first, second, result = (getattr(case, role) for role in case.roles)
-    operands = [Operand.dense(shape, FLOAT32) for shape in (first, second)]
+    operands = [layout(shape, dtype) for shape in (first, second)]
     describe, shape = {
         "y": (conv_request.forward, {}),
         "x": (conv_request.grad_input, {"input_shape": result}),

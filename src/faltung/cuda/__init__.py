@@ -11,7 +11,7 @@ from faltung.core.problem import ConvProblem
 try:
     _installed = importlib.import_module("triton").__version__
 except ImportError as error:
-    raise UnsupportedError('arrays on a GPU need Triton; install it with `pip install "faltung[cuda]"`') from error
+    raise UnsupportedError("arrays on a GPU need Triton; install the extra `cuda`") from error
 if tuple(map(int, _installed.split(".")[:2])) < (3, 6):
     raise UnsupportedError(f"arrays on a GPU need Triton 3.6 or newer, but {_installed} is installed; upgrade it")
 

@@ -37,6 +37,18 @@ def test_kernels_are_right_at_each_level_that_the_host_can_execute(level, vector
     processes.run(script + EVERY_ALGORITHM, FALTUNG_TARGET=level)
 
 
+def test_direct_takes_float64_depthwise_layers_where_a_vector_has_two_lanes():
+    if "+sse2" not in current_target().features.split(","):
+        pytest.skip(f"{platform.machine()} has no sse2")
+    script = """
+        from support.cases import Case
+        for x, taps in (((8, 4, 9), 9), ((64, 2, 9), 9), ((64, 2, 3), 3), ((64, 2, 33), 32)):
+            case = Case("conv", x, (x[1], 1, taps), {"groups": x[1]}, types=("float64",) * 2, prepared=True)
+            assert case.check("direct"), case
+    """
+    processes.run(script, FALTUNG_TARGET="sse2")
+
+
 @pytest.mark.skipif(
     not all(map(shutil.which, foreign.TOOLS)) and not os.environ.get("CI"),
     reason="needs Debian's qemu-user and binutils-aarch64-linux-gnu",

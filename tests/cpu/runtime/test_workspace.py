@@ -1,5 +1,6 @@
 """Memory stays bounded, whatever the sizes."""
 
+import itertools
 import threading
 from dataclasses import replace
 
@@ -7,9 +8,12 @@ import numpy as np
 import pytest
 
 import faltung
+from faltung.core.dtypes import FLOAT32, FLOAT64
+from faltung.core.operand import Operand
 from faltung.core.settings import state
 from support import processes
-from support.layers import ONE_PER_PASS, TAKEN, case_of, problem_of, registered
+from support.cases import ALGORITHMS, Case
+from support.layers import ONE_PER_PASS, PASSES, TAKEN, case_of, problem_of, registered
 
 
 def call(length):
@@ -44,6 +48,41 @@ def test_scratch_stays_below_16_mib_however_large_the_input(algorithm, layer, su
         for candidate in registered(algorithm, problem):
             plan = candidate.plan(problem)
             assert plan.workspace_bytes - (plan.packing.size if plan.packing else 0) <= 16 << 20, x
+
+
+HUGE_WINDOWS = {
+    "long kernel": ("conv", (1, 32, 132_000), (16, 32, 131_072), {}),
+    "long kernel, one output": ("conv", (1, 32, 20_000), (1, 32, 16_384), {}),
+    "long dilated kernel": ("conv", (1, 32, 800_000), (1, 32, 30_000), {"dilation": 20}),
+    "long kernel over padding": ("conv", (1, 32, 100), (1, 32, 30_000), {"dilation": 20, "padding": 299_990}),
+    "long depthwise kernel": ("conv", (1, 16, 140_000), (16, 1, 100_000), {"groups": 16}),
+    "wide kernel": ("conv", (1, 32, 400, 400), (1, 32, 200, 200), {}),
+    "wide depthwise kernel": ("conv", (1, 16, 400, 400), (16, 1, 300, 300), {"groups": 16}),
+    "wide dilated kernel": ("conv", (1, 1, 4000, 4000), (1, 1, 300, 300), {"dilation": (1, 10)}),
+    "far taps": ("conv", (1, 16, 3 * 10**6), (16, 1, 3), {"stride": 10**5, "dilation": 10**5, "groups": 16}),
+    "far taps in padding": ("conv", (1, 1, 100), (1, 1, 3), {"stride": 10**9, "dilation": 10**9, "padding": 10**10}),
+    "far rows": ("conv_transpose", (1, 32, 40, 40), (32, 4, 3, 1), {"dilation": (20_001, 1), "stride": (2, 1)}),
+    "far phases": ("conv_transpose", (1, 32, 40, 40), (32, 32, 3, 3), {"dilation": 301, "stride": 2}),
+    "many phases": ("conv_transpose", (1, 32, 40, 40), (32, 64, 128, 128), {"stride": 64}),
+    "many depthwise phases": ("conv_transpose", (1, 16, 30, 30), (16, 1, 64, 64), {"stride": 64, "groups": 16}),
+    "many channels": ("conv", (1, 20_000, 8, 8), (16, 20_000, 3, 3), {}),
+}
+
+
+def channels_last(shape, dtype):
+    return Operand.dense(shape, dtype, (0, *range(2, len(shape)), 1))
+
+
+@pytest.mark.parametrize("suffix", PASSES)
+@pytest.mark.parametrize("layer", HUGE_WINDOWS)
+def test_a_threads_scratch_stays_below_16_mib_however_large_the_window(layer, suffix):
+    function, *geometry = HUGE_WINDOWS[layer]
+    for dtype, layout in itertools.product((FLOAT32, FLOAT64), (Operand.dense, channels_last)):
+        problem = problem_of(Case(function + suffix, *geometry), dtype, layout)
+        plans = {name: each.plan(problem) for name in ALGORITHMS for each in registered(name, problem)}
+        assert plans
+        for name, plan in plans.items():
+            assert plan._scratch_bytes <= 16 << 20, (name, dtype, layout)
 
 
 @pytest.mark.parametrize(

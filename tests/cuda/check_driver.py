@@ -1,0 +1,131 @@
+"""A rehearsal of what the interpreter leaves out: Triton's own launcher over a stub of the driver, and two streams."""
+
+import contextlib
+import ctypes
+import re
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from machine_code import GPUS
+from triton.backends.nvidia import driver
+
+import faltung
+import faltung.cuda
+from faltung.cuda import program, streams
+from faltung.ops import dispatch
+
+STREAM = 77
+
+
+class Config(ctypes.Structure):
+    """The start of a `CUlaunchConfig`."""
+
+    _fields_ = (("sizes", ctypes.c_uint * 7), ("stream", ctypes.c_void_p))
+
+
+@pytest.fixture(scope="module")
+def stub(tmp_path_factory):
+    """Whatever Triton calls and the stub does not define succeeds without doing anything."""
+    folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).with_name("stub_driver.c").read_text()
+    theirs = "".join(Path(driver.__file__).with_suffix(suffix).read_text() for suffix in (".c", ".py"))
+    for name in set(re.findall(r"\bcu[A-Z]\w+", theirs)) - set(re.findall(r"\bcu[A-Z]\w+", source)):
+        source += f"int {name}() {{ return 0; }} int {name}_v2() {{ return 0; }}\n"
+    library = folder / "libcuda.so.1"
+    command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, "-x", "c", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+    loaded = ctypes.CDLL(str(library))
+    triton.knobs.nvidia.libcuda_path = str(folder)
+    active = driver.CudaDriver()
+    active.get_current_device, active.get_current_stream = lambda: 0, lambda device: STREAM
+    active.get_device_capability = lambda device: (9, 0)
+    triton.runtime.driver.set_active(active)
+    return loaded
+
+
+def run_time_arguments(value):
+    """Triton compiles in an integer that is 1."""
+    if isinstance(value, tuple):
+        return [number for entry in value for number in run_time_arguments(entry)]
+    return [value] if type(value) is int and value != 1 else []
+
+
+@pytest.fixture
+def launches(stub, monkeypatch):
+    """Checks what reaches the driver in each launch, and notes whether a kept launcher sent it."""
+    kept, original = [], program.Launch.__call__
+
+    def checked(launch, arrays):
+        addresses = [buffer.pointer(arrays).data_ptr() for buffer in launch.buffers if buffer]
+        numbers, seen, known = run_time_arguments(launch.lowered), [], len(launch._launchers)
+        kinds = [ctypes.c_uint64] * len(addresses) + [ctypes.c_int32] * len(numbers)
+
+        @ctypes.CFUNCTYPE(None, ctypes.POINTER(Config), ctypes.POINTER(ctypes.c_void_p))
+        def on_launch(config, parameters):
+            values = [kind.from_address(parameters[index]).value for index, kind in enumerate(kinds)]
+            seen.append((config[0].sizes[:4], config[0].stream, values))
+
+        ctypes.c_void_p.in_dll(stub, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
+        original(launch, arrays)
+        assert seen == [([launch.programs, 1, 1, 32 * launch.options["num_warps"]], STREAM, addresses + numbers)]
+        kept.append(len(launch._launchers) == known)
+
+    monkeypatch.setattr(program.Launch, "__call__", checked)
+    monkeypatch.setattr(faltung.cuda, "gpu_named", lambda device: GPUS["sm_90"])
+    monkeypatch.setattr(dispatch, "backend_for", lambda device: faltung.cuda)
+    return kept
+
+
+CALLS = {
+    "product": lambda x: faltung.conv(x, torch.ones(16, 3, 16).half().mT, 0.5, padding=1, algorithm="direct"),
+    "sizes of one": lambda x: faltung.conv_grad_weight(x[:1, :1, :1], x[:1, :1, :1], (1, 1, 1), algorithm="generic"),
+    "a result left out": lambda x: faltung.max_pool(x, 2),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_kept_launcher_sends_the_same_as_the_first_and_serves_one_alignment(launches, name):
+    for shift, known in ((0, False), (8, True), (1, False), (3, True)):
+        launches.clear()
+        CALLS[name](torch.ones(2000).half()[shift:][: 2 * 40 * 16].view(2, 40, 16).mT)
+        assert launches == [known]
+
+
+@pytest.mark.parametrize("failing", [None, "first", "second"])
+def test_overlapped_work_forks_from_the_current_stream_and_always_joins_it(monkeypatch, failing):
+    events = []
+
+    class Stream:
+        def __init__(self, device, priority, name="side"):
+            self.device, self.priority, self.name = device, priority, name
+
+        def wait_stream(self, other):
+            events.append(f"{self.name} waits for {other.name}")
+
+    active = [Stream("gpu", 0, "main")]
+
+    @contextlib.contextmanager
+    def on(stream):
+        active.append(stream)
+        try:
+            yield
+        finally:
+            active.pop()
+
+    def work(name):
+        events.append(f"{name} on {active[-1].name}")
+        if name == failing:
+            raise MemoryError
+        return SimpleNamespace(name=name, record_stream=lambda stream: events.append(f"{name} kept for {stream.name}"))
+
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "stream", on)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: active[-1])
+    with pytest.raises(MemoryError) if failing else contextlib.nullcontext():
+        results = streams.overlap(lambda: work("first"), lambda: work("second"), "gpu")
+        assert [result.name for result in results] == ["first", "second"]
+    rest = [] if failing == "second" else ["second kept for main", "first on main"]
+    assert events == ["side waits for main", "second on side", *rest, "main waits for side"]
