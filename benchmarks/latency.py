@@ -111,36 +111,39 @@ def new_lengths():
         yield f"kernels for 50 new lengths, {kind.__name__}{weight.shape}", kernels, 0, ""
 
 
+def our_call(layer, mode):
+    return OurCall(layer, mode, "auto", ones(*layer.input), ones(*layer.weight), ones(*layer.output))
+
+
+def longer(layer):
+    batch, channels, length, *rest = layer.input
+    return replace(layer, input=(batch, channels, 10 * length, *rest))
+
+
+def scratch_mib(layer, mode):
+    """For each thread, and without the packed weights. A plan knows it, whereas a long call holds none afterwards."""
+    plan = our_call(layer, mode).plan()
+    return (plan.workspace_bytes - (plan.packing.size if plan.packing else 0)) / faltung.get_num_threads() / 2**20
+
+
 def scratch():
-    """A prepared layer keeps its packed weights itself, so the workspace holds only scratch."""
-    held = {}
-    for name, layer in LAYERS.items():
-        x = np.broadcast_to(ones(*layer.input[1:]), (10 * layer.input[0], *layer.input[1:]))
-        faltung.release_workspace()
-        OurCall(layer, "prepared", "auto", x, ones(*layer.weight), None)()()
-        held[name] = faltung.cache_info().workspace_bytes / faltung.get_num_threads() / 2**20
-    yield f"scratch per thread at ten times the batch, worst ({max(held, key=held.get)})", max(held.values()), 16, "MiB"
-
-
-def time_and_scratch(layer, mode):
-    call = OurCall(layer, mode, "auto", ones(*layer.input), ones(*layer.weight), ones(*layer.output))()
-    call()
-    faltung.release_workspace()
-    return np.array([min(timeit.repeat(call, number=1, repeat=10)), max(faltung.cache_info().workspace_bytes, 1)])
+    for mode in ("prepared", "grad_weight"):
+        for label, resize in (("the usual size", lambda layer: layer), ("ten times the size", longer)):
+            needs = {name: scratch_mib(resize(layer), mode) for name, layer in LAYERS.items()}
+            yield f"scratch per thread at {label}, {mode}, median", statistics.median(needs.values()), 16, "MiB"
+            yield f"  worst ({max(needs, key=needs.get)})", max(needs.values()), 16, "MiB"
 
 
 def growth():
-    """From a layer to the same with its first spatial axis ten times as long."""
+    """It exceeds tenfold where only the usual size fits a cache."""
+
+    def seconds(layer, mode):
+        return min(timeit.repeat(our_call(layer, mode)(), number=1, repeat=20))
+
     for mode in ("prepared", "grad_weight"):
-        factors = {}
-        for name in SAMPLE:
-            layer = LAYERS[name]
-            batch, channels, length, *rest = layer.input
-            longer = replace(layer, input=(batch, channels, 10 * length, *rest))
-            factors[name] = time_and_scratch(longer, mode) / time_and_scratch(layer, mode)
-        for quantity, values in zip(("time", "scratch"), np.transpose(list(factors.values())), strict=True):
-            yield f"{quantity} at ten times the size, {mode}, median", np.median(values), None, "x"
-            yield f"  worst ({SAMPLE[np.argmax(values)]})", max(values), None, "x"
+        factors = [seconds(longer(LAYERS[name]), mode) / seconds(LAYERS[name], mode) for name in SAMPLE]
+        yield f"time at ten times the size, {mode}, median", statistics.median(factors), None, "x"
+        yield f"  worst ({SAMPLE[np.argmax(factors)]})", max(factors), None, "x"
 
 
 def interrupts():

@@ -39,7 +39,7 @@ def main():
     bell = np.array([1, 4, 6, 4, 1]) / 16
     kernel = bell[:, None, None] * bell[:, None] * bell
 
-    # The scheduler serves HTTP even without a dashboard, so that too is kept to this machine.
+    # The scheduler serves HTTP even without a dashboard, so that too stays on the loopback address.
     private = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -60,6 +60,9 @@ class OurCall:
         operation, inputs, options = self._request()
         return operation.describe(*map(describe, inputs[:2], operation.inputs), None, None, None, **options).problem
 
+    def plan(self) -> Any:
+        return dispatch.prepare(*self._request()).plan
+
     def chosen(self) -> str:
         return dispatch.explain(*self._request()).algorithm
 

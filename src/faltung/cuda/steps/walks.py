@@ -13,7 +13,7 @@ import triton.language as tl
 
 from faltung.core.dtypes import DType
 from faltung.core.geometry import Axis
-from faltung.cuda.language import Fixed, index_type, jit
+from faltung.cuda.language import Fixed, ceil_div, index_type, jit
 from faltung.cuda.steps.views import unravel
 
 
@@ -58,7 +58,7 @@ def phases_of(walks: Sequence[Walk], sizes: Sequence[int]) -> tuple[int, ...]:
 
 def most_taps(walks: Sequence[Walk]) -> int:
     """Of any one phase."""
-    return math.prod(-(-walk.taps // walk.tap_step) for walk in walks)
+    return math.prod(ceil_div(walk.taps, walk.tap_step) for walk in walks)
 
 
 class Taps(NamedTuple):
