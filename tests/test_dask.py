@@ -136,3 +136,10 @@ def test_two_worker_processes_filter_and_run_a_pickled_layer():
     assert_close(chunked, exact)
     assert_close(shipped, exact)
     assert_close(filtered, scipy.ndimage.correlate(x, w[0, 0], float, axes=(0, 1)))
+
+
+def test_a_residual_may_be_a_tensor():
+    torch = pytest.importorskip("torch")
+    x = np.arange(8.0).reshape(1, 1, 8)
+    lazy = faltung.conv(da.from_array(x, 3), [[[2.0]]], residual=torch.from_numpy(x))
+    np.testing.assert_array_equal(lazy.compute(), 3 * x)

@@ -149,10 +149,14 @@ def _whole(array: Any, name: str) -> tuple[Any, Operand | None]:
     if isinstance(array, da.Array):
         node = array.rechunk(-1).to_delayed().item()
     else:
-        array = arrays.adopt(array, name)
-        array = np.array(arrays.as_numpy(array) if arrays.is_tensor(array) else array)
+        array = np.array(_as_numpy(array, name))
         node = dask.delayed(array, pure=True)
     return node, _described(array, name)
+
+
+def _as_numpy(array: Any, name: str) -> Array:
+    array = arrays.adopt(array, name)
+    return arrays.as_numpy(array) if arrays.is_tensor(array) else array
 
 
 def _described(array: Array, name: str) -> Operand:
@@ -181,7 +185,8 @@ def apply(operation: Operation, inputs: Sequence[Any], out: Any, options: Option
     _check(x, out, "out")
     options = {name: frozen(value) for name, value in options.items() if name != "prepared"}
     (weight, weight_operand), (bias, bias_operand) = _whole(weight, "weight"), _whole(bias, "bias")
-    residual = None if residual is None else da.asarray(residual)
+    if residual is not None:
+        residual = da.asarray(_as_numpy(residual, "residual") if arrays.is_tensor(residual) else residual)
     operands = (
         _described(x, "x"),
         weight_operand,

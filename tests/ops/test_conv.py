@@ -160,6 +160,30 @@ class TestArrays:
 
         assert_close(conv(Producer(), W), definition.conv(X, W))
 
+    def test_integers_that_the_producers_library_would_wrap_are_refused(self):
+        class Producer:
+            """As JAX without 64-bit types."""
+
+            samples = np.array([[2**30, 1]], np.int32)
+            __dlpack__, __dlpack_device__ = samples.__dlpack__, samples.__dlpack_device__
+
+            def __array_namespace__(self):
+                return self
+
+            def from_dlpack(self, result):
+                return result.astype(np.int32)
+
+        assert conv(Producer(), [[[1, 1]]]).tolist() == [[2**30 + 1]]
+        with pytest.raises(faltung.DTypeError, match="would wrap to int32"):
+            conv(Producer(), [[[4, 1]]])
+
+    def test_options_given_as_tensors_are_read_in_every_call(self):
+        stride = torch.tensor(1)
+        assert conv(RAMP, DIGITS, stride=stride).tolist() == [[123, 234, 345]]
+        stride += 1
+        assert conv(RAMP, DIGITS, stride=stride).tolist() == [[123, 345]]
+        assert conv(RAMP, DIGITS, stride=stride[None]).tolist() == [[123, 345]]
+
     def test_a_negative_bit_view_is_resolved(self):
         negated = torch.complex(torch.zeros(X.shape), torch.from_numpy(X)).conj().imag
         conv(torch.view_as_real(torch.zeros(X.shape, dtype=torch.complex64))[..., 1], W)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from faltung.core.dtypes import BFLOAT16, parse_dtype
+from faltung.core.dtypes import BFLOAT16, DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.operand import Operand
 
@@ -101,10 +101,13 @@ def _view_of(array: Any, name: str) -> Array:
             return _adopt_tensor(_torch_for_gpu(name).from_dlpack(array), name)
         # NumPy's DLPack lacks bfloat16, which `__array__` has.
         if not (hasattr(array, "__array__") and getattr(array, "dtype", None) == BFLOAT16):
-            return np.from_dlpack(array)
+            try:
+                return np.from_dlpack(array)
+            except (BufferError, RuntimeError) as error:
+                raise DTypeError(f"{name} cannot be read through DLPack: {error}") from error
     try:
         return np.asarray(array)
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise DTypeError(f"{name} is not an array of numbers: {error}") from error
 
 
@@ -173,4 +176,20 @@ def like(original: Any, result: Array) -> Any:
         namespace = sys.modules.get(type(original).__module__.partition(".")[0])
     if isinstance(result, np.ndarray) and result.dtype == BFLOAT16 and hasattr(namespace, "asarray"):
         return namespace.asarray(result)
-    return namespace.from_dlpack(result) if hasattr(namespace, "from_dlpack") else result
+    if not hasattr(namespace, "from_dlpack"):
+        return result
+    converted = namespace.from_dlpack(result)
+    if isinstance(getattr(converted, "dtype", None), np.dtype):
+        _check_narrowing(result, converted.dtype)
+    return converted
+
+
+def _check_narrowing(result: Array, dtype: DType) -> None:
+    """JAX turns 64-bit types into 32-bit ones unless it is set up otherwise. Its floats round, but integers wrap."""
+    if dtype.kind in "iu" and dtype != parse_dtype(result.dtype, "the result") and 0 not in result.shape:
+        limits = np.iinfo(dtype)
+        if int(result.min()) < limits.min or int(result.max()) > limits.max:
+            raise DTypeError(
+                f"the result has type {result.dtype}, and values that the library of x would wrap to {dtype}; "
+                "enable 64-bit types there (jax_enable_x64), or pass numpy.asarray(x)"
+            )

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from faltung.core.arrays import is_tensor
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import PADDING_NAMES, Padding
 from faltung.core.problem import ACTIVATIONS, Activation
@@ -21,8 +22,12 @@ MAX_RANK = 6
 MAX_INTEGER = 2**48
 
 
-def is_sequence(value: object) -> bool:
-    return isinstance(value, (tuple, list, range)) or (isinstance(value, np.ndarray) and value.ndim > 0)
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, (tuple, list, range)) or (is_array(value) and value.ndim > 0)
 
 
 def integer(value: Any, name: str, least: int) -> int:

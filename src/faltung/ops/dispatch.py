@@ -15,7 +15,7 @@ from faltung.core.arrays import Array, signature
 from faltung.core.cache import BoundedCache
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.operand import Operand
-from faltung.ops.arguments import is_sequence
+from faltung.ops.arguments import is_array, is_sequence
 
 Options: TypeAlias = dict[str, Any]
 
@@ -200,7 +200,7 @@ def frozen(value: Any) -> Any:
     """An option as a hashable value that its owner cannot change."""
     if is_sequence(value):
         return tuple(map(frozen, value))
-    return value.item() if isinstance(value, np.ndarray) else value
+    return value.item() if is_array(value) else value
 
 
 def _call_for(
