@@ -1,5 +1,7 @@
 import copy
+import functools
 import inspect
+import itertools
 import pickle
 import subprocess
 import sys
@@ -364,3 +366,72 @@ def test_attention_runs_outside_the_fusing_mode():
         model(signal())
     assert seen == [False]
     assert report(model)[0].fused == ("batch norm", "relu")
+
+
+def _tile(layer, monkeypatch):
+    def wrapped(x, weight, bias):
+        return functional.conv1d(functional.pad(x, (1, 1), "circular"), weight, bias)
+
+    layer._conv_forward = wrapped
+
+
+def _double(layer, monkeypatch):
+    stock = type(layer).forward
+    monkeypatch.setattr(type(layer), "forward", functools.wraps(stock)(lambda self, x: 2 * stock(self, x)))
+
+
+def _swap_class(layer, monkeypatch):
+    stock = type(layer).forward
+    layer.__class__ = type("Doubled", (type(layer),), {"forward": lambda self, x: 2 * stock(self, x)})
+
+
+def _pad_before(layer, monkeypatch):
+    layer.padding_mode, layer._reversed_padding_repeated_twice = "circular", (2, 0)
+
+
+@both_ways
+@each("patched_first", [False, True])
+@each(("index", "patch"), [(0, _tile), (0, _pad_before), *itertools.product((0, 2, 3, 4, 5), (_double, _swap_class))])
+@torch.no_grad()
+def test_a_patched_module_or_class_runs_its_patch(freeze, patched_first, index, patch, monkeypatch):
+    model, x = network(), signal()
+    if not patched_first:
+        accelerate(model, freeze=freeze)(x)
+    patch(model[index], monkeypatch)
+    if patched_first:
+        accelerate(model, freeze=freeze)
+    assert_close(model(x), restore(model)(x))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@torch.no_grad()
+def test_a_pruned_part_of_weight_norm_is_not_frozen():
+    layer, x = prune.identity(nn.utils.weight_norm(nn.Conv1d(4, 32, 3)), "weight_v"), signal()
+    accelerate(layer, freeze=True)(x)
+    layer.weight_v_mask[-1, 0] = 0
+    layer(x)
+    assert_close(layer(x), restore(layer)(x))
+
+
+@each("dtype", [torch.float32, torch.float64])
+@each("factor", [3, 41, 49, 300])
+def test_upsampling_picks_the_samples_that_pytorch_does(factor, dtype):
+    layer, x = nn.Upsample(scale_factor=factor), signal().to(dtype)
+    assert torch.equal(layer(x), accelerate(layer)(x))
+    assert report(layer)[0].algorithm or factor in (41, 49)
+
+
+@both_ways
+@torch.no_grad()
+def test_a_function_mode_sees_the_calls_but_a_default_device_need_not(freeze):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return 2 * result if func is torch.conv1d else result
+
+    model, x = accelerate(network(), freeze=freeze), signal()
+    with torch.device("cpu"):
+        model(x)
+    assert_all_ours(model)
+    with Doubling():
+        assert_close(model(x), restore(model)(x))

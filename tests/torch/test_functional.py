@@ -135,3 +135,10 @@ def test_compile_runs_the_librarys_own_functions_outside_its_graph():
     assert_close(
         torch.compile(lambda x: faltung.conv(x + 1, w) * 2, backend="eager")(x), functional.conv1d(x + 1, w) * 2
     )
+
+
+def test_a_module_pads_by_the_amounts_that_pytorch_reads():
+    ours = faltung.torch.Conv1d(2, 2, 3, padding=1, padding_mode="circular")
+    ours._reversed_padding_repeated_twice = (2, 0)
+    x = torch.randn(1, 2, 6)
+    torch.testing.assert_close(ours(x), torch.nn.Conv1d._conv_forward(ours, x, ours.weight, ours.bias))

@@ -341,3 +341,13 @@ def test_random_programs_over_three_variables_match_pytorch(freeze):
     with torch.inference_mode():
         for seed in range(1000):
             assert_close(frozen(x.clone()), eager(x.clone()), rtol=1e-4, atol=1e-4, msg=f"program {seed} differs")
+
+
+def test_a_result_from_outside_inference_mode_stays_writable_after_a_use_inside():
+    def body(m, x):
+        y = m.a(x)
+        with torch.inference_mode():
+            doubled = y * 2
+        return y.mul_(3), doubled
+
+    assert "a" in check(body)

@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from faltung.torch.conv_layers import Convolution, CustomConvolution
+from faltung.torch.conv_layers import Convolution
 from faltung.torch.layer import Layer
 from faltung.torch.overrides import Scope, Settings, installed, uninstall
 from faltung.torch.shortcuts import Shortcut
@@ -45,9 +45,7 @@ def restore(model: M) -> M:
 
 
 def layer_kind(module: nn.Module) -> type[Layer] | None:
-    if isinstance(module, Convolution.classes):
-        return Convolution if Convolution.is_stock(module) else CustomConvolution
-    return next((kind for kind in (Pooling, Upsampling) if isinstance(module, kind.classes)), None)
+    return next((kind for kind in (Convolution, Pooling, Upsampling) if isinstance(module, kind.classes)), None)
 
 
 def objection(module: nn.Module, kind: type[Layer]) -> str | None:

@@ -14,7 +14,7 @@ from faltung.ops import dispatch
 from faltung.ops.dispatch import Options
 from faltung.torch import deferred, formats, functional, modules, operands
 from faltung.torch.layer import Declined, Layer
-from faltung.torch.overrides import Settings, is_traced
+from faltung.torch.overrides import Settings, is_stock, is_traced
 from faltung.torch.recipes import Convolved, Padded, Site
 from faltung.torch.snapshot import Current, Snapshot, Weights, mark, weight_sources
 
@@ -38,15 +38,23 @@ class Convolution(Layer):
     def objection(cls, module: Any) -> str | None:
         return None
 
-    @classmethod
-    def is_stock(cls, module: Any) -> bool:
-        """Whether its class computes nothing but the convolution."""
-        name = "forward" if module.transposed else "_conv_forward"
-        known = [*cls.classes, modules.Conv1d, modules.ConvTranspose1d]
-        return name not in vars(module) and all(
-            any(getattr(type(module), method) is getattr(other, method) for other in known)
-            for method in ("forward", name)
-        )
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A `forward` that is not PyTorch's runs as it is, and we take the convolutions that it asks PyTorch for."""
+        if torch.compiler.is_compiling():
+            return self.original(*args, **kwargs)
+        if self._only_convolves():
+            return super().__call__(*args, **kwargs)
+        if torch.fx._symbolic_trace._is_fx_tracing_flag:
+            return self.original(*args, **kwargs)
+        with _Reroute(self):
+            return self.original(*args, **kwargs)
+
+    def _only_convolves(self) -> bool:
+        """Asked in every call, since adapters and tiling patch modules and classes at any time."""
+        module = self.module
+        if not is_stock(type(module).forward):
+            return False
+        return module.transposed or (is_stock(module._conv_forward) and modules.pads_as_stated(module))
 
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
         module = self.module
@@ -115,16 +123,6 @@ class Convolution(Layer):
         site = Site(operation, merged, result[:2], x, padded is not None and any(padded.amounts), self.status)
         return self._sites.remember(key, site)
 
-
-class CustomConvolution(Convolution):
-    """A subclass's own `forward` runs as it is, and we take the convolutions that it asks PyTorch for."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.fx._symbolic_trace._is_fx_tracing_flag:
-            return self.original(*args, **kwargs)
-        with _Reroute(self):
-            return self.original(*args, **kwargs)
-
     def rerouted(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
         if weight.ndim != len(options["stride"]) + 2:
             raise Declined("its weight does not have the rank of its convolution")
@@ -174,7 +172,7 @@ _CALLS: dict[Any, Any] = {
 
 
 class _Reroute(TorchFunctionMode):
-    def __init__(self, layer: CustomConvolution) -> None:
+    def __init__(self, layer: Convolution) -> None:
         self.layer = layer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -145,6 +145,10 @@ def settle(tensor: Tensor) -> Tensor:
     node = tensor.node
     with torch._C.DisableTorchFunction():
         is_shared = node.value is not None
+        if torch.is_inference_mode_enabled() and not tensor.is_inference():
+            # The program got this tensor outside the mode, and may write to it there.
+            with torch.inference_mode(False), torch.no_grad():
+                return settle(tensor)
         value = node.evaluate()
         if tensor._use_count() > 1:  # type: ignore[attr-defined]
             return value

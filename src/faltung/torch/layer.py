@@ -11,7 +11,7 @@ from faltung.core.errors import FaltungError
 from faltung.ops import dispatch
 from faltung.ops.dispatch import Operation, Options
 from faltung.torch import deferred, operands
-from faltung.torch.overrides import Override, Settings, is_traced
+from faltung.torch.overrides import Override, Settings, is_stock, is_traced, is_watched
 
 
 class Declined(Exception):
@@ -37,8 +37,7 @@ class Layer(Override):
     @classmethod
     def objection(cls, module: Any) -> str | None:
         """Why no call of this module is ours."""
-        stock = any(type(module).forward is known.forward for known in cls.classes)
-        return None if stock else "its class has a forward of its own"
+        return None if is_stock(type(module).forward) else "its class has a forward of its own"
 
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """What `forward` returns. Raises `Declined`."""
@@ -54,6 +53,8 @@ class Layer(Override):
         try:
             if type(x) not in operands.PLAIN_TYPES and type(x) is not deferred.Deferred:
                 raise Declined(f"its input is a {type(x).__name__}")
+            if is_watched():
+                raise Declined("a function mode must see its calls")
             if deferred.local.pending is None:
                 return compute(x, *args, **kwargs)
             # The fusing mode need not see our own look at each tensor.

@@ -21,9 +21,24 @@ def module_options(module: Any, x: Tensor, output_size: list[int] | None = None)
     return options
 
 
+def pads_as_stated(module: Any) -> bool:
+    """PyTorch's other padding modes use amounts that are worked out once, and either side can be changed later."""
+    if module.padding_mode == "zeros":
+        return True
+    rank, padding = len(module.kernel_size), module.padding
+    if padding == "same":
+        totals = [
+            step * (taps - 1) for step, taps in zip(per_axis(module.dilation, rank), module.kernel_size, strict=False)
+        ]
+    else:
+        totals = [2 * amount for amount in per_axis(0 if padding == "valid" else padding, rank)]
+    amounts = [amount for total in reversed(totals) for amount in (total // 2, total - total // 2)]
+    return amounts == list(module._reversed_padding_repeated_twice)
+
+
 class _Forward:
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        result = convolve(False, input, weight, bias, module_options(self, input))
+        result = convolve(False, input, weight, bias, module_options(self, input)) if pads_as_stated(self) else None
         return super()._conv_forward(input, weight, bias) if result is None else result  # type: ignore[misc]
 
 

@@ -10,6 +10,12 @@ from torch import nn
 from faltung.torch import deferred
 from faltung.torch.fusion import run_fused
 
+_STOCK_MODULES = frozenset(
+    [f"torch.nn.modules.{name}" for name in ("activation", "batchnorm", "conv", "pooling", "upsampling")]
+    + ["faltung.torch.modules"]
+)
+_NEUTRAL_MODES = ("faltung.torch.fusion", "faltung.torch.conv_layers", "torch.utils._device")
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -69,6 +75,11 @@ def uninstall(module: nn.Module) -> None:
         vars(module).pop("_replicate_for_data_parallel", None)
 
 
+def is_stock(method: Any) -> bool:
+    """Whether PyTorch or we wrote it. A patch can take a method's place and name, but has globals of its own."""
+    return getattr(method, "__globals__", {}).get("__name__") in _STOCK_MODULES
+
+
 def is_traced() -> bool:
     """Whether a tracer, a dispatch mode or a transform is at work, which must see each operator as it is called."""
     return (
@@ -80,12 +91,21 @@ def is_traced() -> bool:
     )
 
 
+def is_watched() -> bool:
+    """Whether a function mode other than ours or a default device's is on, which may change what a call does."""
+    for index in range(torch._C._len_torch_function_stack()):
+        if type(torch._C._get_function_stack_at(index)).__module__ not in _NEUTRAL_MODES:
+            return True
+    return False
+
+
 class Scope(Override):
     """A module that contains frozen convolutions. The outermost one that is called runs under the fusing mode."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        if torch.compiler.is_compiling() or deferred.local.pending is not None or is_traced() or self._learns():
+        is_outermost = not torch.compiler.is_compiling() and deferred.local.pending is None
+        if not is_outermost or is_traced() or is_watched() or self._learns():
             return type(module).forward(module, *args, **kwargs)
         return run_fused(type(module).forward, module, *args, **kwargs)
 

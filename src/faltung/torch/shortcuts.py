@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from faltung.torch import fusion
 from faltung.torch.deferred import Deferred, local
-from faltung.torch.overrides import Override
+from faltung.torch.overrides import Override, is_stock
 
 
 def _batch_norm(module: Any, x: Tensor) -> Tensor | None:
@@ -35,7 +35,8 @@ _RULES: dict[Any, Callable[[Any, Tensor], Tensor | None]] = {
 class Shortcut(Override):
     @staticmethod
     def serves(module: nn.Module) -> bool:
-        return type(module).forward in _RULES and "forward" not in vars(module)
+        forward = type(module).forward
+        return forward in _RULES and is_stock(forward) and "forward" not in vars(module)
 
     def __call__(self, input: Any) -> Any:
         forward = type(self.module).forward

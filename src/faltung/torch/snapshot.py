@@ -69,10 +69,13 @@ def weight_sources(module: nn.Module) -> list[Tensor | None] | None:
     """The tensors on which a convolution's weight and bias depend, or None if they may depend on more."""
     own = module._parameters
     if "weight" in own and "bias" in own:
-        return [own["weight"], own["bias"]]
+        is_shadowed = "weight" in vars(module) or "bias" in vars(module)
+        return None if is_shadowed else [own["weight"], own["bias"]]
     sources: list[Tensor | None] = list(own.values())
     known = set(own)
-    known.update(hook.name for hook in module._forward_pre_hooks.values() if type(hook) is WeightNorm)
+    for hook in module._forward_pre_hooks.values():
+        if type(hook) is WeightNorm and f"{hook.name}_g" in own and f"{hook.name}_v" in own:
+            known.add(hook.name)
     chains: Any = module._modules.get("parametrizations")
     for name, chain in chains._modules.items() if chains is not None else ():
         known.add(name)

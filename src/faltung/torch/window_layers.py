@@ -1,10 +1,13 @@
 """The `forward` of an accelerated pooling or upsampling module."""
 
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.ops import windows
 from faltung.ops.dispatch import Operation, Options
 from faltung.torch import deferred, formats, functional
@@ -20,6 +23,8 @@ class _Window(Layer):
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         x = deferred.settle(x)
         self.check(x)
+        if reason := self.objection(self.module):
+            raise Declined(reason)
         if args or kwargs or torch._C._is_any_autocast_enabled():
             raise Declined("autocast has rules of its own for it")
         operation, rank, options = self.request(x)
@@ -78,4 +83,18 @@ class Upsampling(_Window):
             factors = [count / size for count, size in zip(factors, sizes, strict=True)]
         if any(factor % 1 for factor in factors):
             raise Declined("its factor is not a whole number, where PyTorch picks other samples")
+        if not all(map(_repeats_evenly, sizes, map(int, factors))):
+            raise Declined("PyTorch's rounding picks other samples at this size and factor")
         return windows.UPSAMPLE_NEAREST, rank, {"size": None, "scale": tuple(factors), "layout": None}
+
+
+@lru_cache(1024)
+def _repeats_evenly(size: int, factor: int) -> bool:
+    """PyTorch's source index is `floor(i * (1 / factor))` in floating point, where 41 * (1 / 41) is below 1."""
+    if factor < 1 or size * factor > 2**24:
+        return False
+    if factor.bit_count() == 1:
+        return True
+    sources = np.arange(size)
+    ends = np.stack([sources * factor, sources * factor + factor - 1])
+    return all((np.floor(np.multiply(ends, 1 / factor, dtype=real)) == sources).all() for real in (FLOAT32, FLOAT64))
