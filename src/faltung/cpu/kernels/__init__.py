@@ -1,1 +1,1 @@
-"""One file for each algorithm."""
+"""One file or folder for each algorithm."""

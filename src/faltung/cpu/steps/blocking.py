@@ -12,12 +12,13 @@ from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES
 CACHE_BYTES = 176 << 10
 # Of a block's footprint. Alignment and tables can nearly double it, which keeps a thread within 16 MiB.
 MAX_SCRATCH_BYTES = 6 << 20
-# The machine's, never the thread count, on which results must not depend.
-CORES = os.cpu_count() or 1
+# The machine's, never the thread count, on which results must not depend. Blocks are not cut finer for more
+# than 32, since a process on such a machine often has only a few of them.
+CORES = min(os.cpu_count() or 1, 32)
 _TASK_CYCLES = 600
 # What of the last-level cache one can count on.
 _LAST_LEVEL_BYTES = 20 << 20
-_BYTES_PER_CYCLE = 14
+BYTES_PER_CYCLE = 14
 _RUN_CYCLES = 14
 
 
@@ -127,4 +128,4 @@ def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int) -> flo
             run = max(run, stride * count)
         else:
             runs *= count
-    return runs * (run * itemsize / _BYTES_PER_CYCLE + _RUN_CYCLES) + math.prod(counts) * 0.1
+    return runs * (run * itemsize / BYTES_PER_CYCLE + _RUN_CYCLES) + math.prod(counts) * 0.1

@@ -15,7 +15,7 @@ from faltung.cpu.runtime.memory import array_buffer
 from faltung.cpu.steps.epilogue import Epilogue, finish
 
 # Up to this stride, loading whole vectors and shuffling beats loading each element.
-_MAX_SHUFFLED_STEP = 4
+MAX_SHUFFLED_STEP = 4
 # Shuffles are cheapest within 16 bytes, on every processor.
 _QUAD_BYTES = 16
 _NARROW_LANES = 4
@@ -115,7 +115,7 @@ def any_strides_route(limits: Sequence[int]) -> Route:
 
 
 def _access(stride: int) -> Access:
-    return Access(stride if -1 <= stride <= _MAX_SHUFFLED_STEP else None)
+    return Access(stride if -1 <= stride <= MAX_SHUFFLED_STEP else None)
 
 
 def copy(

@@ -19,13 +19,16 @@ from faltung.cpu.steps.product import Lanes, Partial, Product, Stride, Tile, mul
 
 
 class Totals(NamedTuple):
-    """The sums of every piece of every block of weights."""
+    """The sums of every piece of every block of weights; or, if `private`, of the one that a thread is at."""
 
     pointer: Pointer
     size: Index
     pieces: Index
+    private: bool
 
     def of(self, block: Index, piece: Index) -> Pointer:
+        if self.private:
+            return self.pointer
         return View(self.pointer, (self.pieces * self.size, self.size)).at(block, piece).pointer
 
 
@@ -76,6 +79,8 @@ def sum_piece(k: Kernel, task: Value, job: Job) -> None:
             _add(k, job.totals.of(block, piece), sums, job.totals.size, (start > first) | (done > 0))
         else:
             job.output.store(k, block, sums)
+    if job.totals and job.totals.private:
+        job.output.store(k, block, job.totals.pointer)
 
 
 def _sum_box(k: Kernel, job: Job, block: Value, box: Value, add: Value) -> None:

@@ -151,7 +151,13 @@ class Reduction:
         totals = None
         rounds = min(boxes // pieces, math.ceil(estimate.cycles / estimate.tasks / SLICE_CYCLES))
         if pieces > 1 or rounds > 1 or boxes > boxes_per_total:
-            totals = Totals(shared.take(blocks * pieces * size, FLOAT64 if is_float(c.dtype) else INT64), size, pieces)
+            wide, private = FLOAT64 if is_float(c.dtype) else INT64, pieces == rounds == 1
+            totals = Totals(
+                scratch.take(size, wide) if private else shared.take(blocks * pieces * size, wide),
+                size,
+                pieces,
+                private,
+            )
         walks = tuple((walk.down, walk.low) for walk in c.walks)
         job = Job(
             output,
@@ -172,6 +178,6 @@ class Reduction:
         firsts = [boxes * number // rounds for number in range(rounds + 1)]
         jobs = (job._replace(round=(first, last - first)) for first, last in itertools.pairwise(firsts))
         stages = [Stage(sum_piece, each, estimate.tasks, estimate.cycles / rounds) for each in jobs]
-        if totals:
+        if totals and not totals.private:
             stages.append(Stage(add_pieces, (totals, output), blocks, blocks * pieces * size))
         return Program(stages, scratch, shared)

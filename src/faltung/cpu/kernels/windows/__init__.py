@@ -12,14 +12,14 @@ from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 from faltung.core.windows import WindowPass, WindowProblem
 from faltung.cpu.jit import Known, Pointer, ceil_div, current_target, working_type
-from faltung.cpu.kernels.windows.gather import MAX_SHUFFLED_STEP, Along, Interior, Job, Tile, gather
+from faltung.cpu.kernels.windows.gather import Along, Interior, Job, Tile, gather
 from faltung.cpu.kernels.windows.reductions import ArgMaximum, Copy, Maximum, Reduction, summation
 from faltung.cpu.kernels.windows.regroup import merge_whole_axes, split_blocks
 from faltung.cpu.kernels.windows.sources import Cover, Nearest, Repeats, Rule, Run, Window, known
 from faltung.cpu.runtime.memory import Arena, Region, array_buffer
 from faltung.cpu.runtime.program import Program, Stage
-from faltung.cpu.steps.blocking import Cut
-from faltung.cpu.steps.copy import View
+from faltung.cpu.steps.blocking import BYTES_PER_CYCLE, Cut
+from faltung.cpu.steps.copy import MAX_SHUFFLED_STEP, View
 
 # With fewer lanes than this a vector gains too little, and with more its shuffles take too long to compile.
 _MIN_LANES, _MAX_LANES = 4, 16
@@ -29,7 +29,6 @@ _MAX_PHASES = 8
 _TILE_OVERHEAD = 3
 # Vectors side by side along a long row or window. They hide an addition's latency and share the loops' cost.
 _CHAINS = 4
-_BYTES_PER_CYCLE = 12
 # A task's fixed cost is about 1 % of this.
 _CYCLES_PER_TASK = 30_000
 
@@ -223,7 +222,7 @@ def _stage(work: _Work, pitches: tuple[int, ...]) -> Stage:
         counts[1] = ceil_div(shape[1], tile.width)
     terms = 1 if isinstance(work.reduction, Copy) else math.prod(rule.longest() for rule in work.rules)
     moved = sum(array.operand.size * array.operand.dtype.itemsize for array in arrays)
-    cycles = moved / _BYTES_PER_CYCLE + math.prod(shape) * (terms + 1) * work.reduction.registers / tile.lanes
+    cycles = moved / BYTES_PER_CYCLE + math.prod(shape) * (terms + 1) * work.reduction.registers / tile.lanes
     cuts = _cuts([counts[axis] for axis in order], ceil_div(int(cycles) + 1, _CYCLES_PER_TASK))
     job = Job(
         work.reduction,

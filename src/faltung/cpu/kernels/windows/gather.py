@@ -18,10 +18,8 @@ from faltung.cpu.jit import Index, Kernel, Pointer, Value, Variable, convert, do
 from faltung.cpu.kernels.windows.reductions import Cell, Places, Reduction, State, Term
 from faltung.cpu.kernels.windows.sources import Rule, Run, Window
 from faltung.cpu.steps.blocking import Cut, locate
-from faltung.cpu.steps.copy import View, load_strided, strided
+from faltung.cpu.steps.copy import MAX_SHUFFLED_STEP, View, load_strided, strided
 
-# Up to this stride, loading whole vectors and shuffling beats loading each element.
-MAX_SHUFFLED_STEP = 4
 _CHANNEL_AXIS = 1
 
 
