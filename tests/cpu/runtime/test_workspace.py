@@ -88,15 +88,13 @@ def test_a_threads_scratch_stays_below_16_mib_however_large_the_window(layer, su
 @pytest.mark.parametrize(
     ("algorithm", "layer", "suffix"), [row for row in ONE_PER_PASS if row[0] != "generic" and row[2] != "_grad_weight"]
 )
-def test_a_new_length_of_a_known_size_class_compiles_nothing(algorithm, layer, suffix):
-    case = case_of(layer, suffix)
-
-    def kernels_after(lengths):
-        for length in lengths:
-            replace(case, x=(*case.x[:-1], length)).run(algorithm)
-        return state.compiled + state.loaded_from_disk
-
-    assert kernels_after([520, 600, 700, 800]) == kernels_after([521, 555, 641, 777])
+def test_lengths_fall_into_a_few_size_classes_that_compile_once(algorithm, layer, suffix):
+    """Where one class ends follows the cost model and the processor, so no length is named as a class's member."""
+    case, totals = case_of(layer, suffix), set()
+    for length in range(520, 800, 7):
+        replace(case, x=(*case.x[:-1], length)).run(algorithm)
+        totals.add(state.compiled + state.loaded_from_disk)
+    assert len(totals) <= 4
 
 
 def test_plans_and_code_are_bounded():
