@@ -48,16 +48,22 @@ def test_a_fork_during_another_threads_calls_and_compilations(array, tmp_path):
         def busy():
             for turn in range(10**9):
                 convolve(1 + turn % 4, 20_000, array)
+                if done.is_set():
+                    return
 
         def child():
             import faltung
             x, w = array(np.ones((1, 16, 20_000), "f4")), array(np.ones((16, 16, 3), "f4"))
             assert (np.asarray(faltung.conv(x, w, algorithm="exact")) == 48).all()
 
-        threading.Thread(target=busy, daemon=True).start()
+        done, thread = threading.Event(), threading.Thread(target=busy, daemon=True)
+        thread.start()
         for _ in range(8):
             time.sleep(0.03)
             in_child(child)
+        # PyTorch aborts if Python exits while a daemon thread is inside one of its operators.
+        done.set()
+        thread.join()
     """
     processes.run(script, FALTUNG_CACHE_DIR=tmp_path, OMP_NUM_THREADS=2)
 
