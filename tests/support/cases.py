@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 
 import numpy as np
 
 import faltung
 from faltung.core import dtypes
+from faltung.core.cache import cached_property
 from faltung.cpu.kernels.convolutions import CONVOLUTIONS
 from support import definition
 from support.accuracy import assert_close

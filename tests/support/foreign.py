@@ -121,7 +121,7 @@ def _run_emulated(self, arrays, packed):
         steps += [compiled.code.symbol, words, 0, compiled.stage.tasks, 0]
     board, scratch, shared, weights = (
         memory.put(b"\xff" * size)
-        for size in (program._board_bytes(1), self._scratch_bytes, self._shared_bytes, self._packed_bytes)
+        for size in (2 * program._LINE_BYTES, self._scratch_bytes, self._shared_bytes, self._packed_bytes)
     )
     addresses = [0 if array is None else memory.mirror(array) for array in arrays]
     frame = [len(stages), 1, 0, 0, board, scratch, self._scratch_bytes, shared, weights, *addresses]

@@ -3,12 +3,12 @@
 import itertools
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from faltung.core.arrays import Array
+from faltung.core.cache import cached_property
 from faltung.ops.arguments import PerAxis, per_axis
 from faltung.ops.conv_request import Geometry
 

@@ -1,13 +1,13 @@
 """A plan as a list of kernel launches over the caller's arrays and scratch."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from faltung.core.algorithm import PackedWeights
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import DType
 from faltung.core.errors import UnsupportedError
 from faltung.core.operand import Operand

@@ -9,11 +9,11 @@ import hashlib
 import linecache
 import marshal
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
 from typing import Any, Concatenate, Generic, ParamSpec
 
 from llvmlite import ir
 
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import BY_NAME
 from faltung.cpu.jit import compiler
 from faltung.cpu.jit.kernel import Kernel

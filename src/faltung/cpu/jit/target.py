@@ -3,10 +3,11 @@
 import os
 import platform
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import llvmlite.binding as llvm
 
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_float
 from faltung.core.errors import UnsupportedError
 

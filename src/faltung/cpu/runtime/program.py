@@ -7,13 +7,14 @@ import struct
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import Array, numpy_address
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import DType
 from faltung.core.settings import default_threads, get_num_threads, state
 from faltung.cpu.jit import Kernel, Pointer, Routine, Value, ceil_div, routine

@@ -8,8 +8,9 @@ step of its stride, so it never multiplies inserted zeros.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import FLOAT32, FLOAT64, DType
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass

@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import FLOAT64, INT64, is_float
 from faltung.core.operand import Operand
 from faltung.cpu.jit import Known, ceil_div, round_up

@@ -3,9 +3,9 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from faltung.core.cache import cached_property
 from faltung.cpu.jit import ceil_div, known_if_one, round_up
 from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.runtime.program import Program, Stage

@@ -8,9 +8,10 @@ times the parts of a kernel too long for one block. The sinks are the phases of 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import FLOAT64
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass

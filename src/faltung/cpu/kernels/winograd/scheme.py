@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import INT64
 from faltung.core.operand import Operand
 from faltung.cpu.jit import Pointer, ceil_div, round_up

@@ -8,10 +8,11 @@ filter is cut into pieces as long as a tile, so that a piece finds its samples a
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
+from faltung.core.cache import cached_property
 from faltung.cpu.jit import ceil_div
 from faltung.cpu.steps.blocking import MAX_SCRATCH_BYTES, weight_traffic
 from faltung.cpu.steps.cook_toom import MAX_PRODUCTS, CookToom
