@@ -20,8 +20,9 @@ def convolve(taps=3, length=4000, array=np.asarray):
 
 def in_child(function):
     '''Fork, and wait for `function` to succeed there. A child that hangs is ended by its alarm.'''
-    import signal, traceback
+    import faulthandler, signal, traceback
     if (child := os.fork()) == 0:
+        faulthandler.register(signal.SIGALRM, chain=True)
         signal.alarm(60)
         try:
             function()
@@ -29,7 +30,7 @@ def in_child(function):
         except BaseException:
             traceback.print_exc()
             os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0
+    assert (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == 0, f"the child ended with {status}"
 """
 
 
