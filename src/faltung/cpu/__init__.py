@@ -14,10 +14,7 @@ from faltung.cpu.steps.feed import with_feed
 
 __all__ = ["ALGORITHMS", "algorithms_for", "release_workspace", "with_feed", "workspace_bytes"]
 
-ALGORITHMS: dict[type, Sequence[Algorithm[Any]]] = {
-    ConvProblem: CONVOLUTIONS,
-    WindowProblem: WINDOWS,
-}
+ALGORITHMS: dict[type, Sequence[Algorithm[Any]]] = {ConvProblem: CONVOLUTIONS, WindowProblem: WINDOWS}
 
 
 def algorithms_for(problem: Any, device: str) -> Sequence[Algorithm[Any]]:

@@ -45,16 +45,7 @@ class StencilStep(NamedTuple):
             apply_stencil(
                 k,
                 self.line,
-                Stencil(
-                    *arrays,
-                    block.groups,
-                    strides,
-                    block.positions,
-                    self.spacing,
-                    chains,
-                    self.tap_stride,
-                    block.lookahead,
-                ),
+                Stencil(*arrays, block.groups, strides, block.positions, self.spacing, chains, self.tap_stride),
             )
 
 
@@ -131,9 +122,6 @@ class StencilScheme(Scheme):
             outputs * (50 * self.c.phases + ceil_div(groups, self.group_grain) * (entries * self.tile_cycles + 8))
         )
 
-    def tiles(self, groups: int, outputs: int, channels: int, entries: int) -> int:
-        return int(ceil_div(groups, self.group_grain) * outputs * self.c.phases * entries)
-
     def weights(self, packer: Packer) -> Weights:
         return packer.across_groups() if self.along_channels else packer.in_rows()
 
@@ -172,17 +160,18 @@ class Depthwise(BlockedAlgorithm):
         return f"each group sums over {c.inputs} channels, and it takes one ({side} channels / groups)"
 
     def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
-        axes = range(max(1, len(c.walks) - 2), len(c.walks))
-        return [
-            min(
-                (StencilScheme(c, along_channels, axis, outputs) for axis in axes for outputs in _LINE_OUTPUTS),
-                key=lambda s: s.rank,
-            )
-            for along_channels in (False, True)[: 1 + _fills_lanes(c)]
-        ]
+        return [_best_line(c, along_channels) for along_channels in (False, True)[: 1 + _fills_lanes(c)]]
 
     def weight_schemes(self, c: Correlation) -> Sequence[Candidate]:
         return [Reduction(c, lanes) for lanes in (Lanes.STEPS, Lanes.PRODUCTS if _fills_lanes(c) else Lanes.COLUMNS)]
+
+
+def _best_line(c: Correlation, along_channels: bool) -> StencilScheme:
+    """Lines run down the columns or along the rows. Strided layers wait for memory, which delivers rows best."""
+    last, row = len(c.walks) - 1, c.walks[-1]
+    axes = [last] if last == 1 or (along_channels and row.up * row.down > 1) else [last - 1, last]
+    schemes = (StencilScheme(c, along_channels, axis, outputs) for axis in axes for outputs in _LINE_OUTPUTS)
+    return min(schemes, key=lambda scheme: scheme.rank)
 
 
 def _fills_lanes(c: Correlation) -> bool:

@@ -51,8 +51,7 @@ class ProductStep(NamedTuple):
             product = Product(left, right, block.sums.at(group).pointer + place, rows, columns, steps, self.stride)
             bias = block.bias and block.bias.at(group).pointer
             residual = block.residual and block.residual.at(group).pointer + place
-            product = product._replace(bias=bias, add=block.add, residual=residual, lookahead=block.lookahead)
-            multiply(k, self.tile, product)
+            multiply(k, self.tile, product._replace(bias=bias, add=block.add, residual=residual))
 
 
 class ProductScheme(Scheme):
@@ -94,11 +93,6 @@ class ProductScheme(Scheme):
         counted = round_up(entries, self.run_grain) if c.is_stream else entries
         cycles = tile.cycles(*self._sides(outputs, counted), channels * c.taps / c.phases) * entries / counted
         return float(groups * c.phases * (40 + cycles))
-
-    def tiles(self, groups: int, outputs: int, channels: int, entries: int) -> int:
-        parts = 1 if self.writes_in_place else ceil_div(channels * self.c.phase_taps, DEPTH)
-        each = ceil_div(outputs, self.output_grain) * ceil_div(entries, self.run_grain)
-        return int(groups * self.c.phases * parts * each)
 
     def packing_cycles(self) -> float:
         free = self.c.problem.prepared or (not self.along_channels and reads_rows_in_place(self.c))

@@ -8,10 +8,7 @@ import math
 from typing import NamedTuple
 
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, routine, where
-from faltung.cpu.steps.blocking import (
-    Cut,
-    locate,
-)
+from faltung.cpu.steps.blocking import Cut, locate
 from faltung.cpu.steps.copy import Route, View, copy
 from faltung.cpu.steps.offsets import Offsets, Positions
 from faltung.cpu.steps.pack import Patch, pack

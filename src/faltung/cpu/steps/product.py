@@ -38,7 +38,6 @@ from faltung.cpu.jit import (
     where,
 )
 from faltung.cpu.steps.epilogue import Epilogue, finish
-from faltung.cpu.steps.lookahead import Lookahead
 from faltung.cpu.steps.offsets import Offsets
 
 # Steps summed in registers before they are added to the sums in memory. It keeps one side's operands in the
@@ -157,7 +156,6 @@ class Product(NamedTuple):
     residual: Pointer | None = None
     """Laid out as the sums are. Only where `add` is None."""
     partial: Partial | None = None
-    lookahead: Lookahead | None = None
 
 
 class Side(NamedTuple):
@@ -188,8 +186,6 @@ def multiply(k: Kernel, tile: Tile, product: Product) -> None:
             ahead = NextPanel.of(k, tile, part, channels.operands[0]) if tile.streams else None
             for others in _sides(k, *inner):
                 rows, columns = (channels, others)[::order]
-                if product.lookahead:
-                    product.lookahead.advance(k)
                 sums = k.zeros(tile.rows, tile.columns, product.left.dtype)
                 accumulate(k, tile, sums, rows.operands, columns.operands, part.steps, part.stride, ahead)
                 if part.partial:

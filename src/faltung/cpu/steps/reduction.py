@@ -13,15 +13,7 @@ from faltung.core.operand import Operand
 from faltung.cpu.jit import Known, ceil_div, round_up
 from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES, SLICE_CYCLES, Program, Stage
-from faltung.cpu.steps.blocking import (
-    CORES,
-    IMPOSSIBLE,
-    Cut,
-    Estimate,
-    choose_extents,
-    effective_blocks,
-    traffic,
-)
+from faltung.cpu.steps.blocking import CORES, IMPOSSIBLE, Cut, Estimate, choose_extents, effective_blocks, traffic
 from faltung.cpu.steps.copy import View, padded_pitch, plan_route
 from faltung.cpu.steps.correlation import Correlation, Walk, is_channels_last
 from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum

@@ -23,7 +23,6 @@ from faltung.cpu.steps.blocking import (
 from faltung.cpu.steps.copy import View
 from faltung.cpu.steps.correlation import Correlation, is_channels_last
 from faltung.cpu.steps.folding import Border, Ends
-from faltung.cpu.steps.lookahead import Lookahead
 from faltung.cpu.steps.offsets import Positions
 from faltung.cpu.steps.pack import Patch, Runs
 from faltung.cpu.steps.product import DEPTH
@@ -34,8 +33,6 @@ from faltung.cpu.steps.weights import Packer, Weights
 
 # Sums of about this size are finished and stored before the next begin, while they are still in the cache.
 _SUMS_BYTES = 64 << 10
-# An input of this size is fetched ahead: it is unlikely to be in a cache.
-_FAR_BYTES = 2 << 20
 
 
 class Layout(NamedTuple):
@@ -111,10 +108,6 @@ class Scheme:
 
     def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
         """What the tile step takes for itself."""
-        return 0
-
-    def tiles(self, groups: int, outputs: int, channels: int, entries: int) -> int:
-        """How often the tile step advances a block's `lookahead`; 0 if it does not."""
         return 0
 
     def packing_cycles(self) -> float:
@@ -207,18 +200,6 @@ class Scheme:
         largest = [1 if self.whole_patches else c.groups, *self.sizes[1:]]
         return choose_extents(largest, grains, self.smallest, self.estimate, self.cache_bytes)
 
-    def _lookahead(
-        self, arena: Arena, groups: int, outputs: int, channels: int, extents: Sequence[int]
-    ) -> Lookahead | None:
-        c, tiles = self.c, self.tiles(groups, outputs, channels, math.prod(map(ceil_div, extents, self.grains)))
-        if not tiles or channels < c.inputs or c.problem.first.size * c.source.pointer.dtype.itemsize < _FAR_BYTES:
-            return None
-        spans = (
-            min((extent - 1) * walk.down + walk.reach, walk.inputs)
-            for extent, walk in zip(extents, c.walks, strict=True)
-        )
-        return Lookahead.plan(arena, c.source, [groups * channels, *spans], tiles)
-
     def _source(self, arena: Arena, channels: int, extents: Sequence[int]) -> Patch | View:
         if self.reads_in_place:
             return self.c.source
@@ -261,7 +242,6 @@ class Scheme:
             bias=packer.bias(self.along_channels, self.across_groups),
             target=target,
             border=self._border(target),
-            lookahead=self._lookahead(scratch, groups, outputs, channels, extents),
             positions=Positions.plan(scratch, extents, self.grains, strides, self.writes_in_place),
             tile=self.tile_step(layout),
         )

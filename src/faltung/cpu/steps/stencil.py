@@ -10,7 +10,6 @@ from typing import NamedTuple
 from faltung.cpu.jit import Index, Kernel, Pointer, Sums, Value, minimum, routine
 from faltung.cpu.steps.copy import strided
 from faltung.cpu.steps.epilogue import Epilogue, finish
-from faltung.cpu.steps.lookahead import Lookahead
 from faltung.cpu.steps.offsets import Offsets
 from faltung.cpu.steps.product import DEPTH
 
@@ -43,7 +42,6 @@ class Stencil(NamedTuple):
     """For each length, each chain's first tap: into the weights and into the patch."""
     tap_stride: Index
     """Between the weights of a chain."""
-    lookahead: Lookahead | None
 
 
 @routine
@@ -61,8 +59,6 @@ def apply_stencil(k: Kernel, line: Line, stencil: Stencil) -> None:
 
 def _tile(k: Kernel, line: Line, stencil: Stencil, offsets: list[Value], in_patch: Value, in_sums: Value) -> None:
     patch, weights, dtype = stencil.patch + offsets[0] + in_patch, stencil.weights + offsets[1], stencil.patch.dtype
-    if stencil.lookahead:
-        stencil.lookahead.advance(k)
     totals = k.zeros(line.outputs, 1, dtype)
     for length, chains in zip(line.chains, stencil.chains, strict=True):
         if not line.subtotals:

@@ -9,7 +9,6 @@ from faltung.cpu.jit import Index, Kernel, Value, maximum, minimum, routine, whe
 from faltung.cpu.steps.blocking import Cut, locate
 from faltung.cpu.steps.copy import View
 from faltung.cpu.steps.folding import Border
-from faltung.cpu.steps.lookahead import Lookahead
 from faltung.cpu.steps.offsets import Offsets, Positions
 from faltung.cpu.steps.pack import Patch, pack
 from faltung.cpu.steps.store import Store
@@ -38,7 +37,6 @@ class Block(NamedTuple):
     """As in a `Product`; None if the sums are the result itself."""
     fresh: Value
     """False if the last block had the same patch."""
-    lookahead: Lookahead | None
 
 
 class Target(NamedTuple):
@@ -61,7 +59,6 @@ class Job(NamedTuple):
     bias: View | None
     target: Store | Target
     border: Border | None
-    lookahead: Lookahead | None
     positions: Positions
     tile: Any
     """A tree that can be called with the kernel and a `Block`."""
@@ -71,11 +68,6 @@ class Job(NamedTuple):
 def sweep(k: Kernel, task: Value, job: Job) -> None:
     k.is_glue()
     (group, first_output, *starts), (groups, all_outputs, *counts) = locate(task, job.cuts)
-    if job.lookahead:
-        (next_group, _, *next_starts), _ = locate(task + 1, job.cuts)
-        origins = (maximum(start * down + low, 0) for start, (_, down, low) in zip(next_starts, job.walks, strict=True))
-        source = job.source.source if isinstance(job.source, Patch) else job.source
-        job.lookahead.aim(source.at(next_group * job.chunks.size, *origins).pointer)
     if job.positions.inside:
         # A block smaller than a tile grows backwards, and computes some of its neighbour's outputs to the same bits.
         for axis, (cut, grain) in enumerate(zip(job.cuts[2:], job.positions.grains, strict=True)):
@@ -122,12 +114,7 @@ def _sum_block(
         weights = View(job.weights.at(*firsts, first_input), job.weights.view.strides)
         add = minimum(chunk, 1) if isinstance(job.target, Store) else None
         bias = job.bias and job.bias.at(*firsts)
-        job.tile(
-            k,
-            Block(
-                patch, weights, bias, *target, firsts, *channels, inputs, counts, positions, add, fresh, job.lookahead
-            ),
-        )
+        job.tile(k, Block(patch, weights, bias, *target, firsts, *channels, inputs, counts, positions, add, fresh))
 
 
 def _sum_with_border(
