@@ -20,6 +20,7 @@ _TASK_CYCLES = 600
 _LAST_LEVEL_BYTES = 20 << 20
 BYTES_PER_CYCLE = 14
 _RUN_CYCLES = 14
+_RUN_FROM_MEMORY_CYCLES = 120
 
 
 def unravel(number: Index, counts: Sequence[Index]) -> list[Index]:
@@ -120,7 +121,7 @@ def weight_traffic(all_bytes: float, passes: float) -> float:
     return all_bytes * (1 / 8 + (passes - 1) * (cached / 32 + (1 - cached) / 8))
 
 
-def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int) -> float:
+def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int, array_bytes: int = 0) -> float:
     """Cycles to move a box to or from one of the caller's arrays: its bytes, and a cold start for each run of them."""
     run, runs = 1, 1
     for stride, count in sorted(zip(map(abs, strides), counts, strict=True)):
@@ -128,4 +129,5 @@ def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int) -> flo
             run = max(run, stride * count)
         else:
             runs *= count
-    return runs * (run * itemsize / BYTES_PER_CYCLE + _RUN_CYCLES) + math.prod(counts) * 0.1
+    start = _RUN_FROM_MEMORY_CYCLES if array_bytes > _LAST_LEVEL_BYTES else _RUN_CYCLES
+    return runs * (run * itemsize / BYTES_PER_CYCLE + start) + math.prod(counts) * 0.1

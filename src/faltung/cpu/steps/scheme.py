@@ -175,7 +175,8 @@ class Scheme:
     def _store_cycles(self, channels: int, extents: Sequence[int]) -> float:
         c = self.c
         counts = [channels, *(extent * walk.up for extent, walk in zip(extents, c.walks, strict=True))]
-        moving = traffic(counts, c.result.strides, c.result.pointer.dtype.itemsize)
+        itemsize = c.result.pointer.dtype.itemsize
+        moving = traffic(counts, c.result.strides, itemsize, c.problem.result.size * itemsize)
         if self.writes_in_place:
             return moving / 2
         weaves = not self.along_channels and c.walks[-1].up > 1
