@@ -13,7 +13,16 @@ from faltung.core.operand import Operand
 from faltung.cpu.jit import Known, ceil_div, round_up
 from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES, SLICE_CYCLES, Program, Stage
-from faltung.cpu.steps.blocking import CORES, IMPOSSIBLE, Cut, Estimate, choose_extents, effective_blocks, traffic
+from faltung.cpu.steps.blocking import (
+    CORES,
+    IMPOSSIBLE,
+    MAX_SCRATCH_BYTES,
+    Cut,
+    Estimate,
+    choose_extents,
+    effective_blocks,
+    traffic,
+)
 from faltung.cpu.steps.copy import View, padded_pitch, plan_route
 from faltung.cpu.steps.correlation import Correlation, Walk, is_channels_last
 from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
@@ -59,7 +68,10 @@ class Reduction:
 
     def _pieces(self, blocks: int, boxes: int, cycles: float) -> int:
         """Enough for every core to have a few tasks, unless the blocks of weights see to that."""
-        return 1 if cycles < PARALLEL_FROM_CYCLES or blocks % CORES == 0 else min(boxes, ceil_div(4 * CORES, blocks))
+        if cycles < PARALLEL_FROM_CYCLES or blocks % CORES == 0:
+            return 1
+        affordable = max(MAX_SCRATCH_BYTES * CORES // 2 // (FLOAT64.itemsize * self.c.problem.w.size), 1)
+        return int(min(boxes, ceil_div(4 * CORES, blocks), affordable))
 
     def estimate(self, block: Sequence[int]) -> Estimate:
         c, itemsize = self.c, self.c.dtype.itemsize
