@@ -63,3 +63,11 @@ def test_bad_options_are_refused_when_the_layer_is_made(kind, exact):
 def test_a_huge_stride_is_judged_by_the_real_input(kind, exact):
     x = X[:1, :, : 3 if kind is faltung.Conv else 1]
     assert_close(kind(W, stride=100_000)(x), exact(x, W, stride=100_000))
+
+
+def test_a_repeated_shape_still_tracks_gradients_and_keeps_the_array_kind(kind, exact):
+    layer, tensor = kind(W), torch.from_numpy(X)
+    for x in (X, X, X, tensor, tensor, tensor, X):
+        assert type(layer(x)) is type(x)
+    assert layer(tensor.clone().requires_grad_()).requires_grad
+    assert_close(layer(tensor.neg()._neg_view()).numpy(), exact(X, W))

@@ -75,10 +75,10 @@ def invoke(
                     return _autograd().differentiate(operation, inputs, out, options, packed)
                 break
     if out is None:
-        if call := _known(operation, inputs, None, options):
+        if call := known(operation, inputs, None, options):
             return run(call, inputs, packed)
     elif type(out) is np.ndarray and out.flags.writeable:
-        call = _known(operation, inputs, out, options)
+        call = known(operation, inputs, out, options)
         if call and len(call.allocators) == 1 and not _overlapping(call, inputs, out):
             call.plan.run((*inputs, out), packed)
             return out
@@ -94,7 +94,7 @@ def invoke(
     return arrays.like(original, results)
 
 
-def _known(operation: Operation, inputs: Sequence[Any], out: Any, options: Options) -> Call | None:
+def known(operation: Operation, inputs: Sequence[Any], out: Any, options: Options) -> Call | None:
     """A call that was prepared for just these arguments, none of which then needed converting."""
     signatures = [
         None if a is None else (a.shape, a.strides, a.dtype) if type(a) is np.ndarray else signature(a)

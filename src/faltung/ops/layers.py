@@ -1,6 +1,9 @@
 """Layers with constant weights, which are packed once."""
 
+from collections.abc import Hashable
 from typing import Any, ClassVar
+
+import numpy as np
 
 from faltung.core import arrays
 from faltung.core.algorithm import Explanation, PackedWeights
@@ -21,11 +24,19 @@ class _Layer:
         self._given = {name: dispatch.frozen(value) for name, value in options.items()}
         self._options = conv.option_defaults(transposed, options) | self._given | {"prepared": True}
         self._packed: PackedWeights = BoundedCache(PACKINGS_KEPT)
+        # A shorter way to a plan than the key of all operands and options, which takes half of a tiny call's time.
+        self._calls: BoundedCache[Hashable, dispatch.Call] = BoundedCache(16)
         bias_operand = None if bias is None else arrays.describe(self._bias, "bias")
         check_layer(transposed, arrays.describe(self._weight, "weight"), bias_operand, self._options)
 
     def __call__(self, x: Array, *, residual: Array = None, out: Array = None) -> Array:
         inputs = x, self._weight, self._bias, residual
+        if out is None and residual is None and (type(x) is np.ndarray or not dispatch.is_tracked(inputs)):
+            key = arrays.signature(x)
+            if call := self._calls.get(key):
+                return dispatch.run(call, inputs, self._packed)
+            if call := dispatch.known(self._operation, inputs, None, self._options):
+                self._calls.remember(key, call)
         return dispatch.invoke(self._operation, inputs, out, self._options, self._packed)
 
     def explain(self, x: Array) -> Explanation:
