@@ -21,6 +21,8 @@ from faltung.cpu.kernels.convolutions import CONVOLUTIONS
 WIDTHS = (16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024)
 FLOPS = (5e6, 2e9)
 MOST_ELEMENTS = 8_000_000
+# Each algorithm keeps its best time. Where "auto" seems behind after two rounds, more tell a loss from a slow spell.
+MOST_ROUNDS = 10
 
 
 def draw_layer(source):
@@ -77,7 +79,9 @@ def measure(layer, settings, hopeless, slot):
     for run in runs.values():
         run()
     seconds = {name: timeit.timeit(run, number=1) for name, run in runs.items()}
-    for _ in range(2):
+    for number in range(MOST_ROUNDS):
+        if number >= 2 and seconds[auto.chosen()] < 1.1 * min(seconds.values()):
+            break
         for name, run in runs.items():
             repeat = max(2, min(200, int(slot / seconds[name])))
             seconds[name] = min(seconds[name], *timeit.repeat(run, number=1, repeat=repeat))
@@ -97,7 +101,7 @@ def main():
     parser.add_argument("--channels-last", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--hopeless", type=float, default=4, help="skip algorithms estimated this many times the best")
-    parser.add_argument("--slot", type=float, default=0.03, help="seconds for each algorithm in each of two rounds")
+    parser.add_argument("--slot", type=float, default=0.03, help="seconds for each algorithm in each round")
     parser.add_argument("--worst", type=int, default=12, help="layers to show")
     arguments = parser.parse_args()
     source, rows = random.Random(arguments.seed), []

@@ -51,3 +51,9 @@ def test_a_kernel_that_only_shifts_ignores_the_other_samples():
     x, weight = np.zeros((1, 32, 28, 28), np.float32), np.zeros((32, 32, 3, 3), np.float32)
     x[..., -1], weight[..., 0, 0] = rng.standard_normal((32, 28)), 0.3
     assert not faltung.conv(x, weight, algorithm="winograd").any()
+
+
+@pytest.mark.parametrize("function", ["conv", "conv_transpose"])
+@pytest.mark.parametrize("taps,stride", [(3, 2), (5, 2), (7, 3), (13, 1)])
+def test_only_the_products_of_padded_taps_are_skipped(function, taps, stride):
+    assert Case(function, (1, 32, 300), (32, 32, taps), {"stride": stride}).check("winograd")

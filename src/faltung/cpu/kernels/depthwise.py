@@ -23,6 +23,8 @@ from faltung.cpu.steps.weights import Packer, Weights
 
 _LINE_OUTPUTS = (12, 10, 8, 7, 4, 1)
 _MAX_CHAIN = 7
+# With several outputs to an input `direct` is a rival. Beside it the estimate is this hopeful, by the clock.
+_MULTIPLIER_PREMIUM = 1.3
 
 
 class StencilStep(NamedTuple):
@@ -118,9 +120,8 @@ class StencilScheme(Scheme):
         return float(tiles * self.tile_cycles)
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        return float(
-            outputs * (50 * self.c.phases + ceil_div(groups, self.group_grain) * (entries * self.tile_cycles + 8))
-        )
+        each = 50 * self.c.phases + ceil_div(groups, self.group_grain) * (entries * self.tile_cycles + 8)
+        return float(outputs * each * (_MULTIPLIER_PREMIUM if self.c.outputs > 1 else 1))
 
     def weights(self, packer: Packer) -> Weights:
         return packer.across_groups() if self.along_channels else packer.in_rows()

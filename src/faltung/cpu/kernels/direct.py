@@ -31,6 +31,12 @@ from faltung.cpu.steps.scheme import Layout, Scheme
 from faltung.cpu.steps.sweep import Block
 from faltung.cpu.steps.weights import PACK_CYCLES_PER_WEIGHT, Packer, Weights, reads_rows_in_place
 
+# A channels-last patch is read from end to end, so it may fill a second-level cache and lose nothing.
+_LINEAR_PATCH_BYTES = 448 << 10
+# Addresses this far apart share a set of the first-level cache. With 32 channels in one, packing wins (on Zen 3).
+_WAY_BYTES = 4096
+_MAX_CHANNELS_PER_SET = 16
+
 
 class ProductStep(NamedTuple):
     tile: Tile
@@ -71,15 +77,27 @@ class ProductScheme(Scheme):
         # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
         self.can_add_residual = along_channels or not c.problem.in_place
         self.patch_channels_last = along_channels and (is_channels_last(c.source) or c.inputs >= 2 * c.lanes)
-        # Broadcasts take any strides, but without a pack to gather them the steps must follow each other in memory.
-        row = c.walks[-1]
-        dense = is_channels_last(c.source) or (c.source.strides[-1] == 1 and row.reach == row.taps >= 8)
-        usable = dense and c.source.pointer.dtype == c.dtype and not c.is_padded
-        self.reads_in_place = along_channels and usable and not unfold
+        usable = c.source.pointer.dtype == c.dtype and not c.is_padded and not unfold
+        self.reads_in_place = usable and (self._suits_broadcasts() if along_channels else self._suits_vectors())
+        self.cache_bytes = _LINEAR_PATCH_BYTES if self.patch_channels_last else CACHE_BYTES
         # Unrolled steps are cheapest along what is contiguous in the patch: its channels, or else a row's taps.
+        row = c.walks[-1]
         neighbours = row.up == 1 and (along_channels or row.down == 1) and any(row.taps % n == 0 for n in (3, 4, 5, 7))
         if self.patch_channels_last or unfold or not neighbours:
             self.channel_grain = next((n for n in UNROLLINGS if c.inputs % n == 0), 1)
+
+    def _suits_broadcasts(self) -> bool:
+        """They take any strides, but without a pack to gather them the steps must follow each other in memory."""
+        source, row = self.c.source, self.c.walks[-1]
+        return is_channels_last(source) or (source.strides[-1] == 1 and row.reach == row.taps >= 8)
+
+    def _suits_vectors(self) -> bool:
+        """They must stay inside the rows, and the channels must not crowd into a few sets of the cache."""
+        c = self.c
+        # A signal's length changes from call to call, and with it the stride. The worst is assumed.
+        apart = math.gcd(c.source.strides[0] * c.dtype.itemsize, _WAY_BYTES) if len(c.problem.axes) > 1 else _WAY_BYTES
+        spread = c.inputs * apart <= _MAX_CHANNELS_PER_SET * _WAY_BYTES
+        return self.writes_in_place and c.source.strides[-1] == c.walks[-1].down == 1 and spread and c.taps <= 3
 
     def _sides(self, outputs: int, entries: int) -> tuple[int, int]:
         return (entries, ceil_div(outputs, self.c.lanes)) if self.along_channels else (outputs, entries)

@@ -20,6 +20,8 @@ _TASK_CYCLES = 600
 _LAST_LEVEL_BYTES = 20 << 20
 BYTES_PER_CYCLE = 14
 _RUN_CYCLES = 14
+# The lines at the ends of a written run also belong to other blocks, perhaps on another core.
+_WRITTEN_RUN_CYCLES = 50
 _RUN_FROM_MEMORY_CYCLES = 120
 
 
@@ -116,18 +118,23 @@ def weight_traffic(all_bytes: float, passes: float) -> float:
     """Cycles that reading the weights `passes` times adds to the arithmetic, behind which most of it hides.
 
     In a network the other layers have pushed them out of the cache, so the first pass always comes from memory.
+    Weights that would fill the cache push out the activations too.
     """
     cached = min(max((_LAST_LEVEL_BYTES - all_bytes) / _LAST_LEVEL_BYTES * 2, 0), 1)
-    return all_bytes * (1 / 8 + (passes - 1) * (cached / 32 + (1 - cached) / 8))
+    return all_bytes * (1 / 8 + (1 - cached) / 16 + (passes - 1) * (cached / 32 + (1 - cached) / 8))
 
 
-def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int, array_bytes: int = 0) -> float:
-    """Cycles to move a box to or from one of the caller's arrays: its bytes, and a cold start for each run of them."""
+def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int, written_bytes: int = 0) -> float:
+    """Cycles to move a box to or from one of the caller's arrays: its bytes, and a cold start for each run of them.
+
+    `written_bytes` is the size of the array, if that is the target.
+    """
     run, runs = 1, 1
     for stride, count in sorted(zip(map(abs, strides), counts, strict=True)):
         if runs == 1 and stride <= max(run, 2):
             run = max(run, stride * count)
         else:
             runs *= count
-    start = _RUN_FROM_MEMORY_CYCLES if array_bytes > _LAST_LEVEL_BYTES else _RUN_CYCLES
+    start = _RUN_FROM_MEMORY_CYCLES if written_bytes > _LAST_LEVEL_BYTES else _WRITTEN_RUN_CYCLES
+    start = start if written_bytes else _RUN_CYCLES
     return runs * (run * itemsize / BYTES_PER_CYCLE + start) + math.prod(counts) * 0.1

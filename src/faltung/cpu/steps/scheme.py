@@ -12,6 +12,7 @@ from faltung.cpu.runtime.program import Program, Stage
 from faltung.cpu.steps.activation import CHEAP
 from faltung.cpu.steps.blocking import (
     CACHE_BYTES,
+    CORES,
     IMPOSSIBLE,
     Cut,
     Estimate,
@@ -110,6 +111,10 @@ class Scheme:
         """What the tile step takes for itself."""
         return 0
 
+    def patch_cycles(self, groups: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        """Of all that is done once for a patch, whichever outputs it serves."""
+        return pack_cycles(self.c, groups * channels, runs, self.patch_channels_last)
+
     def packing_cycles(self) -> float:
         return 0
 
@@ -157,20 +162,23 @@ class Scheme:
         rounded, entries = self._rounded(extents), math.prod(map(ceil_div, extents, self.grains))
         runs, positions, chunks = self.runs(rounded), math.prod(rounded), c.inputs / channels
         step, samples = self.output_step(groups, outputs, channels, positions), [axis.samples for axis in runs]
+        sizes, cut = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
+        tasks = math.prod(map(ceil_div, sizes, cut))
         cycles = chunks * self.cycles(groups, outputs, channels, entries, runs)
         if self.reads_in_place:
             cycles += traffic([groups * c.inputs, *samples], c.source.strides, itemsize) / 2
         else:
-            cycles += chunks * pack_cycles(c, groups * channels, runs, self.patch_channels_last)
+            # A thread keeps a whole patch for its next task. It packs anew where its share begins, or where it helps.
+            share = 1 if chunks > 1 or c.has_border else min(outputs / c.outputs + CORES / tasks, 1)
+            cycles += chunks * share * self.patch_cycles(groups, channels, entries, runs)
         cycles += self._store_cycles(groups * outputs, extents) + 80 * outputs / step
         footprint = groups * channels * math.prod(samples) * itemsize
         footprint += 16 * entries + self.scratch_bytes(step, entries, runs)
         if not self.writes_in_place:
             footprint += groups * step * positions * c.phases * itemsize * (1 + c.problem.in_place + c.has_border)
-        sizes, cut = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
         cycles *= effective_blocks(sizes, cut)
         cycles += weight_traffic(self.weight_bytes, math.prod(map(ceil_div, c.positions, extents)))
-        return Estimate(cycles, footprint, math.prod(map(ceil_div, sizes, cut)))
+        return Estimate(cycles, footprint, tasks)
 
     def _store_cycles(self, channels: int, extents: Sequence[int]) -> float:
         c = self.c
@@ -234,7 +242,8 @@ class Scheme:
         weights = self.weights(packer)
         layout = Layout(source, weights, target.sums, tuple(phase_strides), strides, step, channels, extents, scratch)
         job = Job(
-            cuts=tuple(map(Cut.of, (c.groups, c.outputs, *c.positions), (groups, outputs, *extents))),
+            cuts=tuple(map(Cut.of, (c.groups, *c.positions, c.outputs), (groups, *extents, outputs))),
+            last_patch=scratch.take_state(1),
             output_step=step,
             chunks=Cut.of(c.inputs, channels),
             walks=tuple((known_if_one(walk.up), known_if_one(walk.down), walk.low) for walk in c.walks),

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
-from faltung.cpu.jit import Index, Kernel, Value, maximum, minimum, routine, where
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, maximum, minimum, routine, where
 from faltung.cpu.steps.blocking import Cut, locate
 from faltung.cpu.steps.copy import View
 from faltung.cpu.steps.folding import Border
-from faltung.cpu.steps.offsets import Offsets, Positions
+from faltung.cpu.steps.offsets import Offsets, Positions, remember
 from faltung.cpu.steps.pack import Patch, pack
 from faltung.cpu.steps.store import Store
 from faltung.cpu.steps.weights import Weights
@@ -48,7 +48,9 @@ class Target(NamedTuple):
 
 class Job(NamedTuple):
     cuts: tuple[Cut, ...]
-    """Of the groups, a group's outputs, and each axis of positions."""
+    """Of the groups, each axis of positions, and a group's outputs. So tasks that share a patch are neighbours."""
+    last_patch: Pointer
+    """Which one this thread holds, counted from 1."""
     output_step: Index
     chunks: Cut
     """Of a group's inputs."""
@@ -67,16 +69,17 @@ class Job(NamedTuple):
 @routine
 def sweep(k: Kernel, task: Value, job: Job) -> None:
     k.is_glue()
-    (group, first_output, *starts), (groups, all_outputs, *counts) = locate(task, job.cuts)
+    (group, *starts, first_output), (groups, *counts, all_outputs) = locate(task, job.cuts)
+    is_new = remember(job.last_patch, [task // job.cuts[-1].blocks + 1])
     if job.positions.inside:
         # A block smaller than a tile grows backwards, and computes some of its neighbour's outputs to the same bits.
-        for axis, (cut, grain) in enumerate(zip(job.cuts[2:], job.positions.grains, strict=True)):
+        for axis, (cut, grain) in enumerate(zip(job.cuts[1:-1], job.positions.grains, strict=True)):
             starts[axis], counts[axis] = minimum(starts[axis], cut.size - grain), maximum(counts[axis], grain)
     corner, spans = ([n * up for n, (up, _, _) in zip(values, job.walks, strict=True)] for values in (starts, counts))
     with k.when(job.border is None or job.border.has_samples(corner, spans)):
         for output in k.range(first_output, first_output + all_outputs, job.output_step, nonempty=True):
             firsts, channels = (group, output), (groups, minimum(job.output_step, first_output + all_outputs - output))
-            sums, repack = job.target.sums, output == first_output
+            sums, repack = job.target.sums, is_new & (output == first_output)
             if isinstance(job.target, Target):
                 residual = job.target.residual and job.target.residual.at(*firsts, *corner)
                 _sum_block(

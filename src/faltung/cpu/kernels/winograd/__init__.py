@@ -8,7 +8,7 @@ from faltung.core.dtypes import is_float
 from faltung.core.problem import Pass
 from faltung.cpu.jit import ceil_div
 from faltung.cpu.kernels.winograd.scheme import WinogradScheme
-from faltung.cpu.kernels.winograd.tiling import best_nest, passes_over_weights
+from faltung.cpu.kernels.winograd.tiling import best_nest
 from faltung.cpu.steps.blocked_algorithm import BlockedAlgorithm, Candidate
 from faltung.cpu.steps.correlation import Correlation
 from faltung.cpu.steps.product import choose_tile
@@ -42,6 +42,6 @@ def _scheme(c: Correlation) -> WinogradScheme | None:
     c = replace(c, walks=tuple(walk.aligned() for walk in c.walks))
     tile = choose_tile(1000, ceil_div(c.outputs, c.lanes), c.inputs)
     nest = best_nest(c, tile)
-    if nest and not c.is_stream and passes_over_weights(nest.tiles) == 1:
+    if nest and not c.is_stream and nest.passes_over_weights(nest.tiles) == 1:
         tile = choose_tile(round(nest.tiles), ceil_div(c.outputs, c.lanes), c.inputs)
     return WinogradScheme(nest, tile) if nest else None

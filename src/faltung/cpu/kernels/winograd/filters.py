@@ -38,9 +38,8 @@ class Panel(NamedTuple):
         dense = Operand.dense([*(axis.padded_taps for axis in nest.axes), inputs, width], c.dtype)
         start, strides, offset = arena.take(dense.size, c.dtype), [], 0
         for axis, stride in zip(nest.axes, dense.strides, strict=False):
-            backwards = axis.walk.shift_step < 0
-            strides.append(-stride if backwards else stride)
-            offset += backwards * (axis.phase_taps * axis.stride - 1) * stride
+            strides.append(axis.tap_places.step * stride)
+            offset += axis.tap_places.start * stride
         view = View(start + offset, (0, 1, width, *strides))
         whole = [True, c.outputs % width == 0, c.inputs % inputs == 0, *[True] * len(taps)]
         route = plan_route((1, width, inputs, *taps), (view.strides, c.weights.strides), whole, follow=1)

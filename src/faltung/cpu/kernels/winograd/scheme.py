@@ -1,9 +1,10 @@
 """Planning the tile step: what a block costs, and where its samples and products lie."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,20 +15,20 @@ from faltung.cpu.jit import Pointer, ceil_div, round_up
 from faltung.cpu.kernels.direct import ProductScheme
 from faltung.cpu.kernels.winograd.filters import Panel, Transformed, plan_transformed
 from faltung.cpu.kernels.winograd.step import Fallback, Grid, PointProducts, WinogradStep
-from faltung.cpu.kernels.winograd.tiling import Nest, passes_over_weights
+from faltung.cpu.kernels.winograd.tiling import Nest
 from faltung.cpu.runtime.memory import Arena
 from faltung.cpu.steps.blocking import weight_traffic
 from faltung.cpu.steps.copy import padded_pitch
 from faltung.cpu.steps.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.steps.pack import Patch, Runs
-from faltung.cpu.steps.product import Tile, unrolled
+from faltung.cpu.steps.product import UNROLLINGS, Stride, Tile, unrolled
 from faltung.cpu.steps.scheme import Layout, Scheme
 from faltung.cpu.steps.screen import GROUP, Places
 from faltung.cpu.steps.transform import AxisPass, Repeat
 from faltung.cpu.steps.weights import Packer, Weights
 
-# The estimate is about this much more hopeful than that of `direct`, by the clock.
-_PREMIUM = 1.22
+# The estimate of the arithmetic is about this much more hopeful than that of `direct`, by the clock.
+_PREMIUM = 1.08
 # A saving of a few microseconds does not repay compiling three times as many routines.
 _WORTHWHILE_CYCLES = 100_000
 
@@ -68,8 +69,12 @@ class WinogradScheme(Scheme):
         return int(self.nest.points * at_point * self.c.dtype.itemsize)
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        return groups * self.nest.cycles(self.tile, entries * self.grids, outputs)
+
+    def patch_cycles(self, groups: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         screening = math.prod(axis.length for axis in runs) * channels * (0.1 + 4 / max(channels, GROUP))
-        return float(groups * (self.nest.cycles(self.tile, entries * self.grids, outputs) + screening))
+        spreading = self.nest.spreading_cycles(entries * self.grids)
+        return super().patch_cycles(groups, channels, entries, runs) + groups * float(screening + spreading)
 
     @property
     def weight_bytes(self) -> int:
@@ -78,9 +83,9 @@ class WinogradScheme(Scheme):
     @cached_property
     def cost(self) -> float:
         """Blocks hold few tiles, so the weights are read more often than once."""
-        passes = passes_over_weights(math.prod(map(ceil_div, self.c.positions, self.grains)) * self.grids)
-        again = weight_traffic(self.weight_bytes, passes) - weight_traffic(self.weight_bytes, 1)
-        return _WORTHWHILE_CYCLES + _PREMIUM * (super().cost + again)
+        passes = self.nest.passes_over_weights(math.prod(map(ceil_div, self.c.positions, self.grains)) * self.grids)
+        arithmetic = super().cost - weight_traffic(self.weight_bytes, 1)
+        return _WORTHWHILE_CYCLES + _PREMIUM * arithmetic + weight_traffic(self.weight_bytes, passes)
 
     def packing_cycles(self) -> float:
         return self.nest.packing_cycles
@@ -126,6 +131,23 @@ class WinogradScheme(Scheme):
         phases = Repeat.of(axis.grids * axis.walk.up, products.phase, output)
         return spread, AxisPass(scheme, "collect", tiles, phases, products.point, apart, products.point, between, pitch)
 
+    def _steps(self, slots: Sequence[Any]) -> tuple[Offsets, Offsets, Stride]:
+        """For `PointProducts`, given each axis's slots in the samples. Points with the same slots share a list."""
+        axes, inputs = self.nest.axes, self.c.inputs
+        live = [
+            [[a.live_slots(n, phase) for phase in range(a.walk.up)] for n in range(a.scheme.products)] for a in axes
+        ]
+        patterns = [pattern for point in itertools.product(*live) for pattern in itertools.product(*point)]
+        in_samples = outer_sum([*slots, np.arange(inputs)])
+        numbers = np.arange(len(in_samples)).reshape(*map(len, slots), inputs)
+        lists = {pattern: numbers[np.ix_(*pattern)].ravel() for pattern in dict.fromkeys(patterns)}
+        steps, lengths = np.concatenate([*lists.values()]), np.array([len(each) for each in lists.values()])
+        left, right = in_samples[steps], steps * self.output_grain
+        stride = unrolled(left, right, (False, True), [n for n in UNROLLINGS if not (lengths % n).any()])
+        parts = dict(zip(lists, np.transpose([np.cumsum(lengths) - lengths, lengths]) // stride.steps, strict=True))
+        by_point = Offsets.of(*np.transpose([parts[pattern] for pattern in patterns]))
+        return Offsets.of(left[:: stride.steps], right[:: stride.steps]), by_point, stride
+
     def tile_step(self, layout: Layout) -> WinogradStep:
         c, axes, arena, patch, width = self.c, self.nest.axes, layout.arena, layout.source, self.output_grain
         assert isinstance(patch, Patch)
@@ -141,12 +163,8 @@ class WinogradScheme(Scheme):
             piece, phase = np.divmod(np.arange(axis.slots), axis.input_phases)
             slots.append(piece * source.tile + phase * source.phase)
 
-        steps, vectors = outer_sum([*slots, np.arange(c.inputs)]), np.arange(0, width, c.lanes)
-        in_weights, counts = (
-            np.arange(len(steps)) * width,
-            [n * axis.grids for n, axis in zip(tiles, axes, strict=True)],
-        )
-        stride = unrolled(steps, in_weights, (False, True))
+        vectors, counts = np.arange(0, width, c.lanes), [n * axis.grids for n, axis in zip(tiles, axes, strict=True)]
+        steps, parts, stride = self._steps(slots)
         multiply = PointProducts(
             tile=replace(self.tile if c.is_stream else self.tile.fitted(math.prod(counts)), streams=True),
             samples=samples,
@@ -155,7 +173,8 @@ class WinogradScheme(Scheme):
             weights_per_point=self._transformed.phase_stride,
             tiles=Positions.plan(arena, counts, [1] * len(axes), rows),
             outputs=Offsets.of(vectors, vectors),
-            steps=Offsets.of(steps[:: stride.steps], in_weights[:: stride.steps]),
+            steps=steps,
+            parts=parts,
             stride=stride,
         )
         grids = tuple(Grid(axis.grain, axis.grids, axis.pieces - 1) for axis in axes)

@@ -55,6 +55,8 @@ class PointProducts(NamedTuple):
     tiles: Positions
     outputs: Offsets
     steps: Offsets
+    parts: Offsets
+    """For each point: the first of its steps, and their number."""
     stride: Stride
 
     def __call__(self, k: Kernel, block: Block, tiles: Sequence[Index]) -> None:
@@ -64,7 +66,8 @@ class PointProducts(NamedTuple):
             in_samples, in_products = self.points.pair(point)
             samples, products = self.samples + in_samples, self.products + in_products
             weights = block.weights.pointer + point * self.weights_per_point
-            multiply(k, self.tile, Product(samples, weights, products, rows, columns, self.steps, self.stride, add=0))
+            steps = self.steps.part(*self.parts.pair(point))
+            multiply(k, self.tile, Product(samples, weights, products, rows, columns, steps, self.stride, add=0))
 
 
 class WinogradStep(NamedTuple):

@@ -22,8 +22,9 @@ from faltung.cpu.steps.product import DEPTH, Tile
 # Of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
 _MAX_ERROR = 4.5e-6
 _MAX_POINTS = 256
-# The tiles in a block, over which one pass through the weights is shared.
+# The tiles in a block, over which one pass through the weights is shared. Fewer fit if their samples are large.
 _TYPICAL_TILES = 30
+_TYPICAL_SAMPLE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,33 @@ class Tiling:
         return self.pieces * self.scheme.taps * self.stride
 
     @cached_property
+    def tap_places(self) -> range:
+        """Where the filter lies among the padded taps, which are in the order of their samples."""
+        if self.walk.shift_step > 0:
+            return range(self.walk.taps)
+        return range(self.phase_taps * self.stride)[::-1][: self.walk.taps]
+
+    def live_slots(self, point: int, output_phase: int) -> tuple[int, ...]:
+        """Those whose weight is not always zero. The points 0 and infinity see one tap, which may be padding."""
+        taps = self.scheme.taps
+        if taps == self.walk.up == 1:
+            return tuple(range(self.slots))
+        seen = [0] if point == 0 else [taps - 1] if point == self.scheme.products - 1 else range(taps)
+        pairs = (divmod(slot, self.input_phases) for slot in range(self.slots))
+        firsts = (piece * taps * self.stride + phase + output_phase for piece, phase in pairs)
+        return tuple(n for n, at in enumerate(firsts) if any(at + tap * self.stride in self.tap_places for tap in seen))
+
+    @cached_property
+    def mean_slots(self) -> float:
+        """Of `live_slots`. Each piece of each phase lacks a product for each of its ends that is padding."""
+        if self.scheme.taps == 1:
+            return self.walk.taps / self.walk.up
+        if self.padded_taps == self.walk.taps:
+            return self.slots
+        ends = [len(self.live_slots(n, phase)) for n in (0, self.scheme.products - 1) for phase in range(self.walk.up)]
+        return (sum(ends) / self.walk.up + (self.scheme.products - 2) * self.slots) / self.scheme.products
+
+    @cached_property
     def grain(self) -> int:
         """The positions that one tile of each grid covers."""
         return self.scheme.outputs * self.grids
@@ -69,10 +97,6 @@ class Tiling:
         """The inputs that whole tiles over `extent` positions read."""
         tiles = -(-extent // self.grain) + self.pieces - 1
         return (tiles * self.scheme.outputs + self.scheme.taps - 1) * self.grids * self.walk.down
-
-
-def passes_over_weights(tiles: float) -> float:
-    return 1 if tiles < 2 * _TYPICAL_TILES else tiles / _TYPICAL_TILES
 
 
 def _tilings(walk: Walk, longest: int) -> list[Tiling]:
@@ -134,15 +158,16 @@ class Nest:
         magnification = math.prod(axis.scheme.magnification for axis in self.axes)
         return magnification * float(np.finfo(self.c.dtype).eps) * 0.2 * math.sqrt(terms / 2 + 6)
 
+    def spreading_cycles(self, tiles: int) -> float:
+        """To transform one group's samples."""
+        return float(tiles * self._passes[0] * (ceil_div(self.c.inputs, self.c.lanes) + 0.5))
+
     def cycles(self, tile: Tile, tiles: int, outputs: int) -> float:
-        """For one group, with its weights in the cache."""
+        """From there to its outputs, with its weights in the cache."""
         c, vectors = self.c, ceil_div(outputs, self.c.lanes)
-        products = (
-            self.points * c.phases * (tile.fitted(tiles).cycles(tiles, vectors, self.slots * c.inputs) + 20 * vectors)
-        )
-        return float(
-            products + tiles * (self._passes[0] * (ceil_div(c.inputs, c.lanes) + 0.5) + self._passes[1] * vectors * 1.3)
-        )
+        steps = math.prod(axis.mean_slots for axis in self.axes) * c.inputs
+        products = self.points * c.phases * (tile.fitted(tiles).cycles(tiles, vectors, steps) + 20 * vectors)
+        return float(products + tiles * self._passes[1] * vectors * 1.3)
 
     @property
     def packing_cycles(self) -> float:
@@ -156,10 +181,15 @@ class Nest:
         )
         return float(math.prod(counts) * math.prod(axis.grids for axis in self.axes))
 
+    def passes_over_weights(self, tiles: float) -> float:
+        samples = self.points * math.prod(axis.input_phases for axis in self.axes) * self.c.inputs
+        shared = min(_TYPICAL_TILES, ceil_div(_TYPICAL_SAMPLE_BYTES, samples * self.c.dtype.itemsize))
+        return 1 if tiles < 2 * shared else tiles / shared
+
     def rough_cycles(self, tile: Tile) -> float:
-        c, passes = self.c, passes_over_weights(self.tiles)
+        c, passes = self.c, self.passes_over_weights(self.tiles)
         shared = max(round(self.tiles / passes), 1)
-        arithmetic = c.groups * passes * self.cycles(tile, shared, c.outputs)
+        arithmetic = c.groups * passes * (self.spreading_cycles(shared) + self.cycles(tile, shared, c.outputs))
         return arithmetic + weight_traffic(self.weight_bytes, passes) + self.packing_cycles
 
 
@@ -174,8 +204,11 @@ def best_nest(c: Correlation, tile: Tile) -> Nest | None:
         allowed = 1 < nest.points <= _MAX_POINTS and nest.error <= _MAX_ERROR and nest.least_bytes <= MAX_SCRATCH_BYTES
         return nest.rough_cycles(tile) if allowed else math.inf
 
-    usual = tuple(int(np.argmin([abs(tiling.scheme.products - 5.6) for tiling in axis])) for axis in options)
-    best, last = usual if cycles(usual) < math.inf else (0,) * len(options), None
+    def nearest(products: float) -> tuple[int, ...]:
+        return tuple(int(np.argmin([abs(tiling.scheme.products - products) for tiling in axis])) for axis in options)
+
+    # No transform, the usual tiles, and small ones, which win where the weights outgrow the cache.
+    best, last = min(map(nearest, (1, 5.6, 4)), key=cycles), None
     while best != last:
         last = best
         for axis, tilings in enumerate(options):
