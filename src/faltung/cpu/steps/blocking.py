@@ -22,7 +22,7 @@ BYTES_PER_CYCLE = 14
 _RUN_CYCLES = 14
 # The lines at the ends of a written run also belong to other blocks, perhaps on another core.
 _WRITTEN_RUN_CYCLES = 50
-_RUN_FROM_MEMORY_CYCLES = 120
+_RUN_FROM_MEMORY_CYCLES = 500
 
 
 def unravel(number: Index, counts: Sequence[Index]) -> list[Index]:
@@ -64,6 +64,8 @@ class Estimate(NamedTuple):
     footprint: float
     """The bytes of scratch that one block keeps in use."""
     tasks: int
+    whole_tasks: float | None = None
+    """How many whole blocks they amount to, if some are short."""
 
     @property
     def elapsed(self) -> float:
@@ -71,7 +73,8 @@ class Estimate(NamedTuple):
         total = self.cycles + _TASK_CYCLES * self.tasks
         if total < PARALLEL_FROM_CYCLES or CORES == 1:
             return total
-        return total / self.tasks * (math.ceil(self.tasks / CORES) + 0.15)
+        whole = self.whole_tasks or self.tasks
+        return total / whole * (max(math.ceil(math.floor(whole) / CORES), whole / CORES) + 0.15)
 
 
 IMPOSSIBLE = Estimate(math.inf, math.inf, 1)
@@ -99,19 +102,22 @@ def choose_extents(
         excess = math.log2(max(option.footprint / cache_bytes, 1))
         return option.elapsed * (1 + 0.15 * excess) * max(1.5 * option.footprint / MAX_SCRATCH_BYTES, 1) ** 4
 
-    extents, best = list(sizes), estimate(sizes)
-    while True:
+    def improved(extents: list[int], best: Estimate, parts: int) -> tuple[list[int], Estimate] | None:
         options = []
         for axis, (size, grain) in enumerate(zip(sizes, grains, strict=True)):
             # Far from fitting, large steps save time and lose nothing.
-            factor = 8 if best.footprint > 256 * CACHE_BYTES and extents[axis] > 256 * grain else 2
+            factor = 8 if best.footprint > 256 * CACHE_BYTES and extents[axis] > 256 * grain else parts
             extent = round_up(ceil_div(size, factor * ceil_div(size, extents[axis])), grain)
             if extent < extents[axis]:
                 trial = [*extents[:axis], extent, *extents[axis + 1 :]]
                 options.append((penalised(option := estimate(trial)), axis, trial, option))
-        if not options or (choice := min(options))[0] >= penalised(best):
-            return (extents, best) if best.footprint <= MAX_SCRATCH_BYTES else (list(smallest), estimate(smallest))
-        extents, best = choice[2:]
+        return choice[2:] if options and (choice := min(options))[0] < penalised(best) else None
+
+    extents, best = list(sizes), estimate(sizes)
+    # Halves may only seem worse, because the grain deals them out unevenly among the cores. Quarters tell.
+    while better := improved(extents, best, 2) or improved(extents, best, 4):
+        extents, best = better
+    return (extents, best) if best.footprint <= MAX_SCRATCH_BYTES else (list(smallest), estimate(smallest))
 
 
 def weight_traffic(all_bytes: float, passes: float) -> float:

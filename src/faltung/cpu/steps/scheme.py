@@ -176,9 +176,10 @@ class Scheme:
         footprint += 16 * entries + self.scratch_bytes(step, entries, runs)
         if not self.writes_in_place:
             footprint += groups * step * positions * c.phases * itemsize * (1 + c.problem.in_place + c.has_border)
-        cycles *= effective_blocks(sizes, cut)
+        whole_tasks = effective_blocks(sizes, cut)
+        cycles *= whole_tasks
         cycles += weight_traffic(self.weight_bytes, math.prod(map(ceil_div, c.positions, extents)))
-        return Estimate(cycles, footprint, tasks)
+        return Estimate(cycles, footprint, tasks, whole_tasks)
 
     def _store_cycles(self, channels: int, extents: Sequence[int]) -> float:
         c = self.c
