@@ -39,7 +39,7 @@ CONTENDERS = {
     "frozen": lambda model: faltung.torch.accelerate(model, freeze=True),
     "compile": torch.compile,
 }
-ROUNDS, SECONDS_PER_ROUND = 3, 0.4
+LEAST_ROUNDS, LEAST_SECONDS = 7, 12
 
 
 def build(name, train):
@@ -77,15 +77,13 @@ def first_answer(name, contender, train):
 
 
 def steady_times(models, x, train):
-    """The contenders take turns, so that a slow spell of the machine falls on all of them."""
-    samples = {label: [] for label in models}
-    for _ in range(ROUNDS):
+    """The contenders take turns call by call, so that a slow spell of the machine falls on all of them."""
+    samples, end = {label: [] for label in models}, time.perf_counter() + LEAST_SECONDS
+    while len(samples["eager"]) < LEAST_ROUNDS or time.perf_counter() < end:
         for label, model in models.items():
+            start = time.perf_counter()
             answer(model, x, train)
-            end = time.perf_counter() + SECONDS_PER_ROUND
-            while (start := time.perf_counter()) < end:
-                answer(model, x, train)
-                samples[label].append(time.perf_counter() - start)
+            samples[label].append(time.perf_counter() - start)
     return {label: statistics.median(times) for label, times in samples.items()}
 
 
