@@ -5,6 +5,8 @@ import pytest
 
 import faltung
 from faltung.core.dtypes import BFLOAT16, FLOAT16
+from faltung.core.problem import ACTIVATIONS
+from support.cases import Case
 
 pytestmark = [pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str), pytest.mark.filterwarnings("ignore")]
 ALGORITHMS = pytest.mark.parametrize("algorithm", ["generic", "exact"])
@@ -47,3 +49,8 @@ def test_float64_rounds_once(dtype, algorithm):
 def test_sums_and_addends_are_not_rounded_on_the_way(dtype):
     x, w = np.ones((1, 4097, 9), dtype), np.ones((1, 4097, 1), dtype)
     assert (faltung.conv(x, w, np.array([-4096], dtype)) == 1).all()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_activation_between_float64_and_a_half_type_needs_no_library_call(dtype, activation):
+    assert Case("conv", (1, 2, 9), (3, 2, 2), types=(dtype.name,) * 2, activation=activation).check("generic")

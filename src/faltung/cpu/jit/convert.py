@@ -69,6 +69,8 @@ def _round_to_bfloat16(value: Value) -> Value:
 def _round_to_float16(value: Value) -> Value:
     k = value.k
     if k.target.converts_half:
+        # Left to look through it to a float64 sum, LLVM narrows that at one go, by a library call that we cannot link.
+        value = value.pinned() if value.lanes == 1 else value
         return value.like(k.builder.fptrunc(value.ir, _native_half(value.lanes))).bits(FLOAT16)
     size = abs(value)
     bits = size.bits(_UINT32)
