@@ -70,7 +70,7 @@ def measure(layer, settings, hopeless, slot):
     """The algorithm that "auto" picks, each one's estimated cost, and the seconds of those worth timing."""
     operands = ConvCase("", "", layer).operands(settings)
     auto = OurCall(layer, settings.mode, "auto", *operands)
-    problem, costs = auto.problem(), {}
+    problem, chosen, costs = auto.problem(), auto.chosen(), {}
     for algorithm in CONVOLUTIONS:
         if not algorithm.declines(problem):
             costs[algorithm.name] = min(algorithm.cost(problem), costs.get(algorithm.name, math.inf))
@@ -80,12 +80,12 @@ def measure(layer, settings, hopeless, slot):
         run()
     seconds = {name: timeit.timeit(run, number=1) for name, run in runs.items()}
     for number in range(MOST_ROUNDS):
-        if number >= 2 and seconds[auto.chosen()] < 1.1 * min(seconds.values()):
+        if number >= 2 and seconds[chosen] < 1.1 * min(seconds.values()):
             break
         for name, run in runs.items():
             repeat = max(2, min(200, int(slot / seconds[name])))
             seconds[name] = min(seconds[name], *timeit.repeat(run, number=1, repeat=repeat))
-    return auto.chosen(), costs, seconds
+    return chosen, costs, seconds
 
 
 def as_flags(layer):

@@ -36,7 +36,7 @@ class _Layer:
             if call := self._calls.get(key):
                 return dispatch.run(call, inputs, self._packed)
             if call := dispatch.known(self._operation, inputs, None, self._options):
-                self._calls.remember(key, call)
+                return dispatch.run(self._calls.remember(key, call), inputs, self._packed)
         return dispatch.invoke(self._operation, inputs, out, self._options, self._packed)
 
     def explain(self, x: Array) -> Explanation:

@@ -141,6 +141,8 @@ def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int, writte
             run = max(run, stride * count)
         else:
             runs *= count
-    start = _RUN_FROM_MEMORY_CYCLES if written_bytes > _LAST_LEVEL_BYTES else _WRITTEN_RUN_CYCLES
-    start = start if written_bytes else _RUN_CYCLES
+    if written_bytes > _LAST_LEVEL_BYTES:
+        start = _RUN_FROM_MEMORY_CYCLES
+    else:
+        start = _WRITTEN_RUN_CYCLES if written_bytes else _RUN_CYCLES
     return runs * (run * itemsize / BYTES_PER_CYCLE + start) + math.prod(counts) * 0.1

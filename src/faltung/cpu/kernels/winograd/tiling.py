@@ -163,7 +163,7 @@ class Nest:
         return float(tiles * self._passes[0] * (ceil_div(self.c.inputs, self.c.lanes) + 0.5))
 
     def cycles(self, tile: Tile, tiles: int, outputs: int) -> float:
-        """From there to its outputs, with its weights in the cache."""
+        """To multiply one group's transformed samples and collect its outputs, with its weights in the cache."""
         c, vectors = self.c, ceil_div(outputs, self.c.lanes)
         steps = math.prod(axis.mean_slots for axis in self.axes) * c.inputs
         products = self.points * c.phases * (tile.fitted(tiles).cycles(tiles, vectors, steps) + 20 * vectors)
