@@ -16,7 +16,7 @@ from dataclasses import fields
 from faltung.cli.case import MODES, Settings
 from faltung.cli.conv_cases import ConvCase, OurCall
 from faltung.cli.layer import Layer
-from faltung.cpu.kernels.convolutions import CONVOLUTIONS
+from faltung.cpu.conv import CONVOLUTIONS
 
 WIDTHS = (16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024)
 FLOPS = (5e6, 2e9)

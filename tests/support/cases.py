@@ -8,7 +8,7 @@ import numpy as np
 import faltung
 from faltung.core import dtypes
 from faltung.core.cache import cached_property
-from faltung.cpu.kernels.convolutions import CONVOLUTIONS
+from faltung.cpu.conv import CONVOLUTIONS
 from support import definition
 from support.accuracy import assert_close
 from support.guarded import Guarded, view_strides

@@ -2,7 +2,7 @@
 
 from faltung.core.dtypes import FLOAT32
 from faltung.core.operand import Operand
-from faltung.cpu.kernels.convolutions import CONVOLUTIONS
+from faltung.cpu.conv import CONVOLUTIONS
 from faltung.ops import conv_request
 from support.cases import ALGORITHMS, Case
 

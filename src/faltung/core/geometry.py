@@ -9,7 +9,7 @@ Padding: TypeAlias = str | tuple[int, int]
 
 PADDING_NAMES = ("valid", "same", "same_lower", "full", "causal")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
-_MOST_FOLDED = 2**16
+_WIDEST_BORDER = 2**16
 
 
 @dataclass(frozen=True)
@@ -94,12 +94,12 @@ def transposed_axis(
     return Axis(uncropped - before - after, count, taps, stride, dilation, before, after - output_padding)
 
 
-def check_padding_mode(index: int, axis: Axis, mode: str, folded: bool = False) -> None:
+def check_padding_mode(index: int, axis: Axis, mode: str, bordered: bool = False) -> None:
     """Hold the modes that PyTorch has to its limits: one reflection, or one turn.
 
-    An input gradient has its padding `folded` back position by position, which limits the other modes too.
+    A `bordered` input gradient has its padding added back position by position, which limits the other modes too.
     """
-    others = max(axis.size, _MOST_FOLDED) if folded and mode != "zeros" else None
+    others = max(axis.size, _WIDEST_BORDER) if bordered and mode != "zeros" else None
     limit = {"reflect": axis.size - 1, "circular": axis.size}.get(mode, others)
     if limit is not None and max(axis.before, axis.after) > limit:
         raise ShapeError(

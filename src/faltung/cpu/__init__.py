@@ -6,11 +6,11 @@ from typing import Any
 from faltung.core.algorithm import Algorithm
 from faltung.core.problem import ConvProblem
 from faltung.core.windows import WindowProblem
-from faltung.cpu.kernels.convolutions import CONVOLUTIONS
-from faltung.cpu.kernels.windows import WINDOWS
+from faltung.cpu.blocks.feed import with_feed
+from faltung.cpu.conv import CONVOLUTIONS
 from faltung.cpu.runtime.workspace import held_bytes as workspace_bytes
 from faltung.cpu.runtime.workspace import release as release_workspace
-from faltung.cpu.steps.feed import with_feed
+from faltung.cpu.windows import WINDOWS
 
 __all__ = ["ALGORITHMS", "algorithms_for", "release_workspace", "with_feed", "workspace_bytes"]
 

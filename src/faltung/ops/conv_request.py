@@ -133,7 +133,7 @@ def _request(
         kind = {Pass.FORWARD: Pass.GRAD_INPUT, Pass.GRAD_INPUT: Pass.FORWARD}.get(kind, kind)
     mode = arguments.one_of(padding_mode, "padding_mode", PADDING_MODES)
     for index, axis in enumerate(() if any_padding else geometry.axes):
-        check_padding_mode(index, axis, mode, folded=kind is Pass.GRAD_INPUT)
+        check_padding_mode(index, axis, mode, bordered=kind is Pass.GRAD_INPUT)
     axes = tuple(replace(axis, dilation=1) if axis.taps == 1 else axis for axis in geometry.axes)
     mode = mode if any(axis.is_padded for axis in axes) else "zeros"
     problem = ConvProblem(kind, x, w, y, axes, geometry.groups, padding_mode=mode, **fields)

@@ -1,0 +1,1 @@
+"""Pack, tile and store of a block, and the choice of blocks."""

@@ -1,0 +1,210 @@
+"""Pack: bring the part of an input that a box of outputs needs into scratch, padded and in the working type.
+
+Only this step knows the input's strides, type and padding mode.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.core.dtypes import DType
+from faltung.cpu.jit import (
+    Index,
+    Kernel,
+    Pointer,
+    ceil_div,
+    clamp,
+    current_target,
+    known_if_one,
+    minimum,
+    round_up,
+    where,
+)
+from faltung.cpu.micro.copy import Route, View, copy, fill, padded_pitch, plan_route
+from faltung.cpu.micro.offsets import remember
+from faltung.cpu.micro.padding import resolve
+from faltung.cpu.runtime.memory import Arena, table
+
+
+class Runs(NamedTuple):
+    """The samples that a patch holds along one axis: run r has those at `origin + r * spacing + i * step`."""
+
+    number: Index
+    spacing: Index
+    length: Index
+    step: Index
+
+    @property
+    def samples(self) -> Index:
+        return self.number * self.length
+
+    @property
+    def last(self) -> Index:
+        """How far the last sample is from the origin."""
+        return (self.number - 1) * self.spacing + (self.length - 1) * self.step
+
+    def locate(self, shift: Any) -> tuple[Any, Any]:
+        """The run, and the place in it, of the sample `shift` after the origin. Takes arrays of shifts too."""
+        if self.spacing == 1 and self.number <= self.step:
+            return shift % self.step, shift // self.step
+        return shift // self.spacing, 0 * shift
+
+
+class Patch(NamedTuple):
+    """Its axes are the channels, the batch, then the spatial ones."""
+
+    source: View
+    sizes: tuple[Index, ...]
+    runs: tuple[Runs, ...]
+    view: View
+    run_strides: tuple[Index, ...]
+    size: Index
+    mode: str
+    route: Route
+    mirror_route: Route | None
+    fill: Pointer
+    state: Pointer | None
+    """The padding that this thread's patch holds already, if the mode is "zeros" and there is any."""
+
+    def offsets(self, axis: int, shifts: Any) -> Any:
+        """Where the samples `shifts` after the origin of an axis of positions lie. For planning."""
+        run, place = self.runs[axis].locate(shifts)
+        return run * self.run_strides[axis] + place * self.view.strides[axis + 1]
+
+
+def by_channel(view: View) -> View:
+    """An (N, C, *spatial) view as (C, N, *spatial): the batch is one more axis of positions, with one tap."""
+    return View(view.pointer, (view.strides[1], view.strides[0], *view.strides[2:]))
+
+
+def plan_patch(
+    arena: Arena,
+    source: View,
+    sizes: Sequence[int],
+    channels: int,
+    runs: Sequence[Runs],
+    dtype: DType,
+    *,
+    channels_last: bool,
+    whole: Sequence[bool],
+    padded: bool,
+    mode: str = "zeros",
+    fill_value: float = 0,
+    steady_rows: bool = False,
+) -> Patch:
+    """Lay out a patch of up to `channels` channels.
+
+    `whole` says, for the channels and each axis, whether every pack copies the full count. With `steady_rows`, the
+    last axis is padded to one of a few lengths. Reading a few vectors beyond any run is safe.
+    """
+    lanes = current_target().lanes(dtype)
+    step = channels if channels <= 2 * lanes else padded_pitch(channels, dtype)
+    step, strides, run_strides = step if channels_last else 1, list[int](), list[int]()
+    for number, axis in enumerate(reversed(runs)):
+        strides.insert(0, step)
+        step *= _steady(axis.length, lanes) if steady_rows and number == 0 else axis.length
+        run_strides.insert(0, step)
+        step *= axis.number
+    channel_stride = 1 if channels_last else padded_pitch(step, dtype) if step > 4 * lanes else step
+    size = (step if channels_last else channels * channel_stride) + 2 * lanes
+    view = View(arena.take(size + 16 * lanes, dtype), (channel_stride, *strides))
+    limits = [channels, *(axis.length for axis in runs)]
+    steps = [source.strides[0], *(stride * axis.step for stride, axis in zip(source.strides[1:], runs, strict=True))]
+    mirrors = mode != "zeros"
+    route = plan_route(limits, (view.strides, steps), () if mirrors else whole, follow=1)
+    # Where a mode walks an axis backwards or stands still, no stride along it can be compiled in.
+    unknown = [steps[0], *(abs(stride) * 64 + 64 for stride in steps[1:])]
+    mirror_route = plan_route(limits, (view.strides, unknown)) if mirrors else None
+    value = table(np.array([fill_value]).astype(dtype), dtype)
+    state = arena.take_state(len(runs)) if padded and not mirrors else None
+    return Patch(
+        source,
+        tuple(sizes),
+        tuple(Runs(known_if_one(r.number), known_if_one(r.spacing), r.length, known_if_one(r.step)) for r in runs),
+        view,
+        tuple(run_strides),
+        size,
+        mode,
+        route,
+        mirror_route,
+        value,
+        state,
+    )
+
+
+def _steady(length: int, lanes: int) -> int:
+    """Whole vectors, in steps of about a quarter; no multiple of 16, which would crowd a few cache sets."""
+    vectors = ceil_div(length, lanes)
+    vectors = round_up(vectors, 1 << max(vectors.bit_length() - 3, 0))
+    return int(vectors + (vectors % 16 == 0)) * lanes
+
+
+class _Segment(NamedTuple):
+    """Consecutive places of one run that come from evenly spaced samples."""
+
+    offset: Index
+    length: Index
+    sample: Index
+    step: Index
+
+
+def pack(k: Kernel, patch: Patch, channel: Index, channels: Index, origins: Sequence[Index]) -> None:
+    """Fill the patch with `channels` channels from `channel` on, and the samples from `origins` on."""
+    if patch.state is not None:
+        _write_padding(k, patch, patch.state, origins)
+    for segments in _segments(k, patch, origins):
+        target = View(patch.view.pointer + sum(segment.offset for segment in segments), patch.view.strides)
+        start = patch.source.at(channel, *(segment.sample for segment in segments)).pointer
+        steps = (segment.step * stride for segment, stride in zip(segments, patch.source.strides[1:], strict=True))
+        source = View(start, (patch.source.strides[0], *steps))
+        counts = channels, *(segment.length for segment in segments)
+        if patch.mirror_route is None:
+            copy(k, patch.route, counts, target, source)
+            continue
+        moves = patch.route.moves
+        compiled_in = [patch.route.loops[loop][0] for loop in (moves.column, moves.row) if loop is not None]
+        rising = [segments[axis - 1].step > 0 for axis in compiled_in if axis]
+        for case in k.cases(_all(rising), True):
+            copy(k, (patch.route, patch.mirror_route)[case], counts, target, source)
+
+
+def _all(conditions: Sequence[Index]) -> Index:
+    return conditions[0] & _all(conditions[1:]) if conditions else True
+
+
+def _write_padding(k: Kernel, patch: Patch, state: Pointer, origins: Sequence[Index]) -> None:
+    """Fill the whole patch, unless its last use had padding in the same places."""
+    marks = []
+    for origin, runs, size in zip(origins, patch.runs, patch.sizes, strict=True):
+        marks.append(where((origin >= 0) & (origin + runs.last < size), 2, 2 * origin + 1))
+    with k.when(remember(state, marks)):
+        fill(k, patch.view.pointer, patch.size, patch.fill[0])
+
+
+def _segments(k: Kernel, patch: Patch, origins: Sequence[Index], axis: int = 0) -> Iterator[list[_Segment]]:
+    """A segment of each axis from `axis` on, in all combinations."""
+    if axis == len(origins):
+        yield []
+        return
+    runs, size, stride = patch.runs[axis], patch.sizes[axis], patch.view.strides[axis + 1]
+    for run in k.times(runs.number):
+        origin, offset = origins[axis] + run * runs.spacing, run * patch.run_strides[axis]
+        for segment in _run_segments(k, origin, runs, size, patch.mode if axis else "zeros"):
+            for inner in _segments(k, patch, origins, axis + 1):
+                yield [segment._replace(offset=offset + segment.offset * stride), *inner]
+
+
+def _run_segments(k: Kernel, origin: Index, runs: Runs, size: Index, mode: str) -> Iterator[_Segment]:
+    if mode == "zeros":
+        first, last = (clamp(ceil_div(end - origin, runs.step), 0, runs.length) for end in (0, size))
+        with k.when(first < last):
+            yield _Segment(first, last - first, origin + first * runs.step, runs.step)
+        return
+    place = k.variable(0)
+    for again in k.loop():
+        source = resolve(origin + place.value * runs.step, size, mode)
+        length = minimum(ceil_div(source.length, runs.step), runs.length - place.value)
+        yield _Segment(place.value, length, source.index, source.direction * runs.step)
+        place.value += length
+        again.value = place.value < runs.length

@@ -1,0 +1,76 @@
+"""A correlation's input as tiles see it: in a patch, or where it lies."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.cpu.blocks.blocking import traffic
+from faltung.cpu.blocks.correlation import Correlation, is_channels_last
+from faltung.cpu.blocks.pack import Patch, Runs, plan_patch
+from faltung.cpu.micro.copy import View
+from faltung.cpu.runtime.memory import Arena
+
+
+class Taps(NamedTuple):
+    """Some taps of one axis, with an array of their offsets in the weights and one of those in the patch."""
+
+    numbers: range
+    in_weights: Any
+    in_patch: Any
+
+
+def tap_offsets(c: Correlation, source: Patch | View, tap_strides: Sequence[int], axis: int, taps: range) -> Taps:
+    walk, numbers = c.walks[axis], np.arange(taps.start, taps.stop, taps.step)
+    shifts = walk.shift(numbers) - walk.low
+    in_patch = source.offsets(axis, shifts) if isinstance(source, Patch) else shifts * source.strides[axis + 1]
+    return Taps(taps, numbers * tap_strides[axis], in_patch)
+
+
+def position_strides(c: Correlation, source: Patch | View) -> list[int]:
+    """How far apart neighbouring positions lie in the patch, along each axis."""
+    if isinstance(source, View):
+        return [stride * walk.down for stride, walk in zip(source.strides[1:], c.walks, strict=True)]
+    steps = (walk.down // runs.step for walk, runs in zip(c.walks, source.runs, strict=True))
+    return [stride * step for stride, step in zip(source.view.strides[1:], steps, strict=True)]
+
+
+def plan_source(
+    arena: Arena,
+    c: Correlation,
+    channels: int,
+    runs: Sequence[Runs],
+    extents: Sequence[int],
+    channels_last: bool,
+    defined: bool = False,
+    steady_rows: bool = False,
+) -> Patch:
+    """With `defined`, samples beyond the input are padding even where no output needs them."""
+    whole = [
+        extent >= walk.positions and 0 <= walk.low < walk.samples - axis.last
+        for walk, extent, axis in zip(c.walks, extents, runs, strict=True)
+    ]
+    return plan_patch(
+        arena,
+        c.source,
+        [walk.samples for walk in c.walks],
+        channels,
+        runs,
+        c.dtype,
+        channels_last=channels_last,
+        whole=[channels == c.groups * c.inputs, *whole],
+        padded=defined or c.is_padded,
+        mode="zeros" if c.has_border else c.problem.padding_mode,
+        fill_value=c.problem.fill,
+        steady_rows=steady_rows,
+    )
+
+
+def pack_cycles(c: Correlation, channels: int, runs: Sequence[Runs], channels_last: bool) -> float:
+    samples = channels * math.prod(axis.samples for axis in runs)
+    spans = [min(axis.samples, walk.samples) for axis, walk in zip(runs, c.walks, strict=True)]
+    gathers = channels_last != is_channels_last(c.source) or (not channels_last and runs[-1].step > 1)
+    rows, copies = samples / (channels if channels_last else runs[-1].length), math.prod(axis.number for axis in runs)
+    moving = traffic([channels, *spans], c.source.strides, c.source.pointer.dtype.itemsize)
+    return float(moving + samples / c.lanes * (2.5 if gathers else 0.6) + 4 * rows + 60 * copies)

@@ -1,0 +1,123 @@
+"""Store: from a block of sums to the result, with the residual, the activation and the rounding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from faltung.cpu.blocks.correlation import Correlation
+from faltung.cpu.jit import Index, Kernel, ceil_div, maximum, minimum, round_up
+from faltung.cpu.micro.copy import Route, View, any_strides_route, copy, padded_pitch, plan_route
+from faltung.cpu.micro.epilogue import Epilogue
+from faltung.cpu.runtime.memory import Arena
+
+
+class Store(NamedTuple):
+    """Its views have the axes (group, output, batch, *spatial, phase).
+
+    Where vectors run along positions, the phases of the last axis have sums of their own, and the store interleaves
+    them: there are `period` of them. Otherwise `period` is 1, and the last axis counts outputs as the others do.
+    """
+
+    sums: View
+    result: View
+    residual: View | None
+    size: Index
+    """Of the sums. With a border, a second set follows them."""
+    held: View | None
+    """Scratch for a residual that is also the result: a copy may write an element before it has last read it."""
+    ranges: tuple[tuple[Index, Index], ...]
+    """For each axis: the outputs to drop in front, or None, and the result's size."""
+    period: Index
+    route: Route
+    holding_route: Route | None
+    remainder_route: Route | None
+    epilogue: Epilogue | None
+
+    def __call__(self, k: Kernel, starts: Sequence[Index], counts: Sequence[Index]) -> None:
+        """Store `counts` outputs from `starts` on along each axis but the phase's, as far as the result has them."""
+        starts, counts, skipped = list(starts), list(counts), [0] * len(starts)
+        for axis, (lead, size) in enumerate(self.ranges, 2):
+            if lead is not None:
+                skipped[axis] = maximum(lead - starts[axis], 0)
+                starts[axis], counts[axis] = starts[axis] + skipped[axis] - lead, counts[axis] - skipped[axis]
+            counts[axis] = minimum(counts[axis], size - starts[axis])
+        *outer, last = counts
+        if self.remainder_route is None:
+            self._copy(k, self.route, self.holding_route, self.sums.at(*skipped), starts, (*outer, last, 1))
+            return
+        starts[-1], periods = starts[-1] // self.period, last // self.period
+        skipped[-1] = k.index(skipped[-1]) // self.period
+        with k.when(periods > 0):
+            self._copy(
+                k, self.route, self.holding_route, self.sums.at(*skipped), starts, (*outer, periods, self.period)
+            )
+        with k.when(last > periods * self.period):
+            starts[-1], sums = starts[-1] + periods, self.sums.at(*skipped[:-1], skipped[-1] + periods)
+            self._copy(k, self.remainder_route, self.remainder_route, sums, starts, (*outer, 1, last % self.period))
+
+    def _copy(
+        self,
+        k: Kernel,
+        route: Route,
+        holding: Route | None,
+        sums: View,
+        starts: Sequence[Index],
+        counts: Sequence[Index],
+    ) -> None:
+        residual = self.residual and self.residual.at(*starts)
+        if residual and self.held and holding:
+            copy(k, holding, counts, self.held, residual)
+            residual = self.held
+        copy(k, route, counts, self.result.at(*starts), sums, residual, self.epilogue)
+
+
+def by_group(view: View, per_group: int, period: int = 1) -> View:
+    """A (channel, batch, *spatial) view with a store's axes."""
+    channel, *axes, last = view.strides
+    return View(view.pointer, (channel * per_group, channel, *axes, last * period, last))
+
+
+def plan_store(
+    arena: Arena,
+    c: Correlation,
+    groups: int,
+    outputs: int,
+    extents: Sequence[int],
+    along_channels: bool,
+    across_groups: bool,
+) -> Store:
+    """For blocks of `groups` by `outputs` channels and `extents` outputs, in which whole vectors may be written."""
+    period = 1 if along_channels else c.walks[-1].up
+    counts = [groups, outputs, *extents[:-1], ceil_div(extents[-1], period), period]
+    strides, size = _sums_layout(c, counts, along_channels, across_groups)
+    sums = View(arena.take(size * (1 + c.has_border), c.dtype), strides)
+    sizes = [walk.size for walk in c.walks]
+    ranges = tuple((walk.lead or None, size) for walk, size in zip(c.walks, sizes, strict=True))
+    limits = [groups, outputs, *map(min, extents[:-1], sizes), max(min(extents[-1], sizes[-1]) // period, 1), period]
+    spanned = (extent >= walk.results for extent, walk in zip(extents, c.walks, strict=True))
+    whole = [c.groups % groups == 0, outputs == c.outputs, *spanned, True]
+    result = by_group(c.result, c.outputs, period)
+    residual = c.residual and by_group(c.residual, c.outputs, period)
+    held = View(arena.take(size, c.dtype), strides) if c.problem.in_place else None
+    sides = [view.strides for view in (result, sums, held or residual) if view]
+    holding_route = plan_route(limits, (strides, result.strides), whole, follow=1) if held else None
+    remainder_route = any_strides_route([*limits[:-2], 1, period]) if period > 1 else None
+    route = plan_route(limits, sides, whole)
+    return Store(sums, result, residual, size, held, ranges, period, route, holding_route, remainder_route, c.epilogue)
+
+
+def _sums_layout(
+    c: Correlation, counts: Sequence[int], along_channels: bool, across_groups: bool
+) -> tuple[tuple[int, ...], int]:
+    """The strides and the size."""
+    group, output, *axes, last, phase = range(len(counts))
+    if not along_channels:
+        order = [last, phase, *axes[::-1], output, group]
+    else:
+        order = [*([group, output] if across_groups else [output, group]), phase, last, *axes[::-1]]
+    strides, step = [0] * len(counts), 1
+    for axis in order:
+        if axis == (phase if along_channels else output) and step > 2 * c.lanes:
+            step = padded_pitch(step, c.dtype)
+        strides[axis] = step
+        step *= round_up(counts[axis], c.lanes) if axis == order[0] else counts[axis]
+    return tuple(strides), step

@@ -1,0 +1,134 @@
+"""The loop nest that computes outputs a block at a time: pack, tile, store. An algorithm supplies the tile step."""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias
+
+from faltung.cpu.blocks.blocking import Cut, locate
+from faltung.cpu.blocks.border import Border
+from faltung.cpu.blocks.pack import Patch, pack
+from faltung.cpu.blocks.store import Store
+from faltung.cpu.blocks.weights import Weights
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, maximum, minimum, routine, where
+from faltung.cpu.micro.copy import View
+from faltung.cpu.micro.offsets import Offsets, Positions, remember
+
+Pair: TypeAlias = tuple[Index, Index]
+"""For the groups, and for a group's outputs."""
+
+
+class Block(NamedTuple):
+    """What a tile step works on. Its sums have the axes (group, output, ...), and its patch (channel, ...)."""
+
+    patch: View
+    weights: View
+    bias: View | None
+    sums: View
+    residual: View | None
+    firsts: Pair
+    groups: Index
+    outputs: Index
+    channels: Index
+    counts: Sequence[Index]
+    positions: Offsets
+    """Into the patch and into the sums."""
+    add: Index
+    """As in a `Product`; None if the sums are the result itself."""
+    fresh: Value
+    """False if the last block had the same patch."""
+
+
+class Destination(NamedTuple):
+    """In place of a store: the sums are the result itself."""
+
+    sums: View
+    residual: View | None
+
+
+class Job(NamedTuple):
+    cuts: tuple[Cut, ...]
+    """Of the groups, each axis of positions, and a group's outputs. So tasks that share a patch are neighbours."""
+    last_patch: Pointer
+    """Which one this thread holds, counted from 1."""
+    output_step: Index
+    chunks: Cut
+    """Of a group's inputs."""
+    walks: tuple[tuple[Index, Index, Index], ...]
+    """Up, down and the lowest shift, for each axis."""
+    source: Patch | View
+    weights: Weights
+    bias: View | None
+    target: Store | Destination
+    border: Border | None
+    positions: Positions
+    tile: Any
+    """A tree that can be called with the kernel and a `Block`."""
+
+
+@routine
+def sweep(k: Kernel, task: Value, job: Job) -> None:
+    k.is_glue()
+    (group, *starts, first_output), (groups, *counts, all_outputs) = locate(task, job.cuts)
+    is_new = remember(job.last_patch, [task // job.cuts[-1].blocks + 1])
+    if job.positions.inside:
+        # A block smaller than a tile grows backwards, and computes some of its neighbour's outputs to the same bits.
+        for axis, (cut, grain) in enumerate(zip(job.cuts[1:-1], job.positions.grains, strict=True)):
+            starts[axis], counts[axis] = minimum(starts[axis], cut.size - grain), maximum(counts[axis], grain)
+    corner, spans = ([n * up for n, (up, _, _) in zip(values, job.walks, strict=True)] for values in (starts, counts))
+    with k.when(job.border is None or job.border.has_samples(corner, spans)):
+        for output in k.range(first_output, first_output + all_outputs, job.output_step, nonempty=True):
+            firsts, channels = (group, output), (groups, minimum(job.output_step, first_output + all_outputs - output))
+            sums, repack = job.target.sums, is_new & (output == first_output)
+            if isinstance(job.target, Destination):
+                residual = job.target.residual and job.target.residual.at(*firsts, *corner)
+                _sum_block(
+                    k, job, Destination(sums.at(*firsts, *corner), residual), firsts, channels, starts, counts, repack
+                )
+                continue
+            if job.border:
+                _sum_with_border(k, job, job.border, firsts, channels, corner, spans)
+            else:
+                _sum_block(k, job, Destination(sums, None), firsts, channels, starts, counts, repack)
+            job.target(k, (*firsts, *corner), (*channels, *spans))
+
+
+def _sum_block(
+    k: Kernel,
+    job: Job,
+    target: Destination,
+    firsts: Pair,
+    channels: Pair,
+    starts: Sequence[Index],
+    counts: Sequence[Index],
+    repack: Index,
+) -> None:
+    positions = job.positions.of_box(k, counts)
+    origins = [start * down + low for start, (_, down, low) in zip(starts, job.walks, strict=True)]
+    for chunk in k.range(job.chunks.blocks, nonempty=True):
+        first_input, inputs = job.chunks.block(chunk)
+        fresh, channel = (job.chunks.blocks > 1) | repack, firsts[0] * job.chunks.size + first_input
+        if isinstance(job.source, Patch):
+            with k.when(fresh):
+                pack(k, job.source, channel, channels[0] * inputs, origins)
+            patch = job.source.view
+        else:
+            patch = job.source.at(channel, *origins)
+        weights = View(job.weights.at(*firsts, first_input), job.weights.view.strides)
+        add = minimum(chunk, 1) if isinstance(job.target, Store) else None
+        bias = job.bias and job.bias.at(*firsts)
+        job.tile(k, Block(patch, weights, bias, *target, firsts, *channels, inputs, counts, positions, add, fresh))
+
+
+def _sum_with_border(
+    k: Kernel, job: Job, border: Border, firsts: Pair, channels: Pair, corner: Sequence[Index], spans: Sequence[Index]
+) -> None:
+    sums = job.target.sums
+    for slices in border.slices(k, corner, spans):
+        foreign = reduce(operator.or_, (each.foreign for each in slices))
+        target = Destination(View(sums.pointer + where(foreign, border.spare, 0), sums.strides), None)
+        starts, counts = [each.start for each in slices], [each.positions for each in slices]
+        _sum_block(k, job, target, firsts, channels, starts, counts, repack=True)
+        with k.when(foreign):
+            border.add(k, sums, channels, slices, border.spare)
+    border.add_own(k, sums, channels, corner, spans)

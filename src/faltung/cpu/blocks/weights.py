@@ -1,0 +1,168 @@
+"""Weights and bias in the order and type that a tile reads: as they lie if that will do, else packed."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from faltung.cpu.blocks.blocking import Cut, locate
+from faltung.cpu.blocks.correlation import Correlation
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up, routine
+from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
+from faltung.cpu.runtime.memory import Arena, Region
+from faltung.cpu.runtime.program import Packing, Stage
+
+PACK_CYCLES_PER_WEIGHT = 0.9
+_WEIGHTS_PER_TASK = 1 << 14
+
+
+class Weights(NamedTuple):
+    """A view (group, output, input, *taps) whose outputs come in panels of `width`, `panel_stride` apart."""
+
+    view: View
+    width: Index = 1
+    panel_stride: Index = 0
+
+    def output_offset(self, output: Any) -> Any:
+        panel = output // self.width
+        return panel * self.panel_stride + (output - panel * self.width) * self.view.strides[1]
+
+    def at(self, group: Index, output: Index, channel: Index) -> Pointer:
+        start: Pointer = self.view.at(group, 0, channel).pointer + self.output_offset(output)
+        return start
+
+
+class _Repack(NamedTuple):
+    cuts: tuple[Cut, ...]
+    taps: tuple[Index, ...]
+    source: View
+    target: View
+    route: Route
+
+
+@routine
+def _repack(k: Kernel, task: Value, job: _Repack) -> None:
+    k.is_glue()
+    starts, counts = locate(task, job.cuts)
+    copy(k, job.route, (*counts, *job.taps), job.target.at(*starts), job.source.at(*starts))
+
+
+@routine
+def _clear(k: Kernel, task: Value, job: tuple[Pointer, Cut]) -> None:
+    k.is_glue()
+    start, count = job[1].block(task)
+    fill(k, job[0] + start, count, k.constant(0, job[0].dtype))
+
+
+class Packer:
+    """Plans the forms in which one program reads its weights and its bias, and the stages that make them."""
+
+    def __init__(self, correlation: Correlation, scratch: Arena) -> None:
+        self.correlation, self.scratch = correlation, scratch
+        self.arena = Arena(Region.PACKED)
+        self.stages: list[Stage] = []
+        self.key: list[Hashable] = []
+
+    def packing(self) -> Packing | None:
+        return Packing(tuple(self.key), self.stages, self.arena.bytes) if self.stages else None
+
+    def as_they_lie(self) -> Weights:
+        weights = self.correlation.weights
+        return Weights(weights, 1, weights.strides[1])
+
+    def in_rows(self) -> Weights:
+        """Each output's weights together, to be broadcast."""
+        if reads_rows_in_place(self.correlation):
+            return self.as_they_lie()
+        c = self.correlation
+        row = c.inputs * c.taps
+        return self._packed((c.outputs * row, row, *self._step_strides(1)), 16, 16 * row, c.groups * c.outputs * row)
+
+    def in_panels(self, width: int) -> Weights:
+        """`width` outputs side by side for each input and tap, to be read as vectors."""
+        c = self.correlation
+        panel = c.inputs * c.taps * width
+        group = ceil_div(c.outputs, width) * panel
+        return self._packed(
+            (group, 1, *self._step_strides(width)), width, panel, c.groups * group, c.outputs % c.lanes > 0
+        )
+
+    def across_groups(self) -> Weights:
+        """All groups side by side for each tap, to be read as vectors. A group has one input and one output."""
+        c = self.correlation
+        pitch = round_up(c.groups, c.lanes)
+        return self._packed((1, 0, *self._step_strides(pitch)), 1, 0, pitch * c.taps, pitch > c.groups)
+
+    def bias(self, vectors: bool, across_groups: bool) -> View | None:
+        """A view (group, output), contiguous along the outputs; if they are read as `vectors`, in whole ones."""
+        c = self.correlation
+        if c.bias is None:
+            return None
+        pitch = round_up(c.outputs, c.lanes) if vectors and not across_groups else c.outputs
+        size = round_up(c.groups * pitch, c.lanes if vectors else 1)
+        if c.bias.pointer.dtype == c.dtype and c.bias.strides == (1,) and size == c.groups * c.outputs:
+            return View(c.bias.pointer, (c.outputs, 1))
+        source = View(c.bias.pointer, (c.bias.strides[0] * c.outputs, c.bias.strides[0], 0))
+        target = Weights(View(self._take(size, size > c.groups * c.outputs), (pitch, 1, 0)), c.outputs)
+        self._add_copy(source, target, (c.groups, c.outputs, 1), ())
+        return View(target.view.pointer, (pitch, 1))
+
+    def _step_strides(self, unit: int) -> list[int]:
+        """The inputs' stride, then the taps'. Each phase reads only some taps, so then those are outermost."""
+        c = self.correlation
+        step, strides = unit * c.inputs if c.phases > 1 else unit, list[int]()
+        for walk in reversed(c.walks):
+            strides.insert(0, step)
+            step *= walk.taps
+        return [unit if c.phases > 1 else step, *strides]
+
+    def _take(self, size: int, gaps: bool) -> Pointer:
+        buffer = self.arena.take(size, self.correlation.dtype)
+        if gaps:  # Their products are dropped, but stale subnormal numbers would slow some processors down.
+            cut = Cut.of(size, _WEIGHTS_PER_TASK)
+            self.stages.append(Stage(_clear, (buffer, cut), cut.blocks, size / 8))
+        return buffer
+
+    def _packed(
+        self, strides: tuple[int, ...], width: int, panel_stride: int, size: int, gaps: bool = False
+    ) -> Weights:
+        c = self.correlation
+        target = Weights(View(self._take(size, gaps), strides), width, panel_stride)
+        self._add_copy(c.weights, target, (c.groups, c.outputs, c.inputs), tuple(walk.taps for walk in c.walks))
+        return target
+
+    def _add_copy(self, source: View, target: Weights, sizes: tuple[int, int, int], taps: tuple[int, ...]) -> None:
+        """A stage for the whole panels, and one for a short last one."""
+        groups, outputs, inputs = sizes
+        whole_panels, rest = divmod(outputs, target.width)
+        for first, panels, width in (0, whole_panels, target.width), (outputs - rest, 1, rest):
+            if panels and width:
+                group, output, *others = source.strides
+                by_panel = View(source.at(0, first).pointer, (group, output * target.width, output, *others))
+                group, *others = target.view.strides
+                packed = View(target.at(0, first, 0), (group, target.panel_stride, *others))
+                self.stages.append(_copy_stage((groups, panels, width, inputs, *taps), packed, by_panel))
+        self.key.append((target.view.pointer.dtype, target.view.strides, target.width, source.strides, taps))
+
+
+def _copy_stage(sizes: Sequence[int], target: View, source: View) -> Stage:
+    """For the axes (group, panel, output, input, *taps). A task takes long runs of the source."""
+    extents = list(sizes)
+    for axis in sorted((0, 1, 3), key=lambda axis: -abs(source.strides[axis])):
+        grain = 16 if 1 in (abs(source.strides[axis]), target.strides[axis]) else 8 if axis == 3 else 1
+        extents[axis] = min(sizes[axis], round_up(ceil_div(_WEIGHTS_PER_TASK * sizes[axis], math.prod(extents)), grain))
+    cuts, whole = (
+        tuple(map(Cut.of, sizes[:4], extents)),
+        [size % extent == 0 for size, extent in zip(sizes, extents, strict=True)],
+    )
+    route = plan_route(extents, (target.strides, source.strides), whole, follow=1)
+    job = _Repack(cuts, tuple(sizes[4:]), source, target, route)
+    return Stage(_repack, job, math.prod(cut.blocks for cut in cuts), PACK_CYCLES_PER_WEIGHT * math.prod(sizes))
+
+
+def reads_rows_in_place(c: Correlation) -> bool:
+    """Whether an output's weights are close enough together to be broadcast from where they lie."""
+    if c.weights.pointer.dtype != c.dtype:
+        return False
+    span = sum(abs(stride) * (walk.taps - 1) for stride, walk in zip(c.weights.strides[3:], c.walks, strict=True))
+    span += abs(c.weights.strides[2]) * (c.inputs - 1)
+    return bool(span <= max(2 * c.inputs * c.taps // c.phases, 4096))

@@ -1,0 +1,130 @@
+"""`col2im`: a transposed convolution as a product over the channels alone, whose columns are then summed.
+
+Each block makes the columns that reach its outputs, and each output gathers its own: no two tasks add to one place.
+The product has a row for every output channel and tap, so its tiles are full even with a single output channel.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.problem import Pass
+from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm, Candidate
+from faltung.cpu.blocks.correlation import Correlation
+from faltung.cpu.blocks.pack import Patch, Runs
+from faltung.cpu.blocks.scheme import Layout, Scheme
+from faltung.cpu.blocks.sweep import Block
+from faltung.cpu.blocks.weights import Packer, Weights
+from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
+from faltung.cpu.micro.copy import padded_pitch
+from faltung.cpu.micro.offsets import Offsets, outer_sum
+from faltung.cpu.micro.product import Product, Tile, choose_tile, multiply
+from faltung.cpu.runtime.memory import table
+
+_GATHER = Tile(1, 8, channels_in_rows=True)
+
+
+class ColumnStep(NamedTuple):
+    tile: Tile
+    taps: Index
+    rows: Offsets
+    """Outputs by taps: into the weights and into the columns."""
+    samples: Offsets
+    channels: Offsets
+    columns: Pointer
+    output_stride: Index
+    one: Pointer
+    origin: Offsets
+    terms: Offsets
+    phases: Pointer
+    """For each: its first term, its taps, and its offset in the sums."""
+    phase_count: Index
+
+    def __call__(self, k: Kernel, block: Block) -> None:
+        rows, channels = self.rows.part(0, block.outputs * self.taps), self.channels.part(0, block.channels)
+        for group in k.range(block.groups, nonempty=True):
+            patch, weights = block.patch.at(group * block.channels).pointer, block.weights.at(group).pointer
+            multiply(k, self.tile, Product(weights, patch, self.columns, rows, self.samples, channels, add=0))
+            for output, number in k.grid([block.outputs, self.phase_count]):
+                phase, columns = self.phases + 3 * number, self.columns + output * self.output_stride
+                sums, terms = block.sums.at(group, output).pointer + phase[2], self.terms.part(phase[0], phase[1])
+                bias = block.bias and block.bias.at(group, output).pointer
+                multiply(
+                    k,
+                    _GATHER,
+                    Product(self.one, columns, sums, self.origin, block.positions, terms, bias=bias, add=block.add),
+                )
+
+
+class ColumnScheme(Scheme):
+    along_channels = False
+    can_finish = False
+
+    def __init__(self, c: Correlation) -> None:
+        super().__init__(c)
+        self.grains, self.unfold = [*[1] * (len(c.walks) - 1), c.lanes], [False] * len(c.walks)
+        self.tile = choose_tile(c.outputs * c.taps, 1000, c.inputs, channels_in_rows=True)
+
+    def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
+        return int(outputs * self.c.taps * (math.prod(axis.samples for axis in runs) + 32) * self.c.dtype.itemsize)
+
+    def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        c, vectors = self.c, ceil_div(math.prod(axis.samples for axis in runs), self.c.lanes)
+        gathering = outputs * c.phases * (40 + _GATHER.cycles(1, entries, c.taps / c.phases))
+        # The columns pass through the second-level cache, and the blocks' overlap is multiplied twice.
+        return groups * float(
+            1.15 * self.tile.cycles(outputs * c.taps, vectors, channels) + gathering + 2 * outputs * c.taps * vectors
+        )
+
+    def weights(self, packer: Packer) -> Weights:
+        return packer.in_rows()
+
+    def tile_step(self, layout: Layout) -> ColumnStep:
+        c, patch, weights = self.c, layout.source, layout.weights
+        assert isinstance(patch, Patch)
+        samples = np.arange(0, math.prod(axis.samples for axis in patch.runs), c.lanes)
+        pitch = padded_pitch(len(samples) * c.lanes, c.dtype)
+        taps = [np.arange(walk.taps) * stride for walk, stride in zip(c.walks, weights.view.strides[3:], strict=True)]
+        in_weights = outer_sum([weights.output_offset(np.arange(layout.outputs)), *taps])
+        column_strides = [pitch * math.prod(walk.taps for walk in c.walks[axis + 1 :]) for axis in range(len(c.walks))]
+        terms, phases, first = [], [], 0
+        for phase, axes in layout.phases(c):
+            terms.append(
+                outer_sum(
+                    [
+                        np.array(axis.numbers) * stride + axis.in_patch
+                        for axis, stride in zip(axes, column_strides, strict=True)
+                    ]
+                )
+            )
+            phases.append((first, len(terms[-1]), phase))
+            first += len(terms[-1])
+        channels = np.arange(layout.channels)
+        return ColumnStep(
+            self.tile,
+            c.taps,
+            Offsets.of(in_weights, np.arange(len(in_weights)) * pitch),
+            Offsets.of(samples, samples),
+            Offsets.of(channels * weights.view.strides[2], channels * patch.view.strides[0]),
+            layout.arena.take(len(in_weights) * pitch, c.dtype),
+            c.taps * pitch,
+            table([1], c.dtype),
+            Offsets.of([0], [0]),
+            Offsets.of([0] * first, np.concatenate(terms)),
+            table(phases),
+            len(phases),
+        )
+
+
+class Col2im(BlockedAlgorithm):
+    name = "col2im"
+
+    def objection(self, c: Correlation) -> str | None:
+        if c.problem.kind is not Pass.GRAD_INPUT:
+            return "it is for transposed convolutions and input gradients"
+        return None
+
+    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
+        return [ColumnScheme(c)]

@@ -1,0 +1,182 @@
+"""`depthwise`: layers with one input channel in each group, which have no sum over channels."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.problem import Pass
+from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm, Candidate
+from faltung.cpu.blocks.correlation import Correlation, Walk
+from faltung.cpu.blocks.pack import Runs
+from faltung.cpu.blocks.scheme import Layout, Scheme
+from faltung.cpu.blocks.sweep import Block
+from faltung.cpu.blocks.weight_gradient import WeightGradient
+from faltung.cpu.blocks.weights import Packer, Weights
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, ceil_div, current_target
+from faltung.cpu.micro.offsets import Offsets, outer_sum
+from faltung.cpu.micro.product import DEPTH, Lanes
+from faltung.cpu.micro.stencil import Line, Stencil, apply_stencil
+from faltung.cpu.runtime.memory import table
+
+_LINE_VECTORS = (12, 10, 8, 7, 4, 1)
+_MAX_CHAIN = 7
+# With several outputs to an input `direct` is a rival. Beside it the estimate is this hopeful, by the clock.
+_MULTIPLIER_PREMIUM = 1.3
+
+
+class StencilStep(NamedTuple):
+    line: Line
+    spacing: tuple[Index, Index]
+    tap_stride: Index
+    chains: Offsets
+    phases: Pointer
+    """For each: its offset in the sums, then the first chain and the number of chains of each length."""
+    phase_count: Index
+
+    def __call__(self, k: Kernel, block: Block) -> None:
+        views = block.patch, block.weights, block.bias or block.weights, block.sums
+        strides = views[0].strides[0], views[1].strides[0], views[2].strides[0], views[3].strides[0]
+        for output, number in k.grid([block.outputs, self.phase_count]):
+            phase = self.phases + number * (1 + 2 * len(self.line.chains))
+            chains = tuple(self.chains.part(phase[1 + 2 * n], phase[2 + 2 * n]) for n in range(len(self.line.chains)))
+            weights, bias = block.weights.at(0, output).pointer, block.bias and block.bias.at(0, output).pointer
+            arrays = block.patch.pointer, weights, bias, block.sums.at(0, output).pointer + phase[0]
+            apply_stencil(
+                k,
+                self.line,
+                Stencil(*arrays, block.groups, strides, block.positions, self.spacing, chains, self.tap_stride),
+            )
+
+
+class Chains(NamedTuple):
+    """How the taps of one axis fall into chains, for a tile whose outputs are `spacing` positions apart."""
+
+    walk: Walk
+    spacing: int
+    longest: int
+
+    @property
+    def skip(self) -> int:
+        """How many of a phase's taps lie between neighbours in a chain, plus one; 0 if none are neighbours."""
+        step = abs(self.walk.shift_step) // math.gcd(self.walk.up, self.walk.shift_step)
+        return self.spacing * self.walk.down // step if self.spacing * self.walk.down % step == 0 else 0
+
+    def cut(self, taps: int) -> list[tuple[range, int]]:
+        """For `taps` taps in the order of their samples: the first taps of some chains, and their length."""
+        if not 0 < self.skip < taps:
+            return [(range(taps), 1)] if taps else []
+        cuts = []
+        for start in range(self.skip):
+            count = ceil_div(taps - start, self.skip)
+            pieces = ceil_div(count, self.longest)
+            length, longer = divmod(count, pieces)
+            middle = start + longer * (length + 1) * self.skip
+            cuts.append((range(start, middle, (length + 1) * self.skip), length + 1))
+            cuts.append((range(middle, taps, length * self.skip), length))
+        return [cut for cut in cuts if cut[0]]
+
+    def census(self) -> Counter[int]:
+        """How many chains of each length all phases have."""
+        lengths: Counter[int] = Counter()
+        for phase in range(self.walk.up):
+            for firsts, length in self.cut(len(self.walk.phase_taps(phase))):
+                lengths[length] += len(firsts)
+        return lengths
+
+
+class StencilScheme(Scheme):
+    """A tile is `vectors` vectors in a line along `axis`."""
+
+    def __init__(self, c: Correlation, along_channels: bool, axis: int, vectors: int) -> None:
+        super().__init__(c)
+        self.along_channels = self.across_groups = self.patch_channels_last = along_channels
+        self.axis, self.vectors = axis, vectors
+        grains = [*[1] * (len(c.walks) - 1), 1 if along_channels else c.lanes]
+        self.chains = Chains(c.walks[axis], grains[axis], min(_MAX_CHAIN, current_target().registers - vectors - 1))
+        self.census = self.chains.census()
+        grains[axis] *= vectors
+        self.grains, self.group_grain = grains, c.lanes if along_channels else 1
+        self.unfold = [False if number == axis and max(self.census) > 1 else None for number in range(len(grains))]
+        self.steady_rows = not along_channels and axis < len(grains) - 1
+        self.can_finish = not (along_channels and c.groups % c.lanes)
+        self.tile_cycles = c.phases * (8 + 1.2 * vectors) + c.taps / c.walks[axis].taps * sum(
+            count * self._chain_cycles(length) for length, count in self.census.items()
+        )
+
+    def _chain_cycles(self, length: int) -> float:
+        """Limited by the multiply-adds, their latency, the loads, or the instructions that a cycle can start."""
+        products, loads = self.vectors * length, self.vectors + 2 * length - 1
+        straddling = 1 if self.along_channels else 1.4
+        return max(products / 2, 4 * length, loads * straddling / 2, (products + 2 * loads + 6) / 5)
+
+    @property
+    def rank(self) -> float:
+        """Cycles for each channel. A long axis counts by its class, so that its exact length compiles nothing."""
+        sizes = [1, self.c.walks[1].size_class] if self.c.is_stream else self.c.positions
+        tiles = math.prod(map(ceil_div, sizes, self.grains))
+        return float(tiles * self.tile_cycles)
+
+    def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        each = 50 * self.c.phases + ceil_div(groups, self.group_grain) * (entries * self.tile_cycles + 8)
+        return float(outputs * each * (_MULTIPLIER_PREMIUM if self.c.outputs > 1 else 1))
+
+    def weights(self, packer: Packer) -> Weights:
+        return packer.across_groups() if self.along_channels else packer.in_rows()
+
+    def tile_step(self, layout: Layout) -> StencilStep:
+        c, lengths = self.c, tuple(sorted(self.census, reverse=True))
+        direction = 1 if c.walks[self.axis].shift_step > 0 else -1
+        in_weights, in_patch, phases, first = [], [], [], 0
+        for offset, taps in layout.phases(c):
+            phases.append(offset)
+            along, others = taps[self.axis], [*taps[: self.axis], *taps[self.axis + 1 :]]
+            cuts = self.chains.cut(len(along.numbers))
+            for length in lengths:
+                heads = [head for firsts, size in cuts if size == length for head in firsts]
+                in_weights.append(
+                    outer_sum([along.in_weights[::direction][heads], *(axis.in_weights for axis in others)])
+                )
+                in_patch.append(outer_sum([along.in_patch[::direction][heads], *(axis.in_patch for axis in others)]))
+                phases += [first, len(in_patch[-1])]
+                first += len(in_patch[-1])
+        epilogue = c.epilogue if self.writes_in_place else None
+        line = Line(self.vectors, lengths, self.along_channels, c.phase_taps > 2 * DEPTH, epilogue)
+        in_source, in_sums = (stride * self.chains.spacing for stride in layout.position_strides[self.axis])
+        tap_step = direction * self.chains.skip * c.walks[self.axis].phase_taps(0).step
+        tap_stride = tap_step * layout.weights.view.strides[3 + self.axis]
+        chains = Offsets.of(np.concatenate(in_weights), np.concatenate(in_patch))
+        return StencilStep(line, (Known(in_source), in_sums), Known(tap_stride), chains, table(phases), c.phases)
+
+
+class Depthwise(BlockedAlgorithm):
+    name = "depthwise"
+
+    def objection(self, c: Correlation) -> str | None:
+        if c.inputs == 1:
+            return None
+        side = "output" if c.problem.kind is Pass.GRAD_INPUT else "input"
+        return f"each group sums over {c.inputs} channels, and it takes one ({side} channels / groups)"
+
+    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
+        return [_best_line(c, along_channels) for along_channels in (False, True)[: 1 + _fills_lanes(c)]]
+
+    def weight_schemes(self, c: Correlation) -> Sequence[Candidate]:
+        return [
+            WeightGradient(c, lanes) for lanes in (Lanes.STEPS, Lanes.PRODUCTS if _fills_lanes(c) else Lanes.COLUMNS)
+        ]
+
+
+def _best_line(c: Correlation, along_channels: bool) -> StencilScheme:
+    """Lines run down the columns or along the rows. Strided layers wait for memory, which delivers rows best."""
+    last, row = len(c.walks) - 1, c.walks[-1]
+    axes = [last] if last == 1 or (along_channels and row.up * row.down > 1) else [last - 1, last]
+    schemes = (StencilScheme(c, along_channels, axis, vectors) for axis in axes for vectors in _LINE_VECTORS)
+    return min(schemes, key=lambda scheme: scheme.rank)
+
+
+def _fills_lanes(c: Correlation) -> bool:
+    """Whether vectors can run along the groups."""
+    return c.outputs == 1 and 2 * c.groups >= c.lanes

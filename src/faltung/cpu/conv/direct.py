@@ -1,0 +1,159 @@
+"""`direct`: a register-tiled matrix product on a patch of the input, with no unfolded copy of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm, Candidate
+from faltung.cpu.blocks.blocking import CACHE_BYTES
+from faltung.cpu.blocks.correlation import Correlation, is_channels_last
+from faltung.cpu.blocks.pack import Patch, Runs
+from faltung.cpu.blocks.scheme import Layout, Scheme
+from faltung.cpu.blocks.sweep import Block
+from faltung.cpu.blocks.weight_gradient import WeightGradient
+from faltung.cpu.blocks.weights import PACK_CYCLES_PER_WEIGHT, Packer, Weights, reads_rows_in_place
+from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up
+from faltung.cpu.micro.offsets import Offsets, outer_sum
+from faltung.cpu.micro.product import (
+    DEPTH,
+    LONG_SIDE,
+    UNROLLINGS,
+    Lanes,
+    Product,
+    Stride,
+    Tile,
+    choose_tile,
+    multiply,
+    unrolled,
+)
+from faltung.cpu.runtime.memory import table
+
+# A channels-last patch is read from end to end, so it may fill a second-level cache and lose nothing.
+_LINEAR_PATCH_BYTES = 448 << 10
+# Addresses this far apart share a set of the first-level cache. With 32 channels in one, packing wins (on Zen 3).
+_WAY_BYTES = 4096
+_MAX_CHANNELS_PER_SET = 16
+
+
+class ProductStep(NamedTuple):
+    tile: Tile
+    outputs: Offsets
+    steps: Offsets
+    stride: Stride
+    phases: Pointer
+    """For each: its first step, its taps, and its offset in the sums."""
+    phase_count: Index
+
+    def __call__(self, k: Kernel, block: Block) -> None:
+        order, lanes = (1, 1) if self.tile.channels_in_rows else (-1, k.lanes(block.patch.pointer.dtype))
+        rows, columns = (self.outputs.part(0, ceil_div(block.outputs, lanes)), block.positions)[::order]
+        for group, number in k.grid([block.groups, self.phase_count]):
+            first_step, taps, place = (self.phases[3 * number + n] for n in range(3))
+            left, right = (block.weights.at(group).pointer, block.patch.at(group * block.channels).pointer)[::order]
+            steps = self.steps.part(first_step, taps * block.channels // self.stride.steps)
+            product = Product(left, right, block.sums.at(group).pointer + place, rows, columns, steps, self.stride)
+            bias = block.bias and block.bias.at(group).pointer
+            residual = block.residual and block.residual.at(group).pointer + place
+            multiply(k, self.tile, product._replace(bias=bias, add=block.add, residual=residual))
+
+
+class ProductScheme(Scheme):
+    """Vectors run along positions, with the weights broadcast as they lie, or along output channels."""
+
+    def __init__(self, c: Correlation, along_channels: bool, unfold: bool | None = None) -> None:
+        super().__init__(c)
+        self.along_channels, self.unfold = along_channels, [unfold] * len(c.walks)
+        self.grains = [*[1] * (len(c.walks) - 1), 1 if along_channels else c.lanes]
+        entries = LONG_SIDE if c.is_stream else math.prod(map(ceil_div, c.positions, self.grains))
+        steps = c.inputs * c.taps / c.phases
+        self.tile = choose_tile(*self._sides(c.outputs, entries), steps, channels_in_rows=not along_channels)
+        self.output_grain = self.tile.columns * c.lanes if along_channels else self.tile.rows
+        self.run_grain = self.tile.rows if along_channels else self.tile.columns
+        longest = c.inputs * c.phase_taps
+        self.can_finish = longest <= 2 * DEPTH and not (along_channels and c.outputs % c.lanes)
+        # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
+        self.can_add_residual = along_channels or not c.problem.in_place
+        self.patch_channels_last = along_channels and (is_channels_last(c.source) or c.inputs >= 2 * c.lanes)
+        usable = c.source.pointer.dtype == c.dtype and not c.is_padded and not unfold
+        self.reads_in_place = usable and (self._suits_broadcasts() if along_channels else self._suits_vectors())
+        self.cache_bytes = _LINEAR_PATCH_BYTES if self.patch_channels_last else CACHE_BYTES
+        # Unrolled steps are cheapest along what is contiguous in the patch: its channels, or else a row's taps.
+        row = c.walks[-1]
+        neighbours = row.up == 1 and (along_channels or row.down == 1) and any(row.taps % n == 0 for n in (3, 4, 5, 7))
+        if self.patch_channels_last or unfold or not neighbours:
+            self.channel_grain = next((n for n in UNROLLINGS if c.inputs % n == 0), 1)
+
+    def _suits_broadcasts(self) -> bool:
+        """They take any strides, but without a pack to gather them the steps must follow each other in memory."""
+        source, row = self.c.source, self.c.walks[-1]
+        return is_channels_last(source) or (source.strides[-1] == 1 and row.reach == row.taps >= 8)
+
+    def _suits_vectors(self) -> bool:
+        """They must stay inside the rows, and the channels must not crowd into a few sets of the cache."""
+        c = self.c
+        # A signal's length changes from call to call, and with it the stride. The worst is assumed.
+        apart = math.gcd(c.source.strides[0] * c.dtype.itemsize, _WAY_BYTES) if len(c.problem.axes) > 1 else _WAY_BYTES
+        spread = c.inputs * apart <= _MAX_CHANNELS_PER_SET * _WAY_BYTES
+        return self.writes_in_place and c.source.strides[-1] == c.walks[-1].down == 1 and spread and c.taps <= 3
+
+    def _sides(self, outputs: int, entries: int) -> tuple[int, int]:
+        return (entries, ceil_div(outputs, self.c.lanes)) if self.along_channels else (outputs, entries)
+
+    def _tile_for(self, entries: int) -> Tile:
+        return self.tile.fitted(entries) if self.along_channels and not self.c.is_stream else self.tile
+
+    def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        c, tile = self.c, self._tile_for(entries)
+        # A stream's last tile is not counted, lest its length decide between the schemes.
+        counted = round_up(entries, self.run_grain) if c.is_stream else entries
+        cycles = tile.cycles(*self._sides(outputs, counted), channels * c.taps / c.phases) * entries / counted
+        return float(groups * c.phases * (40 + cycles))
+
+    def packing_cycles(self) -> float:
+        free = self.c.problem.prepared or (not self.along_channels and reads_rows_in_place(self.c))
+        return 0 if free else 300 + PACK_CYCLES_PER_WEIGHT * self.c.problem.w.size
+
+    def weights(self, packer: Packer) -> Weights:
+        return packer.in_panels(self.output_grain) if self.along_channels else packer.in_rows()
+
+    def tile_step(self, layout: Layout) -> ProductStep:
+        c, weights, order = self.c, layout.weights.view, -1 if self.along_channels else 1
+        patch = layout.source.view if isinstance(layout.source, Patch) else layout.source
+        # A few channels at a time are innermost, to be unrolled. The steps for fewer channels are a prefix of the list.
+        channels = np.arange(0, layout.channels, self.channel_grain), np.arange(self.channel_grain)
+
+        def listed(channel_stride: int, taps: list[Any]) -> Any:
+            return outer_sum([channels[0] * channel_stride, *taps, channels[1] * channel_stride])
+
+        places, in_weights, in_patch = [], [], []
+        for place, taps in layout.phases(c):
+            places.append(place)
+            in_weights.append(listed(weights.strides[2], [axis.in_weights for axis in taps]))
+            in_patch.append(listed(patch.strides[0], [axis.in_patch for axis in taps]))
+        counts = np.array([len(offsets) // layout.channels for offsets in in_patch])
+        sizes = [self.channel_grain] if self.channel_grain > 1 else [n for n in UNROLLINGS if not (counts % n).any()]
+        left, right = (np.concatenate(in_weights), np.concatenate(in_patch))[::order]
+        stride = unrolled(left, right, (not self.along_channels, self.along_channels), sizes)
+        firsts = (np.cumsum(counts) - counts) * layout.channels // stride.steps
+        each = np.arange(0, layout.outputs, c.lanes if self.along_channels else 1)
+        outputs = Offsets.of(layout.weights.output_offset(each), each * layout.sums.strides[1])
+        tile = self._tile_for(math.prod(map(ceil_div, layout.extents, self.grains)))
+        streams = self.along_channels and c.phases == 1 and c.problem.w.size * c.dtype.itemsize > CACHE_BYTES
+        tile = replace(tile, epilogue=c.epilogue if self.writes_in_place else None, streams=streams)
+        steps = Offsets.of(left[:: stride.steps], right[:: stride.steps])
+        return ProductStep(tile, outputs, steps, stride, table(np.transpose([firsts, counts, places])), c.phases)
+
+
+class Direct(BlockedAlgorithm):
+    name = "direct"
+    unfold: bool | None = None
+
+    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
+        choices = (False, True) if 2 * c.outputs >= c.lanes else (False,)
+        return [ProductScheme(c, along_channels, self.unfold) for along_channels in choices]
+
+    def weight_schemes(self, c: Correlation) -> Sequence[Candidate]:
+        return [WeightGradient(c, lanes, self.unfold) for lanes in (Lanes.COLUMNS, Lanes.STEPS)]

@@ -1,0 +1,230 @@
+"""How `fft` cuts a problem into blocks, and what that costs.
+
+Along each axis, either pass is a set of convolutions at stride 1: `out[i] = sum(h[m] * patch[i + span - 1 - m])`.
+Each leads from a source to a sink, with a piece of the kernel as `h`. The sources are the phases of a strided input,
+times the parts of a kernel too long for one block. The sinks are the phases of a strided input gradient.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from faltung.core.cache import cached_property
+from faltung.core.dtypes import FLOAT64
+from faltung.core.geometry import Axis
+from faltung.core.problem import ConvProblem, Pass
+from faltung.cpu.blocks.blocking import CACHE_BYTES, CORES, Estimate
+from faltung.cpu.conv.fft.transform import smallest_size
+from faltung.cpu.jit import Index, ceil_div, current_target
+
+# A thread holds four buffers of this size and one of float64 sums, within `_SCRATCH_BYTES`.
+_MAX_BLOCK_BYTES = 2 << 20
+_SCRATCH_BYTES = 13 << 20
+_LAST_LEVEL_BYTES = 8 << 20
+
+# Cycles for each vector of real numbers, counted from the instructions.
+_LEVEL_CYCLES = 0.65
+_TRANSPOSE_CYCLES = 1.5
+_SURVEY_CYCLES = 2.0
+_COPY_CYCLES = 1.5
+_PRODUCT_CYCLES = 4.0
+_PRODUCT_FROM_MEMORY_CYCLES = 6.0
+# Cycles for each row that is copied, and for each call of a transform with all that surrounds it.
+_ROW_CYCLES = 12
+_CALL_CYCLES = 300
+# The start of a row costs as much as this many more samples in it.
+_ROW_SAMPLES = 8
+# How much slower a block is for each doubling beyond the cache.
+_BEYOND_CACHE = 0.12
+
+
+class Piece(NamedTuple):
+    """Its weights lie in `h` from `place` on."""
+
+    first_tap: Index
+    taps: Index
+    place: Index
+
+
+@dataclass(frozen=True)
+class Split:
+    axis: Axis
+    forward: bool
+    span: int
+
+    @staticmethod
+    def of(axis: Axis, forward: bool) -> "Split":
+        whole = Split(axis, forward, 1)
+        return replace(whole, span=whole.reach)
+
+    @property
+    def spacing(self) -> int:
+        """Between the weights of a piece, in `h`."""
+        return self.axis.dilation // math.gcd(self.axis.stride, self.axis.dilation)
+
+    @property
+    def period(self) -> int:
+        """Taps this far apart have the same phase."""
+        return self.axis.stride // math.gcd(self.axis.stride, self.axis.dilation)
+
+    @property
+    def tap_step(self) -> int:
+        return -self.period if self.forward else self.period
+
+    @property
+    def _lead(self) -> int:
+        """How far ahead of an input gradient's place its last term can lie."""
+        return -(-self.axis.before // self.axis.stride)
+
+    @property
+    def reach(self) -> int:
+        """The span that takes the kernel in one part."""
+        axis = self.axis
+        if self.forward:
+            return (axis.taps - 1) // self.period * self.spacing + 1
+        return max(self._lead + (axis.extent - 1 - axis.before) // axis.stride + 1, 1)
+
+    @property
+    def parts(self) -> int:
+        return -(-self.reach // self.span)
+
+    @property
+    def sources(self) -> int:
+        return self.parts * (min(self.period, self.axis.taps) if self.forward else 1)
+
+    @property
+    def sinks(self) -> int:
+        return 1 if self.forward else min(self.axis.stride, self.axis.size)
+
+    @property
+    def results(self) -> int:
+        """Of the longest sink."""
+        return self.axis.count if self.forward else ceil_div(self.axis.size, self.axis.stride)
+
+    def origin(self, source: int) -> int:
+        """The input sample at the start of the first patch."""
+        axis, (phase, part) = self.axis, divmod(source, self.parts)
+        behind = (part + 1) * self.span - 1
+        if self.forward:
+            return phase * axis.dilation - axis.before + (self.reach - 1 - behind) * axis.stride
+        return self._lead - behind
+
+    @cached_property
+    def pieces(self) -> tuple[Piece, ...]:
+        return tuple(self._piece(source, sink) for source in range(self.sources) for sink in range(self.sinks))
+
+    def _piece(self, source: int, sink: int) -> Piece:
+        axis, (phase, part) = self.axis, divmod(source, self.parts)
+        if self.forward:
+            taps = range(phase, axis.taps, self.period)[::-1]
+            place = self.reach - 1 - (len(taps) - 1) * self.spacing
+        else:
+            candidates = range(min(self.period, axis.taps))
+            first = next((t for t in candidates if (t * axis.dilation - axis.before - sink) % axis.stride == 0), None)
+            if first is None:
+                return Piece(0, 0, 0)
+            taps = range(first, axis.taps, self.period)
+            place = self._lead + (first * axis.dilation - axis.before - sink) // axis.stride
+        place -= part * self.span
+        low, high = (max(ceil_div(edge - place, self.spacing), 0) for edge in (0, self.span))
+        taps = taps[low:high]
+        return Piece(taps[0], len(taps), place + low * self.spacing) if taps else Piece(0, 0, 0)
+
+
+class Blocks(NamedTuple):
+    splits: tuple[Split, ...]
+    size: int
+    """The numbers in a block, which holds a patch of any rank as one flat row."""
+    extents: tuple[int, ...]
+    """The outputs of a block along each axis."""
+    sources: int
+    sinks: int
+    """Of a group: its channels times those of each axis."""
+    sinks_per_task: int
+    weight_cycles: float
+    estimate: Estimate
+
+
+def _split_axes(problem: ConvProblem, largest: int) -> tuple[Split, ...]:
+    """Halve the longest span until a block has room for outputs that are worth its transform."""
+    splits = [Split.of(axis, problem.kind is Pass.FORWARD) for axis in problem.axes]
+    while math.prod(split.span + min(split.span // 2, split.results - 1) for split in splits) > largest:
+        longest = max(range(len(splits)), key=lambda number: splits[number].span)
+        splits[longest] = replace(splits[longest], span=ceil_div(splits[longest].span, 2))
+    return tuple(splits)
+
+
+class _Need(NamedTuple):
+    overhead: int
+    """What another block along this axis costs, in samples. The best patch is in proportion to it."""
+    halo: int
+    results: int
+    axis: int
+
+
+def _extent_options(needs: Sequence[_Need], room: int) -> Iterator[dict[int, int]]:
+    """Even cuts near the best proportions, whose patch has at most `room` samples."""
+    if not needs:
+        yield {}
+        return
+    need, *others = needs
+    overheads = [other.overhead for other in needs if other.overhead]
+    ideal = need.overhead * (room / math.prod(overheads)) ** (1 / len(overheads)) if overheads else room
+    longest = room // math.prod(other.halo + 1 for other in others) - need.halo
+    blocks = need.results / max(ideal - need.halo, 1)
+    for count in {max(math.floor(blocks), 1), math.ceil(blocks)} if others else {1}:
+        extent = ceil_div(need.results, max(count, ceil_div(need.results, longest)))
+        for rest in _extent_options(others, room // (extent + need.halo)):
+            yield {need.axis: extent, **rest}
+
+
+def _estimate(problem: ConvProblem, splits: tuple[Split, ...], size: int, extents: tuple[int, ...]) -> Blocks:
+    itemsize, groups = problem.accumulator.itemsize, problem.groups
+    sources = problem.first.shape[1] // groups * math.prod(split.sources for split in splits)
+    sinks = problem.result.shape[1] // groups * math.prod(split.sinks for split in splits)
+    blocks = problem.x.shape[0] * groups * math.prod(map(ceil_div, (split.results for split in splits), extents))
+    room = (_SCRATCH_BYTES // size - 3 * itemsize) // (itemsize + FLOAT64.itemsize)
+    turns = min(max(ceil_div(sinks, room), ceil_div(CORES, max(blocks, 1))), sinks)
+    sinks_per_task = ceil_div(sinks, turns)
+    turns = ceil_div(sinks, sinks_per_task)
+
+    footprint = 4 * size * itemsize
+    vectors = size * itemsize / current_target().vector_bytes
+    vectors *= 1 + _BEYOND_CACHE * math.log2(max(footprint / CACHE_BYTES, 1))
+    transform = _CALL_CYCLES + vectors * (_LEVEL_CYCLES * math.log2(size / 2) + _TRANSPOSE_CYCLES + _COPY_CYCLES)
+    rows = math.prod(extent + split.span - 1 for extent, split in zip(extents[:-1], splits, strict=False))
+    source = transform + vectors * 2 * _SURVEY_CYCLES + rows * _ROW_CYCLES
+    sink = transform + vectors * _COPY_CYCLES + math.prod(extents[:-1]) * _ROW_CYCLES
+    cached = groups * sources * sinks * size * itemsize <= _LAST_LEVEL_BYTES
+    product = _CALL_CYCLES / 2 + vectors * (_PRODUCT_CYCLES if cached else _PRODUCT_FROM_MEMORY_CYCLES)
+    cycles = blocks * (turns * sources * source + sinks * sink + sources * sinks * product)
+    weight_cycles = groups * sources * sinks * (transform + vectors * _SURVEY_CYCLES + product)
+    estimate = Estimate(cycles, footprint, max(blocks * turns, 1))
+    return Blocks(splits, size, extents, sources, sinks, sinks_per_task, weight_cycles, estimate)
+
+
+@lru_cache(maxsize=8)
+def choose_blocks(problem: ConvProblem) -> Blocks:
+    """Double the size from the least that holds the kernel, for as long as that pays."""
+    largest = _MAX_BLOCK_BYTES // problem.accumulator.itemsize
+    splits = _split_axes(problem, largest)
+    needs = [
+        _Need(split.span - 1 + _ROW_SAMPLES * (axis == len(splits) - 1), split.span - 1, split.results, axis)
+        for axis, split in enumerate(splits)
+    ]
+    # An axis that one block covers leaves room to those after it.
+    needs.sort(key=lambda need: need.results / need.overhead if need.overhead else math.inf)
+
+    def elapsed(blocks: Blocks) -> float:
+        weights = Estimate(blocks.weight_cycles, 0, problem.groups * blocks.sources * blocks.sinks)
+        return blocks.estimate.elapsed + (0 if problem.prepared else weights.elapsed)
+
+    size = max(1 << (math.prod(split.span for split in splits) - 1).bit_length(), smallest_size(problem.accumulator))
+    found: list[Blocks] = []
+    while size <= largest and (len(found) < 3 or elapsed(found[-1]) < elapsed(found[-3])):
+        options = {tuple(option[axis] for axis in range(len(splits))) for option in _extent_options(needs, size)}
+        found.append(min((_estimate(problem, splits, size, extents) for extents in sorted(options)), key=elapsed))
+        size *= 2
+    return min(found, key=elapsed)

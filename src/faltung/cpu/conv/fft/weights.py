@@ -1,0 +1,156 @@
+"""The spectra of the weights: one for each pair of a source and a sink."""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from faltung.core.dtypes import FLOAT64, INT64
+from faltung.core.problem import ConvProblem, Pass
+from faltung.cpu.blocks.blocking import unravel
+from faltung.cpu.conv.fft import outliers
+from faltung.cpu.conv.fft.blocks import Blocks, Piece
+from faltung.cpu.conv.fft.transform import Transform, forward, plan_transform
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, routine
+from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
+from faltung.cpu.runtime.memory import Arena, Region, table
+from faltung.cpu.runtime.program import Packing, Stage
+
+# The outputs of a block that are looked at to judge its accuracy.
+PROBES = 16
+
+# What is noted beside each spectrum.
+Fact = IntEnum("Fact", "UNSAFE ENERGY", start=0)
+
+
+class Phases(NamedTuple):
+    """A `Split`, as tasks see it."""
+
+    sources: Index
+    sinks: Index
+    origins: Pointer
+    pieces: Pointer
+    tap_step: Index
+    spacing: Index
+    covered: tuple[Index, Index]
+    """The range of places, counted from the first patch's start, whose samples meet every weight in some output."""
+
+
+class Weights(NamedTuple):
+    """Pairs of a sink and a source are numbered by group, source and sink, the order in which a task reads them."""
+
+    view: View
+    """Its axes are the group, the sink's channel, the source's, and the taps."""
+    axes: tuple[Phases, ...]
+    sources: Index
+    sinks: Index
+    strides: tuple[Index, ...]
+    """Of a block."""
+    route: Route
+    transform: Transform
+    spectra: Pointer
+    facts: Pointer
+    probed: Pointer
+    """For each pair and probe, the place of a weight."""
+    block: Pointer
+    report: Pointer
+
+    def source(self, number: Index) -> list[Index]:
+        """The channel within its group, and the source along each axis."""
+        return unravel(number, [self.sources, *(axis.sources for axis in self.axes)])
+
+    def sink(self, number: Index) -> list[Index]:
+        return unravel(number, [self.sinks, *(axis.sinks for axis in self.axes)])
+
+
+def lay_out(k: Kernel, weights: Weights, pair: Value) -> outliers.Taps:
+    """Copy a pair's piece of the kernel to its places in `weights.block`."""
+    group, source, sink = unravel(pair, [0, weights.sources, weights.sinks])
+    (output, *sinks), (channel, *sources) = weights.sink(sink), weights.source(source)
+    pieces = []
+    for axis, source, sink in zip(weights.axes, sources, sinks, strict=True):
+        row = axis.pieces + (source * axis.sinks + sink) * len(Piece._fields)
+        pieces.append(Piece(row[0], row[1], row[2]))
+    first_taps, counts, places = zip(*pieces, strict=True)
+    strides = tuple(axis.spacing * stride for axis, stride in zip(weights.axes, weights.strides, strict=True))
+    steps = tuple(axis.tap_step * stride for axis, stride in zip(weights.axes, weights.view.strides[3:], strict=True))
+    taps = outliers.Taps(dot(places, weights.strides), counts, strides)
+    with k.when(math.prod(counts) > 0):
+        start = weights.view.at(group, output, channel, *first_taps).pointer
+        copy(k, weights.route, counts, View(weights.block + taps.first, strides), View(start, steps))
+    return taps
+
+
+def _pick_weights(k: Kernel, block: Pointer, taps: outliers.Taps, energy: Value, picks: Pointer) -> None:
+    """One place for each probe, such that each stands for an equal share of the weights' energy."""
+    last = taps.first + dot([count - 1 for count in taps.counts], taps.strides)
+    place, passed = k.variable(taps.first), k.variable(k.constant(0, block.dtype))
+    for probe in k.range(PROBES, nonempty=True):
+        share = energy * convert(2 * probe + 1, block.dtype) * (0.5 / PROBES)
+        for width in k.lanes(block.dtype), 1:
+            for again in k.loop():
+                with k.when(place.value + width <= last):
+                    weights = block.vector(place.value, width)
+                    reached = passed.value + (weights * weights).sum()
+                    with k.when(reached < share):
+                        place.value, passed.value, again.value = place.value + width, reached, k.index(True)
+        picks[probe * 7 % PROBES] = place.value  # Out of step with the probes' own order.
+
+
+@routine
+def transform_weights(k: Kernel, pair: Value, weights: Weights) -> None:
+    """Weights that are not safe to transform get a spectrum of zeros: all their terms are added one by one."""
+    block, size, facts = weights.block, weights.transform.size, weights.facts + pair * len(Fact)
+    zero = k.constant(0, block.dtype)
+    fill(k, block, size, zero)
+    taps = lay_out(k, weights, pair)
+    found = outliers.survey(k, block, size, zero + outliers.safe_magnitude(block.dtype), weights.report)
+    _pick_weights(k, block, taps, found.energy, weights.probed + pair * PROBES)
+    facts[Fact.UNSAFE], facts[Fact.ENERGY] = convert(found.exceeded, FLOAT64), convert(found.energy, FLOAT64)
+    with k.when(found.exceeded > 0):
+        fill(k, block, size, zero)
+        facts[Fact.ENERGY] = 0
+    forward(k, weights.transform, block, weights.spectra + pair * weights.transform.spectrum_size)
+
+
+def times(a: Sequence[int], b: Sequence[int]) -> list[int]:
+    return [x * y for x, y in zip(a, b, strict=True)]
+
+
+def plan_weights(
+    problem: ConvProblem, blocks: Blocks, strides: tuple[int, ...], scratch: Arena
+) -> tuple[Weights, Packing]:
+    dtype, splits, packed = problem.accumulator, blocks.splits, Arena(Region.PACKED)
+    outputs, inputs, *taps = problem.w.strides
+    channels = (outputs, inputs) if problem.kind is Pass.FORWARD else (inputs, outputs)
+    view = View(View.of(1, problem.w).pointer, (outputs * (problem.w.shape[0] // problem.groups), *channels, *taps))
+    axes = tuple(
+        Phases(
+            split.sources,
+            split.sinks,
+            table([split.origin(source) for source in range(split.sources)]),
+            table(split.pieces),
+            split.tap_step,
+            split.spacing,
+            (split.span - 1, split.results - (split.sinks > 1)),
+        )
+        for split in splits
+    )
+    sides = times(strides, [axis.spacing for axis in axes]), times(taps, [axis.tap_step for axis in axes])
+    transform, pairs = plan_transform(blocks.size, dtype), problem.groups * blocks.sinks * blocks.sources
+    weights = Weights(
+        view,
+        axes,
+        blocks.sources,
+        blocks.sinks,
+        strides,
+        plan_route(problem.w.shape[2:], sides),
+        transform,
+        packed.take(pairs * transform.spectrum_size, dtype),
+        packed.take(pairs * len(Fact), FLOAT64),
+        packed.take(pairs * PROBES, INT64),
+        scratch.take(blocks.size, dtype),
+        scratch.take(len(outliers.Survey._fields), dtype),
+    )
+    key = "fft", dtype, blocks.size, strides, tuple(split.pieces for split in splits)
+    return weights, Packing(key, [Stage(transform_weights, weights, pairs, blocks.weight_cycles)], packed.bytes)

@@ -1,0 +1,180 @@
+"""`generic`: one sum for each element of the result, for any rank, type and strides."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.dtypes import FLOAT64, INT64, is_float
+from faltung.core.problem import ConvProblem, Pass
+from faltung.cpu.blocks.blocking import unravel
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, clamp, convert, minimum, routine, where
+from faltung.cpu.micro.copy import View
+from faltung.cpu.micro.epilogue import Epilogue, finish
+from faltung.cpu.micro.padding import resolve
+from faltung.cpu.runtime.memory import table
+from faltung.cpu.runtime.program import Program, Stage
+
+_CYCLES_PER_TERM = 6
+_TERMS_PER_TASK = 20_000
+# Adding subtotals keeps the rounding error of millions of terms within float64's promise.
+_TERMS_PER_SUBTOTAL = 4096
+
+
+class Window(NamedTuple):
+    size: Index
+    positions: Index
+    taps: Index
+    stride: Index
+    dilation: Index
+    before: Index
+    after: Index
+
+
+class Job(NamedTuple):
+    kind: Pass
+    mode: str
+    windows: tuple[Window, ...]
+    batch: Index
+    group_inputs: Index
+    group_outputs: Index
+    shape: tuple[Index, ...]
+    elements_per_task: Index
+    first: View
+    second: View
+    bias: View | None
+    residual: View | None
+    result: View
+    fill: Pointer
+    epilogue: Epilogue | None
+
+
+class Term(NamedTuple):
+    """Along one axis: where the two factors lie, and whether the sample is real and not padding."""
+
+    first: Index
+    second: Index
+    real: Index = True
+
+
+def _sample(position: Value, window: Window, mode: str) -> tuple[Index, Index]:
+    if mode == "zeros":
+        return clamp(position, 0, window.size - 1), (position >= 0) & (position < window.size)
+    return resolve(position, window.size, mode).index, True
+
+
+def _aliases(k: Kernel, sample: Value, window: Window, mode: str) -> Iterator[Value]:
+    """The positions of the padded input that show `sample`: its own, and any in the padding."""
+    if mode == "zeros":
+        yield sample
+        return
+    for offset in k.range(-window.before, window.after + 1):
+        position = where(offset < 0, offset, where(offset == 0, sample, window.size - 1 + offset))
+        with k.when(resolve(position, window.size, mode).index == sample):
+            yield position
+
+
+def _axis_terms(k: Kernel, job: Job, window: Window, index: Value) -> Iterator[Term]:
+    if job.kind is Pass.FORWARD:
+        for tap in k.range(window.taps):
+            sample, real = _sample(index * window.stride + tap * window.dilation - window.before, window, job.mode)
+            yield Term(sample, tap, real)
+    elif job.kind is Pass.GRAD_WEIGHT:
+        for place in k.range(window.positions):
+            yield Term(
+                place, *_sample(place * window.stride + index * window.dilation - window.before, window, job.mode)
+            )
+    else:
+        for position in _aliases(k, index, window, job.mode):
+            for tap in k.range(window.taps):
+                start = position + window.before - tap * window.dilation
+                place = start // window.stride
+                with k.when((start >= 0) & (start % window.stride == 0) & (place < window.positions)):
+                    yield Term(place, tap)
+
+
+def _terms(
+    k: Kernel, job: Job, indices: Sequence[Value], first: Pointer, second: Pointer, axis: int = 0, real: Index = True
+) -> Iterator[Value]:
+    """The products over the spatial axes from `axis` on."""
+    if axis == len(indices):
+        a, b = (convert(factor[0], job.fill.dtype) for factor in (first, second))
+        yield a * where(real, b, job.fill[0]) if job.kind is Pass.GRAD_WEIGHT else where(real, a, job.fill[0]) * b
+        return
+    for term in _axis_terms(k, job, job.windows[axis], indices[axis]):
+        a, b = first + term.first * job.first.strides[axis + 2], second + term.second * job.second.strides[axis + 2]
+        yield from _terms(k, job, indices, a, b, axis + 1, real & term.real)
+
+
+def _factors(k: Kernel, job: Job, outer: Value, inner: Value) -> Iterator[tuple[View, View]]:
+    """For the result's first two indices: the pairs of planes whose products are summed."""
+    if job.kind is Pass.GRAD_WEIGHT:
+        for item in k.range(job.batch):
+            yield job.first.at(item, outer), job.second.at(item, outer // job.group_outputs * job.group_inputs + inner)
+    elif job.kind is Pass.FORWARD:
+        for channel in k.range(job.group_inputs):
+            yield (
+                job.first.at(outer, inner // job.group_outputs * job.group_inputs + channel),
+                job.second.at(inner, channel),
+            )
+    else:
+        start = inner // job.group_inputs * job.group_outputs
+        for channel in k.range(start, start + job.group_outputs):
+            yield job.first.at(outer, channel), job.second.at(channel, inner % job.group_inputs)
+
+
+@routine
+def sum_elements(k: Kernel, task: Value, job: Job) -> None:
+    start, zero = task * job.elements_per_task, k.constant(0, job.fill.dtype)
+    for element in k.range(start, minimum(start + job.elements_per_task, math.prod(job.shape))):
+        indices = unravel(element, job.shape)
+        total, subtotal, terms = k.variable(zero), k.variable(zero), k.variable(0)
+        for first, second in _factors(k, job, *indices[:2]):
+            for product in _terms(k, job, indices[2:], first.pointer, second.pointer):
+                subtotal.value += product
+                terms.value += 1
+                with k.when((terms.value & (_TERMS_PER_SUBTOTAL - 1)) == 0):
+                    total.value, subtotal.value = total.value + subtotal.value, zero
+        value = total.value + subtotal.value
+        for addend in (job.bias and job.bias.at(indices[1]), job.residual and job.residual.at(*indices)):
+            if addend:
+                value += convert(addend.pointer[0], zero.dtype)
+        job.result.at(*indices).pointer[0] = finish(value, job.epilogue, job.result.pointer.dtype)
+
+
+class Generic:
+    name = "generic"
+    exact = True
+
+    def declines(self, problem: ConvProblem) -> str | None:
+        return None
+
+    def cost(self, problem: ConvProblem) -> float:
+        terms = problem.flops // 2
+        if problem.kind is Pass.GRAD_INPUT:
+            terms = problem.x.size * problem.w.size // problem.x.shape[1]
+        return _CYCLES_PER_TERM * (terms + 4 * problem.result.size)
+
+    def plan(self, problem: ConvProblem) -> Program:
+        elements, cycles = problem.result.size, self.cost(problem)
+        per_task = max(1, int(_TERMS_PER_TASK * _CYCLES_PER_TERM * elements / max(cycles, 1)))
+        dtype = FLOAT64 if is_float(problem.accumulator) else INT64
+        job = Job(
+            problem.kind,
+            problem.padding_mode,
+            tuple(Window(a.size, a.count, a.taps, a.stride, a.dilation, a.before, a.after) for a in problem.axes),
+            problem.x.shape[0],
+            problem.w.shape[1],
+            problem.w.shape[0] // problem.groups,
+            problem.result.shape,
+            per_task,
+            View.of(0, problem.first),
+            View.of(1, problem.second),
+            problem.bias and View.of(2, problem.bias),
+            problem.residual and View.of(3, problem.residual),
+            View.of(4, problem.result),
+            table(np.array([problem.fill]).astype(dtype), dtype),
+            Epilogue.of(problem),
+        )
+        return Program([Stage(sum_elements, job, ceil_div(elements, per_task), cycles)])

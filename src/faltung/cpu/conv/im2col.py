@@ -1,0 +1,13 @@
+"""`im2col`: the product of `direct` on a patch that is unfolded, with a run for every tap, a block at a time."""
+
+from faltung.core.problem import Pass
+from faltung.cpu.blocks.correlation import Correlation
+from faltung.cpu.conv.direct import Direct
+
+
+class Im2col(Direct):
+    name = "im2col"
+    unfold = True
+
+    def objection(self, c: Correlation) -> str | None:
+        return "a transposed convolution sums columns, as col2im does" if c.problem.kind is Pass.GRAD_INPUT else None

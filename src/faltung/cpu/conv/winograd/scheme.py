@@ -1,0 +1,199 @@
+"""Planning the tile step: what a block costs, and where its samples and products lie."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.core.cache import cached_property
+from faltung.core.dtypes import INT64
+from faltung.core.operand import Operand
+from faltung.cpu.blocks.blocking import weight_traffic
+from faltung.cpu.blocks.pack import Patch, Runs
+from faltung.cpu.blocks.scheme import Layout, Scheme
+from faltung.cpu.blocks.weights import Packer, Weights
+from faltung.cpu.conv.direct import ProductScheme
+from faltung.cpu.conv.winograd.filters import Panel, Transformed, plan_transformed
+from faltung.cpu.conv.winograd.step import Fallback, Grid, PointProducts, WinogradStep
+from faltung.cpu.conv.winograd.tiling import Nest
+from faltung.cpu.jit import Pointer, ceil_div, round_up
+from faltung.cpu.micro.copy import padded_pitch
+from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
+from faltung.cpu.micro.product import UNROLLINGS, Stride, Tile, unrolled
+from faltung.cpu.micro.screen import GROUP, Places
+from faltung.cpu.micro.transform import AxisPass, Repeat
+from faltung.cpu.runtime.memory import Arena
+
+# The estimate of the arithmetic is about this much more hopeful than that of `direct`, by the clock.
+_PREMIUM = 1.08
+# A saving of a few microseconds does not repay compiling three times as many routines.
+_WORTHWHILE_CYCLES = 100_000
+
+
+class _Strides(NamedTuple):
+    """Along one axis of the transformed samples or of the products. A phase also stands for one of several grids."""
+
+    tile: int
+    phase: int
+    point: int
+
+
+class WinogradScheme(Scheme):
+    along_channels = patch_channels_last = whole_patches = True
+    can_finish = False
+    # Everything is read in long runs, which the last-level cache delivers as fast as they are used (on Zen 3).
+    cache_bytes = 1280 << 10
+    _transformed: Transformed
+
+    def __init__(self, nest: Nest, tile: Tile) -> None:
+        super().__init__(nest.c)
+        self.nest, self.tile = nest, tile
+        self.grains = [axis.grain for axis in nest.axes]
+        self.output_grain, self.run_grain = tile.columns * nest.c.lanes, tile.rows
+        self.grids = math.prod(axis.grids for axis in nest.axes)
+        self.channels = round_up(nest.c.inputs, nest.c.lanes)
+
+    def runs(self, extents: Sequence[int]) -> list[Runs]:
+        return [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]
+
+    def output_step(self, groups: int, outputs: int, channels: int, positions: int) -> int:
+        return min(outputs, self.output_grain)
+
+    def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
+        axes = zip(runs, self.nest.axes, strict=True)
+        read = math.prod(
+            run.length // (axis.cook_toom.results * axis.walk.down) * axis.input_phases for run, axis in axes
+        )
+        at_point = read * self.channels + entries * self.grids * self.c.phases * outputs
+        return int(self.nest.points * at_point * self.c.dtype.itemsize)
+
+    def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        return groups * self.nest.cycles(self.tile, entries * self.grids, outputs)
+
+    def patch_cycles(self, groups: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        screening = math.prod(axis.length for axis in runs) * channels * (0.1 + 4 / max(channels, GROUP))
+        spreading = self.nest.spreading_cycles(entries * self.grids)
+        return super().patch_cycles(groups, channels, entries, runs) + groups * float(screening + spreading)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.nest.weight_bytes
+
+    @cached_property
+    def cost(self) -> float:
+        """Blocks hold few tiles, so the weights are read more often than once."""
+        passes = self.nest.passes_over_weights(math.prod(map(ceil_div, self.c.positions, self.grains)) * self.grids)
+        arithmetic = super().cost - weight_traffic(self.weight_bytes, 1)
+        return _WORTHWHILE_CYCLES + _PREMIUM * arithmetic + weight_traffic(self.weight_bytes, passes)
+
+    def packing_cycles(self) -> float:
+        return self.nest.packing_cycles
+
+    def weights(self, packer: Packer) -> Weights:
+        self._transformed = plan_transformed(packer, self.nest, self.output_grain)
+        return self._transformed.weights
+
+    def _samples(self, arena: Arena, tiles: Sequence[int]) -> tuple[Pointer, list[_Strides]]:
+        """The points are outermost, then come each axis's tiles and phases, then the channels."""
+        c, axes = self.c, self.nest.axes
+        shape = [n for a, t in zip(axes, tiles, strict=True) for n in (t + a.pieces - 1, a.grids * a.input_phases)]
+        pitch = self.channels if self.channels <= 2 * c.lanes else padded_pitch(self.channels, c.dtype)
+        inner = Operand.dense([*shape, pitch], c.dtype)
+        outer = Operand.dense([*(axis.cook_toom.products for axis in axes), padded_pitch(inner.size, c.dtype)], c.dtype)
+        return arena.take(outer.size, c.dtype), list(
+            map(_Strides, inner.strides[::2], inner.strides[1::2], outer.strides)
+        )
+
+    def _products(self, arena: Arena, tiles: Sequence[int]) -> tuple[Pointer, list[_Strides]]:
+        """Each axis has its tiles, phases and points, so that all that lies inside a point is one flat run."""
+        axes = zip(self.nest.axes, tiles, strict=True)
+        shape = [n for axis, count in axes for n in (count, axis.grids * axis.walk.up, axis.cook_toom.products)]
+        dense = Operand.dense([*shape, self.output_grain], self.c.dtype)
+        return arena.take(dense.size, dense.dtype), list(map(_Strides, *(dense.strides[n::3] for n in range(3))))
+
+    def _passes(
+        self, layout: Layout, patch: Patch, number: int, samples: _Strides, products: _Strides
+    ) -> tuple[AxisPass, AxisPass]:
+        """Those of one axis, from the patch and to the sums. They share their scratch."""
+        c, axis, last = self.c, self.nest.axes[number], number == len(self.nest.axes) - 1
+        cook_toom, sample, output = axis.cook_toom, patch.view.strides[1 + number], layout.sums.strides[2 + number]
+        pitch = padded_pitch(max(sample, products.point) + c.lanes, c.dtype)
+        between = (
+            layout.arena.take(cook_toom.products * pitch, c.dtype) if cook_toom.products > 1 and not last else None
+        )
+
+        apart, length = axis.grids * axis.walk.down * sample, self.channels if last else sample
+        tiles = Repeat(0, cook_toom.results * apart, samples.tile)
+        phases = Repeat.of(axis.grids * axis.input_phases, sample, samples.phase)
+        spread = AxisPass(cook_toom, "samples", tiles, phases, apart, samples.point, length, between, pitch)
+
+        apart = axis.grids * axis.walk.up * output
+        tiles = Repeat(0, products.tile, cook_toom.results * apart)
+        phases = Repeat.of(axis.grids * axis.walk.up, products.phase, output)
+        return spread, AxisPass(
+            cook_toom, "collect", tiles, phases, products.point, apart, products.point, between, pitch
+        )
+
+    def _steps(self, slots: Sequence[Any]) -> tuple[Offsets, Offsets, Stride]:
+        """For `PointProducts`, given each axis's slots in the samples. Points with the same slots share a list."""
+        axes, inputs = self.nest.axes, self.c.inputs
+        live = [
+            [[a.live_slots(n, phase) for phase in range(a.walk.up)] for n in range(a.cook_toom.products)] for a in axes
+        ]
+        patterns = [pattern for point in itertools.product(*live) for pattern in itertools.product(*point)]
+        in_samples = outer_sum([*slots, np.arange(inputs)])
+        numbers = np.arange(len(in_samples)).reshape(*map(len, slots), inputs)
+        lists = {pattern: numbers[np.ix_(*pattern)].ravel() for pattern in dict.fromkeys(patterns)}
+        steps, lengths = np.concatenate([*lists.values()]), np.array([len(each) for each in lists.values()])
+        left, right = in_samples[steps], steps * self.output_grain
+        stride = unrolled(left, right, (False, True), [n for n in UNROLLINGS if not (lengths % n).any()])
+        parts = dict(zip(lists, np.transpose([np.cumsum(lengths) - lengths, lengths]) // stride.steps, strict=True))
+        by_point = Offsets.of(*np.transpose([parts[pattern] for pattern in patterns]))
+        return Offsets.of(left[:: stride.steps], right[:: stride.steps]), by_point, stride
+
+    def tile_step(self, layout: Layout) -> WinogradStep:
+        c, axes, arena, patch, width = self.c, self.nest.axes, layout.arena, layout.source, self.output_grain
+        assert isinstance(patch, Patch)
+        tiles = list(map(ceil_div, layout.extents, self.grains))
+        (samples, in_samples), (products, in_products) = self._samples(arena, tiles), self._products(arena, tiles)
+        passes, rows, points, phases, slots = [], [], [], [], []
+        for number, (axis, source, target) in enumerate(zip(axes, in_samples, in_products, strict=True)):
+            passes.append(self._passes(layout, patch, number, source, target))
+            rows.append((source.tile // axis.grids, target.tile // axis.grids))
+            points.append(np.outer((source.point, target.point), np.arange(axis.cook_toom.products)))
+            # Taps in the order of their samples serve the phases from the last to the first.
+            phases.append(np.outer((0, target.phase), np.arange(axis.walk.up)[::-1]))
+            piece, phase = np.divmod(np.arange(axis.slots), axis.input_phases)
+            slots.append(piece * source.tile + phase * source.phase)
+
+        vectors, counts = np.arange(0, width, c.lanes), [n * axis.grids for n, axis in zip(tiles, axes, strict=True)]
+        steps, parts, stride = self._steps(slots)
+        multiply = PointProducts(
+            tile=replace(self.tile if c.is_stream else self.tile.fitted(math.prod(counts)), streams=True),
+            samples=samples,
+            products=products,
+            points=Offsets.of(*map(outer_sum, zip(*points, *phases, strict=True))),
+            weights_per_point=self._transformed.phase_stride,
+            tiles=Positions.plan(arena, counts, [1] * len(axes), rows),
+            outputs=Offsets.of(vectors, vectors),
+            steps=steps,
+            parts=parts,
+            stride=stride,
+        )
+        grids = tuple(Grid(axis.grain, axis.grids, axis.pieces - 1) for axis in axes)
+        spread, collect = zip(*passes, strict=True)
+        return WinogradStep(grids, spread, multiply, collect, self._fallback(layout, patch, multiply.tile))
+
+    def _fallback(self, layout: Layout, patch: Patch, tile: Tile) -> Fallback:
+        c, arena, pixel = self.c, layout.arena, patch.view.strides[-1]
+        size = math.prod(axis.length for axis in patch.runs) * pixel
+        places = Places(size - pixel + c.inputs, c.inputs, pixel)
+        if pixel == c.inputs < GROUP:
+            places = Places(size, min(size, GROUP), GROUP)
+        panel, direct = Panel.plan(arena, self.nest, self.output_grain, c.inputs), ProductScheme(c, along_channels=True)
+        step = direct.tile_step(layout._replace(weights=Weights(panel.view, self.output_grain)))._replace(tile=tile)
+        positions = Positions.plan(arena, layout.extents, direct.grains, layout.position_strides)
+        return Fallback(places, arena.take(2, INT64), self._transformed.verdict, panel, positions, step)

@@ -1,0 +1,218 @@
+"""How each axis is cut into Cook-Toom tiles, and the choice among the ways.
+
+Every axis becomes a plain filter of stride 1. A dilation interleaves separate grids of tiles. A stride deals the
+inputs into phases that act as more channels, and a transposed stride has phases that act as more outputs. A long
+filter is cut into pieces as long as a tile, so that a piece finds its samples already transformed, one tile on.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from faltung.core.cache import cached_property
+from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES, weight_traffic
+from faltung.cpu.blocks.correlation import Correlation, Walk
+from faltung.cpu.jit import ceil_div
+from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, CookToom
+from faltung.cpu.micro.product import DEPTH, Tile
+
+# Of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
+_MAX_ERROR = 4.5e-6
+_MAX_POINTS = 256
+# The tiles in a block, over which one pass through the weights is shared. Fewer fit if their samples are large.
+_TYPICAL_TILES = 30
+_TYPICAL_SAMPLE_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Tiling:
+    walk: Walk
+    cook_toom: CookToom
+
+    @cached_property
+    def stride(self) -> int:
+        return self.walk.up * self.walk.down
+
+    @cached_property
+    def grids(self) -> int:
+        return abs(self.walk.shift_step)
+
+    @cached_property
+    def phase_taps(self) -> int:
+        return -(-self.walk.taps // self.stride)
+
+    @cached_property
+    def pieces(self) -> int:
+        return -(-self.phase_taps // self.cook_toom.taps)
+
+    @cached_property
+    def input_phases(self) -> int:
+        return min(self.walk.down, self.walk.taps)
+
+    @cached_property
+    def slots(self) -> int:
+        """The pairs of a piece and an input phase that hold any taps."""
+        return self.walk.taps if self.cook_toom.taps == self.walk.up == 1 else self.pieces * self.input_phases
+
+    @cached_property
+    def padded_taps(self) -> int:
+        return self.pieces * self.cook_toom.taps * self.stride
+
+    @cached_property
+    def tap_places(self) -> range:
+        """Where the filter lies among the padded taps, which are in the order of their samples."""
+        if self.walk.shift_step > 0:
+            return range(self.walk.taps)
+        return range(self.phase_taps * self.stride)[::-1][: self.walk.taps]
+
+    def live_slots(self, point: int, output_phase: int) -> tuple[int, ...]:
+        """Those whose weight is not always zero. The points 0 and infinity see one tap, which may be padding."""
+        taps = self.cook_toom.taps
+        if taps == self.walk.up == 1:
+            return tuple(range(self.slots))
+        seen = [0] if point == 0 else [taps - 1] if point == self.cook_toom.products - 1 else range(taps)
+        pairs = (divmod(slot, self.input_phases) for slot in range(self.slots))
+        firsts = (piece * taps * self.stride + phase + output_phase for piece, phase in pairs)
+        return tuple(n for n, at in enumerate(firsts) if any(at + tap * self.stride in self.tap_places for tap in seen))
+
+    @cached_property
+    def mean_slots(self) -> float:
+        """Of `live_slots`. Each piece of each phase lacks a product for each of its ends that is padding."""
+        if self.cook_toom.taps == 1:
+            return self.walk.taps / self.walk.up
+        if self.padded_taps == self.walk.taps:
+            return self.slots
+        ends = [
+            len(self.live_slots(n, phase)) for n in (0, self.cook_toom.products - 1) for phase in range(self.walk.up)
+        ]
+        return (sum(ends) / self.walk.up + (self.cook_toom.products - 2) * self.slots) / self.cook_toom.products
+
+    @cached_property
+    def grain(self) -> int:
+        """The positions that one tile of each grid covers."""
+        return self.cook_toom.results * self.grids
+
+    def samples(self, extent: int) -> int:
+        """The inputs that whole tiles over `extent` positions read."""
+        tiles = -(-extent // self.grain) + self.pieces - 1
+        return (tiles * self.cook_toom.results + self.cook_toom.taps - 1) * self.grids * self.walk.down
+
+
+def _tilings(walk: Walk, longest: int) -> list[Tiling]:
+    """No transform, whole filters and pieces. Of tiles that cover a short axis in as many steps, the least."""
+    plain = Tiling(walk, CookToom(1, 1))
+    taps, length = plain.phase_taps, ceil_div(walk.size_class, plain.grids)
+    sizes = [n for n in range(2, longest - taps + 2) if n == 2 or ceil_div(length, n) < ceil_div(length, n - 1)]
+    whole = [CookToom(size, taps) for size in sizes if taps > 1]
+    pieces = [CookToom(size, size) for size in range(2, min(taps, (longest + 1) // 2 + 1))]
+    return [plain, *(Tiling(walk, each) for each in (*whole, *pieces))]
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A tiling for each axis of a correlation."""
+
+    c: Correlation
+    axes: Sequence[Tiling]
+
+    @cached_property
+    def points(self) -> int:
+        return math.prod(axis.cook_toom.products for axis in self.axes)
+
+    @cached_property
+    def slots(self) -> int:
+        return math.prod(axis.slots for axis in self.axes)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        c = self.c
+        return c.groups * c.outputs * self.points * c.phases * self.slots * c.inputs * c.dtype.itemsize
+
+    @cached_property
+    def _passes(self) -> tuple[float, float]:
+        """Cycles for each tile and vector of channels: to transform its samples, and to collect its outputs."""
+        samples = outputs = 0.0
+        inputs = math.prod(axis.cook_toom.results * axis.walk.down for axis in self.axes)
+        points = self.points * self.c.phases
+        for axis in self.axes:
+            cook_toom = axis.cook_toom
+            if cook_toom.products > 1 or axis is self.axes[-1]:
+                inputs = inputs * cook_toom.products // cook_toom.results
+                samples += inputs * (1.3 + 0.1 * cook_toom.products)
+                outputs += points * (1.0 + 0.1 * cook_toom.results)
+                points = points * cook_toom.results // cook_toom.products
+        return samples, outputs
+
+    @property
+    def least_bytes(self) -> int:
+        """Generously, the scratch for one tile of each grid, with its patch, its products and a panel of weights."""
+        c, width = self.c, 4 * self.c.lanes
+        tile = math.prod(a.cook_toom.products * a.pieces * a.grids * a.stride for a in self.axes)
+        panel = math.prod(axis.padded_taps for axis in self.axes) * c.inputs * width
+        return (2 * tile * (c.inputs + width) + panel) * c.dtype.itemsize
+
+    @property
+    def error(self) -> float:
+        terms = min(self.slots * self.c.inputs, DEPTH)
+        magnification = math.prod(axis.cook_toom.magnification for axis in self.axes)
+        return magnification * float(np.finfo(self.c.dtype).eps) * 0.2 * math.sqrt(terms / 2 + 6)
+
+    def spreading_cycles(self, tiles: int) -> float:
+        """To transform one group's samples."""
+        return float(tiles * self._passes[0] * (ceil_div(self.c.inputs, self.c.lanes) + 0.5))
+
+    def cycles(self, tile: Tile, tiles: int, outputs: int) -> float:
+        """To multiply one group's transformed samples and collect its outputs, with its weights in the cache."""
+        c, vectors = self.c, ceil_div(outputs, self.c.lanes)
+        steps = math.prod(axis.mean_slots for axis in self.axes) * c.inputs
+        products = self.points * c.phases * (tile.fitted(tiles).cycles(tiles, vectors, steps) + 20 * vectors)
+        return float(products + tiles * self._passes[1] * vectors * 1.3)
+
+    @property
+    def packing_cycles(self) -> float:
+        c = self.c
+        return 0 if c.problem.prepared else c.problem.w.size + self.weight_bytes / 8
+
+    @cached_property
+    def tiles(self) -> float:
+        counts = (
+            a.walk.size_class / a.grain if self.c.is_stream else ceil_div(a.walk.positions, a.grain) for a in self.axes
+        )
+        return float(math.prod(counts) * math.prod(axis.grids for axis in self.axes))
+
+    def passes_over_weights(self, tiles: float) -> float:
+        samples = self.points * math.prod(axis.input_phases for axis in self.axes) * self.c.inputs
+        shared = min(_TYPICAL_TILES, ceil_div(_TYPICAL_SAMPLE_BYTES, samples * self.c.dtype.itemsize))
+        return 1 if tiles < 2 * shared else tiles / shared
+
+    def rough_cycles(self, tile: Tile) -> float:
+        c, passes = self.c, self.passes_over_weights(self.tiles)
+        shared = max(round(self.tiles / passes), 1)
+        arithmetic = c.groups * passes * (self.spreading_cycles(shared) + self.cycles(tile, shared, c.outputs))
+        return arithmetic + weight_traffic(self.weight_bytes, passes) + self.packing_cycles
+
+
+def best_nest(c: Correlation, tile: Tile) -> Nest | None:
+    """A quick one that transforms some axis, is accurate enough and fits, found by improving one axis at a time."""
+    filtered = sum(walk.taps > walk.up * walk.down for walk in c.walks)
+    options = [_tilings(walk, {1: MAX_PRODUCTS, 2: 8}.get(filtered, 6)) for walk in c.walks]
+
+    @cache
+    def cycles(choice: tuple[int, ...]) -> float:
+        nest = Nest(c, [tilings[number] for tilings, number in zip(options, choice, strict=True)])
+        allowed = 1 < nest.points <= _MAX_POINTS and nest.error <= _MAX_ERROR and nest.least_bytes <= MAX_SCRATCH_BYTES
+        return nest.rough_cycles(tile) if allowed else math.inf
+
+    def nearest(products: float) -> tuple[int, ...]:
+        return tuple(int(np.argmin([abs(tiling.cook_toom.products - products) for tiling in axis])) for axis in options)
+
+    # No transform, the usual tiles, and small ones, which win where the weights outgrow the cache.
+    best, last = min(map(nearest, (1, 5.6, 4)), key=cycles), None
+    while best != last:
+        last = best
+        for axis, tilings in enumerate(options):
+            best = min([best, *((*best[:axis], n, *best[axis + 1 :]) for n in range(len(tilings)))], key=cycles)
+    return Nest(c, [tilings[n] for tilings, n in zip(options, best, strict=True)]) if cycles(best) < math.inf else None

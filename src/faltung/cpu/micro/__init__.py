@@ -1,0 +1,1 @@
+"""Emitters that work on registers: the product, the stencil, copies, transforms and epilogues."""

@@ -1,0 +1,87 @@
+"""The Cook-Toom construction: `results` results of a filter of `taps` taps from `results + taps - 1` products.
+
+    y = collect · ((weights · w) ⊙ (samples · x))
+
+It is the transpose of multiplying two polynomials by evaluating them at some points and at infinity.
+"""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+Matrix: TypeAlias = tuple[tuple[Any, ...], ...]
+
+# By the number of products: the points that come with both signs, and one that does not; 0 is always among them.
+# These have the least `magnification` among small binary fractions, and the pairs let transforms share sums.
+_POINTS = {
+    3: ((), (1,)),
+    4: ((1,), ()),
+    5: ((0.75,), (2,)),
+    6: ((0.625, 1.5), ()),
+    7: ((0.875, 1.75), (0.375,)),
+    8: ((0.5, 1, 2), ()),
+    9: ((0.75, 1.25, 2.25), (0.25,)),
+    10: ((0.375, 0.75, 1.25, 2.5), ()),
+    11: ((0.625, 0.875, 1.5, 2.75), (0.25,)),
+    12: ((0.375, 0.625, 1, 1.5, 2.75), ()),
+}
+# By the number of products: the norm of all terms of an output over that of the defining sum's.
+_MAGNIFICATION = {3: 1.45, 4: 1.35, 5: 2.0, 6: 2.2, 7: 3.7, 8: 4.5, 9: 8.4, 10: 11.1, 11: 20.3, 12: 28.0}
+MAX_PRODUCTS = max(_POINTS)
+
+
+class Matrices(NamedTuple):
+    samples: Matrix
+    weights: Matrix
+    collect: Matrix
+
+
+@dataclass(frozen=True)
+class CookToom:
+    """With one result and one tap, it is no transform at all."""
+
+    results: int
+    taps: int
+
+    @property
+    def products(self) -> int:
+        return self.results + self.taps - 1
+
+    def matrices(self) -> Matrices:
+        """In exact rationals."""
+        return _derive(self)
+
+    @property
+    def magnification(self) -> float:
+        """How many times the defining sum's rounding error to expect, on random data."""
+        return _MAGNIFICATION.get(self.products, 1) * (
+            1.15 if 2 in (self.results, self.taps) and self.products > 4 else 1
+        )
+
+
+def _with_roots(roots: list[Any], size: int) -> tuple[Any, ...]:
+    """`size` coefficients of the monic polynomial with these roots, the constant term first."""
+    coefficients = [1]
+    for root in roots:
+        coefficients = [low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0], strict=True)]
+    return (*coefficients, *[0] * (size - len(coefficients)))
+
+
+@cache
+def _derive(cook_toom: CookToom) -> Matrices:
+    size = cook_toom.products
+    paired, single = _POINTS.get(size, ((), ()))
+    points = [Fraction(p) for p in (0, *(sign * p for p in paired for sign in (1, -1)), *single)][: size - 1]
+    samples: list[tuple[Any, ...]] = []
+    weights: list[tuple[Any, ...]] = []
+    for point in points:
+        others = [other for other in points if other != point]
+        scale = math.prod(point - other for other in others)
+        samples.append(_with_roots(others, size))
+        weights.append(tuple(point**tap / scale for tap in range(cook_toom.taps)))
+    samples.append(_with_roots(points, size))
+    weights.append((*[0] * (cook_toom.taps - 1), 1))
+    collect = [(*(point**n for point in points), int(n == cook_toom.results - 1)) for n in range(cook_toom.results)]
+    return Matrices(tuple(samples), tuple(weights), tuple(collect))

@@ -1,0 +1,261 @@
+"""Copying a box of any rank between any strides and types: the body of every pack and every store.
+
+A `Route` is planned from the strides. It says which loops to nest, and how each side's vectors are formed.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from faltung.core.dtypes import DType
+from faltung.core.operand import Operand
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, current_target, dot, join, routine, working_type
+from faltung.cpu.micro.epilogue import Epilogue, finish
+from faltung.cpu.runtime.memory import array_buffer
+
+# Up to this stride, loading whole vectors and shuffling beats loading each element.
+MAX_SHUFFLED_STEP = 4
+# Shuffles are cheapest within 16 bytes, on every processor.
+_QUAD_BYTES = 16
+_NARROW_LANES = 4
+_WIDEST = 16
+
+
+class View(NamedTuple):
+    pointer: Pointer
+    strides: tuple[Index, ...]
+
+    @staticmethod
+    def of(position: int, operand: Operand) -> "View":
+        """One of the call's arrays."""
+        return View(array_buffer(position, operand.dtype), operand.strides)
+
+    def at(self, *indices: Index) -> "View":
+        """The view that starts at these indices of the leading axes."""
+        return View(self.pointer + dot(indices, self.strides[: len(indices)]), self.strides)
+
+
+@dataclass(frozen=True)
+class Access:
+    """How one side of a copy lies along the loop that vectors run along."""
+
+    step: int | None
+    """Its stride there, if that is worth compiling in."""
+    across: bool = False
+    """Whether it is instead contiguous along the row loop, and so is read in blocks and transposed."""
+
+
+@dataclass(frozen=True)
+class Moves:
+    column: int
+    """The loop that vectors run along."""
+    row: int | None
+    accesses: tuple[Access, ...]
+    """The target's, the source's, and that of the residual if there is one."""
+    weave: int = 0
+    """If the target is contiguous along the row loop and that is shorter than a vector: its length."""
+    width: int = _WIDEST
+    """The most lanes that a vector should have, where rows are short."""
+
+
+@dataclass(frozen=True)
+class Route:
+    loops: tuple[tuple[int, ...], ...]
+    """The axes that each loop runs over, outermost first. Several axes share a loop if they lie back to back."""
+    moves: Moves
+
+
+def plan_route(
+    limits: Sequence[int], strides: Sequence[Sequence[int]], whole: Sequence[bool] = (), follow: int = 0
+) -> Route:
+    """Plan for counts up to `limits`, which those that are `whole` always reach.
+
+    `strides` has the target's, the source's and perhaps a residual's. The loops walk number `follow` in the order of
+    its addresses; that should be the side that is not in the cache.
+    """
+    whole = whole or [False] * len(limits)
+    axes = [axis for axis, limit in enumerate(limits) if limit > 1] or [len(limits) - 1]
+    loops: list[tuple[int, ...]] = []
+    for axis in sorted(axes, key=lambda axis: -abs(strides[follow][axis])):
+        if loops and whole[axis] and all(side[loops[-1][-1]] == side[axis] * limits[axis] for side in strides):
+            loops[-1] += (axis,)
+        else:
+            loops.append((axis,))
+    target, *sources = ([side[loop[-1]] for loop in loops] for side in strides)
+    lengths = [math.prod(limits[axis] for axis in loop) for loop in loops]
+    column, *outer = sorted(range(len(loops)), key=lambda loop: abs(target[loop]))
+    fixed = all(whole[axis] for axis in loops[column])
+    if outer and target[column] == 1 and fixed and target[outer[0]] == lengths[column] < 2 * _NARROW_LANES:
+        accesses = (Access(lengths[column]), *(_access(side[outer[0]]) for side in sources))
+        return Route(tuple(loops), Moves(outer[0], column, accesses, weave=lengths[column]))
+    if lengths[column] < _NARROW_LANES and outer:
+        column = next((loop for loop in outer if lengths[loop] >= _NARROW_LANES), column)
+    # Padding can take a few samples off a row that is not whole.
+    reliable = lengths[column] - (0 if all(whole[axis] for axis in loops[column]) else 2)
+    width = (
+        _WIDEST
+        if reliable >= min(current_target().vector_bytes // 4, _WIDEST)
+        else 8
+        if reliable >= 8
+        else _NARROW_LANES
+    )
+    reads, row = [_access(side[column]) for side in sources], None
+    for number, side in enumerate(sources):
+        contiguous = [loop for loop in outer if side[loop] == 1 and lengths[loop] >= _NARROW_LANES and loop != column]
+        if reads[number].step is None and contiguous and row in (None, contiguous[0]):
+            reads[number], row = Access(None, across=True), contiguous[0]
+    return Route(tuple(loops), Moves(column, row, (Access(1 if target[column] == 1 else None), *reads), width=width))
+
+
+def any_strides_route(limits: Sequence[int]) -> Route:
+    """A slow route that assumes nothing, for the odd ends of a block."""
+    loops = tuple((axis,) for axis, limit in enumerate(limits) if limit > 1) or ((0,),)
+    return Route(loops, Moves(len(loops) - 1, None, (Access(None),) * 3, width=1))
+
+
+def _access(stride: int) -> Access:
+    return Access(stride if -1 <= stride <= MAX_SHUFFLED_STEP else None)
+
+
+def copy(
+    k: Kernel,
+    route: Route,
+    counts: Sequence[Index],
+    target: View,
+    source: View,
+    residual: View | None = None,
+    epilogue: Epilogue | None = None,
+) -> None:
+    """Set `target` to `epilogue(source + residual)`. Counts are at least 1.
+
+    Nothing outside the box is written. Some elements are written twice, so the target must not be among the inputs.
+    """
+    sides = (target, source) if residual is None else (target, source, residual)
+    views = tuple(View(side.pointer, tuple(side.strides[loop[-1]] for loop in route.loops)) for side in sides)
+    _copy(k, route.moves, tuple(math.prod(counts[axis] for axis in loop) for loop in route.loops), views, epilogue)
+
+
+@routine
+def _copy(
+    k: Kernel, moves: Moves, counts: tuple[Index, ...], views: tuple[View, ...], epilogue: Epilogue | None
+) -> None:
+    target, source, *_ = views
+    dtype = working_type(source.pointer.dtype if len(views) > 2 or epilogue else target.pointer.dtype)
+    shapes = _block_shapes(moves, k.lanes(dtype), _QUAD_BYTES // dtype.itemsize)
+    row_count = 1 if moves.row is None else counts[moves.row]
+    fits = [(counts[moves.column] >= columns) & (rows == 1 or row_count >= rows) for rows, columns in shapes[:-1]]
+    for case in k.cases(*fits, True):
+        rows, columns = shapes[case]
+        for target, source, *residuals in _blocks(k, moves, counts, views, rows, columns):
+            block = _load_block(source, moves, moves.accesses[1], rows, columns)
+            for residual in residuals:
+                addends = _load_block(residual, moves, moves.accesses[2], rows, columns)
+                block = [value + convert(addend, dtype) for value, addend in zip(block, addends, strict=True)]
+            _store_block(target, moves, block, epilogue)
+
+
+def _block_shapes(moves: Moves, lanes: int, quad: int) -> list[tuple[int, int]]:
+    """Rows and columns moved at a time, as a rule, and where those do not fit."""
+    width = min(lanes, moves.width)
+    return [(moves.weave or (1 if moves.row is None else quad), width), (1, 1)] if width > 1 else [(1, 1)]
+
+
+def _blocks(
+    k: Kernel, moves: Moves, counts: Sequence[Index], views: Sequence[View], rows: int, columns: int, loop: int = 0
+) -> Iterator[Sequence[View]]:
+    """The views at the corner of each block."""
+    if loop == len(counts):
+        yield views
+        return
+    width = columns if loop == moves.column else rows if loop == moves.row else 1
+    for index in [0] if moves.weave == width and loop == moves.row else k.cover(counts[loop], width):
+        moved = []
+        for view, access in zip(views, moves.accesses, strict=False):
+            known = access.step if loop == moves.column else 1 if loop == moves.row and access.across else None
+            moved.append(View(view.pointer + index * (view.strides[loop] if known is None else known), view.strides))
+        yield from _blocks(k, moves, counts, moved, rows, columns, loop + 1)
+
+
+def _rows(view: View, moves: Moves, rows: int) -> list[Pointer]:
+    return [view.pointer] if moves.row is None else strided(view.pointer, view.strides[moves.row], rows)
+
+
+def strided(pointer: Pointer, stride: Index, count: int) -> list[Pointer]:
+    """`count` pointers. Each is stepped from the last, which takes one register where multiples would take many."""
+    pointers = [pointer]
+    while len(pointers) < count:
+        pointers.append(pointers[-1] + stride)
+    return pointers
+
+
+def _load_block(view: View, moves: Moves, access: Access, rows: int, columns: int) -> list[Value]:
+    stride = view.strides[moves.column]
+    if access.across and rows > 1:
+        quads = [pointer.vector(0, rows) for pointer in strided(view.pointer, stride, columns)]
+        return _transpose_quads([join(quads[row::rows]) for row in range(rows)])
+    return [
+        load_strided(row, stride if access.step is None else access.step, columns) for row in _rows(view, moves, rows)
+    ]
+
+
+def load_strided(pointer: Pointer, step: Index, lanes: int) -> Value:
+    """Every `step`-th element. Nothing before the first or after the last of them is read."""
+    if not isinstance(step, int) or lanes <= step or lanes == 1:
+        return join([element[0] for element in strided(pointer, step, lanes)])
+    if step == 0:
+        return pointer[0].broadcast(lanes)
+    if step == -1:
+        return pointer.vector(1 - lanes, lanes).shuffle(range(lanes)[::-1])
+    if step == 1:
+        return pointer.vector(0, lanes)
+    last = (lanes - 1) * step + 1 - lanes
+    loaded = join([pointer.vector(min(part * lanes, last), lanes) for part in range(step)])
+    whole = (step - 1) * lanes
+    return loaded.shuffle([at if at < whole else at - last + whole for at in range(0, lanes * step, step)])
+
+
+def _transpose_quads(vectors: list[Value]) -> list[Value]:
+    """Transpose each square of `len(vectors)` lanes that lies across these vectors."""
+    size, lanes = len(vectors), vectors[0].lanes
+    half = size // 2
+    picks = [
+        [lane - lane % size + part * half + lane % size // 2 + lane % 2 * lanes for lane in range(lanes)]
+        for part in (0, 1)
+    ]
+    for _ in range(size.bit_length() - 1):
+        vectors = [vectors[i].shuffle(pick, vectors[i + half]) for i in range(half) for pick in picks]
+    return vectors
+
+
+def _store_block(view: View, moves: Moves, block: list[Value], epilogue: Epilogue | None) -> None:
+    dtype, rows, columns = view.pointer.dtype, len(block), block[0].lanes
+    if moves.weave and columns > 1:
+        joined = join(block)
+        for start in range(0, rows * columns, columns):
+            woven = joined.shuffle([at % rows * columns + at // rows for at in range(start, start + columns)])
+            view.pointer[start] = finish(woven, epilogue, dtype)
+        return
+    for pointer, value in zip(_rows(view, moves, rows), block, strict=True):
+        value = finish(value, epilogue, dtype)
+        if moves.accesses[0].step == 1:
+            pointer[0] = value
+        else:
+            for lane, element in enumerate(strided(pointer, view.strides[moves.column], columns)):
+                element[0] = value[lane]
+
+
+@routine
+def fill(k: Kernel, target: Pointer, count: Index, value: Value) -> None:
+    """Set `count` elements, rounded up to whole vectors."""
+    lanes = k.lanes(target.dtype)
+    vector = value.broadcast(lanes)
+    for at in k.range(0, count, lanes):
+        target[at] = vector
+
+
+def padded_pitch(count: int, dtype: DType) -> int:
+    """A stride of at least `count` in whole cache lines, but no multiple of four: rows spread over the cache's sets."""
+    line = 64 // dtype.itemsize
+    lines = -(-count // line)
+    return (lines + (lines % 4 == 0)) * line

@@ -1,0 +1,314 @@
+"""Tile: a matrix product in registers, on operands that tables of offsets lay over a convolution's arrays.
+
+    sums[row, column] = Σ over steps of left[row, step] · right[step, column]
+
+Every pass is this product with the roles exchanged:
+
+| pass                       | rows            | columns                | steps            |
+|----------------------------|-----------------|------------------------|------------------|
+| outputs, along positions   | output channels | vectors of positions   | channels by taps |
+| outputs, along channels    | positions       | vectors of channels    | channels by taps |
+| weight gradient            | channels by taps| output channels        | positions        |
+"""
+
+import enum
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.core.dtypes import UINT8
+from faltung.cpu.jit import (
+    Index,
+    Kernel,
+    Known,
+    Pointer,
+    Sums,
+    Value,
+    Variable,
+    ceil_div,
+    convert,
+    current_target,
+    maximum,
+    minimum,
+    routine,
+    where,
+)
+from faltung.cpu.micro.epilogue import Epilogue, finish
+from faltung.cpu.micro.offsets import Offsets
+
+# Steps summed in registers before they are added to the sums in memory. It keeps one side's operands in the
+# first-level cache, and float32's rounding error within 1e-5 even where all terms have one sign.
+DEPTH = 256
+# Each row and each column holds a pointer in a general register, of which x86 has 16.
+_MAX_POINTERS = 10
+UNROLLINGS = (4, 3, 5, 2, 7)
+# A side this long counts as a multiple of every tile's, so that its exact length compiles nothing new.
+LONG_SIDE = 96
+
+
+class Lanes(enum.Enum):
+    """What the lanes of a vector run over."""
+
+    COLUMNS = "neighbouring columns; the left operand is broadcast"
+    STEPS = "neighbouring steps; the lanes are added up at the end"
+    PRODUCTS = "separate products"
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    lanes: Lanes = Lanes.COLUMNS
+    channels_in_rows: bool = False
+    """The side with the output channels has the bias, and its loop is outermost."""
+    epilogue: Epilogue | None = None
+    streams: bool = False
+    """Whether the right operand is panels that lie back to back, in the order in which they are read."""
+
+    def fitted(self, rows: int) -> "Tile":
+        """The tile with these columns that suits `rows` rows best."""
+        return self if rows >= LONG_SIDE else _fitted(self, rows)
+
+    def cycles(self, rows: int, columns: int, steps: float) -> float:
+        """Two multiply-adds and two loads start in a cycle, and a multiply-add takes four."""
+        cells = self.rows * self.columns
+        # A vector at an arbitrary position straddles two cache lines half of the time.
+        loads = {
+            Lanes.COLUMNS: self.rows + self.columns * (1.4 if self.channels_in_rows else 1),
+            Lanes.STEPS: 1.5 * self.rows + self.columns,
+            Lanes.PRODUCTS: self.rows + self.columns,
+        }[self.lanes]
+        # Each operand is also an instruction, and a vector is traffic from the second-level cache.
+        step = (
+            max(cells / 2, loads / 2, 4.4) * 0.9
+            + 0.09 * self.rows
+            + (0.2 if self.channels_in_rows else 0.12) * self.columns
+        )
+        finishing = 16 + cells * (4 if self.lanes is Lanes.STEPS else 1.5)
+        tiles: int = ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+        return tiles * (steps * step + finishing * max(steps / DEPTH, 1))
+
+
+@cache
+def _tiles(lanes: Lanes, channels_in_rows: bool, registers: int) -> list[Tile]:
+    """Beside its sums a tile holds the shorter side's operands, and one of the other's."""
+    spare = 2 if lanes is Lanes.STEPS else 1
+    shapes = [(rows, columns) for rows in range(1, _MAX_POINTERS) for columns in range(1, _MAX_POINTERS + 1 - rows)]
+    fitting = [shape for shape in shapes if 7 <= shape[0] * shape[1] <= registers - min(shape) - spare]
+    return [Tile(rows, columns, lanes, channels_in_rows) for rows, columns in fitting]
+
+
+@cache
+def _fitted(tile: Tile, rows: int) -> Tile:
+    tiles = _tiles(tile.lanes, tile.channels_in_rows, current_target().registers)
+    best = min((t for t in tiles if t.columns == tile.columns), key=lambda t: t.cycles(rows, tile.columns, DEPTH))
+    return replace(tile, rows=best.rows)
+
+
+def choose_tile(
+    rows: int, columns: int, steps: float, lanes: Lanes = Lanes.COLUMNS, channels_in_rows: bool = False
+) -> Tile:
+    rows, columns = (count if count < LONG_SIDE else 2520 for count in (rows, columns))
+    return min(
+        _tiles(lanes, channels_in_rows, current_target().registers), key=lambda tile: tile.cycles(rows, columns, steps)
+    )
+
+
+class Stride(NamedTuple):
+    """Each entry of a list of steps stands for `steps` of them, this far apart in the two operands.
+
+    They are unrolled, which takes up to a fifth of the inner loop's instructions away. That counts where two threads
+    share a core.
+    """
+
+    steps: int = Known(1)
+    left: Index = Known(0)
+    right: Index = Known(0)
+
+
+class Partial(NamedTuple):
+    """More steps, for the ends of rows: the operands lie `shifts` further on, and only the first `lanes` count."""
+
+    steps: Offsets
+    shifts: tuple[Index, ...]
+    lanes: Index | None
+
+
+class Product(NamedTuple):
+    left: Pointer
+    right: Pointer
+    sums: Pointer
+    rows: Offsets
+    """Into `left` and into `sums`."""
+    columns: Offsets
+    """Into `right` and into `sums`."""
+    steps: Offsets
+    """Into `left` and into `right`."""
+    stride: Stride = Stride()
+    bias: Pointer | None = None
+    add: Index = None
+    """1 to add to what `sums` holds and 0 to overwrite it. With None, the steps run in one go, the tile's epilogue
+    applies, and so sums that overlap each other come out right."""
+    residual: Pointer | None = None
+    """Laid out as the sums are. Only where `add` is None."""
+    partial: Partial | None = None
+
+
+class Side(NamedTuple):
+    """The rows of one tile, or its columns."""
+
+    numbers: list[Value]
+    operands: list[Pointer]
+    places: list[Value]
+    """In the sums."""
+
+
+def _sides(k: Kernel, operand: Pointer, offsets: Offsets, size: int) -> Iterator[Side]:
+    """A tile that reaches past the end repeats the last row or column, and stores it again."""
+    last = offsets.length - 1
+    for first in k.range(0, offsets.length, size, nonempty=True):
+        numbers = [first, *(minimum(first + n, last) for n in range(1, size))]
+        pairs = [offsets.pair(number) for number in numbers]
+        yield Side(numbers, [operand + pair[0] for pair in pairs], [pair[1] for pair in pairs])
+
+
+@routine
+def multiply(k: Kernel, tile: Tile, product: Product) -> None:
+    sides = [(product.left, product.rows, tile.rows), (product.right, product.columns, tile.columns)]
+    order = 1 if tile.channels_in_rows else -1
+    outer, inner = sides[::order]
+    for channels in _sides(k, *outer):
+        for first, part in _parts(k, product):
+            ahead = NextPanel.of(k, tile, part, channels.operands[0]) if tile.streams else None
+            for others in _sides(k, *inner):
+                rows, columns = (channels, others)[::order]
+                sums = k.zeros(tile.rows, tile.columns, product.left.dtype)
+                accumulate(k, tile, sums, rows.operands, columns.operands, part.steps, part.stride, ahead)
+                if part.partial:
+                    _accumulate_row_ends(k, tile, sums, rows, columns, part.partial)
+                _store(k, tile, product, sums, rows, columns, first)
+
+
+def _parts(k: Kernel, product: Product) -> Iterator[tuple[Index, Product]]:
+    """The steps, at most DEPTH at a time, each with whether the sums start with it."""
+    if product.add is None:
+        yield True, product
+        return
+    lists = [product.steps] if product.partial is None else [product.steps, product.partial.steps]
+    longest = maximum(maximum(lists[0].length, lists[-1].length), 1)
+    depth = ceil_div(longest, ceil_div(longest, DEPTH // product.stride.steps))
+    for start in k.range(0, longest, depth, nonempty=True):
+        parts = [offsets.part(start, minimum(depth, offsets.length - start)) for offsets in lists]
+        partial = product.partial and product.partial._replace(steps=parts[1])
+        yield (start + product.add) == 0, product._replace(steps=parts[0], partial=partial)
+
+
+class NextPanel(NamedTuple):
+    """Fetches the weights that follow the present ones, spread evenly over the tiles that use these."""
+
+    address: Variable
+    pace: Value
+
+    @staticmethod
+    def of(k: Kernel, tile: Tile, part: Product, panel: Pointer) -> "NextPanel":
+        entry = part.stride.steps * tile.columns * k.lanes(panel.dtype)
+        start = panel + part.steps.pair(0)[1] + part.steps.length * entry
+        return NextPanel(
+            k.variable(start.address()), ceil_div(entry * panel.dtype.itemsize, ceil_div(part.rows.length, tile.rows))
+        )
+
+    def advance(self, k: Kernel) -> None:
+        k.pointer(self.address.value, UINT8).prefetch()
+        self.address.value += self.pace
+
+
+def accumulate(
+    k: Kernel,
+    tile: Tile,
+    sums: Sums,
+    lefts: list[Pointer],
+    rights: list[Pointer],
+    steps: Offsets,
+    stride: Stride,
+    ahead: NextPanel | None = None,
+    mask: Value | None = None,
+) -> None:
+    """The inner loop. The operands of the tile's shorter side stay in registers while the other's pass by."""
+
+    @cache
+    def load(pointer: Pointer, broadcast: bool) -> Value:
+        value = pointer.broadcast() if broadcast else pointer.vector()
+        return value if mask is None else where(mask, value, 0)
+
+    for left_offset, right_offset in steps.each(k):
+        left_places, right_places = (
+            _places(lefts, left_offset, stride.left),
+            _places(rights, right_offset, stride.right),
+        )
+        for _ in range(stride.steps):
+            left, right = next(left_places), next(right_places)
+            for row, column in sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1]):
+                term = load(left[row], tile.lanes is Lanes.COLUMNS) * load(right[column], False)
+                sums[row, column] = (sums[row, column] + term).pinned()
+        if ahead:
+            ahead.advance(k)
+
+
+def _places(operands: list[Pointer], offset: Value, stride: Index) -> Iterator[list[Pointer]]:
+    """Where the operands lie, step after step. A known stride becomes part of each load, and costs nothing."""
+    for step in itertools.count():
+        yield [operand + offset + (step * stride if isinstance(stride, Known) else 0) for operand in operands]
+        offset = offset if isinstance(stride, Known) else offset + stride
+
+
+def _accumulate_row_ends(k: Kernel, tile: Tile, sums: Sums, rows: Side, columns: Side, partial: Partial) -> None:
+    """Both factors are masked: what lies beyond a row may be NaN, and belongs to no sum."""
+    dtype = sums[0, 0].dtype
+    counted = (
+        None if partial.lanes is None else k.constant(range(k.lanes(dtype)), dtype) < convert(partial.lanes, dtype)
+    )
+    lefts, rights = (
+        [at + shift for at in side.operands] for side, shift in zip((rows, columns), partial.shifts, strict=True)
+    )
+    accumulate(k, tile, sums, lefts, rights, partial.steps, Stride(), mask=counted)
+
+
+def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, columns: Side, first: Index) -> None:
+    totals = {cell: sums[cell].sum() if tile.lanes is Lanes.STEPS else sums[cell] for cell in sums}
+    lanes = totals[0, 0].lanes
+
+    def plus(values: dict[tuple[int, int], Value], array: Pointer) -> dict[tuple[int, int], Value]:
+        starts = [array + place for place in rows.places]
+        return {(r, c): value + starts[r].vector(columns.places[c], lanes) for (r, c), value in values.items()}
+
+    for case in k.cases(first, True):
+        values = plus(totals, product.sums) if case else totals
+        if product.bias and not case and tile.channels_in_rows:
+            bias = [product.bias.broadcast(number) for number in rows.numbers]
+            values = {(row, column): value + bias[row] for (row, column), value in values.items()}
+        elif product.bias and not case:
+            bias = [product.bias.vector(number * lanes) for number in columns.numbers]
+            values = {(row, column): value + bias[column] for (row, column), value in values.items()}
+        if product.residual:
+            values = plus(values, product.residual)
+        starts = [product.sums + place for place in rows.places]
+        for (row, column), value in values.items():
+            starts[row][columns.places[column]] = finish(value, tile.epilogue, product.sums.dtype)
+
+
+def unrolled(left: Any, right: Any, known: tuple[bool, bool], sizes: Sequence[int] = UNROLLINGS) -> Stride:
+    """The first of `sizes` in which these offsets come in evenly spaced runs. Short distances are always known."""
+    for size in sizes:
+        if len(left) % size == 0 and len(left):
+            gaps = [np.diff(offsets.reshape(-1, size)) for offsets in (left, right)]
+            if all((gap == gap[0, 0]).all() for gap in gaps):
+                distances = (int(gap[0, 0]) for gap in gaps)
+                return Stride(
+                    Known(size),
+                    *(Known(d) if fixed or abs(d) <= 8 else d for d, fixed in zip(distances, known, strict=True)),
+                )
+    return Stride()

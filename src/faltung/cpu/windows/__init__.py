@@ -1,0 +1,260 @@
+"""Pooling, resampling, patches and their gradients, each planned as one or two gathers."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.dtypes import BOOL, INT32, INT64, UINT8, DType, is_float
+from faltung.core.geometry import Axis
+from faltung.core.operand import Operand
+from faltung.core.windows import WindowPass, WindowProblem
+from faltung.cpu.blocks.blocking import BYTES_PER_CYCLE, Cut
+from faltung.cpu.jit import Known, Pointer, ceil_div, current_target, working_type
+from faltung.cpu.micro.copy import MAX_SHUFFLED_STEP, View
+from faltung.cpu.runtime.memory import Arena, Region, array_buffer
+from faltung.cpu.runtime.program import Program, Stage
+from faltung.cpu.windows.gather import Along, Interior, Job, Tile, gather
+from faltung.cpu.windows.reductions import ArgMaximum, Copy, Maximum, Reduction, summation
+from faltung.cpu.windows.regroup import merge_whole_axes, split_blocks
+from faltung.cpu.windows.sources import Cover, Nearest, Repeats, Rule, Run, Window, known
+
+# With fewer lanes than this a vector gains too little, and with more its shuffles take too long to compile.
+_MIN_LANES, _MAX_LANES = 4, 16
+# Each phase keeps its own registers, and interleaving them takes shuffles in proportion to their square.
+_MAX_PHASES = 8
+# Finding a tile's runs and entering their loops costs about as much as this many vectors.
+_TILE_OVERHEAD = 3
+# Vectors side by side along a long row or window. They hide an addition's latency and share the loops' cost.
+_CHAINS = 4
+# A task's fixed cost is about 1 % of this.
+_CYCLES_PER_TASK = 30_000
+
+
+class _Array(NamedTuple):
+    pointer: Pointer
+    operand: Operand
+
+
+class _Work(NamedTuple):
+    """One gather, before its vectors and blocks are chosen."""
+
+    reduction: Reduction
+    rules: tuple[Rule, ...]
+    inputs: Sequence[_Array]
+    results: Sequence[_Array]
+    divisors: tuple[Window, ...] = ()
+    term_divisors: tuple[Window, ...] = ()
+
+
+class Gather:
+    name = "gather"
+    exact = True
+
+    def declines(self, problem: WindowProblem) -> str | None:
+        if not problem.kind.is_forward and any(
+            a.count > 1 and a.dilation > 1 and a.stride >= 2**31 for a in problem.axes
+        ):
+            return "with dilation, the stride must be below 2**31"
+        return None
+
+    def cost(self, problem: WindowProblem) -> float:
+        return problem.flops
+
+    def plan(self, problem: WindowProblem) -> Program:
+        if not problem.result.size:
+            return Program([])
+        problem, shared = split_blocks(merge_whole_axes(problem), _MAX_PHASES), Arena(Region.SHARED)
+        pitches = (*Operand.dense(problem.x.shape[2:], INT64).strides[:-1], Known(1))
+        return Program([_stage(work, pitches) for work in _PASSES[problem.kind](problem, shared)], shared=shared)
+
+
+WINDOWS = (Gather(),)
+
+
+def _arrays(*operands: Operand, dtype: DType | None = None) -> list[_Array]:
+    """The call's arrays, in order."""
+    return [_Array(array_buffer(n, each.dtype if dtype is None else dtype), each) for n, each in enumerate(operands)]
+
+
+def _maximum(problem: WindowProblem, places: bool) -> Maximum:
+    dtype = problem.x.dtype
+    dtype = working_type(dtype) if is_float(dtype) else UINT8 if dtype == BOOL else dtype
+    return ArgMaximum(dtype, INT32 if math.prod(problem.x.shape[2:]) < 2**31 else INT64) if places else Maximum(dtype)
+
+
+def _sum(rules: Sequence[Rule], dtype: DType, exact_mean: bool = False) -> Reduction:
+    return summation(dtype, math.prod(rule.longest() for rule in rules), exact_mean)
+
+
+def _max_pool(problem: WindowProblem, shared: Arena) -> list[_Work]:
+    x, *results = _arrays(*filter(None, (problem.x, problem.y, problem.indices)))
+    return [_Work(_maximum(problem, len(results) > 1), tuple(map(Window.of, problem.axes)), [x], results[::-1])]
+
+
+def _max_pool_grad(problem: WindowProblem, shared: Arena) -> list[_Work]:
+    """Find the place of each maximum; then each sample sums the windows that chose it."""
+    y, x, result = _arrays(problem.y, problem.x, problem.result)
+    maximum, rules = _maximum(problem, places=True), tuple(map(Cover.of, problem.axes))
+    assert isinstance(maximum, ArgMaximum)
+    order = (0, *range(2, len(problem.y.shape)), 1) if problem.x.is_channels_last else None
+    places = _Array(shared.take(problem.y.size, maximum.place), Operand.dense(problem.y.shape, maximum.place, order))
+    return [
+        _Work(maximum, tuple(map(Window.of, problem.axes)), [x], [places]),
+        _Work(_sum(rules, problem.result.dtype), rules, [y, places], [result]),
+    ]
+
+
+def _divisors(problem: WindowProblem) -> tuple[Window, ...]:
+    def with_padding(axis: Axis) -> Axis:
+        return replace(axis, size=axis.before + axis.size + axis.after, before=0, after=0)
+
+    return tuple(Window.of(with_padding(axis) if problem.count_include_pad else axis) for axis in problem.axes)
+
+
+def _avg_pool(problem: WindowProblem, shared: Arena) -> list[_Work]:
+    (x, y), rules = _arrays(problem.x, problem.y), tuple(map(Window.of, problem.axes))
+    return [_Work(_sum(rules, problem.x.dtype, exact_mean=True), rules, [x], [y], _divisors(problem))]
+
+
+def _adjoint(problem: WindowProblem, shared: Arena) -> list[_Work]:
+    y, x = _arrays(problem.y, problem.x)
+    rules = tuple(map(_repeats if problem.kind is WindowPass.UPSAMPLE_GRAD else Cover.of, problem.axes))
+    divisors = _divisors(problem) if problem.kind is WindowPass.AVG_POOL_GRAD else ()
+    return [_Work(_sum(rules, problem.x.dtype), rules, [y], [x], term_divisors=divisors)]
+
+
+def _repeats(axis: Axis) -> Rule:
+    """At a whole factor they are windows, which need no division."""
+    factor, rest = divmod(axis.count, axis.size)
+    return Repeats(axis.count, axis.size) if rest else Window.of(Axis(axis.count, axis.size, factor, factor))
+
+
+def _copy(problem: WindowProblem, shared: Arena) -> list[_Work]:
+    bits = np.dtype(f"u{problem.x.dtype.itemsize}")
+    x, y = _arrays(problem.x, problem.y, dtype=bits)
+    resamples = problem.kind is WindowPass.UPSAMPLE
+    rules = tuple(Nearest(axis.size, axis.count) if resamples else Window.of(axis) for axis in problem.axes)
+    return [_Work(Copy(bits), rules, [x], [y])]
+
+
+_PASSES: dict[WindowPass, Callable[[WindowProblem, Arena], list[_Work]]] = {
+    WindowPass.MAX_POOL: _max_pool,
+    WindowPass.MAX_POOL_GRAD: _max_pool_grad,
+    WindowPass.AVG_POOL: _avg_pool,
+    WindowPass.AVG_POOL_GRAD: _adjoint,
+    WindowPass.UPSAMPLE: _copy,
+    WindowPass.UPSAMPLE_GRAD: _adjoint,
+    WindowPass.IM2COL: _copy,
+    WindowPass.COL2IM: _adjoint,
+}
+
+
+def _interior(work: _Work) -> Interior | None:
+    """The part of the last axis that vectors of pixels can take, if there is enough of it."""
+    rule, columns = work.rules[-1], len(work.inputs[0].operand.shape) > 2 + len(work.rules)
+    (results, advance), span = rule.period(), rule.interior()
+    if isinstance(rule, Cover) and not columns and rule.window.windows == 1 and not rule.window.clipped:
+        if (rule.window.taps, rule.window.dilation) == (rule.window.size, 1):
+            advance, span = 0, range(rule.window.size)
+    elif isinstance(rule, Cover) and work.term_divisors:
+        span = rule.interior(work.term_divisors[-1].interior())
+    if results > _MAX_PHASES or len(span) < results * _MIN_LANES:
+        return None
+    runs = [rule.run(index) for index in span[:results]]
+    if len(work.results[0].operand.shape) > 2 + len(work.rules):
+        runs = [run._replace(length=1) for run in runs]
+    origin = runs[0].first
+    phases = (run._replace(first=run.first - origin, length=max(run.length, 0), tap=run.tap * columns) for run in runs)
+    return Interior(
+        span.start, origin, len(span) // results, known(advance), tuple(Run(*map(known, run)) for run in phases)
+    )
+
+
+def _power_of_two_within(count: int) -> int:
+    return 1 << (count.bit_length() - 1)
+
+
+def _choose_tile(work: _Work, channels_last: bool, interior: Interior | None) -> Tile:
+    target, reduction, rule = current_target(), work.reduction, work.rules[-1]
+    source, channels = work.inputs[0].operand, work.results[0].operand.shape[1]
+    lanes = min(max(target.lanes(reduction.widest), _MIN_LANES), _MAX_LANES)
+    if not (channels_last and channels >= _MIN_LANES):
+        sparse = interior is None or interior.advance > MAX_SHUFFLED_STEP
+        contiguous = isinstance(rule, Window) and not rule.clipped and rule.dilation == 1 == source.strides[-1]
+        if sparse and contiguous and rule.longest() >= _MIN_LANES and not isinstance(reduction, Copy):
+            chains = _CHAINS if reduction.adds and rule.longest() >= 4 * _CHAINS * lanes else 1
+            return Tile(Along.TAPS, min(lanes * chains, _power_of_two_within(rule.longest())))
+        if interior:
+            unrolled = sum(run.length if isinstance(run.length, Known) else 1 for run in interior.phases)
+            small = (
+                unrolled <= _CHAINS and _CHAINS * len(interior.phases) * reduction.registers <= target.registers // 2
+            )
+            vectors = _CHAINS if small and 2 * interior.periods >= 3 * _CHAINS * lanes else 1
+            return Tile(Along.PIXELS, min(lanes, _power_of_two_within(interior.periods)), vectors)
+    lanes = min(lanes, _power_of_two_within(channels))
+    dense = all(array.operand.strides[1] == 1 for array in (*work.inputs, *work.results))
+    most = min(8, target.registers // 2 // reduction.registers) if dense else 2 if channels_last else 1
+    options = range(1, min(most, channels // lanes) + 1)
+    return Tile(Along.CHANNELS, lanes, min(options, key=lambda n: ceil_div(channels, n * lanes) * (n + _TILE_OVERHEAD)))
+
+
+def _has_channels_innermost(operand: Operand) -> bool:
+    steps = [abs(stride) for size, stride in zip(operand.shape[2:], operand.strides[2:], strict=True) if size > 1]
+    # In columns only the taps may lie between one channel and the next.
+    return operand.shape[1] > 1 and (not steps or 0 < abs(operand.strides[1]) < steps[-1])
+
+
+def _stage(work: _Work, pitches: tuple[int, ...]) -> Stage:
+    arrays, rank = (*work.inputs, *work.results), len(work.rules)
+    shape, interior = work.results[0].operand.shape, _interior(work)
+    channels_last = _has_channels_innermost(max((array.operand for array in arrays), key=lambda operand: operand.size))
+    tile = _choose_tile(work, channels_last, interior)
+    order = [0, *range(len(shape) - rank, len(shape)), *range(2, len(shape) - rank), 1]
+    order, counts = order if channels_last else sorted(order), list(shape)
+    lane_axis = 1 if tile.along is Along.CHANNELS else -1
+    if tile.along is Along.PIXELS and interior:
+        order.append(order.pop(order.index(len(shape) - 1)))
+        counts[-1] = ceil_div(interior.periods, tile.width)
+    elif tile.along is Along.CHANNELS:
+        counts[1] = ceil_div(shape[1], tile.width)
+    terms = 1 if isinstance(work.reduction, Copy) else math.prod(rule.longest() for rule in work.rules)
+    moved = sum(array.operand.size * array.operand.dtype.itemsize for array in arrays)
+    cycles = moved / BYTES_PER_CYCLE + math.prod(shape) * (terms + 1) * work.reduction.registers / tile.lanes
+    cuts = _cuts([counts[axis] for axis in order], ceil_div(int(cycles) + 1, _CYCLES_PER_TASK))
+    job = Job(
+        work.reduction,
+        tile,
+        tuple(map(Known, order)),
+        cuts,
+        work.rules,
+        interior if tile.along is Along.PIXELS else None,
+        shape[1],
+        pitches,
+        shape[-1],
+        tuple(_view(array, lane_axis, rank) for array in work.inputs),
+        tuple(_view(array, lane_axis, rank) for array in work.results),
+        work.divisors,
+        work.term_divisors,
+    )
+    return Stage(gather, job, math.prod(cut.blocks for cut in cuts), cycles)
+
+
+def _view(array: _Array, lane_axis: int, rank: int) -> View:
+    """The stride that vectors run along is compiled in, if it is small or steps over the taps of columns."""
+    strides = list(array.operand.strides)
+    step = strides[lane_axis]
+    if -1 <= step <= MAX_SHUFFLED_STEP or step == math.prod(array.operand.shape[2:-rank]):
+        strides[lane_axis] = Known(step)
+    return View(array.pointer, tuple(strides))
+
+
+def _cuts(counts: Sequence[int], tasks: int) -> tuple[Cut, ...]:
+    """Cut the outermost loops first, so that a task's memory is in one piece."""
+    cuts = []
+    for count in counts:
+        cuts.append(Cut.of(count, ceil_div(count, tasks)))
+        tasks = ceil_div(tasks, cuts[-1].blocks) if cuts[-1].extent == 1 else 1
+    return tuple(cuts)
