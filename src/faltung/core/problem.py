@@ -58,6 +58,8 @@ class ConvProblem:
     """Whether the residual and the result are the same memory."""
     prepared: bool = False
     """Whether the weights are constants, so that packing them costs nothing."""
+    per_element: bool = False
+    """Whether each result must be accurate beside the sum of its own terms' magnitudes, however large others are."""
 
     @property
     def first(self) -> Operand:

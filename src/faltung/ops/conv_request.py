@@ -160,7 +160,7 @@ def forward(
     dtype: Any = None,
     **options: Any,
 ) -> Request:
-    """Beyond the public options it takes `prepared`, `fill`, and `any_padding`, which lifts the modes' limits."""
+    """Its private options are `prepared`, `fill`, `per_element`, and `any_padding`, which lifts the modes' limits."""
     geometric, rest = _split(options)
     geometry = Geometry(x.shape, weight.shape, transposed, **geometric)
     data = geometry.data
