@@ -41,7 +41,7 @@ def test_a_change_to_the_emitting_code_makes_new_kernels(folder, tmp_path):
     compiled_and_loaded(folder)
     shutil.copytree(processes.ROOT / "src" / "faltung", tmp_path / "faltung")
     assert compiled_and_loaded(folder, PYTHONPATH=tmp_path)[0] == 0
-    with open(tmp_path / "faltung/cpu/steps/epilogue.py", "a") as file:
+    with open(tmp_path / "faltung/cpu/micro/epilogue.py", "a") as file:
         file.write("\n")
     assert compiled_and_loaded(folder, PYTHONPATH=tmp_path)[1] == 0
 

@@ -8,7 +8,7 @@ from faltung.core.dtypes import FLOAT16
 from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 from faltung.core.windows import WindowPass, WindowProblem
-from faltung.cpu.conv import windows
+from faltung.cpu import windows
 from faltung.cpu.jit.routine import flatten
 from faltung.cpu.jit.target import named_target
 from support.windows import FUNCTIONS, TYPES, WindowCase, random_window_case

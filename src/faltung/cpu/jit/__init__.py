@@ -1,10 +1,11 @@
 """The vocabulary in which kernels are written, and the compiler behind it."""
 
+from faltung.core.sizes import Index, ceil_div, clamp, dot, maximum, minimum, round_up, where
 from faltung.cpu.jit.convert import convert
 from faltung.cpu.jit.kernel import Kernel, Sums, Variable
 from faltung.cpu.jit.routine import Known, Routine, known_if_one, routine
 from faltung.cpu.jit.target import Target, current_target, working_type
-from faltung.cpu.jit.values import Index, Pointer, Value, ceil_div, clamp, dot, join, maximum, minimum, round_up, where
+from faltung.cpu.jit.values import Pointer, Value, join
 
 __all__ = [
     "Index",

@@ -4,7 +4,8 @@ import numpy as np
 from llvmlite import ir
 
 from faltung.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, is_float
-from faltung.cpu.jit.values import Value, ir_type, where
+from faltung.core.sizes import where
+from faltung.cpu.jit.values import Value, ir_type
 
 _UINT16, _UINT32 = np.dtype(np.uint16), np.dtype(np.uint32)
 _HALVES = (FLOAT16, BFLOAT16)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
 
 from faltung.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from faltung.core.sizes import Index, maximum
 
 if TYPE_CHECKING:
     from faltung.cpu.jit.kernel import Kernel
-
-Index: TypeAlias = Any
-"""An int while planning, and an int or a 64-bit `Value` while emitting; the same arithmetic serves both."""
 
 POINTER = ir.PointerType()
 
@@ -159,6 +157,15 @@ class Value:
         signature = ir.FunctionType(self.ir.type, [self.ir.type])
         return self.like(self.k.builder.asm(signature, "", f"={kind},0", [self.ir], side_effect=True))
 
+    def select(self, a: Index, b: Index) -> Value:
+        """For `where`: `a` in the lanes in which this comparison holds, and `b` in the others."""
+        if isinstance(a, Value) or isinstance(b, Value):
+            a, b = a.matched(b) if isinstance(a, Value) else b.matched(a)[::-1]
+        else:
+            a, b = self.k.constant(a), self.k.constant(b)
+        a, b = (value.broadcast(max(self.lanes, value.lanes)) for value in (a, b))
+        return a.like(self.k.builder.select(self.ir, a.ir, b.ir))  # type: ignore[no-any-return]
+
     def bits(self, dtype: DType) -> Value:
         """The same bits, read as another type of the same size."""
         return Value(self.k, self.k.builder.bitcast(self.ir, ir_type(dtype, self.lanes)), dtype, self.lanes)
@@ -207,45 +214,6 @@ def join(parts: Sequence[Value]) -> Value:
     if len(parts) % 2:
         return join([*parts, first]).shuffle(range(len(parts) * first.lanes))
     return join([a.shuffle(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)])
-
-
-def where(condition: Value | bool, a: Index, b: Index) -> Index:
-    if not isinstance(condition, Value):
-        return a if condition else b
-    if isinstance(a, Value) or isinstance(b, Value):
-        a, b = a.matched(b) if isinstance(a, Value) else b.matched(a)[::-1]
-    else:
-        a, b = condition.k.constant(a), condition.k.constant(b)
-    a, b = (value.broadcast(max(condition.lanes, value.lanes)) for value in (a, b))
-    return a.like(a.k.builder.select(condition.ir, a.ir, b.ir))
-
-
-def minimum(a: Index, b: Index) -> Index:
-    """`a` if either is NaN."""
-    return where(b < a, b, a)
-
-
-def maximum(a: Index, b: Index) -> Index:
-    """`a` if either is NaN."""
-    return where(b > a, b, a)
-
-
-def clamp(value: Index, low: Index, high: Index) -> Index:
-    return minimum(maximum(value, low), high)
-
-
-def ceil_div(a: Index, b: Index) -> Index:
-    """For `a` above `-b` and a positive `b`."""
-    return (a + (b - 1)) // b
-
-
-def round_up(a: Index, b: Index) -> Index:
-    return ceil_div(a, b) * b
-
-
-def dot(a: Sequence[Index], b: Sequence[Index]) -> Index:
-    """The offset of the indices `a` under the strides `b`."""
-    return sum(x * y for x, y in zip(a, b, strict=True) if not any(isinstance(n, int) and n == 0 for n in (x, y)))
 
 
 class Pointer:
