@@ -22,6 +22,7 @@ from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 from faltung.cpu.runtime import threads
+from faltung.ops import fronts
 from faltung.ops.conv import CONV, CONV_TRANSPOSE
 from faltung.ops.dispatch import Operation, Options, frozen, invoke
 from faltung.ops.filters import Window, as_numbers, correlate_into, new_result
@@ -177,7 +178,7 @@ def _convolve_block(
     return invoke(CONV_TRANSPOSE if transposed else CONV, (x, weight, bias, residual), None, options)
 
 
-def apply(operation: Operation, inputs: Sequence[Any], out: Any, options: Options) -> Array:
+def apply(operation: Operation, inputs: Sequence[Any], out: Any, options: Options, _packed: object) -> Array:
     """`conv` or `conv_transpose`, lazily. Every argument is checked now."""
     if operation not in (CONV, CONV_TRANSPOSE):
         raise UnsupportedError(f"{operation.name} does not take Dask arrays; pass the result of compute()")
@@ -209,6 +210,9 @@ def apply(operation: Operation, inputs: Sequence[Any], out: Any, options: Option
     chunks[channels] = (result.shape[channels],)
     residual = None if residual is None else residual.rechunk(tuple(chunks))
     return _map(partial(_convolve_block, transposed, options), splits, chunks, result.dtype, x, weight, bias, residual)
+
+
+fronts.register("dask", fronts.Front(lambda inputs: fronts.is_lazy(inputs[0]), apply))
 
 
 def _correlate_block(window: Window, dtype: DType, parts: dict[int, _Part], x: Array, weights: Array) -> Array:

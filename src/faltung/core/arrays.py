@@ -80,9 +80,11 @@ def _adopt_tensor(tensor: Array, name: str) -> Array:
         raise DTypeError(f"{name} is a {kind} tensor; pass a dense one that holds data")
     if tensor.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"{name} is on device {tensor.device}; move it to the CPU or to an NVIDIA GPU")
-    if tensor._is_zerotensor():  # Some of autograd's formulas give zeros that have no memory.
-        return sys.modules["torch"].zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    if tensor.numel() and not tensor.data_ptr():
+    if tensor.numel() and tensor.data_ptr() in (0, tensor.storage_offset() * tensor.element_size()):
+        # Some of autograd's formulas give zeros that have no memory, though their copies do.
+        is_plain = type(tensor) is sys.modules["torch"].Tensor and tensor.untyped_storage().nbytes()
+        if is_plain and (copy := tensor.clone()).data_ptr():
+            return copy
         raise DTypeError(f"{name} is a {type(tensor).__name__} without memory of its own; pass a plain tensor")
     return tensor.resolve_neg()
 

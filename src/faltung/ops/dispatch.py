@@ -16,6 +16,7 @@ from faltung.core.cache import BoundedCache
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.operand import Operand
 from faltung.ops.arguments import is_array, is_sequence
+from faltung.ops.fronts import front_of, is_lazy
 
 Options: TypeAlias = dict[str, Any]
 
@@ -72,7 +73,7 @@ def invoke(
         for array in inputs:
             if array is not None and type(array) is not np.ndarray:
                 if is_tracked(inputs):
-                    return _autograd().differentiate(operation, inputs, out, options, packed)
+                    return front_of("torch").invoke(operation, inputs, out, options, packed)
                 break
     if out is None:
         if call := known(operation, inputs, None, options):
@@ -82,8 +83,8 @@ def invoke(
         if call and len(call.allocators) == 1 and not _overlapping(call, inputs, out):
             call.plan.run((*inputs, out), packed)
             return out
-    if type(inputs[0]).__module__.startswith("dask."):
-        return importlib.import_module("faltung.dask").apply(operation, inputs, out, options)
+    if is_lazy(inputs[0]):
+        return front_of("dask").invoke(operation, inputs, out, options, packed)
     adopted = _adopt(operation, inputs)
     if out is not None:
         return _run_into(operation, adopted, out, options, packed)
@@ -129,18 +130,10 @@ def is_tracked(inputs: Sequence[Any]) -> bool:
     torch = sys.modules.get("torch")
     if torch is None:
         return False
-    forward_ad = torch.autograd.forward_ad
-    if torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
-        return any(map(arrays.is_tensor, inputs))
-    if forward_ad._current_level >= 0:
-        for array in filter(arrays.is_tensor, inputs):
-            if forward_ad.unpack_dual(array).tangent is not None:
-                return True
-    return needs_gradient(inputs)
-
-
-def _autograd() -> Any:
-    return sys.modules.get("faltung.torch.autograd") or importlib.import_module("faltung.torch.autograd")
+    for array in inputs:
+        if isinstance(array, torch.Tensor):
+            return bool(torch.compiler.is_dynamo_compiling()) or front_of("torch").claims(inputs)
+    return False
 
 
 def run(call: Call, inputs: Sequence[Array], packed: PackedWeights | None) -> Any:

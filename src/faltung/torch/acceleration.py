@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from faltung.torch import internals
 from faltung.torch.conv_layers import Convolution
 from faltung.torch.layer import Layer
 from faltung.torch.overrides import Scope, Settings, installed, uninstall
@@ -28,7 +29,7 @@ def accelerate(model: M, *, freeze: bool = False, fuse: bool | None = None, cuda
         kind = layer_kind(module)
         if kind is not None and objection(module, kind) is None:
             kind(module, settings).install()
-    if freeze if fuse is None else fuse:
+    if (freeze if fuse is None else fuse) and not internals.may_be_copied_unseen():
         for module in model.modules():
             if _can_fuse_within(module):
                 Scope(module, settings).install()
@@ -51,6 +52,8 @@ def layer_kind(module: nn.Module) -> type[Layer] | None:
 def objection(module: nn.Module, kind: type[Layer]) -> str | None:
     if "forward" in vars(module) and installed(module) is None:
         return "something else has replaced its forward"
+    if internals.may_be_copied_unseen():
+        return "in this release of PyTorch, DataParallel's copies of it would read its weights"
     return kind.objection(module)
 
 
@@ -63,5 +66,4 @@ def _can_fuse_within(module: nn.Module) -> bool:
 
 def _shuns_modes(module: nn.Module) -> bool:
     """Compiled code hides its operators from a function mode, and PyTorch's attention leaves its fast path in one."""
-    compiled = module._compiled_call_impl is not None or type(module).__module__.startswith("torch._dynamo")
-    return compiled or isinstance(module, (torch.jit.ScriptModule, nn.MultiheadAttention))
+    return internals.may_be_compiled(module) or isinstance(module, (torch.jit.ScriptModule, nn.MultiheadAttention))

@@ -7,15 +7,32 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from faltung.core import arrays, dtypes
 from faltung.core.algorithm import PackedWeights
 from faltung.core.errors import DTypeError, UnsupportedError
 from faltung.core.problem import Activation
+from faltung.ops import fronts
 from faltung.ops.arguments import parse_activation
-from faltung.ops.dispatch import Operation, Options, backend_for, frozen, invoke
+from faltung.ops.dispatch import Operation, Options, backend_for, frozen, invoke, needs_gradient
+from faltung.torch import internals
 from faltung.torch.derivatives import RULES, Point, Product, Step
+
+
+def is_recorded(inputs: Sequence[Any]) -> bool:
+    """Whether a call on tensors has a gradient, a tangent or a `torch.func` transform."""
+    return needs_gradient(inputs) or is_recorded_forward(inputs)
+
+
+def is_recorded_forward(inputs: Sequence[Any]) -> bool:
+    """Whether it has a tangent or a transform, which a custom operator cannot take."""
+    if internals.is_transforming():
+        return True
+    return internals.may_carry_tangents() and any(
+        isinstance(array, Tensor) and forward_ad.unpack_dual(array).tangent is not None for array in inputs
+    )
 
 
 def differentiate(
@@ -34,7 +51,7 @@ def differentiate(
     except TypeError:
         options = {name: frozen(value) for name, value in options.items()}
     tensors = [*map(_as_tensor, inputs[:2], operation.inputs), *inputs[2:]]
-    record = _Transformable if torch._C._are_functorch_transforms_active() else _Recorded
+    record = _Transformable if internals.is_transforming() else _Recorded
     activation = parse_activation(options.get("activation"))
     if activation is None:
         return record.apply(Step(operation, options, packed), *tensors)  # type: ignore[no-untyped-call]
@@ -44,6 +61,9 @@ def differentiate(
     wide = dtypes.accumulator_type(result)
     step = Step(operation, options | {"activation": None, "dtype": wide}, packed)
     return activation_function(activation)(record.apply(step, *tensors)).to(getattr(torch, result.name))  # type: ignore[no-untyped-call]
+
+
+fronts.register("torch", fronts.Front(is_recorded, differentiate))
 
 
 def activation_function(activation: Activation) -> Callable[[Tensor], Tensor]:
@@ -71,7 +91,7 @@ def _remember(ctx: Any, step: Step, inputs: Sequence[Any], result: Any) -> None:
 
 
 def _builds_a_graph() -> bool:
-    return torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+    return torch.is_grad_enabled() or internals.is_transforming()
 
 
 class _Differentiable(torch.autograd.Function):

@@ -12,16 +12,16 @@ from faltung.core import arrays
 from faltung.core.cache import BoundedCache
 from faltung.ops import dispatch
 from faltung.ops.dispatch import Options
-from faltung.torch import deferred, formats, functional, modules, operands
+from faltung.torch import deferred, formats, functional, internals, modules, operands
 from faltung.torch.layer import Declined, Layer
 from faltung.torch.overrides import Settings, is_stock, is_traced
 from faltung.torch.recipes import Convolved, Padded, Site
-from faltung.torch.snapshot import Current, Snapshot, Weights, mark, weight_sources
+from faltung.torch.snapshot import Current, Snapshot, Weights, mark
 
 
 def _are_constants(tensors: Sequence[Tensor | None]) -> bool:
     """Whether nothing in PyTorch has to see how they are used."""
-    if dispatch.needs_gradient(tensors) or is_traced() or torch._C._is_any_autocast_enabled():
+    if dispatch.needs_gradient(tensors) or is_traced() or operands.is_autocasting():
         return False
     return not operands.is_intercepted(*tensors)
 
@@ -44,7 +44,7 @@ class Convolution(Layer):
             return self.original(*args, **kwargs)
         if self._only_convolves():
             return super().__call__(*args, **kwargs)
-        if torch.fx._symbolic_trace._is_fx_tracing_flag:
+        if internals.may_trace_symbolically():
             return self.original(*args, **kwargs)
         with _Reroute(self):
             return self.original(*args, **kwargs)
@@ -54,11 +54,13 @@ class Convolution(Layer):
         module = self.module
         if not is_stock(type(module).forward):
             return False
-        return module.transposed or (is_stock(module._conv_forward) and modules.pads_as_stated(module))
+        return module.transposed or (is_stock(internals.inner_forward(module)) and modules.pads_as_stated(module))
 
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
         module = self.module
         options = modules.module_options(module, x, *args, **kwargs)
+        if options is None:
+            raise Declined("only its forward knows how to reach output_size")
         result = self.frozen(x, options)
         return self.current(x, module.weight, module.bias, options) if result is None else result
 
@@ -76,7 +78,7 @@ class Convolution(Layer):
 
     def frozen(self, x: Tensor, options: Options) -> Tensor | None:
         """Convolve with the snapshot, or return None where it does not serve."""
-        sources = weight_sources(self.module) if self.settings.freeze else None
+        sources = internals.weight_sources(self.module) if self.settings.freeze else None
         if sources is None or not _are_constants(sources):
             self.snapshot = None  # An optimiser's step may follow, and a fused one leaves the versions alone.
             return None
@@ -126,7 +128,7 @@ class Convolution(Layer):
     def rerouted(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
         if weight.ndim != len(options["stride"]) + 2:
             raise Declined("its weight does not have the rank of its convolution")
-        own = self.module._parameters
+        own = internals.own_parameters(self.module)
         is_own = weight is own.get("weight") and bias is own.get("bias", False)
         result = self.frozen(x, options) if is_own else None
         return self.current(x, weight, bias, options) if result is None else result

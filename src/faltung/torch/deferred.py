@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from faltung.core.errors import UnsupportedError
+from faltung.torch import internals
 from faltung.torch.snapshot import mark
 
 Reads: TypeAlias = tuple[tuple[Tensor, Hashable], ...]
@@ -93,24 +93,26 @@ class Deferred(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Reached outside the fusing mode: on another thread, or if `settle` had to leave a stand-in."""
-        args, kwargs = tree_map_only(Deferred, settle, (args, kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        args, kwargs = internals.map_instances(Deferred, settle, (args, kwargs or {}))
+        with internals.no_function_subclasses():
             return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached from C++, as by TorchScript. Its references rule out `settle`, and its operator may write."""
-        with torch._C.DisableTorchFunction():
+        with internals.no_function_modes():
             for reference in local.pending or ():
                 if (deferred := reference()) is not None and type(deferred) is Deferred:
                     deferred.node.evaluate()
-            args, kwargs = tree_map_only(Deferred, lambda deferred: deferred.node.evaluate(), (args, kwargs or {}))
+            args, kwargs = internals.map_instances(
+                Deferred, lambda deferred: deferred.node.evaluate(), (args, kwargs or {})
+            )
             return func(*args, **kwargs)
 
 
 def defer(node: Node, strides: tuple[int, ...] | None, device: torch.device) -> Tensor:
     assert local.pending is not None
-    deferred = Tensor._make_wrapper_subclass(Deferred, node.shape, strides, dtype=node.dtype, device=device)
+    deferred: Deferred = internals.tensor_without_memory(Deferred, node.shape, strides, dtype=node.dtype, device=device)
     deferred.node = node
     node.owner = reference = weakref.ref(deferred)
     local.pending.append(reference)
@@ -143,21 +145,21 @@ def settle(tensor: Tensor) -> Tensor:
     if type(tensor) is not Deferred:
         return tensor
     node = tensor.node
-    with torch._C.DisableTorchFunction():
+    with internals.no_function_modes():
         is_shared = node.value is not None
         if torch.is_inference_mode_enabled() and not tensor.is_inference():
             # The program got this tensor outside the mode, and may write to it there.
             with torch.inference_mode(False), torch.no_grad():
                 return settle(tensor)
         value = node.evaluate()
-        if tensor._use_count() > 1:  # type: ignore[attr-defined]
+        if internals.count_references(tensor) > 1:
             return value
         if is_shared:
             value = value.detach()
         # As `torch.utils.swap_tensors` does, which takes ten times as long and refuses our weak reference.
         del tensor.node
         tensor.__class__ = Tensor  # type: ignore[assignment]
-        torch._C._swap_tensor_impl(tensor, value)
+        internals.swap_contents(tensor, value)
     node.value = tensor
     return tensor
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from faltung.core.errors import ShapeError
 from faltung.ops.arguments import PerAxis
 from faltung.ops.dispatch import Options, invoke
-from faltung.torch import formats, operands
+from faltung.torch import formats, internals, operands
+from faltung.torch.autograd import is_recorded_forward
 from faltung.torch.custom_op import traceable_convolution
 
 
@@ -26,17 +27,13 @@ def convolve(transposed: bool, x: Tensor, weight: Tensor, bias: Tensor | None, o
     if torch.compiler.is_compiling():
         return traceable_convolution(transposed, x, weight, bias, options)
     if operands.is_intercepted(x, weight, bias):
-        foreign = any(type(tensor) not in operands.PLAIN_TYPES and not _is_fake(tensor) for tensor in (x, weight))
-        unknown_to_caller = foreign or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()  # type: ignore[attr-defined,no-untyped-call]
+        foreign = not all(type(tensor) in operands.PLAIN_TYPES or internals.is_fake(tensor) for tensor in (x, weight))
+        unknown_to_caller = foreign or operands.is_jit_tracing() or is_recorded_forward((x, weight, bias))
         return None if unknown_to_caller else traceable_convolution(transposed, x, weight, bias, options)
     try:
         return invoke(formats.CONV_TRANSPOSE if transposed else formats.CONV, (x, weight, bias, None), None, options)  # type: ignore[no-any-return]
     except ShapeError as error:
         raise TensorShapeError(*error.args) from None
-
-
-def _is_fake(tensor: Tensor) -> bool:
-    return type(tensor).__module__.startswith("torch._subclasses")
 
 
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from faltung.core.arrays import signature
 from faltung.core.problem import Activation
 from faltung.ops.dispatch import needs_gradient
-from faltung.torch import deferred
+from faltung.torch import deferred, internals
 from faltung.torch.autograd import activation_function
 from faltung.torch.deferred import Deferred, Node, defer, extend, open_recipe, settle
 from faltung.torch.operands import FLOATS, PLAIN_TYPES
@@ -156,7 +156,7 @@ def _dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = 
 
 _RULES: dict[Any, Callable[..., Tensor | None]] = {
     functional.pad: _pad,
-    torch._C._nn.pad: _pad,
+    internals.native_pad: _pad,
     Tensor.__getitem__: _slice,
     functional.batch_norm: batch_norm,
     functional.leaky_relu: _leaky_relu,
@@ -177,7 +177,7 @@ _RULES: dict[Any, Callable[..., Tensor | None]] = {
 
 _QUESTIONS = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda")]
-    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch._assert]
+    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, internals.native_assert]
 )
 
 
@@ -187,14 +187,14 @@ class Fusion(TorchFunctionMode):
         rule = _RULES.get(func)
         if rule is not None:
             try:
-                with torch._C.DisableTorchFunctionSubclass():
+                with internals.no_function_subclasses():
                     result = rule(*args, **kwargs)
             except TypeError:  # Arguments that the rule does not know, such as out=.
                 result = None
             if result is not None:
                 return result
         elif func in _QUESTIONS and type(args[0]) is Deferred:
-            with torch._C.DisableTorchFunctionSubclass():
+            with internals.no_function_subclasses():
                 return func(*args, **kwargs)
         elif func in _QUESTIONS:
             return func(*args, **kwargs)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from faltung.core.errors import FaltungError
 from faltung.ops import dispatch
 from faltung.ops.dispatch import Operation, Options
-from faltung.torch import deferred, operands
-from faltung.torch.overrides import Override, Settings, is_stock, is_traced, is_watched
+from faltung.torch import deferred, internals, operands
+from faltung.torch.overrides import Override, Settings, is_stock, is_traced
 
 
 class Declined(Exception):
@@ -53,12 +53,12 @@ class Layer(Override):
         try:
             if type(x) not in operands.PLAIN_TYPES and type(x) is not deferred.Deferred:
                 raise Declined(f"its input is a {type(x).__name__}")
-            if is_watched():
+            if internals.is_watched(x):
                 raise Declined("a function mode must see its calls")
             if deferred.local.pending is None:
                 return compute(x, *args, **kwargs)
             # The fusing mode need not see our own look at each tensor.
-            with torch._C.DisableTorchFunction():
+            with internals.no_function_modes():
                 return compute(x, *args, **kwargs)
         except (Declined, FaltungError) as reason:
             self.status.last, self.status.shape = str(reason), None

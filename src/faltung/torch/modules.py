@@ -5,19 +5,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from faltung.ops.dispatch import Options
+from faltung.torch import internals
 from faltung.torch.functional import convolve, forward_options, per_axis
 
 
-def module_options(module: Any, x: Tensor, output_size: list[int] | None = None) -> Options:
-    """The options that a convolution module, transposed or not, has at present."""
-    stride, padding, dilation = module.stride, module.padding, module.dilation
-    options = forward_options(len(module.kernel_size), stride, padding, dilation, module.groups)
+def module_options(module: Any, x: Tensor, output_size: list[int] | None = None) -> Options | None:
+    """The options that a convolution module, transposed or not, has at present; None if they cannot be told."""
+    rank = len(module.kernel_size)
+    options = forward_options(rank, module.stride, module.padding, module.dilation, module.groups)
     if not module.transposed:
         options["padding_mode"] = module.padding_mode
-    else:
-        rank = len(module.kernel_size)
-        extra = module._output_padding(x, output_size, stride, padding, module.kernel_size, rank, dilation)
+    elif (extra := internals.output_padding(module, x, output_size)) is not None:
         options["output_padding"] = per_axis(extra, rank)
+    else:
+        return None
     return options
 
 
@@ -33,13 +34,13 @@ def pads_as_stated(module: Any) -> bool:
     else:
         totals = [2 * amount for amount in per_axis(0 if padding == "valid" else padding, rank)]
     amounts = [amount for total in reversed(totals) for amount in (total // 2, total - total // 2)]
-    return amounts == list(module._reversed_padding_repeated_twice)
+    return amounts == internals.stored_padding(module)
 
 
-class _Forward:
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        result = convolve(False, input, weight, bias, module_options(self, input)) if pads_as_stated(self) else None
-        return super()._conv_forward(input, weight, bias) if result is None else result  # type: ignore[misc]
+class _Forward(internals.InnerForward):
+    def convolved(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        options = module_options(self, input) if pads_as_stated(self) else None
+        return convolve(False, input, weight, bias, options) if options else None
 
 
 class _Transposed:
@@ -47,7 +48,8 @@ class _Transposed:
     bias: Tensor | None
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        result = convolve(True, input, self.weight, self.bias, module_options(self, input, output_size))
+        options = module_options(self, input, output_size)
+        result = convolve(True, input, self.weight, self.bias, options) if options else None
         return super().forward(input, output_size) if result is None else result  # type: ignore[misc]
 
 

@@ -1,10 +1,20 @@
 """Which tensors our kernels take in PyTorch's place, and the casts that autocast makes first."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from faltung.torch import internals
+
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def is_autocasting() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
 
 def autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -40,4 +50,4 @@ def is_intercepted(*tensors: object) -> bool:
     for tensor in tensors:
         if tensor is not None and type(tensor) not in PLAIN_TYPES:
             return True
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._get_tracing_state() is not None
+    return bool(internals.may_dispatch_to_a_mode()) or is_jit_tracing()

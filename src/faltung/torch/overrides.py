@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from faltung.torch import deferred
+from faltung.torch import deferred, internals, operands
 from faltung.torch.fusion import run_fused
 
 _STOCK_MODULES = frozenset(
     [f"torch.nn.modules.{name}" for name in ("activation", "batchnorm", "conv", "pooling", "upsampling")]
-    + ["faltung.torch.modules"]
+    + ["faltung.torch.modules", "faltung.torch.internals"]
 )
-_NEUTRAL_MODES = ("faltung.torch.fusion", "faltung.torch.conv_layers", "torch.utils._device")
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Override:
         self.module, self.settings = module, settings
 
     def install(self) -> None:
-        vars(self.module).update(forward=self, _replicate_for_data_parallel=_Replicator(self.module))
+        vars(self.module).update({"forward": self, internals.REPLICATE: _Replicator(self.module)})
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)
@@ -57,7 +56,7 @@ class _Replicator:
     module: nn.Module
 
     def __call__(self) -> nn.Module:
-        replica: nn.Module = type(self.module)._replicate_for_data_parallel(self.module)  # type: ignore[no-untyped-call]
+        replica: nn.Module = getattr(type(self.module), internals.REPLICATE)(self.module)
         override = installed(replica)
         if override is not None:
             type(override)(replica, override.settings).install()
@@ -72,7 +71,7 @@ def installed(module: nn.Module) -> Override | None:
 def uninstall(module: nn.Module) -> None:
     if installed(module) is not None:
         del vars(module)["forward"]
-        vars(module).pop("_replicate_for_data_parallel", None)
+        vars(module).pop(internals.REPLICATE, None)
 
 
 def is_stock(method: Any) -> bool:
@@ -83,20 +82,11 @@ def is_stock(method: Any) -> bool:
 def is_traced() -> bool:
     """Whether a tracer, a dispatch mode or a transform is at work, which must see each operator as it is called."""
     return (
-        torch._C._get_tracing_state() is not None
-        or bool(torch._C._len_torch_dispatch_stack())
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        operands.is_intercepted()
+        or internals.is_transforming()
+        or internals.may_carry_tangents()
+        or internals.may_trace_symbolically()
     )
-
-
-def is_watched() -> bool:
-    """Whether a function mode other than ours or a default device's is on, which may change what a call does."""
-    for index in range(torch._C._len_torch_function_stack()):
-        if type(torch._C._get_function_stack_at(index)).__module__ not in _NEUTRAL_MODES:
-            return True
-    return False
 
 
 class Scope(Override):
@@ -105,7 +95,7 @@ class Scope(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         is_outermost = not torch.compiler.is_compiling() and deferred.local.pending is None
-        if not is_outermost or is_traced() or is_watched() or self._learns():
+        if not (is_outermost and internals.can_defer) or is_traced() or internals.is_watched() or self._learns():
             return type(module).forward(module, *args, **kwargs)
         return run_fused(type(module).forward, module, *args, **kwargs)
 

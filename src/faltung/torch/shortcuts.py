@@ -6,21 +6,16 @@ The fusing mode would find the same calls, but PyTorch's way there costs more th
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from faltung.torch import fusion
+from faltung.torch import fusion, internals
 from faltung.torch.deferred import Deferred, local
 from faltung.torch.overrides import Override, is_stock
 
 
 def _batch_norm(module: Any, x: Tensor) -> Tensor | None:
-    parameters, buffers = module._parameters, module._buffers
-    if module.training or "weight" not in parameters or "bias" not in parameters:
-        return None
-    module._check_input_dim(x)
-    statistics = buffers.get("running_mean"), buffers.get("running_var")
-    return fusion.batch_norm(x, *statistics, parameters["weight"], parameters["bias"], eps=module.eps)
+    tensors = None if module.training else internals.norm_tensors(module, x)
+    return None if tensors is None else fusion.batch_norm(x, *tensors, eps=module.eps)  # type: ignore[misc]
 
 
 _RULES: dict[Any, Callable[[Any, Tensor], Tensor | None]] = {
@@ -41,7 +36,7 @@ class Shortcut(Override):
     def __call__(self, input: Any) -> Any:
         forward = type(self.module).forward
         if type(input) is Deferred and local.pending is not None and forward in _RULES:
-            with torch._C.DisableTorchFunction():
+            with internals.no_function_modes():
                 result = _RULES[forward](self.module, input)
             if result is not None:
                 return result

@@ -6,13 +6,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils import parametrizations
-from torch.nn.utils.weight_norm import WeightNorm
+from torch import Tensor
 
 from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import signature
 from faltung.core.cache import BoundedCache
+from faltung.torch import internals
 
 # Reading this much of each tensor costs a fraction of a microsecond, and finds writes that leave its version alone.
 _SAMPLE_BYTES = 512
@@ -26,7 +25,7 @@ _FOLD_COST_IN_ELEMENTS = 100_000
 def _stamp(tensor: Tensor | None) -> Hashable:
     if tensor is None:
         return None
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.is_inference() or tensor._version
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.is_inference() or internals.version(tensor)
 
 
 class Watch:
@@ -61,31 +60,8 @@ def _leading_bytes(tensor: Tensor) -> int:
 def mark(tensor: Tensor) -> Hashable:
     """Something that changes when the tensor is written to. An inference tensor has no version, so it is sampled."""
     if not tensor.is_inference():
-        return tensor._version
+        return internals.version(tensor)
     return ctypes.string_at(tensor.data_ptr(), _leading_bytes(tensor)) if tensor.is_cpu else None
-
-
-def weight_sources(module: nn.Module) -> list[Tensor | None] | None:
-    """The tensors on which a convolution's weight and bias depend, or None if they may depend on more."""
-    own = module._parameters
-    if "weight" in own and "bias" in own:
-        is_shadowed = "weight" in vars(module) or "bias" in vars(module)
-        return None if is_shadowed else [own["weight"], own["bias"]]
-    sources: list[Tensor | None] = list(own.values())
-    known = set(own)
-    for hook in module._forward_pre_hooks.values():
-        if type(hook) is WeightNorm and f"{hook.name}_g" in own and f"{hook.name}_v" in own:
-            known.add(hook.name)
-    chains: Any = module._modules.get("parametrizations")
-    for name, chain in chains._modules.items() if chains is not None else ():
-        known.add(name)
-        sources += chain._parameters.values()
-        for link in chain._modules.values():
-            is_constant_spectral_norm = type(link) is parametrizations._SpectralNorm and not link.training
-            if not (type(link) is parametrizations._WeightNorm or is_constant_spectral_norm):
-                return None
-            sources += link._buffers.values()
-    return sources if "weight" in known and "bias" in known else None
 
 
 class Norm(NamedTuple):

@@ -4,13 +4,12 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.ops import windows
 from faltung.ops.dispatch import Operation, Options
-from faltung.torch import deferred, formats, functional
+from faltung.torch import deferred, formats, functional, operands
 from faltung.torch.layer import Declined, Layer
 from faltung.torch.overrides import Settings
 
@@ -25,7 +24,7 @@ class _Window(Layer):
         self.check(x)
         if reason := self.objection(self.module):
             raise Declined(reason)
-        if args or kwargs or torch._C._is_any_autocast_enabled():
+        if args or kwargs or operands.is_autocasting():
             raise Declined("autocast has rules of its own for it")
         operation, rank, options = self.request(x)
         has_channels_last = x.ndim == rank + 2 and (operation, rank) != (windows.AVG_POOL, 3)

@@ -11,6 +11,7 @@ import threading
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from faltung.core.allocation import aligned_bytes
@@ -73,7 +74,10 @@ def workers() -> Workers:
 def openmp_entry() -> int:
     """`GOMP_parallel` of the runtime that PyTorch is linked to, or 0."""
     torch = sys.modules["torch"]
-    return 0 if _forked or not torch.backends.openmp.is_available() else _symbol(torch._C.__file__, "GOMP_parallel")
+    if _forked or not torch.backends.openmp.is_available():
+        return 0
+    library = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{'dylib' if sys.platform == 'darwin' else 'so'}"
+    return _symbol(str(library), "GOMP_parallel")
 
 
 _forked = False

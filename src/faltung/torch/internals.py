@@ -1,0 +1,200 @@
+"""Every private name of PyTorch that we use, each with what happens in a release that lacks it.
+
+A missing name costs speed and nothing else: a public call stands in, or we assume what leaves the work to PyTorch.
+"""
+
+import importlib
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.utils.weight_norm import WeightNorm
+
+missing: list[str] = []
+"""The names below that this release lacks."""
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        missing.append(f"{module}.{name}")
+        return None
+
+
+def _perhaps() -> bool:
+    return True
+
+
+# What is at work around a call.
+
+
+class _Untransformable(torch.autograd.Function):
+    """`torch.func` refuses a function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def _refuses_plain_functions() -> bool:
+    try:
+        _Untransformable.apply()  # type: ignore[no-untyped-call]
+    except RuntimeError:
+        return True
+    return False
+
+
+is_transforming: Callable[[], bool] = _find("torch._C", "_are_functorch_transforms_active") or _refuses_plain_functions
+"""Whether a transform of `torch.func` is running."""
+may_dispatch_to_a_mode: Callable[[], int] = _find("torch._C", "_len_torch_dispatch_stack") or _perhaps
+may_trace_symbolically: Callable[[], bool] = _find("torch.fx._symbolic_trace", "is_fx_symbolic_tracing") or _perhaps
+
+_counts_dual_levels = _find("torch.autograd.forward_ad", "_current_level") is not None
+_count_function_modes = _find("torch._C", "_len_torch_function_stack")
+_function_mode_at = _find("torch._C", "_get_function_stack_at")
+_NEUTRAL_MODES = ("faltung.torch.fusion", "faltung.torch.conv_layers", "torch.utils._device")
+
+
+def may_carry_tangents() -> bool:
+    return not _counts_dual_levels or forward_ad._current_level >= 0
+
+
+def is_watched(tensor: Tensor | None = None) -> bool:
+    """Whether a function mode other than ours or a default device's may be on, which may change what a call does."""
+    if not (_count_function_modes and _function_mode_at):
+        return tensor is None or torch.overrides.has_torch_function((tensor,))
+    for index in range(_count_function_modes()):
+        if type(_function_mode_at(index)).__module__ not in _NEUTRAL_MODES:
+            return True
+    return False
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it is a stand-in of PyTorch's compilers. One that is not recognised is left to PyTorch."""
+    return type(tensor).__module__.startswith("torch._subclasses")
+
+
+# Frozen weights, which need to know a tensor's writes and a weight's sources.
+
+_has_versions = _find("torch", "Tensor._version") is not None
+_WeightNorm = _find("torch.nn.utils.parametrizations", "_WeightNorm")
+_SpectralNorm = _find("torch.nn.utils.parametrizations", "_SpectralNorm")
+
+
+def version(tensor: Tensor) -> int:
+    """For the sources of a weight, and where `can_defer`."""
+    return tensor._version
+
+
+def weight_sources(module: nn.Module) -> list[Tensor | None] | None:
+    """The tensors on which a convolution's weight and bias depend, or None if they may depend on more."""
+    try:
+        return _weight_sources(module) if _has_versions else None
+    except AttributeError:
+        return None
+
+
+def _weight_sources(module: nn.Module) -> list[Tensor | None] | None:
+    own = module._parameters
+    if "weight" in own and "bias" in own:
+        is_shadowed = "weight" in vars(module) or "bias" in vars(module)
+        return None if is_shadowed else [own["weight"], own["bias"]]
+    sources: list[Tensor | None] = list(own.values())
+    known = set(own)
+    for hook in module._forward_pre_hooks.values():
+        if type(hook) is WeightNorm and f"{hook.name}_g" in own and f"{hook.name}_v" in own:
+            known.add(hook.name)
+    chains: Any = module._modules.get("parametrizations")
+    for name, chain in chains._modules.items() if chains is not None else ():
+        known.add(name)
+        sources += chain._parameters.values()
+        for link in chain._modules.values():
+            if not (type(link) is _WeightNorm or (type(link) is _SpectralNorm and not link.training)):
+                return None
+            sources += link._buffers.values()
+    return sources if "weight" in known and "bias" in known else None
+
+
+# Deferred tensors, which need all of these or are not made.
+
+no_function_modes = _find("torch._C", "DisableTorchFunction")
+no_function_subclasses = _find("torch._C", "DisableTorchFunctionSubclass")
+swap_contents = _find("torch._C", "_swap_tensor_impl")
+count_references = _find("torch", "Tensor._use_count")
+tensor_without_memory = _find("torch", "Tensor._make_wrapper_subclass")
+map_instances = _find("torch.utils._pytree", "tree_map_only")
+can_defer = _has_versions and all(
+    (no_function_modes, no_function_subclasses, swap_contents, count_references, tensor_without_memory, map_instances)
+)
+
+# What a function mode is shown for two public calls. A call that it does not know runs unfused.
+native_pad = _find("torch._C", "_nn.pad")
+native_assert = _find("torch", "_assert")
+
+
+# Modules.
+
+REPLICATE = "_replicate_for_data_parallel"
+"""The method by which `DataParallel` copies a module."""
+_replicates = _find("torch.nn", f"Module.{REPLICATE}") is not None
+
+
+def may_be_copied_unseen() -> bool:
+    """Whether `DataParallel` could copy a module without telling us. It copies only for a second GPU."""
+    return not _replicates and torch.cuda.device_count() > 1
+
+
+def may_be_compiled(module: nn.Module) -> bool:
+    in_place = getattr(module, "_compiled_call_impl", True) is not None
+    return in_place or type(module).__module__.startswith("torch._dynamo")
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, Any]:
+    """Those that are stored and not computed, or none at all."""
+    return getattr(module, "_parameters", {})
+
+
+def norm_tensors(module: Any, x: Tensor) -> tuple[Any, ...] | None:
+    """A batch norm's stored mean, variance, weight and bias, after its own check of `x`; or None."""
+    try:
+        parameters, buffers = module._parameters, module._buffers
+        module._check_input_dim(x)
+        return buffers["running_mean"], buffers["running_var"], parameters["weight"], parameters["bias"]
+    except (AttributeError, KeyError):
+        return None
+
+
+def inner_forward(module: nn.Module) -> Any:
+    """The method to which a convolution's `forward` hands its weights, or None."""
+    return getattr(module, "_conv_forward", None)
+
+
+def stored_padding(module: nn.Module) -> list[int] | None:
+    """The amounts by which a convolution pads in a mode other than zeros, the last axis first."""
+    amounts = getattr(module, "_reversed_padding_repeated_twice", None)
+    return None if amounts is None else list(amounts)
+
+
+def output_padding(module: Any, x: Tensor, output_size: list[int] | None) -> Any:
+    """What a transposed convolution adds to reach `output_size`, or None if only its `forward` can tell."""
+    work_out = getattr(module, "_output_padding", None)
+    if work_out is None:
+        return module.output_padding if output_size is None else None
+    taps = module.kernel_size
+    return work_out(x, output_size, module.stride, module.padding, taps, len(taps), module.dilation)
+
+
+class InnerForward:
+    """Puts `convolved` in the place of `inner_forward`, where subclasses with a `forward` of their own reach it too."""
+
+    def convolved(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The result, or None to leave the call to PyTorch."""
+        raise NotImplementedError
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        result = self.convolved(input, weight, bias)
+        return super()._conv_forward(input, weight, bias) if result is None else result  # type: ignore[misc]
