@@ -7,6 +7,7 @@ import pytest
 
 import faltung
 from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, CookToom
+from support.accuracy import assert_close
 from support.cases import Case
 
 rng = np.random.default_rng(0)
@@ -57,3 +58,69 @@ def test_a_kernel_that_only_shifts_ignores_the_other_samples():
 @pytest.mark.parametrize("taps,stride", [(3, 2), (5, 2), (7, 3), (13, 1)])
 def test_only_the_products_of_padded_taps_are_skipped(function, taps, stride):
     assert Case(function, (1, 32, 300), (32, 32, taps), {"stride": stride}).check("winograd")
+
+
+GEOMETRIES = {
+    "3x3": Case("conv", (2, 19, 21, 22), (24, 19, 3, 3), {"padding": 1}),
+    "stem": Case("conv", (1, 3, 40, 41), (24, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "dilated-groups": Case("conv", (1, 32, 300), (48, 16, 7), {"dilation": 3, "groups": 2}),
+    "phases": Case("conv_transpose", (1, 16, 20, 21), (16, 24, 5, 2), {"stride": (2, 3), "padding": (1, 0)}),
+}
+
+
+def winograd(case, x, weight, bias=None):
+    return getattr(faltung, case.function)(x, weight, bias, algorithm="winograd", **case.options)
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_a_window_of_zeros_gives_exactly_the_bias(name):
+    case, rng = GEOMETRIES[name], np.random.default_rng(0)
+    x, weight = case.values[:2]
+    x = x * (rng.random(x.shape[2:]) < 1 / weight[0, 0].size)
+    bias = rng.standard_normal(case.y[1], np.float32)
+    result, blank = winograd(case, x, weight, bias), case.sums(abs(x), abs(weight), None, None) == 0
+    assert 0.1 < blank.mean() < 0.95
+    assert (result.swapaxes(1, -1) == bias)[blank.swapaxes(1, -1)].all()
+    assert_close(result, case.sums(x, weight, bias, None))
+
+
+@pytest.mark.parametrize("outlier", [-9999, 1e20, 3e38, np.nan])
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_an_outlier_is_judged_by_what_it_contributes(name, outlier):
+    """The weights undo each channel's unit, so -9999 is no larger than the samples of the other channels."""
+    case = GEOMETRIES[name]
+    x, weight = (value.copy() for value in case.values[:2])
+    x[:, 1:] *= 1e4
+    (weight[1:] if case.transposed else weight[:, 1:])[...] /= 1e4
+    marks = np.zeros_like(x)
+    marks[0, 0].flat[[37, 200]] = 1
+    spared = case.sums(marks, np.ones_like(weight), None, None) == 0
+    result = winograd(case, np.where(marks, np.float32(outlier), x), weight)
+    for group in np.split(np.arange(case.y[1]), case.options.get("groups", 1)):
+        assert_close(result[:, group][spared[:, group]], case.sums(x, weight, None, None)[:, group][spared[:, group]])
+
+
+def test_a_loud_sample_under_a_tap_that_ignores_its_channel_drowns_nothing():
+    case = GEOMETRIES["3x3"]
+    x, weight = (value.copy() for value in case.values[:2])
+    x[:, 0, :, -1], weight[:, 0, :, 1:] = 1e6, 0
+    assert_close(winograd(case, x, weight), case.sums(x, weight, None, None))
+
+
+@pytest.mark.parametrize("kind", ["relu", "sparse", "holes", "loud", "uneven", "dead"])
+def test_real_activations_keep_the_transforms(kind):
+    """The defining sum of whole numbers is exact, and that of the transforms seldom is."""
+    rng = np.random.default_rng(0)
+    x = np.maximum(rng.integers(-40, 40, (1, 64, 24, 24)), 0).astype(np.float32)
+    weight = rng.integers(-9, 10, (32, 64, 3, 3)).astype(np.float32)
+    if kind in ("sparse", "holes"):
+        x *= rng.random(x.shape) < 0.05 if kind == "sparse" else rng.random(x.shape[2:]) < 0.6
+    elif kind == "loud":
+        x[:, 0] *= 1000
+    elif kind == "uneven":
+        units = 2.0 ** rng.integers(-12, 12, (64, 1, 1))
+        x, weight = (x * units).astype(np.float32), (weight / units).astype(np.float32)
+    elif kind == "dead":
+        x[:, :32], weight[:, :32], weight[:, 40] = 0, weight[:, :32] * 1e-30, 0
+    result = faltung.conv(x, weight, padding=1, algorithm="winograd")
+    assert (result != result.round()).any(axis=1).mean() > 0.97

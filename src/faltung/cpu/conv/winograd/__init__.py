@@ -25,6 +25,8 @@ class Winograd(BlockedAlgorithm):
             return "it does not compute weight gradients"
         if not is_float(c.problem.accumulator):
             return "it is for floats"
+        if c.problem.per_element:
+            return "it does not bound the error of each element"
         if len(c.problem.axes) > _MAX_RANK:
             return f"it takes up to {_MAX_RANK} spatial axes"
         if any(walk.up * walk.down > 1 and abs(walk.shift_step) > 1 for walk in c.walks):

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 from faltung.core.dtypes import INT64
 from faltung.core.operand import Operand
-from faltung.cpu.blocks.blocking import Cut, locate
+from faltung.cpu.blocks.blocking import Cut, locate, unravel
+from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.weights import Packer, Weights
+from faltung.cpu.conv.winograd.screening import Peaks, Scales, weigh_channels
 from faltung.cpu.conv.winograd.tiling import Nest
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, routine
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up, routine
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
-from faltung.cpu.micro.screen import unfit_weights
+from faltung.cpu.micro.screen import integer_type, measure
 from faltung.cpu.micro.transform import AxisPass, Repeat, transform
-from faltung.cpu.runtime.memory import Arena
+from faltung.cpu.runtime.memory import Arena, table
 from faltung.cpu.runtime.program import Stage
 
 _CHUNK_BYTES = 16 << 10
@@ -57,8 +59,7 @@ class Transformed(NamedTuple):
     """A panel has the axes (*points, *output phases, *slots, input, output)."""
 
     weights: Weights
-    verdict: Pointer
-    """1 if the weights are unfit for a transform."""
+    scales: Scales
     phase_stride: int
 
 
@@ -67,14 +68,17 @@ class _Job(NamedTuple):
     panel: Panel
     passes: tuple[AxisPass, ...]
     target: Weights
-    verdict: Pointer
-    report: Pointer
+    peaks: Peaks
+    pitch: Index
+    ones: Pointer
 
 
-@routine
-def _acquit(k: Kernel, task: Value, verdict: Pointer) -> None:
-    k.is_glue()
-    verdict[0] = 0
+def _note_peaks(k: Kernel, job: _Job, starts: list[Index], inputs: Index) -> None:
+    peaks, width, (group, output, first_input) = job.peaks, job.target.width, starts
+    taps = View(job.panel.view.pointer, job.panel.view.strides[3:])
+    for tap in k.range(peaks.taps, nonempty=True):
+        row = peaks.magnitudes + ((group * peaks.panels + output // width) * peaks.taps + tap) * job.pitch
+        measure(k, row + first_input, inputs, taps.at(*unravel(tap, job.panel.taps)).pointer, width, width, job.ones)
 
 
 @routine
@@ -82,11 +86,16 @@ def _transform_weights(k: Kernel, task: Value, job: _Job) -> None:
     k.is_glue()
     starts, counts = locate(task, job.cuts)
     job.panel.load(k, starts, counts)
-    taps = View(job.panel.view.pointer, job.panel.view.strides[4:])
-    with k.when(unfit_weights(k, taps, job.panel.taps[1:], counts[2] * job.target.width, job.report)):
-        job.verdict[0] = 1
+    _note_peaks(k, job, starts, counts[2])
     last = job.passes[-1]._replace(length=counts[2] * job.target.width)
     transform(k, (*job.passes[:-1], last), job.panel.start, job.target.at(*starts))
+
+
+def _plan_scales(arena: Arena, c: Correlation, panels: int) -> tuple[Peaks, Scales]:
+    pitch = round_up(c.inputs, c.lanes)
+    peaks = Peaks(arena.take(c.groups * panels * c.taps * pitch, integer_type(c.dtype)), panels, c.taps)
+    loudest, faintest = (arena.take(c.groups * pitch, c.dtype) for _ in range(2))
+    return peaks, Scales(loudest, faintest, pitch, arena.take(c.groups, INT64))
 
 
 def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
@@ -102,7 +111,8 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
     layout = Operand.dense(shape, c.dtype)
     group = ceil_div(c.outputs, width) * layout.size
     weights = Weights(View(packer.arena.take(c.groups * group, c.dtype), (group, 1, width)), width, layout.size)
-    inputs = min(c.inputs, max(8, _CHUNK_BYTES // (plain * c.dtype.itemsize) // 8 * 8))
+    grain = max(8, c.lanes)
+    inputs = min(c.inputs, max(_CHUNK_BYTES // (plain * c.dtype.itemsize) // grain, 1) * grain)
     panel, passes = Panel.plan(packer.scratch, nest, width, inputs), []
     for number, axis in enumerate(axes):
         tap, cook_toom = abs(panel.view.strides[3 + number]), axis.cook_toom
@@ -117,17 +127,14 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
             else None
         )
         passes.append(AxisPass(cook_toom, "weights", pieces, phases, axis.stride * tap, point, tap, between, tap))
-    verdict = packer.arena.take(1, INT64)
+    peaks, scales = _plan_scales(packer.arena, c, ceil_div(c.outputs, width))
     cuts = tuple(map(Cut.of, (c.groups, c.outputs, c.inputs), (1, width, inputs)))
-    job, cycles = (
-        _Job(cuts, panel, tuple(passes), weights, verdict, packer.scratch.take(2, INT64)),
-        c.groups * group / 2,
-    )
+    job = _Job(cuts, panel, tuple(passes), weights, peaks, scales.pitch, table([1] * width, c.dtype))
     packer.stages += [
-        Stage(_acquit, verdict, 1, 0),
-        Stage(_transform_weights, job, math.prod(cut.blocks for cut in cuts), cycles),
+        Stage(_transform_weights, job, math.prod(cut.blocks for cut in cuts), c.groups * group / 2),
+        Stage(weigh_channels, (peaks, scales), c.groups, c.problem.w.size / (width * c.lanes)),
     ]
     packer.key.append(
         (c.dtype, width, c.weights.strides, tuple((axis.cook_toom, axis.stride, axis.walk.taps) for axis in axes))
     )
-    return Transformed(weights, verdict, layout.strides[2 * rank - 1])
+    return Transformed(weights, scales, layout.strides[2 * rank - 1])

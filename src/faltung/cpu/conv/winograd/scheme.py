@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.cache import cached_property
-from faltung.core.dtypes import INT64
 from faltung.core.operand import Operand
 from faltung.cpu.blocks.blocking import weight_traffic
 from faltung.cpu.blocks.pack import Patch, Runs
@@ -17,13 +16,13 @@ from faltung.cpu.blocks.scheme import Layout, Scheme
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.conv.direct import ProductScheme
 from faltung.cpu.conv.winograd.filters import Panel, Transformed, plan_transformed
+from faltung.cpu.conv.winograd.screening import Screen
 from faltung.cpu.conv.winograd.step import Fallback, Grid, PointProducts, WinogradStep
 from faltung.cpu.conv.winograd.tiling import Nest
 from faltung.cpu.jit import Pointer, ceil_div, round_up
 from faltung.cpu.micro.copy import padded_pitch
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.product import UNROLLINGS, Stride, Tile, unrolled
-from faltung.cpu.micro.screen import GROUP, Places
 from faltung.cpu.micro.transform import AxisPass, Repeat
 from faltung.cpu.runtime.memory import Arena
 
@@ -74,7 +73,7 @@ class WinogradScheme(Scheme):
         return groups * self.nest.cycles(self.tile, entries * self.grids, outputs)
 
     def patch_cycles(self, groups: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        screening = math.prod(axis.length for axis in runs) * channels * (0.1 + 4 / max(channels, GROUP))
+        screening = math.prod(axis.length for axis in runs) * (0.1 * channels + 4)
         spreading = self.nest.spreading_cycles(entries * self.grids)
         return super().patch_cycles(groups, channels, entries, runs) + groups * float(screening + spreading)
 
@@ -188,12 +187,8 @@ class WinogradScheme(Scheme):
         return WinogradStep(grids, spread, multiply, collect, self._fallback(layout, patch, multiply.tile))
 
     def _fallback(self, layout: Layout, patch: Patch, tile: Tile) -> Fallback:
-        c, arena, pixel = self.c, layout.arena, patch.view.strides[-1]
-        size = math.prod(axis.length for axis in patch.runs) * pixel
-        places = Places(size - pixel + c.inputs, c.inputs, pixel)
-        if pixel == c.inputs < GROUP:
-            places = Places(size, min(size, GROUP), GROUP)
+        c, arena, in_sums = self.c, layout.arena, [stride for _, stride in layout.position_strides]
+        screen = Screen.plan(arena, self.nest, self._transformed.scales, patch, layout.extents, in_sums)
         panel, direct = Panel.plan(arena, self.nest, self.output_grain, c.inputs), ProductScheme(c, along_channels=True)
         step = direct.tile_step(layout._replace(weights=Weights(panel.view, self.output_grain)))._replace(tile=tile)
-        positions = Positions.plan(arena, layout.extents, direct.grains, layout.position_strides)
-        return Fallback(places, arena.take(2, INT64), self._transformed.verdict, panel, positions, step)
+        return Fallback(screen, panel, step)

@@ -1,37 +1,42 @@
 """The tile step: transform the patch, multiply at each point, and collect the outputs."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.cpu.blocks.sweep import Block
 from faltung.cpu.conv.direct import ProductStep
 from faltung.cpu.conv.winograd.filters import Panel
-from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, where
+from faltung.cpu.conv.winograd.screening import Screen, sort_outputs
+from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
 from faltung.cpu.micro.offsets import Offsets, Positions
 from faltung.cpu.micro.product import Product, Stride, Tile, multiply
-from faltung.cpu.micro.screen import Places, unfit_samples
 from faltung.cpu.micro.transform import AxisPass, transform
 
 
 class Fallback(NamedTuple):
-    """The defining sum, on the same patch, for blocks that fail the screening."""
+    """The defining sum, on the same patch, for the outputs that fail the screening."""
 
-    places: Places
-    verdict: Pointer
-    weights_verdict: Pointer
+    screen: Screen
     panel: Panel
-    positions: Positions
     step: ProductStep
 
     def __call__(self, k: Kernel, block: Block) -> None:
-        self.panel.load(k, [*block.firsts, 0], [1, block.outputs, block.channels])
-        positions = self.positions.of_box(k, block.counts)
-        self.step(k, block._replace(weights=self.panel.view, positions=positions, bias=None))
-        if block.bias:  # Apart, so that the product is the very routine that the transformed tiles use.
-            for position, phase in k.grid([positions.length, self.step.phase_count]):
-                sums = block.sums.pointer + (positions.pair(position)[1] + self.step.phases[3 * phase + 2])
-                for at in k.range(0, block.outputs, k.lanes(sums.dtype)):
-                    sums[at] = sums.vector(at) + block.bias.pointer.vector(at)
+        dtype = block.sums.pointer.dtype
+        with k.when(self.screen.lengths[0] > 0):
+            self.panel.load(k, [*block.firsts, 0], [1, block.outputs, block.channels])
+        for number in k.range(self.step.phase_count, nonempty=True):
+            doubtful, blank = self.screen.positions(number)
+            phase = self.step._replace(phases=self.step.phases + 3 * number, phase_count=1)
+            # The bias is added apart, so that the product is the very routine that the transformed tiles use.
+            with k.when(doubtful.length > 0):
+                phase(k, block._replace(weights=self.panel.view, positions=doubtful, bias=None))
+            for positions in (blank, doubtful) if block.bias else (blank,):
+                for _, place in positions.each(k):
+                    sums = block.sums.pointer + (place + phase.phases[2])
+                    for at in k.range(0, block.outputs, k.lanes(dtype), nonempty=True):
+                        total = k.constant(0, dtype, k.lanes(dtype)) if positions is blank else sums.vector(at)
+                        sums[at] = total + block.bias.pointer.vector(at) if block.bias else total
 
 
 class Grid(NamedTuple):
@@ -78,11 +83,13 @@ class WinogradStep(NamedTuple):
     fallback: Fallback
 
     def __call__(self, k: Kernel, block: Block) -> None:
-        fallback = self.fallback
+        screen = self.fallback.screen
         with k.when(block.fresh):
-            fallback.verdict[0] = where(unfit_samples(k, block.patch.pointer, fallback.places, fallback.verdict), 1, 0)
-        for case in k.cases((fallback.verdict[0] | fallback.weights_verdict[0]) == 0, True):
-            (self._by_transforms, fallback)[case](k, block)
+            sort_outputs(k, screen, block.patch.pointer, block.firsts[0], tuple(block.counts))
+        with k.when(screen.spoilt < math.prod(block.counts) * screen.phases):
+            self._by_transforms(k, block)
+        with k.when(screen.spoilt > 0):
+            self.fallback(k, block)
 
     def _by_transforms(self, k: Kernel, block: Block) -> None:
         tiles = [ceil_div(count, grid.grain) for count, grid in zip(block.counts, self.grids, strict=True)]

@@ -1,0 +1,244 @@
+"""Finding the outputs that the transforms would spoil.
+
+A transform mixes all samples of a tile, so each leaves its rounding error, and its NaN, in all of the tile's outputs.
+A sample's magnitude is what it contributes: its size times that of its channel's weights. An output is *blank* if its
+window holds only zeros, and *doubtful* if its tile's largest magnitude dwarfs its window's. Blank outputs are set to
+the bias, and doubtful ones are computed by the defining sum.
+"""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.dtypes import INT64, DType
+from faltung.cpu.blocks.blocking import unravel
+from faltung.cpu.blocks.pack import Patch
+from faltung.cpu.conv.winograd.tiling import Nest, Tiling
+from faltung.cpu.jit import (
+    Index,
+    Kernel,
+    Pointer,
+    Value,
+    ceil_div,
+    clamp,
+    convert,
+    dot,
+    maximum,
+    minimum,
+    routine,
+    where,
+)
+from faltung.cpu.micro.offsets import Offsets
+from faltung.cpu.micro.screen import doublings, integer_type, largest, measure, power_of_two, widen
+from faltung.cpu.runtime.memory import Arena
+
+# All in powers of two. At this ratio of a tile to a window, the output keeps about five digits in float32.
+_DWARFS = 6
+# A channel whose taps are within this ratio of each other counts as even.
+_EVEN = 2
+# A group's largest weight has this scale, and none has less than 1, so that only zeros have no magnitude.
+_TOP_SCALE = 30
+# Between these limits, for a group's largest weight and for magnitudes, no transform overflows or loses digits.
+_WEIGHT_LIMITS = -40, 40
+_SAMPLE_LIMITS = -30, 85
+
+
+class Verdict(enum.IntEnum):
+    """On a group's weights."""
+
+    EVEN = 0
+    LOPSIDED = 1
+    """Some tap all but ignores a channel that other taps heed."""
+    UNFIT = 2
+
+
+class Scales(NamedTuple):
+    """For each group, a row with a number for each input channel."""
+
+    loudest: Pointer
+    """Of the channel's taps: by this much a sample disturbs its tile."""
+    faintest: Pointer
+    """This much it is sure to contribute to a window."""
+    pitch: Index
+    verdicts: Pointer
+
+
+class Peaks(NamedTuple):
+    """The largest weights of each panel, with the axes (group, panel, tap, input), in rows of `Scales.pitch`."""
+
+    magnitudes: Pointer
+    panels: Index
+    taps: Index
+
+
+@routine
+def weigh_channels(k: Kernel, group: Value, job: tuple[Peaks, Scales]) -> None:
+    peaks, scales = job
+    dtype, pitch = scales.loudest.dtype, scales.pitch
+    lanes, panel = k.lanes(dtype), peaks.taps * pitch
+    by_tap = peaks.magnitudes + group * peaks.panels * panel
+    widen(k, by_tap, by_tap, panel, peaks.panels, panel)
+    top, lopsided = largest(k, by_tap, panel), k.variable(False)
+    least, most = (power_of_two(limit, dtype) for limit in _WEIGHT_LIMITS)
+    unit = 2.0**_TOP_SCALE / clamp(top, least, most).bits(dtype)
+    for at in k.range(0, pitch, lanes, nonempty=True):
+        high, low = k.variable(by_tap.vector(at)), k.variable(by_tap.vector(at))
+        for tap in k.range(at, panel, pitch, nonempty=True):
+            high.value, low.value = maximum(high.value, by_tap.vector(tap)), minimum(low.value, by_tap.vector(tap))
+        loudest = maximum(high.value.bits(dtype) * unit, 1)
+        faintest = clamp(low.value.bits(dtype) * unit * 2.0**_EVEN, 1, loudest)
+        scales.loudest[group * pitch + at], scales.faintest[group * pitch + at] = loudest, faintest
+        lopsided.value |= (faintest < loudest).any()
+    unfit = (top >= most) | ((top > 0) & (top < least))
+    scales.verdicts[group] = where(unfit, Verdict.UNFIT, where(lopsided.value, Verdict.LOPSIDED, Verdict.EVEN))
+
+
+class _Axis(NamedTuple):
+    phases: Index
+    windows: Offsets
+    """For each phase: the first sample of its window, and their number."""
+    down: Index
+    grids: Index
+    grain: Index
+    tile_samples: Index
+    stride: Index
+    """Between samples, in a patch of one number for each pixel."""
+    sums_stride: Index
+
+    @staticmethod
+    def of(tiling: Tiling, stride: Index, sums_stride: Index) -> "_Axis":
+        walk = tiling.walk
+        shifts = [[walk.shift(tap) - walk.low for tap in walk.phase_taps(phase)] for phase in range(walk.up)]
+        windows = Offsets.of([min(each, default=0) for each in shifts], [len(each) for each in shifts])
+        samples = tiling.samples(tiling.grain) // tiling.grids
+        return _Axis(walk.up, windows, walk.down, tiling.grids, tiling.grain, samples, stride, sums_stride)
+
+
+class Screen(NamedTuple):
+    axes: tuple[_Axis, ...]
+    pixel: Index
+    """The stride of the patch's last axis."""
+    channels: Index
+    scales: Scales
+    loudest: Pointer
+    windows: Pointer
+    faintest: Pointer
+    """Scratch for a magnitude at each pixel."""
+    lists: Pointer
+    capacity: Index
+    """Each phase has room for this many positions. The doubtful ones start it, and the blank ones end it."""
+    lengths: Pointer
+    """Of the doubtful and the blank positions: over all phases, then for each."""
+
+    @staticmethod
+    def plan(
+        arena: Arena, nest: Nest, scales: Scales, patch: Patch, extents: Sequence[Index], in_sums: Sequence[Index]
+    ) -> "Screen":
+        c, lengths = nest.c, [runs.length for runs in patch.runs]
+        strides = [math.prod(lengths[number + 1 :]) for number in range(len(lengths))]
+        loudest, windows, faintest = (arena.take(math.prod(lengths) + c.lanes, integer_type(c.dtype)) for _ in range(3))
+        return Screen(
+            tuple(map(_Axis.of, nest.axes, strides, in_sums)),
+            patch.view.strides[-1],
+            c.inputs,
+            scales,
+            loudest,
+            windows,
+            faintest,
+            arena.take(2 * c.phases * math.prod(extents), INT64),
+            math.prod(extents),
+            arena.take(2 * (1 + c.phases), INT64),
+        )
+
+    @property
+    def phases(self) -> Index:
+        return math.prod(axis.phases for axis in self.axes)
+
+    @property
+    def spoilt(self) -> Value:
+        """How many outputs of a channel are doubtful or blank."""
+        return self.lengths[0] + self.lengths[1]
+
+    def positions(self, phase: Index) -> tuple[Offsets, Offsets]:
+        """The doubtful and the blank ones, as offsets into the patch and into the phase's sums."""
+        room = Offsets(self.lists, 0).part(phase * self.capacity, self.capacity)
+        doubtful, blank = Offsets(self.lengths, 0).pair(1 + phase)
+        return room.part(0, doubtful), room.part(self.capacity - blank, blank)
+
+
+def _indices(k: Kernel, counts: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
+    for index in k.range(counts[0], nonempty=True):
+        for inner in _indices(k, counts[1:]) if counts[1:] else [()]:
+            yield index, *inner
+
+
+def _measure_windows(k: Kernel, screen: Screen, magnitudes: Pointer, pixels: Index, phase: Index) -> None:
+    """Leave the largest magnitude of each window where its position's samples start."""
+    for axis, number in zip(screen.axes[1:], unravel(phase, [axis.phases for axis in screen.axes[1:]]), strict=True):
+        first, taps = axis.windows.pair(number)
+        pixels -= (first + maximum(taps - 1, 0) * axis.grids) * axis.stride
+        widen(k, screen.windows, magnitudes + first * axis.stride, pixels, taps, axis.grids * axis.stride)
+        magnitudes = screen.windows
+
+
+def _measure_tile(k: Kernel, screen: Screen, position: Sequence[Index]) -> Value:
+    """The largest magnitude that the transforms mix into this position."""
+    (batch, *axes), found = screen.axes, k.variable(k.constant(0, screen.loudest.dtype))
+    starts = [(at - at % axis.grain + at % axis.grids) * axis.down for at, axis in zip(position[1:], axes, strict=True)]
+    corner = screen.loudest + (position[0] * batch.stride + dot(starts, [axis.stride for axis in axes]))
+    for sample in _indices(k, [axis.tile_samples for axis in axes]):
+        found.value = maximum(found.value, corner[dot(sample, [axis.grids * axis.stride for axis in axes])])
+    return found.value
+
+
+def _is_doubtful(window: Value, surroundings: Value, dtype: DType) -> Value:
+    least, most = (power_of_two(limit, dtype) for limit in _SAMPLE_LIMITS)
+    dwarfed = maximum(surroundings - doublings(_DWARFS, dtype), least)
+    return window <= where(surroundings < most, dwarfed, np.iinfo(window.dtype).max)
+
+
+def _suspects(
+    k: Kernel, screen: Screen, counts: Sequence[Index], top: Value, dtype: DType
+) -> Iterator[tuple[tuple[Index, ...], Index]]:
+    """The positions that the patch's largest magnitude would dwarf, with their pixels. Most vectors have none."""
+    *outer, last = screen.axes
+    run = ceil_div(k.index(k.lanes(dtype)), last.down)
+    for row in _indices(k, counts[:-1]):
+        start = dot(row, [axis.down * axis.stride for axis in outer])
+        for first in k.range(0, counts[-1], run, nonempty=True):
+            with k.when(_is_doubtful(screen.windows.vector(start + first * last.down), top, dtype).any()):
+                for at in k.range(first, minimum(first + run, counts[-1]), nonempty=True):
+                    with k.when(_is_doubtful(screen.windows[start + at * last.down], top, dtype)):
+                        yield (*row, at), start + at * last.down
+
+
+@routine
+def sort_outputs(k: Kernel, screen: Screen, patch: Pointer, group: Index, counts: tuple[Index, ...]) -> None:
+    """List the doubtful and the blank outputs among the first `counts` positions of a patch."""
+    axes, scales, dtype = screen.axes, screen.scales, patch.dtype
+    pixels, verdict, row = counts[0] * axes[0].stride, scales.verdicts[group], group * scales.pitch
+    measure(k, screen.loudest, pixels, patch, screen.pixel, screen.channels, scales.loudest + row)
+    lopsided, unfit = verdict == Verdict.LOPSIDED, verdict == Verdict.UNFIT
+    with k.when(lopsided):
+        measure(k, screen.faintest, pixels, patch, screen.pixel, screen.channels, scales.faintest + row)
+    sure = k.pointer(where(lopsided, screen.faintest.address(), screen.loudest.address()), screen.loudest.dtype)
+    top = where(unfit, np.iinfo(sure.dtype).max, largest(k, screen.loudest, pixels))
+    screen.lengths[0] = screen.lengths[1] = 0
+    for phase in k.range(screen.phases, nonempty=True):
+        _measure_windows(k, screen, sure, pixels, phase)
+        room, doubtful, blank = screen.lists + 2 * phase * screen.capacity, k.variable(0), k.variable(0)
+        for position, pixel in _suspects(k, screen, counts, top, dtype):
+            window = screen.windows[pixel]
+            is_blank, is_doubtful = (window == 0) & ~unfit, k.variable(unfit)
+            with k.when((window != 0) & ~unfit):
+                is_doubtful.value = _is_doubtful(window, _measure_tile(k, screen, position), dtype)
+            entry = room + 2 * where(is_blank, screen.capacity - 1 - blank.value, doubtful.value)
+            entry[0], entry[1] = pixel * screen.pixel, dot(position, [axis.sums_stride for axis in axes])
+            doubtful.value += convert(is_doubtful.value, INT64)
+            blank.value += convert(is_blank, INT64)
+        for number, length in enumerate((doubtful.value, blank.value)):
+            screen.lengths[2 * (1 + phase) + number] = length
+            screen.lengths[number] += length
