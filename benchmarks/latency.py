@@ -18,7 +18,7 @@ from dataclasses import replace
 import numpy as np
 
 import faltung
-from faltung.cli.conv_cases import CASES, OurCall
+from faltung.bench.conv_cases import CASES, OurCall
 
 LAYERS = {case.name: case.layer for case in CASES}
 SAMPLE = ("resnet-3x3-14", "resnet-1x1-expand", "mobilenet-3x3", "whisper-first", "dcgan-up", "x3d-depthwise")
@@ -32,7 +32,7 @@ print(time.perf_counter() - start)
 
 FIRST_CALL = """
 import sys, time, numpy as np, faltung.cpu
-from faltung.cli.conv_cases import CASES, OurCall
+from faltung.bench.conv_cases import CASES, OurCall
 layer = next(case.layer for case in CASES if case.name == sys.argv[1])
 if sys.argv[2] == "later":
     faltung.conv(np.ones((1, 8, 4096)), np.ones((8, 8, 2)))

@@ -13,9 +13,9 @@ import sys
 import timeit
 from dataclasses import fields
 
-from faltung.cli.case import MODES, Settings
-from faltung.cli.conv_cases import ConvCase, OurCall
-from faltung.cli.layer import Layer
+from faltung.bench.case import MODES, Settings
+from faltung.bench.conv_cases import ConvCase, OurCall
+from faltung.bench.layer import Layer
 from faltung.cpu.conv import CONVOLUTIONS
 
 WIDTHS = (16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024)

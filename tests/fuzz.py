@@ -61,7 +61,7 @@ def fuzz(arguments, current):
         current.value = f'python tests/fuzz.py{forced} --replay "{case}"'.encode()
         try:
             if algorithm:
-                passed[algorithm] += case.check(algorithm)
+                passed[algorithm] += case.check(algorithm, may_decline=True)
             else:
                 case.check()
                 passed[case.function] += 1

@@ -6,8 +6,9 @@ import time
 import pytest
 import torch
 
-from faltung.cli import cuda_bench, main, race
-from faltung.cli.conv_cases import CASES
+from faltung.bench import cuda_cases, race
+from faltung.bench.conv_cases import CASES
+from faltung.cli import main
 
 LAYER = ["--input", "1,8,5", "--out-channels", "8", "--kernel", "2", "--stride", "2"]
 
@@ -29,8 +30,8 @@ class HostEvent:
 
 @pytest.fixture
 def bench(monkeypatch, capsys):
-    monkeypatch.setattr(cuda_bench, "DEVICE", "cpu")
-    monkeypatch.setattr(cuda_bench, "_CLEARED_BYTES", 16)
+    monkeypatch.setattr(cuda_cases, "DEVICE", "cpu")
+    monkeypatch.setattr(cuda_cases, "_CLEARED_BYTES", 16)
     monkeypatch.setattr(race, "_PAUSE_SECONDS", 0)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "the interpreter")
@@ -66,5 +67,5 @@ def test_without_a_gpu_the_command_says_so(monkeypatch, capsys):
 
 def test_filling_changes_only_the_batch():
     for case in CASES:
-        batch, *item = cuda_bench.filled(case.layer).input
+        batch, *item = cuda_cases.filled(case.layer).input
         assert batch >= case.layer.input[0] and tuple(item) == case.layer.input[1:]

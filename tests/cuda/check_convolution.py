@@ -41,7 +41,7 @@ def normal(*shape):
 @each("algorithm,function", KERNELS)
 def test_each_kernel_and_type(algorithm, function, dtype):
     has_product = dtype != "uint32" or algorithm in ("generic", "depthwise")
-    assert small(algorithm, function, types=(dtype, dtype)).check(algorithm) == has_product
+    assert small(algorithm, function, types=(dtype, dtype)).check(algorithm, may_decline=True) == has_product
 
 
 @each("algorithm,function", KERNELS)
@@ -177,7 +177,7 @@ def test_columns_go_through_in_bounded_parts(algorithm, function, monkeypatch, r
     monkeypatch.setattr(columns, "MOST_COLUMN_BYTES", 700)
     case = Case(function, (5, 2, 9), (2, 2, 3), bias="vector", residual="sliced", out="reversed")
     assert case.check(algorithm)
-    assert not replace(case, x=(1, 2, 99)).check(algorithm)
+    assert not replace(case, x=(1, 2, 99)).check(algorithm, may_decline=True)
 
 
 # The input's shape, taps, stride, dilation, padding and the channel multiplier.
@@ -216,7 +216,7 @@ def test_the_depthwise_weight_gradient_is_exact(
 
 
 def test_depthwise_declines_a_dense_layer():
-    assert not small("direct", "conv_grad_weight").check("depthwise")
+    assert not small("direct", "conv_grad_weight").check("depthwise", may_decline=True)
 
 
 @each("transposed", [False, True])

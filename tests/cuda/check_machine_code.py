@@ -6,7 +6,7 @@ import re
 import pytest
 from machine_code import GPUS, machine_code
 
-from faltung.cli import conv_cases, cuda_bench
+from faltung.bench import conv_cases, cuda_cases
 from faltung.core.algorithm import choose
 from faltung.core.dtypes import BY_NAME
 from faltung.core.operand import Operand
@@ -53,7 +53,7 @@ def benchmark_launches(target):
     found = {}
     choices = conv_cases.CASES, PASSES, ["float16", "float32"], [channels_last, Operand.dense]
     for case, suffix, dtype, layout in itertools.product(*choices):
-        for launch in launches_of(problem_of(cuda_bench.filled(case.layer), suffix, dtype, layout), target):
+        for launch in launches_of(problem_of(cuda_cases.filled(case.layer), suffix, dtype, layout), target):
             found[f"{case.name}{suffix}-{dtype}-{layout.__name__}-{launch.kernel.__name__}"] = launch
     return found
 

@@ -169,12 +169,12 @@ class Case:
             guard.assert_gaps_untouched()
         return result
 
-    def check(self, algorithm="auto"):
-        """Hold the result to the defining sum. Returns whether the algorithm takes the case."""
+    def check(self, algorithm="auto", *, may_decline=False):
+        """Hold the result to the defining sum. An algorithm that declines fails, or with `may_decline` gives False."""
         try:
             result = self.run(algorithm)
         except faltung.UnsupportedError:
-            if algorithm in ("auto", "exact", "generic"):
+            if not may_decline or algorithm in ("auto", "exact", "generic"):
                 raise
             return False
         exact, scale = self.expected

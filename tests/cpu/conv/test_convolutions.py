@@ -59,7 +59,10 @@ def test_sizes_around_each_tile_edge(algorithm, layer, suffix, view):
     for edge in (1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33):
         w, groups = ((edge, 1, *taps), edge) if depthwise else ((edge, edge, *taps), 1)
         cases.append(replace(base, x=(1, edge, *base.x[2:]), w=w, options=base.options | {"groups": groups}))
-    assert sum(replace(case, seed=seed).check(algorithm) for seed, case in enumerate(cases)) > len(cases) // 2
+    assert (
+        sum(replace(case, seed=seed).check(algorithm, may_decline=True) for seed, case in enumerate(cases))
+        > len(cases) // 2
+    )
 
 
 @pytest.mark.parametrize("algorithm", [*ALGORITHMS, "auto"])
@@ -67,7 +70,7 @@ def test_sizes_around_each_tile_edge(algorithm, layer, suffix, view):
 @given(seed=st.integers(0, 2**32))
 def test_random_geometry_types_and_strides(algorithm, seed):
     source = random.Random(f"{algorithm}/{seed}")
-    assert any(random_case(source).check(algorithm) for _ in range(2000))
+    assert any(random_case(source).check(algorithm, may_decline=True) for _ in range(2000))
 
 
 @pytest.mark.parametrize("algorithm", TUNED)
@@ -76,7 +79,7 @@ def test_random_geometry_types_and_strides(algorithm, seed):
 def test_random_cases_of_many_blocks_on_several_threads(algorithm, seed):
     faltung.set_num_threads(3)
     source = random.Random(f"{algorithm}/{seed}")
-    assert any(random_case(source, "large").check(algorithm) for _ in range(2000))
+    assert any(random_case(source, "large").check(algorithm, may_decline=True) for _ in range(2000))
 
 
 @pytest.mark.slow
@@ -86,14 +89,14 @@ def test_many_more_random_cases(seed):
     for number in range(100):
         case = random_case(source, "small" if number % 4 else "large")
         for algorithm in ("auto", *TUNED):
-            case.check(algorithm)
+            case.check(algorithm, may_decline=True)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", "uint8", "int64"])
 @pytest.mark.parametrize(("algorithm", "layer"), FORWARD)
 def test_each_type_with_fusion(algorithm, layer, dtype):
     case = case_of(layer, types=(dtype, dtype), bias="vector", residual="sliced", activation="relu", out="scattered")
-    assert case.check(algorithm) == (dtype in TOLERANCE or algorithm not in ("winograd", "fft"))
+    assert case.check(algorithm, may_decline=True) == (dtype in TOLERANCE or algorithm not in ("winograd", "fft"))
 
 
 @pytest.mark.parametrize(("algorithm", "layer"), FORWARD)

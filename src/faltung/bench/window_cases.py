@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import faltung
-from faltung.cli.case import OURS, Case, Run, Settings, Trial
-from faltung.cli.layer import Layer
+from faltung.bench.case import OURS, Case, Run, Settings, Trial
+from faltung.bench.layer import Layer
 from faltung.core.arrays import Array
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from faltung.cli import peers
-from faltung.cli.case import OURS, Case, Contender, Run, Settings, Trial
-from faltung.cli.conv_cases import WANTED, ConvCase, OurCall
-from faltung.cli.layer import Layer
+from faltung.bench import peers
+from faltung.bench.case import OURS, Case, Contender, Run, Settings, Trial
+from faltung.bench.conv_cases import WANTED, ConvCase, OurCall
+from faltung.bench.layer import Layer
 from faltung.core.algorithm import PackedWeights
 from faltung.core.allocation import allocator
 from faltung.core.arrays import Array

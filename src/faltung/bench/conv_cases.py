@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 import faltung
-from faltung.cli import peers
-from faltung.cli.case import OURS, Contender, Run, Settings, Trial
-from faltung.cli.layer import Layer
+from faltung.bench import peers
+from faltung.bench.case import OURS, Contender, Run, Settings, Trial
+from faltung.bench.layer import Layer
 from faltung.core.arrays import Array, describe
 from faltung.core.dtypes import FLOAT32
 from faltung.ops import conv, dispatch

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from faltung.cli.case import Settings
-from faltung.cli.race import race
-from faltung.cli.window_cases import CASES, StreamCase
+from faltung.bench.case import Settings
+from faltung.bench.race import race
+from faltung.bench.window_cases import CASES, StreamCase
 
 
 def small(case):

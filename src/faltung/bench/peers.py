@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from faltung.cli.case import Run
-from faltung.cli.layer import Layer
+from faltung.bench.case import Run
+from faltung.bench.layer import Layer
 from faltung.core.arrays import Array
 from faltung.core.settings import get_num_threads
 

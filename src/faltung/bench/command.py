@@ -18,10 +18,10 @@ from dataclasses import fields
 from pathlib import Path
 
 import faltung
-from faltung.cli import conv_cases, info, peers, report, window_cases
-from faltung.cli.case import MODES, OURS, Case, Settings
-from faltung.cli.layer import Layer
-from faltung.cli.race import TOLERANCE, Outcome, race
+from faltung.bench import conv_cases, info, peers, report, window_cases
+from faltung.bench.case import MODES, OURS, Case, Settings
+from faltung.bench.layer import Layer
+from faltung.bench.race import TOLERANCE, Outcome, race
 from faltung.core.dtypes import BY_NAME
 from faltung.core.errors import ShapeError, UnsupportedError
 
@@ -137,9 +137,9 @@ def run(arguments: argparse.Namespace) -> int:
     stream = sys.stderr if arguments.json == "-" else sys.stdout
     title = f"{settings.mode}, {settings.dtype}, channels-{'last' if settings.channels_last else 'first'}; "
     if arguments.device == "cuda":
-        cuda_bench = importlib.import_module("faltung.cli.cuda_bench")
-        machine, peak = cuda_bench.machine(), None
-        cases, title = cuda_bench.cases(cases, settings, arguments.sweep), title + machine["processor"]
+        cuda_cases = importlib.import_module("faltung.bench.cuda_cases")
+        machine, peak = cuda_cases.machine(), None
+        cases, title = cuda_cases.cases(cases, settings, arguments.sweep), title + machine["processor"]
     else:
         machine = info.machine()
         peak = machine["peak_gflops"]["float64" if arguments.dtype == "float64" else "float32"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from faltung.cli.case import OURS, Case, Run, Settings, Trial, as_float64
+from faltung.bench.case import OURS, Case, Run, Settings, Trial, as_float64
 
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 # A peer that rounds worse than we promise to stays in the race.

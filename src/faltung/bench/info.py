@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import faltung
-from faltung.cli.peak import peak_flops
+from faltung.bench.peak import peak_flops
 from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.cpu.jit import current_target, disk_cache
 

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from faltung import FaltungError, __version__
-from faltung.cli import bench, info
+from faltung.bench import command as bench
+from faltung.bench import info
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from faltung.cli.case import OURS
-from faltung.cli.race import Outcome
+from faltung.bench.case import OURS
+from faltung.bench.race import Outcome
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import faltung
-from faltung.cli import bench, main
-from faltung.cli.case import MODES, OURS, Settings, Trial
-from faltung.cli.conv_cases import CASES
-from faltung.cli.layer import Layer
+from faltung.bench import command
+from faltung.bench.case import MODES, OURS, Settings, Trial
+from faltung.bench.conv_cases import CASES
+from faltung.bench.layer import Layer
+from faltung.cli import main
 from support import definition, processes
 
 QUICK = ["bench", "--rounds", "1", "--slot", "0"]
@@ -24,7 +25,7 @@ def test_info_names_the_processor_the_peak_and_the_cache(capsys):
 
 @pytest.fixture
 def known_peak(monkeypatch):
-    monkeypatch.setattr(faltung.cli.info, "peak_flops", lambda dtype: 1e11)
+    monkeypatch.setattr(faltung.bench.info, "peak_flops", lambda dtype: 1e11)
 
 
 @pytest.mark.usefixtures("known_peak")
@@ -52,7 +53,7 @@ class TestBench:
             def trial(self, settings):
                 return Trial(np.ones(3), {OURS: lambda: lambda: np.full(3, np.nan)})
 
-        monkeypatch.setitem(bench.SUITES, "conv", [Wrong()])
+        monkeypatch.setitem(command.SUITES, "conv", [Wrong()])
         assert main([*QUICK, "--json"]) == 1
         (case,) = json.loads(capsys.readouterr().out)["cases"]
         assert not case["seconds"]

@@ -1,0 +1,1 @@
+"""The commands `faltung bench` and `faltung info`: cases, peers, the race between them, and its report."""
