@@ -4,6 +4,7 @@ import enum
 import math
 from dataclasses import dataclass
 
+from faltung.core.coordinates import Coordinates
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import Axis, Padding, forward_axis, resolve_padding, window_extent
 from faltung.core.operand import Operand
@@ -20,6 +21,8 @@ class WindowPass(enum.Enum):
     | AVG_POOL_GRAD | y      | x                 |
     | UPSAMPLE      | x      | y                 |
     | UPSAMPLE_GRAD | y      | x                 |
+    | LINEAR        | x      | y                 |
+    | LINEAR_GRAD   | y      | x                 |
     | IM2COL        | x      | y                 |
     | COL2IM        | y      | x                 |
     """
@@ -30,12 +33,14 @@ class WindowPass(enum.Enum):
     AVG_POOL_GRAD = "avg_pool_grad"
     UPSAMPLE = "upsample_nearest"
     UPSAMPLE_GRAD = "upsample_nearest_grad"
+    LINEAR = "upsample_linear"
+    LINEAR_GRAD = "upsample_linear_grad"
     IM2COL = "im2col"
     COL2IM = "col2im"
 
     @property
     def is_forward(self) -> bool:
-        return self in (WindowPass.MAX_POOL, WindowPass.AVG_POOL, WindowPass.UPSAMPLE, WindowPass.IM2COL)
+        return not (self is WindowPass.COL2IM or self.value.endswith("_grad"))
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,12 @@ class WindowProblem:
     """Shaped like `x`. Its type is the promotion of those of `x` and `y`; in all other passes these two are equal."""
     count_include_pad: bool = True
     """Whether an average divides by the number of taps in `[-before, size + after)`, or else in `[0, size)`."""
+    adaptive: bool = False
+    """Whether window i of a pool reaches from `i * size / count` to `(i + 1) * size / count`, both rounded outward.
+    Of the axes only `size` and `count` then matter."""
+    coordinates: tuple[Coordinates, ...] = ()
+    """For each axis, where the elements of y lie in x. The linear passes need them, and take only floats. Given
+    them, UPSAMPLE shows the sample at or before each place."""
 
     @property
     def result(self) -> Operand:
