@@ -1,8 +1,8 @@
 """Routines: Python functions that emit a native function, compiled once for each set of constants.
 
 One rule tells a routine's constants from its run-time arguments. Tuples, named ones too, are looked into. Every
-int, `Size`, `Value` and `Pointer` found that way is passed at run time. All else (None, bools, strings, types, enums, `Known`
-ints, and frozen dataclasses whatever they hold) is a constant, and must have a `repr` that tells it from others.
+int, `Size`, `Value` and `Pointer` found that way is passed at run time. All else (None, bools, strings, types, enums,
+`Known` ints, and frozen dataclasses whatever they hold) is a constant, and must have a `repr` that tells it apart.
 """
 
 import hashlib
