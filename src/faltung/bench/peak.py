@@ -9,7 +9,7 @@ from faltung.core.dtypes import DType
 from faltung.core.settings import get_num_threads
 from faltung.cpu.jit import Index, Kernel, Pointer, Target, Value, current_target, routine
 from faltung.cpu.runtime.memory import array_buffer
-from faltung.cpu.runtime.program import Program, Stage
+from faltung.cpu.runtime.builder import Builder, Stage
 
 _TURNS = 100_000
 _TASKS_PER_THREAD = 32

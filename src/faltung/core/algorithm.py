@@ -4,13 +4,21 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from faltung.core.sizes import Index, Trace
 from faltung.core.cache import BoundedCache
 from faltung.core.errors import UnsupportedError
 
 ALGORITHM_NAMES = ("generic", "direct", "depthwise", "im2col", "col2im", "winograd", "fft")
 
-PackedWeights: TypeAlias = BoundedCache[Hashable, Any]
-"""Where a layer keeps the forms of its weights that plans have made."""
+# Winograd's forms take up to 7 times the weights, and a spectrum of a few weights takes a megabyte.
+_FORMS_PER_WEIGHT, _LEAST_ROOM = 12, 8 << 20
+
+
+class PackedWeights(BoundedCache[Hashable, Any]):
+    """Where a layer or a model keeps the forms of its weights that plans have made."""
+
+    def __init__(self, weight_bytes: int) -> None:
+        super().__init__(_FORMS_PER_WEIGHT * weight_bytes + _LEAST_ROOM)
 
 
 class Problem(Protocol):
@@ -20,11 +28,19 @@ class Problem(Protocol):
     def flops(self) -> int: ...
 
 
-class Plan(Protocol):
+class Executable(Protocol):
     """A problem made ready to run, any number of times and from any thread."""
 
     @property
     def workspace_bytes(self) -> int: ...
+
+    @property
+    def bytes(self) -> int:
+        """What keeping it costs."""
+
+    @property
+    def facts(self) -> Sequence[int]:
+        """The values of the numbers that were given when it was planned."""
 
     def run(self, arrays: Sequence[Any], packed: PackedWeights | None) -> None:
         """Compute the results, which come last in `arrays`.
@@ -34,7 +50,18 @@ class Plan(Protocol):
         """
 
 
+class Plan(Protocol):
+    """A problem solved for all the sizes that its trace serves."""
+
+    @property
+    def bytes(self) -> int: ...
+
+    def sized(self, values: Sequence[int]) -> Executable | None:
+        """None if it does not serve these values of the trace's inputs."""
+
+
 P = TypeVar("P", contravariant=True)
+A = TypeVar("A", bound="Algorithm[Any]")
 
 
 class Algorithm(Protocol[P]):
@@ -51,13 +78,16 @@ class Algorithm(Protocol[P]):
     def cost(self, problem: P) -> float:
         """An estimate of the time, in a unit that the back end's algorithms share."""
 
-    def plan(self, problem: P) -> Plan: ...
-
 
 class Backend(Protocol):
     """The module `faltung.cpu` or `faltung.cuda`."""
 
-    def algorithms_for(self, problem: Any, device: str) -> Sequence[Algorithm[Any]]: ...
+    FOLLOWS_SIZES: bool
+    """Whether it takes a trace, and problems with a `Size` in place of any size or stride of their data."""
+
+    def plan(
+        self, problem: Any, algorithm: str, device: str, trace: Trace | None, facts: Sequence[Index]
+    ) -> tuple[Plan, "Explanation"]: ...
 
     def workspace_bytes(self) -> int: ...
 
@@ -78,8 +108,8 @@ class Explanation:
         return "\n".join(lines + [f"  not {name}: {reason}" for name, reason in self.declined.items()])
 
 
-def choose(candidates: Sequence[Algorithm[Any]], problem: Problem, wanted: str) -> tuple[Plan, Explanation]:
-    """Plan with the cheapest of the candidates that `wanted` allows: a name, "auto" or "exact"."""
+def choose(candidates: Sequence[A], problem: Problem, wanted: str) -> tuple[A, dict[str, str]]:
+    """The cheapest of the candidates that `wanted` allows (a name, "auto" or "exact"), and why not the others."""
     costs, declined = {}, {}
     for candidate in candidates:
         if wanted not in ("auto", "exact", candidate.name):
@@ -97,5 +127,4 @@ def choose(candidates: Sequence[Algorithm[Any]], problem: Problem, wanted: str) 
     for other, cost in costs.items():
         if other is not best:
             declined[other.name] = f"its estimated cost is {cost / max(costs[best], 1e-9):.2f} times as high"
-    plan = best.plan(problem)
-    return plan, Explanation(best.name, plan.workspace_bytes, problem.flops, declined)
+    return best, declined

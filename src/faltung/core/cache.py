@@ -9,19 +9,34 @@ V = TypeVar("V")
 
 
 class BoundedCache(dict[K, V]):
-    """Forgets its oldest entries. Look-ups are a plain dictionary's."""
+    """Forgets its oldest entries once their sizes add up to more than `capacity`. Look-ups are a dictionary's."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
-        self.capacity = capacity
+        self.capacity, self.size = capacity, 0
+        self._sizes: dict[K, int] = {}
 
-    def remember(self, key: K, value: V) -> V:
-        while len(self) >= self.capacity:
+    def remember(self, key: K, value: V, size: int = 1) -> V:
+        """The newest entry stays, however large it is."""
+        self._forget(key)
+        while self and self.size + size > self.capacity:
             # Another thread may evict or add an entry in between.
-            with suppress(KeyError, RuntimeError, StopIteration):
-                del self[next(iter(self))]
+            with suppress(RuntimeError, StopIteration):
+                self._forget(next(iter(self)))
         self[key] = value
+        replaced = self._sizes.pop(key, 0)
+        self._sizes[key] = size
+        self.size += size - replaced
         return value
+
+    def _forget(self, key: K) -> None:
+        self.pop(key, None)
+        size = self._sizes.pop(key, 0)
+        self.size -= size
+
+    def clear(self) -> None:
+        super().clear()
+        self._sizes, self.size = {}, 0
 
 
 class cached_property(Generic[V]):

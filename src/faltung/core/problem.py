@@ -4,17 +4,22 @@ import enum
 import math
 from dataclasses import dataclass
 
+from faltung.core.chain import Chain, Fused
 from faltung.core.dtypes import DType
 from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 
-ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "hardswish", "sigmoid", "tanh")
+
+_NOTHING = Fused()
 
 
 @dataclass(frozen=True)
 class Activation:
     name: str
     slope: float = 0.01
+
+    def after(self, chain: Chain) -> Chain:
+        return chain.then(self.name, self.slope) if self.name == "leaky_relu" else chain.then(self.name)
 
 
 class Pass(enum.Enum):
@@ -34,7 +39,7 @@ class Pass(enum.Enum):
 
 @dataclass(frozen=True)
 class ConvProblem:
-    """Its plans run on the arrays (first, second, bias, residual, result).
+    """Its plans run on its `arrays`.
 
     Whatever the caller's layout, `x` is (N, C, *sizes), `w` is (O, C / groups, *taps) and `y` is (N, O, *counts).
     """
@@ -52,10 +57,12 @@ class ConvProblem:
     """What the mode "zeros" pads with. Only the forward pass has another value than 0."""
     bias: Operand | None = None
     """One value for each channel of the result; a scalar has stride 0."""
-    residual: Operand | None = None
-    activation: Activation | None = None
+    epilogue: Fused = _NOTHING
+    """What is done to the sum and the bias on their way to the result."""
+    prologue: Fused = _NOTHING
+    """What is done to the samples of `first`, but not to its padding. Its operands vary only by item and channel."""
     in_place: bool = False
-    """Whether the residual and the result are the same memory."""
+    """Whether the epilogue's first operand and the result are the same memory."""
     prepared: bool = False
     """Whether the weights are constants, so that packing them costs nothing."""
     per_element: bool = False
@@ -72,6 +79,10 @@ class ConvProblem:
     @property
     def result(self) -> Operand:
         return self.y if self.kind is Pass.FORWARD else self.x if self.kind is Pass.GRAD_INPUT else self.w
+
+    @property
+    def arrays(self) -> tuple[Operand | None, ...]:
+        return self.first, self.second, self.bias, *self.epilogue.operands, *self.prologue.operands, self.result
 
     @property
     def flops(self) -> int:

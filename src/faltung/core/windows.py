@@ -76,6 +76,12 @@ class WindowProblem:
         return self.grad_x or (self.y if self.kind.is_forward else self.x)
 
     @property
+    def arrays(self) -> tuple[Operand, ...]:
+        if self.kind.is_forward:
+            return (self.x, self.y, self.indices) if self.indices else (self.x, self.y)
+        return (self.y, self.x, self.grad_x) if self.grad_x else (self.y, self.x)
+
+    @property
     def flops(self) -> int:
         """One for each tap of each window."""
         return math.prod(self.x.shape[:2]) * math.prod(axis.count * axis.taps for axis in self.axes)

@@ -4,7 +4,8 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from faltung.core.algorithm import Algorithm
+from faltung.core.algorithm import Explanation, choose
+from faltung.core.sizes import Trace
 from faltung.core.errors import UnsupportedError
 from faltung.core.problem import ConvProblem
 
@@ -22,16 +23,27 @@ from faltung.cuda.kernels.depthwise import Depthwise
 from faltung.cuda.kernels.direct import Direct
 from faltung.cuda.kernels.generic import Generic
 from faltung.cuda.kernels.windows import Windows
+from faltung.cuda.program import Program
 from faltung.cuda.streams import overlap
 
-__all__ = ["CONVOLUTIONS", "algorithms_for", "overlap", "release_workspace", "workspace_bytes"]
+__all__ = ["CONVOLUTIONS", "FOLLOWS_SIZES", "algorithms_for", "overlap", "plan", "release_workspace", "workspace_bytes"]
 
 CONVOLUTIONS = (Depthwise, Direct, Im2col, Col2im, Generic, Winograd, Fft)
+FOLLOWS_SIZES = False
 
 
-def algorithms_for(problem: Any, device: str) -> Sequence[Algorithm[Any]]:
+def algorithms_for(problem: Any, device: str) -> Sequence[Any]:
     gpu = gpu_named(device)
     return [algorithm(gpu) for algorithm in CONVOLUTIONS] if isinstance(problem, ConvProblem) else [Windows(gpu)]
+
+
+def plan(
+    problem: Any, algorithm: str, device: str, trace: Trace | None, facts: Sequence[int]
+) -> tuple[Program, Explanation]:
+    best, declined = choose(algorithms_for(problem, device), problem, algorithm)
+    program: Program = best.plan(problem)
+    program.facts = facts
+    return program, Explanation(best.name, program.workspace_bytes, problem.flops, declined)
 
 
 def workspace_bytes() -> int:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Protocol
 
+from faltung.cpu.blocks.arrays import Arrays
+from faltung.cpu.jit import Pointer
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES, Estimate
 from faltung.cpu.blocks.correlation import Correlation, correlation_of
-from faltung.cpu.runtime.program import Program
+from faltung.cpu.runtime.builder import Builder
 
 # Beyond these a plan's tables would be too large.
 _MAX_PHASES = 4096
@@ -26,7 +28,7 @@ class Candidate(Protocol):
 
     def estimate(self, block: Sequence[int]) -> Estimate: ...
 
-    def plan(self) -> Program: ...
+    def lower(self, builder: Builder) -> None: ...
 
 
 class BlockedAlgorithm:
@@ -34,7 +36,7 @@ class BlockedAlgorithm:
     exact = True
 
     def declines(self, problem: ConvProblem) -> str | None:
-        c = correlation_of(problem)
+        c = correlation_of(Arrays.of(problem))
         if any(sum(walk.border) > _MAX_BORDER for walk in c.walks):
             return f"an axis has more than {_MAX_BORDER} samples of padding to add back"
         if c.phases > _MAX_PHASES:
@@ -48,10 +50,10 @@ class BlockedAlgorithm:
     def cost(self, problem: ConvProblem) -> float:
         return best.cost if (best := _best(self, problem)) else math.inf
 
-    def plan(self, problem: ConvProblem) -> Program:
-        best = _best(self, problem)
+    def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
+        best = _ranked(self, correlation_of(Arrays.of(problem, pointers)))
         assert best
-        return best.plan()
+        best.lower(builder)
 
     def objection(self, c: Correlation) -> str | None:
         return None
@@ -65,6 +67,10 @@ class BlockedAlgorithm:
 
 @lru_cache(maxsize=8)
 def _best(algorithm: BlockedAlgorithm, problem: ConvProblem) -> Candidate | None:
-    schemes = algorithm.weight_schemes if problem.kind is Pass.GRAD_WEIGHT else algorithm.output_schemes
-    ranked = sorted(schemes(correlation_of(problem)), key=lambda scheme: scheme.cost)
+    return _ranked(algorithm, correlation_of(Arrays.of(problem)))
+
+
+def _ranked(algorithm: BlockedAlgorithm, c: Correlation) -> Candidate | None:
+    schemes = algorithm.weight_schemes if c.problem.kind is Pass.GRAD_WEIGHT else algorithm.output_schemes
+    ranked = sorted(schemes(c), key=lambda scheme: scheme.cost)
     return next((each for each in ranked if each.estimate(each.smallest).footprint <= MAX_SCRATCH_BYTES), None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from faltung.cpu.jit import Index, ceil_div, minimum, round_up
-from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES
+from faltung.cpu.runtime.builder import PARALLEL_FROM_CYCLES
 
 # A third of a second-level cache of 512 KiB, which leaves room for the weights and results that stream through.
 CACHE_BYTES = 176 << 10

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from faltung.cpu.blocks.arrays import Arrays
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import FLOAT32, FLOAT64, DType
 from faltung.core.geometry import Axis
@@ -138,10 +139,17 @@ class Correlation:
     source: View
     weights: View
     result: View
-    residual: View | None
+    operands: tuple[View, ...]
+    """The epilogue's."""
+    source_operands: tuple[View, ...]
+    """The prologue's."""
     bias: View | None
     dtype: DType
-    problem: ConvProblem
+    arrays: Arrays
+
+    @property
+    def problem(self) -> ConvProblem:
+        return self.arrays.problem
 
     @cached_property
     def lanes(self) -> int:
@@ -179,7 +187,11 @@ class Correlation:
 
     @property
     def epilogue(self) -> Epilogue | None:
-        return Epilogue.of(self.problem)
+        return Epilogue.of(self.problem.epilogue.chain, self.problem.accumulator)
+
+    @property
+    def prologue(self) -> Epilogue | None:
+        return Epilogue.of(self.problem.prologue.chain, self.problem.accumulator)
 
 
 def is_channels_last(view: View) -> bool:
@@ -187,14 +199,14 @@ def is_channels_last(view: View) -> bool:
     return bool(view.strides[0] == 1 and view.strides[-1] != 1)
 
 
-@lru_cache(maxsize=8)
-def correlation_of(problem: ConvProblem) -> Correlation:
+def correlation_of(arrays: Arrays) -> Correlation:
     """A weight gradient gets the forward pass that it belongs to, with the output's gradient as the result."""
+    problem = arrays.problem
     transposed, groups = problem.kind is Pass.GRAD_INPUT, problem.groups
-    places = {Pass.FORWARD: (0, 1, 4), Pass.GRAD_INPUT: (4, 1, 0), Pass.GRAD_WEIGHT: (1, 4, 0)}[problem.kind]
-    x, w, y = map(View.of, places, (problem.x, problem.w, problem.y))
-    source, target = (y, x) if transposed else (x, y)
-    data = [source, target, *([View.of(3, problem.residual)] if problem.residual else [])]
+    source, w, target = arrays.first, arrays.second, arrays.result
+    if problem.kind is Pass.GRAD_WEIGHT:
+        source, w, target = arrays.second, arrays.result, arrays.first
+    data = [source, target, *arrays.operands, *arrays.first_operands]
     bordered = transposed and problem.padding_mode != "zeros"
     outputs, inputs = problem.w.shape[0] // groups, problem.w.shape[1]
     group_stride, channel_strides = outputs * w.strides[0], w.strides[:2]
@@ -220,10 +232,11 @@ def correlation_of(problem: ConvProblem) -> Correlation:
         source=views[0],
         weights=View(w.pointer, (group_stride, *channel_strides, *(axis.tap_stride for axis in axes))),
         result=views[1],
-        residual=views[2] if problem.residual else None,
-        bias=problem.bias and View.of(2, problem.bias),
+        operands=tuple(views[2 : 2 + len(arrays.operands)]),
+        source_operands=tuple(views[2 + len(arrays.operands) :]),
+        bias=arrays.bias,
         dtype=dtype,
-        problem=problem,
+        arrays=arrays,
     )
 
 
@@ -232,7 +245,7 @@ class _Axis:
     walk: Walk
     tap_stride: int
     strides: tuple[int, ...]
-    """The source's, the result's, and the residual's if there is one."""
+    """The source's, the result's, and each operand's."""
 
 
 def _simplified(axes: Sequence[_Axis], lanes: int) -> list[_Axis]:

@@ -7,13 +7,13 @@ crosses between cores twice, which takes a third as long as a 64-channel layer d
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from faltung.cpu.runtime.memory import array_buffer
 from faltung.core.operand import Operand
 from faltung.cpu.blocks.blocking import CORES, Cut
 from faltung.cpu.jit import Index, Kernel, Value, ceil_div, round_up, routine
 from faltung.cpu.micro.copy import Route, View, copy, plan_route
-from faltung.cpu.runtime.program import Program, Stage
+from faltung.cpu.runtime.builder import Builder, Stage
 
-_JOINED, _CHUNK = 5, 6
 
 
 class _Move(NamedTuple):
@@ -39,16 +39,14 @@ def _stage(shape: Sequence[int], target: View, source: View, tasks: int, cycles:
     return Stage(_move, _Move(times, tuple(shape[1:]), target, source, route), times.blocks, cycles)
 
 
-def with_feed(program: Program, joined: Operand, chunk: Operand, time: int) -> Program:
-    """The plan runs on two more arrays: the buffer `joined`, which holds the layer's input, and `chunk`.
-
-    It copies the chunk to the buffer's end, runs the layer, and moves what is still needed to the buffer's start.
-    """
+def feed(builder: Builder, position: int, joined: Operand, chunk: Operand, time: int) -> None:
+    """Put stages around those of `builder`. `joined` and `chunk` are the call's arrays from `position` on."""
     order = [time, *(axis for axis in range(len(chunk.shape)) if axis != time)]
     joined, chunk = joined.permute(order), chunk.permute(order)
-    buffer, held = View.of(_JOINED, joined), joined.shape[0] - chunk.shape[0]
+    buffer, held = View(array_buffer(position, joined.dtype), joined.strides), joined.shape[0] - chunk.shape[0]
     # It is shared among the cores just if the layer is.
-    cycles = min(max(stage.cycles for stage in program.stages), 1e6)
-    before = _stage(chunk.shape, buffer.at(held), View.of(_CHUNK, chunk), CORES, cycles)
-    after = [_stage((held, *chunk.shape[1:]), buffer, buffer.at(chunk.shape[0]), 1, 0)] if held else []
-    return program.between([before], after)
+    cycles = min(max(stage.cycles for stage in builder.stages), 1e6)
+    source = View(array_buffer(position + 1, chunk.dtype), chunk.strides)
+    builder.stages.insert(0, _stage(chunk.shape, buffer.at(held), source, CORES, cycles))
+    if held:
+        builder.add(_stage((held, *chunk.shape[1:]), buffer, buffer.at(chunk.shape[0]), 1, 0))

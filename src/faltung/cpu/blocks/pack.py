@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from faltung.cpu.micro.epilogue import Epilogue
 from faltung.core.dtypes import DType
 from faltung.cpu.jit import (
     Index,
@@ -66,6 +67,9 @@ class Patch(NamedTuple):
     fill: Pointer
     state: Pointer | None
     """The padding that this thread's patch holds already, if the mode is "zeros" and there is any."""
+    prologue: Epilogue | None
+    operands: tuple[View, ...]
+    """The prologue's, which do not vary along the spatial axes."""
 
     def offsets(self, axis: int, shifts: Any) -> Any:
         """Where the samples `shifts` after the origin of an axis of positions lie. For planning."""
@@ -92,6 +96,8 @@ def plan_patch(
     mode: str = "zeros",
     fill_value: float = 0,
     steady_rows: bool = False,
+    prologue: Epilogue | None = None,
+    operands: Sequence[View] = (),
 ) -> Patch:
     """Lay out a patch of up to `channels` channels.
 
@@ -112,10 +118,11 @@ def plan_patch(
     limits = [channels, *(axis.length for axis in runs)]
     steps = [source.strides[0], *(stride * axis.step for stride, axis in zip(source.strides[1:], runs, strict=True))]
     mirrors = mode != "zeros"
-    route = plan_route(limits, (view.strides, steps), () if mirrors else whole, follow=1)
+    others = [operand.strides for operand in operands]
+    route = plan_route(limits, (view.strides, steps, *others), () if mirrors else whole, follow=1)
     # Where a mode walks an axis backwards or stands still, no stride along it can be compiled in.
     unknown = [steps[0], *(abs(stride) * 64 + 64 for stride in steps[1:])]
-    mirror_route = plan_route(limits, (view.strides, unknown)) if mirrors else None
+    mirror_route = plan_route(limits, (view.strides, unknown, *others)) if mirrors else None
     value = table(np.array([fill_value]).astype(dtype), dtype)
     state = arena.take_state(len(runs)) if padded and not mirrors else None
     return Patch(
@@ -130,6 +137,8 @@ def plan_patch(
         mirror_route,
         value,
         state,
+        prologue,
+        tuple(operands),
     )
 
 
@@ -159,14 +168,16 @@ def pack(k: Kernel, patch: Patch, channel: Index, channels: Index, origins: Sequ
         steps = (segment.step * stride for segment, stride in zip(segments, patch.source.strides[1:], strict=True))
         source = View(start, (patch.source.strides[0], *steps))
         counts = channels, *(segment.length for segment in segments)
+        operands = [operand.at(channel, segments[0].sample) for operand in patch.operands]
         if patch.mirror_route is None:
-            copy(k, patch.route, counts, target, source)
+            copy(k, patch.route, counts, target, source, *operands, epilogue=patch.prologue)
             continue
         moves = patch.route.moves
         compiled_in = [patch.route.loops[loop][0] for loop in (moves.column, moves.row) if loop is not None]
         rising = [segments[axis - 1].step > 0 for axis in compiled_in if axis]
         for case in k.cases(_all(rising), True):
-            copy(k, (patch.route, patch.mirror_route)[case], counts, target, source)
+            route = (patch.route, patch.mirror_route)[case]
+            copy(k, route, counts, target, source, *operands, epilogue=patch.prologue)
 
 
 def _all(conditions: Sequence[Index]) -> Index:

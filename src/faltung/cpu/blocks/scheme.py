@@ -25,15 +25,17 @@ from faltung.cpu.blocks.store import Store, by_group, plan_store
 from faltung.cpu.blocks.sweep import Destination, Job, sweep
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import ceil_div, known_if_one, round_up
-from faltung.cpu.micro.activation import CHEAP
+from faltung.core.functions import chain_cost
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.offsets import Positions
 from faltung.cpu.micro.product import DEPTH
 from faltung.cpu.runtime.memory import Arena, Region
-from faltung.cpu.runtime.program import Program, Stage
+from faltung.cpu.runtime.builder import Builder, Stage
 
 # Sums of about this size are finished and stored before the next begin, while they are still in the cache.
 _SUMS_BYTES = 64 << 10
+# An epilogue is repeated for each register of a tile, so only a short one runs there.
+_MOST_COST_IN_TILE = 6
 
 
 class Layout(NamedTuple):
@@ -83,7 +85,7 @@ class Scheme:
     """The entries of that list that a tile takes."""
     can_finish = True
     """Whether one pass makes whole sums, in whole vectors."""
-    can_add_residual = False
+    takes_operands = False
     patch_channels_last = False
     reads_in_place = False
     steady_rows = False
@@ -141,10 +143,10 @@ class Scheme:
     @cached_property
     def writes_in_place(self) -> bool:
         """Whether tiles write to the result itself, with no store step."""
-        c, epilogue = self.c, self.c.epilogue
-        plain = epilogue is None or epilogue.activation.name in CHEAP
-        if c.residual:
-            plain &= self.can_add_residual and c.residual.pointer.dtype == c.dtype and _alike(c, c.residual, c.result)
+        c = self.c
+        plain = chain_cost(c.problem.epilogue.chain) <= _MOST_COST_IN_TILE
+        for operand in c.operands:
+            plain &= self.takes_operands and operand.pointer.dtype == c.dtype and _alike(c, operand, c.result)
         contiguous = c.result.strides[0] == 1 if self.along_channels else c.result.strides[-1] == c.walks[-1].up == 1
         axes = zip(c.walks, self.grains, strict=True)
         fits = all(walk.results % walk.up == 0 and walk.positions >= grain for walk, grain in axes)
@@ -219,7 +221,7 @@ class Scheme:
     def _target(self, arena: Arena, groups: int, outputs: int, extents: Sequence[int]) -> Store | Destination:
         c = self.c
         if self.writes_in_place:
-            return Destination(by_group(c.result, c.outputs), c.residual and by_group(c.residual, c.outputs))
+            return Destination(by_group(c.result, c.outputs), tuple(by_group(each, c.outputs) for each in c.operands))
         spans = [extent * walk.up for extent, walk in zip(extents, c.walks, strict=True)]
         return plan_store(arena, c, groups, outputs, spans, self.along_channels, self.across_groups)
 
@@ -229,7 +231,7 @@ class Scheme:
         ends = tuple(Ends(walk.lead, walk.border[0], walk.size, walk.border[1], walk.up) for walk in self.c.walks)
         return Border(self.c.problem.padding_mode, ends, target.size, target.period)
 
-    def plan(self) -> Program:
+    def lower(self, builder: Builder) -> None:
         c, scratch = self.c, Arena(Region.SCRATCH)
         (groups, outputs, channels, *extents), estimate = self.choose_block()
         rounded, packer = self._rounded(extents), Packer(c, scratch)
@@ -256,4 +258,5 @@ class Scheme:
             positions=Positions.plan(scratch, extents, self.grains, strides, self.writes_in_place),
             tile=self.tile_step(layout),
         )
-        return Program([Stage(sweep, job, estimate.tasks, estimate.cycles)], scratch, packing=packer.packing())
+        c.arrays.pack(builder, packer.packing())
+        builder.add(Stage(sweep, job, estimate.tasks, estimate.cycles))

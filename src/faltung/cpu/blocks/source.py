@@ -64,6 +64,8 @@ def plan_source(
         mode="zeros" if c.has_border else c.problem.padding_mode,
         fill_value=c.problem.fill,
         steady_rows=steady_rows,
+        prologue=c.prologue,
+        operands=c.source_operands,
     )
 
 

@@ -1,4 +1,4 @@
-"""Store: from a block of sums to the result, with the residual, the activation and the rounding."""
+"""Store: from a block of sums to the result, with the epilogue and the rounding."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,11 +19,11 @@ class Store(NamedTuple):
 
     sums: View
     result: View
-    residual: View | None
+    operands: tuple[View, ...]
     size: Index
     """Of the sums. With a border, a second set follows them."""
     held: View | None
-    """Scratch for a residual that is also the result: a copy may write an element before it has last read it."""
+    """Scratch for a first operand that is also the result: a copy may write an element before it has last read it."""
     ranges: tuple[tuple[Index, Index], ...]
     """For each axis: the outputs to drop in front, or None, and the result's size."""
     period: Index
@@ -63,11 +63,11 @@ class Store(NamedTuple):
         starts: Sequence[Index],
         counts: Sequence[Index],
     ) -> None:
-        residual = self.residual and self.residual.at(*starts)
-        if residual and self.held and holding:
-            copy(k, holding, counts, self.held, residual)
-            residual = self.held
-        copy(k, route, counts, self.result.at(*starts), sums, residual, self.epilogue)
+        operands = [operand.at(*starts) for operand in self.operands]
+        if self.held and holding:
+            copy(k, holding, counts, self.held, operands[0])
+            operands[0] = self.held
+        copy(k, route, counts, self.result.at(*starts), sums, *operands, epilogue=self.epilogue)
 
 
 def by_group(view: View, per_group: int, period: int = 1) -> View:
@@ -96,13 +96,13 @@ def plan_store(
     spanned = (extent >= walk.results for extent, walk in zip(extents, c.walks, strict=True))
     whole = [c.groups % groups == 0, outputs == c.outputs, *spanned, True]
     result = by_group(c.result, c.outputs, period)
-    residual = c.residual and by_group(c.residual, c.outputs, period)
+    operands = tuple(by_group(operand, c.outputs, period) for operand in c.operands)
     held = View(arena.take(size, c.dtype), strides) if c.problem.in_place else None
-    sides = [view.strides for view in (result, sums, held or residual) if view]
+    sides = [view.strides for view in (result, sums, *([held, *operands[1:]] if held else operands))]
     holding_route = plan_route(limits, (strides, result.strides), whole, follow=1) if held else None
-    remainder_route = any_strides_route([*limits[:-2], 1, period]) if period > 1 else None
+    remainder_route = any_strides_route([*limits[:-2], 1, period], len(sides)) if period > 1 else None
     route = plan_route(limits, sides, whole)
-    return Store(sums, result, residual, size, held, ranges, period, route, holding_route, remainder_route, c.epilogue)
+    return Store(sums, result, operands, size, held, ranges, period, route, holding_route, remainder_route, c.epilogue)
 
 
 def _sums_layout(

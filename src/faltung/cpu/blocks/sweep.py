@@ -25,7 +25,7 @@ class Block(NamedTuple):
     weights: View
     bias: View | None
     sums: View
-    residual: View | None
+    operands: tuple[View, ...]
     firsts: Pair
     groups: Index
     outputs: Index
@@ -43,7 +43,7 @@ class Destination(NamedTuple):
     """In place of a store: the sums are the result itself."""
 
     sums: View
-    residual: View | None
+    operands: tuple[View, ...] = ()
 
 
 class Job(NamedTuple):
@@ -81,15 +81,15 @@ def sweep(k: Kernel, task: Value, job: Job) -> None:
             firsts, channels = (group, output), (groups, minimum(job.output_step, first_output + all_outputs - output))
             sums, repack = job.target.sums, is_new & (output == first_output)
             if isinstance(job.target, Destination):
-                residual = job.target.residual and job.target.residual.at(*firsts, *corner)
+                operands = tuple(operand.at(*firsts, *corner) for operand in job.target.operands)
                 _sum_block(
-                    k, job, Destination(sums.at(*firsts, *corner), residual), firsts, channels, starts, counts, repack
+                    k, job, Destination(sums.at(*firsts, *corner), operands), firsts, channels, starts, counts, repack
                 )
                 continue
             if job.border:
                 _sum_with_border(k, job, job.border, firsts, channels, corner, spans)
             else:
-                _sum_block(k, job, Destination(sums, None), firsts, channels, starts, counts, repack)
+                _sum_block(k, job, Destination(sums), firsts, channels, starts, counts, repack)
             job.target(k, (*firsts, *corner), (*channels, *spans))
 
 
@@ -126,7 +126,7 @@ def _sum_with_border(
     sums = job.target.sums
     for slices in border.slices(k, corner, spans):
         foreign = reduce(operator.or_, (each.foreign for each in slices))
-        target = Destination(View(sums.pointer + where(foreign, border.spare, 0), sums.strides), None)
+        target = Destination(View(sums.pointer + where(foreign, border.spare, 0), sums.strides))
         starts, counts = [each.start for each in slices], [each.positions for each in slices]
         _sum_block(k, job, target, firsts, channels, starts, counts, repack=True)
         with k.when(foreign):

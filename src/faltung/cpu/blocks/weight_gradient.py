@@ -29,10 +29,12 @@ from faltung.cpu.micro.copy import View, padded_pitch, plan_route
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.product import DEPTH, Lanes, Stride, choose_tile
 from faltung.cpu.runtime.memory import Arena, Region
-from faltung.cpu.runtime.program import PARALLEL_FROM_CYCLES, SLICE_CYCLES, Program, Stage
+from faltung.cpu.runtime.builder import PARALLEL_FROM_CYCLES, Builder, Stage
 
 # Additions to the sums, after which they move into totals of double width.
 _MAX_ADDITIONS = 96
+# Ctrl-C waits for the end of a task.
+_ROUND_CYCLES = 300_000_000
 
 
 class WeightGradient:
@@ -49,8 +51,8 @@ class WeightGradient:
         self.x_channels_last = lanes is Lanes.PRODUCTS or (lanes is Lanes.COLUMNS and is_channels_last(c.source))
         # The output's gradient is packed as the input of a layer with one tap would be.
         walks = tuple(Walk(size, size) for size in c.positions)
-        plain = replace(c.problem, padding_mode="zeros")
-        self.gradient = replace(c, walks=walks, source=c.result, inputs=c.outputs, problem=plain)
+        plain = c.arrays._replace(problem=replace(c.problem, padding_mode="zeros"))
+        self.gradient = replace(c, walks=walks, source=c.result, inputs=c.outputs, arrays=plain)
         self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
         least = [c.lanes if lanes is Lanes.PRODUCTS else 1, c.lanes if lanes is Lanes.COLUMNS else 1, 1, *self.grains]
         self.smallest = list(map(min, self.sizes, least))
@@ -112,7 +114,7 @@ class WeightGradient:
         size = round_up(size, c.lanes)
         return View(arena.take(size, c.dtype), (group, 1, c.taps * row, *(stride * row for stride in taps))), size
 
-    def plan(self) -> Program:
+    def lower(self, builder: Builder) -> None:
         c, scratch, shared = self.c, Arena(Region.SCRATCH), Arena(Region.SHARED)
         width = c.lanes if self.lanes is Lanes.COLUMNS else 1
         grains = [
@@ -153,7 +155,7 @@ class WeightGradient:
         pieces = estimate.tasks // blocks
         boxes_per_total = max(1, _MAX_ADDITIONS // ceil_div(math.prod(map(ceil_div, extents, self.grains)), DEPTH))
         totals = None
-        rounds = min(boxes // pieces, math.ceil(estimate.cycles / estimate.tasks / SLICE_CYCLES))
+        rounds = min(boxes // pieces, math.ceil(estimate.cycles / estimate.tasks / _ROUND_CYCLES))
         if pieces > 1 or rounds > 1 or boxes > boxes_per_total:
             wide, private = FLOAT64 if is_float(c.dtype) else INT64, pieces == rounds == 1
             totals = Totals(
@@ -184,4 +186,4 @@ class WeightGradient:
         stages = [Stage(sum_piece, each, estimate.tasks, estimate.cycles / rounds) for each in jobs]
         if totals and not totals.private:
             stages.append(Stage(add_pieces, (totals, output), blocks, blocks * pieces * size))
-        return Program(stages, scratch, shared)
+        builder.add(*stages)

@@ -9,7 +9,7 @@ from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up, routine
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
 from faltung.cpu.runtime.memory import Arena, Region
-from faltung.cpu.runtime.program import Packing, Stage
+from faltung.cpu.runtime.builder import Packing, Stage
 
 PACK_CYCLES_PER_WEIGHT = 0.9
 _WEIGHTS_PER_TASK = 1 << 14
@@ -62,8 +62,8 @@ class Packer:
         self.stages: list[Stage] = []
         self.key: list[Hashable] = []
 
-    def packing(self) -> Packing | None:
-        return Packing(tuple(self.key), self.stages, self.arena.bytes) if self.stages else None
+    def packing(self) -> Packing:
+        return Packing(tuple(self.key), self.stages, self.arena)
 
     def as_they_lie(self) -> Weights:
         weights = self.correlation.weights

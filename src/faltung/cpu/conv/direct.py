@@ -56,8 +56,8 @@ class ProductStep(NamedTuple):
             steps = self.steps.part(first_step, taps * block.channels // self.stride.steps)
             product = Product(left, right, block.sums.at(group).pointer + place, rows, columns, steps, self.stride)
             bias = block.bias and block.bias.at(group).pointer
-            residual = block.residual and block.residual.at(group).pointer + place
-            multiply(k, self.tile, product._replace(bias=bias, add=block.add, residual=residual))
+            operands = tuple(operand.at(group).pointer + place for operand in block.operands)
+            multiply(k, self.tile, product._replace(bias=bias, add=block.add, operands=operands))
 
 
 class ProductScheme(Scheme):
@@ -75,9 +75,9 @@ class ProductScheme(Scheme):
         longest = c.inputs * c.phase_taps
         self.can_finish = longest <= 2 * DEPTH and not (along_channels and c.outputs % c.lanes)
         # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
-        self.can_add_residual = along_channels or not c.problem.in_place
+        self.takes_operands = along_channels or not c.problem.in_place
         self.patch_channels_last = along_channels and (is_channels_last(c.source) or c.inputs >= 2 * c.lanes)
-        usable = c.source.pointer.dtype == c.dtype and not c.is_padded and not unfold
+        usable = c.source.pointer.dtype == c.dtype and not (c.is_padded or unfold or c.prologue)
         self.reads_in_place = usable and (self._suits_broadcasts() if along_channels else self._suits_vectors())
         self.cache_bytes = _LINEAR_PATCH_BYTES if self.patch_channels_last else CACHE_BYTES
         # Unrolled steps are cheapest along what is contiguous in the patch: its channels, or else a row's taps.

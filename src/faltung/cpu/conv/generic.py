@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from faltung.cpu.blocks.arrays import Arrays
 from faltung.core.dtypes import FLOAT64, INT64, is_float
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.blocks.blocking import unravel
@@ -14,7 +15,7 @@ from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.padding import resolve
 from faltung.cpu.runtime.memory import table
-from faltung.cpu.runtime.program import Program, Stage
+from faltung.cpu.runtime.builder import Builder, Stage
 
 _CYCLES_PER_TERM = 6
 _TERMS_PER_TASK = 20_000
@@ -44,10 +45,12 @@ class Job(NamedTuple):
     first: View
     second: View
     bias: View | None
-    residual: View | None
+    operands: tuple[View, ...]
+    first_operands: tuple[View, ...]
     result: View
     fill: Pointer
     epilogue: Epilogue | None
+    prologue: Epilogue | None
 
 
 class Term(NamedTuple):
@@ -94,34 +97,45 @@ def _axis_terms(k: Kernel, job: Job, window: Window, index: Value) -> Iterator[T
                     yield Term(place, tap)
 
 
+class _Planes(NamedTuple):
+    """Where the two factors lie, and the prologue's operands for the first."""
+
+    first: Pointer
+    second: Pointer
+    operands: Sequence[Value] = ()
+
+
 def _terms(
-    k: Kernel, job: Job, indices: Sequence[Value], first: Pointer, second: Pointer, axis: int = 0, real: Index = True
+    k: Kernel, job: Job, indices: Sequence[Value], at: _Planes, axis: int = 0, real: Index = True
 ) -> Iterator[Value]:
     """The products over the spatial axes from `axis` on."""
     if axis == len(indices):
-        a, b = (convert(factor[0], job.fill.dtype) for factor in (first, second))
+        a, b = finish(at.first[0], job.prologue, job.fill.dtype, at.operands), convert(at.second[0], job.fill.dtype)
         yield a * where(real, b, job.fill[0]) if job.kind is Pass.GRAD_WEIGHT else where(real, a, job.fill[0]) * b
         return
     for term in _axis_terms(k, job, job.windows[axis], indices[axis]):
-        a, b = first + term.first * job.first.strides[axis + 2], second + term.second * job.second.strides[axis + 2]
-        yield from _terms(k, job, indices, a, b, axis + 1, real & term.real)
+        first, second = term.first * job.first.strides[axis + 2], term.second * job.second.strides[axis + 2]
+        moved = _Planes(at.first + first, at.second + second, at.operands)
+        yield from _terms(k, job, indices, moved, axis + 1, real & term.real)
 
 
-def _factors(k: Kernel, job: Job, outer: Value, inner: Value) -> Iterator[tuple[View, View]]:
+def _factors(k: Kernel, job: Job, outer: Value, inner: Value) -> Iterator[_Planes]:
     """For the result's first two indices: the pairs of planes whose products are summed."""
+
+    def planes(first: tuple[Index, Index], second: tuple[Index, Index]) -> _Planes:
+        operands = [operand.at(*first).pointer[0] for operand in job.first_operands]
+        return _Planes(job.first.at(*first).pointer, job.second.at(*second).pointer, operands)
+
     if job.kind is Pass.GRAD_WEIGHT:
         for item in k.range(job.batch):
-            yield job.first.at(item, outer), job.second.at(item, outer // job.group_outputs * job.group_inputs + inner)
+            yield planes((item, outer), (item, outer // job.group_outputs * job.group_inputs + inner))
     elif job.kind is Pass.FORWARD:
         for channel in k.range(job.group_inputs):
-            yield (
-                job.first.at(outer, inner // job.group_outputs * job.group_inputs + channel),
-                job.second.at(inner, channel),
-            )
+            yield planes((outer, inner // job.group_outputs * job.group_inputs + channel), (inner, channel))
     else:
         start = inner // job.group_inputs * job.group_outputs
         for channel in k.range(start, start + job.group_outputs):
-            yield job.first.at(outer, channel), job.second.at(channel, inner % job.group_inputs)
+            yield planes((outer, channel), (channel, inner % job.group_inputs))
 
 
 @routine
@@ -130,17 +144,17 @@ def sum_elements(k: Kernel, task: Value, job: Job) -> None:
     for element in k.range(start, minimum(start + job.elements_per_task, math.prod(job.shape))):
         indices = unravel(element, job.shape)
         total, subtotal, terms = k.variable(zero), k.variable(zero), k.variable(0)
-        for first, second in _factors(k, job, *indices[:2]):
-            for product in _terms(k, job, indices[2:], first.pointer, second.pointer):
+        for planes in _factors(k, job, *indices[:2]):
+            for product in _terms(k, job, indices[2:], planes):
                 subtotal.value += product
                 terms.value += 1
                 with k.when((terms.value & (_TERMS_PER_SUBTOTAL - 1)) == 0):
                     total.value, subtotal.value = total.value + subtotal.value, zero
         value = total.value + subtotal.value
-        for addend in (job.bias and job.bias.at(indices[1]), job.residual and job.residual.at(*indices)):
-            if addend:
-                value += convert(addend.pointer[0], zero.dtype)
-        job.result.at(*indices).pointer[0] = finish(value, job.epilogue, job.result.pointer.dtype)
+        if job.bias:
+            value += convert(job.bias.at(indices[1]).pointer[0], zero.dtype)
+        operands = [operand.at(*indices).pointer[0] for operand in job.operands]
+        job.result.at(*indices).pointer[0] = finish(value, job.epilogue, job.result.pointer.dtype, operands)
 
 
 class Generic:
@@ -156,7 +170,7 @@ class Generic:
             terms = problem.x.size * problem.w.size // problem.x.shape[1]
         return _CYCLES_PER_TERM * (terms + 4 * problem.result.size)
 
-    def plan(self, problem: ConvProblem) -> Program:
+    def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
         elements, cycles = problem.result.size, self.cost(problem)
         per_task = max(1, int(_TERMS_PER_TASK * _CYCLES_PER_TERM * elements / max(cycles, 1)))
         dtype = FLOAT64 if is_float(problem.accumulator) else INT64
@@ -169,12 +183,9 @@ class Generic:
             problem.w.shape[0] // problem.groups,
             problem.result.shape,
             per_task,
-            View.of(0, problem.first),
-            View.of(1, problem.second),
-            problem.bias and View.of(2, problem.bias),
-            problem.residual and View.of(3, problem.residual),
-            View.of(4, problem.result),
+            *Arrays.of(problem, pointers)[1:],
             table(np.array([problem.fill]).astype(dtype), dtype),
-            Epilogue.of(problem),
+            Epilogue.of(problem.epilogue.chain, problem.accumulator),
+            Epilogue.of(problem.prologue.chain, problem.accumulator),
         )
-        return Program([Stage(sum_elements, job, ceil_div(elements, per_task), cycles)])
+        builder.add(Stage(sum_elements, job, ceil_div(elements, per_task), cycles))

@@ -1,5 +1,6 @@
 """From a kernel to loaded machine code, by way of the caches in memory and on disk."""
 
+import ctypes
 import hashlib
 import itertools
 import os
@@ -33,6 +34,12 @@ class Code:
             self.address = tracker[symbol]
             # A finalizer can run anywhere, and workers may be in this code at exit: only `obtain` unloads.
             weakref.finalize(self, _unused.append, tracker).atexit = False
+
+    def as_function(self, *parameters: Any) -> Callable[..., None]:
+        """For Python to call, without the GIL. The parameters are ctypes' types."""
+        function: Any = ctypes.CFUNCTYPE(None, *parameters)(self.address)
+        function.code = self
+        return function  # type: ignore[no-any-return]
 
 
 # LLVM's context is not thread-safe, and a child must not inherit it half changed.

@@ -188,6 +188,17 @@ class Kernel:
         function = self.builder.inttoptr(address.ir, signature.as_pointer())
         self.builder.call(function, [self.index(word).ir for word in words])
 
+    def clock(self) -> Value:
+        """A counter that ticks `clock_rate()` times in a second."""
+        return Value(self, self.call_intrinsic("llvm.readcyclecounter", ir_type(INT64)), INT64)
+
+    def clock_rate(self) -> Value:
+        """Arm tells it. On x86 it is the processor's nominal frequency, which is taken to be the usual one."""
+        if not self.target.is_arm:
+            return self.constant(2_500_000_000)
+        register = self.builder.module.add_metadata(["cntfrq_el0"])
+        return Value(self, self.call_intrinsic("llvm.read_register.i64", ir_type(INT64), register), INT64)
+
     def pause(self) -> None:
         """Tell the processor that this is a spin wait."""
         if self.target.is_x86:

@@ -12,7 +12,6 @@ from faltung.core.dtypes import DType
 from faltung.core.operand import Operand
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, current_target, dot, join, routine, working_type
 from faltung.cpu.micro.epilogue import Epilogue, finish
-from faltung.cpu.runtime.memory import array_buffer
 
 # Up to this stride, loading whole vectors and shuffling beats loading each element.
 MAX_SHUFFLED_STEP = 4
@@ -25,11 +24,6 @@ _WIDEST = 16
 class View(NamedTuple):
     pointer: Pointer
     strides: tuple[Index, ...]
-
-    @staticmethod
-    def of(position: int, operand: Operand) -> "View":
-        """One of the call's arrays."""
-        return View(array_buffer(position, operand.dtype), operand.strides)
 
     def at(self, *indices: Index) -> "View":
         """The view that starts at these indices of the leading axes."""
@@ -52,7 +46,7 @@ class Moves:
     """The loop that vectors run along."""
     row: int | None
     accesses: tuple[Access, ...]
-    """The target's, the source's, and that of the residual if there is one."""
+    """The target's, the source's, and those of the epilogue's operands."""
     weave: int = 0
     """If the target is contiguous along the row loop and that is shorter than a vector: its length."""
     width: int = _WIDEST
@@ -71,7 +65,7 @@ def plan_route(
 ) -> Route:
     """Plan for counts up to `limits`, which those that are `whole` always reach.
 
-    `strides` has the target's, the source's and perhaps a residual's. The loops walk number `follow` in the order of
+    `strides` has the target's, the source's and each operand's. The loops walk number `follow` in the order of
     its addresses; that should be the side that is not in the cache.
     """
     whole = whole or [False] * len(limits)
@@ -108,10 +102,10 @@ def plan_route(
     return Route(tuple(loops), Moves(column, row, (Access(1 if target[column] == 1 else None), *reads), width=width))
 
 
-def any_strides_route(limits: Sequence[int]) -> Route:
+def any_strides_route(limits: Sequence[int], sides: int) -> Route:
     """A slow route that assumes nothing, for the odd ends of a block."""
     loops = tuple((axis,) for axis, limit in enumerate(limits) if limit > 1) or ((0,),)
-    return Route(loops, Moves(len(loops) - 1, None, (Access(None),) * 3, width=1))
+    return Route(loops, Moves(len(loops) - 1, None, (Access(None),) * sides, width=1))
 
 
 def _access(stride: int) -> Access:
@@ -124,14 +118,14 @@ def copy(
     counts: Sequence[Index],
     target: View,
     source: View,
-    residual: View | None = None,
+    *operands: View,
     epilogue: Epilogue | None = None,
 ) -> None:
-    """Set `target` to `epilogue(source + residual)`. Counts are at least 1.
+    """Set `target` to `epilogue(source, *operands)`. Counts are at least 1.
 
     Nothing outside the box is written. Some elements are written twice, so the target must not be among the inputs.
     """
-    sides = (target, source) if residual is None else (target, source, residual)
+    sides = target, source, *operands
     views = tuple(View(side.pointer, tuple(side.strides[loop[-1]] for loop in route.loops)) for side in sides)
     _copy(k, route.moves, tuple(math.prod(counts[axis] for axis in loop) for loop in route.loops), views, epilogue)
 
@@ -140,19 +134,17 @@ def copy(
 def _copy(
     k: Kernel, moves: Moves, counts: tuple[Index, ...], views: tuple[View, ...], epilogue: Epilogue | None
 ) -> None:
-    target, source, *_ = views
-    dtype = working_type(source.pointer.dtype if len(views) > 2 or epilogue else target.pointer.dtype)
+    dtype = working_type(epilogue.accumulator if epilogue else views[0].pointer.dtype)
     shapes = _block_shapes(moves, k.lanes(dtype), _QUAD_BYTES // dtype.itemsize)
     row_count = 1 if moves.row is None else counts[moves.row]
     fits = [(counts[moves.column] >= columns) & (rows == 1 or row_count >= rows) for rows, columns in shapes[:-1]]
     for case in k.cases(*fits, True):
         rows, columns = shapes[case]
-        for target, source, *residuals in _blocks(k, moves, counts, views, rows, columns):
-            block = _load_block(source, moves, moves.accesses[1], rows, columns)
-            for residual in residuals:
-                addends = _load_block(residual, moves, moves.accesses[2], rows, columns)
-                block = [value + convert(addend, dtype) for value, addend in zip(block, addends, strict=True)]
-            _store_block(target, moves, block, epilogue)
+        for target, *sources in _blocks(k, moves, counts, views, rows, columns):
+            sides = zip(sources, moves.accesses[1:], strict=False)
+            blocks = [_load_block(source, moves, access, rows, columns) for source, access in sides]
+            inputs = zip(*blocks, strict=True)
+            _store_block(target, moves, [finish(x, epilogue, target.pointer.dtype, rest) for x, *rest in inputs])
 
 
 def _block_shapes(moves: Moves, lanes: int, quad: int) -> list[tuple[int, int]]:
@@ -228,16 +220,15 @@ def _transpose_quads(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def _store_block(view: View, moves: Moves, block: list[Value], epilogue: Epilogue | None) -> None:
-    dtype, rows, columns = view.pointer.dtype, len(block), block[0].lanes
+def _store_block(view: View, moves: Moves, block: list[Value]) -> None:
+    rows, columns = len(block), block[0].lanes
     if moves.weave and columns > 1:
         joined = join(block)
         for start in range(0, rows * columns, columns):
             woven = joined.shuffle([at % rows * columns + at // rows for at in range(start, start + columns)])
-            view.pointer[start] = finish(woven, epilogue, dtype)
+            view.pointer[start] = woven
         return
     for pointer, value in zip(_rows(view, moves, rows), block, strict=True):
-        value = finish(value, epilogue, dtype)
         if moves.accesses[0].step == 1:
             pointer[0] = value
         else:

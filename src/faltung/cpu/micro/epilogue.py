@@ -1,26 +1,27 @@
-"""What happens to a finished sum on its way to the result."""
+"""What happens to a finished sum on its way to the result, or to a sample on its way to a patch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from faltung.core.chain import Chain
 from faltung.core.dtypes import DType
-from faltung.core.problem import Activation, ConvProblem
 from faltung.cpu.jit import Value, convert
-from faltung.cpu.micro.activation import activate
+from faltung.cpu.micro.functions import evaluate
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    activation: Activation
+    chain: Chain
     accumulator: DType
-    """Registers may be wider than this type, so an integer sum wraps to it before its sign is looked at."""
+    """The type that the chain computes in. Registers may be wider, so an integer sum first wraps to it."""
 
     @staticmethod
-    def of(problem: ConvProblem) -> "Epilogue | None":
-        return Epilogue(problem.activation, problem.accumulator) if problem.activation else None
+    def of(chain: Chain, accumulator: DType) -> "Epilogue | None":
+        return Epilogue(chain, accumulator) if chain.steps else None
 
 
-def finish(total: Value, epilogue: Epilogue | None, dtype: DType) -> Value:
-    """Activate, and round to the result's type."""
+def finish(total: Value, epilogue: Epilogue | None, dtype: DType, operands: Sequence[Value] = ()) -> Value:
+    """Apply the chain, and round to the result's type."""
     if epilogue:
-        total = activate(convert(total, epilogue.accumulator), epilogue.activation)
+        total = evaluate(epilogue.chain, [convert(value, epilogue.accumulator) for value in (total, *operands)])
     return convert(total, dtype)

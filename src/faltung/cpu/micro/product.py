@@ -153,8 +153,8 @@ class Product(NamedTuple):
     add: Index = None
     """1 to add to what `sums` holds and 0 to overwrite it. With None, the steps run in one go, the tile's epilogue
     applies, and so sums that overlap each other come out right."""
-    residual: Pointer | None = None
-    """Laid out as the sums are. Only where `add` is None."""
+    operands: tuple[Pointer, ...] = ()
+    """The epilogue's, laid out as the sums are. Only where `add` is None."""
     partial: Partial | None = None
 
 
@@ -281,23 +281,22 @@ def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, colu
     totals = {cell: sums[cell].sum() if tile.lanes is Lanes.STEPS else sums[cell] for cell in sums}
     lanes = totals[0, 0].lanes
 
-    def plus(values: dict[tuple[int, int], Value], array: Pointer) -> dict[tuple[int, int], Value]:
+    def load(array: Pointer) -> dict[tuple[int, int], Value]:
         starts = [array + place for place in rows.places]
-        return {(r, c): value + starts[r].vector(columns.places[c], lanes) for (r, c), value in values.items()}
+        return {(row, column): starts[row].vector(columns.places[column], lanes) for row, column in totals}
 
     for case in k.cases(first, True):
-        values = plus(totals, product.sums) if case else totals
+        values = {cell: totals[cell] + held for cell, held in load(product.sums).items()} if case else totals
         if product.bias and not case and tile.channels_in_rows:
             bias = [product.bias.broadcast(number) for number in rows.numbers]
             values = {(row, column): value + bias[row] for (row, column), value in values.items()}
         elif product.bias and not case:
             bias = [product.bias.vector(number * lanes) for number in columns.numbers]
             values = {(row, column): value + bias[column] for (row, column), value in values.items()}
-        if product.residual:
-            values = plus(values, product.residual)
-        starts = [product.sums + place for place in rows.places]
+        operands, starts = list(map(load, product.operands)), [product.sums + place for place in rows.places]
         for (row, column), value in values.items():
-            starts[row][columns.places[column]] = finish(value, tile.epilogue, product.sums.dtype)
+            others = [operand[row, column] for operand in operands]
+            starts[row][columns.places[column]] = finish(value, tile.epilogue, product.sums.dtype, others)
 
 
 def unrolled(left: Any, right: Any, known: tuple[bool, bool], sizes: Sequence[int] = UNROLLINGS) -> Stride:

@@ -7,55 +7,54 @@ import numpy as np
 
 from faltung.core.allocation import ALIGNMENT
 from faltung.core.dtypes import BOOL, INT64, UINT8, DType
+from faltung.core.sizes import Linear, Size
 from faltung.cpu.jit import Index, Pointer, round_up
 
-
-class Region(enum.IntEnum):
-    ABSOLUTE = 0
-    SCRATCH = 1
-    """A thread's own part of the workspace. When a stage starts, its first `STATE_WORDS` words are zero."""
-    SHARED = 2
-    """The part of the workspace that carries data from one stage to the next."""
-    PACKED = 3
-    """Packed weights: in the workspace for a one-shot call, and kept by a layer."""
-    ARRAYS = 4
-    """The call's first array; the others follow."""
-
-
 STATE_WORDS = 32
+
+
+class Region(enum.Enum):
+    SCRATCH = "a thread's own part of the workspace, whose first STATE_WORDS words are zero when it joins a stage"
+    SHARED = "a part of the workspace that lives from the first stage that mentions it to the last"
+    PACKED = "packed weights, which a layer keeps; in a one-shot call they are as SHARED"
 
 
 class Buffer(Pointer):
     """Stands for a pointer while planning. A task finds a real one in its place."""
 
-    def __init__(self, region: int, dtype: DType, offset: int = 0, owner: Any = None) -> None:
-        self.region, self.dtype, self.offset, self.owner = region, UINT8 if dtype == BOOL else dtype, offset, owner
+    def __init__(self, base: Any, dtype: DType, offset: Index = 0) -> None:
+        self.base, self.dtype, self.offset = base, UINT8 if dtype == BOOL else dtype, offset
+        """`offset` bytes into `base`: an `Arena`, the position of one of the call's arrays, or a table's values."""
 
     def __add__(self, offset: Index) -> "Buffer":
-        return Buffer(self.region, self.dtype, self.offset + offset * self.dtype.itemsize, self.owner)
+        return Buffer(self.base, self.dtype, self.offset + offset * self.dtype.itemsize)
+
+    def cast(self, dtype: DType) -> "Buffer":
+        return Buffer(self.base, dtype, self.offset)
 
 
 def array_buffer(position: int, dtype: DType) -> Buffer:
     """Element zero of one of the call's arrays."""
-    return Buffer(Region.ARRAYS + position, dtype)
+    return Buffer(position, dtype)
 
 
 def table(values: Any, dtype: DType = INT64) -> Buffer:
-    """Constants that the plan keeps."""
-    owner = np.ascontiguousarray(values, dtype)
-    return Buffer(Region.ABSOLUTE, dtype, owner.ctypes.data, owner)
+    """Constants that the plan keeps. Integers may follow the size, as a `Linear` or in a flat list."""
+    if isinstance(values, Linear) or (isinstance(values, list) and Size in map(type, values)):
+        return Buffer(values, INT64)
+    return Buffer(np.ascontiguousarray(values, dtype), dtype)
 
 
 class Arena:
-    """Hands out aligned buffers of one region."""
+    """Hands out aligned buffers that lie together."""
 
     def __init__(self, region: Region) -> None:
         self.region = region
-        self.bytes = STATE_WORDS * INT64.itemsize if region is Region.SCRATCH else 0
+        self.bytes: Index = STATE_WORDS * INT64.itemsize if region is Region.SCRATCH else 0
         self._state_words = 0
 
-    def take(self, count: int, dtype: DType) -> Buffer:
-        buffer = Buffer(self.region, dtype, self.bytes)
+    def take(self, count: Index, dtype: DType) -> Buffer:
+        buffer = Buffer(self, dtype, self.bytes)
         self.bytes += round_up(count * dtype.itemsize, ALIGNMENT)
         return buffer
 
@@ -63,4 +62,4 @@ class Arena:
         """Words of scratch in which a task leaves notes for the next one on its thread. A stage finds them zero."""
         self._state_words += count
         assert self.region is Region.SCRATCH and self._state_words <= STATE_WORDS
-        return Buffer(self.region, INT64) + (self._state_words - count)
+        return Buffer(self, INT64) + (self._state_words - count)

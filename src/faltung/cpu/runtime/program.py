@@ -1,12 +1,9 @@
 """A CPU plan: stages of independent tasks, run by one native call."""
 
 import ctypes
-import itertools
-import math
 import struct
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,188 +11,136 @@ import numpy as np
 
 from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import Array, numpy_address
-from faltung.core.cache import cached_property
-from faltung.core.dtypes import DType
+from faltung.core.dtypes import INT64
 from faltung.core.settings import default_threads, get_num_threads, state
-from faltung.cpu.jit import Kernel, Pointer, Routine, Value, ceil_div, routine
-from faltung.cpu.jit.routine import flatten, unflatten
+from faltung.cpu.jit.compiler import Code
 from faltung.cpu.runtime import scheduler, threads, workspace
-from faltung.cpu.runtime.memory import Arena, Buffer, Region, table
-from faltung.cpu.runtime.scheduler import Frame
+from faltung.cpu.runtime.memory import table
+from faltung.cpu.runtime.scheduler import Base, Board, Frame
+from faltung.cpu.runtime.template import Template
 
-# Handing work to a thread that spins costs about 2 µs, and waking one that sleeps ten times that.
-PARALLEL_FROM_CYCLES = 40_000
-# Python sees Ctrl-C only between native calls, so each thread gets about 0.1 s of work in one.
-SLICE_CYCLES = 300_000_000
-_LINE_BYTES = scheduler.LINE_WORDS * 8
-
-
-class Stage(NamedTuple):
-    """`task(k, number, job)` for each number below `tasks`, in any order and at once."""
-
-    task: Routine[...]
-    job: Any
-    """A tree of run-time arguments and constants, as `routine` describes, with a `Buffer` for each pointer."""
-    tasks: int
-    cycles: float
-    """An estimate for all tasks on one core."""
+_LINE_BYTES = scheduler.LINE_WORDS * INT64.itemsize
+# The Python objects of a stage, which are mostly its routine's constants.
+_STAGE_BYTES = 8 << 10
 
 
-class Packing(NamedTuple):
-    """Stages that fill the region PACKED from the weights. Plans with equal keys can share what they leave."""
+class Packed(NamedTuple):
+    """Weights that the steps in `steps` pack once, for a layer to keep."""
 
     key: Hashable
-    stages: Sequence[Stage]
     size: int
+    steps: range
 
 
-@dataclass(frozen=True)
-class _Form:
-    """A job without its run-time arguments, and the region of each pointer among them."""
+class Program:
+    """For all sizes that its template serves. It compiles when it first runs, so that explaining a call is cheap."""
 
-    tree: Hashable
-    regions: tuple[int, ...]
+    def __init__(
+        self,
+        template: Template,
+        first_step: int,
+        summary: slice,
+        compilers: Sequence[Callable[[], Code]],
+        steps: range,
+        packed: Sequence[Packed],
+        constants: Sequence[Array],
+    ) -> None:
+        self._template, self._summary, self._compilers, self.constants = template, summary, compilers, constants
+        self.first_step, self.steps, self.packed = first_step, steps, packed
+        self.codes: dict[int, Code] = {}
+        self.functions = np.zeros(len(compilers), INT64)
+        self.is_compiled = False
+        tables = sum(array.nbytes for array in constants if array.dtype == INT64)
+        self.bytes = template.bytes + tables + _STAGE_BYTES * len(compilers)
 
+    def sized(self, values: Sequence[int] = ()) -> "Executable | None":
+        """None if the program does not serve these values of its trace's inputs."""
+        words = self._template.fill(values)
+        return None if words is None else Executable(self, words, *words[self._summary].tolist())
 
-@routine
-def _entry(
-    k: Kernel, task: Routine[...], form: _Form, words: Pointer, frame: Pointer, scratch: Value, number: Value
-) -> None:
-    """What the scheduler calls: rebuilds the job from its words, and does one task."""
-    regions, positions = iter(form.regions), itertools.count()
-
-    def leaf(kind: type, dtype: DType, lanes: int = 1) -> Value | Pointer:
-        word = words[next(positions)]
-        if kind is Value:
-            return word
-        region = next(regions)
-        if region >= Region.SHARED:
-            word += frame[Frame.SHARED + region - Region.SHARED]
-        return k.pointer(word + scratch if region == Region.SCRATCH else word, dtype)
-
-    task.emit(k, number, unflatten(form.tree, leaf))
-
-
-class _CompiledStage:
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
-        leaves: list[Any] = []
-        form = flatten(stage.job, leaves)
-        regions = tuple(int(leaf.region) for leaf in leaves if isinstance(leaf, Buffer))
-        # Strides that overflow belong to axes of one element, or to samples in the padding: none is followed.
-        self.words = table(
-            [(leaf.offset if isinstance(leaf, Buffer) else leaf) % 2**64 for leaf in leaves], np.dtype("u8")
-        )
-        self.code = _entry.compile(stage.task, _Form(form, regions), table([]), table([]), 0, 0)
-        self.parallel = stage.tasks > 1 and stage.cycles >= PARALLEL_FROM_CYCLES
-
-    def step(self, first: int, last: int) -> list[int]:
-        return [self.code.address, self.words.offset, first, last, self.parallel]
-
-
-class _Steps:
-    """Stages, compiled and laid out for the scheduler."""
-
-    def __init__(self, stages: Sequence[Stage]) -> None:
-        self.stages = [_CompiledStage(stage) for stage in stages if stage.tasks]
-        self.table = table([stage.step(0, stage.stage.tasks) for stage in self.stages])
-        self.parallel = any(stage.parallel for stage in self.stages)
-        self.long = sum(stage.cycles for stage in stages) > SLICE_CYCLES
-
-    def slices(self, seats: int) -> Iterator[Buffer]:
-        for stage in self.stages:
-            tasks = stage.stage.tasks
-            length = seats * math.ceil(tasks * SLICE_CYCLES / max(stage.stage.cycles, 1))
-            length = ceil_div(tasks, ceil_div(tasks, length))
-            for first in range(0, tasks, length):
-                yield table(stage.step(first, min(first + length, tasks)))
+    def compile(self, steps: range) -> None:
+        for number in steps:
+            self.functions[number] = self.codes.setdefault(number, self._compilers[number]()).address
 
 
 @cache
 def _launcher() -> Callable[[bytes], None]:
-    code = scheduler.launch.compile(table([]))
-    function: Any = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(code.address)
-    function.code = code
-    return function  # type: ignore[no-any-return]
+    return scheduler.launch.compile(table([])).as_function(ctypes.c_char_p)
 
 
 @cache
-def _frame_packer(arrays: int) -> Callable[..., bytes]:
-    return struct.Struct(f"{Frame.ARRAYS + arrays}Q").pack
+def _frame_packer(bases: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{Frame.BASES + len(Base) + bases}Q").pack
 
 
-class Program:
-    """Compiles when it first runs, so that explaining a call is cheap."""
+class Executable:
+    """A program for one set of sizes. Any number of threads may run it at once."""
 
-    def __init__(
-        self,
-        stages: Sequence[Stage],
-        scratch: Arena | None = None,
-        shared: Arena | None = None,
-        packing: Packing | None = None,
-    ) -> None:
-        self.stages, self.packing = stages, packing
-        self._scratch_bytes = (scratch or Arena(Region.SCRATCH)).bytes
-        self._shared_bytes = shared.bytes if shared else 0
-        self._packed_bytes = packing.size if packing else 0
+    __slots__ = ("_address", "_functions", "_seats", "facts", "program", "scratch_bytes", "shared_bytes", "words")
+
+    def __init__(self, program: Program, words: Array, seats: int, scratch: int, shared: int, *facts: int) -> None:
+        self.program, self.words, self.facts = program, words, facts
+        self._seats, self.scratch_bytes, self.shared_bytes = seats, scratch, shared
+        self._address, self._functions = numpy_address(words), numpy_address(program.functions)
+
+    @property
+    def bytes(self) -> int:
+        """What it holds beyond its program."""
+        return self.words.nbytes  # type: ignore[no-any-return]
 
     @property
     def workspace_bytes(self) -> int:
         """With the present thread count, and with the packed weights."""
-        seats = get_num_threads()
-        return (seats + 1) * _LINE_BYTES + self._shared_bytes + seats * self._scratch_bytes + self._packed_bytes
+        seats, packed = min(get_num_threads(), self._seats), sum(each.size for each in self.program.packed)
+        return (seats + 1) * _LINE_BYTES + self.shared_bytes + seats * self.scratch_bytes + packed
 
-    def between(self, before: Sequence[Stage], after: Sequence[Stage]) -> "Program":
-        """The same with more stages, which need no scratch."""
-        longer = Program([*before, *self.stages, *after], packing=self.packing)
-        longer._scratch_bytes, longer._shared_bytes = self._scratch_bytes, self._shared_bytes
-        return longer
+    def run(self, arrays: Sequence[Array], packed: PackedWeights | None, only: range | None = None) -> None:
+        """`only` picks some of the builder's stages, to time them."""
+        program, tensor = self.program, type(arrays[-1]) is not np.ndarray
+        if not program.is_compiled:
+            program.compile(program.steps)
+            program.is_compiled = True
+        bases = [0 if a is None else numpy_address(a) if type(a) is np.ndarray else a.data_ptr() for a in arrays]
+        if program.packed:
+            assert packed is not None
+            kept = [packed.get(each.key) or self._pack(each, packed, bases, tensor) for each in program.packed]
+            bases[:0] = [block.address for block in kept]
+        self._launch(program.steps if only is None else only, bases, tensor)
 
-    @cached_property
-    def _whole(self) -> _Steps:
-        return _Steps([*(self.packing.stages if self.packing else ()), *self.stages])
+    def _pack(self, wanted: Packed, packed: PackedWeights, arrays: list[int], tensor: bool) -> workspace.Block:
+        self.program.compile(wanted.steps)
+        block = workspace.new_block(wanted.size)
+        self._launch(wanted.steps, [block.address] * len(self.program.packed) + arrays, tensor)
+        return packed.remember(wanted.key, block, wanted.size)  # type: ignore[no-any-return]
 
-    @cached_property
-    def _without_packing(self) -> _Steps:
-        return _Steps(self.stages)
-
-    def run(self, arrays: Sequence[Array], packed: PackedWeights | None) -> None:
-        if packed is None or self.packing is None:
-            self._launch(self._whole, arrays, None)
-            return
-        weights = packed.get(self.packing.key)
-        if weights is None:
-            weights = workspace.new_block(self.packing.size)
-            self._launch(_Steps(self.packing.stages), arrays, weights)
-            packed.remember(self.packing.key, weights)
-        self._launch(self._without_packing, arrays, weights)
-
-    def _launch(self, steps: _Steps, arrays: Sequence[Array], weights: workspace.Block | None) -> None:
-        seats, team, openmp = _helpers(type(arrays[-1]) is not np.ndarray) if steps.parallel else (1, 0, 0)
+    def _launch(self, steps: range, bases: Sequence[int], tensor: bool) -> None:
+        seats, team, openmp = _helpers(tensor, self._seats) if self._seats > 1 else (1, 0, 0)
         shared = (seats + 1) * _LINE_BYTES
-        scratch = shared + self._shared_bytes
-        packed = scratch + seats * self._scratch_bytes
-        size = packed if weights else packed + self._packed_bytes
-        # A signal handler that runs between slices could call us, and overwrite what the stages hand on.
-        block = workspace.new_block(size) if steps.long else workspace.reserve(size)
-        base = block.address
-        words = [seats, team, openmp, base, base + scratch, self._scratch_bytes, base + shared]
-        words.append(weights.address if weights else base + packed)
-        for array in arrays:
-            words.append(
-                0 if array is None else numpy_address(array) if type(array) is np.ndarray else array.data_ptr()
-            )
-        frame = _frame_packer(len(arrays))
-        if not steps.long:
-            _launcher()(frame(steps.table.offset, len(steps.stages), *words))
-            return
-        for step in steps.slices(seats):
-            if seats > 1 and not openmp:
-                threads.workers().wake(seats - 1)
-            _launcher()(frame(step.offset, 1, *words))
+        scratch = shared + self.shared_bytes
+        holder = workspace.local.holder
+        block = holder.borrow(scratch + min(seats, self._seats) * self.scratch_bytes)
+        try:
+            board, pack_frame, resume = block.address, _frame_packer(len(bases)), 0
+            while True:
+                _launcher()(
+                    pack_frame(
+                        *(self.program.first_step, self._functions, steps.start, steps.stop, resume),
+                        *(seats, team, openmp, board, board + scratch, self.scratch_bytes),
+                        *(0, self._address, board + shared),
+                        *bases,
+                    )
+                )
+                if block.words[Board.NUMBER] >= steps.stop:
+                    return
+                # The scheduler comes back now and then, since Python sees Ctrl-C only between native calls.
+                resume = 1
+                if seats > 1 and not openmp:
+                    threads.workers().wake(seats - 1)
+        finally:
+            holder.give_back(block)
 
 
-def _helpers(tensor: bool) -> tuple[int, int, int]:
+def _helpers(tensor: bool, tasks: int) -> tuple[int, int, int]:
     """The number of seats, the address of our team's record, and OpenMP's entry if that is to be used instead."""
     usual = sys.modules["torch"].get_num_threads() if tensor else default_threads()
     seats = state.threads or usual
@@ -203,6 +148,7 @@ def _helpers(tensor: bool) -> tuple[int, int, int]:
         return 1, 0, 0
     # PyTorch is held to one thread where its OpenMP would hang, as in the forked workers of a DataLoader.
     workers, openmp = threads.workers(), threads.openmp_entry() if tensor and usual > 1 else 0
-    if not openmp:
-        workers.wake(seats - 1)
-    return seats, workers.address, openmp
+    if openmp:  # Its team stays whole, since OpenMP ends the threads that a smaller one leaves out.
+        return seats, workers.address, openmp
+    workers.wake(min(seats, tasks) - 1)
+    return min(seats, tasks), workers.address, 0

@@ -2,21 +2,21 @@
 
 import threading
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from faltung.core.allocation import aligned_bytes
-from faltung.core.arrays import Array, numpy_address
+from faltung.core.arrays import numpy_address
 
 
 class Block(NamedTuple):
-    memory: Array
+    words: Any
     address: int
     size: int
 
 
 def new_block(size: int) -> Block:
-    memory = aligned_bytes(size)
-    return Block(memory, numpy_address(memory), size)
+    memory = aligned_bytes(-(-size // 8) * 8)
+    return Block(memory.data.cast("q"), numpy_address(memory), size)
 
 
 _EMPTY = Block(None, 0, 0)
@@ -24,6 +24,22 @@ _EMPTY = Block(None, 0, 0)
 
 class _Holder:
     block = _EMPTY
+    lent: Block | None = None
+
+    def borrow(self, size: int) -> Block:
+        """At least `size` bytes. A signal handler that calls us in the middle of a call gets a block of its own."""
+        if self.lent is not None:
+            return new_block(size)
+        block = self.block
+        if block.size < size:
+            self.block = block = _EMPTY
+            self.block = block = new_block(size)
+        self.lent = block
+        return block
+
+    def give_back(self, block: Block) -> None:
+        if self.lent is block:
+            self.lent = None
 
 
 class _Local(threading.local):
@@ -33,17 +49,7 @@ class _Local(threading.local):
 
 
 _holders: set[weakref.ref[_Holder]] = set()
-_local = _Local()
-
-
-def reserve(size: int) -> Block:
-    """This thread's workspace, of at least `size` bytes. It stays valid while the caller holds it."""
-    holder = _local.holder
-    block = holder.block
-    if block.size < size:
-        holder.block = block = _EMPTY
-        holder.block = block = new_block(size)
-    return block
+local = _Local()
 
 
 def _live_holders() -> list[_Holder]:
@@ -56,4 +62,4 @@ def held_bytes() -> int:
 
 def release() -> None:
     for holder in _live_holders():
-        holder.block = _EMPTY
+        holder.block, holder.lent = _EMPTY, None

@@ -15,7 +15,7 @@ from faltung.cpu.blocks.blocking import BYTES_PER_CYCLE, Cut
 from faltung.cpu.jit import Known, Pointer, ceil_div, current_target, working_type
 from faltung.cpu.micro.copy import MAX_SHUFFLED_STEP, View
 from faltung.cpu.runtime.memory import Arena, Region, array_buffer
-from faltung.cpu.runtime.program import Program, Stage
+from faltung.cpu.runtime.builder import Builder, Stage
 from faltung.cpu.windows.gather import Along, Interior, Job, Tile, gather
 from faltung.cpu.windows.reductions import ArgMaximum, Copy, Maximum, Reduction, summation
 from faltung.cpu.windows.regroup import merge_whole_axes, split_blocks
@@ -63,20 +63,16 @@ class Gather:
     def cost(self, problem: WindowProblem) -> float:
         return problem.flops
 
-    def plan(self, problem: WindowProblem) -> Program:
+    def lower(self, problem: WindowProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
         if not problem.result.size:
-            return Program([])
-        problem, shared = split_blocks(merge_whole_axes(problem), _MAX_PHASES), Arena(Region.SHARED)
+            return
+        problem = split_blocks(merge_whole_axes(problem), _MAX_PHASES)
+        arrays = list(map(_Array, pointers, problem.arrays))  # type: ignore[arg-type]
         pitches = (*Operand.dense(problem.x.shape[2:], INT64).strides[:-1], Known(1))
-        return Program([_stage(work, pitches) for work in _PASSES[problem.kind](problem, shared)], shared=shared)
+        builder.add(*(_stage(work, pitches) for work in _PASSES[problem.kind](problem, arrays)))
 
 
 WINDOWS = (Gather(),)
-
-
-def _arrays(*operands: Operand, dtype: DType | None = None) -> list[_Array]:
-    """The call's arrays, in order."""
-    return [_Array(array_buffer(n, each.dtype if dtype is None else dtype), each) for n, each in enumerate(operands)]
 
 
 def _maximum(problem: WindowProblem, places: bool) -> Maximum:
@@ -89,18 +85,18 @@ def _sum(rules: Sequence[Rule], dtype: DType, exact_mean: bool = False) -> Reduc
     return summation(dtype, math.prod(rule.longest() for rule in rules), exact_mean)
 
 
-def _max_pool(problem: WindowProblem, shared: Arena) -> list[_Work]:
-    x, *results = _arrays(*filter(None, (problem.x, problem.y, problem.indices)))
+def _max_pool(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
+    x, *results = arrays
     return [_Work(_maximum(problem, len(results) > 1), tuple(map(Window.of, problem.axes)), [x], results[::-1])]
 
 
-def _max_pool_grad(problem: WindowProblem, shared: Arena) -> list[_Work]:
+def _max_pool_grad(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
     """Find the place of each maximum; then each sample sums the windows that chose it."""
-    y, x, result = _arrays(problem.y, problem.x, problem.result)
+    y, x, result = arrays
     maximum, rules = _maximum(problem, places=True), tuple(map(Cover.of, problem.axes))
     assert isinstance(maximum, ArgMaximum)
     order = (0, *range(2, len(problem.y.shape)), 1) if problem.x.is_channels_last else None
-    places = _Array(shared.take(problem.y.size, maximum.place), Operand.dense(problem.y.shape, maximum.place, order))
+    places = _Array(Arena(Region.SHARED).take(problem.y.size, maximum.place), Operand.dense(problem.y.shape, maximum.place, order))
     return [
         _Work(maximum, tuple(map(Window.of, problem.axes)), [x], [places]),
         _Work(_sum(rules, problem.result.dtype), rules, [y, places], [result]),
@@ -114,13 +110,13 @@ def _divisors(problem: WindowProblem) -> tuple[Window, ...]:
     return tuple(Window.of(with_padding(axis) if problem.count_include_pad else axis) for axis in problem.axes)
 
 
-def _avg_pool(problem: WindowProblem, shared: Arena) -> list[_Work]:
-    (x, y), rules = _arrays(problem.x, problem.y), tuple(map(Window.of, problem.axes))
+def _avg_pool(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
+    (x, y), rules = arrays, tuple(map(Window.of, problem.axes))
     return [_Work(_sum(rules, problem.x.dtype, exact_mean=True), rules, [x], [y], _divisors(problem))]
 
 
-def _adjoint(problem: WindowProblem, shared: Arena) -> list[_Work]:
-    y, x = _arrays(problem.y, problem.x)
+def _adjoint(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
+    y, x = arrays
     rules = tuple(map(_repeats if problem.kind is WindowPass.UPSAMPLE_GRAD else Cover.of, problem.axes))
     divisors = _divisors(problem) if problem.kind is WindowPass.AVG_POOL_GRAD else ()
     return [_Work(_sum(rules, problem.x.dtype), rules, [y], [x], term_divisors=divisors)]
@@ -132,15 +128,15 @@ def _repeats(axis: Axis) -> Rule:
     return Repeats(axis.count, axis.size) if rest else Window.of(Axis(axis.count, axis.size, factor, factor))
 
 
-def _copy(problem: WindowProblem, shared: Arena) -> list[_Work]:
+def _copy(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
     bits = np.dtype(f"u{problem.x.dtype.itemsize}")
-    x, y = _arrays(problem.x, problem.y, dtype=bits)
+    x, y = (array._replace(pointer=array.pointer.cast(bits)) for array in arrays)
     resamples = problem.kind is WindowPass.UPSAMPLE
     rules = tuple(Nearest(axis.size, axis.count) if resamples else Window.of(axis) for axis in problem.axes)
     return [_Work(Copy(bits), rules, [x], [y])]
 
 
-_PASSES: dict[WindowPass, Callable[[WindowProblem, Arena], list[_Work]]] = {
+_PASSES: dict[WindowPass, Callable[[WindowProblem, Sequence[_Array]], list[_Work]]] = {
     WindowPass.MAX_POOL: _max_pool,
     WindowPass.MAX_POOL_GRAD: _max_pool_grad,
     WindowPass.AVG_POOL: _avg_pool,

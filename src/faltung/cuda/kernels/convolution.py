@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from faltung.core.problem import ConvProblem, Pass
+from faltung.core.problem import Activation, ConvProblem, Pass
 from faltung.cuda.device import Gpu
 from faltung.cuda.program import Buffer, Program
 from faltung.cuda.steps.epilogue import Output
@@ -46,10 +46,15 @@ class Convolution:
         return self.plan(problem).cycles
 
     def plan(self, problem: ConvProblem) -> Program:
-        program = Program(self.gpu, arrays=5)
+        program = Program(self.gpu, arrays=len(problem.arrays))
         first, second = Buffer(0, problem.first), Buffer(1, problem.second, problem.prepared)
-        bias, residual = problem.bias and Buffer(2, problem.bias), problem.residual and Buffer(3, problem.residual)
-        output = Output(Buffer(4, problem.result), problem.accumulator, bias, residual, problem.activation)
+        bias, (chain, operands) = problem.bias and Buffer(2, problem.bias), problem.epilogue
+        # The public functions make the only chains that come here: a residual, an activation, or both in that order.
+        residual = Buffer(3, operands[0]) if operands else None
+        steps = chain.steps[len(operands) :]
+        activation = Activation(steps[0].function, *steps[0].arguments[1:]) if steps else None  # type: ignore[arg-type]
+        result = Buffer(len(problem.arrays) - 1, problem.result)
+        output = Output(result, problem.accumulator, bias, residual, activation)
         axes, mode = problem.axes, problem.padding_mode
         windows = tuple(Walk.window(axis, mode) for axis in axes)
         if problem.kind is Pass.FORWARD:

@@ -18,7 +18,7 @@ from faltung.cpu.jit import current_target, dot
 from faltung.cpu.micro.copy import View, plan_route
 from faltung.cpu.micro.epilogue import Epilogue
 from faltung.cpu.runtime.memory import Arena, Region
-from faltung.cpu.runtime.program import Program, Stage
+from faltung.cpu.runtime.builder import Builder, Stage
 
 # Below this many taps the defining sum costs less than the transforms alone, so no blocks are planned to find that out.
 _WORTH_ESTIMATING_TAPS = 24

@@ -14,7 +14,7 @@ from faltung.cpu.conv.fft.transform import Transform, forward, plan_transform
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, routine
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
 from faltung.cpu.runtime.memory import Arena, Region, table
-from faltung.cpu.runtime.program import Packing, Stage
+from faltung.cpu.runtime.builder import Packing, Stage
 
 # The outputs of a block that are looked at to judge its accuracy.
 PROBES = 16

@@ -15,7 +15,7 @@ from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
 from faltung.cpu.micro.screen import integer_type, measure
 from faltung.cpu.micro.transform import AxisPass, Repeat, transform
 from faltung.cpu.runtime.memory import Arena, table
-from faltung.cpu.runtime.program import Stage
+from faltung.cpu.runtime.builder import Stage
 
 _CHUNK_BYTES = 16 << 10
 

@@ -1,4 +1,4 @@
-"""The activations, on vectors and scalars alike. NaN passes through all of them."""
+"""The functions of a chain, on vectors and scalars alike. NaN passes through all activations."""
 
 import math
 from collections.abc import Sequence
@@ -7,34 +7,45 @@ from functools import cache
 import numpy as np
 
 from faltung.core.dtypes import FLOAT32, INT32, INT64
-from faltung.core.problem import Activation
+from faltung.core.chain import Chain, Ref
 from faltung.cpu.jit import Value, clamp, maximum, minimum, where
-
-CHEAP = ("relu", "relu6", "leaky_relu")
-"""Those short enough to be repeated for each register of a tile."""
 
 # ln 2, split so that the first part times an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = -2.1219444005469058277e-4
 
 
-def activate(x: Value, activation: Activation | None) -> Value:
-    if activation is None:
-        return x
+def evaluate(chain: Chain, inputs: Sequence[Value]) -> Value:
+    """All inputs have the type in which the chain computes."""
+    values, (dtype, lanes) = list(inputs), (inputs[0].dtype, max(value.lanes for value in inputs))
+    for step in chain.steps:
+        arguments = (
+            values[each.number].broadcast(lanes) if isinstance(each, Ref) else values[0].k.constant(each, dtype, lanes)
+            for each in step.arguments
+        )
+        values.append(_apply(step.function, *arguments))
+    return values[chain.result.number]
+
+
+def _apply(function: str, x: Value, *others: Value) -> Value:
     y: Value
-    match activation.name:
+    match function:
+        case "add":
+            y = x + others[0]
+        case "multiply":
+            y = x * others[0]
         case "relu":
             y = maximum(x, 0)
         case "relu6":
             y = clamp(x, 0, 6)
         case "leaky_relu":
-            y = where(x < 0, x * activation.slope, x)
+            y = where(x < 0, x * others[0], x)
         case "hardswish":
             y = x * (clamp(x + 3, 0, 6) * (1 / 6))
         case "snap":
-            # Private to the filters: a sum within `slope` of a whole number is that number, before it is truncated.
+            # Private to the filters: a sum within this distance of a whole number is that number, before it is truncated.
             whole = x.k.intrinsic("rint", x)
-            y = where(abs(x - whole) <= activation.slope, whole, x)
+            y = where(abs(x - whole) <= others[0], whole, x)
         case "elu":
             y = where(x < 0, _expm1(x), x)
         case "sigmoid":
@@ -44,7 +55,7 @@ def activate(x: Value, activation: Activation | None) -> Value:
         case "tanh":
             decay = _expm1(-2 * abs(x))
             y = x.k.intrinsic("copysign", decay / (decay + 2), x)
-        case _:
+        case "gelu":
             tail = _normal_tail(abs(x))
             y = x * where(x < 0, tail, 1 - tail)
     return y

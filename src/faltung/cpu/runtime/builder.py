@@ -1,0 +1,174 @@
+"""Joining the stages of any number of plans into one program, and giving each of their buffers a place."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.core.arrays import numpy_address
+from faltung.core.dtypes import INT64, DType
+from faltung.core.sizes import Index, Trace, maximum
+from faltung.cpu.jit import Kernel, Pointer, Routine, Value, routine
+from faltung.cpu.jit.routine import flatten, unflatten
+from faltung.cpu.runtime.memory import Arena, Buffer, Region, table
+from faltung.cpu.runtime.placement import Need, place
+from faltung.cpu.runtime.program import Packed, Program
+from faltung.cpu.runtime.scheduler import Base, Frame
+from faltung.cpu.runtime.template import Template
+
+# Handing work to a thread that spins costs about 2 µs, and waking one that sleeps ten times that.
+PARALLEL_FROM_CYCLES = 40_000
+
+
+class Stage(NamedTuple):
+    """`task(k, number, job)` for each number below `tasks`, in any order and at once."""
+
+    task: Routine[...]
+    job: Any
+    """A tree of run-time arguments and constants, as `routine` describes, with a `Buffer` for each pointer."""
+    tasks: Index
+    cycles: Index
+    """An estimate for all tasks on one core."""
+
+
+class Packing(NamedTuple):
+    """Stages that fill an arena from the weights. Plans with equal keys can share what they leave."""
+
+    key: Hashable
+    stages: Sequence[Stage]
+    arena: Arena
+
+
+@dataclass(frozen=True)
+class _Form:
+    """A job without its run-time arguments, and whether each pointer among them is into the scratch."""
+
+    tree: Hashable
+    in_scratch: tuple[bool, ...]
+
+
+@routine
+def _entry(
+    k: Kernel, task: Routine[...], form: _Form, words: Pointer, frame: Pointer, scratch: Value, number: Value
+) -> None:
+    """What the scheduler calls: rebuilds the job from its words, and does one task."""
+    in_scratch, positions = iter(form.in_scratch), itertools.count()
+
+    def leaf(kind: type, dtype: DType, lanes: int = 1) -> Value | Pointer:
+        word = words[next(positions)]
+        if kind is Value:
+            return word
+        base = scratch if next(in_scratch) else (frame + Frame.BASES)[words[next(positions)]]
+        return k.pointer(base + word, dtype)
+
+    task.emit(k, number, unflatten(form.tree, leaf))
+
+
+def _is_scratch(buffer: Buffer) -> bool:
+    return isinstance(buffer.base, Arena) and buffer.base.region is Region.SCRATCH
+
+
+class Builder:
+    """Stages run in the order in which they are added. With a trace, all their numbers may follow its sizes."""
+
+    def __init__(self, trace: Trace | None = None) -> None:
+        self.trace = trace
+        self.stages: list[Stage] = []
+        self._packings: list[Packing] = []
+
+    def add(self, *stages: Stage) -> None:
+        self.stages += stages
+
+    def pack(self, packing: Packing, sources: Sequence[Any] | None) -> None:
+        """Have the arena filled: in every run, or once for all if the buffers that it is made from are constants."""
+        if sources is None:
+            self.add(*packing.stages)
+        elif packing.stages:
+            names = [buffer and (_name(buffer.base), buffer.offset) for buffer in sources]
+            self._packings.append(packing._replace(key=repr((names, packing.key))))
+
+    def program(self, facts: Sequence[Index] = ()) -> Program:
+        """Each of its executables has the values that `facts` take for its sizes."""
+        stages = [*self.stages, *(stage for packing in self._packings for stage in packing.stages)]
+        leaves: list[list[Any]] = [[] for _ in stages]
+        trees = [flatten(stage.job, found) for stage, found in zip(stages, leaves, strict=True)]
+        buffers = [[leaf for leaf in found if type(leaf) is Buffer] for found in leaves]
+        linker = _Linker(self.trace, buffers, [packing.arena for packing in self._packings])
+        steps, seats = [], 1
+        for stage, found in zip(stages, leaves, strict=True):
+            width = maximum(stage.tasks * (stage.cycles >= PARALLEL_FROM_CYCLES), 1)
+            steps += [linker.template.add(linker.words(found)), stage.tasks, width]
+            seats = maximum(seats, width)
+        summary = [seats, linker.scratch_bytes, linker.shared_bytes, *facts]
+        first_step, first_summary = linker.template.add(steps), linker.template.add(summary)
+        linker.template.close()
+        edges = itertools.accumulate((len(packing.stages) for packing in self._packings), initial=len(self.stages))
+        return Program(
+            linker.template,
+            first_step,
+            slice(first_summary, first_summary + len(summary)),
+            [
+                partial(_entry.compile, stage.task, _Form(tree, tuple(map(_is_scratch, found))), *_ENTRY_EXAMPLES)
+                for stage, tree, found in zip(stages, trees, buffers, strict=True)
+            ],
+            range(len(self.stages)),
+            [
+                Packed(packing.key, packing.arena.bytes, range(*span))
+                for packing, span in zip(self._packings, itertools.pairwise(edges), strict=True)
+            ],
+            linker.constants,
+        )
+
+
+_ENTRY_EXAMPLES = table([]), table([]), 0, 0
+
+
+def _name(base: Any) -> Hashable:
+    return ("constant", numpy_address(base)) if isinstance(base, np.ndarray) else base  # type: ignore[no-any-return]
+
+
+class _Linker:
+    """Turns a buffer into words: its offset, and unless it is scratch, which of the frame's bases that counts from."""
+
+    def __init__(self, trace: Trace | None, buffers: Sequence[Sequence[Buffer]], kept: Sequence[Arena]) -> None:
+        self.template = Template(trace)
+        self.constants: list[Any] = []
+        self.scratch_bytes: Index = 0
+        self._first_array = len(Base) + len(kept)
+        self._places = {id(arena): (0, len(Base) + number) for number, arena in enumerate(kept)}
+        needs: dict[int, Need] = {}
+        for number, found in enumerate(buffers):
+            for arena in {id(each.base): each.base for each in found if isinstance(each.base, Arena)}.values():
+                if arena.region is Region.SCRATCH:
+                    self.scratch_bytes = maximum(self.scratch_bytes, arena.bytes)
+                elif id(arena) not in self._places:
+                    needs[id(arena)] = needs.get(id(arena), Need(arena.bytes, number, number))._replace(last=number)
+        self.scratch_bytes = maximum(self.scratch_bytes, Arena(Region.SCRATCH).bytes)
+        offsets, self.shared_bytes = place(list(needs.values()))
+        self._places |= {key: (offset, Base.SHARED) for key, offset in zip(needs, offsets, strict=True)}
+
+    def words(self, leaves: Sequence[Any]) -> list[Index]:
+        words: list[Index] = []
+        for leaf in leaves:
+            if type(leaf) is not Buffer:
+                words.append(leaf)
+            elif _is_scratch(leaf):
+                words.append(leaf.offset)
+            else:
+                start, base = self._place(leaf.base)
+                words += start + leaf.offset, base
+        return words
+
+    def _place(self, base: Any) -> tuple[Index, int]:
+        if isinstance(base, int):
+            return 0, self._first_array + base
+        if id(base) not in self._places:
+            if isinstance(base, np.ndarray):
+                self.constants.append(base)
+                self._places[id(base)] = numpy_address(base), Base.ZERO
+            else:
+                self._places[id(base)] = self.template.add(base) * INT64.itemsize, Base.WORDS
+        return self._places[id(base)]
