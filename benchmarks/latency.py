@@ -122,8 +122,7 @@ def longer(layer):
 
 def scratch_mib(layer, mode):
     """For each thread, and without the packed weights. A plan knows it, whereas a long call holds none afterwards."""
-    plan = our_call(layer, mode).plan()
-    return (plan.workspace_bytes - (plan.packing.size if plan.packing else 0)) / faltung.get_num_threads() / 2**20
+    return our_call(layer, mode).prepared().executable.scratch_bytes / 2**20
 
 
 def scratch():

@@ -20,30 +20,34 @@ from dataclasses import replace
 import faltung
 from support import windows
 from support.cases import ALGORITHMS, FUNCTIONS, Case
-from support.generator import random_case, resized
+from support.filters import FilterCase, random_filter_case
+from support.generator import PRODUCTS, random_case, resized, with_realistic_data
 
 # `generic` takes seconds on the largest cases, and has no blocks whose edges they would try.
 _GENERIC_PRODUCTS = 5_000_000
+_OTHERS = (*windows.FUNCTIONS, "ndimage")
 
 
 def family(source, arguments):
     """A case, and variants of it with other sizes, strides and values, which mostly reuse its kernels."""
     function, variants = source.choice(arguments.function), range(arguments.variants)
+    if function == "ndimage":
+        case = random_filter_case(source)
+        return [case, *(replace(case, seed=source.randrange(10**6)) for _ in variants)]
     if function in windows.FUNCTIONS:
         case = windows.random_window_case(function, source.randrange(10**6))
         return [case, *(replace(case, x=(1 + n % 3, *case.x[1:]), seed=source.randrange(10**6)) for n in variants)]
-    if source.random() < arguments.large:
-        return [random_case(source, "large", [function])]
-    case = random_case(source, "small", [function])
-    return [case, *(resized(source, case) for _ in variants)]
+    case = random_case(source, "large" if source.random() < arguments.large else "small", [function])
+    cases = [case, *(resized(source, case) for _ in variants if case.products <= PRODUCTS["small"])]
+    return [with_realistic_data(source, each) if source.random() < arguments.realistic else each for each in cases]
 
 
 def attempts(arguments):
-    """Pairs of a case and an algorithm (None for a window operation), without end unless one case is replayed."""
+    """Pairs of a case and an algorithm (None unless it is a convolution), without end unless one is replayed."""
     sources = (random.Random(f"{arguments.seed}/{number}") for number in itertools.count())
     cases = itertools.chain.from_iterable(family(source, arguments) for source in sources)
     if arguments.replay:
-        cases = [eval(arguments.replay, {"Case": Case, "WindowCase": windows.WindowCase})]
+        cases = [eval(arguments.replay, {"Case": Case, "FilterCase": FilterCase, "WindowCase": windows.WindowCase})]
     for case in cases:
         for algorithm in arguments.algorithm or ALGORITHMS if isinstance(case, Case) else [None]:
             if algorithm != "generic" or case.products <= _GENERIC_PRODUCTS:
@@ -80,13 +84,14 @@ def main():
     parser.add_argument("--failures", type=int, default=5, help="stop after this many")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--algorithm", nargs="+", choices=(*ALGORITHMS, "auto", "exact"), help="default: each one")
-    parser.add_argument("--function", nargs="+", choices=FUNCTIONS + windows.FUNCTIONS, help="default: all that apply")
+    parser.add_argument("--function", nargs="+", choices=FUNCTIONS + _OTHERS, help="default: all that apply")
     parser.add_argument("--large", type=float, default=0.25, help="the share of cases that span many blocks")
+    parser.add_argument("--realistic", type=float, default=0.5, help="the share with masks, holes and wide ranges")
     parser.add_argument("--variants", type=int, default=0, help="repeat each small case at this many other sizes")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--replay", help="a case as a failure prints it")
     arguments = parser.parse_args()
-    arguments.function = arguments.function or (FUNCTIONS if arguments.algorithm else 2 * FUNCTIONS + windows.FUNCTIONS)
+    arguments.function = arguments.function or (FUNCTIONS if arguments.algorithm else 2 * FUNCTIONS + _OTHERS)
     current = multiprocessing.RawArray("c", 4096)
     child = multiprocessing.Process(target=fuzz, args=(arguments, current), daemon=True)
     child.start()

@@ -3,9 +3,10 @@ import pickle
 import numpy as np
 import pytest
 import scipy.ndimage
+import scipy.signal
 
 import faltung
-from faltung import ndimage
+from faltung import ndimage, signal
 from support import definition
 from support.accuracy import assert_close
 
@@ -143,3 +144,54 @@ def test_a_residual_may_be_a_tensor():
     x = np.arange(8.0).reshape(1, 1, 8)
     lazy = faltung.conv(da.from_array(x, 3), [[[2.0]]], residual=torch.from_numpy(x))
     np.testing.assert_array_equal(lazy.compute(), 3 * x)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_result_of_the_inputs_shape_has_the_inputs_chunks(seed):
+    rng = np.random.default_rng(seed)
+    x, w = rng.standard_normal((2, 3, 30)), rng.standard_normal((3, 3, 7))
+    lazy, options = unevenly_chunked(x, rng), {"padding": ("same", "causal")[seed % 2], "algorithm": "generic"}
+    mode = ("wrap", "reflect", "constant")[seed % 3]
+    for result, exact in (
+        (faltung.conv(lazy, w, **options), faltung.conv(x, w, **options)),
+        (faltung.conv_transpose(lazy, w, **options), faltung.conv_transpose(x, w, **options)),
+        (ndimage.convolve(lazy, w[:1, :1], mode=mode), scipy.ndimage.convolve(x, w[:1, :1], mode=mode)),
+        (signal.convolve(lazy, w[:1, :1], "same"), scipy.signal.convolve(x, w[:1, :1], "same")),
+    ):
+        assert result.chunks == lazy.chunks
+        assert_chunks_are_as_declared(result)
+        assert_close(result.compute(), exact)
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("lazy", [(True, False), (False, True), (True, True)], ids=["first", "second", "both"])
+@pytest.mark.parametrize("shapes", [((90,), (8,)), ((8,), (90,)), ((17, 20), (3, 4))], ids=str)
+@pytest.mark.parametrize("name", ["convolve", "correlate"])
+def test_signal_is_lazy_in_either_array(name, shapes, lazy, mode):
+    rng, started = np.random.default_rng(0), []
+    values = [rng.standard_normal(shape) for shape in shapes]
+    given = [unevenly_chunked(each, rng) if wanted else each for each, wanted in zip(values, lazy, strict=True)]
+    with dask.callbacks.Callback(start=started.append):
+        result = getattr(signal, name)(*given, mode)
+    assert not started
+    assert_chunks_are_as_declared(result)
+    assert_close(result.compute(), getattr(scipy.signal, name)(*values, mode))
+    if lazy[0] and mode == "same":
+        assert result.chunks == given[0].chunks
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [([1, 2, 3, 4], [1, 10]), ([True, False, False, True], [True, True]), ([1j, 2, 3], [1, 2j]), (3, 4)]
+)
+def test_lazy_signals_have_the_types_of_eager_ones(a, b):
+    for function in (signal.convolve, signal.correlate):
+        result, expected = function(da.from_array(np.array(a), 2), da.from_array(np.array(b), 1)), function(a, b)
+        assert result.dtype == expected.dtype
+        np.testing.assert_allclose(result.compute(), expected, atol=1e-12)
+
+
+def test_signal_refuses_an_unknown_shape_and_keeps_an_empty_one():
+    x = da.arange(9, chunks=3)
+    with pytest.raises(faltung.ShapeError, match="compute_chunk_sizes"):
+        signal.convolve(x[x > 2], [1, 1])
+    assert signal.convolve(x[:0], [1, 1], "same").compute().shape == (0,)

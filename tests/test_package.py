@@ -42,6 +42,7 @@ SIGNATURES = {
     "upsample_nearest_grad": f"grad_output, input_shape, *, {_PLACE}",
     "im2col": f"x, kernel, *, {_WINDOW}, {_PLACE}",
     "col2im": f"columns, output_size, kernel, *, {_WINDOW}, {_PLACE}",
+    "unpickle": "format, kind, state",
     "algorithms": "",
     "cache_info": "",
     "release_workspace": "",

@@ -14,6 +14,7 @@ from faltung.ops.conv import (
 )
 from faltung.ops.introspection import algorithms, cache_info, explain, release_workspace
 from faltung.ops.layers import Conv, ConvTranspose
+from faltung.ops.stored import unpickle
 from faltung.ops.stream import Stream
 from faltung.ops.windows import (
     avg_pool,
@@ -57,6 +58,7 @@ __all__ = [
     "release_workspace",
     "set_num_threads",
     "signal",
+    "unpickle",
     "upsample_nearest",
     "upsample_nearest_grad",
 ]

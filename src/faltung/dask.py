@@ -16,16 +16,20 @@ import numpy as np
 from dask.array.overlap import ensure_minimum_chunksize, overlap
 
 from faltung.core import arrays
+from faltung.core.allocation import new_array
 from faltung.core.arrays import Array
 from faltung.core.dtypes import DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
+from faltung.core.spec import ConvSpec
 from faltung.cpu.runtime import threads
 from faltung.ops import fronts
+from faltung.ops.calls import Operation
 from faltung.ops.conv import CONV, CONV_TRANSPOSE
-from faltung.ops.dispatch import Operation, Options, frozen, invoke
-from faltung.ops.filters import Window, as_numbers, correlate_into, new_result
+from faltung.ops.dispatch import invoke
+from faltung.ops.filter_layout import Window
+from faltung.ops.filters import as_numbers, correlate_into
 from faltung.ops.layout import data_layout
 
 
@@ -136,7 +140,15 @@ def _map(
     return da.map_blocks(task, _exchange_halos(x, splits), *others, chunks=tuple(chunks), meta=meta, token="faltung")
 
 
-def _check(x: Array, out: Any, name: str) -> None:
+def _chunked_like(result: Array, original: Array) -> Array:
+    """With the original's chunks on each axis that kept its length, as writing to a store without a lock needs."""
+    if not isinstance(original, da.Array):
+        return result
+    axes = enumerate(zip(original.chunks, result.shape, strict=True))
+    return result.rechunk({dimension: chunks for dimension, (chunks, length) in axes if sum(chunks) == length})
+
+
+def check(x: Array, out: Any, name: str) -> None:
     if out is not None:
         raise DTypeError(f"the result of a Dask array is lazy, and cannot go to {name}; use dask.array.store")
     if any(map(math.isnan, x.shape)):
@@ -147,12 +159,14 @@ def _whole(array: Any, name: str) -> tuple[Any, Operand | None]:
     """An array that every task takes entire, as one node of the graph; and its description."""
     if array is None:
         return None, None
+    array = array if isinstance(array, da.Array) else _as_numpy(array, name)
+    return _node(array), _described(array, name)
+
+
+def _node(array: Array) -> Any:
     if isinstance(array, da.Array):
-        node = array.rechunk(-1).to_delayed().item()
-    else:
-        array = np.array(_as_numpy(array, name))
-        node = dask.delayed(array, pure=True)
-    return node, _described(array, name)
+        return array.rechunk(-1).to_delayed().item()
+    return dask.delayed(np.array(array), pure=True)
 
 
 def _as_numpy(array: Any, name: str) -> Array:
@@ -165,26 +179,26 @@ def _described(array: Array, name: str) -> Operand:
 
 
 def _convolve_block(
-    transposed: bool, options: Options, parts: dict[int, _Part], x: Array, weight: Array, bias: Array, residual: Array
+    transposed: bool, spec: ConvSpec, parts: dict[int, _Part], x: Array, weight: Array, bias: Array, residual: Array
 ) -> Array:
     padding = tuple(part.padding for part in parts.values())
     if transposed:
-        options = options | {"padding": 0, "output_padding": tuple(after for _, after in padding)}
+        spec = spec._replace(padding=0, output_padding=tuple(after for _, after in padding))
     else:
-        options = options | {"padding": padding, "any_padding": True}
+        spec = spec._replace(padding=padding, any_padding=True)
     margins = [(parts[number].first, parts[number].spare) if number in parts else (0, 0) for number in range(x.ndim)]
     if residual is not None and np.any(margins):
         residual = np.pad(residual, margins)
-    return invoke(CONV_TRANSPOSE if transposed else CONV, (x, weight, bias, residual), None, options)
+    return invoke(CONV_TRANSPOSE if transposed else CONV, (x, weight, bias, residual), None, spec)
 
 
-def apply(operation: Operation, inputs: Sequence[Any], out: Any, options: Options, _packed: object) -> Array:
+def apply(operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, *_: object) -> Array:
     """`conv` or `conv_transpose`, lazily. Every argument is checked now."""
     if operation not in (CONV, CONV_TRANSPOSE):
         raise UnsupportedError(f"{operation.name} does not take Dask arrays; pass the result of compute()")
     x, weight, bias, residual = inputs
-    _check(x, out, "out")
-    options = {name: frozen(value) for name, value in options.items() if name != "prepared"}
+    check(x, out, "out")
+    spec = spec._replace(prepared=False)
     (weight, weight_operand), (bias, bias_operand) = _whole(weight, "weight"), _whole(bias, "bias")
     if residual is not None:
         residual = da.asarray(_as_numpy(residual, "residual") if arrays.is_tensor(residual) else residual)
@@ -194,9 +208,9 @@ def apply(operation: Operation, inputs: Sequence[Any], out: Any, options: Option
         bias_operand,
         None if residual is None else _described(residual, "residual"),
     )
-    problem, (result,), _ = operation.describe(*operands, None, **options)
+    problem, (result,) = operation.describe(spec, None, *operands, None)[:2]
 
-    order = data_layout(options["layout"], len(problem.axes), x.shape, "x").order
+    order = data_layout(spec.layout, len(problem.axes), x.shape, "x").order
     channels, *spatial = (dimension for dimension in order[1:] if dimension is not None)
     transposed, circular = operation is CONV_TRANSPOSE, problem.padding_mode == "circular"
     splits = {
@@ -209,29 +223,31 @@ def apply(operation: Operation, inputs: Sequence[Any], out: Any, options: Option
     chunks = _result_chunks(x, splits)
     chunks[channels] = (result.shape[channels],)
     residual = None if residual is None else residual.rechunk(tuple(chunks))
-    return _map(partial(_convolve_block, transposed, options), splits, chunks, result.dtype, x, weight, bias, residual)
+    task = partial(_convolve_block, transposed, spec)
+    return _chunked_like(_map(task, splits, chunks, result.dtype, x, weight, bias, residual), inputs[0])
 
 
 fronts.register("dask", fronts.Front(lambda inputs: fronts.is_lazy(inputs[0]), apply))
 
 
 def _correlate_block(window: Window, dtype: DType, parts: dict[int, _Part], x: Array, weights: Array) -> Array:
-    window = replace(window, padding=tuple(parts[axis].padding if axis in parts else (0, 0) for axis in range(x.ndim)))
-    out = new_result(window.result_shape(x.shape, weights.shape), dtype)
+    window = window._replace(padding=tuple(parts[axis].padding if axis in parts else (0, 0) for axis in range(x.ndim)))
+    out = new_array(window.result_shape(x.shape, weights.shape), dtype)
     return correlate_into(out, as_numbers(x, "input"), weights, window)
 
 
-def correlate(x: Array, weights: Array, window: Window, dtype: DType, output: Any) -> Array:
-    """A filter of `ndimage`, lazily."""
-    _check(x, output if isinstance(output, np.ndarray) else None, "an output array")
+def correlate(x: Array, weights: Array, window: Window, dtype: DType, like: Array) -> Array:
+    """A filter, lazily. Either array may be Dask's; every task takes all of `weights`."""
+    x, shape = da.asarray(x), window.result_shape(x.shape, weights.shape)
     if not x.size:
-        return da.empty(x.shape, dtype=dtype, chunks=x.chunks)
+        return _chunked_like(da.zeros(shape, dtype=dtype), like)
+    axes = zip(x.shape, shape, weights.shape, window.padding, strict=True)
     splits = {
         dimension: _split_forward(
-            Axis(size, size, taps, 1, 1, *padding), x.chunks[dimension], window.mode == "circular"
+            Axis(size, count, taps, 1, 1, *padding), x.chunks[dimension], window.mode == "circular"
         )
-        for dimension, (size, taps, padding) in enumerate(zip(x.shape, weights.shape, window.padding, strict=True))
+        for dimension, (size, count, taps, padding) in enumerate(axes)
         if taps > 1
     }
-    node = dask.delayed(weights.copy(), pure=True)
-    return _map(partial(_correlate_block, window, dtype), splits, _result_chunks(x, splits), dtype, x, node)
+    task = partial(_correlate_block, window, dtype)
+    return _chunked_like(_map(task, splits, _result_chunks(x, splits), dtype, x, _node(weights)), like)

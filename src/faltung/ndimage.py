@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from faltung.core.allocation import new_array
 from faltung.core.arrays import Array
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
-from faltung.ops.filters import Window, as_numbers, check_type, correlate_into, new_result
+from faltung.ops.filter_layout import Window
+from faltung.ops.filters import as_numbers, check_type, correlate_into
+from faltung.ops.fronts import is_lazy
 
 __all__ = ["convolve", "convolve1d", "correlate", "correlate1d"]
 
@@ -158,7 +161,7 @@ def _result_type(output: Any, x: Array, is_complex: bool) -> DType:
 
 
 def _filter(x: Any, weights: Any, output: Any, mode: Any, cval: Any, origin: Any, axes: Any, flip: bool) -> Array:
-    lazy = type(x).__module__.startswith("dask.")
+    lazy = is_lazy(x)
     x, weights = x if lazy else as_numbers(x, "input"), as_numbers(weights, "weights")
     axes = _parse_axes(axes, x.ndim)
     if weights.ndim != len(axes) or not weights.size:
@@ -170,14 +173,16 @@ def _filter(x: Any, weights: Any, output: Any, mode: Any, cval: Any, origin: Any
         raise ShapeError(f"cval is {cval!r} but must be a number, and real unless the input is complex")
     lengths = iter(weights.shape)
     weights = weights.reshape([next(lengths) if axis in axes else 1 for axis in range(x.ndim)])
-    window = Window(_padding(origin, axes, weights.shape, flip), _PADDING_MODES[mode], cval, skips_zeros=True)
+    window = Window(_padding(origin, axes, weights.shape, flip), _PADDING_MODES[mode], cval, per_element=True)
     if flip:
         weights = weights[(..., *[slice(None, None, -1)] * weights.ndim)]
     elif weights.dtype.kind == "c":
         weights = np.asarray(weights.conj())
     dtype = _result_type(output, x, "c" in (x.dtype.kind, weights.dtype.kind))
     if lazy:
-        return importlib.import_module("faltung.dask").correlate(x, weights, window, dtype, output)
-    result = output if isinstance(output, np.ndarray) else new_result(x.shape, dtype)
+        front = importlib.import_module("faltung.dask")
+        front.check(x, output if isinstance(output, np.ndarray) else None, "an output array")
+        return front.correlate(x, weights, window, dtype, like=x)
+    result = output if isinstance(output, np.ndarray) else new_array(x.shape, dtype)
     correlate_into(np.asarray(result), x, weights, window)
     return result

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import faltung
+import faltung.bench.peak
 from faltung.bench import command
 from faltung.bench.case import MODES, OURS, Settings, Trial
 from faltung.bench.conv_cases import CASES
@@ -25,7 +26,7 @@ def test_info_names_the_processor_the_peak_and_the_cache(capsys):
 
 @pytest.fixture
 def known_peak(monkeypatch):
-    monkeypatch.setattr(faltung.bench.info, "peak_flops", lambda dtype: 1e11)
+    monkeypatch.setattr(faltung.bench.peak, "peak_flops", lambda dtype: 1e11)
 
 
 @pytest.mark.usefixtures("known_peak")

@@ -1,26 +1,7 @@
 import pytest
 
 import faltung
-from faltung.core.settings import container_quota
 from support import processes
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "150000 100000"}, 2),
-        ({"cpu.max": "10000 100000"}, 1),
-        ({"cpu.max": "max 100000"}, None),
-        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-        ({}, None),
-    ],
-)
-def test_a_containers_quota_is_read(tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text + "\n")
-    assert container_quota(tmp_path) == cores
 
 
 @pytest.mark.parametrize(("ours", "openmp", "expected"), [(5, 3, 5), (None, "3,2", 3), ("many", 3, 3), (0, None, 1)])

@@ -9,6 +9,7 @@ from relay import cuda
 
 import faltung
 from faltung.core.dtypes import BY_NAME, FLOAT16
+from faltung.core.spec import ConvSpec
 from faltung.cuda.kernels import blocks, columns, direct
 from support import definition, generator
 from support.accuracy import assert_close
@@ -109,7 +110,9 @@ def test_padding_modes(mode, algorithm, function):
 @each("dtype,fill", [("float32", 2.5), ("float64", 0.1), ("uint32", 4_000_000_000)])
 def test_a_fill_other_than_zero(dtype, fill):
     x, w = np.arange(1, 6, dtype=dtype)[None, None], np.array([[[1, 2, 3]]], dtype)
-    result = faltung.ops.dispatch.invoke(faltung.ops.conv.CONV, (x, w, None, None), None, {"padding": 2, "fill": fill})
+    result = faltung.ops.dispatch.invoke(
+        faltung.ops.conv.CONV, (x, w, None, None), None, ConvSpec(padding=2, fill=fill)
+    )
     assert_close(result, definition.conv(np.pad(x, [(0, 0), (0, 0), (2, 2)], constant_values=fill), w))
 
 

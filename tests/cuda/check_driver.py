@@ -16,7 +16,7 @@ from triton.backends.nvidia import driver
 import faltung
 import faltung.cuda
 from faltung.cuda import program, streams
-from faltung.ops import dispatch
+from faltung.ops import calls
 
 STREAM = 77
 
@@ -75,7 +75,7 @@ def launches(stub, monkeypatch):
 
     monkeypatch.setattr(program.Launch, "__call__", checked)
     monkeypatch.setattr(faltung.cuda, "gpu_named", lambda device: GPUS["sm_90"])
-    monkeypatch.setattr(dispatch, "backend_for", lambda device: faltung.cuda)
+    monkeypatch.setattr(calls, "backend_for", lambda device: faltung.cuda)
     return kept
 
 

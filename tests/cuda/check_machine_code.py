@@ -10,12 +10,14 @@ from faltung.bench import conv_cases, cuda_cases
 from faltung.core.algorithm import choose
 from faltung.core.dtypes import BY_NAME
 from faltung.core.operand import Operand
+from faltung.core.spec import WindowSpec
 from faltung.cuda import CONVOLUTIONS, language
 from faltung.cuda.kernels.direct import Direct
 from faltung.cuda.kernels.windows import Windows
 from faltung.cuda.steps.copy import channels_last
 from faltung.cuda.steps.walks import most_taps
 from faltung.ops import conv, windows
+from faltung.ops.specs import conv_spec
 
 each = pytest.mark.parametrize
 TARGETS = ["sm_80", "sm_90"]
@@ -27,16 +29,16 @@ def problem_of(layer, suffix, dtype="float16", layout=channels_last, fused=False
     x, w, y = (layout(shape, BY_NAME[dtype]) for shape in (layer.input, layer.weight, layer.output))
     operation = getattr(conv, ("conv" + "_transpose" * layer.transposed + suffix).upper())
     operands, shape = {
-        "": ((x, w), {}),
-        "_grad_input": ((y, w), {"input_shape": layer.input}),
-        "_grad_weight": ((x, y) if layer.transposed else (y, x), {"weight_shape": layer.weight}),
+        "": ((x, w), None),
+        "_grad_input": ((y, w), layer.input),
+        "_grad_weight": ((x, y) if layer.transposed else (y, x), layer.weight),
     }[suffix]
     addends = (Operand.dense(layer.output[1:2], y.dtype), y) if fused else (None, None)
-    return operation.describe(*operands, *addends, None, **layer.options, **shape, **options).problem
+    return operation.describe(conv_spec(**layer.options, **options), shape, *operands, *addends, None).problem
 
 
 def launches_of(problem, target, algorithm="auto"):
-    return choose([each(GPUS[target]) for each in CONVOLUTIONS], problem, algorithm)[0].launches
+    return choose([each(GPUS[target]) for each in CONVOLUTIONS], problem, algorithm)[0].plan(problem).launches
 
 
 def variant(launch):
@@ -151,17 +153,16 @@ def test_64_bit_indices_and_a_padding_mode(algorithm, dtype, target, suffix, mon
 
 def window_problems(dtype):
     x, y = (channels_last((2, 32, size, size), BY_NAME[dtype]) for size in (16, 8))
-    window = {"kernel": 3, "stride": 2, "padding": 1, "dilation": 1, "layout": None}
-    pool, shape = window | {"ceil_mode": False}, {"input_shape": x.shape}
+    spec = WindowSpec(kernel=3, stride=2, padding=1)
     return [
-        windows.MAX_POOL.describe(x, None, return_indices=True, **pool),
-        windows.MAX_POOL_GRAD.describe(y, x, None, **pool),
-        windows.AVG_POOL.describe(x, None, count_include_pad=False, **pool),
-        windows.AVG_POOL_GRAD.describe(y, None, count_include_pad=True, **pool, **shape),
-        windows.UPSAMPLE_NEAREST.describe(y, None, size=16, scale=None, layout=None),
-        windows.UPSAMPLE_NEAREST_GRAD.describe(y, None, layout=None, **shape),
-        windows.IM2COL.describe(x, None, **window),
-        windows.COL2IM.describe(Operand.dense((2, 288, 64), x.dtype), None, output_size=(16, 16), **window),
+        windows.MAX_POOL.describe(spec._replace(return_indices=True), None, x, None),
+        windows.MAX_POOL_GRAD.describe(spec, None, y, x, None),
+        windows.AVG_POOL.describe(spec._replace(count_include_pad=False), None, x, None),
+        windows.AVG_POOL_GRAD.describe(spec, x.shape, y, None),
+        windows.UPSAMPLE_NEAREST.describe(WindowSpec(), 16, y, None),
+        windows.UPSAMPLE_NEAREST_GRAD.describe(WindowSpec(), x.shape, y, None),
+        windows.IM2COL.describe(spec, None, x, None),
+        windows.COL2IM.describe(spec, (16, 16), Operand.dense((2, 288, 64), x.dtype), None),
     ]
 
 

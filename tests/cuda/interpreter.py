@@ -9,13 +9,13 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 import dataclasses
 
-import ml_dtypes
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
 import faltung.cuda
+from faltung.core.dtypes import BFLOAT16
 from faltung.cuda import program
 from faltung.cuda.device import Gpu
 
@@ -41,14 +41,12 @@ def _checked(access, mask_at):
 
 
 def _numbers(handle):
-    return (
-        handle.data.view(ml_dtypes.bfloat16).astype(np.float32) if handle.dtype.scalar == tl.bfloat16 else handle.data
-    )
+    return handle.data.view(BFLOAT16).astype(np.float32) if handle.dtype.scalar == tl.bfloat16 else handle.data
 
 
 def _cast(builder, source, target, *_rounding):
     if target.scalar == tl.bfloat16:
-        return Handle(_numbers(source).astype(np.float32).astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+        return Handle(_numbers(source).astype(np.float32).astype(BFLOAT16).view(np.uint16), tl.bfloat16)
     return Handle(_numbers(source).astype(interpreter._get_np_dtype(target)), target.scalar)
 
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from faltung.core import arrays
-from faltung.ops import dispatch
+from faltung.ops import calls
 
 DEVICE = os.environ.get("FALTUNG_TEST_DEVICE", "cpu")
 _MARGIN = 256
@@ -60,7 +60,11 @@ def _needs_mirror(array):
 
 class RelayedPlan:
     def __init__(self, plan, results):
-        self.plan, self.results, self.workspace_bytes = plan, results, plan.workspace_bytes
+        self.plan, self.results = plan, results
+        self.workspace_bytes, self.bytes, self.facts = plan.workspace_bytes, plan.bytes, plan.facts
+
+    def sized(self, values):
+        return self
 
     def run(self, given, packed):
         mirrors = {id(array): Mirror(array) for array in given if _needs_mirror(array)}
@@ -70,28 +74,18 @@ class RelayedPlan:
                 mirrors[id(array)].fetch()
 
 
-class Relayed:
-    def __init__(self, algorithm):
-        self.algorithm = algorithm
-
-    def __getattr__(self, name):
-        return getattr(self.algorithm, name)
-
-    def plan(self, problem):
-        return RelayedPlan(self.algorithm.plan(problem), 2 if getattr(problem, "indices", None) else 1)
+def _plan(problem, algorithm, device, trace, facts):
+    plan, explanation = cuda.plan(problem, algorithm, DEVICE, trace, facts)
+    return RelayedPlan(plan, 2 if getattr(problem, "indices", None) else 1), explanation
 
 
-def _algorithms_for(problem, device):
-    return [Relayed(algorithm) for algorithm in cuda.algorithms_for(problem, DEVICE)]
-
-
-_backend = SimpleNamespace(**vars(cuda) | {"algorithms_for": _algorithms_for})
-dispatch.backend_for = lambda device: _backend
+_backend = SimpleNamespace(**vars(cuda) | {"plan": _plan})
+calls.backend_for = lambda device: _backend
 
 
 @pytest.fixture
 def replanned():
     """For a test that changes how plans are made: it sees no earlier plan, and leaves none."""
-    dispatch._calls.clear()
+    calls.forget()
     yield
-    dispatch._calls.clear()
+    calls.forget()

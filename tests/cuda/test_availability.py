@@ -6,7 +6,7 @@ pytest.importorskip("torch")
 
 ASK = """
 import faltung
-from faltung.ops.dispatch import backend_for
+from faltung.ops.calls import backend_for
 try:
     backend_for("cuda:0").algorithms_for(None, "cuda:0")
 except faltung.UnsupportedError as error:

@@ -37,6 +37,13 @@ def test_in_the_interpreter(file):
     run_pytest("-p", "relay", f"tests/{file}")
 
 
+def test_the_commands_for_a_gpu_need_only_numpy_pytorch_triton_and_pytest():
+    run_pytest("-p", "bare", "--collect-only", "-m", "gpu", "tests/cuda")
+    files = [f"tests/{file}" for file in (*NUMERIC, "cuda/check_streams.py")]
+    run_pytest("-p", "bare", "-p", "relay", "--collect-only", *files)
+    run_pytest("-p", "bare", "-p", "relay", "tests/cuda/check_benchmark.py", *files[:1], "-k", "bench or fill")
+
+
 def test_rehearsal_of_the_copies_to_a_gpu():
     chosen = "test_scattered_operands_and_results and direct or residual or empty"
     run_pytest("-p", "relay", "tests/cuda/check_convolution.py", "-k", chosen, device="cpu:0")

@@ -1,12 +1,12 @@
 """The rules of the convolution interface, one by one."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import faltung
 from faltung import conv, conv_transpose
+from faltung.core.dtypes import BFLOAT16
 from support import definition
 from support.accuracy import assert_close
 from support.cases import FUNCTIONS, Case
@@ -206,8 +206,8 @@ class TestTypes:
             ("uint32", "int32", "int64"),
             ("int32", "float32", "float64"),
             ("int8", "float16", "float16"),
-            ("float16", ml_dtypes.bfloat16, "float32"),
-            (ml_dtypes.bfloat16, "uint8", ml_dtypes.bfloat16),
+            ("float16", BFLOAT16, "float32"),
+            (BFLOAT16, "uint8", BFLOAT16),
             ("bool", "float32", "float32"),
         ],
     )

@@ -4,16 +4,17 @@ import math
 from dataclasses import dataclass, field, fields
 
 import numpy as np
+import pytest
 
 import faltung
 from faltung.core import dtypes
 from faltung.core.cache import cached_property
-from faltung.cpu.conv import CONVOLUTIONS
 from support import definition
 from support.accuracy import assert_close
 from support.guarded import Guarded, view_strides
+from support.realistic import realistic
 
-ALGORITHMS = tuple(dict.fromkeys(algorithm.name for algorithm in CONVOLUTIONS))
+ALGORITHMS = faltung.algorithms()
 FUNCTIONS = tuple(
     name + suffix for name in ("conv", "conv_transpose") for suffix in ("", "_grad_input", "_grad_weight")
 )
@@ -23,7 +24,9 @@ _FEW_ELEMENTS = 64
 
 def random_values(rng, shape, dtype, scale=1.0):
     """Zero-mean floats, or integers from the type's whole range."""
-    dtype = dtypes.BY_NAME[str(dtype)]
+    dtype = dtypes.BY_NAME[getattr(dtype, "name", dtype)]
+    if dtype == dtypes.BFLOAT16:
+        pytest.importorskip("ml_dtypes")
     if dtypes.is_float(dtype):
         return np.asarray(rng.standard_normal(shape) * scale).astype(dtype)
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
@@ -51,6 +54,8 @@ class Case:
     layout: str | None = None
     weight_layout: str | None = None
     prepared: bool = False
+    data: str | None = None
+    """One of `realistic.KINDS` for the first operand, in place of zero-mean random numbers."""
     seed: int = 0
     """Picks the values, the details of the views, and the end of each array that lies against its guard."""
 
@@ -92,6 +97,8 @@ class Case:
             self.bias and random_values(rng, () if self.bias == "scalar" else result[1:2], addend),
             self.residual and random_values(rng, result, addend),
         ]
+        if self.data:
+            values[0] = realistic(rng, self.data, first, dtypes.BY_NAME[self.types[0]])
         for position, view in zip((0, 1, 3), (*self.views, self.residual), strict=True):
             if view == "broadcast":
                 whole = values[position]
@@ -114,7 +121,7 @@ class Case:
             accumulator = dtypes.promote(*map(dtypes.BY_NAME.get, self.types), self.result_type)
             return definition.activate(sums.astype(accumulator), self.activation), None
         exact = definition.activate(sums, self.activation)
-        if np.count_nonzero(sums) < _FEW_ELEMENTS or "broadcast" in self.views:
+        if np.count_nonzero(sums) < _FEW_ELEMENTS or "broadcast" in self.views or self.data:
             sums = self.sums(*(None if value is None else np.abs(value) for value in self._floats()))
         return exact, np.maximum(np.abs(sums), np.abs(exact))
 
@@ -180,4 +187,11 @@ class Case:
         exact, scale = self.expected
         assert result.dtype == self.result_type
         assert_close(result, self._arranged(exact, self.roles[2]), scale)
+        if self.data and not (self.bias or self.residual or self.activation):
+            self._check_zeros(result)
         return True
+
+    def _check_zeros(self, result):
+        first, second = self.values[:2]
+        terms = self._arranged(self.sums(np.float64(first != 0), np.ones(second.shape), None, None), self.roles[2])
+        assert not result[terms == 0].any(), f"{np.count_nonzero(result[terms == 0])} blank windows are not zero"

@@ -13,9 +13,8 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from faltung.cpu.jit import compiler, disk_cache, target
-from faltung.cpu.jit.routine import flatten
-from faltung.cpu.runtime import program, scheduler
-from faltung.cpu.runtime.memory import Buffer, Region, table
+from faltung.cpu.runtime import program, scheduler, template
+from faltung.cpu.runtime.memory import table
 
 TOOLS = ("aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64")
 _BASE = 0x10000000
@@ -27,6 +26,10 @@ _START = """
 _start:
     ldr x0, =frame
     bl {launch}
+    ldr x0, ={number}
+    ldr x0, [x0]
+    cmp x0, {count}
+    b.lt _start
     mov x0, 1
     ldr x1, ={base}
     ldr x2, ={size}
@@ -37,10 +40,10 @@ _start:
     svc 0
     .data
     .balign 8
-steps:
-    .quad {steps}
+functions:
+    .quad {functions}
 frame:
-    .quad steps, {frame}
+    .quad {frame}
     .section .memory, "aw"
     .incbin "memory"
 """
@@ -49,6 +52,7 @@ frame:
 def _plan_for(name):
     """Plans and kernels are made for the target, and nothing is loaded."""
     foreign = target.named_target(name)
+    template.replayer()  # Sizing stays on this processor.
     target._host = lambda: foreign
     target.current_target.cache_clear()
     compiler.current_target = lambda: None
@@ -64,8 +68,8 @@ def collect_assembly(name):
         listings.append(compiler.machine(k.target).emit_assembly(llvm.parse_assembly(str(k.builder.module))))
         return code
 
-    compiler._compile, disk_cache.read = compile_both, lambda symbol: None
-    program.Program.run = lambda self, arrays, packed: self._whole
+    compiler._compile, disk_cache.read = compile_both, lambda symbol, processor: None
+    program.Executable.run = lambda self, arrays, packed: self.program.compile(range(len(self.program.functions)))
     return listings
 
 
@@ -87,13 +91,6 @@ class _Memory(bytearray):
         low, high = np.lib.array_utils.byte_bounds(array)
         return self.put(ctypes.string_at(low, high - low)) + array.ctypes.data - low
 
-    def word(self, leaf):
-        if not isinstance(leaf, Buffer):
-            return leaf % 2**64
-        if leaf.region == Region.ABSOLUTE and leaf.owner is not None:
-            return self.mirror(leaf.owner) + leaf.offset - leaf.owner.ctypes.data
-        return leaf.offset % 2**64
-
 
 def _with_callees(codes):
     return {symbol: image for c in codes for symbol, image in ({c.symbol: c.image} | _with_callees(c.callees)).items()}
@@ -114,21 +111,35 @@ def _execute(start, memory, codes):
 
 
 def _run_emulated(self, arrays, packed):
-    memory, stages, steps = _Memory(), self._whole.stages, []
-    for compiled in stages:
-        flatten(compiled.stage.job, leaves := [])
-        words = memory.put(np.array(list(map(memory.word, leaves)), np.uint64).tobytes())
-        steps += [compiled.code.symbol, words, 0, compiled.stage.tasks, 0]
-    board, scratch, shared, weights = (
-        memory.put(b"\xff" * size)
-        for size in (2 * program._LINE_BYTES, self._scratch_bytes, self._shared_bytes, self._packed_bytes)
+    memory, words, count = _Memory(), self.words.copy(), len(self.program.functions)
+    assert len(self.program.packed) <= 1
+    self.program.compile(range(count))
+    for constant in self.program.constants:
+        start = constant.ctypes.data
+        words[(self.words >= start) & (self.words < start + max(constant.nbytes, 1))] += memory.mirror(constant) - start
+    # The steps that pack weights come last in a program, and run first here.
+    steps = words[self.program.first_step :][: count * len(scheduler.Step)]
+    steps[:] = np.roll(steps, -len(self.program.steps) * len(scheduler.Step))
+    board, scratch, shared = (
+        memory.put(b"\xff" * size) for size in (2 * program._LINE_BYTES, self.scratch_bytes, self.shared_bytes)
     )
     addresses = [0 if array is None else memory.mirror(array) for array in arrays]
-    frame = [len(stages), 1, 0, 0, board, scratch, self._scratch_bytes, shared, weights, *addresses]
-    launch = scheduler.launch.compile(table([]))
-    listed = {name: ", ".join(map(str, words)) for name, words in (("steps", steps), ("frame", frame))}
-    start = _START.format(launch=launch.symbol, base=_BASE, size=len(memory), **listed)
-    after = _execute(start, memory, [launch, *(compiled.code for compiled in stages)])
+    # The emulated clock may end a launch early, so it is resumed until the board says that all steps are done.
+    frame = [self.program.first_step, "functions", 0, count, 1, 1, 0, 0, board, scratch, self.scratch_bytes]
+    frame += [
+        0,
+        memory.put(words.tobytes()),
+        shared,
+        *(memory.put(b"\xff" * each.size) for each in self.program.packed),
+        *addresses,
+    ]
+    memory[board - _BASE : board - _BASE + program._LINE_BYTES] = bytes(program._LINE_BYTES)
+    order = [*range(len(self.program.steps), count), *self.program.steps]
+    launch, codes = scheduler.launch.compile(table([])), [self.program.codes[number] for number in order]
+    listed = {"functions": ", ".join([*(code.symbol for code in codes), "0"]), "frame": ", ".join(map(str, frame))}
+    number = board + 8 * scheduler.Board.NUMBER
+    start = _START.format(launch=launch.symbol, base=_BASE, size=len(memory), number=number, count=count, **listed)
+    after = _execute(start, memory, [launch, *codes])
     low, high = np.lib.array_utils.byte_bounds(arrays[-1])
     offset = addresses[-1] - _BASE - (arrays[-1].ctypes.data - low)
     ctypes.memmove(low, after[offset : offset + high - low], high - low)
@@ -137,4 +148,4 @@ def _run_emulated(self, arrays, packed):
 def emulate_aarch64():
     """Calls link their kernels with a copy of their memory into a program, and take the result from its run."""
     _plan_for("neon")
-    program.Program.run = _run_emulated
+    program.Executable.run = _run_emulated

@@ -6,6 +6,7 @@ from dataclasses import replace
 from support import definition
 from support.cases import FUNCTIONS, Case
 from support.guarded import VIEWS
+from support.realistic import KINDS
 
 # Just below, at and above the widths of vectors and tiles.
 EDGES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 15, 16, 17, 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65)
@@ -144,6 +145,12 @@ def random_case(random, size="small", functions=FUNCTIONS):
         activation=random.choice(activations) if random.random() < 0.4 else None,
         prepared=random.random() < 0.4,
     )
+
+
+def with_realistic_data(random, case):
+    """Mostly without what is fused, which would hide whether a blank window gives zero."""
+    bare = {"bias": None, "residual": None, "activation": None} if random.random() < 0.7 else {}
+    return replace(case, data=random.choice(KINDS), **bare)
 
 
 def resized(random, case):

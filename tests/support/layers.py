@@ -1,9 +1,11 @@
 """Small layers of each kind that the algorithms treat differently, among which every algorithm finds its own."""
 
+from faltung import cpu
 from faltung.core.dtypes import FLOAT32
 from faltung.core.operand import Operand
 from faltung.cpu.conv import CONVOLUTIONS
 from faltung.ops import conv_request
+from faltung.ops.specs import conv_spec
 from support.cases import ALGORITHMS, Case
 
 LAYERS = {
@@ -32,14 +34,15 @@ def problem_of(case, dtype=FLOAT32, layout=Operand.dense):
     """The case's geometry, without its types and views."""
     first, second, result = (getattr(case, role) for role in case.roles)
     operands = [layout(shape, dtype) for shape in (first, second)]
-    describe, shape = {
-        "y": (conv_request.forward, {}),
-        "x": (conv_request.grad_input, {"input_shape": result}),
-        "w": (conv_request.grad_weight, {"weight_shape": result}),
-    }[case.roles[2]]
+    describe = {"y": conv_request.forward, "x": conv_request.grad_input, "w": conv_request.grad_weight}[case.roles[2]]
     if case.function == "conv_transpose_grad_weight":
         operands.reverse()
-    return describe(case.transposed, *operands, None, None, None, **case.options, **shape).problem
+    return describe(case.transposed, conv_spec(**case.options), result, *operands, None, None, None).problem
+
+
+def planned(problem, algorithm="auto"):
+    """For just the problem's own sizes."""
+    return cpu.plan(problem, algorithm, "cpu", None, ())[0].sized()
 
 
 def registered(algorithm, problem):

@@ -435,3 +435,18 @@ def test_a_function_mode_sees_the_calls_but_a_default_device_need_not(freeze):
     assert_all_ours(model)
     with Doubling():
         assert_close(model(x), restore(model)(x))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_exact_keeps_whole_numbers_in_the_result_and_in_the_gradients(freeze):
+    model = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1, bias=False))
+    model[0].weight.data = torch.randint(-3, 4, (64, 64, 3, 3)).float()
+    x, results = torch.randint(0, 9, (1, 64, 40, 40)).float().requires_grad_(), []
+    for each in (copy.deepcopy(model).double(), accelerate(model, freeze=freeze, algorithm="exact")):
+        with torch.no_grad():
+            y = each(x.to(each[0].weight.dtype))
+        gradients = torch.autograd.grad((each(x.to(y.dtype)) * x.detach()).sum(), (x, each[0].weight))
+        results.append([part.double() for part in (y, *gradients)])
+    assert all(map(torch.equal, *results))
+    with pytest.raises(faltung.ShapeError, match="'auto', 'exact'"):
+        accelerate(model, algorithm="fft")

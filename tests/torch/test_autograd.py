@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import faltung
-from faltung.core.problem import ACTIVATIONS
+from faltung.core.chain import ACTIVATIONS
 
 each = pytest.mark.parametrize
 

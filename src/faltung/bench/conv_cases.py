@@ -10,7 +10,10 @@ from faltung.bench.case import OURS, Contender, Run, Settings, Trial
 from faltung.bench.layer import Layer
 from faltung.core.arrays import Array, describe
 from faltung.core.dtypes import FLOAT32
+from faltung.core.spec import ConvSpec
 from faltung.ops import conv, dispatch
+from faltung.ops.calls import Call, Operation, Shape
+from faltung.ops.specs import conv_spec
 
 WANTED = {"prepared": "y", "call": "y", "grad_input": "x", "grad_weight": "w"}
 """Which of a layer's input, weight and output each mode computes, or computes the gradient of."""
@@ -48,23 +51,23 @@ class OurCall:
             )
         return partial(getattr(faltung, self._function), *operands, **options)
 
-    def _request(self) -> tuple[dispatch.Operation, tuple[Array, ...], dict[str, Any]]:
+    def _request(self) -> tuple[Operation, tuple[Array, ...], ConvSpec, Shape]:
         operands, options = self._arguments()
         if self.mode == "grad_weight" and self.layer.transposed:
             operands = operands[::-1]
-        if self.mode == "prepared":
-            options["prepared"] = True
-        return getattr(conv, self._function.upper()), (*operands, None, None), options
+        shape = options.pop("input_shape", None) or options.pop("weight_shape", None)
+        spec = conv_spec(**options)._replace(prepared=self.mode == "prepared")
+        return getattr(conv, self._function.upper()), (*operands, None, None), spec, shape
 
     def problem(self) -> Any:
-        operation, inputs, options = self._request()
-        return operation.describe(*map(describe, inputs[:2], operation.inputs), None, None, None, **options).problem
+        operation, inputs, spec, shape = self._request()
+        return operation.describe(spec, shape, *map(describe, inputs[:2], operation.inputs), None, None, None).problem
 
-    def plan(self) -> Any:
-        return dispatch.prepare(*self._request()).plan
+    def prepared(self) -> Call:
+        return dispatch.prepare(*self._request())
 
     def chosen(self) -> str:
-        return dispatch.explain(*self._request()).algorithm
+        return self.prepared().choice.algorithm
 
 
 @dataclass(frozen=True)

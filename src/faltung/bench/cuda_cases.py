@@ -14,7 +14,6 @@ from faltung.bench.layer import Layer
 from faltung.core.algorithm import PackedWeights
 from faltung.core.allocation import allocator
 from faltung.core.arrays import Array
-from faltung.core.cache import BoundedCache
 from faltung.core.errors import UnsupportedError
 from faltung.core.problem import Pass
 
@@ -100,7 +99,7 @@ def _direct(block: Any = None) -> Any:
 def _with_block(ours: OurCall, block: Any) -> Run:
     problem = ours.problem()
     plan, allocate = _direct(block).plan(problem), allocator(problem.result, DEVICE, tensor=True)
-    packed: PackedWeights | None = BoundedCache(1) if problem.prepared else None
+    packed = PackedWeights(ours.w.nbytes) if problem.prepared else None
     x, y = (ours.y, ours.x) if ours.layer.transposed else (ours.x, ours.y)
     operands = {Pass.FORWARD: (x, ours.w), Pass.GRAD_INPUT: (y, ours.w), Pass.GRAD_WEIGHT: (y, x)}[problem.kind]
 

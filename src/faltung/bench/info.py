@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import faltung
-from faltung.bench.peak import peak_flops
 from faltung.core.dtypes import FLOAT32, FLOAT64
-from faltung.cpu.jit import current_target, disk_cache
 
 _PACKAGES = ("numpy", "llvmlite", "torch", "triton", "onnxruntime", "openvino", "ncnn")
 
@@ -26,6 +24,10 @@ def _processor() -> str:
 
 def machine() -> dict[str, Any]:
     """What a published figure has to name."""
+    # The command line loads the CPU's back end only for work on the CPU, so that a GPU needs no LLVM.
+    from faltung.bench.peak import peak_flops
+    from faltung.cpu.jit import current_target
+
     target, versions = current_target(), {"faltung": faltung.__version__, "python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
@@ -45,20 +47,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
 
+def _cache() -> dict[str, Any]:
+    from faltung.cpu.jit import current_target, disk_cache
+
+    sizes = [status.st_size for _, status in disk_cache.files()]
+    return {
+        "folder": disk_cache.describe_folder(),
+        "kernels": len(sizes),
+        "bytes": sum(sizes),
+        "limit_bytes": disk_cache.LIMIT_BYTES,
+        "ignored": disk_cache.objections(current_target().label),
+    }
+
+
 def run(arguments: argparse.Namespace) -> int:
-    facts, sizes = machine(), [status.st_size for _, status in disk_cache.files()]
-    cache = {"folder": str(disk_cache.folder()), "kernels": len(sizes), "bytes": sum(sizes)}
+    # Measuring the peak compiles, which changes the cache.
+    cache, facts = _cache(), machine()
     if arguments.json:
         print(json.dumps(facts | {"cache": cache}, indent=2))
         return 0
-    limit = disk_cache.LIMIT_BYTES >> 20
+    filled = f"{cache['bytes'] / 2**20:.1f} of {cache['limit_bytes'] >> 20} MiB"
     lines = {
         "processor": f"{facts['processor']} (kernels for {facts['target']})",
         "vectors": f"{facts['vector_bits']} bits, {facts['vector_registers']} registers",
         "threads": facts["threads"],
         "FMA peak": ", ".join(f"{peak:.0f} GFLOP/s in {name}" for name, peak in facts["peak_gflops"].items()),
-        "cache": f"{cache['folder']}: {len(sizes)} kernels, {sum(sizes) / 2**20:.1f} of {limit} MiB",
+        "cache": f"{cache['folder']}: {cache['kernels']} kernels, {filled}",
+        "ignored": "; ".join(cache["ignored"]),
         "versions": ", ".join(f"{name} {version}" for name, version in facts["versions"].items()),
     }
-    print("\n".join(f"{name:11}{text}" for name, text in lines.items()))
+    print("\n".join(f"{name:11}{text}" for name, text in lines.items() if text))
     return 0

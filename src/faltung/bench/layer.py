@@ -9,8 +9,9 @@ import numpy as np
 
 from faltung.core.arrays import Array
 from faltung.core.cache import cached_property
-from faltung.ops.arguments import PerAxis, per_axis
+from faltung.ops.arguments import PerAxis, parse_steps, per_axis
 from faltung.ops.conv_request import Geometry
+from faltung.ops.specs import conv_spec
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,24 @@ class Layer:
     transposed: bool = False
     output_padding: PerAxis = 0
 
+    def _per_axis(self, name: str) -> tuple[int, ...]:
+        return per_axis(parse_steps(getattr(self, name), name, 0), name, len(self.input) - 2)
+
     @cached_property
     def options(self) -> dict[str, Any]:
         """As `faltung.conv` takes them, with one entry for each axis."""
         names = ["stride", "padding", "dilation"] + ["output_padding"] * self.transposed
-        options = {name: per_axis(getattr(self, name), name, len(self.input) - 2, 0) for name in names}
+        options = {name: self._per_axis(name) for name in names}
         return options | {"groups": self.groups}
 
     @cached_property
     def weight(self) -> tuple[int, ...]:
         whole, split = (self.input[1], self.out_channels)[:: 1 if self.transposed else -1]
-        return whole, split // self.groups, *per_axis(self.kernel, "kernel", len(self.input) - 2)
+        return whole, split // self.groups, *self._per_axis("kernel")
 
     @cached_property
     def output(self) -> tuple[int, ...]:
-        return Geometry(self.input, self.weight, self.transposed, **self.options).output_shape
+        return Geometry(self.input, self.weight, self.transposed, conv_spec(**self.options)).output_shape
 
     @property
     def flops(self) -> int:

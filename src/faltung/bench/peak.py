@@ -8,8 +8,8 @@ import numpy as np
 from faltung.core.dtypes import DType
 from faltung.core.settings import get_num_threads
 from faltung.cpu.jit import Index, Kernel, Pointer, Target, Value, current_target, routine
-from faltung.cpu.runtime.memory import array_buffer
 from faltung.cpu.runtime.builder import Builder, Stage
+from faltung.cpu.runtime.memory import array_buffer
 
 _TURNS = 100_000
 _TASKS_PER_THREAD = 32
@@ -43,7 +43,10 @@ def peak_flops(dtype: DType) -> float:
     target, tasks = current_target(), _TASKS_PER_THREAD * get_num_threads()
     instructions = tasks * _TURNS * _chains(target)
     job = _Job(_TURNS, array_buffer(0, dtype), array_buffer(1, dtype))
-    program = Program([Stage(_multiply_add, job, tasks, instructions / 2)])
+    builder = Builder()
+    builder.add(Stage(_multiply_add, job, tasks, instructions // 2))
+    program = builder.program().sized()
+    assert program
     arrays, seconds = (np.full(1, 0.5, dtype), np.empty(tasks, dtype)), []
     for _ in range(_REPEATS):
         start = time.perf_counter()

@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from faltung.core.sizes import Index, Trace
 from faltung.core.cache import BoundedCache
 from faltung.core.errors import UnsupportedError
+from faltung.core.sizes import Index, Trace
 
 ALGORITHM_NAMES = ("generic", "direct", "depthwise", "im2col", "col2im", "winograd", "fft")
 
@@ -25,7 +25,7 @@ class Problem(Protocol):
     """A frozen description of some work."""
 
     @property
-    def flops(self) -> int: ...
+    def flops(self) -> Index: ...
 
 
 class Executable(Protocol):
@@ -84,6 +84,8 @@ class Backend(Protocol):
 
     FOLLOWS_SIZES: bool
     """Whether it takes a trace, and problems with a `Size` in place of any size or stride of their data."""
+    FEEDS: bool
+    """Whether it takes a `FedProblem`."""
 
     def plan(
         self, problem: Any, algorithm: str, device: str, trace: Trace | None, facts: Sequence[Index]

@@ -1,12 +1,15 @@
 """Memory for results."""
 
+import math
 import sys
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 from faltung.core.arrays import Array, as_tensor, numpy_address
+from faltung.core.dtypes import DType
 from faltung.core.operand import Operand
 
 ALIGNMENT = 64
@@ -22,20 +25,31 @@ def aligned_bytes(count: int) -> Array:
     return buffer[start : start + count]
 
 
+def _aligned(shape: Sequence[int], dtype: DType, strides: list[int] | None, size: int) -> Array:
+    buffer = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -numpy_address(buffer) % ALIGNMENT, strides)
+
+
+def new_array(shape: Sequence[int], dtype: DType) -> Array:
+    """A contiguous, uninitialised ndarray."""
+    size = math.prod(shape) * dtype.itemsize
+    return np.empty(shape, dtype) if size < _ALIGN_FROM_BYTES else _aligned(shape, dtype, None, size)
+
+
+@cache
+def _tensor_maker(dtype: DType, device: str) -> Any:
+    torch = sys.modules["torch"]
+    return partial(torch.empty_strided, dtype=getattr(torch, dtype.name), device=torch.device(device))
+
+
 def allocator(result: Operand, device: str, tensor: bool) -> Callable[[], Array]:
     """Return a function that makes a new, uninitialised array as the dense `result` describes it."""
-    shape, dtype, size = result.shape, result.dtype, result.size * result.dtype.itemsize
-    strides = tuple(stride * dtype.itemsize for stride in result.strides)
-
-    def aligned() -> Array:
-        buffer = np.empty(size + ALIGNMENT, np.uint8)
-        return np.ndarray(shape, dtype, buffer, -numpy_address(buffer) % ALIGNMENT, strides)
-
-    if not tensor:
-        return partial(np.empty, shape, dtype) if size < _ALIGN_FROM_BYTES and result.is_contiguous else aligned
-    if device == "cpu" and size >= _HUGE_FROM_BYTES:
-        return lambda: as_tensor(aligned())
-    torch = sys.modules["torch"]
-    return partial(
-        torch.empty_strided, shape, result.strides, dtype=getattr(torch, dtype.name), device=torch.device(device)
-    )
+    shape, strides, dtype = result
+    size = math.prod(shape) * dtype.itemsize
+    if tensor and (device != "cpu" or size < _HUGE_FROM_BYTES):
+        return partial(_tensor_maker(dtype, device), shape, strides)
+    steps = [stride * dtype.itemsize for stride in strides]
+    if size < _ALIGN_FROM_BYTES:
+        return lambda: np.ndarray(shape, dtype, None, 0, steps)
+    aligned = partial(_aligned, shape, dtype, steps, size)
+    return (lambda: as_tensor(aligned())) if tensor else aligned

@@ -65,7 +65,9 @@ def signature(array: Array) -> Hashable:
         and array.layout is torch.strided
         and not (array.is_nested or array.is_neg())
     ):
-        has_memory = bool(array.data_ptr()) or not (array.numel() or array.is_meta)
+        has_memory = array.data_ptr() not in (0, array.storage_offset() * array.element_size()) or not (
+            array.numel() or array.is_meta
+        )
         return has_memory and (array.shape, array.stride(), array.dtype, array.is_cpu or array.device)
     return False
 

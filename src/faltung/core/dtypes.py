@@ -1,27 +1,37 @@
 """The element types, and the rules that give a result's and a sum's type."""
 
+import importlib
 from functools import reduce
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from faltung.core.errors import DTypeError
 
 DType: TypeAlias = np.dtype[Any]
 
+
+def _bfloat16() -> DType:
+    """Tensors on a GPU need only its name and size, which NumPy makes of a class's name and its bits."""
+    try:
+        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+    except ImportError:
+        return np.dtype((type("bfloat", (np.void,), {}), 2))
+
+
 BOOL: DType = np.dtype(np.bool_)
 UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16: DType = _bfloat16()
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, BOOL)}
+_TAKEN: dict[Any, DType] = {dtype: dtype for dtype in BY_NAME.values()}
 
 
 def is_float(dtype: DType) -> bool:
@@ -30,13 +40,16 @@ def is_float(dtype: DType) -> bool:
 
 def parse_dtype(given: Any, name: str) -> DType:
     """Return the type that `given`, a NumPy or PyTorch type or a name, stands for."""
+    is_torch = type(given).__module__ == "torch"
+    if (is_torch or isinstance(given, np.dtype)) and given in _TAKEN:
+        return _TAKEN[given]
     try:
-        label = str(given).removeprefix("torch.") if type(given).__module__ == "torch" else np.dtype(given).name
+        label = str(given).removeprefix("torch.") if is_torch else np.dtype(given).name
     except (TypeError, ValueError):
         label = repr(given)
     if label not in BY_NAME:
         raise DTypeError(f"{name} has type {label}; use float16, bfloat16, float32, float64 or an integer type")
-    return BY_NAME[label]
+    return _TAKEN.setdefault(given, BY_NAME[label]) if is_torch else BY_NAME[label]
 
 
 def promote(*dtypes: DType) -> DType:

@@ -1,15 +1,18 @@
 """Window geometry, one axis at a time, for every rank and operation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from faltung.core.errors import ShapeError
+from faltung.core.sizes import Index, Size, ceil_div, maximum, round_up
 
-Padding: TypeAlias = str | tuple[int, int]
+Padding: TypeAlias = int | str | tuple[int, int]
+"""Of one axis: the amount on both sides, a name, or the amounts before and after."""
 
 PADDING_NAMES = ("valid", "same", "same_lower", "full", "causal")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 _WIDEST_BORDER = 2**16
+_WIDE_WINDOW = 12
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,15 @@ class Axis:
     long and its output `size` long. Its output padding can make `after` negative.
     """
 
-    size: int
-    count: int
+    size: Index
+    count: Index
     taps: int = 1
     stride: int = 1
     dilation: int = 1
-    before: int = 0
-    after: int = 0
+    before: Index = 0
+    after: Index = 0
+    loose: bool = False
+    """Whether it stands for a whole class of sizes, so that a choice must not count on its very length."""
 
     @property
     def extent(self) -> int:
@@ -35,18 +40,49 @@ class Axis:
     @property
     def is_padded(self) -> bool:
         """Whether any tap lies outside the samples."""
-        return self.before > 0 or (self.count - 1) * self.stride + self.extent - self.before > self.size
+        return bool((self.before > 0) | ((self.count - 1) * self.stride + self.extent - self.before > self.size))
+
+    @property
+    def varies(self) -> bool:
+        """Whether a trace follows its size. One sample or one window is a case of its own, whose size is then fixed."""
+        return type(self.size) is Size and bool(self.size > 1) and bool(self.count > 1)
+
+    def narrow_class(self) -> int | None:
+        """Its windows, rounded up a little, if they are wide and few. One tile more or less then counts for much."""
+        if self.stride > 1 or self.extent < _WIDE_WINDOW or self.count.typical or self.count > 4 * self.extent:
+            return None
+        step = max(self.dilation, ceil_div(self.extent, 4))
+        return int(ceil_div(self.count, step)) * step
+
+    def typical(self, count: int, loose: bool, exact_padding: bool) -> "Axis":
+        """In plain ints, with about `count` windows if it varies."""
+        if not self.varies:
+            return replace(
+                self, size=int(self.size), count=int(self.count), before=int(self.before), after=int(self.after)
+            )
+        before, after = self.before, self.after
+        if not (exact_padding or self.taps == 1) and Size in (type(before), type(after)):
+            before = after = self.extent // 2
+        before, after = int(before), int(after)
+        size = round_up(max((count - 1) * self.stride + self.extent - before - after, 2), self.stride)
+        count = (before + size + after - self.extent) // self.stride + 1
+        return Axis(size, count, self.taps, self.stride, self.dilation, before, after, loose)
 
 
 def window_extent(taps: int, dilation: int) -> int:
     return dilation * (taps - 1) + 1
 
 
-def resolve_padding(padding: Padding, extent: int, same_total: int) -> tuple[int, int]:
-    """Return the amounts before and after; `same_total` is what the two "same" names share out."""
+def same_total(size: Index, extent: int, stride: int) -> Index:
+    """The padding that gives a window for each step of the stride over `size` samples."""
+    return maximum(extent - 1 - (size - 1) % stride, 0)
+
+
+def resolve_padding(padding: Padding, extent: int, total: Index) -> tuple[Index, Index]:
+    """Return the amounts before and after; `total` is what the two "same" names share out."""
     if not isinstance(padding, str):
-        return padding
-    less, more = same_total // 2, same_total - same_total // 2
+        return padding if isinstance(padding, tuple) else (padding, padding)
+    less, more = total // 2, total - total // 2
     return {
         "valid": (0, 0),
         "full": (extent - 1, extent - 1),
@@ -56,10 +92,10 @@ def resolve_padding(padding: Padding, extent: int, same_total: int) -> tuple[int
     }[padding]
 
 
-def forward_axis(index: int, size: int, taps: int, stride: int, dilation: int, padding: Padding) -> Axis:
+def forward_axis(index: int, size: Index, taps: int, stride: int, dilation: int, padding: Padding) -> Axis:
     """Spatial axis number `index` of a window that slides over `size` samples."""
     extent = window_extent(taps, dilation)
-    before, after = resolve_padding(padding, extent, max(0, (size - 1) // stride * stride + extent - size))
+    before, after = resolve_padding(padding, extent, same_total(size, extent, stride))
     if before + size + after < extent:
         raise ShapeError(
             f"on spatial axis {index} the window spans {extent} samples ({taps} taps, dilation {dilation}) but the "
@@ -70,7 +106,7 @@ def forward_axis(index: int, size: int, taps: int, stride: int, dilation: int, p
 
 
 def transposed_axis(
-    index: int, count: int, taps: int, stride: int, dilation: int, padding: Padding, output_padding: int
+    index: int, count: Index, taps: int, stride: int, dilation: int, padding: Padding, output_padding: int
 ) -> Axis:
     """Spatial axis number `index` of a transposed convolution of `count` samples."""
     extent = window_extent(taps, dilation)
@@ -99,9 +135,9 @@ def check_padding_mode(index: int, axis: Axis, mode: str, bordered: bool = False
 
     A `bordered` input gradient has its padding added back position by position, which limits the other modes too.
     """
-    others = max(axis.size, _WIDEST_BORDER) if bordered and mode != "zeros" else None
+    others = maximum(axis.size, _WIDEST_BORDER) if bordered and mode != "zeros" else None
     limit = {"reflect": axis.size - 1, "circular": axis.size}.get(mode, others)
-    if limit is not None and max(axis.before, axis.after) > limit:
+    if limit is not None and maximum(axis.before, axis.after) > limit:
         raise ShapeError(
             f"padding is ({axis.before}, {axis.after}) on spatial axis {index} of size {axis.size}, but "
             f"padding_mode={mode!r} takes at most {limit} on each side"

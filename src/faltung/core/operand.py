@@ -5,27 +5,49 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.core.dtypes import DType
+from faltung.core.sizes import Index, maximum, minimum
+
+# A stride up to this is part of a plan's choice, as that of a colour's plane in a photo is.
+SHORT_STRIDE = 4
 
 
 class Operand(NamedTuple):
     """Strides count elements, and may be zero or negative."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
     dtype: DType
 
     @staticmethod
-    def dense(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> "Operand":
+    def dense(shape: Sequence[Index], dtype: DType, order: Sequence[int] | None = None) -> "Operand":
         """An array without gaps, whose axes lie in memory in `order`, outermost first."""
         strides, step = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = step
-            step *= max(shape[axis], 1)
+            step *= shape[axis] or 1
         return Operand(tuple(shape), tuple(strides), dtype)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Index:
         return math.prod(self.shape)
+
+    def fixed(self) -> "Operand":
+        """In plain ints."""
+        return Operand(tuple(map(int, self.shape)), tuple(map(int, self.strides)), self.dtype)
+
+    def resized(self, shape: Sequence[int]) -> "Operand":
+        """In plain ints and another shape, with the same order in memory, directions, and places of gaps."""
+        steps = [abs(stride) for stride in self.strides]
+        strides = [int(stride) if step <= SHORT_STRIDE else 0 for stride, step in zip(self.strides, steps, strict=True)]
+        moving = [axis for axis, size in enumerate(self.shape) if size > 1 and steps[axis] > 0]
+        old_reach, reach, gap = 1, 1, 63
+        for number, axis in enumerate(sorted(moving, key=steps.__getitem__)):
+            step = abs(strides[axis]) if number == 0 and strides[axis] else reach + gap * bool(steps[axis] != old_reach)
+            strides[axis] = -step if self.strides[axis] < 0 else step
+            old_reach, reach, gap = steps[axis] * self.shape[axis], step * shape[axis], 3 * step
+        for axis in set(range(len(shape))) - set(moving):
+            strides[axis] = reach if steps[axis] > SHORT_STRIDE else strides[axis]
+        return Operand(tuple(shape), tuple(strides), self.dtype)
 
     def permute(self, order: Sequence[int | None]) -> "Operand":
         """Reorder the axes; None stands for a new axis of length 1."""
@@ -44,19 +66,19 @@ class Operand(NamedTuple):
         return self.shape[1] > 1 and steps[-1] > 0 and steps == sorted(steps, reverse=True)
 
     @property
-    def byte_span(self) -> tuple[int, int]:
+    def byte_span(self) -> tuple[Index, Index]:
         """The first byte and the one past the last, counted from element zero."""
         if not self.size:
             return 0, 0
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        first, last = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        first, last = sum(minimum(reach, 0) for reach in reaches), sum(maximum(reach, 0) for reach in reaches)
         return first * self.dtype.itemsize, (last + 1) * self.dtype.itemsize
 
     @property
     def may_overlap_itself(self) -> bool:
         reach = 0
-        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if size > 1 and stride <= reach:
-                return self.size > 0
+        for stride, size in sorted((abs(step), n) for step, n in zip(self.strides, self.shape, strict=True) if n > 1):
+            if stride <= reach:
+                return bool(self.size > 0)
             reach += (size - 1) * stride
         return False

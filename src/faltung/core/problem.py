@@ -2,24 +2,16 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from faltung.core.chain import Chain, Fused
+from faltung.core.cache import cached_property
+from faltung.core.chain import Fused
 from faltung.core.dtypes import DType
 from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
-
+from faltung.core.sizes import Index, size_class
 
 _NOTHING = Fused()
-
-
-@dataclass(frozen=True)
-class Activation:
-    name: str
-    slope: float = 0.01
-
-    def after(self, chain: Chain) -> Chain:
-        return chain.then(self.name, self.slope) if self.name == "leaky_relu" else chain.then(self.name)
 
 
 class Pass(enum.Enum):
@@ -82,9 +74,52 @@ class ConvProblem:
 
     @property
     def arrays(self) -> tuple[Operand | None, ...]:
-        return self.first, self.second, self.bias, *self.epilogue.operands, *self.prologue.operands, self.result
+        """The fourth is the residual's place, which is empty if the epilogue has no operand."""
+        operands = self.epilogue.operands or (None,)
+        return self.first, self.second, self.bias, *operands, *self.prologue.operands, self.result
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Index:
         """Multiplications and additions in the defining sum."""
-        return 2 * self.y.shape[0] * math.prod(self.y.shape[2:]) * self.w.size
+        return 2 * self.w.size * self.y.shape[0] * math.prod(self.y.shape[2:])
+
+    @cached_property
+    def typical(self) -> "ConvProblem":
+        """The member of its class of sizes, in plain ints, for which every choice is made."""
+        narrow = [axis.narrow_class() if axis.varies and len(self.axes) > 1 else None for axis in self.axes]
+        given = (count or (a.count if a.varies else int(a.count)) for a, count in zip(self.axes, narrow, strict=True))
+        (batch, *counts), transposed = size_class([self.x.shape[0], *given]), self.kind is Pass.GRAD_INPUT
+        axes = tuple(
+            axis.typical(count, exact is None, transposed)
+            for axis, count, exact in zip(self.axes, counts, narrow, strict=True)
+        )
+        w = self.w.fixed()
+        x = self.x.resized((batch, w.shape[1] * self.groups, *(axis.size for axis in axes)))
+        y = self.y.resized((batch, w.shape[0], *(axis.count for axis in axes)))
+        first, result = (y, x) if transposed else (x, y)
+        epilogue, prologue = (
+            Fused(fused.chain, tuple(operand.resized(like.shape) for operand in fused.operands))
+            for fused, like in ((self.epilogue, result), (self.prologue, first))
+        )
+        bias = self.bias and self.bias.fixed()
+        return replace(self, x=x, w=w, y=y, axes=axes, bias=bias, epilogue=epilogue, prologue=prologue)
+
+
+@dataclass(frozen=True)
+class FedProblem:
+    """A stream's step: copy `chunk` to the end of `joined`, which holds the layer's input, run the layer, and move what
+    is still needed to the start of `joined`."""
+
+    layer: ConvProblem
+    joined: Operand
+    chunk: Operand
+    time: int
+    """The axis that the stream runs along."""
+
+    @property
+    def arrays(self) -> tuple[Operand | None, ...]:
+        return *self.layer.arrays[:-1], self.joined, self.chunk, self.layer.result
+
+    @property
+    def flops(self) -> Index:
+        return self.layer.flops

@@ -4,8 +4,8 @@ import operator
 import os
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
+from faltung.core.cores import container_quota, usable_cores
 from faltung.core.errors import ShapeError
 
 MAX_THREADS = 1024
@@ -27,21 +27,9 @@ class State:
 state = State(_from_environment("FALTUNG_NUM_THREADS"))
 
 
-def container_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """The cores that a Linux control group, of version 2 or 1, lets this process keep busy."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0 and period > 0:
-            return -(-quota // period)
-    return None
-
-
 @cache
 def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(usable_cores())
     return _from_environment("OMP_NUM_THREADS") or min(cores, container_quota() or cores, MAX_THREADS)
 
 

@@ -38,7 +38,7 @@ class Op(enum.IntEnum):
     """The trace serves only sizes for which its operands are equal."""
 
 
-_FUNCTIONS: Sequence[Callable[[int, int], int]] = (
+_FUNCTIONS: Sequence[Callable[[Any, Any], int]] = (
     *(operator.add, operator.sub, operator.mul, operator.floordiv, min, max),
     lambda a, b: int(a < b),
     lambda a, b: int(a == b),
@@ -109,7 +109,7 @@ class Size:
     def _apply(self, op: Op, other: Any, reverse: bool = False) -> Index:
         if type(other) is not Size:
             if isinstance(other, (float, np.floating)):
-                return _FUNCTIONS[op](*(int(self), other)[:: -1 if reverse else 1])  # type: ignore[arg-type]
+                return _FUNCTIONS[op](*(int(self), other)[:: -1 if reverse else 1])
             if not isinstance(other, (int, np.integer)):
                 return NotImplemented
             other = int(other)
@@ -130,6 +130,8 @@ class Size:
     __radd__, __rmul__ = __add__, __mul__
 
     def __sub__(self, other: Any) -> Index:
+        if other is self:
+            return 0
         return self if type(other) is int and other == 0 else self._apply(Op.SUBTRACT, other)
 
     def __rsub__(self, other: Any) -> Index:
@@ -166,10 +168,10 @@ class Size:
         return maximum(self, -self)
 
     def __lt__(self, other: Any) -> Index:
-        return self._apply(Op.LESS, other)
+        return other is not self and self._apply(Op.LESS, other)
 
     def __gt__(self, other: Any) -> Index:
-        return self._apply(Op.LESS, other, reverse=True)
+        return other is not self and self._apply(Op.LESS, other, reverse=True)
 
     def __le__(self, other: Any) -> Index:
         return 1 - (self > other)
@@ -229,7 +231,20 @@ class Linear:
     def __add__(self, other: Any) -> Any:
         return Linear.combine(np.add, self, np.ones(1, np.int64) * other if type(other) is Size else other)
 
+    def __mul__(self, factor: int) -> Any:
+        return Linear.combine(lambda array: array * factor, self)
+
     __radd__ = __add__
+
+
+def concatenate(parts: Sequence[Any]) -> Any:
+    """Of arrays of integers, any of which may be `Linear`."""
+    return Linear.combine(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def surely(condition: Index) -> bool:
+    """Whether it holds for all sizes that the trace serves so far. That takes no guard."""
+    return (type(condition) is not Size or type(condition.key) is int) and bool(condition)
 
 
 def where(condition: Any, a: Index, b: Index) -> Index:
@@ -238,6 +253,8 @@ def where(condition: Any, a: Index, b: Index) -> Index:
 
 def minimum(a: Index, b: Index) -> Index:
     """`a` if either is NaN."""
+    if a is b:
+        return a
     if type(a) is Size or type(b) is Size:
         return a._apply(Op.MINIMUM, b) if type(a) is Size else b._apply(Op.MINIMUM, a)
     return where(b < a, b, a)
@@ -245,6 +262,8 @@ def minimum(a: Index, b: Index) -> Index:
 
 def maximum(a: Index, b: Index) -> Index:
     """`a` if either is NaN."""
+    if a is b:
+        return a
     if type(a) is Size or type(b) is Size:
         return a._apply(Op.MAXIMUM, b) if type(a) is Size else b._apply(Op.MAXIMUM, a)
     return where(b > a, b, a)
@@ -270,16 +289,16 @@ def dot(a: Sequence[Index], b: Sequence[Index]) -> Index:
 
 def present(number: Index) -> int:
     """Its value in the call at hand, with no guard. Only for what no plan depends on, such as a message."""
-    return number.value if type(number) is Size else number  # type: ignore[no-any-return]
+    return number.value if type(number) is Size else number
 
 
 def size_class(sizes: Sequence[Index], breadth: int = _BREADTH) -> tuple[int, ...]:
     """The typical member of the class of a batch and its spatial sizes. Ints are as they are, and so is a size of 1."""
     if all(type(size) is not Size or size.typical is not None for size in sizes):
-        return tuple(max(size.typical, 1) if type(size) is Size else size for size in sizes)  # type: ignore[type-var,misc]
+        return tuple(max(size.typical, 2) if type(size) is Size and size > 1 else int(size) for size in sizes)  # type: ignore[type-var,misc]
     batch, *typical = sizes
     if type(batch) is Size:
-        batch = 1 if batch <= 1 else 4 if batch < 8 else 16
+        batch = int(batch) if batch <= 1 else 4 if batch < 8 else 16
     free = [axis for axis, size in enumerate(typical) if type(size) is Size and size > 1]
     area, edge = math.prod(typical[axis] for axis in free), _LEAST_AREA
     while edge <= _GREATEST_AREA * breadth // 2 and area >= edge:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from faltung.core.coordinates import Coordinates
 from faltung.core.errors import ShapeError
-from faltung.core.geometry import Axis, Padding, forward_axis, resolve_padding, window_extent
+from faltung.core.geometry import Axis, Padding, forward_axis, resolve_padding, same_total, window_extent
 from faltung.core.operand import Operand
+from faltung.core.sizes import Index, maximum
 
 
 class WindowPass(enum.Enum):
@@ -82,20 +83,20 @@ class WindowProblem:
         return (self.y, self.x, self.grad_x) if self.grad_x else (self.y, self.x)
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Index:
         """One for each tap of each window."""
         return math.prod(self.x.shape[:2]) * math.prod(axis.count * axis.taps for axis in self.axes)
 
 
 def pooling_axis(
-    index: int, size: int, taps: int, stride: int, dilation: int, padding: Padding, ceil_mode: bool
+    index: int, size: Index, taps: int, stride: int, dilation: int, padding: Padding, ceil_mode: bool
 ) -> Axis:
     """As `forward_axis`. Ceil mode adds a window that overhangs the padding, if it starts before the samples end."""
     extent = window_extent(taps, dilation)
-    before, after = resolve_padding(padding, extent, max(0, (size - 1) // stride * stride + extent - size))
+    before, after = resolve_padding(padding, extent, same_total(size, extent, stride))
     count = -((extent - before - size - after) // stride) + 1
     if ceil_mode and count > 0:
-        count -= count > 1 and (count - 1) * stride >= before + size
+        count -= (count > 1) & ((count - 1) * stride >= before + size)
         axis = Axis(size, count, taps, stride, dilation, before, after)
     else:
         axis = forward_axis(index, size, taps, stride, dilation, padding)
@@ -107,11 +108,11 @@ def pooling_axis(
     return axis
 
 
-def _empty_window(axis: Axis) -> int | None:
+def _empty_window(axis: Axis) -> Index | None:
     """Between the ends, a window can only miss by stepping over all samples, and that repeats with a period."""
     period = axis.dilation // math.gcd(axis.dilation, axis.stride) if axis.dilation > axis.size else 1
-    for window in (*range(min(axis.count, period, axis.size + 1)), axis.count - 1):
+    for window in (*range(min(period, axis.count, axis.size + 1)), axis.count - 1):
         start = window * axis.stride - axis.before
-        if start + axis.extent <= 0 or max(start, start % axis.dilation) >= axis.size:
+        if start + axis.extent <= 0 or maximum(start, start % axis.dilation) >= axis.size:
             return window
     return None

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung.core.algorithm import Explanation, choose
-from faltung.core.sizes import Trace
 from faltung.core.errors import UnsupportedError
 from faltung.core.problem import ConvProblem
+from faltung.core.sizes import Trace
 
 try:
     _installed = importlib.import_module("triton").__version__
@@ -26,10 +26,19 @@ from faltung.cuda.kernels.windows import Windows
 from faltung.cuda.program import Program
 from faltung.cuda.streams import overlap
 
-__all__ = ["CONVOLUTIONS", "FOLLOWS_SIZES", "algorithms_for", "overlap", "plan", "release_workspace", "workspace_bytes"]
+__all__ = [
+    "CONVOLUTIONS",
+    "FEEDS",
+    "FOLLOWS_SIZES",
+    "algorithms_for",
+    "overlap",
+    "plan",
+    "release_workspace",
+    "workspace_bytes",
+]
 
 CONVOLUTIONS = (Depthwise, Direct, Im2col, Col2im, Generic, Winograd, Fft)
-FOLLOWS_SIZES = False
+FOLLOWS_SIZES = FEEDS = False
 
 
 def algorithms_for(problem: Any, device: str) -> Sequence[Any]:

@@ -15,6 +15,9 @@ from faltung.cuda import streams
 from faltung.cuda.device import LAUNCH_CYCLES, MAX_PROGRAMS, Gpu
 from faltung.cuda.language import VECTOR_BYTES, lower
 
+# The Python objects of a launch, which are mostly its job.
+_LAUNCH_BYTES = 8 << 10
+
 
 class Buffer(NamedTuple):
     """A view of one of the call's arrays or, in the slots after those, of scratch."""
@@ -87,6 +90,7 @@ class Program:
         self.gpu = gpu
         self.launches: list[Launch] = []
         self.cycles = 0.0
+        self.facts: Sequence[int] = ()
         self._arrays = arrays
         self._scratch: list[Buffer] = []
         self._packing = ""
@@ -119,6 +123,14 @@ class Program:
             self.cycles += LAUNCH_CYCLES + max(traffic, self.gpu.compute_cycles(programs, cycles))
 
     @property
+    def bytes(self) -> int:
+        return _LAUNCH_BYTES * len(self.launches)
+
+    def sized(self, values: Sequence[int]) -> "Program":
+        """It serves just the sizes that it was planned for."""
+        return self
+
+    @property
     def workspace_bytes(self) -> int:
         return sum(buffer.bytes for buffer in self._scratch if not buffer.constant)
 
@@ -143,7 +155,8 @@ class Program:
         """
         if packed is None or not self._packing:
             return {}, None
-        return packed.get(self._packing) or packed.remember(self._packing, {}), streams.current_stream(device)
+        size = sum(buffer.bytes for buffer in self._scratch if buffer.constant)
+        return packed.get(self._packing) or packed.remember(self._packing, {}, size), streams.current_stream(device)
 
 
 def _allocate(operand: Operand, device: torch.device) -> torch.Tensor:

@@ -311,12 +311,14 @@ class Graph:
 def _window_options(taps: Sequence[Index], stride: Any, dilation: Any) -> tuple[tuple[int, ...], ...]:
     """The taps, strides and dilations. One tap has no dilation."""
     options = (("kernel", taps), ("stride", stride), ("dilation", dilation))
-    counts, strides, gaps = (arguments.per_axis(value, name, len(taps)) for name, value in options)
+    counts, strides, gaps = (
+        arguments.per_axis(arguments.parse_steps(value, name), name, len(taps)) for name, value in options
+    )
     return counts, strides, tuple(gap if count > 1 else 1 for count, gap in zip(counts, gaps, strict=True))
 
 
-def _paddings(padding: Padding | Sequence[Padding], rank: int) -> tuple[Any, ...]:
+def _paddings(padding: Any, rank: int) -> tuple[Any, ...]:
     entries = shapes.one_each([padding] * rank if isinstance(padding, str) else padding, rank, "padding")
-    if any(amount < 0 for entry in entries if not isinstance(entry, str) for amount in entry):  # type: ignore[union-attr]
+    if any(amount < 0 for entry in entries if not isinstance(entry, str) for amount in entry):
         raise ShapeError(f"padding is {padding} but must not be negative")
     return entries

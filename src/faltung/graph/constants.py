@@ -28,12 +28,12 @@ class Known:
     @property
     def array(self) -> np.ndarray:
         # Of two threads that both compute it, each gets the first result.
-        return vars(self).setdefault("_array", self.compute())  # type: ignore[no-any-return]
+        return vars(self).setdefault("_array", self.compute())
 
     def compute(self) -> np.ndarray:
         """The array, which is not kept on this account."""
         if "_array" in vars(self):
-            return self._array  # type: ignore[attr-defined,no-any-return]
+            return self._array  # type: ignore[attr-defined]
         with np.errstate(all="ignore"):
             arguments = (each.compute() if isinstance(each, Known) else each for each in self._arguments)
             return np.asarray(self._function(*arguments), np.float32)

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from faltung.core.arrays import is_tensor
+from faltung.core.chain import ACTIVATIONS
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import PADDING_NAMES, Padding
-from faltung.core.problem import ACTIVATIONS, Activation
+from faltung.core.spec import Activation, Paddings, Steps
 
 PerAxis: TypeAlias = int | Sequence[int]
 PaddingArgument: TypeAlias = int | str | Sequence[int | str | Sequence[int]]
@@ -40,16 +41,31 @@ def integer(value: Any, name: str, least: int) -> int:
     return number
 
 
-def _entries(value: Any, name: str, rank: int, hint: str = "") -> Sequence[Any]:
-    if not is_sequence(value):
-        return [value] * rank
+def flag(value: Any, name: str) -> bool:
+    if is_sequence(value) or value not in (False, True):
+        raise ShapeError(f"{name} is {value!r} but must be True or False")
+    return bool(value)
+
+
+def frozen(value: Any) -> Any:
+    """An option as a hashable value that its owner cannot change."""
+    if is_sequence(value):
+        return tuple(map(frozen, value))
+    return value.item() if is_array(value) else value
+
+
+def parse_steps(value: Any, name: str, least: int = 1) -> Steps:
+    return tuple(integer(entry, name, least) for entry in value) if is_sequence(value) else integer(value, name, least)
+
+
+def per_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
+    """A spec's option, with an entry for each axis."""
+    if not isinstance(value, tuple):
+        return (value,) * rank
     if len(value) != rank:
+        hint = ". Write uneven padding as [(before, after), ...]" * (name == "padding")
         raise ShapeError(f"{name} is {value!r} but must be one value, or one for each of {rank} spatial axes{hint}")
-    return list(value)
-
-
-def per_axis(value: Any, name: str, rank: int, least: int = 1) -> tuple[int, ...]:
-    return tuple(integer(entry, name, least) for entry in _entries(value, name, rank))
+    return value
 
 
 def parse_shape(value: Any, name: str) -> tuple[int, ...]:
@@ -64,16 +80,18 @@ def one_of(value: Any, name: str, choices: Sequence[str]) -> str:
     return value
 
 
-def parse_padding(value: Any, rank: int) -> tuple[Padding, ...]:
-    def one_axis(entry: Any) -> Padding:
-        if isinstance(entry, str):
-            return one_of(entry, "padding", PADDING_NAMES)
-        if is_sequence(entry) and len(entry) != 2:
-            raise ShapeError(f"padding has the entry {entry!r}, which must be an integer, a name or (before, after)")
-        before, after = entry if is_sequence(entry) else (entry, entry)
-        return integer(before, "padding", 0), integer(after, "padding", 0)
+def parse_padding(value: Any) -> Paddings:
+    def plain(entry: Any) -> int | str:
+        return one_of(entry, "padding", PADDING_NAMES) if isinstance(entry, str) else integer(entry, "padding", 0)
 
-    return tuple(map(one_axis, _entries(value, "padding", rank, ". Write uneven padding as [(before, after), ...]")))
+    def one_axis(entry: Any) -> Padding:
+        if not is_sequence(entry):
+            return plain(entry)
+        if len(entry) != 2:
+            raise ShapeError(f"padding has the entry {entry!r}, which must be an integer, a name or (before, after)")
+        return integer(entry[0], "padding", 0), integer(entry[1], "padding", 0)
+
+    return tuple(map(one_axis, value)) if is_sequence(value) else plain(value)
 
 
 def parse_activation(value: Any) -> Activation | None:

@@ -5,9 +5,12 @@ from functools import partial
 from typing import Any
 
 from faltung.core.arrays import Array
-from faltung.ops.arguments import ActivationArgument, PaddingArgument, PerAxis
+from faltung.core.spec import ConvSpec
+from faltung.ops.arguments import ActivationArgument, PaddingArgument, PerAxis, parse_shape
+from faltung.ops.calls import Operation
 from faltung.ops.conv_request import forward, grad_input, grad_weight
-from faltung.ops.dispatch import Operation, invoke
+from faltung.ops.dispatch import invoke
+from faltung.ops.specs import conv_spec
 
 
 def _operation(name: str, first: str, second: str, describe: Any, leader: int = 0) -> Operation:
@@ -47,19 +50,19 @@ def conv(
     >>> conv([[1, 2, 3, 4]], [[[1, -1]]], padding="causal")
     array([[-1, -1, -1, -1]])
     """
-    options = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "padding_mode": padding_mode,
-        "activation": activation,
-        "layout": layout,
-        "weight_layout": weight_layout,
-        "dtype": dtype,
-        "algorithm": algorithm,
-    }
-    return invoke(CONV, (x, weight, bias, residual), out, options)
+    spec = conv_spec(
+        stride,
+        padding,
+        dilation=dilation,
+        groups=groups,
+        padding_mode=padding_mode,
+        activation=activation,
+        layout=layout,
+        weight_layout=weight_layout,
+        dtype=dtype,
+        algorithm=algorithm,
+    )
+    return invoke(CONV, (x, weight, bias, residual), out, spec)
 
 
 def conv_transpose(
@@ -85,19 +88,19 @@ def conv_transpose(
     >>> conv_transpose([[1, 2]], [[[1, 10]]], stride=2)
     array([[ 1, 10,  2, 20]])
     """
-    options = {
-        "stride": stride,
-        "padding": padding,
-        "output_padding": output_padding,
-        "dilation": dilation,
-        "groups": groups,
-        "activation": activation,
-        "layout": layout,
-        "weight_layout": weight_layout,
-        "dtype": dtype,
-        "algorithm": algorithm,
-    }
-    return invoke(CONV_TRANSPOSE, (x, weight, bias, residual), out, options)
+    spec = conv_spec(
+        stride,
+        padding,
+        output_padding,
+        dilation,
+        groups,
+        activation=activation,
+        layout=layout,
+        weight_layout=weight_layout,
+        dtype=dtype,
+        algorithm=algorithm,
+    )
+    return invoke(CONV_TRANSPOSE, (x, weight, bias, residual), out, spec)
 
 
 def conv_grad_input(
@@ -117,19 +120,20 @@ def conv_grad_input(
     out: Array = None,
 ) -> Array:
     """The gradient of `conv` with respect to its `x`, of shape `input_shape`."""
-    options = {
-        "input_shape": input_shape,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "padding_mode": padding_mode,
-        "layout": layout,
-        "weight_layout": weight_layout,
-        "dtype": dtype,
-        "algorithm": algorithm,
-    }
-    return invoke(CONV_GRAD_INPUT, (grad_output, weight, None, None), out, options)
+    spec = conv_spec(
+        stride,
+        padding,
+        dilation=dilation,
+        groups=groups,
+        padding_mode=padding_mode,
+        layout=layout,
+        weight_layout=weight_layout,
+        dtype=dtype,
+        algorithm=algorithm,
+    )
+    return invoke(
+        CONV_GRAD_INPUT, (grad_output, weight, None, None), out, spec, parse_shape(input_shape, "input_shape")
+    )
 
 
 def conv_grad_weight(
@@ -149,19 +153,18 @@ def conv_grad_weight(
     out: Array = None,
 ) -> Array:
     """The gradient of `conv` with respect to its `weight`, of shape `weight_shape`."""
-    options = {
-        "weight_shape": weight_shape,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "padding_mode": padding_mode,
-        "layout": layout,
-        "weight_layout": weight_layout,
-        "dtype": dtype,
-        "algorithm": algorithm,
-    }
-    return invoke(CONV_GRAD_WEIGHT, (grad_output, x, None, None), out, options)
+    spec = conv_spec(
+        stride,
+        padding,
+        dilation=dilation,
+        groups=groups,
+        padding_mode=padding_mode,
+        layout=layout,
+        weight_layout=weight_layout,
+        dtype=dtype,
+        algorithm=algorithm,
+    )
+    return invoke(CONV_GRAD_WEIGHT, (grad_output, x, None, None), out, spec, parse_shape(weight_shape, "weight_shape"))
 
 
 def conv_transpose_grad_input(
@@ -181,19 +184,20 @@ def conv_transpose_grad_input(
     out: Array = None,
 ) -> Array:
     """The gradient of `conv_transpose` with respect to its `x`, of shape `input_shape`."""
-    options = {
-        "input_shape": input_shape,
-        "stride": stride,
-        "padding": padding,
-        "output_padding": output_padding,
-        "dilation": dilation,
-        "groups": groups,
-        "layout": layout,
-        "weight_layout": weight_layout,
-        "dtype": dtype,
-        "algorithm": algorithm,
-    }
-    return invoke(CONV_TRANSPOSE_GRAD_INPUT, (grad_output, weight, None, None), out, options)
+    spec = conv_spec(
+        stride,
+        padding,
+        output_padding,
+        dilation,
+        groups,
+        layout=layout,
+        weight_layout=weight_layout,
+        dtype=dtype,
+        algorithm=algorithm,
+    )
+    return invoke(
+        CONV_TRANSPOSE_GRAD_INPUT, (grad_output, weight, None, None), out, spec, parse_shape(input_shape, "input_shape")
+    )
 
 
 def conv_transpose_grad_weight(
@@ -213,25 +217,25 @@ def conv_transpose_grad_weight(
     out: Array = None,
 ) -> Array:
     """The gradient of `conv_transpose` with respect to its `weight`, of shape `weight_shape`."""
-    options = {
-        "weight_shape": weight_shape,
-        "stride": stride,
-        "padding": padding,
-        "output_padding": output_padding,
-        "dilation": dilation,
-        "groups": groups,
-        "layout": layout,
-        "weight_layout": weight_layout,
-        "dtype": dtype,
-        "algorithm": algorithm,
-    }
-    return invoke(CONV_TRANSPOSE_GRAD_WEIGHT, (x, grad_output, None, None), out, options)
+    spec = conv_spec(
+        stride,
+        padding,
+        output_padding,
+        dilation,
+        groups,
+        layout=layout,
+        weight_layout=weight_layout,
+        dtype=dtype,
+        algorithm=algorithm,
+    )
+    return invoke(
+        CONV_TRANSPOSE_GRAD_WEIGHT, (x, grad_output, None, None), out, spec, parse_shape(weight_shape, "weight_shape")
+    )
 
 
-def option_defaults(transposed: bool, given: dict[str, Any]) -> dict[str, Any]:
-    """The forward function's options, in the order of its own calls. Refuses names in `given` that it lacks."""
-    defaults = dict((conv_transpose if transposed else conv).__kwdefaults__ or {})
-    del defaults["residual"], defaults["out"]
-    if unknown := sorted(given.keys() - defaults.keys()):
-        raise TypeError(f"there is no option {unknown[0]!r}; the options are {', '.join(defaults)}")
-    return defaults
+def layer_spec(transposed: bool, options: dict[str, Any]) -> ConvSpec:
+    """For options by name, which must be those of `conv`, or of `conv_transpose`."""
+    names = [name for name in (conv_transpose if transposed else conv).__kwdefaults__ or () if name in ConvSpec._fields]
+    if unknown := sorted(options.keys() - names):
+        raise TypeError(f"there is no option {unknown[0]!r}; the options are {', '.join(names)}")
+    return conv_spec(**options)

@@ -4,15 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from faltung.core import dtypes
-from faltung.core.algorithm import ALGORITHM_NAMES
+from faltung.core.chain import Chain, Fused, Ref
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
-from faltung.core.geometry import PADDING_MODES, Axis, check_padding_mode, forward_axis, transposed_axis
+from faltung.core.geometry import Axis, check_padding_mode, forward_axis, transposed_axis
 from faltung.core.operand import Operand
-from faltung.core.problem import Activation, ConvProblem, Pass
+from faltung.core.problem import ConvProblem, Pass
+from faltung.core.sizes import Index
+from faltung.core.spec import Activation, ConvSpec
 from faltung.ops import arguments
 from faltung.ops import layout as layouts
-from faltung.ops.dispatch import Request, check_out
+from faltung.ops.calls import Request
+from faltung.ops.layout import check_out
 
 
 def _rank(weight_shape: tuple[int, ...]) -> int:
@@ -25,39 +28,25 @@ class Geometry:
     """The layouts, axes and output shape of a convolution or a transposed one, from its operands' shapes."""
 
     def __init__(
-        self,
-        x_shape: tuple[int, ...],
-        weight_shape: tuple[int, ...],
-        transposed: bool,
-        *,
-        stride: Any = 1,
-        padding: Any = 0,
-        output_padding: Any = 0,
-        dilation: Any = 1,
-        groups: Any = 1,
-        layout: str | None = None,
-        weight_layout: str | None = None,
+        self, x_shape: tuple[Index, ...], weight_shape: tuple[int, ...], transposed: bool, spec: ConvSpec
     ) -> None:
         rank = _rank(weight_shape)
-        self.transposed = transposed
-        self.groups = arguments.integer(groups, "groups", 1)
-        self.data = layouts.data_layout(layout, rank, x_shape, "x")
-        self.weights = layouts.weight_layout(weight_layout, self.data, transposed)
+        self.transposed, self.spec, self.groups = transposed, spec, spec.groups
+        self.data = layouts.data_layout(spec.layout, rank, x_shape, "x")
+        self.weights = layouts.weight_layout(spec.weight_layout, self.data, transposed)
         batch, channels, *sizes = self.data.canonical(Operand.dense(x_shape, dtypes.BOOL)).shape
         leading, per_group, *kernel = self.weights.canonical(Operand.dense(weight_shape, dtypes.BOOL)).shape
         if 0 in (*weight_shape, channels, *sizes):
             raise ShapeError(f"x has shape {x_shape} and weight {weight_shape}, but only the batch may be empty")
         self._check_channels(x_shape, channels, leading, per_group)
-        options = (
-            range(rank),
-            sizes,
-            kernel,
-            arguments.per_axis(stride, "stride", rank),
-            arguments.per_axis(dilation, "dilation", rank),
-            arguments.parse_padding(padding, rank),
+        strides, dilations, paddings = (
+            arguments.per_axis(getattr(spec, name), name, rank) for name in ("stride", "dilation", "padding")
         )
+        options = range(rank), sizes, kernel, strides, dilations, paddings
         if transposed:
-            axes = tuple(map(transposed_axis, *options, arguments.per_axis(output_padding, "output_padding", rank, 0)))
+            axes = tuple(
+                map(transposed_axis, *options, arguments.per_axis(spec.output_padding, "output_padding", rank))
+            )
             self.output_shape = (batch, per_group * self.groups, *(axis.size for axis in axes))
         else:
             axes = tuple(map(forward_axis, *options))
@@ -85,9 +74,9 @@ class Geometry:
         return self.data.canonical(operand)
 
 
-def _types(first: Operand, second: Operand, dtype: Any) -> tuple[DType, DType]:
+def _types(first: Operand, second: Operand, dtype: DType | None) -> tuple[DType, DType]:
     """The types of the result and of the sums."""
-    result = dtypes.promote(first.dtype, second.dtype) if dtype is None else dtypes.parse_dtype(dtype, "dtype")
+    result = dtypes.promote(first.dtype, second.dtype) if dtype is None else dtype
     if result == dtypes.BOOL:
         raise DTypeError("the result would have type bool; name a numeric one with dtype=")
     _check_fits(result, "an operand", first)
@@ -108,135 +97,99 @@ def _bias(bias: Operand | None, channels: int) -> Operand | None:
     return Operand((channels,), (0,), bias.dtype)
 
 
-def _activation(given: Any, result: DType) -> Activation | None:
-    activation = arguments.parse_activation(given)
+def _epilogue(residual: Operand | None, activation: Activation | None, result: DType) -> Fused:
     if activation and not dtypes.is_float(result) and activation.name not in ("relu", "relu6"):
-        raise DTypeError(f"a result of type {result} takes only relu and relu6, not {given!r}; pass a float dtype=")
-    return activation
+        raise DTypeError(
+            f"a result of type {result} takes only relu and relu6, not {activation.name!r}; pass a float dtype="
+        )
+    chain = Chain(2).then("add", Ref(1)) if residual else Chain()
+    return Fused(activation.after(chain) if activation else chain, (residual,) if residual else ())
 
 
 def _request(
-    geometry: Geometry,
-    kind: Pass,
-    operands: tuple[Operand, Operand, Operand],
-    result: Operand,
-    *,
-    algorithm: Any = "auto",
-    padding_mode: Any = "zeros",
-    any_padding: bool = False,
-    **fields: Any,
+    geometry: Geometry, kind: Pass, operands: tuple[Operand, Operand, Operand], result: Operand, **fields: Any
 ) -> Request:
     """`kind` and `operands` (input, weight, output) are as the caller sees them; a transposed layer swaps the ends."""
-    x, w, y = operands
+    (x, w, y), spec = operands, geometry.spec
     if geometry.transposed:
         x, y = y, x
         kind = {Pass.FORWARD: Pass.GRAD_INPUT, Pass.GRAD_INPUT: Pass.FORWARD}.get(kind, kind)
-    mode = arguments.one_of(padding_mode, "padding_mode", PADDING_MODES)
-    for index, axis in enumerate(() if any_padding else geometry.axes):
-        check_padding_mode(index, axis, mode, bordered=kind is Pass.GRAD_INPUT)
+    for index, axis in enumerate(() if spec.any_padding else geometry.axes):
+        check_padding_mode(index, axis, spec.padding_mode, bordered=kind is Pass.GRAD_INPUT)
     axes = tuple(replace(axis, dilation=1) if axis.taps == 1 else axis for axis in geometry.axes)
-    mode = mode if any(axis.is_padded for axis in axes) else "zeros"
-    problem = ConvProblem(kind, x, w, y, axes, geometry.groups, padding_mode=mode, **fields)
-    algorithm = arguments.one_of(algorithm, "algorithm", ("auto", "exact", *ALGORITHM_NAMES))
-    return Request(problem, (result,), algorithm if x.shape[0] else "generic")
-
-
-def _split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options that make the geometry, and the rest."""
-    names = ("stride", "padding", "output_padding", "dilation", "groups", "layout", "weight_layout")
-    geometric = {name: value for name, value in options.items() if name in names}
-    return geometric, {name: value for name, value in options.items() if name not in names}
+    mode = spec.padding_mode if spec.padding_mode == "zeros" or any(axis.is_padded for axis in axes) else "zeros"
+    fields |= {"fill": spec.fill, "prepared": spec.prepared, "per_element": spec.per_element}
+    problem = ConvProblem(kind, x, w, y, axes, spec.groups, padding_mode=mode, **fields)
+    return Request(problem, (result,), spec.algorithm if x.shape[0] else "generic")
 
 
 def forward(
     transposed: bool,
+    spec: ConvSpec,
+    _shape: None,
     x: Operand,
     weight: Operand,
     bias: Operand | None,
     residual: Operand | None,
     out: Operand | None,
-    *,
-    activation: Any = None,
-    dtype: Any = None,
-    **options: Any,
 ) -> Request:
-    """Its private options are `prepared`, `fill`, `per_element`, and `any_padding`, which lifts the modes' limits."""
-    geometric, rest = _split(options)
-    geometry = Geometry(x.shape, weight.shape, transposed, **geometric)
-    data = geometry.data
-    dtype, accumulator = _types(x, weight, dtype)
+    geometry = Geometry(x.shape, weight.shape, transposed, spec)
+    data, (dtype, accumulator) = geometry.data, _types(x, weight, spec.dtype)
     _check_fits(dtype, "bias", bias)
     _check_fits(dtype, "residual", residual)
-    y = check_out(out, data.new(geometry.output_shape, dtype, data.keeps_channels_last(x)))
-    return _request(
-        geometry,
-        Pass.FORWARD,
-        (data.canonical(x), geometry.weights.canonical(weight), data.canonical(y)),
-        y,
-        accumulator=accumulator,
-        bias=_bias(bias, geometry.output_shape[1]),
-        residual=residual and geometry.like_output(residual, "residual"),
-        activation=_activation(activation, dtype),
-        **rest,
-    )
+    y = check_out(out, data.new(geometry.output_shape, dtype, not out and data.keeps_channels_last(x)))
+    operands = data.canonical(x), geometry.weights.canonical(weight), data.canonical(y)
+    bias = _bias(bias, geometry.output_shape[1])
+    epilogue = _epilogue(residual and geometry.like_output(residual, "residual"), spec.activation, dtype)
+    return _request(geometry, Pass.FORWARD, operands, y, accumulator=accumulator, bias=bias, epilogue=epilogue)
 
 
 def grad_input(
     transposed: bool,
+    spec: ConvSpec,
+    shape: tuple[Index, ...],
     grad_output: Operand,
     weight: Operand,
     _bias: None,
     _residual: None,
     out: Operand | None,
-    *,
-    input_shape: Any,
-    dtype: Any = None,
-    **options: Any,
 ) -> Request:
-    geometric, rest = _split(options)
-    shape = arguments.parse_shape(input_shape, "input_shape")
-    geometry = Geometry(shape, weight.shape, transposed, **geometric)
+    geometry = Geometry(shape, weight.shape, transposed, spec)
     data, y = geometry.data, geometry.like_output(grad_output, "grad_output")
-    dtype, accumulator = _types(grad_output, weight, dtype)
+    dtype, accumulator = _types(grad_output, weight, spec.dtype)
     canonical_shape = data.canonical(Operand.dense(shape, dtype)).shape
     x = check_out(out, data.new(canonical_shape, dtype, data.keeps_channels_last(grad_output)))
     operands = data.canonical(x), geometry.weights.canonical(weight), y
-    return _request(geometry, Pass.GRAD_INPUT, operands, x, accumulator=accumulator, **rest)
+    return _request(geometry, Pass.GRAD_INPUT, operands, x, accumulator=accumulator)
 
 
 def grad_weight(
     transposed: bool,
+    spec: ConvSpec,
+    shape: tuple[Index, ...],
     first: Operand,
     second: Operand,
     _bias: None,
     _residual: None,
     out: Operand | None,
-    *,
-    weight_shape: Any,
-    dtype: Any = None,
-    **options: Any,
 ) -> Request:
-    grad_output, x = (second, first) if transposed else (first, second)
-    geometric, rest = _split(options)
-    shape = arguments.parse_shape(weight_shape, "weight_shape")
-    geometry = Geometry(x.shape, shape, transposed, **geometric)
+    (grad_output, x), shape = (second, first) if transposed else (first, second), tuple(map(int, shape))
+    geometry = Geometry(x.shape, shape, transposed, spec)
     weights, y = geometry.weights, geometry.like_output(grad_output, "grad_output")
-    dtype, accumulator = _types(grad_output, x, dtype)
+    dtype, accumulator = _types(grad_output, x, spec.dtype)
     canonical_shape = weights.canonical(Operand.dense(shape, dtype)).shape
-    w = check_out(out, weights.new(canonical_shape, dtype, geometry.data.keeps_channels_last(x)))
+    w = check_out(out and out.fixed(), weights.new(canonical_shape, dtype, geometry.data.keeps_channels_last(x)))
     operands = geometry.data.canonical(x), weights.canonical(w), y
-    return _request(geometry, Pass.GRAD_WEIGHT, operands, w, accumulator=accumulator, **rest)
+    return _request(geometry, Pass.GRAD_WEIGHT, operands, w, accumulator=accumulator)
 
 
-def check_layer(transposed: bool, weight: Operand, bias: Operand | None, options: dict[str, Any]) -> None:
+def check_layer(transposed: bool, weight: Operand, bias: Operand | None, spec: ConvSpec) -> None:
     """Raise the errors that every input would meet, by describing an empty batch that the layer fits."""
     rank = _rank(weight.shape)
-    data = layouts.data_layout(options["layout"], rank, (0,) * (rank + 1), "x")
-    weights = layouts.weight_layout(options["weight_layout"], data, transposed)
-    leading, per_group, *_ = weights.canonical(weight).shape
-    channels = leading if transposed else per_group * arguments.integer(options["groups"], "groups", 1)
-    x = Operand.dense((0, channels, *[arguments.MAX_INTEGER] * rank), dtypes.BOOL)
-    dtype = dtypes.FLOAT64 if options["dtype"] is None else options["dtype"]
-    forward(
-        transposed, x, weight, bias, None, None, **options | {"layout": "NC" + data.spatial_letters, "dtype": dtype}
+    data = layouts.data_layout(spec.layout, rank, (0,) * (rank + 1), "x")
+    leading, per_group, *_ = layouts.weight_layout(spec.weight_layout, data, transposed).canonical(weight).shape
+    x = Operand.dense(
+        (0, leading if transposed else per_group * spec.groups, *[arguments.MAX_INTEGER] * rank), dtypes.BOOL
     )
+    spec = spec._replace(layout="NC" + data.spatial_letters, dtype=dtypes.FLOAT64 if spec.dtype is None else spec.dtype)
+    forward(transposed, spec, None, x, weight, bias, None, None)

@@ -4,100 +4,123 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from faltung.core.arrays import Array
+from faltung.core.chain import Chain, Fused
 from faltung.core.dtypes import FLOAT64, DType
 from faltung.core.errors import ShapeError
 from faltung.core.operand import Operand
-from faltung.core.problem import Activation
+from faltung.core.sizes import Index
+from faltung.core.spec import ConvSpec
 from faltung.ops.arguments import MAX_RANK
+from faltung.ops.calls import Operation, Request
 from faltung.ops.conv import CONV
-from faltung.ops.dispatch import Operation, Request, invoke
+from faltung.ops.dispatch import invoke
 
 # An unfiltered innermost axis up to this long is colour, say. A longer one fills vectors as a spatial axis.
 _MOST_CHANNELS = 16
 
 
-def _describe_snapped(
-    x: Operand,
-    weight: Operand,
-    bias: None,
-    residual: None,
-    out: Operand | None,
-    *,
-    dtype: DType,
-    snap: float,
-    **rest: Any,
-) -> Request:
-    """Sum in float64, take the nearest whole number if it is within `snap`, then truncate and wrap to `dtype`."""
-    problem, (result,), algorithm = CONV.describe(
-        x, weight, bias, residual, out and out._replace(dtype=FLOAT64), dtype=FLOAT64, **rest
-    )
-    problem = replace(problem, y=problem.y._replace(dtype=dtype), activation=Activation("snap", snap))
-    return Request(problem, (result._replace(dtype=dtype),), algorithm)
+class Window(NamedTuple):
+    """How a kernel meets an array, beyond the two arrays themselves."""
 
+    padding: tuple[tuple[int, int], ...]
+    mode: str = "zeros"
+    fill: Any = 0
+    algorithm: str = "auto"
+    per_element: bool = False
+    """Whether `ndimage`'s rules hold: each result is accurate by itself, and a zero weight spreads no NaN."""
+    snap: float | None = None
+    """If given: sum in float64, take the nearest whole number if it is this near, then truncate and wrap."""
 
-_SNAPPED = Operation("filter", CONV.inputs, _describe_snapped)
+    def result_shape(self, shape: Sequence[Index], taps: Sequence[int]) -> tuple[Index, ...]:
+        return tuple(n + (sum(pads) - t + 1) for n, pads, t in zip(shape, self.padding, taps, strict=True))
 
 
 class _Axis(NamedTuple):
-    size: int
-    outputs: int
-    taps: int
-    padding: tuple[int, int]
+    size: Index = 1
+    outputs: Index = 1
+    taps: int = 1
+    padding: tuple[int, int] = (0, 0)
+    source_stride: Index = 0
+    tap_stride: int = 0
+    result_stride: Index = 0
 
     @property
     def is_filtered(self) -> bool:
         return self.taps > 1 or self.padding != (0, 0)
 
+    def adjoins(self, inner: "_Axis") -> bool:
+        if self.is_filtered or inner.is_filtered:
+            return False
+        return (self.source_stride, self.result_stride) == (
+            inner.source_stride * inner.size,
+            inner.result_stride * inner.size,
+        )
 
-def _merged(x: Array, out: Array, axes: Sequence[_Axis]) -> list[_Axis]:
-    """Drop axes of one element, and join unfiltered ones that lie back to back, so that reshaping gives views."""
+
+def _merged(axes: Sequence[_Axis]) -> list[_Axis]:
+    """In the result's order, without axes of one element, and with unfiltered ones joined if they lie back to back."""
     merged: list[_Axis] = []
-    outer_strides = 0, 0
-    for axis, *strides in zip(axes, x.strides, out.strides, strict=True):
-        if axis.size == 1 and not axis.is_filtered:
-            continue
-        adjoins = outer_strides == (strides[0] * axis.size, strides[1] * axis.size)
-        if merged and adjoins and not (axis.is_filtered or merged[-1].is_filtered):
+    kept = [axis for axis in axes if axis.is_filtered or axis.size > 1]
+    for axis in sorted(kept, key=lambda axis: -abs(axis.result_stride)):
+        if merged and merged[-1].adjoins(axis):
             size = merged.pop().size * axis.size
             axis = axis._replace(size=size, outputs=size)
         merged.append(axis)
-        outer_strides = strides[0], strides[1]
-    return merged or [_Axis(1, 1, 1, (0, 0))]
+    return merged or [_Axis()]
 
 
-def run_filter(x: Array, weights: Array, out: Array, padding: Sequence[tuple[int, int]], **options: Any) -> None:
-    """Correlate arrays of equal rank. The options are `conv`'s, its private `fill`, and `snap`."""
-    order = sorted(range(x.ndim), key=lambda axis: -abs(out.strides[axis]))
-    x, weights, out = x.transpose(order), weights.transpose(order), out.transpose(order)
-    axes = _merged(x, out, list(map(_Axis, x.shape, out.shape, weights.shape, (padding[axis] for axis in order))))
-    x, out = x.reshape([axis.size for axis in axes]), out.reshape([axis.outputs for axis in axes])
+def _describe(
+    spec: tuple[Window, DType],
+    _shape: None,
+    x: Operand,
+    weights: Operand,
+    _bias: None,
+    _residual: None,
+    out: Operand | None,
+) -> Request:
+    window, dtype = spec
+    result = out or Operand.dense(window.result_shape(x.shape, weights.shape), dtype)
+    shapes, strides = zip(*((each.shape, each.strides) for each in (x, result, weights)), strict=True)
+    spatial = _merged(list(map(_Axis, *shapes, window.padding, strides[0], strides[2], strides[1])))
+    has_colour = len(spatial) > 1 and not spatial[-1].is_filtered and spatial[-1].size <= _MOST_CHANNELS
+    channel = spatial.pop() if has_colour else _Axis()
+    outer = [number for number, axis in enumerate(spatial[: None if has_colour else -1]) if not axis.is_filtered]
+    axes = [spatial.pop(outer[0]) if outer and len(spatial) > 1 else _Axis(), channel, *spatial]
 
-    unfiltered = [number for number, axis in enumerate(axes) if not axis.is_filtered]
-    if len(axes) - len(unfiltered) > MAX_RANK:
-        raise ShapeError(f"the kernel extends along {len(axes) - len(unfiltered)} axes, but at most {MAX_RANK} may")
-    roles = {}
-    if unfiltered and unfiltered[-1] == len(axes) - 1 > 0:
-        last = unfiltered.pop()
-        if axes[last].size <= _MOST_CHANNELS or len(axes) > MAX_RANK:
-            roles[last] = "C"
-    if unfiltered and len(axes) - len(roles) > 1:
-        roles[unfiltered.pop(0)] = "N"
-    looped = unfiltered[: max(len(axes) - len(roles) - MAX_RANK, 0)]
-    spatial = [axis for number, axis in enumerate(axes) if number not in roles and number not in looped]
-    letters = iter("UVTDHW"[-len(spatial) :])
-    layout = "".join(roles.get(number) or next(letters) for number in range(len(axes)) if number not in looped)
+    sizes, counts, taps, padding, source_strides, tap_strides, result_strides = zip(*axes, strict=True)
+    channels, sums = int(channel.size), dtype if window.snap is None else FLOAT64
+    conv = ConvSpec(
+        padding=padding[2:], groups=channels, padding_mode=window.mode, dtype=sums, algorithm=window.algorithm
+    )
+    problem, _, algorithm = CONV.describe(
+        conv._replace(fill=window.fill, per_element=window.per_element and window.snap is None, any_padding=True),
+        None,
+        Operand(sizes, source_strides, x.dtype),
+        Operand((channels, *taps[1:]), (0, 0, *tap_strides[2:]), weights.dtype),
+        None,
+        None,
+        Operand(counts, result_strides, sums),
+    )
+    if window.snap is not None:
+        problem = replace(problem, y=problem.y._replace(dtype=dtype), epilogue=Fused(Chain().then("snap", window.snap)))
+    return Request(problem, (result,), algorithm)
 
-    channels = axes[-1].size if "C" in layout else 1
-    taps = [axis.taps for axis in spatial]
-    weights = np.broadcast_to(weights.reshape(taps), (channels, 1, *taps))
-    if "C" not in layout:
-        x, out, layout = x[..., None], out[..., None], layout + "C"
-    options |= {"padding": tuple(axis.padding for axis in spatial), "any_padding": True, "groups": channels}
-    options |= {"layout": layout, "dtype": out.dtype.newbyteorder("=")}
-    operation = _SNAPPED if "snap" in options else CONV
-    x, out = (np.moveaxis(array, looped, range(len(looped))) if looped else array for array in (x, out))
-    for index in np.ndindex(x.shape[: len(looped)]) if looped else [()]:
-        invoke(operation, (x[index], weights, None, None), out[index], options)
+
+_FILTER = Operation("filter", CONV.inputs, _describe)
+
+
+def run_filter(out: Array, x: Array, weights: Array, window: Window) -> None:
+    """Correlate arrays of equal rank."""
+    if x.ndim <= MAX_RANK:
+        dtype = out.dtype if out.dtype.isnative else out.dtype.newbyteorder("=")
+        invoke(_FILTER, (x, weights, None, None), out, (window, dtype))
+        return
+    unfiltered = [axis for axis in range(x.ndim) if weights.shape[axis] == 1 and not any(window.padding[axis])]
+    if x.ndim - len(unfiltered) > MAX_RANK:
+        raise ShapeError(f"the kernel extends along {x.ndim - len(unfiltered)} axes, but at most {MAX_RANK} may")
+    axis = min(unfiltered, key=x.shape.__getitem__)
+    rest = window._replace(padding=window.padding[:axis] + window.padding[axis + 1 :])
+    for index in range(x.shape[axis]):
+        leading = (slice(None),) * axis
+        run_filter(out[(*leading, index)], x[(*leading, index)], weights[(*leading, 0)], rest)

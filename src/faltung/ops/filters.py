@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from faltung.core.allocation import allocator
+from faltung.core.allocation import new_array
 from faltung.core.arrays import Array
 from faltung.core.dtypes import BY_NAME, FLOAT32, FLOAT64, INT64, UINT8, DType, is_float
 from faltung.core.errors import DTypeError
-from faltung.core.operand import Operand
-from faltung.ops.filter_layout import run_filter
+from faltung.ops.filter_layout import Window, run_filter
 
 _TYPES = {*BY_NAME.values(), np.dtype(np.complex64), np.dtype(np.complex128)}
 # The rounding error of a float64 sum or transform, against the largest sum possible, with a margin.
@@ -21,21 +19,6 @@ _ROUNDING = 2.0**-46
 _WIDEST_SNAP = 2.0**-16
 # From this many taps and outputs on, float64 sums by a transform are quicker than integer ones by the definition.
 _TRANSFORM_FROM_TAPS = 400
-
-
-@dataclass(frozen=True)
-class Window:
-    """How a kernel meets an array, beyond the two arrays themselves."""
-
-    padding: tuple[tuple[int, int], ...]
-    mode: str = "zeros"
-    fill: Any = 0
-    algorithm: str = "auto"
-    skips_zeros: bool = False
-    """Whether a zero weight is no part of the sum, and so spreads no NaN."""
-
-    def result_shape(self, shape: Sequence[int], taps: Sequence[int]) -> tuple[int, ...]:
-        return tuple(n + sum(pads) - t + 1 for n, pads, t in zip(shape, self.padding, taps, strict=True))
 
 
 def check_type(dtype: DType, name: str) -> DType:
@@ -55,18 +38,15 @@ def as_numbers(array: Any, name: str) -> Array:
     return numbers.astype(check_type(numbers.dtype, name), copy=False)
 
 
-def new_result(shape: Sequence[int], dtype: DType) -> Array:
-    return allocator(Operand.dense(shape, dtype), "cpu", False)()
-
-
 def correlate_into(out: Array, x: Array, weights: Array, window: Window) -> Array:
     """The three arrays have one rank, and `out` is complex if another is. Nothing is conjugated."""
     if not out.size:
         return out
     if not out.ndim:
-        correlate_into(out[None], x[None], weights[None], replace(window, padding=((0, 0),)))
+        correlate_into(out[None], x[None], weights[None], window._replace(padding=((0, 0),)))
         return out
-    x, weights = (array.copy() if np.may_share_memory(array, out) else array for array in (x, weights))
+    if np.may_share_memory(x, out) or np.may_share_memory(weights, out):
+        x, weights = x.copy(), weights.copy()
     if out.dtype.kind == "c":
         _correlate_complex(out, x, weights, window)
     else:
@@ -76,7 +56,7 @@ def correlate_into(out: Array, x: Array, weights: Array, window: Window) -> Arra
 
 def _correlate_complex(out: Array, x: Array, weights: Array, window: Window) -> None:
     fill = complex(window.fill)
-    real, imag = replace(window, fill=fill.real), replace(window, fill=fill.imag)
+    real, imag = window._replace(fill=fill.real), window._replace(fill=fill.imag)
     _correlate_real(out.real, x.real, weights.real, real)
     if weights.dtype.kind == "c":
         _correlate_real(out.imag, x.real, weights.imag, real)
@@ -85,19 +65,20 @@ def _correlate_complex(out: Array, x: Array, weights: Array, window: Window) -> 
     else:
         out.imag = 0
     if weights.dtype.kind == x.dtype.kind == "c":
-        part = new_result(out.shape, out.real.dtype.newbyteorder("="))
+        part = new_array(out.shape, out.real.dtype.newbyteorder("="))
         with np.errstate(all="ignore"):
             out.real -= correlate_into(part, x.imag, weights.imag, imag)
             out.imag += correlate_into(part, x.imag, weights.real, imag)
 
 
 def _correlate_real(out: Array, x: Array, weights: Array, window: Window) -> None:
-    x, weights = (array.view(UINT8) if array.dtype.kind == "b" else array for array in (x, weights))
-    if window.mode != "zeros":
-        window = replace(window, fill=0)
+    x = x.view(UINT8) if x.dtype.kind == "b" else x
+    weights = weights.view(UINT8) if weights.dtype.kind == "b" else weights
+    if window.fill and window.mode != "zeros":
+        window = window._replace(fill=0)
     if out.dtype.kind == "b":
         # SciPy stores a bool as it does a byte.
-        np.not_equal(correlate_into(new_result(out.shape, UINT8), x, weights, window), 0, out=out)
+        np.not_equal(correlate_into(new_array(out.shape, UINT8), x, weights, window), 0, out=out)
     elif is_float(out.dtype):
         _correlate_floats(out, x, weights, window)
     elif not is_float(x.dtype) and float(window.fill).is_integer() and _are_whole(weights):
@@ -106,11 +87,9 @@ def _correlate_real(out: Array, x: Array, weights: Array, window: Window) -> Non
         _correlate_snapped(out, x, weights, window)
 
 
-def _run(out: Array, x: Array, weights: Array, window: Window, **options: Any) -> None:
+def _run(out: Array, x: Array, weights: Array, window: Window) -> None:
     # A NaN equals no other, so only this one finds its plan again.
-    fill = window.fill if window.fill == window.fill else math.nan
-    options |= {"padding_mode": window.mode, "fill": fill, "algorithm": window.algorithm}
-    run_filter(x, weights, out, window.padding, **options)
+    run_filter(out, x, weights, window if window.fill == window.fill else window._replace(fill=math.nan))
 
 
 def _are_whole(weights: Array) -> bool:
@@ -129,7 +108,8 @@ def _survive_float32(values: Array) -> bool:
 
 
 def _correlate_floats(out: Array, x: Array, weights: Array, window: Window) -> None:
-    window = replace(window, fill=float(window.fill))
+    if window.fill:
+        window = window._replace(fill=float(window.fill))
     narrow = out.itemsize <= 4 and _survive_float32(weights) and (not window.fill or 1e-37 < abs(window.fill) < 1e38)
     weights = weights.astype(FLOAT32 if narrow else FLOAT64, copy=False)
     _run(out, x, weights, window)
@@ -138,7 +118,7 @@ def _correlate_floats(out: Array, x: Array, weights: Array, window: Window) -> N
 
 
 def _zeros_could_spread(x: Array, weights: Array, window: Window) -> bool:
-    if not window.skips_zeros or (not is_float(x.dtype) and math.isfinite(window.fill)):
+    if not window.per_element or (not is_float(x.dtype) and math.isfinite(window.fill)):
         return False
     return not weights.all() and bool(np.isfinite(weights).all())
 
@@ -153,14 +133,14 @@ def _is_free_of_nan_windows(out: Array, taps: Sequence[int]) -> bool:
 def _correlate_within_footprint(out: Array, x: Array, weights: Array, window: Window) -> None:
     """Filter the finite samples, then count the others that each result meets under a weight that is not zero."""
 
-    def filtered(target: Array, part: Any, kernel: Array) -> Array:
-        _run(target, part(x), kernel, replace(window, fill=float(part(np.float64(window.fill)))))
+    def filtered(target: Array, part: Any, kernel: Array, window: Window) -> Array:
+        _run(target, part(x), kernel, window._replace(fill=float(part(np.float64(window.fill)))))
         return target
 
     def count(part: Any, kernel: Array) -> Array:
-        return filtered(new_result(out.shape, FLOAT64), part, kernel.astype(FLOAT64))
+        return filtered(new_array(out.shape, FLOAT64), part, kernel.astype(FLOAT64), window._replace(per_element=False))
 
-    filtered(out, lambda samples: np.where(np.isfinite(samples), samples, samples.dtype.type(0)), weights)
+    filtered(out, lambda samples: np.where(np.isfinite(samples), samples, samples.dtype.type(0)), weights, window)
     if math.isinf(window.fill) or np.isinf(x).any():
         total = count(np.isinf, weights != 0)
         signed = count(lambda samples: (samples == np.inf).astype(np.int8) - (samples == -np.inf), np.sign(weights))
@@ -186,21 +166,21 @@ def _correlate_integers(out: Array, x: Array, weights: Array, window: Window) ->
     """Exact modulo the result's width, so the sums need be no wider than that, and their sign does not matter."""
     long = min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS and window.algorithm == "auto"
     if long and _largest_sum(x, weights, window) * _ROUNDING < 1 / 8:
-        _run(out, x, weights.astype(FLOAT64), replace(window, algorithm="fft"), snap=0.5)
+        _run(out, x, weights.astype(FLOAT64), window._replace(algorithm="fft", snap=0.5))
         return
     out = _signed(out)
     dtype, half = out.dtype.newbyteorder("="), 2 ** (8 * out.itemsize - 1)
-    wrapped = replace(window, fill=(int(window.fill) + half) % (2 * half) - half)
+    wrapped = window._replace(fill=(int(window.fill) + half) % (2 * half) - half)
     _run(out, _signed(x) if x.itemsize >= out.itemsize else x, weights.astype(INT64).astype(dtype), wrapped)
 
 
 def _correlate_snapped(out: Array, x: Array, weights: Array, window: Window) -> None:
-    weights, window = weights.astype(FLOAT64), replace(window, fill=float(window.fill))
+    weights, window = weights.astype(FLOAT64), window._replace(fill=float(window.fill))
     error = _largest_sum(x, weights, window) * _ROUNDING
     # The distance is compiled in, so it takes only a few values.
     snap = 16.0 ** math.ceil(math.log(max(error, _ROUNDING), 16)) if error < _WIDEST_SNAP else _WIDEST_SNAP
     if _zeros_could_spread(x, weights, window) and not (math.isfinite(window.fill) and np.isfinite(x).all()):
-        sums = new_result(out.shape, FLOAT64)
+        sums = new_array(out.shape, FLOAT64)
         _correlate_within_footprint(sums, x, weights, window)
         x, weights, window = sums, np.ones((1,) * x.ndim), Window(((0, 0),) * x.ndim)
-    _run(out, x, weights, window, snap=snap)
+    _run(out, x, weights, window._replace(snap=snap))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from faltung.core.algorithm import ALGORITHM_NAMES, Backend, Explanation
 from faltung.core.arrays import Array
 from faltung.core.settings import state
-from faltung.ops import conv, dispatch
+from faltung.ops import calls, conv, dispatch
 
 
 class CacheInfo(NamedTuple):
@@ -25,11 +25,11 @@ def explain(
 ) -> Explanation:
     """Say how `conv`, or `conv_transpose`, would compute this call, without computing it."""
     operation = conv.CONV_TRANSPOSE if transposed else conv.CONV
-    return dispatch.explain(operation, (x, weight, bias, residual), conv.option_defaults(transposed, options) | options)
+    return dispatch.prepare(operation, (x, weight, bias, residual), conv.layer_spec(transposed, options)).explanation
 
 
 def _loaded_backends() -> list[Backend]:
-    return [dispatch.backend_for(name) for name in ("cpu", "cuda") if f"faltung.{name}" in sys.modules]
+    return [calls.backend_for(name) for name in ("cpu", "cuda") if f"faltung.{name}" in sys.modules]
 
 
 def cache_info() -> CacheInfo:

@@ -1,51 +1,42 @@
 """Layers with constant weights, which are packed once."""
 
-from collections.abc import Hashable
 from typing import Any, ClassVar
-
-import numpy as np
 
 from faltung.core import arrays
 from faltung.core.algorithm import Explanation, PackedWeights
 from faltung.core.arrays import Array
-from faltung.core.cache import BoundedCache
 from faltung.ops import conv, dispatch
+from faltung.ops.arguments import frozen
+from faltung.ops.calls import Operation
 from faltung.ops.conv_request import check_layer
-from faltung.ops.stream import PACKINGS_KEPT, Stream
+from faltung.ops.stored import Stored
+from faltung.ops.stream import Stream
 
 
-class _Layer:
-    _operation: ClassVar[dispatch.Operation]
+class _Layer(Stored):
+    _operation: ClassVar[Operation]
 
     def __init__(self, weight: Array, bias: Array = None, **options: Any) -> None:
         transposed = self._operation is conv.CONV_TRANSPOSE
         self._weight = arrays.copy_of(arrays.adopt(weight, "weight"))
         self._bias = None if bias is None else arrays.copy_of(arrays.adopt(bias, "bias"))
-        self._given = {name: dispatch.frozen(value) for name, value in options.items()}
-        self._options = conv.option_defaults(transposed, options) | self._given | {"prepared": True}
-        self._packed: PackedWeights = BoundedCache(PACKINGS_KEPT)
-        # A shorter way to a plan than the key of all operands and options, which takes half of a tiny call's time.
-        self._calls: BoundedCache[Hashable, dispatch.Call] = BoundedCache(16)
+        self._given = {name: frozen(value) for name, value in options.items()}
+        self._spec = conv.layer_spec(transposed, self._given)._replace(prepared=True)
+        self._packed = PackedWeights(self._weight.nbytes)
         bias_operand = None if bias is None else arrays.describe(self._bias, "bias")
-        check_layer(transposed, arrays.describe(self._weight, "weight"), bias_operand, self._options)
+        check_layer(transposed, arrays.describe(self._weight, "weight"), bias_operand, self._spec)
 
     def __call__(self, x: Array, *, residual: Array = None, out: Array = None) -> Array:
         inputs = x, self._weight, self._bias, residual
-        if out is None and residual is None and (type(x) is np.ndarray or not dispatch.is_tracked(inputs)):
-            key = arrays.signature(x)
-            if call := self._calls.get(key):
-                return dispatch.run(call, inputs, self._packed)
-            if call := dispatch.known(self._operation, inputs, None, self._options):
-                return dispatch.run(self._calls.remember(key, call), inputs, self._packed)
-        return dispatch.invoke(self._operation, inputs, out, self._options, self._packed)
+        return dispatch.invoke(self._operation, inputs, out, self._spec, None, self._packed)
 
     def explain(self, x: Array) -> Explanation:
         """Say which algorithm takes `x`, at what cost in memory, and why the others do not."""
-        return dispatch.explain(self._operation, (x, self._weight, self._bias, None), self._options)
+        return dispatch.prepare(self._operation, (x, self._weight, self._bias, None), self._spec).explanation
 
     def stream(self) -> Stream:
         """Start an input that arrives in chunks along the first spatial axis. Streams are independent of each other."""
-        return Stream(self._operation is conv.CONV_TRANSPOSE, self._weight, self._bias, self._options, self._packed)
+        return Stream(self._operation is conv.CONV_TRANSPOSE, self._weight, self._bias, self._given, self._packed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"weight": self._weight, "bias": self._bias, "options": self._given}
@@ -58,7 +49,7 @@ class _Layer:
         return f"{type(self).__name__}(weight of shape {tuple(self._weight.shape)}{options})"
 
 
-class Conv(_Layer):
+class Conv(_Layer, kind="Conv"):
     """`conv` with a snapshot of `weight` and `bias`. It takes any batch size and length, from any thread.
 
     >>> Conv([[[1, 1]]], stride=2)([[1, 2, 3, 4]])
@@ -68,7 +59,7 @@ class Conv(_Layer):
     _operation = conv.CONV
 
 
-class ConvTranspose(_Layer):
+class ConvTranspose(_Layer, kind="ConvTranspose"):
     """`conv_transpose` with a snapshot of `weight` and `bias`."""
 
     _operation = conv.CONV_TRANSPOSE

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from faltung.core.dtypes import DType
-from faltung.core.errors import ShapeError
+from faltung.core.errors import DTypeError, ShapeError
 from faltung.core.operand import Operand
 
 _MAX_BYTES = 2**62
@@ -37,6 +37,19 @@ class Layout(NamedTuple):
         if result.size * dtype.itemsize > _MAX_BYTES:
             raise ShapeError(f"the result would have shape {result.shape}, which no memory can hold")
         return result
+
+
+def check_out(out: Operand | None, result: Operand) -> Operand:
+    """Return where the result goes: `out` if there is one and it fits."""
+    if out is None:
+        return result
+    if out.shape != result.shape:
+        raise ShapeError(f"out has shape {out.shape} but the result has shape {result.shape}")
+    if out.dtype != result.dtype:
+        raise DTypeError(f"out has type {out.dtype} but the result has type {result.dtype}; pass a matching out")
+    if out.may_overlap_itself:
+        raise ShapeError(f"out has strides {out.strides}, under which elements may share memory; pass a plain array")
+    return out._replace(shape=result.shape)
 
 
 def _default_letters(rank: int) -> str:

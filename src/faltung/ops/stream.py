@@ -6,6 +6,7 @@ output is computed once and whole, with its activation, by whichever back end ha
 
 import sys
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,24 +19,25 @@ from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.geometry import Axis, forward_axis, transposed_axis
 from faltung.core.operand import Operand
-from faltung.ops import arguments, conv, dispatch
+from faltung.core.problem import FedProblem
+from faltung.core.spec import ConvSpec
+from faltung.ops import arguments, calls, conv, dispatch
 from faltung.ops import layout as layouts
-from faltung.ops.dispatch import Options
+from faltung.ops.calls import Operation, Request
+from faltung.ops.stored import Stored
 
 # What is held is a view of the last input, unless that would keep this many spent samples alive.
 _MAX_SPENT_SAMPLES = 4096
 _FORMS_KEPT = 64
-# Inputs of other sizes and layouts can call for other packings, each about as large as the weights.
-PACKINGS_KEPT = 4
 
 
 class _Forward:
     """Which outputs a stream's samples settle. The padding's zeros count as samples."""
 
-    def __init__(self, axis: Axis, options: Options) -> None:
+    def __init__(self, axis: Axis, spec: ConvSpec) -> None:
         self.zeros_before, self.zeros_after = axis.before, axis.after
         self._stride, self._extent = axis.stride, axis.extent
-        self._options = options | {"padding": (0, *options["padding"][1:])}
+        self._spec = spec._replace(padding=(0, *spec.padding[1:]))  # type: ignore[index]
 
     def final_outputs(self, samples: int, ended: bool) -> int:
         return (samples - self._extent) // self._stride + 1
@@ -47,9 +49,9 @@ class _Forward:
         """Whether this many more samples and outputs leave the windows in the same phase."""
         return samples == outputs * self._stride
 
-    def options(self, samples: range, outputs: range) -> Options:
-        """Those under which the layer turns just these samples into just these outputs."""
-        return self._options
+    def spec(self, samples: range, outputs: range) -> ConvSpec:
+        """The one under which the layer turns just these samples into just these outputs."""
+        return self._spec
 
 
 class _Transposed:
@@ -57,9 +59,9 @@ class _Transposed:
 
     zeros_before = zeros_after = 0
 
-    def __init__(self, axis: Axis, options: Options) -> None:
+    def __init__(self, axis: Axis, spec: ConvSpec) -> None:
         self._stride, self._extent, self._before, self._after = axis.stride, axis.extent, axis.before, axis.after
-        self._options = options
+        self._spec: Any = spec
 
     def _reach(self, samples: int) -> int:
         return (samples - 1) * self._stride + self._extent - self._before
@@ -76,15 +78,15 @@ class _Transposed:
     def keeps_pace(self, samples: int, outputs: int) -> bool:
         return outputs == samples * self._stride
 
-    def options(self, samples: range, outputs: range) -> Options:
+    def spec(self, samples: range, outputs: range) -> ConvSpec:
         before, after = (
             outputs.start + self._before - samples.start * self._stride,
             self._reach(samples.stop) - outputs.stop,
         )
-        return self._options | {
-            "padding": ((before, max(after, 0)), *self._options["padding"][1:]),
-            "output_padding": (max(-after, 0), *self._options["output_padding"][1:]),
-        }
+        return self._spec._replace(
+            padding=((before, max(after, 0)), *self._spec.padding[1:]),
+            output_padding=(max(-after, 0), *self._spec.output_padding[1:]),
+        )
 
 
 class _Frame(NamedTuple):
@@ -137,22 +139,36 @@ class _Form(NamedTuple):
         return permute(joined, [order.index(axis) for axis in range(len(order))])
 
 
+def _describe_fed(layer: Operation, spec: ConvSpec, time: int, *operands: Operand) -> Request:
+    *inputs, joined, chunk, out = operands
+    request = layer.describe(spec, None, *inputs, out)
+    return request._replace(problem=FedProblem(request.problem, joined, chunk, time))
+
+
+_FED = {
+    layer: Operation(layer.name, (*layer.inputs, "joined", "chunk"), partial(_describe_fed, layer))
+    for layer in (conv.CONV, conv.CONV_TRANSPOSE)
+}
+
+
 class _Repeat:
     """A push that left the stream as it found it, ready to be done again in the same buffer and with the same plan."""
 
-    def __init__(self, form: _Form, joined: Array, chunk: Array, inputs: Sequence[Array], call: dispatch.Call) -> None:
+    def __init__(
+        self, form: _Form, joined: Array, chunk: Array, layer: Operation, inputs: Sequence[Array], spec: ConvSpec
+    ) -> None:
         held = joined.shape[form.time] - form.length
         self.form, self.held = form, form.cut(joined, 0, held)
         self._chunk, self._tail = form.cut(joined, held), form.cut(joined, form.length)
-        self._inputs, self._call = inputs, call
         self._inference = form.frame.tensor and joined.is_inference()
         self.held[...] = self._tail
-        self._joined, self._fed = joined, None
         # The CPU does the copying as part of the call.
-        if (with_feed := getattr(dispatch.backend_for(arrays.device_of(joined)), "with_feed", None)) and all(
-            joined.shape
-        ):
-            self._fed = with_feed(call.plan, arrays.describe(joined, "x"), arrays.describe(chunk, "chunk"), form.time)
+        self._is_fed = calls.backend_for(form.frame.device).FEEDS and all(joined.shape)
+        if self._is_fed:
+            self._inputs = *inputs, joined
+            self._call = dispatch.prepare(_FED[layer], (*self._inputs, chunk), spec, form.time)
+        else:
+            self._inputs, self._call = tuple(inputs), dispatch.prepare(layer, inputs, spec)
 
     def takes_tensor(self, chunk: Array) -> bool:
         """The buffer must stay out of PyTorch's graphs, and one made in inference mode can be written only there."""
@@ -160,17 +176,15 @@ class _Repeat:
         return writable and not dispatch.is_tracked((chunk,))
 
     def push(self, chunk: Array, packed: PackedWeights) -> Array:
-        if self._fed:
-            outputs = self._call.allocators[0]()
-            self._fed.run((*self._inputs, outputs, self._joined, chunk), packed)
-            return outputs
+        if self._is_fed:
+            return dispatch.run(self._call, (*self._inputs, chunk), packed)
         self._chunk[...] = chunk
         outputs = dispatch.run(self._call, self._inputs, packed)
         self.held[...] = self._tail
         return outputs
 
 
-class Stream:
+class Stream(Stored, kind="Stream"):
     """Made by `Conv.stream()` and `ConvTranspose.stream()`. One thread at a time may use it.
 
     >>> from faltung import Conv
@@ -180,16 +194,19 @@ class Stream:
     """
 
     def __init__(
-        self, transposed: bool, weight: Array, bias: Array, options: Options, packed: PackedWeights | None = None
+        self, transposed: bool, weight: Array, bias: Array, options: dict[str, Any], packed: PackedWeights | None = None
     ) -> None:
         self._operation = conv.CONV_TRANSPOSE if transposed else conv.CONV
         self._weight, self._bias, self._rank = weight, bias, weight.ndim - 2
-        self._packed = BoundedCache(PACKINGS_KEPT) if packed is None else packed
-        self._options = options = options | {"padding": arguments.parse_padding(options["padding"], self._rank)}
-        if transposed:
-            options["output_padding"] = arguments.per_axis(options["output_padding"], "output_padding", self._rank, 0)
-        self._axis = _time_axis(transposed, arrays.describe(weight, "weight"), options)
-        self._schedule = (_Transposed if transposed else _Forward)(self._axis, options)
+        self._packed = PackedWeights(weight.nbytes) if packed is None else packed
+        # Format 1 has "prepared" among the options.
+        self._options = {name: value for name, value in options.items() if name != "prepared"}
+        spec = conv.layer_spec(transposed, self._options)
+        names = "stride", "padding", "output_padding", "dilation"
+        by_axis: Any = {name: arguments.per_axis(getattr(spec, name), name, self._rank) for name in names}
+        self._spec = spec._replace(prepared=True, **by_axis)
+        self._axis = _time_axis(transposed, arrays.describe(weight, "weight"), self._spec)
+        self._schedule = (_Transposed if transposed else _Forward)(self._axis, self._spec)
         self._forms: BoundedCache[Hashable, _Form] = BoundedCache(_FORMS_KEPT)
         self._form: _Form | None = None
         self._foreign: Any = None
@@ -243,8 +260,10 @@ class Stream:
         outputs = range(self._outputs, max(self._outputs, schedule.final_outputs(samples, ended)))
         first, kept = (schedule.first_needed(output, samples) for output in (outputs.start, outputs.stop))
         inputs = joined if first == start else form.cut(joined, first - start), self._weight, self._bias, None
-        options = schedule.options(range(first, samples), outputs)
-        result = dispatch.invoke(self._operation, inputs, None, options, self._packed) if outputs else form.no_outputs()
+        spec = schedule.spec(range(first, samples), outputs)
+        result = (
+            dispatch.invoke(self._operation, inputs, None, spec, None, self._packed) if outputs else form.no_outputs()
+        )
         held, repeat = form.cut(joined, kept - start), None
         steady = form is self._form and kept - start == form.length and schedule.keeps_pace(form.length, len(outputs))
         if kept - start > _MAX_SPENT_SAMPLES:
@@ -256,19 +275,23 @@ class Stream:
             and samples - kept <= form.length
             and not dispatch.is_tracked(inputs)
         ):
-            repeat = _Repeat(form, joined, parts[0], inputs, dispatch.prepare(self._operation, inputs, options))
+            repeat = _Repeat(form, joined, parts[0], self._operation, inputs, spec)
             held = repeat.held
         self._held, self._repeat, self._first_held, self._outputs = held, repeat, kept, outputs.stop
         return result
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """A copy goes on from the same point, and shares no memory that either writes."""
-        layer = self._operation is conv.CONV_TRANSPOSE, self._weight, self._bias, self._options
+        layer = {"weight": self._weight, "bias": self._bias, "options": self._options}
         held = None if self._held is None else arrays.copy_of(self._held)
-        return Stream, layer, (held, self._first_held, self._outputs)
+        transposed = self._operation is conv.CONV_TRANSPOSE
+        return {"transposed": transposed, **layer, "progress": (held, self._first_held, self._outputs)}
 
-    def __setstate__(self, state: tuple[Array, int, int]) -> None:
-        self._held, self._first_held, self._outputs = state
+    def __setstate__(self, state: dict[str, Any] | tuple[Array, int, int]) -> None:
+        """Format 1 calls the constructor, and has only the progress for its state."""
+        if isinstance(state, dict):
+            Stream.__init__(self, state["transposed"], state["weight"], state["bias"], state["options"])
+        self._held, self._first_held, self._outputs = state["progress"] if isinstance(state, dict) else state
         self._form = None if self._held is None else self._describe(self._held)
 
     def _describe(self, chunk: Array) -> _Form:
@@ -278,41 +301,38 @@ class Stream:
             raise UnsupportedError(
                 f"chunk is on {device} but weight is on {arrays.device_of(self._weight)}; move them to one device"
             )
-        data = layouts.data_layout(self._options["layout"], self._rank, operand.shape, "chunk")
+        data = layouts.data_layout(self._spec.layout, self._rank, operand.shape, "chunk")
         time, axis = data.letters.index(data.spatial_letters[0]), self._axis
         long = _with_length(operand.shape, time, axis.extent + axis.before + abs(axis.after))
         constants = (
             None if array is None else arrays.describe(array, "weight") for array in (self._weight, self._bias)
         )
-        result = self._operation.describe(
-            Operand.dense(long, operand.dtype), *constants, None, None, **self._options
-        ).results[0]
+        request = self._operation.describe(self._spec, None, Operand.dense(long, operand.dtype), *constants, None, None)
         order = tuple(axis for axis in (data.order[0], *data.order[2:], data.order[1]) if axis is not None)
         form = _Form(
             operand.shape[time],
             time,
             order if data.keeps_channels_last(operand) and order != tuple(sorted(order)) else None,
             _Frame(_with_length(operand.shape, time, 0), operand.dtype, device, arrays.is_tensor(chunk)),
-            result,
+            request.results[0],
         )
         return self._forms.remember(key, form) if (key := arrays.signature(chunk)) else form
 
 
-def _time_axis(transposed: bool, weight: Operand, options: Options) -> Axis:
+def _time_axis(transposed: bool, weight: Operand, spec: Any) -> Axis:
     """The first spatial axis of an endless input. Refuses padding that depends on what has not arrived."""
     rank = len(weight.shape) - 2
-    data = layouts.data_layout(options["layout"], rank, (0,) * (rank + 1), "x")
-    taps = layouts.weight_layout(options["weight_layout"], data, transposed).canonical(weight).shape[2]
-    stride, dilation = (arguments.per_axis(options[name], name, rank)[0] for name in ("stride", "dilation"))
-    padding = options["padding"][0]
+    data = layouts.data_layout(spec.layout, rank, (0,) * (rank + 1), "x")
+    taps = layouts.weight_layout(spec.weight_layout, data, transposed).canonical(weight).shape[2]
+    stride, dilation, padding = spec.stride[0], spec.dilation[0], spec.padding[0]
     if transposed:
-        return transposed_axis(0, arguments.MAX_INTEGER, taps, stride, dilation, padding, options["output_padding"][0])
+        return transposed_axis(0, arguments.MAX_INTEGER, taps, stride, dilation, padding, spec.output_padding[0])
     if padding in ("same", "same_lower") and stride > 1:
         raise UnsupportedError(
             f"padding={padding!r} at stride {stride} cannot stream: how much comes before the first sample depends on "
             'the total length. Use "causal", or give the amounts.'
         )
-    axis, mode = forward_axis(0, arguments.MAX_INTEGER, taps, stride, dilation, padding), options["padding_mode"]
+    axis, mode = forward_axis(0, arguments.MAX_INTEGER, taps, stride, dilation, padding), spec.padding_mode
     if mode != "zeros" and (axis.before or axis.after):
         reason = "the first outputs need the last samples" if mode == "circular" else "a stream pads time with zeros"
         raise UnsupportedError(

@@ -1,73 +1,63 @@
 """From the arguments of the pooling, resampling and patch functions to a `WindowProblem`."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from faltung.core import dtypes
+from faltung.core.coordinates import scaled_size
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.core.geometry import Axis, forward_axis
 from faltung.core.operand import Operand
+from faltung.core.sizes import Index
+from faltung.core.spec import WindowSpec
 from faltung.core.windows import WindowPass, WindowProblem, pooling_axis
 from faltung.ops import arguments
-from faltung.ops.dispatch import Request, check_out
-from faltung.ops.layout import Layout, data_layout
+from faltung.ops.calls import Request, Shape
+from faltung.ops.layout import Layout, check_out, data_layout
 
 
-def spatial_rank(ndim: int, layout: Any, *per_axis: Any) -> int:
+def spatial_rank(ndim: int, spec: WindowSpec, sizes: Shape = None) -> int:
     """The layout tells it, else the first argument with an entry for each axis, else the array's number of axes."""
-    if isinstance(layout, str):
+    layout, per_axis = spec.layout, (sizes, spec.kernel, spec.stride, spec.padding, spec.dilation, spec.scale)
+    if layout is not None:
         rank, source = sum(letter not in "NC" for letter in layout), f"layout {layout!r}"
     else:
-        given = [(len(value), f"the argument {value!r}") for value in per_axis if arguments.is_sequence(value)]
+        given = [(len(value), f"the argument {value!r}") for value in per_axis if isinstance(value, tuple)]
         rank, source = given[0] if given else (ndim - 2, f"an array of {ndim} axes, taken as (N, C, *spatial),")
     if not 1 <= rank <= arguments.MAX_RANK:
         raise ShapeError(f"{source} gives {max(rank, 0)} spatial axes but there must be 1 to 6")
     return rank
 
 
-def _image(shape: tuple[int, ...], name: str, layout: Any, *per_axis: Any) -> tuple[Layout, tuple[int, ...]]:
+def _image(
+    shape: tuple[Index, ...], name: str, spec: WindowSpec, sizes: Shape = None
+) -> tuple[Layout, tuple[Index, ...]]:
     """An array's layout and its canonical shape."""
-    data = data_layout(layout, spatial_rank(len(shape), layout, *per_axis), shape, name)
+    data = data_layout(spec.layout, spatial_rank(len(shape), spec, sizes), shape, name)
     canonical = data.canonical(Operand.dense(shape, dtypes.BOOL)).shape
     if 0 in canonical[1:]:
         raise ShapeError(f"{name} has shape {shape} but only the batch may be empty")
     return data, canonical
 
 
-def _axes(make: Any, sizes: Sequence[int], kernel: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Axis, ...]:
-    rank = len(sizes)
-    options = (("kernel", kernel), ("stride", stride), ("dilation", dilation))
-    entries = [arguments.per_axis(value, name, rank) for name, value in options]
-    axes = map(make, range(rank), sizes, *entries, arguments.parse_padding(padding, rank))
+def _axes(make: Any, sizes: Sequence[Index], spec: WindowSpec) -> tuple[Axis, ...]:
+    names = "kernel", "stride", "dilation", "padding"
+    axes = map(
+        make, range(len(sizes)), sizes, *(arguments.per_axis(getattr(spec, name), name, len(sizes)) for name in names)
+    )
     return tuple(replace(axis, dilation=1) if axis.taps == 1 else axis for axis in axes)
 
 
 def _pooling(
-    shape: tuple[int, ...],
-    name: str,
-    *,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: Any,
-    layout: Any,
-) -> tuple[Layout, tuple[int, ...], tuple[int, ...], tuple[Axis, ...]]:
+    shape: tuple[Index, ...], name: str, spec: WindowSpec
+) -> tuple[Layout, tuple[Index, ...], tuple[Index, ...], tuple[Axis, ...]]:
     """The layout, the canonical shapes before and after pooling, and the axes."""
-    data, canonical = _image(shape, name, layout, kernel, stride, padding, dilation)
-    make = partial(pooling_axis, ceil_mode=_flag(ceil_mode, "ceil_mode"))
-    axes = _axes(make, canonical[2:], kernel, kernel if stride is None else stride, padding, dilation)
+    data, canonical = _image(shape, name, spec)
+    axes = _axes(partial(pooling_axis, ceil_mode=spec.ceil_mode), canonical[2:], spec)
     return data, canonical, (*canonical[:2], *(axis.count for axis in axes)), axes
-
-
-def _flag(value: Any, name: str) -> bool:
-    if arguments.is_sequence(value) or value not in (False, True):
-        raise ShapeError(f"{name} is {value!r} but must be True or False")
-    return bool(value)
 
 
 def _check_numeric(operand: Operand, name: str) -> None:
@@ -88,54 +78,57 @@ def _gradient(grad_output: Operand, data: Layout, shape: Sequence[int]) -> Opera
     return data.canonical(grad_output)
 
 
-def max_pool(x: Operand, out: Operand | None, *, return_indices: Any, **options: Any) -> Request:
-    data, _, pooled, axes = _pooling(x.shape, "x", **options)
+def max_pool(spec: WindowSpec, _shape: None, x: Operand, out: Operand | None) -> Request:
+    data, _, pooled, axes = _pooling(x.shape, "x", spec)
     y = _result(data, pooled, x, out)
     problem = WindowProblem(WindowPass.MAX_POOL, data.canonical(x), data.canonical(y), axes)
-    if not _flag(return_indices, "return_indices"):
+    if not spec.return_indices:
         return Request(problem, (y,))
     indices = _result(data, pooled, x, None, dtypes.INT64)
     return Request(replace(problem, indices=data.canonical(indices)), (y, indices))
 
 
-def max_pool_grad(grad_output: Operand, x: Operand, out: Operand | None, **options: Any) -> Request:
-    data, shape, pooled, axes = _pooling(x.shape, "x", **options)
+def max_pool_grad(spec: WindowSpec, _shape: None, grad_output: Operand, x: Operand, out: Operand | None) -> Request:
+    data, shape, pooled, axes = _pooling(x.shape, "x", spec)
     y = _gradient(grad_output, data, pooled)
     result = _result(data, shape, grad_output, out, dtypes.promote(grad_output.dtype, x.dtype))
     problem = WindowProblem(WindowPass.MAX_POOL_GRAD, data.canonical(x), y, axes, grad_x=data.canonical(result))
     return Request(problem, (result,))
 
 
-def _average(kind: WindowPass, x: Operand, y: Operand, axes: tuple[Axis, ...], include: Any) -> WindowProblem:
+def _average(kind: WindowPass, x: Operand, y: Operand, axes: tuple[Axis, ...], include: bool) -> WindowProblem:
     if not dtypes.is_float(x.dtype) and (taps := math.prod(axis.taps for axis in axes)) >= 2**31:
         raise ShapeError(f"the window has {taps} taps but an integer average takes fewer than 2**31; use a float type")
-    return WindowProblem(kind, x, y, axes, count_include_pad=_flag(include, "count_include_pad"))
+    return WindowProblem(kind, x, y, axes, count_include_pad=include)
 
 
-def avg_pool(x: Operand, out: Operand | None, *, count_include_pad: Any, **options: Any) -> Request:
+def avg_pool(spec: WindowSpec, _shape: None, x: Operand, out: Operand | None) -> Request:
     _check_numeric(x, "x")
-    data, _, pooled, axes = _pooling(x.shape, "x", **options)
+    data, _, pooled, axes = _pooling(x.shape, "x", spec)
     y = _result(data, pooled, x, out)
-    return Request(_average(WindowPass.AVG_POOL, data.canonical(x), data.canonical(y), axes, count_include_pad), (y,))
+    return Request(
+        _average(WindowPass.AVG_POOL, data.canonical(x), data.canonical(y), axes, spec.count_include_pad), (y,)
+    )
 
 
 def avg_pool_grad(
-    grad_output: Operand, out: Operand | None, *, input_shape: Any, count_include_pad: Any, **options: Any
+    spec: WindowSpec, input_shape: tuple[Index, ...], grad_output: Operand, out: Operand | None
 ) -> Request:
-    data, shape, pooled, axes = _pooling(arguments.parse_shape(input_shape, "input_shape"), "input_shape", **options)
+    data, shape, pooled, axes = _pooling(input_shape, "input_shape", spec)
     y = _gradient(grad_output, data, pooled)
     x = _result(data, shape, grad_output, out)
-    return Request(_average(WindowPass.AVG_POOL_GRAD, data.canonical(x), y, axes, count_include_pad), (x,))
+    return Request(_average(WindowPass.AVG_POOL_GRAD, data.canonical(x), y, axes, spec.count_include_pad), (x,))
 
 
-def _scaled(sizes: Sequence[int], scale: Any) -> tuple[int, ...]:
-    factors = list(scale) if arguments.is_sequence(scale) else [scale] * len(sizes)
-    if len(factors) != len(sizes) or not all(isinstance(f, numbers.Real) and 0 < float(f) < math.inf for f in factors):
-        raise ShapeError(f"scale is {scale!r} but must be a positive number, or one for each of {len(sizes)} axes")
-    return tuple(
-        arguments.integer(math.floor(min(size * float(factor), 2.0**62)), f"the size {size} times scale {factor}", 1)
-        for size, factor in zip(sizes, factors, strict=True)
-    )
+def _scaled(sizes: Sequence[Index], scale: Any) -> tuple[Index, ...]:
+    factors = arguments.per_axis(scale, "scale", len(sizes))
+    counts = tuple(map(scaled_size, sizes, factors))
+    for size, factor, count in zip(sizes, factors, counts, strict=True):
+        if not 1 <= count <= arguments.MAX_INTEGER:
+            raise ShapeError(
+                f"the size {size} times scale {factor} is {count} but must be at least 1 and at most 2**48"
+            )
+    return counts
 
 
 def _resampled_axes(sizes: Sequence[int], counts: Sequence[int]) -> tuple[Axis, ...]:
@@ -144,21 +137,24 @@ def _resampled_axes(sizes: Sequence[int], counts: Sequence[int]) -> tuple[Axis, 
     return tuple(map(Axis, sizes, counts))
 
 
-def upsample_nearest(x: Operand, out: Operand | None, *, size: Any, scale: Any, layout: Any) -> Request:
+def upsample_nearest(spec: WindowSpec, size: Shape, x: Operand, out: Operand | None) -> Request:
+    scale = spec.scale
     if (size is None) == (scale is None):
         raise ShapeError(f"size is {size!r} and scale is {scale!r}, but exactly one of them must be given")
-    data, (batch, channels, *sizes) = _image(x.shape, "x", layout, size, scale)
+    data, (batch, channels, *sizes) = _image(x.shape, "x", spec, size)
     counts = _scaled(sizes, scale) if size is None else arguments.per_axis(size, "size", len(sizes))
     y = _result(data, (batch, channels, *counts), x, out)
     axes = _resampled_axes(sizes, counts)
     return Request(WindowProblem(WindowPass.UPSAMPLE, data.canonical(x), data.canonical(y), axes), (y,))
 
 
-def upsample_nearest_grad(grad_output: Operand, out: Operand | None, *, input_shape: Any, layout: Any) -> Request:
-    data, shape = _image(arguments.parse_shape(input_shape, "input_shape"), "input_shape", layout)
+def upsample_nearest_grad(
+    spec: WindowSpec, input_shape: tuple[Index, ...], grad_output: Operand, out: Operand | None
+) -> Request:
+    data, shape = _image(input_shape, "input_shape", spec)
     if len(grad_output.shape) != len(data.letters):
         raise ShapeError(f"grad_output has shape {grad_output.shape} but needs as many axes as {data.shape(shape)}")
-    counts = _image(grad_output.shape, "grad_output", layout)[1][2:]
+    counts = _image(grad_output.shape, "grad_output", spec)[1][2:]
     y = _gradient(grad_output, data, (*shape[:2], *counts))
     x = _result(data, shape, grad_output, out)
     return Request(
@@ -181,24 +177,24 @@ def _unfolded(columns: Operand, axes: Sequence[Axis]) -> Operand:
     return Operand(tuple(shape), tuple(strides), columns.dtype)
 
 
-def im2col(x: Operand, out: Operand | None, *, layout: Any, **window: Any) -> Request:
-    data, (batch, channels, *sizes) = _image(x.shape, "x", layout, *window.values())
-    axes = _axes(forward_axis, sizes, **window)
+def im2col(spec: WindowSpec, _shape: None, x: Operand, out: Operand | None) -> Request:
+    data, (batch, channels, *sizes) = _image(x.shape, "x", spec)
+    axes = _axes(forward_axis, sizes, spec)
     flat = data_layout(letters := _column_letters(data), 1, (0,) * len(letters), "the result")
     shape = batch, channels * math.prod(axis.taps for axis in axes), math.prod(axis.count for axis in axes)
     y = check_out(out, flat.new(shape, x.dtype, data.keeps_channels_last(x)))
     return Request(WindowProblem(WindowPass.IM2COL, data.canonical(x), _unfolded(flat.canonical(y), axes), axes), (y,))
 
 
-def col2im(columns: Operand, out: Operand | None, *, output_size: Any, layout: Any, **window: Any) -> Request:
+def col2im(spec: WindowSpec, output_size: Shape, columns: Operand, out: Operand | None) -> Request:
     _check_numeric(columns, "columns")
-    rank = spatial_rank(len(columns.shape), layout, output_size, *window.values())
+    rank = spatial_rank(len(columns.shape), spec, output_size)
     if len(columns.shape) not in (2, 3):
         raise ShapeError(f"columns has shape {columns.shape} but must be (N, C * taps, positions), or that without N")
-    data = data_layout(layout, rank, (0,) * (len(columns.shape) - 1 + rank), "the result")
+    data = data_layout(spec.layout, rank, (0,) * (len(columns.shape) - 1 + rank), "the result")
     flat = data_layout(_column_letters(data), 1, columns.shape, "columns")
     sizes = arguments.per_axis(output_size, "output_size", rank)
-    axes = _axes(forward_axis, sizes, **window)
+    axes = _axes(forward_axis, sizes, spec)
     batch, rows, positions = flat.canonical(columns).shape
     taps, counts = math.prod(axis.taps for axis in axes), tuple(axis.count for axis in axes)
     if rows % taps or not rows or positions != math.prod(counts):

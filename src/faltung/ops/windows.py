@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 from faltung.core.arrays import Array
 from faltung.ops import window_request as request
-from faltung.ops.arguments import PaddingArgument, PerAxis
-from faltung.ops.dispatch import Operation, invoke
+from faltung.ops.arguments import PaddingArgument, PerAxis, parse_shape, parse_steps
+from faltung.ops.calls import Operation
+from faltung.ops.dispatch import invoke
+from faltung.ops.specs import window_spec
 
 MAX_POOL = Operation("max_pool", ("x",), request.max_pool)
 MAX_POOL_GRAD = Operation("max_pool_grad", ("grad_output", "x"), request.max_pool_grad)
@@ -39,16 +41,16 @@ def max_pool(
     >>> max_pool([[[1, 3, 2, 2]]], 2, return_indices=True)
     (array([[[3, 2]]]), array([[[1, 2]]]))
     """
-    options = {
-        "kernel": kernel,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "ceil_mode": ceil_mode,
-        "return_indices": return_indices,
-        "layout": layout,
-    }
-    return invoke(MAX_POOL, (x,), out, options)
+    spec = window_spec(
+        kernel,
+        kernel if stride is None else stride,
+        padding,
+        dilation,
+        ceil_mode,
+        return_indices=return_indices,
+        layout=layout,
+    )
+    return invoke(MAX_POOL, (x,), out, spec)
 
 
 def max_pool_grad(
@@ -64,15 +66,8 @@ def max_pool_grad(
     out: Array = None,
 ) -> Array:
     """The gradient of `max_pool` with respect to its `x`."""
-    options = {
-        "kernel": kernel,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "ceil_mode": ceil_mode,
-        "layout": layout,
-    }
-    return invoke(MAX_POOL_GRAD, (grad_output, x), out, options)
+    spec = window_spec(kernel, kernel if stride is None else stride, padding, dilation, ceil_mode, layout=layout)
+    return invoke(MAX_POOL_GRAD, (grad_output, x), out, spec)
 
 
 def avg_pool(
@@ -92,16 +87,10 @@ def avg_pool(
     >>> avg_pool([[[1.0, 3.0, 2.0]]], 2, ceil_mode=True)
     array([[[2., 2.]]])
     """
-    options = {
-        "kernel": kernel,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "ceil_mode": ceil_mode,
-        "count_include_pad": count_include_pad,
-        "layout": layout,
-    }
-    return invoke(AVG_POOL, (x,), out, options)
+    spec = window_spec(
+        kernel, kernel if stride is None else stride, padding, dilation, ceil_mode, count_include_pad, layout=layout
+    )
+    return invoke(AVG_POOL, (x,), out, spec)
 
 
 def avg_pool_grad(
@@ -118,17 +107,10 @@ def avg_pool_grad(
     out: Array = None,
 ) -> Array:
     """The gradient of `avg_pool` with respect to its `x`, of shape `input_shape`."""
-    options = {
-        "input_shape": input_shape,
-        "kernel": kernel,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "ceil_mode": ceil_mode,
-        "count_include_pad": count_include_pad,
-        "layout": layout,
-    }
-    return invoke(AVG_POOL_GRAD, (grad_output,), out, options)
+    spec = window_spec(
+        kernel, kernel if stride is None else stride, padding, dilation, ceil_mode, count_include_pad, layout=layout
+    )
+    return invoke(AVG_POOL_GRAD, (grad_output,), out, spec, parse_shape(input_shape, "input_shape"))
 
 
 def upsample_nearest(
@@ -144,16 +126,16 @@ def upsample_nearest(
     >>> upsample_nearest([[[1, 2]]], scale=2.5)
     array([[[1, 1, 1, 2, 2]]])
     """
-    options = {"size": size, "scale": scale, "layout": layout}
-    return invoke(UPSAMPLE_NEAREST, (x,), out, options)
+    spec = window_spec(scale=scale, layout=layout)
+    return invoke(UPSAMPLE_NEAREST, (x,), out, spec, None if size is None else parse_steps(size, "size"))
 
 
 def upsample_nearest_grad(
     grad_output: Array, input_shape: Sequence[int], *, layout: str | None = None, out: Array = None
 ) -> Array:
     """The gradient of `upsample_nearest` with respect to its `x`, of shape `input_shape`."""
-    options = {"input_shape": input_shape, "layout": layout}
-    return invoke(UPSAMPLE_NEAREST_GRAD, (grad_output,), out, options)
+    spec = window_spec(layout=layout)
+    return invoke(UPSAMPLE_NEAREST_GRAD, (grad_output,), out, spec, parse_shape(input_shape, "input_shape"))
 
 
 def im2col(
@@ -171,8 +153,8 @@ def im2col(
     >>> im2col([[[1, 2, 3]]], 2).tolist()
     [[[1, 2], [2, 3]]]
     """
-    options = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation, "layout": layout}
-    return invoke(IM2COL, (x,), out, options)
+    spec = window_spec(kernel, stride, padding, dilation, layout=layout)
+    return invoke(IM2COL, (x,), out, spec)
 
 
 def col2im(
@@ -191,12 +173,5 @@ def col2im(
     >>> col2im([[[1, 2], [2, 3]]], 3, 2)
     array([[[1, 4, 3]]])
     """
-    options = {
-        "output_size": output_size,
-        "kernel": kernel,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "layout": layout,
-    }
-    return invoke(COL2IM, (columns,), out, options)
+    spec = window_spec(kernel, stride, padding, dilation, layout=layout)
+    return invoke(COL2IM, (columns,), out, spec, parse_steps(output_size, "output_size"))

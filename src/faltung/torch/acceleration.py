@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from faltung.ops.arguments import one_of
 from faltung.torch import internals
 from faltung.torch.conv_layers import Convolution
 from faltung.torch.layer import Layer
@@ -15,16 +16,19 @@ from faltung.torch.window_layers import Pooling, Upsampling
 M = TypeVar("M", bound=nn.Module)
 
 
-def accelerate(model: M, *, freeze: bool = False, fuse: bool | None = None, cuda: bool = False) -> M:
+def accelerate(
+    model: M, *, freeze: bool = False, fuse: bool | None = None, cuda: bool = False, algorithm: str = "auto"
+) -> M:
     """Run the model's convolution, pooling and nearest upsampling modules on our kernels. Works in place.
 
     With `freeze`, calls that need no gradient use weights that are packed once. With `fuse`, which follows `freeze`
     unless given, convolutions take in the pads, batch norms, sums and activations around them in such calls.
-    Layers on a GPU are ours only with `cuda`.
+    Layers on a GPU are ours only with `cuda`. With `algorithm="exact"` every convolution, and each of its gradients,
+    computes the defining sum.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__} but must be a torch.nn.Module")
-    settings = Settings(freeze, cuda)
+    settings = Settings(freeze, cuda, one_of(algorithm, "algorithm", ("auto", "exact")))
     for module in restore(model).modules():
         kind = layer_kind(module)
         if kind is not None and objection(module, kind) is None:

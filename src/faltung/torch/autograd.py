@@ -13,10 +13,10 @@ from torch.nn import functional
 from faltung.core import arrays, dtypes
 from faltung.core.algorithm import PackedWeights
 from faltung.core.errors import DTypeError, UnsupportedError
-from faltung.core.problem import Activation
+from faltung.core.spec import Activation
 from faltung.ops import fronts
-from faltung.ops.arguments import parse_activation
-from faltung.ops.dispatch import Operation, Options, backend_for, frozen, invoke, needs_gradient
+from faltung.ops.calls import Operation, Shape, backend_for
+from faltung.ops.dispatch import invoke, needs_gradient
 from faltung.torch import internals
 from faltung.torch.derivatives import RULES, Point, Product, Step
 
@@ -31,35 +31,31 @@ def is_recorded_forward(inputs: Sequence[Any]) -> bool:
     if internals.is_transforming():
         return True
     return internals.may_carry_tangents() and any(
-        isinstance(array, Tensor) and forward_ad.unpack_dual(array).tangent is not None for array in inputs
+        isinstance(array, Tensor) and forward_ad.unpack_dual(array).tangent is not None  # type: ignore[no-untyped-call]
+        for array in inputs
     )
 
 
 def differentiate(
-    operation: Operation, inputs: Sequence[Any], out: Any, options: Options, packed: PackedWeights | None
+    operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, shape: Shape, packed: PackedWeights | None
 ) -> Any:
     """`invoke` for a call that PyTorch tracks."""
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(invoke)(operation, inputs, out, options, packed)  # type: ignore[no-untyped-call]
+        return torch.compiler.disable(invoke)(operation, inputs, out, spec, shape, packed)  # type: ignore[no-untyped-call]
     if out is not None:
         raise DTypeError(f"{operation.name} must record a gradient here, which out= cannot take; leave out= away")
     if operation.name not in RULES:
         raise UnsupportedError(f"{operation.name} has no derivative; call it under torch.no_grad()")
-    # The backward pass reads the options later, when their owner may have changed a list.
-    try:
-        hash(tuple(options.values()))
-    except TypeError:
-        options = {name: frozen(value) for name, value in options.items()}
     tensors = [*map(_as_tensor, inputs[:2], operation.inputs), *inputs[2:]]
     record = _Transformable if internals.is_transforming() else _Recorded
-    activation = parse_activation(options.get("activation"))
+    activation = getattr(spec, "activation", None)
     if activation is None:
-        return record.apply(Step(operation, options, packed), *tensors)  # type: ignore[no-untyped-call]
+        return record.apply(Step(operation, spec, shape, packed), *tensors)  # type: ignore[no-untyped-call]
     # An activation's derivative needs its argument, so PyTorch applies it, before the one rounding.
-    given = [tensor.dtype for tensor in tensors[:2]] if options.get("dtype") is None else [options["dtype"]]
+    given = [tensor.dtype for tensor in tensors[:2]] if spec.dtype is None else [spec.dtype]
     result = dtypes.promote(*(dtypes.parse_dtype(dtype, "dtype") for dtype in given))
     wide = dtypes.accumulator_type(result)
-    step = Step(operation, options | {"activation": None, "dtype": wide}, packed)
+    step = Step(operation, spec._replace(activation=None, dtype=wide), shape, packed)
     return activation_function(activation)(record.apply(step, *tensors)).to(getattr(torch, result.name))  # type: ignore[no-untyped-call]
 
 
@@ -69,14 +65,14 @@ fronts.register("torch", fronts.Front(is_recorded, differentiate))
 def activation_function(activation: Activation) -> Callable[[Tensor], Tensor]:
     if activation.name == "leaky_relu":
         return partial(functional.leaky_relu, negative_slope=activation.slope)
-    return getattr(functional, activation.name)  # type: ignore[no-any-return]
+    return getattr(functional, activation.name)
 
 
 def _as_tensor(array: Any, name: str) -> Tensor:
     """An ndarray is copied, since autograd cannot tell whether it changes before the backward pass."""
     if not isinstance(array, Tensor):
         array = arrays.adopt(array, name)
-    return arrays.as_tensor(array.copy(order="K")) if isinstance(array, np.ndarray) else array  # type: ignore[no-any-return]
+    return arrays.as_tensor(array.copy(order="K")) if isinstance(array, np.ndarray) else array
 
 
 def _remember(ctx: Any, step: Step, inputs: Sequence[Any], result: Any) -> None:
@@ -114,7 +110,7 @@ class _Differentiable(torch.autograd.Function):
         for index, tangent in enumerate(tangents):
             if tangent is not None and (part := rule.push(at, index, tangent)) is not None:
                 total = total + part
-        return (total, None) if ctx.step.options.get("return_indices") else total
+        return (total, None) if getattr(ctx.step.spec, "return_indices", False) else total
 
 
 class _Recorded(_Differentiable):
@@ -122,7 +118,7 @@ class _Recorded(_Differentiable):
 
     @staticmethod
     def forward(ctx: Any, step: Step, *inputs: Any) -> Any:
-        result = invoke(step.operation, inputs, None, step.options, step.packed, recorded=True)
+        result = invoke(step.operation, inputs, None, step.spec, step.shape, step.packed, recorded=True)
         _remember(ctx, step, inputs, result)
         return result
 
@@ -130,7 +126,7 @@ class _Recorded(_Differentiable):
 class _Transformable(_Differentiable):
     @staticmethod
     def forward(step: Step, *inputs: Any) -> Any:
-        return invoke(step.operation, inputs, None, step.options, step.packed, recorded=True)
+        return invoke(step.operation, inputs, None, step.spec, step.shape, step.packed, recorded=True)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -143,10 +139,9 @@ class _Transformable(_Differentiable):
             array if axis is None else array.movedim(axis, 0) for array, axis in zip(inputs, axes, strict=True)
         )
         if _joins_the_batch(step, inputs, axes):
-            first, options = inputs[0], step.options
-            if "input_shape" in options:
-                options = options | {"input_shape": (first.shape[0] * first.shape[1], *options["input_shape"][1:])}
-            joined = Step(step.operation, options, step.packed)(first.flatten(0, 1), *inputs[1:])
+            first = inputs[0]
+            shape = (first.shape[0] * first.shape[1], *step.shape[1:]) if isinstance(step.shape, tuple) else None
+            joined = Step(step.operation, step.spec, shape, step.packed)(first.flatten(0, 1), *inputs[1:])
             return joined.unflatten(0, first.shape[:2]), 0
         results = [
             step(*(array if axis is None else array[item] for array, axis in zip(inputs, axes, strict=True)))
@@ -160,6 +155,6 @@ class _Transformable(_Differentiable):
 def _joins_the_batch(step: Step, inputs: Sequence[Any], axes: Sequence[int | None]) -> bool:
     """Whether a convolution is mapped over its data alone, whose batch axis comes first."""
     rule = RULES[step.operation.name]
-    if not isinstance(rule, Product) or rule.role == "w" or step.options.get("layout") is not None:
+    if not isinstance(rule, Product) or rule.role == "w" or step.spec.layout is not None:
         return False
     return all(axis is None for axis in axes[1:]) and inputs[3] is None and inputs[0].ndim == inputs[1].ndim + 1

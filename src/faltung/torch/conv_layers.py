@@ -1,6 +1,6 @@
 """The `forward` of an accelerated convolution module, with current weights or frozen ones."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from faltung.core import arrays
-from faltung.core.cache import BoundedCache
+from faltung.core.dtypes import parse_dtype
+from faltung.core.spec import ConvSpec
 from faltung.ops import dispatch
-from faltung.ops.dispatch import Options
 from faltung.torch import deferred, formats, functional, internals, modules, operands
 from faltung.torch.layer import Declined, Layer
 from faltung.torch.overrides import Settings, is_stock, is_traced
@@ -26,13 +26,12 @@ def _are_constants(tensors: Sequence[Tensor | None]) -> bool:
     return not operands.is_intercepted(*tensors)
 
 
-class Convolution(Layer):
+class Convolution(Layer, kind="torch.Convolution"):
     classes = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
     def __init__(self, module: Any, settings: Settings) -> None:
         super().__init__(module, settings)
         self.snapshot: Snapshot | None = None
-        self._sites: BoundedCache[Hashable, Site] = BoundedCache(64)
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
@@ -58,25 +57,23 @@ class Convolution(Layer):
 
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
         module = self.module
-        options = modules.module_options(module, x, *args, **kwargs)
-        if options is None:
+        spec = modules.module_spec(module, self.settings.algorithm, x, *args, **kwargs)
+        if spec is None:
             raise Declined("only its forward knows how to reach output_size")
-        result = self.frozen(x, options)
-        return self.current(x, module.weight, module.bias, options) if result is None else result
+        result = self.frozen(x, module.transposed, spec)
+        return self.current(x, module.weight, module.bias, module.transposed, spec) if result is None else result
 
-    def current(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    def current(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, spec: ConvSpec) -> Tensor:
         """Convolve with the weights as they are now."""
         if deferred.local.pending is not None and _are_constants((weight, bias)):
-            kind = arrays.signature(weight), arrays.signature(bias)
-            result = self._deferrable(Current(Weights(weight, bias)), kind, x, options)
+            result = self._deferrable(Current(Weights(weight, bias)), x, transposed, spec)
             if result is not None:
                 return result
         x, weight, bias = operands.autocast(deferred.settle(x), weight, bias)
         self.check(x, weight, bias)
-        operation = formats.CONV_TRANSPOSE if "output_padding" in options else formats.CONV
-        return self.invoke(operation, (x, weight, bias, None), options)  # type: ignore[no-any-return]
+        return self.invoke(formats.CONVOLUTIONS[transposed], (x, weight, bias, None), spec)
 
-    def frozen(self, x: Tensor, options: Options) -> Tensor | None:
+    def frozen(self, x: Tensor, transposed: bool, spec: ConvSpec) -> Tensor | None:
         """Convolve with the snapshot, or return None where it does not serve."""
         sources = internals.weight_sources(self.module) if self.settings.freeze else None
         if sources is None or not _are_constants(sources):
@@ -88,17 +85,19 @@ class Convolution(Layer):
                 if source is not None:
                     self.check(source)
             snapshot = self.snapshot = Snapshot(self.module, sources)
-        return self._deferrable(snapshot, snapshot.kind, x, options)
+        return self._deferrable(snapshot, x, transposed, spec)
 
-    def _deferrable(self, snapshot: Current, kind: tuple[Hashable, ...], x: Tensor, options: Options) -> Tensor | None:
-        """Convolve, later if the fusing mode is on. Weights of one `kind` have the same shapes, strides and types."""
+    def _deferrable(self, snapshot: Current, x: Tensor, transposed: bool, spec: ConvSpec) -> Tensor | None:
+        """Convolve, later if the fusing mode is on."""
         padded = x.node.recipe if type(x) is deferred.Deferred else None
-        site = self._site(snapshot, kind, padded.x, options, padded) if type(padded) is Padded else None
+        site = (
+            self._site(snapshot, padded.x, False, spec, padded) if type(padded) is Padded and not transposed else None
+        )
         if site is not None:
             x, reads = padded.x, x.node.reads  # type: ignore[union-attr]
         else:
             x, reads = deferred.settle(x), ()
-            if dispatch.needs_gradient((x,)) or (site := self._site(snapshot, kind, x, options, None)) is None:
+            if dispatch.needs_gradient((x,)) or (site := self._site(snapshot, x, transposed, spec, None)) is None:
                 return None
         self.status.shape = None
         recipe = Convolved(site, snapshot, x, snapshot.weights)
@@ -107,31 +106,24 @@ class Convolution(Layer):
         node = deferred.Node(recipe, site.shape, site.dtype, reads or ((x, mark(x)),))
         return deferred.defer(node, site.strides, site.device)
 
-    def _site(
-        self, snapshot: Current, kind: tuple[Hashable, ...], x: Tensor, options: Options, padded: Padded | None
-    ) -> Site | None:
-        key = arrays.signature(x), kind, padded and padded[1:3], *options.values()
-        site = self._sites.get(key)
-        if site is not None or not key[0] or False in kind:
-            return site
-        merged = options if padded is None else padded.merged_into(options)
-        if merged is None:
+    def _site(self, snapshot: Current, x: Tensor, transposed: bool, spec: Any, padded: Padded | None) -> Site | None:
+        weight, bias, packed = snapshot.weights
+        spec = spec if padded is None else padded.merged_into(spec)
+        if spec is None or False in map(arrays.signature, (x, weight, bias)):
             return None
-        weight, bias = snapshot.weights.weight, snapshot.weights.bias
         self.check(x, weight, bias)
-        operation = formats.CONV_TRANSPOSE if "output_padding" in options else formats.CONV
-        described = [None if array is None else arrays.describe(array, "an operand") for array in (x, weight, bias)]
-        (result,) = operation.describe(*described, None, None, **merged).results
-        site = Site(operation, merged, result[:2], x, padded is not None and any(padded.amounts), self.status)
-        return self._sites.remember(key, site)
+        spec = spec._replace(dtype=parse_dtype(x.dtype, "x"), prepared=packed is not None)
+        (result,) = dispatch.prepare(formats.CONVOLUTIONS[transposed], (x, weight, bias, None), spec).results
+        return Site(transposed, spec, result, x, padded is not None and any(padded.amounts), self.status)
 
-    def rerouted(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
-        if weight.ndim != len(options["stride"]) + 2:
+    def rerouted(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, make_spec: Any) -> Tensor:
+        spec = make_spec(algorithm=self.settings.algorithm)
+        if weight.ndim != len(spec.stride) + 2:
             raise Declined("its weight does not have the rank of its convolution")
         own = internals.own_parameters(self.module)
         is_own = weight is own.get("weight") and bias is own.get("bias", False)
-        result = self.frozen(x, options) if is_own else None
-        return self.current(x, weight, bias, options) if result is None else result
+        result = self.frozen(x, transposed, spec) if is_own else None
+        return self.current(x, weight, bias, transposed, spec) if result is None else result
 
 
 def _forward_call(
@@ -144,12 +136,7 @@ def _forward_call(
     dilation: Any = 1,
     groups: int = 1,
 ) -> tuple[Any, ...]:
-    return (
-        input,
-        weight,
-        bias,
-        functional.forward_options(rank, stride, padding, dilation, groups) | {"padding_mode": "zeros"},
-    )
+    return input, weight, bias, False, partial(functional.forward_spec, rank, stride, padding, dilation, groups)
 
 
 def _transposed_call(
@@ -163,7 +150,8 @@ def _transposed_call(
     groups: int = 1,
     dilation: Any = 1,
 ) -> tuple[Any, ...]:
-    return input, weight, bias, functional.transposed_options(rank, stride, padding, output_padding, groups, dilation)
+    options = stride, padding, output_padding, groups, dilation
+    return input, weight, bias, True, partial(functional.transposed_spec, rank, *options)
 
 
 _CALLS: dict[Any, Any] = {

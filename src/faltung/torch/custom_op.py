@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from faltung.core.geometry import window_extent
-from faltung.ops.dispatch import Options, invoke
+from faltung.ops.dispatch import invoke
+from faltung.ops.specs import conv_spec
 from faltung.torch import formats
 from faltung.torch.derivatives import FAMILIES
 
@@ -38,12 +39,11 @@ def convolution(
 ) -> Tensor:
     """Compute `role`, of `shape`, from the inputs that `FAMILIES` names for it. All have a batch axis."""
     padding = tuple(zip(before, after, strict=True))
-    options: Options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    options |= {"output_padding": output_padding} if transposed else {"padding_mode": padding_mode}
-    if role != "y":
-        options["input_shape" if role == "x" else "weight_shape"] = shape
+    extra, mode = (tuple(output_padding), "zeros") if transposed else (0, padding_mode)
+    spec = conv_spec(tuple(stride), padding, extra, tuple(dilation), groups, mode)
     result = _empty(first, shape, channels_last)
-    invoke(FAMILIES[transposed][role][0], (first, second, bias, None), result, options, recorded=True)
+    told = None if role == "y" else tuple(shape)
+    invoke(FAMILIES[transposed][role][0], (first, second, bias, None), result, spec, told, recorded=True)
     return result
 
 
@@ -74,18 +74,18 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 convolution.register_autograd(_backward, setup_context=_remember)
 
 
-def traceable_convolution(transposed: bool, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+def traceable_convolution(transposed: bool, x: Tensor, weight: Tensor, bias: Tensor | None, spec: Any) -> Tensor:
     """Call the operator with no arithmetic but what a tracer can do on symbolic sizes."""
     rank = weight.ndim - 2
     if x.ndim == rank + 1:
-        return traceable_convolution(transposed, x.unsqueeze(0), weight, bias, options).squeeze(0)
-    stride, dilation, groups = options["stride"], options["dilation"], options["groups"]
-    extra = options["output_padding"] if transposed else (0,) * rank
+        return traceable_convolution(transposed, x.unsqueeze(0), weight, bias, spec).squeeze(0)
+    stride, dilation, groups = spec.stride, spec.dilation, spec.groups
+    extra = spec.output_padding if transposed else (0,) * rank
     shape = [x.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
     before, after = [], []
     for axis in range(rank):
         size, extent = x.shape[2 + axis], window_extent(weight.shape[2 + axis], dilation[axis])
-        padding = options["padding"]
+        padding = spec.padding
         total = extent - 1 if padding == "same" else 0 if padding == "valid" else 2 * padding[axis]
         before.append(total // 2)
         after.append(total - total // 2)
@@ -94,6 +94,5 @@ def traceable_convolution(transposed: bool, x: Tensor, weight: Tensor, bias: Ten
         else:
             shape.append((size + total - extent) // stride[axis] + 1)
     channels_last = formats.gives_channels_last(x.shape, x.stride(), weight.shape, weight.stride())
-    mode = options.get("padding_mode", "zeros")
-    settings = transposed, list(stride), before, after, list(dilation), list(extra), groups, mode
-    return convolution(x, weight, bias, "y", shape, channels_last, *settings)  # type: ignore[no-any-return]
+    settings = transposed, list(stride), before, after, list(dilation), list(extra), groups, spec.padding_mode
+    return convolution(x, weight, bias, "y", shape, channels_last, *settings)

@@ -130,7 +130,7 @@ def extend(
         return defer(node, recipe.strides, recipe.device)
     node.owner, parent.owner = parent.owner, _nobody
     deferred.node = node
-    return deferred  # type: ignore[no-any-return]
+    return deferred
 
 
 def open_recipe(tensor: object) -> Any:

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from faltung.core.algorithm import PackedWeights
+from faltung.core.dtypes import parse_dtype
 from faltung.core.errors import UnsupportedError
 from faltung.ops import conv, windows
-from faltung.ops.dispatch import Operation, Options, invoke
+from faltung.ops.calls import Operation, Shape
+from faltung.ops.dispatch import invoke
 from faltung.ops.layout import Layout, data_layout
 from faltung.ops.window_request import spatial_rank
 
@@ -23,11 +25,12 @@ class Step:
     """A call without its arrays."""
 
     operation: Operation
-    options: Options
+    spec: Any
+    shape: Shape = None
     packed: PackedWeights | None = None
 
     def __call__(self, *inputs: Any) -> Any:
-        return invoke(self.operation, inputs, None, self.options, self.packed)
+        return invoke(self.operation, inputs, None, self.spec, self.shape, self.packed)
 
 
 class Point(NamedTuple):
@@ -52,10 +55,6 @@ class Rule(Protocol):
         """What the tangent of input `index` adds to the result's, if anything."""
 
 
-def _without(options: Options, *names: str) -> Options:
-    return {name: value for name, value in options.items() if name not in names}
-
-
 class Product(NamedTuple):
     """The sum of `y * conv(x, w)` is linear in x, in w and in y. Each operation is its derivative by one of them."""
 
@@ -76,15 +75,14 @@ class Product(NamedTuple):
         known = dict(zip(self.family[self.role][1], at.kept, strict=True)) | {self.role: gradient}
         wanted = self.family[self.role][1][index]
         operation, operands = self.family[wanted]
-        if wanted == "w" and at.step.options.get("fill"):
+        if wanted == "w" and at.step.spec.fill:
             raise UnsupportedError("weights have no gradient where the padding is a constant other than 0")
-        options = _without(at.step.options, "activation", "prepared", "fill", "input_shape", "weight_shape")
-        if wanted != "y":
-            options["input_shape" if wanted == "x" else "weight_shape"] = at.shapes[index]
         # An algorithm that is forced on one pass need not have the others.
-        options["algorithm"] = "auto" if options.get("algorithm", "auto") in ("auto", "winograd", "fft") else "exact"
-        options["dtype"] = known[wanted].dtype
-        return Step(operation, options)(known[operands[0]], known[operands[1]], None, None)  # type: ignore[no-any-return]
+        algorithm = "auto" if at.step.spec.algorithm in ("auto", "winograd", "fft") else "exact"
+        dtype = parse_dtype(known[wanted].dtype, "a gradient")
+        spec = at.step.spec._replace(activation=None, prepared=False, fill=0, algorithm=algorithm, dtype=dtype)
+        step = Step(operation, spec, None if wanted == "y" else tuple(at.shapes[index]))
+        return step(known[operands[0]], known[operands[1]], None, None)
 
     def push(self, at: Point, index: int, tangent: Tensor) -> Tensor:
         if index == 2 and tangent.ndim:
@@ -92,28 +90,29 @@ class Product(NamedTuple):
         if index >= 2:
             return tangent.to(at.dtype).expand(at.shapes[-1])
         operands = (tangent, at.kept[1]) if index == 0 else (at.kept[0], tangent)
-        step = Step(at.step.operation, _without(at.step.options, "prepared", "fill" if index == 0 else ""))
-        return step(*operands, None, None)  # type: ignore[no-any-return]
+        spec = at.step.spec._replace(prepared=False, fill=at.step.spec.fill if index else 0)
+        step = Step(at.step.operation, spec, at.step.shape)
+        return step(*operands, None, None)
 
     def _channel_axis(self, at: Point) -> int:
-        layout = data_layout(at.step.options.get("layout"), len(at.shapes[1]) - 2, at.shapes[-1], "the result")
+        layout = data_layout(at.step.spec.layout, len(at.shapes[1]) - 2, at.shapes[-1], "the result")
         return layout.letters.index("C")
 
 
 def _image_layout(at: Point) -> Layout:
     """The layout of a window operation's image, spelt out because its adjoint could infer another rank."""
-    options = at.step.options
-    names = ("output_size", "kernel", "stride", "padding", "dilation", "size", "scale")
-    rank = spatial_rank(len(at.shapes[0]), options.get("layout"), *map(options.get, names))
-    return data_layout(options.get("layout"), rank, at.shapes[-1 if "output_size" in options else 0], "x")
+    operation, spec = at.step.operation, at.step.spec
+    sizes = None if operation.name.endswith("_grad") else at.step.shape
+    rank = spatial_rank(len(at.shapes[0]), spec, sizes)
+    return data_layout(spec.layout, rank, at.shapes[-1 if operation is windows.COL2IM else 0], "x")
 
 
 class Linear(NamedTuple):
     """A linear operation on one array, whose gradient is its adjoint."""
 
     adjoint: Operation
-    shape_option: str | None = None
-    """How the adjoint is told the shape of its result."""
+    told: Literal["shape", "sizes"] | None = None
+    """What the adjoint is told of its result: all of its shape, or the spatial sizes."""
 
     @property
     def keeps(self) -> int:
@@ -121,21 +120,17 @@ class Linear(NamedTuple):
 
     def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
         layout, shape = _image_layout(at), at.shapes[0]
-        options = _without(at.step.options, "input_shape", "output_size", "size", "scale") | {"layout": layout.letters}
-        if self.shape_option:
-            sizes = tuple(shape[layout.letters.index(letter)] for letter in layout.spatial_letters)
-            options[self.shape_option] = shape if self.shape_option == "input_shape" else sizes
-        if self.shape_option == "size":
-            options["scale"] = None
-        return Step(self.adjoint, options)(gradient)  # type: ignore[no-any-return]
+        sizes = tuple(shape[layout.letters.index(letter)] for letter in layout.spatial_letters)
+        spec = at.step.spec._replace(layout=layout.letters, scale=None)
+        return Step(self.adjoint, spec, self.told and (sizes if self.told == "sizes" else tuple(shape)))(gradient)
 
     def push(self, at: Point, index: int, tangent: Tensor) -> Tensor:
-        return at.step(tangent)  # type: ignore[no-any-return]
+        return at.step(tangent)
 
 
 def _at_maxima(at: Point, x: Tensor, values: Tensor) -> Tensor:
     """For each window, the element of `values` that lies where the maximum of `x` does."""
-    _, indices = Step(windows.MAX_POOL, at.step.options | {"return_indices": True})(x.detach())
+    _, indices = Step(windows.MAX_POOL, at.step.spec._replace(return_indices=True))(x.detach())
     order = [axis for axis in _image_layout(at).order if axis is not None]
     spatial = len(order) - len(_image_layout(at).spatial_letters)
     indices = indices.permute(order)
@@ -147,8 +142,8 @@ class MaxPool:
     keeps = 1
 
     def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
-        step = Step(windows.MAX_POOL_GRAD, _without(at.step.options, "return_indices"))
-        return step(gradient, at.kept[0].detach())  # type: ignore[no-any-return]
+        step = Step(windows.MAX_POOL_GRAD, at.step.spec._replace(return_indices=False))
+        return step(gradient, at.kept[0].detach())
 
     def push(self, at: Point, index: int, tangent: Tensor) -> Tensor:
         return _at_maxima(at, at.kept[0], tangent)
@@ -180,10 +175,10 @@ RULES: dict[str, Rule] = {
     **{family[role][0].name: Product(family, role) for family in FAMILIES.values() for role in family},
     windows.MAX_POOL.name: MaxPool(),
     windows.MAX_POOL_GRAD.name: MaxPoolGrad(),
-    windows.AVG_POOL.name: Linear(windows.AVG_POOL_GRAD, "input_shape"),
+    windows.AVG_POOL.name: Linear(windows.AVG_POOL_GRAD, "shape"),
     windows.AVG_POOL_GRAD.name: Linear(windows.AVG_POOL),
-    windows.UPSAMPLE_NEAREST.name: Linear(windows.UPSAMPLE_NEAREST_GRAD, "input_shape"),
-    windows.UPSAMPLE_NEAREST_GRAD.name: Linear(windows.UPSAMPLE_NEAREST, "size"),
-    windows.IM2COL.name: Linear(windows.COL2IM, "output_size"),
+    windows.UPSAMPLE_NEAREST.name: Linear(windows.UPSAMPLE_NEAREST_GRAD, "shape"),
+    windows.UPSAMPLE_NEAREST_GRAD.name: Linear(windows.UPSAMPLE_NEAREST, "sizes"),
+    windows.IM2COL.name: Linear(windows.COL2IM, "sizes"),
     windows.COL2IM.name: Linear(windows.IM2COL),
 }

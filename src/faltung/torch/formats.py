@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from faltung.core.operand import Operand
+from faltung.core.spec import ConvSpec
 from faltung.ops import conv
-from faltung.ops.dispatch import Operation, Request
+from faltung.ops.calls import Operation, Request
 
 
 def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -39,13 +39,15 @@ def gives_channels_last(
     return suggests_channels_last(x_shape, x_strides) or suggests_channels_last(w_shape, w_strides)
 
 
-def _describe(operation: Operation, x: Operand, w: Operand, *others: Operand | None, **options: Any) -> Request:
-    (result,) = operation.describe(x, w, *others, **options).results
+def _describe(
+    operation: Operation, spec: ConvSpec, shape: None, x: Operand, w: Operand, *others: Operand | None
+) -> Request:
+    (result,) = operation.describe(spec, shape, x, w, *others).results
     order = list(range(len(result.shape)))
     if gives_channels_last(x.shape, x.strides, w.shape, w.strides):
         order.append(order.pop(len(result.shape) - len(w.shape) + 1))
-    return operation.describe(x, w, *others[:-1], Operand.dense(result.shape, result.dtype, order), **options)
+    return operation.describe(spec, shape, x, w, *others[:-1], Operand.dense(result.shape, result.dtype, order))
 
 
-CONV = replace(conv.CONV, describe=partial(_describe, conv.CONV))
-CONV_TRANSPOSE = replace(conv.CONV_TRANSPOSE, describe=partial(_describe, conv.CONV_TRANSPOSE))
+CONVOLUTIONS = tuple(replace(each, describe=partial(_describe, each)) for each in (conv.CONV, conv.CONV_TRANSPOSE))
+"""By whether the convolution is transposed."""

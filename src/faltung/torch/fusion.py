@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from faltung.core.arrays import signature
-from faltung.core.problem import Activation
+from faltung.core.spec import Activation
 from faltung.ops.dispatch import needs_gradient
 from faltung.torch import deferred, internals
 from faltung.torch.autograd import activation_function
@@ -99,7 +99,7 @@ def batch_norm(
     for tensor in norm[:4]:
         if tensor is not None and type(tensor) not in PLAIN_TYPES:
             return None
-    folded = snapshot.folded(norm, "output_padding" in site.options, site.options["groups"], site.shape.numel())
+    folded = snapshot.folded(norm, site.transposed, site.spec.groups, site.shape.numel())
     if folded is None:
         return None
     return extend(input, Convolved(site, snapshot, x, folded), lambda y: functional.batch_norm(y, *norm[:4], eps=eps))
@@ -129,8 +129,8 @@ def activate(name: str, input: Any, inplace: bool = False, slope: float | None =
     recipe = open_recipe(input)
     if type(recipe) is not Convolved or recipe.activation:
         return None
-    fused = Convolved(*recipe[:5], name if slope is None else (name, slope))
-    return extend(input, fused, lambda y: activation_function(Activation(name, slope or 0))(y), inplace)
+    activation = Activation(name) if slope is None else Activation(name, float(slope))
+    return extend(input, Convolved(*recipe[:5], activation), lambda y: activation_function(activation)(y), inplace)
 
 
 def _leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor | None:

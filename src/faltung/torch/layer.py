@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from faltung.core.errors import FaltungError
 from faltung.ops import dispatch
-from faltung.ops.dispatch import Operation, Options
+from faltung.ops.calls import Operation
 from faltung.torch import deferred, internals, operands
 from faltung.torch.overrides import Override, Settings, is_stock, is_traced
 
@@ -72,9 +72,9 @@ class Layer(Override):
         if not (x.is_cpu or self.settings.cuda):
             raise Declined("on a GPU, PyTorch's kernels stay unless accelerate gets cuda=True")
 
-    def invoke(self, operation: Operation, inputs: tuple[Any, ...], options: Options) -> Any:
-        result = dispatch.invoke(operation, inputs, None, options)
+    def invoke(self, operation: Operation, inputs: tuple[Any, ...], spec: Any) -> Any:
+        result = dispatch.invoke(operation, inputs, None, spec)
         seen = inputs[0].shape, inputs[0].dtype
         if seen != self.status.shape and not is_traced():
-            self.status.last, self.status.shape = (dispatch.prepare(operation, inputs, options),), seen
+            self.status.last, self.status.shape = (dispatch.prepare(operation, inputs, spec),), seen
         return result

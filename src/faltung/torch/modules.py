@@ -4,22 +4,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from faltung.ops.dispatch import Options
+from faltung.core.spec import ConvSpec
 from faltung.torch import internals
-from faltung.torch.functional import convolve, forward_options, per_axis
+from faltung.torch.functional import convolve, forward_spec, per_axis
 
 
-def module_options(module: Any, x: Tensor, output_size: list[int] | None = None) -> Options | None:
+def module_spec(module: Any, algorithm: str, x: Tensor, output_size: list[int] | None = None) -> ConvSpec | None:
     """The options that a convolution module, transposed or not, has at present; None if they cannot be told."""
     rank = len(module.kernel_size)
-    options = forward_options(rank, module.stride, module.padding, module.dilation, module.groups)
+    geometry = rank, module.stride, module.padding, module.dilation, module.groups
     if not module.transposed:
-        options["padding_mode"] = module.padding_mode
-    elif (extra := internals.output_padding(module, x, output_size)) is not None:
-        options["output_padding"] = per_axis(extra, rank)
-    else:
-        return None
-    return options
+        return forward_spec(*geometry, module.padding_mode, 0, algorithm)
+    extra = internals.output_padding(module, x, output_size)
+    return None if extra is None else forward_spec(*geometry, "zeros", per_axis(extra, rank), algorithm)
 
 
 def pads_as_stated(module: Any) -> bool:
@@ -39,8 +36,8 @@ def pads_as_stated(module: Any) -> bool:
 
 class _Forward(internals.InnerForward):
     def convolved(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        options = module_options(self, input) if pads_as_stated(self) else None
-        return convolve(False, input, weight, bias, options) if options else None
+        spec = module_spec(self, "auto", input) if pads_as_stated(self) else None
+        return convolve(False, input, weight, bias, spec) if spec else None
 
 
 class _Transposed:
@@ -48,8 +45,8 @@ class _Transposed:
     bias: Tensor | None
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        options = module_options(self, input, output_size)
-        result = convolve(True, input, self.weight, self.bias, options) if options else None
+        spec = module_spec(self, "auto", input, output_size)
+        result = convolve(True, input, self.weight, self.bias, spec) if spec else None
         return super().forward(input, output_size) if result is None else result  # type: ignore[misc]
 
 
@@ -75,3 +72,8 @@ class ConvTranspose2d(_Transposed, nn.ConvTranspose2d):
 
 class ConvTranspose3d(_Transposed, nn.ConvTranspose3d):
     """As `torch.nn.ConvTranspose3d`."""
+
+
+# Pickles name them by their public path.
+for _module in (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d):
+    _module.__module__ = "faltung.torch"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from faltung.ops.stored import Stored
 from faltung.torch import deferred, internals, operands
 from faltung.torch.fusion import run_fused
 
@@ -20,9 +21,10 @@ _STOCK_MODULES = frozenset(
 class Settings:
     freeze: bool = False
     cuda: bool = False
+    algorithm: str = "auto"
 
 
-class Override:
+class Override(Stored):
     def __init__(self, module: Any, settings: Settings) -> None:
         self.module, self.settings = module, settings
 
@@ -50,7 +52,7 @@ class Override:
 
 
 @dataclass(eq=False)
-class _Replicator:
+class _Replicator(Stored, kind="torch.Replicator"):
     """`DataParallel` copies a module's attributes, and the copy's `forward` must not read the original's weights."""
 
     module: nn.Module
@@ -89,7 +91,7 @@ def is_traced() -> bool:
     )
 
 
-class Scope(Override):
+class Scope(Override, kind="torch.Scope"):
     """A module that contains frozen convolutions. The outermost one that is called runs under the fusing mode."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -60,9 +60,9 @@ def _describe(name: str, module: nn.Module) -> LayerReport | None:
         return LayerReport(name, class_name, reason=f"left to PyTorch: {last}")
     call, *fusions = last
     if not fusions:
-        return LayerReport(name, class_name, call.explanation.algorithm)
+        return LayerReport(name, class_name, call.choice.algorithm)
     frozen, *joined, activation = fusions
     fused = [word for word, done in zip(("padding", "batch norm", "residual"), joined, strict=True) if done]
     if activation:
-        fused.append(activation if isinstance(activation, str) else activation[0])
-    return LayerReport(name, class_name, call.explanation.algorithm, frozen=frozen, fused=tuple(fused))
+        fused.append(activation.name)
+    return LayerReport(name, class_name, call.choice.algorithm, frozen=frozen, fused=tuple(fused))

@@ -27,7 +27,7 @@ _RULES: dict[Any, Callable[[Any, Tensor], Tensor | None]] = {
 }
 
 
-class Shortcut(Override):
+class Shortcut(Override, kind="torch.Shortcut"):
     @staticmethod
     def serves(module: nn.Module) -> bool:
         forward = type(module).forward

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from faltung.core.algorithm import PackedWeights
-from faltung.core.arrays import signature
 from faltung.core.cache import BoundedCache
 from faltung.torch import internals
 
 # Reading this much of each tensor costs a fraction of a microsecond, and finds writes that leave its version alone.
 _SAMPLE_BYTES = 512
-_PACKINGS_KEPT = 4
 # A convolution that is shared between the levels of a pyramid may meet another batch norm on each.
 _FOLDS_KEPT = 8
 # The small operators that fold a batch norm take about as long as it and an activation do on this many elements.
@@ -104,9 +102,8 @@ class Snapshot(Current):
         with torch.no_grad():
             weight, bias = module.weight, module.bias
         super().__init__(
-            Weights(weight.detach(), None if bias is None else bias.detach(), BoundedCache(_PACKINGS_KEPT))
+            Weights(weight.detach(), None if bias is None else bias.detach(), PackedWeights(weight.nbytes))
         )
-        self.kind = "frozen", signature(self.weights.weight), signature(self.weights.bias)
         self._folds: BoundedCache[Hashable, tuple[Watch, Weights | None]] = BoundedCache(_FOLDS_KEPT)
 
     def folded(self, norm: Norm, transposed: bool, groups: int, outputs: int) -> Weights | None:
@@ -114,7 +111,7 @@ class Snapshot(Current):
         entry = self._folds.get(key)
         if entry is None or not entry[0].holds(tensors):
             weights = _fold(self.weights, norm, transposed, groups)
-            constants = weights and weights._replace(packed=BoundedCache(_PACKINGS_KEPT))
+            constants = weights and weights._replace(packed=PackedWeights(weights.weight.nbytes))
             entry = self._folds.remember(key, (Watch(tensors), constants))
         return entry[1]
 

@@ -7,15 +7,17 @@ import numpy as np
 from torch import Tensor, nn
 
 from faltung.core.dtypes import FLOAT32, FLOAT64
+from faltung.core.spec import WindowSpec
 from faltung.ops import windows
-from faltung.ops.dispatch import Operation, Options
+from faltung.ops.calls import Operation
+from faltung.ops.specs import window_spec
 from faltung.torch import deferred, formats, functional, operands
 from faltung.torch.layer import Declined, Layer
 from faltung.torch.overrides import Settings
 
 
 class _Window(Layer):
-    def request(self, x: Tensor) -> tuple[Operation, int, Options]:
+    def request(self, x: Tensor) -> tuple[Operation, int, WindowSpec]:
         """The operation, its rank and its options."""
         raise NotImplementedError
 
@@ -26,11 +28,11 @@ class _Window(Layer):
             raise Declined(reason)
         if args or kwargs or operands.is_autocasting():
             raise Declined("autocast has rules of its own for it")
-        operation, rank, options = self.request(x)
+        operation, rank, spec = self.request(x)
         has_channels_last = x.ndim == rank + 2 and (operation, rank) != (windows.AVG_POOL, 3)
         if (rank == 1 or x.ndim == rank + 1) and x.stride(-1) != 1 and operation is not windows.UPSAMPLE_NEAREST:
             raise Declined("its input is transposed, where PyTorch's memory format varies")
-        result = self.invoke(operation, (x,), options)
+        result = self.invoke(operation, (x,), spec)
         channels_last = has_channels_last and formats.suggests_channels_last(x.shape, x.stride())
         order = formats.memory_format(x.ndim, channels_last)
         if isinstance(result, tuple):
@@ -38,7 +40,7 @@ class _Window(Layer):
         return result.contiguous(memory_format=order)
 
 
-class Pooling(_Window):
+class Pooling(_Window, kind="torch.Pooling"):
     classes = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
 
     def __init__(self, module: Any, settings: Settings) -> None:
@@ -46,31 +48,31 @@ class Pooling(_Window):
         self.averages, rank = divmod([isinstance(module, known) for known in self.classes].index(True), 3)
         self.rank = rank + 1
 
-    def request(self, x: Tensor) -> tuple[Operation, int, Options]:
+    def request(self, x: Tensor) -> tuple[Operation, int, WindowSpec]:
         module, rank = self.module, self.rank
         kernel, padding = functional.per_axis(module.kernel_size, rank), functional.per_axis(module.padding, rank)
         if len(kernel) != rank or any(2 * amount > taps for amount, taps in zip(padding, kernel, strict=False)):
             raise Declined("PyTorch refuses its kernel size or padding")
         stride = functional.per_axis(module.stride or kernel, rank)
-        options = {
-            "kernel": kernel,
-            "stride": stride,
-            "padding": padding,
-            "ceil_mode": module.ceil_mode,
-            "layout": None,
-        }
         if not self.averages:
-            options |= {"dilation": functional.per_axis(module.dilation, rank), "return_indices": module.return_indices}
-            return windows.MAX_POOL, rank, options
+            dilation = functional.per_axis(module.dilation, rank)
+            spec = window_spec(
+                kernel, stride, padding, dilation, module.ceil_mode, return_indices=module.return_indices
+            )
+            return windows.MAX_POOL, rank, spec
         if getattr(module, "divisor_override", None) is not None:
             raise Declined("it has a divisor_override")
-        return windows.AVG_POOL, rank, options | {"dilation": 1, "count_include_pad": module.count_include_pad}
+        return (
+            windows.AVG_POOL,
+            rank,
+            window_spec(kernel, stride, padding, 1, module.ceil_mode, module.count_include_pad),
+        )
 
 
-class Upsampling(_Window):
+class Upsampling(_Window, kind="torch.Upsampling"):
     classes = (nn.Upsample,)
 
-    def request(self, x: Tensor) -> tuple[Operation, int, Options]:
+    def request(self, x: Tensor) -> tuple[Operation, int, WindowSpec]:
         module, sizes, rank = self.module, x.shape[2:], x.ndim - 2
         if module.mode != "nearest" or module.align_corners is not None:
             raise Declined(f"its mode is {module.mode}, with align_corners={module.align_corners}")
@@ -84,7 +86,7 @@ class Upsampling(_Window):
             raise Declined("its factor is not a whole number, where PyTorch picks other samples")
         if not all(map(_repeats_evenly, sizes, map(int, factors))):
             raise Declined("PyTorch's rounding picks other samples at this size and factor")
-        return windows.UPSAMPLE_NEAREST, rank, {"size": None, "scale": tuple(factors), "layout": None}
+        return windows.UPSAMPLE_NEAREST, rank, window_spec(scale=tuple(factors))
 
 
 @lru_cache(1024)

@@ -134,7 +134,7 @@ def test_the_choice_of_algorithm_ignores_the_thread_count(layer):
     case, choices = enlarged(case_of(layer), 8), set()
     for threads in (1, 64):
         faltung.set_num_threads(threads)
-        faltung.ops.dispatch._calls.clear()
+        faltung.ops.calls.forget()
         choices.add(faltung.explain(*case.values[:2], transposed=case.transposed, **case.options).algorithm)
     assert len(choices) == 1
 

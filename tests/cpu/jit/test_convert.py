@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import faltung
+from faltung.core.chain import ACTIVATIONS
 from faltung.core.dtypes import BFLOAT16, FLOAT16
-from faltung.core.problem import ACTIVATIONS
 from support.cases import Case
 
 pytestmark = [pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str), pytest.mark.filterwarnings("ignore")]

@@ -1,6 +1,7 @@
 """Whatever happens to the kernel cache costs at most a compilation."""
 
 import dataclasses
+import json
 import os
 import shutil
 import stat
@@ -24,6 +25,7 @@ def compiled_and_loaded(folder, before="", **variables):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FALTUNG_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(disk_cache, "_warned", False)
     return tmp_path / "cache"
 
 
@@ -76,20 +78,21 @@ def test_no_home_is_needed(tmp_path, home):
 
 
 def test_a_flipped_bit_an_empty_file_and_anothers_file_are_misses(folder):
-    disk_cache.write("name", b"payload")
-    disk_cache.write("other", b"payload")
-    assert disk_cache.read("name") == b"payload"
-    path = folder / "name.kernel"
-    for damaged in (path.read_bytes()[:-1] + b"e", b"", (folder / "other.kernel").read_bytes()):
+    disk_cache.write("name", "cpu", b"payload")
+    disk_cache.write("other", "cpu", b"payload")
+    assert disk_cache.read("name", "cpu") == b"payload"
+    path = folder / "name.cpu.kernel"
+    for damaged in (path.read_bytes()[:-1] + b"e", b"", (folder / "other.cpu.kernel").read_bytes()):
         path.write_bytes(damaged)
-        assert disk_cache.read("name") is None
+        assert disk_cache.read("name", "cpu") is None
 
 
 def test_files_are_private_and_one_that_others_could_write_is_not_used(folder):
-    disk_cache.write("name", b"payload")
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, folder / "name.kernel")] == [0o700, 0o600]
-    (folder / "name.kernel").chmod(0o666)
-    assert disk_cache.read("name") is None
+    disk_cache.write("name", "cpu", b"payload")
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, folder / "name.cpu.kernel")] == [0o700, 0o600]
+    (folder / "name.cpu.kernel").chmod(0o666)
+    with pytest.warns(RuntimeWarning, match="other users may write"):
+        assert disk_cache.read("name", "cpu") is None
 
 
 def test_writing_keeps_the_cache_bounded_and_spares_other_files(folder, monkeypatch):
@@ -97,8 +100,63 @@ def test_writing_keeps_the_cache_bounded_and_spares_other_files(folder, monkeypa
     folder.mkdir()
     (folder / "notes.txt").write_bytes(bytes(20_000))
     for number in range(2000):
-        disk_cache.write(f"kernel{number}", bytes(968))
+        disk_cache.write(f"kernel{number}", "cpu", bytes(968))
     assert len(disk_cache.files()) < 1000
     disk_cache.trim()
     assert len(disk_cache.files()) == 10
     assert (folder / "notes.txt").exists()
+
+
+def test_a_tilde_is_the_home_folder(tmp_path):
+    assert compiled_and_loaded("~/kernels", cwd=tmp_path, HOME=tmp_path / "home")[0] > 0
+    assert os.listdir(tmp_path) == ["home"]
+    assert os.listdir(tmp_path / "home" / "kernels")
+
+
+WARNINGS_AND_INFO = """
+    import contextlib, io, json, warnings
+    import faltung, faltung.bench.peak, faltung.cli
+    faltung.bench.peak.peak_flops = lambda dtype: 1e9
+    with contextlib.redirect_stdout(io.StringIO()) as info:
+        faltung.cli.main(["info"])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert faltung.conv([[1, 2, 3]], [[[1, 1]]], algorithm="generic").tolist() == [[3, 5]]
+    ignored = [line for line in info.getvalue().splitlines() if line.startswith("ignored")]
+    print(json.dumps([[str(each.message) for each in caught], ignored]))
+"""
+
+
+@pytest.mark.parametrize(
+    "reason", [None, "belong to user", "other users may write", "another processor (other;", "it cannot be", "home"]
+)
+def test_a_folder_that_is_ignored_gives_one_warning_and_a_line_of_info(folder, tmp_path, reason):
+    before = ""
+    if reason == "it cannot be":
+        folder.touch()
+    elif reason == "home":
+        folder = "~nobody-of-this-name/kernels"
+    else:
+        compiled_and_loaded(folder)
+        before = "\n    os.geteuid = lambda: os.getuid() + 1" if reason == "belong to user" else ""
+        for path in list(folder.iterdir()):
+            if reason == "other users may write":
+                path.chmod(0o664)
+            elif reason == "another processor (other;":
+                path.rename(folder / path.name.replace(current_target().label, "other"))
+    output = processes.run(before + WARNINGS_AND_INFO, cwd=tmp_path, FALTUNG_CACHE_DIR=folder)
+    for messages in json.loads(output):
+        assert [reason in message for message in messages] == [True] * bool(reason), messages
+    assert not list(tmp_path.glob("~*"))
+
+
+def test_a_folder_that_takes_no_file_is_named_with_the_cause(folder, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(disk_cache.tempfile, "mkstemp", refuse)
+    with pytest.warns(RuntimeWarning, match=r"cannot be written to \(Permission denied\)") as caught:
+        disk_cache.write("name", "cpu", b"payload")
+        disk_cache.write("other", "cpu", b"payload")
+    assert len(caught) == 1 and str(folder) in str(caught[0].message)
+    assert disk_cache.objections("cpu") == ["it cannot be written to (Permission denied)"]

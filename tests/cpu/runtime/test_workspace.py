@@ -13,7 +13,7 @@ from faltung.core.operand import Operand
 from faltung.core.settings import state
 from support import processes
 from support.cases import ALGORITHMS, Case
-from support.layers import ONE_PER_PASS, PASSES, TAKEN, case_of, problem_of, registered
+from support.layers import ONE_PER_PASS, PASSES, TAKEN, case_of, planned, problem_of, registered
 
 
 def call(length):
@@ -45,9 +45,9 @@ def test_scratch_stays_below_16_mib_however_large_the_input(algorithm, layer, su
     case = case_of(layer, suffix)
     for x in ((10**5, *case.x[1:]), (*case.x[:-1], 10**8), (*case.x[:2], *(300 * size for size in case.x[2:]))):
         problem = problem_of(replace(case, x=x))
-        for candidate in registered(algorithm, problem):
-            plan = candidate.plan(problem)
-            assert plan.workspace_bytes - (plan.packing.size if plan.packing else 0) <= 16 << 20, x
+        if registered(algorithm, problem):
+            plan = planned(problem, algorithm)
+            assert plan.scratch_bytes <= 16 << 20 and plan.shared_bytes <= 16 << 20, x
 
 
 HUGE_WINDOWS = {
@@ -79,10 +79,10 @@ def test_a_threads_scratch_stays_below_16_mib_however_large_the_window(layer, su
     function, *geometry = HUGE_WINDOWS[layer]
     for dtype, layout in itertools.product((FLOAT32, FLOAT64), (Operand.dense, channels_last)):
         problem = problem_of(Case(function + suffix, *geometry), dtype, layout)
-        plans = {name: each.plan(problem) for name in ALGORITHMS for each in registered(name, problem)}
+        plans = {name: planned(problem, name) for name in ALGORITHMS if registered(name, problem)}
         assert plans
         for name, plan in plans.items():
-            assert plan._scratch_bytes <= 16 << 20, (name, dtype, layout)
+            assert plan.scratch_bytes <= 16 << 20, (name, dtype, layout)
 
 
 @pytest.mark.parametrize(
@@ -101,14 +101,14 @@ def test_plans_and_code_are_bounded():
     script = """
         import gc
         from faltung.cpu.jit import compiler
-        from faltung.ops import dispatch
+        from faltung.ops import calls
         import faltung
-        dispatch._calls.capacity = compiler._recent.capacity = 2
+        calls._cache.capacity = compiler._recent.capacity = 2
         for slope in range(1, 15):
             result = faltung.conv([[-1.0]], [[[1.0]]], activation=("leaky_relu", slope), algorithm="generic")
             assert result.item() == -slope
         gc.collect()
-        assert len(dispatch._calls) <= 2 and len(compiler._loaded) <= 8 and len(compiler._unused) <= 8
+        assert len(calls._cache) <= 2 and len(compiler._loaded) <= 8 and len(compiler._unused) <= 8
     """
     processes.run(script)
 

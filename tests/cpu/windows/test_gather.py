@@ -9,8 +9,11 @@ from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 from faltung.core.windows import WindowPass, WindowProblem
 from faltung.cpu import windows
+from faltung.cpu.jit import disk_cache
 from faltung.cpu.jit.routine import flatten
 from faltung.cpu.jit.target import named_target
+from faltung.cpu.runtime.builder import Builder
+from faltung.cpu.runtime.memory import array_buffer
 from support.windows import FUNCTIONS, TYPES, WindowCase, random_window_case
 
 RESNET = {"kernel": 3, "stride": 2, "padding": 1}
@@ -82,10 +85,10 @@ def test_a_new_size_compiles_nothing(function, view):
     def run(batch, *sizes):
         WindowCase(function, (batch, 8, *sizes), options_for(function, sizes), view=view).check()
 
-    run(1, 40, 112)
+    run(1, 20, 224)
     built = kernels_built()
-    run(3, 35, 117)
-    run(2, 50, 230)
+    run(3, 15, 235)
+    run(2, 25, 460)
     assert kernels_built() == built
 
 
@@ -140,6 +143,7 @@ def test_indices_beyond_32_bits():
 @pytest.mark.parametrize("kind", [WindowPass.MAX_POOL_GRAD, WindowPass.AVG_POOL, WindowPass.COL2IM])
 def test_other_processors_can_compile_it(kind, target, monkeypatch):
     """The code is emitted and never run."""
+    monkeypatch.setattr(disk_cache, "read", lambda *_: None)
     x, y = (Operand.dense((1, 2, size), FLOAT16) for size in (71, 36))
     columns = Operand.dense((1, 2, 3, 36), FLOAT16)
     grad_x = x if kind is WindowPass.MAX_POOL_GRAD else None
@@ -147,5 +151,6 @@ def test_other_processors_can_compile_it(kind, target, monkeypatch):
         kind, x, columns if kind is WindowPass.COL2IM else y, (Axis(71, 36, 3, 2, 1, 1, 1),), grad_x=grad_x
     )
     monkeypatch.setattr(windows, "current_target", lambda: named_target(target))
-    for stage in windows.Gather().plan(problem).stages:
+    windows.Gather().lower(problem, [array_buffer(0, FLOAT16)] * len(problem.arrays), builder := Builder())
+    for stage in builder.stages:
         assert stage.task.code(flatten(((0, stage.job), ()), []), named_target(target)).image

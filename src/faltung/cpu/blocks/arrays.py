@@ -28,7 +28,7 @@ class Arrays(NamedTuple):
         pairs = zip(pointers, problem.arrays, strict=True)
         first, second, bias, *operands, result = (each and View(at, each.strides) for at, each in pairs)  # type: ignore[arg-type]
         count = len(problem.epilogue.operands)
-        return Arrays(problem, first, second, bias, tuple(operands[:count]), tuple(operands[count:]), result)  # type: ignore[arg-type]
+        return Arrays(problem, first, second, bias, tuple(operands[:count]), tuple(operands[count or 1 :]), result)  # type: ignore[arg-type]
 
     def pack(self, builder: Builder, packing: Packing) -> None:
         """Have the weights packed: once for all if they are constants, and otherwise in every run."""

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Protocol
 
-from faltung.cpu.blocks.arrays import Arrays
-from faltung.cpu.jit import Pointer
 from faltung.core.problem import ConvProblem, Pass
-from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES, Estimate
+from faltung.cpu.blocks.arrays import Arrays
+from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES
 from faltung.cpu.blocks.correlation import Correlation, correlation_of
+from faltung.cpu.blocks.scheme import Scheme
+from faltung.cpu.blocks.sizing import lower_sweep
+from faltung.cpu.blocks.weight_gradient import WeightGradient
+from faltung.cpu.jit import Pointer
+from faltung.cpu.machine import Machine, current_machine
 from faltung.cpu.runtime.builder import Builder
 
 # Beyond these a plan's tables would be too large.
@@ -19,58 +22,51 @@ _MAX_TAPS = 1 << 18
 _MAX_BORDER = 1 << 16
 
 
-class Candidate(Protocol):
-    @property
-    def cost(self) -> float: ...
-
-    @property
-    def smallest(self) -> list[int]: ...
-
-    def estimate(self, block: Sequence[int]) -> Estimate: ...
-
-    def lower(self, builder: Builder) -> None: ...
-
-
 class BlockedAlgorithm:
     name: str
     exact = True
+    too_large = "its smallest block would outgrow the scratch memory"
 
     def declines(self, problem: ConvProblem) -> str | None:
-        c = correlation_of(Arrays.of(problem))
-        if any(sum(walk.border) > _MAX_BORDER for walk in c.walks):
-            return f"an axis has more than {_MAX_BORDER} samples of padding to add back"
-        if c.phases > _MAX_PHASES:
-            return f"the stride has more than {_MAX_PHASES} phases"
-        if c.taps > _MAX_TAPS:
-            return f"the kernel has more than {_MAX_TAPS} taps"
-        return self.objection(c) or (
-            None if _best(self, problem) else "its smallest block would outgrow the scratch memory"
-        )
+        choice = _choose(self, problem, current_machine())
+        return choice if isinstance(choice, str) else None
 
     def cost(self, problem: ConvProblem) -> float:
-        return best.cost if (best := _best(self, problem)) else math.inf
+        choice = _choose(self, problem, current_machine())
+        return math.inf if isinstance(choice, str) else choice.cost
 
     def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
-        best = _ranked(self, correlation_of(Arrays.of(problem, pointers)))
-        assert best
-        best.lower(builder)
+        choice = _choose(self, problem.typical, current_machine())
+        assert not isinstance(choice, str)
+        c = correlation_of(Arrays.of(problem, pointers), choice.c.arrangement)
+        if isinstance(choice, Scheme):
+            lower_sweep(choice, c, builder)
+        else:
+            choice.lower(c, builder)
 
     def objection(self, c: Correlation) -> str | None:
         return None
 
-    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
+    def output_schemes(self, c: Correlation) -> Sequence[Scheme]:
         raise NotImplementedError
 
-    def weight_schemes(self, c: Correlation) -> Sequence[Candidate]:
+    def weight_schemes(self, c: Correlation) -> Sequence[WeightGradient]:
         raise NotImplementedError
 
 
-@lru_cache(maxsize=8)
-def _best(algorithm: BlockedAlgorithm, problem: ConvProblem) -> Candidate | None:
-    return _ranked(algorithm, correlation_of(Arrays.of(problem)))
-
-
-def _ranked(algorithm: BlockedAlgorithm, c: Correlation) -> Candidate | None:
-    schemes = algorithm.weight_schemes if c.problem.kind is Pass.GRAD_WEIGHT else algorithm.output_schemes
-    ranked = sorted(schemes(c), key=lambda scheme: scheme.cost)
-    return next((each for each in ranked if each.estimate(each.smallest).footprint <= MAX_SCRATCH_BYTES), None)
+@lru_cache(maxsize=256)
+def _choose(algorithm: BlockedAlgorithm, problem: ConvProblem, machine: Machine) -> Scheme | WeightGradient | str:
+    """The cheapest scheme that fits, or why there is none."""
+    c = correlation_of(Arrays.of(problem))
+    if any(sum(walk.border) > _MAX_BORDER for walk in c.walks):
+        return f"an axis has more than {_MAX_BORDER} samples of padding to add back"
+    if c.phases > _MAX_PHASES:
+        return f"the stride has more than {_MAX_PHASES} phases"
+    if c.taps > _MAX_TAPS:
+        return f"the kernel has more than {_MAX_TAPS} taps"
+    if reason := algorithm.objection(c):
+        return reason
+    schemes: Sequence[Scheme | WeightGradient]
+    schemes = algorithm.weight_schemes(c) if problem.kind is Pass.GRAD_WEIGHT else algorithm.output_schemes(c)
+    fitting = [each for each in schemes if each.estimate(each.smallest).footprint <= MAX_SCRATCH_BYTES]
+    return min(fitting, key=lambda scheme: scheme.cost) if fitting else algorithm.too_large

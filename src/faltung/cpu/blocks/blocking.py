@@ -1,28 +1,23 @@
-"""Cutting a problem into blocks that fit the cache and keep every core busy."""
+"""Cutting a problem into blocks that fit the cache and keep every core busy.
+
+Blocks are chosen for the typical problem of a class of sizes, by search. Fitting them to other sizes is arithmetic.
+"""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from faltung.cpu.jit import Index, ceil_div, minimum, round_up
-from faltung.cpu.runtime.builder import PARALLEL_FROM_CYCLES
+from faltung.core.sizes import Size, surely
+from faltung.cpu.jit import Index, ceil_div, clamp, minimum, round_up
+from faltung.cpu.machine import current_machine
 
-# A third of a second-level cache of 512 KiB, which leaves room for the weights and results that stream through.
-CACHE_BYTES = 176 << 10
 # Of a block's footprint. Alignment and tables can nearly double it, which keeps a thread within 16 MiB.
 MAX_SCRATCH_BYTES = 6 << 20
-# The machine's, never the thread count, on which results must not depend. Blocks are not cut finer for more
-# than 32, since a process on such a machine often has only a few of them.
-CORES = min(os.cpu_count() or 1, 32)
-_TASK_CYCLES = 600
-# What of the last-level cache one can count on.
-_LAST_LEVEL_BYTES = 20 << 20
-BYTES_PER_CYCLE = 14
-_RUN_CYCLES = 14
-# The lines at the ends of a written run also belong to other blocks, perhaps on another core.
-_WRITTEN_RUN_CYCLES = 50
-_RUN_FROM_MEMORY_CYCLES = 500
+# Results must not depend on the threads at hand, so work is cut for all of these teams, each as likely as it says.
+_TEAMS = {2: 0.9, 4: 0.06, 8: 0.025, 16: 0.01, 32: 0.004, 128: 0.001}
+USUAL_TEAM, LARGEST_TEAM = min(_TEAMS), max(_TEAMS)
+# A block of another size may have this many times the positions of the typical one, or more if the cache has room.
+_SLACK, _MOST_SLACK = 1.25, 3
 
 
 def unravel(number: Index, counts: Sequence[Index]) -> list[Index]:
@@ -43,7 +38,7 @@ class Cut(NamedTuple):
     blocks: Index
 
     @staticmethod
-    def of(size: int, extent: int) -> "Cut":
+    def of(size: Index, extent: Index) -> "Cut":
         return Cut(size, extent, ceil_div(size, extent))
 
     def block(self, number: Index) -> tuple[Index, Index]:
@@ -52,7 +47,36 @@ class Cut(NamedTuple):
         return start, minimum(self.extent, self.size - start)
 
 
-def locate(task: Index, cuts: Sequence[Cut]) -> tuple[list[Index], list[Index]]:
+class EvenCut(NamedTuple):
+    """An axis of `size`, whose `grains` of `grain` are dealt out evenly among `blocks` blocks of up to `extent`."""
+
+    size: Index
+    extent: Index
+    blocks: Index
+    grains: Index
+    grain: Index
+
+    @staticmethod
+    def of(size: Index, blocks: Index, grain: int) -> "EvenCut":
+        grains = ceil_div(size, grain)
+        blocks = 1 if surely(blocks == 1) else minimum(blocks, grains)
+        extent = size if surely(blocks == 1) else minimum(ceil_div(grains, blocks) * grain, size)
+        return EvenCut(size, extent, blocks, grains, grain)
+
+    @staticmethod
+    def fixed(size: Index, extent: int) -> "EvenCut":
+        return EvenCut(size, extent, ceil_div(size, extent), ceil_div(size, extent), extent)
+
+    def block(self, number: Index) -> tuple[Index, Index]:
+        start, end = (each * self.grains // self.blocks * self.grain for each in (number, number + 1))
+        return start, minimum(end, self.size) - start
+
+
+def count_blocks(cuts: Sequence[Cut | EvenCut]) -> Index:
+    return math.prod(cut.blocks for cut in cuts)
+
+
+def locate(task: Index, cuts: Sequence[Cut | EvenCut]) -> tuple[list[Index], list[Index]]:
     """The starts and the lengths of a task's block."""
     blocks = [cut.block(number) for cut, number in zip(cuts, unravel(task, [cut.blocks for cut in cuts]), strict=True)]
     return [start for start, _ in blocks], [length for _, length in blocks]
@@ -69,12 +93,18 @@ class Estimate(NamedTuple):
 
     @property
     def elapsed(self) -> float:
-        """Cycles until the last core is done. A core that falls behind holds the others up for part of a task."""
-        total = self.cycles + _TASK_CYCLES * self.tasks
-        if total < PARALLEL_FROM_CYCLES or CORES == 1:
+        """What the likely teams spend until their last core is done, in the cycles that the usual one would take."""
+        costs = current_machine().costs
+        total, whole = self.cycles + costs.task * self.tasks, self.whole_tasks or self.tasks
+        if not 2 * costs.share <= total < math.inf:
             return total
-        whole = self.whole_tasks or self.tasks
-        return total / whole * (max(math.ceil(math.floor(whole) / CORES), whole / CORES) + 0.15)
+        spent = 0.0
+        for team, likelihood in _TEAMS.items():
+            team = min(team, int(total // costs.share))
+            # A core that falls behind holds the others up for part of a task.
+            turns = max(math.ceil(math.floor(whole) / team), whole / team) + 0.15
+            spent += likelihood * team * turns
+        return total / whole * spent / USUAL_TEAM
 
 
 IMPOSSIBLE = Estimate(math.inf, math.inf, 1)
@@ -90,7 +120,7 @@ def choose_extents(
     grains: Sequence[int],
     smallest: Sequence[int],
     estimate: Callable[[Sequence[int]], Estimate],
-    cache_bytes: int = CACHE_BYTES,
+    cache_bytes: int,
 ) -> tuple[list[int], Estimate]:
     """Halve whichever axis that harms least, until a block fits the cache and smaller ones are no quicker.
 
@@ -106,7 +136,7 @@ def choose_extents(
         options = []
         for axis, (size, grain) in enumerate(zip(sizes, grains, strict=True)):
             # Far from fitting, large steps save time and lose nothing.
-            factor = 8 if best.footprint > 256 * CACHE_BYTES and extents[axis] > 256 * grain else parts
+            factor = 8 if best.footprint > 8 * MAX_SCRATCH_BYTES and extents[axis] > 256 * grain else parts
             extent = round_up(ceil_div(size, factor * ceil_div(size, extents[axis])), grain)
             if extent < extents[axis]:
                 trial = [*extents[:axis], extent, *extents[axis + 1 :]]
@@ -120,13 +150,46 @@ def choose_extents(
     return (extents, best) if best.footprint <= MAX_SCRATCH_BYTES else (list(smallest), estimate(smallest))
 
 
+def fit_blocks(
+    sizes: Sequence[Index], typical: Sequence[Cut], grains: Sequence[int], estimate: Estimate, cache_bytes: int
+) -> list[EvenCut]:
+    """Even blocks over `sizes`, about as large as the typical ones. Longer rows make fewer of them."""
+    footprint, others = estimate.footprint, estimate.tasks // count_blocks(typical)
+    # Unless the channels' blocks come in pairs, those of one axis do, so that the usual team ends together.
+    paired = next((cut for cut in typical if cut.blocks > 1 and cut.extent > 1), None)
+    slack = min(max(cache_bytes / footprint, _SLACK), _MOST_SLACK)
+    growth = max(MAX_SCRATCH_BYTES / footprint, 1) ** (1 / max(sum(type(size) is Size for size in sizes), 1))
+    cuts: list[EvenCut] = []
+    for size, cut, grain in reversed(list(zip(sizes, typical, grains, strict=True))):
+        usual, inner = (math.prod(each.extent for each in part) for part in (typical[len(typical) - len(cuts) :], cuts))
+        team = USUAL_TEAM if cut is paired and others % USUAL_TEAM else 1
+        if cut.size == 1 or (cut.blocks > 1 and cut.extent <= grain):
+            cuts.insert(0, EvenCut.fixed(size, cut.extent))
+            continue
+        if type(size) is not Size and size == cut.size and surely(inner <= usual):
+            cuts.insert(0, EvenCut.of(size, round_up(cut.blocks, team), grain))
+            continue
+        # Rows that the typical block spans are worth keeping whole, and a copy joins short ones if it knows they are.
+        is_row = cut.blocks == 1 and not cuts
+        fitting = math.ceil((max(slack, 2) if is_row else slack) * cut.extent * usual) // inner
+        most = clamp(fitting // grain, 1, ceil_div(int(growth * cut.extent), grain)) * grain
+        blocks = round_up(ceil_div(size, most), team)
+        cuts.insert(0, EvenCut.of(size, 1 if is_row and cut.size < 32 and size <= most else blocks, grain))
+    return cuts
+
+
+def scaled(cycles: float, sizes: Sequence[Index], typical: Sequence[int]) -> Index:
+    """The cycles for `sizes`, given those for the typical ones."""
+    return math.ceil(8 * cycles / max(math.prod(typical), 1)) * math.prod(sizes) // 8
+
+
 def weight_traffic(all_bytes: float, passes: float) -> float:
     """Cycles that reading the weights `passes` times adds to the arithmetic, behind which most of it hides.
 
     In a network the other layers have pushed them out of the cache, so the first pass always comes from memory.
     Weights that would fill the cache push out the activations too.
     """
-    cached = min(max((_LAST_LEVEL_BYTES - all_bytes) / _LAST_LEVEL_BYTES * 2, 0), 1)
+    cached = min(max(2 - 2 * all_bytes / current_machine().shared_bytes, 0), 1)
     return all_bytes * (1 / 8 + (1 - cached) / 16 + (passes - 1) * (cached / 32 + (1 - cached) / 8))
 
 
@@ -135,14 +198,14 @@ def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int, writte
 
     `written_bytes` is the size of the array, if that is the target.
     """
-    run, runs = 1, 1
+    run, runs, machine = 1, 1, current_machine()
     for stride, count in sorted(zip(map(abs, strides), counts, strict=True)):
         if runs == 1 and stride <= max(run, 2):
             run = max(run, stride * count)
         else:
             runs *= count
-    if written_bytes > _LAST_LEVEL_BYTES:
-        start = _RUN_FROM_MEMORY_CYCLES
+    if 2 * written_bytes > machine.shared_bytes:  # The input takes about as much room.
+        start = machine.costs.run_from_memory
     else:
-        start = _WRITTEN_RUN_CYCLES if written_bytes else _RUN_CYCLES
-    return runs * (run * itemsize / BYTES_PER_CYCLE + start) + math.prod(counts) * 0.1
+        start = machine.costs.written_run if written_bytes else machine.costs.run
+    return runs * (run * itemsize / machine.costs.bytes_per_cycle + start) + math.prod(counts) * 0.1

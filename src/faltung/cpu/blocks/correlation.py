@@ -8,52 +8,56 @@ step of its stride, so it never multiplies inserted zeros.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from typing import Any, TypeAlias
 
-from faltung.cpu.blocks.arrays import Arrays
 from faltung.core.cache import cached_property
-from faltung.core.dtypes import FLOAT32, FLOAT64, DType
+from faltung.core.dtypes import DType
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
+from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.pack import Runs
-from faltung.cpu.jit import Index, ceil_div, current_target, round_up, working_type
+from faltung.cpu.jit import Index, ceil_div, current_target, round_up
 from faltung.cpu.micro.copy import View
+from faltung.cpu.micro.dot import DotProduct, choose_dot_product
 from faltung.cpu.micro.epilogue import Epilogue
 
-# Sums in two levels keep float32 within its promised accuracy up to here, even if all terms are equal.
-_MAX_FLOAT32_TERMS = 1 << 16
-LONG_AXIS = 96
+Arrangement: TypeAlias = tuple[tuple[int, ...], ...]
+"""For each spatial axis of a correlation, those of the problem that it runs over."""
 
 
 @dataclass(frozen=True)
 class Walk:
     """One axis of a correlation."""
 
-    samples: int
-    results: int
+    samples: Index
+    results: Index
     taps: int = 1
     up: int = 1
     down: int = 1
-    first_shift: int = 0
+    first_shift: Index = 0
     shift_step: int = 1
     """Tap t serves the phase for which `first_shift + t * shift_step + phase` is `up` times a whole shift."""
     lead: int = 0
     """The first outputs, which the result does not have."""
     border: tuple[int, int] = (0, 0)
     """The outputs just before the result's, and the last ones: padding whose gradient is added back."""
+    loose: bool = False
+    """As in an `Axis`."""
 
     @staticmethod
     def of(axis: Axis, transposed: bool, bordered: bool) -> "Walk":
-        if bordered:
-            lead, border = round_up(axis.before, axis.stride), (axis.before, axis.after)
-            results = lead + axis.size + axis.after
-            return Walk(
-                axis.count, results, axis.taps, axis.stride, 1, axis.before - lead, -axis.dilation, lead, border
-            )
-        if transposed:
-            return Walk(axis.count, axis.size, axis.taps, axis.stride, 1, axis.before, -axis.dilation)
-        return Walk(
-            axis.size, axis.count, axis.taps, 1, axis.stride if axis.count > 1 else 1, -axis.before, axis.dilation
+        if not transposed:
+            down = axis.stride if axis.count > 1 else 1
+            return Walk(axis.size, axis.count, axis.taps, 1, down, -axis.before, axis.dilation, loose=axis.loose)
+        walk = Walk(
+            axis.count, axis.size, axis.taps, axis.stride, 1, int(axis.before), -axis.dilation, loose=axis.loose
+        )
+        if not bordered:
+            return walk
+        before, after = int(axis.before), int(axis.after)
+        lead = round_up(before, axis.stride)
+        return replace(
+            walk, results=lead + axis.size + after, first_shift=before - lead, lead=lead, border=(before, after)
         )
 
     def aligned(self) -> "Walk":
@@ -62,46 +66,46 @@ class Walk:
         return replace(self, results=self.results + lead, first_shift=self.first_shift - lead, lead=self.lead + lead)
 
     @cached_property
-    def positions(self) -> int:
+    def positions(self) -> Index:
         """How many values q takes."""
-        return -(-self.results // self.up)
+        return ceil_div(self.results, self.up)
 
-    @cached_property
-    def size_class(self) -> int:
-        """`positions`, as choices that change the code see it: long axes fall in classes a factor of 16 wide."""
-        return (
-            self.positions
-            if self.positions < LONG_AXIS
-            else 4 * LONG_AXIS << 4 * int(math.log(self.positions / LONG_AXIS, 16))
-        )
+    def tiles(self, grain: int) -> float:
+        """How many of `grain` positions cover it; for a class of sizes, in the mean."""
+        return max((self.positions + (grain - 1) / 2) / grain, 1) if self.loose else ceil_div(self.positions, grain)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Index:
         """The outputs that the result has."""
         return self.results - self.lead - self.border[1]
 
-    def shift(self, tap: Index) -> Index:
-        return -(-(self.first_shift + tap * self.shift_step) // self.up)
+    def _shift(self, tap: Any) -> Any:
+        """Beyond the whole positions in `first_shift`, which may follow the size."""
+        return -(-(self.first_shift % self.up + tap * self.shift_step) // self.up)
+
+    def offset(self, tap: Any) -> Any:
+        """How far a tap's input lies after the lowest one. Takes arrays of taps too."""
+        return self._shift(tap) - min(self._shift(0), self._shift(self.taps - 1))
 
     def phase_taps(self, phase: int) -> range:
         period = self.up // math.gcd(self.up, self.shift_step)
-        serving = (
-            t for t in range(min(period, self.taps)) if (self.first_shift + t * self.shift_step + phase) % self.up == 0
-        )
+        start = self.first_shift % self.up + phase
+        serving = (t for t in range(min(period, self.taps)) if (start + t * self.shift_step) % self.up == 0)
         return range(next(serving, self.taps), self.taps, period)
 
     @cached_property
-    def low(self) -> int:
-        return int(min(self.shift(0), self.shift(self.taps - 1)))
+    def low(self) -> Index:
+        """The lowest shift."""
+        return self.first_shift // self.up + min(self._shift(0), self._shift(self.taps - 1))
 
     @cached_property
     def reach(self) -> int:
         """The inputs that one position spans."""
-        return int(abs(self.shift(self.taps - 1) - self.shift(0))) + 1
+        return int(abs(self._shift(self.taps - 1) - self._shift(0))) + 1
 
     @cached_property
     def is_padded(self) -> bool:
-        return self.low < 0 or (self.positions - 1) * self.down + self.low + self.reach > self.samples
+        return bool((self.low < 0) | ((self.positions - 1) * self.down + self.low + self.reach > self.samples))
 
     @property
     def is_pointwise(self) -> bool:
@@ -109,19 +113,23 @@ class Walk:
             self.taps == self.up == self.down == 1 and self.samples == self.results == self.size and not self.is_padded
         )
 
-    def runs(self, extent: int, *, contiguous: bool = False, unfold: bool | None = None) -> Runs:
+    def runs(self, extent: Index, typical: int, *, contiguous: bool = False, unfold: bool | None = None) -> Runs:
         """What a patch holds for `extent` positions: the span of their windows, or a run for each tap.
 
         If neighbouring positions must be `contiguous`, the span is dealt out into a run for each step of the stride.
-        With `unfold` left open, the smaller form wins, which bounds the patch under any stride and dilation.
+        With `unfold` left open, the form wins that is smaller for the `typical` extent, which bounds the patch under
+        any stride and dilation.
         """
-        if contiguous and self.down > 1:
-            span = Runs(min(self.down, self.reach), 1, extent + (self.reach - 1) // self.down, self.down)
-        else:
-            span = Runs(1, 1, (extent - 1) * self.down + self.reach, 1)
-        if self.up == 1 and (unfold or (unfold is None and self.taps * extent < span.samples)):
+        if self.up == 1 and (
+            unfold or (unfold is None and self.taps * typical < self._span(typical, contiguous).samples)
+        ):
             return Runs(self.taps, abs(self.shift_step), extent, self.down)
-        return span
+        return self._span(extent, contiguous)
+
+    def _span(self, extent: Index, contiguous: bool) -> Runs:
+        if contiguous and self.down > 1:
+            return Runs(min(self.down, self.reach), 1, extent + (self.reach - 1) // self.down, self.down)
+        return Runs(1, 1, extent * self.down + (self.reach - self.down), 1)
 
 
 @dataclass(frozen=True)
@@ -144,8 +152,14 @@ class Correlation:
     source_operands: tuple[View, ...]
     """The prologue's."""
     bias: View | None
-    dtype: DType
+    dot: DotProduct
     arrays: Arrays
+    arrangement: Arrangement
+
+    @property
+    def dtype(self) -> DType:
+        """Of the sums."""
+        return self.dot.total
 
     @property
     def problem(self) -> ConvProblem:
@@ -169,17 +183,15 @@ class Correlation:
         return math.prod(walk.up for walk in self.walks)
 
     @cached_property
-    def positions(self) -> tuple[int, ...]:
+    def positions(self) -> tuple[Index, ...]:
         return tuple(walk.positions for walk in self.walks)
 
     @cached_property
     def is_padded(self) -> bool:
         return any(walk.is_padded for walk in self.walks)
 
-    @cached_property
-    def is_stream(self) -> bool:
-        """Whether it has one long axis. Its length is likely to change from call to call."""
-        return len(self.walks) == 2 and self.walks[1].positions >= LONG_AXIS
+    def tiles(self, grains: Sequence[int]) -> float:
+        return math.prod(walk.tiles(grain) for walk, grain in zip(self.walks, grains, strict=True))
 
     @property
     def has_border(self) -> bool:
@@ -199,7 +211,7 @@ def is_channels_last(view: View) -> bool:
     return bool(view.strides[0] == 1 and view.strides[-1] != 1)
 
 
-def correlation_of(arrays: Arrays) -> Correlation:
+def correlation_of(arrays: Arrays, arrangement: Arrangement | None = None) -> Correlation:
     """A weight gradient gets the forward pass that it belongs to, with the output's gradient as the result."""
     problem = arrays.problem
     transposed, groups = problem.kind is Pass.GRAD_INPUT, problem.groups
@@ -218,11 +230,10 @@ def correlation_of(arrays: Arrays) -> Correlation:
         axes.append(
             _Axis(Walk.of(axis, transposed, bordered), w.strides[number], tuple(view.strides[number] for view in data))
         )
-    dtype = working_type(problem.accumulator)
     terms = problem.w.size // (groups * outputs * math.prod(axis.walk.up for axis in axes))
-    if dtype == FLOAT32 and terms > _MAX_FLOAT32_TERMS and problem.kind is not Pass.GRAD_WEIGHT:
-        dtype = FLOAT64
-    axes = _simplified(axes, current_target().lanes(dtype))
+    dot = choose_dot_product(problem.accumulator, 0 if problem.kind is Pass.GRAD_WEIGHT else terms)
+    arrangement = arrangement or _arrange(axes[1:], current_target().lanes(dot.total))
+    axes = [axes[0], *(_merged([axes[1 + number] for number in numbers]) for numbers in arrangement)]
     views = [View(view.pointer, (view.strides[1], *(axis.strides[n] for axis in axes))) for n, view in enumerate(data)]
     return Correlation(
         tuple(axis.walk for axis in axes),
@@ -235,8 +246,9 @@ def correlation_of(arrays: Arrays) -> Correlation:
         operands=tuple(views[2 : 2 + len(arrays.operands)]),
         source_operands=tuple(views[2 + len(arrays.operands) :]),
         bias=arrays.bias,
-        dtype=dtype,
+        dot=dot,
         arrays=arrays,
+        arrangement=arrangement,
     )
 
 
@@ -244,23 +256,31 @@ def correlation_of(arrays: Arrays) -> Correlation:
 class _Axis:
     walk: Walk
     tap_stride: int
-    strides: tuple[int, ...]
+    strides: tuple[Index, ...]
     """The source's, the result's, and each operand's."""
 
 
-def _simplified(axes: Sequence[_Axis], lanes: int) -> list[_Axis]:
+def _merged(axes: Sequence[_Axis]) -> _Axis:
+    if len(axes) == 1:
+        return axes[0]
+    size = math.prod(axis.walk.results for axis in axes)
+    return replace(axes[-1], walk=Walk(size, size, loose=any(axis.walk.loose for axis in axes)))
+
+
+def _arrange(axes: Sequence[_Axis], lanes: int) -> Arrangement:
     """Order the spatial axes as the result lies in memory, and merge neighbours that have nothing to tell apart."""
-    batch, *spatial = axes
-    spatial = [axis for axis in spatial if not (axis.walk.is_pointwise and axis.walk.results == 1)] or spatial[-1:]
-    merged: list[_Axis] = []
-    for axis in sorted(spatial, key=lambda axis: -abs(axis.strides[1])):
-        size = axis.walk.results
-        last = merged[-1] if merged and merged[-1].walk.is_pointwise and axis.walk.is_pointwise else None
-        if last and all(outer == inner * size for outer, inner in zip(last.strides, axis.strides, strict=True)):
-            merged[-1] = replace(axis, walk=Walk(size * last.walk.results, size * last.walk.results))
-        else:
-            merged.append(axis)
-    longest = max(range(len(merged)), key=lambda number: merged[number].walk.positions)
-    if 2 * merged[-1].walk.positions <= lanes <= ceil_div(merged[longest].walk.positions, 2):
-        merged.append(merged.pop(longest))  # Vectors run along the last axis, and would be mostly empty.
-    return [batch, *merged]
+
+    def adjoin(outer: _Axis, inner: _Axis) -> bool:
+        steps = tuple(stride * inner.walk.results for stride in inner.strides)
+        return outer.walk.is_pointwise and inner.walk.is_pointwise and outer.strides == steps
+
+    kept = [number for number, axis in enumerate(axes) if not (axis.walk.is_pointwise and axis.walk.results == 1)]
+    found: list[tuple[int, ...]] = []
+    for number in sorted(kept or [len(axes) - 1], key=lambda number: -abs(axes[number].strides[1])):
+        found.append((*found.pop(), number) if found and adjoin(axes[found[-1][-1]], axes[number]) else (number,))
+    lengths = [math.prod(axes[number].walk.positions for number in numbers) for numbers in found]
+    if 2 * lengths[-1] <= lanes <= ceil_div(max(lengths), 2):
+        found.append(
+            found.pop(lengths.index(max(lengths)))
+        )  # Vectors run along the last axis, and would be mostly empty.
+    return tuple(found)

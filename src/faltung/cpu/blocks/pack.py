@@ -8,21 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung.cpu.micro.epilogue import Epilogue
 from faltung.core.dtypes import DType
 from faltung.cpu.jit import (
     Index,
     Kernel,
     Pointer,
+    Value,
     ceil_div,
     clamp,
     current_target,
     known_if_one,
     minimum,
-    round_up,
+    routine,
     where,
 )
 from faltung.cpu.micro.copy import Route, View, copy, fill, padded_pitch, plan_route
+from faltung.cpu.micro.epilogue import Epilogue
 from faltung.cpu.micro.offsets import remember
 from faltung.cpu.micro.padding import resolve
 from faltung.cpu.runtime.memory import Arena, table
@@ -61,6 +62,8 @@ class Patch(NamedTuple):
     view: View
     run_strides: tuple[Index, ...]
     size: Index
+    planes: Index
+    """Its channels if they are outermost, and otherwise 1."""
     mode: str
     route: Route
     mirror_route: Route | None
@@ -85,7 +88,7 @@ def by_channel(view: View) -> View:
 def plan_patch(
     arena: Arena,
     source: View,
-    sizes: Sequence[int],
+    sizes: Sequence[Index],
     channels: int,
     runs: Sequence[Runs],
     dtype: DType,
@@ -95,24 +98,23 @@ def plan_patch(
     padded: bool,
     mode: str = "zeros",
     fill_value: float = 0,
-    steady_rows: bool = False,
     prologue: Epilogue | None = None,
     operands: Sequence[View] = (),
 ) -> Patch:
     """Lay out a patch of up to `channels` channels.
 
-    `whole` says, for the channels and each axis, whether every pack copies the full count. With `steady_rows`, the
-    last axis is padded to one of a few lengths. Reading a few vectors beyond any run is safe.
+    `whole` says, for the channels and each axis, whether every pack copies the full count. Reading a few
+    vectors beyond any run is safe.
     """
     lanes = current_target().lanes(dtype)
     step = channels if channels <= 2 * lanes else padded_pitch(channels, dtype)
-    step, strides, run_strides = step if channels_last else 1, list[int](), list[int]()
-    for number, axis in enumerate(reversed(runs)):
+    step, strides, run_strides = step if channels_last else 1, list[Index](), list[Index]()
+    for axis in reversed(runs):
         strides.insert(0, step)
-        step *= _steady(axis.length, lanes) if steady_rows and number == 0 else axis.length
+        step *= axis.length
         run_strides.insert(0, step)
         step *= axis.number
-    channel_stride = 1 if channels_last else padded_pitch(step, dtype) if step > 4 * lanes else step
+    channel_stride = 1 if channels_last else where(step > 4 * lanes, padded_pitch(step, dtype), step)
     size = (step if channels_last else channels * channel_stride) + 2 * lanes
     view = View(arena.take(size + 16 * lanes, dtype), (channel_stride, *strides))
     limits = [channels, *(axis.length for axis in runs)]
@@ -132,6 +134,7 @@ def plan_patch(
         view,
         tuple(run_strides),
         size,
+        1 if channels_last else channels,
         mode,
         route,
         mirror_route,
@@ -140,13 +143,6 @@ def plan_patch(
         prologue,
         tuple(operands),
     )
-
-
-def _steady(length: int, lanes: int) -> int:
-    """Whole vectors, in steps of about a quarter; no multiple of 16, which would crowd a few cache sets."""
-    vectors = ceil_div(length, lanes)
-    vectors = round_up(vectors, 1 << max(vectors.bit_length() - 3, 0))
-    return int(vectors + (vectors % 16 == 0)) * lanes
 
 
 class _Segment(NamedTuple):
@@ -185,12 +181,33 @@ def _all(conditions: Sequence[Index]) -> Index:
 
 
 def _write_padding(k: Kernel, patch: Patch, state: Pointer, origins: Sequence[Index]) -> None:
-    """Fill the whole patch, unless its last use had padding in the same places."""
-    marks = []
-    for origin, runs, size in zip(origins, patch.runs, patch.sizes, strict=True):
-        marks.append(where((origin >= 0) & (origin + runs.last < size), 2, 2 * origin + 1))
-    with k.when(remember(state, marks)):
+    """A thread fills the whole patch once. After that, it fills the ends of each axis whose padding has moved."""
+    is_new, rows = state[0] == 0, 1
+    with k.when(is_new):
         fill(k, patch.view.pointer, patch.size, patch.fill[0])
+    for axis, (origin, runs, size) in enumerate(zip(origins, patch.runs, patch.sizes, strict=True)):
+        is_inside, stride = (origin >= 0) & (origin + runs.last < size), patch.view.strides[axis + 1]
+        with k.when(remember(state + axis, [where(is_inside, 2, 2 * origin + 1)]) & ~(is_inside | is_new)):
+            counts, strides = (patch.planes, rows), (patch.view.strides[0], runs.number * patch.run_strides[axis])
+            for run in k.times(runs.number):
+                first, last = _samples_of(origin + run * runs.spacing, runs, size)
+                for low, high in (0, first), (last, runs.length):
+                    start = patch.view.pointer + (run * patch.run_strides[axis] + low * stride)
+                    _fill_rows(k, View(start, strides), counts, (high - low) * stride, patch.fill[0])
+        rows *= runs.samples
+
+
+@routine
+def _fill_rows(k: Kernel, target: View, counts: tuple[Index, Index], length: Index, value: Value) -> None:
+    with k.when(length > 0):
+        for indices in k.grid(counts):
+            fill.emit(k, target.at(*indices).pointer, length, value)
+
+
+def _samples_of(origin: Index, runs: Runs, size: Index) -> tuple[Index, Index]:
+    """The places of a run that are not padding: the first, and the one past the last."""
+    first, last = (clamp(ceil_div(end - origin, runs.step), 0, runs.length) for end in (0, size))
+    return first, last
 
 
 def _segments(k: Kernel, patch: Patch, origins: Sequence[Index], axis: int = 0) -> Iterator[list[_Segment]]:
@@ -208,7 +225,7 @@ def _segments(k: Kernel, patch: Patch, origins: Sequence[Index], axis: int = 0) 
 
 def _run_segments(k: Kernel, origin: Index, runs: Runs, size: Index, mode: str) -> Iterator[_Segment]:
     if mode == "zeros":
-        first, last = (clamp(ceil_div(end - origin, runs.step), 0, runs.length) for end in (0, size))
+        first, last = _samples_of(origin, runs, size)
         with k.when(first < last):
             yield _Segment(first, last - first, origin + first * runs.step, runs.step)
         return

@@ -7,7 +7,7 @@ one block of the weights, and a second stage adds the pieces in order: no atomic
 import math
 from typing import NamedTuple
 
-from faltung.cpu.blocks.blocking import Cut, locate
+from faltung.cpu.blocks.blocking import Cut, EvenCut, locate
 from faltung.cpu.blocks.pack import Patch, pack
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, routine, where
 from faltung.cpu.micro.copy import Route, View, copy
@@ -46,7 +46,7 @@ class Output(NamedTuple):
 class Job(NamedTuple):
     output: Output
     totals: Totals | None
-    boxes: tuple[Cut, ...]
+    boxes: tuple[EvenCut, ...]
     round: tuple[Index, Index]
     """The first box and the number of boxes of this stage. A stage is short enough for Ctrl-C to wait for it."""
     boxes_per_total: Index

@@ -1,36 +1,31 @@
-"""Planning a sweep: the size of its blocks, and the layout of its scratch."""
+"""One way to sweep a class of sizes: its tile, what it costs, and its blocks. All of it looks at typical sizes only."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from faltung.core.cache import cached_property
+from faltung.core.functions import chain_cost
 from faltung.cpu.blocks.blocking import (
-    CACHE_BYTES,
-    CORES,
     IMPOSSIBLE,
-    Cut,
+    USUAL_TEAM,
     Estimate,
     choose_extents,
     effective_blocks,
     traffic,
     weight_traffic,
 )
-from faltung.cpu.blocks.border import Border, Ends
 from faltung.cpu.blocks.correlation import Correlation, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.source import Taps, pack_cycles, plan_source, position_strides, tap_offsets
-from faltung.cpu.blocks.store import Store, by_group, plan_store
-from faltung.cpu.blocks.sweep import Destination, Job, sweep
+from faltung.cpu.blocks.source import Taps, pack_cycles, tap_offsets
 from faltung.cpu.blocks.weights import Packer, Weights
-from faltung.cpu.jit import ceil_div, known_if_one, round_up
-from faltung.core.functions import chain_cost
+from faltung.cpu.jit import Index, ceil_div, round_up
+from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View
-from faltung.cpu.micro.offsets import Positions
 from faltung.cpu.micro.product import DEPTH
-from faltung.cpu.runtime.memory import Arena, Region
-from faltung.cpu.runtime.builder import Builder, Stage
+from faltung.cpu.runtime.memory import Arena
 
 # Sums of about this size are finished and stored before the next begin, while they are still in the cache.
 _SUMS_BYTES = 64 << 10
@@ -39,26 +34,23 @@ _MOST_COST_IN_TILE = 6
 
 
 class Layout(NamedTuple):
-    """Where a tile step finds things, and the largest block, for planning its tables."""
+    """Where a tile step finds things, and the largest block, for planning its tables. Its sizes are those at hand."""
 
+    c: Correlation
     source: Patch | View
-    weights: Weights
     sums: View
-    phase_strides: tuple[int, ...]
-    position_strides: tuple[tuple[int, int], ...]
+    phase_strides: tuple[Index, ...]
+    position_strides: tuple[tuple[Index, Index], ...]
     outputs: int
     channels: int
-    extents: Sequence[int]
+    extents: Sequence[Index]
     arena: Arena
 
-    def phases(self, c: Correlation) -> Iterator[tuple[int, Sequence[Taps]]]:
+    def phases(self, weights: Weights) -> Iterator[tuple[Index, Sequence[Taps]]]:
         """For each phase: its offset in the sums, and its taps along each axis."""
-        axes = []
-        for axis, walk in enumerate(c.walks):
-            taps = (
-                tap_offsets(c, self.source, self.weights.view.strides[3:], axis, walk.phase_taps(n))
-                for n in range(walk.up)
-            )
+        axes, tap_strides = [], weights.view.strides[3:]
+        for axis, walk in enumerate(self.c.walks):
+            taps = (tap_offsets(self.c, self.source, tap_strides, axis, walk.phase_taps(n)) for n in range(walk.up))
             axes.append([(phase * self.phase_strides[axis], each) for phase, each in enumerate(taps)])
         for choice in itertools.product(*axes):
             yield sum(offset for offset, _ in choice), [taps for _, taps in choice]
@@ -70,7 +62,7 @@ def _alike(c: Correlation, a: View, b: View) -> bool:
 
 
 class Scheme:
-    """One way to do the tile step of a correlation. Subclasses set the attributes and add the first three methods."""
+    """One way to do the tile step of a correlation. Subclasses set the attributes and add the first two methods."""
 
     along_channels: bool
     """Whether vectors run along output channels, or along the last axis of positions."""
@@ -87,12 +79,8 @@ class Scheme:
     """Whether one pass makes whole sums, in whole vectors."""
     takes_operands = False
     patch_channels_last = False
-    reads_in_place = False
-    steady_rows = False
-    """Whether the tile compiles in the distance between the patch's rows."""
     whole_patches = False
     """Whether a patch holds all inputs of one group, and all of it is read."""
-    cache_bytes = CACHE_BYTES
 
     def __init__(self, c: Correlation) -> None:
         self.c = c
@@ -103,11 +91,20 @@ class Scheme:
         """Of the tile step on one block, whose list of positions has `entries` entries."""
         raise NotImplementedError
 
-    def weights(self, packer: Packer) -> Weights:
+    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, Any]:
+        """The weights as it reads them, and the tile step."""
         raise NotImplementedError
 
-    def tile_step(self, layout: Layout) -> Any:
-        raise NotImplementedError
+    def adapt(self, c: Correlation) -> Correlation:
+        """The correlation at hand, in the form that `self.c` has."""
+        return c
+
+    def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
+        return False
+
+    @property
+    def cache_bytes(self) -> int:
+        return current_machine().block_bytes
 
     def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
         """What the tile step takes for itself."""
@@ -125,11 +122,11 @@ class Scheme:
         """As tiles read them."""
         return self.c.problem.w.size * self.c.dtype.itemsize
 
-    def runs(self, extents: Sequence[int]) -> list[Runs]:
-        last = len(extents) - 1
+    def runs(self, extents: Sequence[Index], typical: Sequence[int]) -> list[Runs]:
+        last, axes = len(extents) - 1, zip(self.c.walks, extents, typical, self.unfold, strict=True)
         return [
-            walk.runs(extent, contiguous=axis == last and not self.along_channels, unfold=unfold)
-            for axis, (walk, extent, unfold) in enumerate(zip(self.c.walks, extents, self.unfold, strict=True))
+            walk.runs(extent, usual, contiguous=axis == last and not self.along_channels, unfold=unfold)
+            for axis, (walk, extent, usual, unfold) in enumerate(axes)
         ]
 
     def output_step(self, groups: int, outputs: int, channels: int, positions: int) -> int:
@@ -140,19 +137,38 @@ class Scheme:
         grain = math.lcm(self.output_grain, 16) if is_channels_last(self.c.result) else self.output_grain
         return min(outputs, max(fitting // grain, 1) * grain)
 
+    def _can_write_in_place(self, c: Correlation) -> bool:
+        plain = self.can_finish and not c.has_border and chain_cost(c.problem.epilogue.chain) <= _MOST_COST_IN_TILE
+        for operand in c.operands:
+            plain = plain and self.takes_operands and operand.pointer.dtype == c.dtype and _alike(c, operand, c.result)
+        step = c.result.strides[0 if self.along_channels else -1]
+        if not (plain and step == 1 and (self.along_channels or c.walks[-1].up == 1)):
+            return False
+        axes = zip(c.walks, self.grains, strict=True)
+        return all(walk.results % walk.up == 0 and walk.positions >= grain for walk, grain in axes)
+
     @cached_property
     def writes_in_place(self) -> bool:
         """Whether tiles write to the result itself, with no store step."""
-        c = self.c
-        plain = chain_cost(c.problem.epilogue.chain) <= _MOST_COST_IN_TILE
-        for operand in c.operands:
-            plain &= self.takes_operands and operand.pointer.dtype == c.dtype and _alike(c, operand, c.result)
-        contiguous = c.result.strides[0] == 1 if self.along_channels else c.result.strides[-1] == c.walks[-1].up == 1
-        axes = zip(c.walks, self.grains, strict=True)
-        fits = all(walk.results % walk.up == 0 and walk.positions >= grain for walk, grain in axes)
-        return self.can_finish and plain and contiguous and fits and not c.has_border
+        return self._can_write_in_place(self.c)
 
-    def _rounded(self, extents: Sequence[int]) -> list[int]:
+    @cached_property
+    def reads_in_place(self) -> bool:
+        """Whether tiles read the input itself, with no pack step."""
+        return self.can_read_in_place(self.c, self.writes_in_place)
+
+    def allowed_by(self, c: Correlation) -> "Scheme":
+        """The same, with a pack or a store if the sizes at hand need one that the typical ones do not."""
+        writes = self.writes_in_place and self._can_write_in_place(c)
+        reads = self.reads_in_place and self.can_read_in_place(c, writes)
+        if (reads, writes) == (self.reads_in_place, self.writes_in_place):
+            return self
+        variant = copy.copy(self)
+        vars(variant).update(reads_in_place=reads, writes_in_place=writes)
+        vars(variant).pop("block", None)
+        return variant
+
+    def rounded(self, extents: Sequence[Index]) -> list[Index]:
         return list(extents if self.writes_in_place else map(round_up, extents, self.grains))
 
     def estimate(self, block: Sequence[int]) -> Estimate:
@@ -161,17 +177,17 @@ class Scheme:
         groups, outputs, channels, *extents = block
         if channels < c.inputs and (groups > 1 or self.writes_in_place or self.whole_patches):
             return IMPOSSIBLE
-        rounded, entries = self._rounded(extents), math.prod(map(ceil_div, extents, self.grains))
-        runs, positions, chunks = self.runs(rounded), math.prod(rounded), c.inputs / channels
+        rounded, entries = self.rounded(extents), math.prod(map(ceil_div, extents, self.grains))
+        runs, positions, chunks = self.runs(rounded, rounded), math.prod(rounded), c.inputs / channels
         step, samples = self.output_step(groups, outputs, channels, positions), [axis.samples for axis in runs]
         sizes, cut = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
         tasks = math.prod(map(ceil_div, sizes, cut))
-        cycles = chunks * self.cycles(groups, outputs, channels, entries, runs)
+        cycles = chunks * self.cycles(groups, outputs, channels, entries, runs) * current_machine().vector_cycles
         if self.reads_in_place:
             cycles += traffic([groups * c.inputs, *samples], c.source.strides, itemsize) / 2
         else:
             # A thread keeps a whole patch for its next task. It packs anew where its share begins, or where it helps.
-            share = 1 if chunks > 1 or c.has_border else min(outputs / c.outputs + CORES / tasks, 1)
+            share = 1 if chunks > 1 or c.has_border else min(outputs / c.outputs + USUAL_TEAM / tasks, 1)
             cycles += chunks * share * self.patch_cycles(groups, channels, entries, runs)
         cycles += self._store_cycles(groups * outputs, extents) + 80 * outputs / step
         footprint = groups * channels * math.prod(samples) * itemsize
@@ -195,68 +211,30 @@ class Scheme:
         return moving + math.prod(counts) / c.lanes * (2 if shuffles else 0.5)
 
     @cached_property
+    def arithmetic(self) -> float:
+        """Cycles, but for reading the weights. All is taken as one block, which ranks schemes well enough."""
+        rounding = self.c.tiles(self.grains) / math.prod(map(ceil_div, self.c.positions, self.grains))
+        cycles = self.estimate(self.sizes).cycles - weight_traffic(self.weight_bytes, 1)
+        return float(cycles * rounding + self.packing_cycles() + 1500)
+
+    @cached_property
     def cost(self) -> float:
-        """As if all were one block, which is quick to work out and ranks schemes well enough."""
-        return self.estimate(self.sizes).cycles + self.packing_cycles() + 1500
+        return self.arithmetic + weight_traffic(self.weight_bytes, 1)
 
     @property
     def smallest(self) -> list[int]:
         channels = self.c.inputs if self.whole_patches or self.writes_in_place else self.channel_grain
         return list(map(min, self.sizes, [self.group_grain, self.output_grain, channels, *self.grains]))
 
-    def choose_block(self) -> tuple[list[int], Estimate]:
+    @property
+    def block_grains(self) -> list[int]:
         c = self.c
         channel_grain = math.lcm(self.channel_grain, 16 if c.inputs >= 32 and c.taps <= DEPTH else 1)
         grains = [self.group_grain, self.output_grain, channel_grain, *self.grains]
         grains[-1] *= self.run_grain if len(c.walks) == 2 else 1
-        largest = [1 if self.whole_patches else c.groups, *self.sizes[1:]]
-        return choose_extents(largest, grains, self.smallest, self.estimate, self.cache_bytes)
+        return grains
 
-    def _source(self, arena: Arena, channels: int, extents: Sequence[int]) -> Patch | View:
-        if self.reads_in_place:
-            return self.c.source
-        form = self.patch_channels_last, self.whole_patches, self.steady_rows
-        return plan_source(arena, self.c, channels, self.runs(extents), extents, *form)
-
-    def _target(self, arena: Arena, groups: int, outputs: int, extents: Sequence[int]) -> Store | Destination:
-        c = self.c
-        if self.writes_in_place:
-            return Destination(by_group(c.result, c.outputs), tuple(by_group(each, c.outputs) for each in c.operands))
-        spans = [extent * walk.up for extent, walk in zip(extents, c.walks, strict=True)]
-        return plan_store(arena, c, groups, outputs, spans, self.along_channels, self.across_groups)
-
-    def _border(self, target: Store | Destination) -> Border | None:
-        if not (self.c.has_border and isinstance(target, Store)):
-            return None
-        ends = tuple(Ends(walk.lead, walk.border[0], walk.size, walk.border[1], walk.up) for walk in self.c.walks)
-        return Border(self.c.problem.padding_mode, ends, target.size, target.period)
-
-    def lower(self, builder: Builder) -> None:
-        c, scratch = self.c, Arena(Region.SCRATCH)
-        (groups, outputs, channels, *extents), estimate = self.choose_block()
-        rounded, packer = self._rounded(extents), Packer(c, scratch)
-        step = self.output_step(groups, outputs, channels, math.prod(rounded))
-        source, target = self._source(scratch, groups * channels, rounded), self._target(scratch, groups, step, rounded)
-        phase_strides = list(target.sums.strides[2:-1])
-        in_sums = [stride * walk.up for stride, walk in zip(phase_strides, c.walks, strict=True)]
-        if isinstance(target, Store) and target.period > 1:
-            in_sums[-1], phase_strides[-1] = target.sums.strides[-2:]
-        strides = tuple(zip(position_strides(c, source), in_sums, strict=True))
-        weights = self.weights(packer)
-        layout = Layout(source, weights, target.sums, tuple(phase_strides), strides, step, channels, extents, scratch)
-        job = Job(
-            cuts=tuple(map(Cut.of, (c.groups, *c.positions, c.outputs), (groups, *extents, outputs))),
-            last_patch=scratch.take_state(1),
-            output_step=step,
-            chunks=Cut.of(c.inputs, channels),
-            walks=tuple((known_if_one(walk.up), known_if_one(walk.down), walk.low) for walk in c.walks),
-            source=source,
-            weights=weights,
-            bias=packer.bias(self.along_channels, self.across_groups),
-            target=target,
-            border=self._border(target),
-            positions=Positions.plan(scratch, extents, self.grains, strides, self.writes_in_place),
-            tile=self.tile_step(layout),
-        )
-        c.arrays.pack(builder, packer.packing())
-        builder.add(Stage(sweep, job, estimate.tasks, estimate.cycles))
+    @cached_property
+    def block(self) -> tuple[list[int], Estimate]:
+        largest = [1 if self.whole_patches else self.c.groups, *self.sizes[1:]]
+        return choose_extents(largest, self.block_grains, self.smallest, self.estimate, self.cache_bytes)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from faltung.core.sizes import Index, surely
 from faltung.cpu.blocks.blocking import traffic
 from faltung.cpu.blocks.correlation import Correlation, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs, plan_patch
@@ -23,12 +24,12 @@ class Taps(NamedTuple):
 
 def tap_offsets(c: Correlation, source: Patch | View, tap_strides: Sequence[int], axis: int, taps: range) -> Taps:
     walk, numbers = c.walks[axis], np.arange(taps.start, taps.stop, taps.step)
-    shifts = walk.shift(numbers) - walk.low
+    shifts = walk.offset(numbers)
     in_patch = source.offsets(axis, shifts) if isinstance(source, Patch) else shifts * source.strides[axis + 1]
     return Taps(taps, numbers * tap_strides[axis], in_patch)
 
 
-def position_strides(c: Correlation, source: Patch | View) -> list[int]:
+def position_strides(c: Correlation, source: Patch | View) -> list[Index]:
     """How far apart neighbouring positions lie in the patch, along each axis."""
     if isinstance(source, View):
         return [stride * walk.down for stride, walk in zip(source.strides[1:], c.walks, strict=True)]
@@ -41,14 +42,13 @@ def plan_source(
     c: Correlation,
     channels: int,
     runs: Sequence[Runs],
-    extents: Sequence[int],
+    extents: Sequence[Index],
     channels_last: bool,
     defined: bool = False,
-    steady_rows: bool = False,
 ) -> Patch:
     """With `defined`, samples beyond the input are padding even where no output needs them."""
     whole = [
-        extent >= walk.positions and 0 <= walk.low < walk.samples - axis.last
+        surely(extent >= walk.positions) and surely(walk.low >= 0) and bool(walk.low < walk.samples - axis.last)
         for walk, extent, axis in zip(c.walks, extents, runs, strict=True)
     ]
     return plan_patch(
@@ -57,13 +57,12 @@ def plan_source(
         [walk.samples for walk in c.walks],
         channels,
         runs,
-        c.dtype,
+        c.dot.operands,
         channels_last=channels_last,
         whole=[channels == c.groups * c.inputs, *whole],
         padded=defined or c.is_padded,
         mode="zeros" if c.has_border else c.problem.padding_mode,
         fill_value=c.problem.fill,
-        steady_rows=steady_rows,
         prologue=c.prologue,
         operands=c.source_operands,
     )

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from faltung.core.sizes import surely
 from faltung.cpu.blocks.correlation import Correlation
-from faltung.cpu.jit import Index, Kernel, ceil_div, maximum, minimum, round_up
+from faltung.cpu.jit import Index, Kernel, ceil_div, maximum, minimum, round_up, where
 from faltung.cpu.micro.copy import Route, View, any_strides_route, copy, padded_pitch, plan_route
 from faltung.cpu.micro.epilogue import Epilogue
 from faltung.cpu.runtime.memory import Arena
@@ -81,7 +82,7 @@ def plan_store(
     c: Correlation,
     groups: int,
     outputs: int,
-    extents: Sequence[int],
+    extents: Sequence[Index],
     along_channels: bool,
     across_groups: bool,
 ) -> Store:
@@ -92,8 +93,11 @@ def plan_store(
     sums = View(arena.take(size * (1 + c.has_border), c.dtype), strides)
     sizes = [walk.size for walk in c.walks]
     ranges = tuple((walk.lead or None, size) for walk, size in zip(c.walks, sizes, strict=True))
-    limits = [groups, outputs, *map(min, extents[:-1], sizes), max(min(extents[-1], sizes[-1]) // period, 1), period]
-    spanned = (extent >= walk.results for extent, walk in zip(extents, c.walks, strict=True))
+    *outer, last = (
+        1 if surely(extent == 1) else minimum(extent, size) for extent, size in zip(extents, sizes, strict=True)
+    )
+    limits = [groups, outputs, *outer, last if period == 1 else maximum(last // period, 1), period]
+    spanned = (surely(extent >= walk.results) for extent, walk in zip(extents, c.walks, strict=True))
     whole = [c.groups % groups == 0, outputs == c.outputs, *spanned, True]
     result = by_group(c.result, c.outputs, period)
     operands = tuple(by_group(operand, c.outputs, period) for operand in c.operands)
@@ -106,8 +110,8 @@ def plan_store(
 
 
 def _sums_layout(
-    c: Correlation, counts: Sequence[int], along_channels: bool, across_groups: bool
-) -> tuple[tuple[int, ...], int]:
+    c: Correlation, counts: Sequence[Index], along_channels: bool, across_groups: bool
+) -> tuple[tuple[Index, ...], Index]:
     """The strides and the size."""
     group, output, *axes, last, phase = range(len(counts))
     if not along_channels:
@@ -116,8 +120,8 @@ def _sums_layout(
         order = [*([group, output] if across_groups else [output, group]), phase, last, *axes[::-1]]
     strides, step = [0] * len(counts), 1
     for axis in order:
-        if axis == (phase if along_channels else output) and step > 2 * c.lanes:
-            step = padded_pitch(step, c.dtype)
+        if axis == (phase if along_channels else output):
+            step = where(step > 2 * c.lanes, padded_pitch(step, c.dtype), step)
         strides[axis] = step
         step *= round_up(counts[axis], c.lanes) if axis == order[0] else counts[axis]
     return tuple(strides), step

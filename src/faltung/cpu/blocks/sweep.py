@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
-from faltung.cpu.blocks.blocking import Cut, locate
+from faltung.cpu.blocks.blocking import Cut, EvenCut, locate
 from faltung.cpu.blocks.border import Border
 from faltung.cpu.blocks.pack import Patch, pack
 from faltung.cpu.blocks.store import Store
@@ -47,7 +47,7 @@ class Destination(NamedTuple):
 
 
 class Job(NamedTuple):
-    cuts: tuple[Cut, ...]
+    cuts: tuple[Cut | EvenCut, ...]
     """Of the groups, each axis of positions, and a group's outputs. So tasks that share a patch are neighbours."""
     last_patch: Pointer
     """Which one this thread holds, counted from 1."""

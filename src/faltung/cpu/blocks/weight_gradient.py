@@ -11,30 +11,42 @@ from faltung.core.cache import cached_property
 from faltung.core.dtypes import FLOAT64, INT64, is_float
 from faltung.core.operand import Operand
 from faltung.cpu.blocks.blocking import (
-    CORES,
     IMPOSSIBLE,
+    LARGEST_TEAM,
     MAX_SCRATCH_BYTES,
     Cut,
     Estimate,
+    EvenCut,
     choose_extents,
+    count_blocks,
     effective_blocks,
+    fit_blocks,
+    scaled,
     traffic,
 )
 from faltung.cpu.blocks.correlation import Correlation, Walk, is_channels_last
 from faltung.cpu.blocks.pack import Runs
 from faltung.cpu.blocks.pieces import Job, Output, Totals, add_pieces, sum_piece
 from faltung.cpu.blocks.source import pack_cycles, plan_source, position_strides, tap_offsets
-from faltung.cpu.jit import Known, ceil_div, round_up
+from faltung.cpu.jit import Index, Known, ceil_div, clamp, maximum, minimum, round_up
+from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch, plan_route
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.product import DEPTH, Lanes, Stride, choose_tile
+from faltung.cpu.runtime.builder import Builder, Stage
 from faltung.cpu.runtime.memory import Arena, Region
-from faltung.cpu.runtime.builder import PARALLEL_FROM_CYCLES, Builder, Stage
 
 # Additions to the sums, after which they move into totals of double width.
 _MAX_ADDITIONS = 96
 # Ctrl-C waits for the end of a task.
 _ROUND_CYCLES = 300_000_000
+
+
+def _gradient_side(c: Correlation) -> Correlation:
+    """The output's gradient is packed as the input of a layer with one tap would be."""
+    walks = tuple(Walk(size, size) for size in c.positions)
+    plain = c.arrays._replace(problem=replace(c.problem, padding_mode="zeros"))
+    return replace(c, walks=walks, source=c.result, inputs=c.outputs, arrays=plain)
 
 
 class WeightGradient:
@@ -46,13 +58,10 @@ class WeightGradient:
         self.grains = [*[1] * (len(c.walks) - 1), c.lanes if lanes is Lanes.STEPS else 1]
         # An entry of the list of positions is a vector of them, or a few that are unrolled.
         row = c.positions[-1]
-        unroll = 4 if c.is_stream else min((4, 7), key=lambda steps: row % steps)
+        unroll = 4 if c.walks[-1].loose else min((4, 7), key=lambda steps: row % steps)
         self.entry = [*self.grains[:-1], c.lanes if lanes is Lanes.STEPS else unroll]
         self.x_channels_last = lanes is Lanes.PRODUCTS or (lanes is Lanes.COLUMNS and is_channels_last(c.source))
-        # The output's gradient is packed as the input of a layer with one tap would be.
-        walks = tuple(Walk(size, size) for size in c.positions)
-        plain = c.arrays._replace(problem=replace(c.problem, padding_mode="zeros"))
-        self.gradient = replace(c, walks=walks, source=c.result, inputs=c.outputs, arrays=plain)
+        self.gradient = _gradient_side(c)
         self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
         least = [c.lanes if lanes is Lanes.PRODUCTS else 1, c.lanes if lanes is Lanes.COLUMNS else 1, 1, *self.grains]
         self.smallest = list(map(min, self.sizes, least))
@@ -63,43 +72,53 @@ class WeightGradient:
     def _widening(self, outputs: int) -> float:
         return self.c.lanes * self._columns(outputs) / outputs if self.lanes is Lanes.COLUMNS else 1
 
-    def _runs(self, extents: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
-        axes = zip(self.c.walks, extents, self.grains, strict=True)
-        x_runs = [walk.runs(extent, contiguous=grain > 1, unfold=self.unfold) for walk, extent, grain in axes]
+    def _runs(self, extents: Sequence[Index], typical: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
+        axes = zip(self.c.walks, extents, typical, self.grains, strict=True)
+        x_runs = [walk.runs(n, usual, contiguous=grain > 1, unfold=self.unfold) for walk, n, usual, grain in axes]
         return x_runs, [Runs(1, 1, extent, 1) for extent in extents]
 
-    def _pieces(self, blocks: int, boxes: int, cycles: float) -> int:
-        """Enough for every core to have a few tasks, unless the blocks of weights see to that."""
-        if cycles < PARALLEL_FROM_CYCLES or blocks % CORES == 0:
-            return 1
-        affordable = max(MAX_SCRATCH_BYTES * CORES // 2 // (FLOAT64.itemsize * self.c.problem.w.size), 1)
-        return int(min(boxes, ceil_div(4 * CORES, blocks), affordable))
+    def _in_pieces(self, whole: Estimate, boxes: int, weights: int) -> Estimate:
+        """Double the pieces for as long as more tasks repay adding up their `weights` totals."""
+        problem = self.c.problem
+        room = max(MAX_SCRATCH_BYTES, (problem.x.size + problem.y.size) * self.c.dtype.itemsize // 2)
+        best, affordable = whole, room // (FLOAT64.itemsize * problem.w.size)
+        for pieces in (1 << power for power in range(1, min(boxes, affordable).bit_length())):
+            option = Estimate(
+                whole.cycles + whole.tasks * pieces * weights * 1.2, whole.footprint, whole.tasks * pieces
+            )
+            # The largest team is unlikely, but half a percent is not too much to pay for it.
+            if best.tasks > LARGEST_TEAM or option.elapsed >= best.elapsed * (1 + 0.005 * (best.tasks < LARGEST_TEAM)):
+                break
+            best = option
+        return best
 
     def estimate(self, block: Sequence[int]) -> Estimate:
         c, itemsize = self.c, self.c.dtype.itemsize
         groups, outputs, channels, *extents = block
         if groups > 1 and (channels < c.inputs or outputs < c.outputs):
             return IMPOSSIBLE
-        x_runs, gradient_runs = self._runs(extents)
+        x_runs, gradient_runs = self._runs(extents, extents)
         steps, weights = math.prod(map(ceil_div, extents, self.grains)), groups * outputs * channels * c.taps
         products = ceil_div(groups, c.lanes) if self.lanes is Lanes.PRODUCTS else groups
-        cycles = 400 + products * (40 + self.tile.cycles(channels * c.taps, self._columns(outputs), steps))
+        cycles = 400 + products * (
+            40 + self.tile.cycles(channels * c.taps, self._columns(outputs), steps) * current_machine().vector_cycles
+        )
         cycles += pack_cycles(c, groups * channels, x_runs, self.x_channels_last)
         cycles += pack_cycles(self.gradient, groups * outputs, gradient_runs, self.lanes is not Lanes.STEPS)
         counts = list(map(ceil_div, self.sizes, block))
         blocks, boxes = math.prod(counts[:3]), math.prod(counts[3:])
         cycles *= effective_blocks(self.sizes, block)
-        pieces = self._pieces(blocks, boxes, cycles)
         taps = [walk.taps for walk in c.walks]
         storing = traffic([groups, outputs, channels, *taps], c.weights.strides, itemsize) + weights * 0.3
-        cycles += blocks * (storing + (pieces > 1) * pieces * weights * 1.2)
+        cycles += blocks * storing
         samples = channels * math.prod(axis.samples for axis in x_runs) + outputs * math.prod(extents)
         footprint = (groups * samples + weights * self._widening(outputs)) * itemsize + 16 * steps
-        return Estimate(cycles, footprint, blocks * pieces)
+        return self._in_pieces(Estimate(cycles, footprint, blocks), boxes, weights)
 
     @cached_property
     def cost(self) -> float:
-        return self.estimate(self.sizes).cycles + 2000
+        rounding = self.c.tiles(self.grains) / math.prod(map(ceil_div, self.c.positions, self.grains))
+        return float(self.estimate(self.sizes).cycles * rounding + 2000)
 
     def _sums(self, arena: Arena, groups: int, outputs: int, channels: int) -> tuple[View, int]:
         """With the axes (group, output, input, *taps), and their size."""
@@ -114,76 +133,71 @@ class WeightGradient:
         size = round_up(size, c.lanes)
         return View(arena.take(size, c.dtype), (group, 1, c.taps * row, *(stride * row for stride in taps))), size
 
-    def lower(self, builder: Builder) -> None:
-        c, scratch, shared = self.c, Arena(Region.SCRATCH), Arena(Region.SHARED)
-        width = c.lanes if self.lanes is Lanes.COLUMNS else 1
-        grains = [
-            c.lanes if self.lanes is Lanes.PRODUCTS else 1,
-            self.tile.columns * width,
-            self.tile.rows // math.gcd(self.tile.rows, c.taps),
-        ]
-        block, estimate = choose_extents(self.sizes, [*grains, *self.entry], self.smallest, self.estimate)
-        groups, outputs, channels, *extents = block
-        cuts, taps = tuple(map(Cut.of, self.sizes, block)), tuple(walk.taps for walk in c.walks)
-        blocks, boxes = (math.prod(cut.blocks for cut in part) for part in (cuts[:3], cuts[3:]))
-        x_runs, gradient_runs = self._runs(extents)
+    @cached_property
+    def block(self) -> tuple[list[int], Estimate]:
+        c, tile = self.c, self.tile
+        groups, width = (c.lanes if self.lanes is lanes else 1 for lanes in (Lanes.PRODUCTS, Lanes.COLUMNS))
+        grains = [groups, tile.columns * width, tile.rows // math.gcd(tile.rows, c.taps), *self.entry]
+        return choose_extents(self.sizes, grains, self.smallest, self.estimate, current_machine().block_bytes)
+
+    def _job(self, c: Correlation, scratch: Arena, boxes: tuple[EvenCut, ...]) -> tuple[Job, int]:
+        """For all boxes in one piece; and the size of a block's sums."""
+        groups, outputs, channels, *usual = self.block[0]
+        extents = [cut.extent for cut in boxes]
+        x_runs, gradient_runs = self._runs(extents, usual)
         x = plan_source(scratch, c, groups * channels, x_runs, extents, self.x_channels_last)
-        gradient = plan_source(
-            scratch, self.gradient, groups * outputs, gradient_runs, extents, self.lanes is not Lanes.STEPS
-        )
-        sums, size = self._sums(scratch, groups, outputs, channels)
-        whole = [*(cut.size % cut.extent == 0 for cut in cuts[:3]), *[True] * len(taps)]
-        output = Output(
-            cuts[:3], taps, sums, c.weights, plan_route((*block[:3], *taps), (c.weights.strides, sums.strides), whole)
-        )
+        by_channels = self.lanes is not Lanes.STEPS
+        gradient = plan_source(scratch, _gradient_side(c), groups * outputs, gradient_runs, extents, by_channels)
+        (sums, size), taps = self._sums(scratch, groups, outputs, channels), tuple(walk.taps for walk in c.walks)
+        cuts = tuple(map(Cut.of, self.sizes, (groups, outputs, channels)))
+        whole = [*(cut.size % cut.extent == 0 for cut in cuts), *[True] * len(taps)]
+        route = plan_route((groups, outputs, channels, *taps), (c.weights.strides, sums.strides), whole)
 
         strides = list(zip(position_strides(c, x), gradient.view.strides[1:], strict=True))
-        positions = Positions.plan(scratch, extents, self.entry, strides)
-        row_ends = Positions.plan(scratch, [*extents[:-1], self.entry[-1]], self.grains, strides)
-        stride = Stride()
-        if self.lanes is not Lanes.STEPS:
-            stride = Stride(Known(self.entry[-1]), *map(Known, strides[-1]))
-        _, in_sums, in_x = zip(
-            *(tap_offsets(c, x, sums.strides[3:], axis, range(n)) for axis, n in enumerate(taps)), strict=True
-        )
-        each_channel, each_column = np.arange(channels), np.arange(0, outputs, width)
-        rows = Offsets.of(
-            outer_sum([each_channel * x.view.strides[0], *in_x]), outer_sum([each_channel * sums.strides[2], *in_sums])
-        )
-        columns = Offsets.of(each_column * gradient.view.strides[0], each_column)
+        by_axis = [tap_offsets(c, x, sums.strides[3:], axis, range(count)) for axis, count in enumerate(taps)]
+        each_channel = np.arange(channels)
+        each_column = np.arange(0, outputs, c.lanes if self.lanes is Lanes.COLUMNS else 1)
+        steps = math.prod(map(ceil_div, extents, self.grains))
+        return Job(
+            output=Output(cuts, taps, sums, c.weights, route),
+            totals=None,
+            boxes=boxes,
+            round=(0, count_blocks(boxes)),
+            boxes_per_total=maximum(_MAX_ADDITIONS // ceil_div(steps, DEPTH), 1),
+            walks=tuple((walk.down, walk.low) for walk in c.walks),
+            x=x,
+            gradient=gradient,
+            positions=Positions.plan(scratch, extents, self.entry, strides),
+            row_ends=Positions.plan(scratch, [*extents[:-1], self.entry[-1]], self.grains, strides),
+            tile=self.tile,
+            stride=Stride(Known(self.entry[-1]), *map(Known, strides[-1])) if by_channels else Stride(),
+            rows=Offsets.of(
+                outer_sum([each_channel * x.view.strides[0], *(axis.in_patch for axis in by_axis)]),
+                outer_sum([each_channel * sums.strides[2], *(axis.in_weights for axis in by_axis)]),
+            ),
+            columns=Offsets.of(each_column * gradient.view.strides[0], each_column),
+        ), size
 
-        pieces = estimate.tasks // blocks
-        boxes_per_total = max(1, _MAX_ADDITIONS // ceil_div(math.prod(map(ceil_div, extents, self.grains)), DEPTH))
-        totals = None
-        rounds = min(boxes // pieces, math.ceil(estimate.cycles / estimate.tasks / _ROUND_CYCLES))
-        if pieces > 1 or rounds > 1 or boxes > boxes_per_total:
-            wide, private = FLOAT64 if is_float(c.dtype) else INT64, pieces == rounds == 1
-            totals = Totals(
-                scratch.take(size, wide) if private else shared.take(blocks * pieces * size, wide),
-                size,
-                pieces,
-                private,
-            )
-        walks = tuple((walk.down, walk.low) for walk in c.walks)
-        job = Job(
-            output,
-            totals,
-            cuts[3:],
-            (0, boxes),
-            boxes_per_total,
-            walks,
-            x,
-            gradient,
-            positions,
-            row_ends,
-            self.tile,
-            stride,
-            rows,
-            columns,
+    def lower(self, c: Correlation, builder: Builder) -> None:
+        scratch, (block, estimate) = Arena(Region.SCRATCH), self.block
+        typical = list(map(Cut.of, self.c.positions, block[3:]))
+        cuts = fit_blocks(
+            c.positions,
+            typical,
+            self.entry,
+            estimate._replace(tasks=count_blocks(typical)),
+            current_machine().block_bytes,
         )
-        firsts = [boxes * number // rounds for number in range(rounds + 1)]
-        jobs = (job._replace(round=(first, last - first)) for first, last in itertools.pairwise(firsts))
-        stages = [Stage(sum_piece, each, estimate.tasks, estimate.cycles / rounds) for each in jobs]
-        if totals and not totals.private:
-            stages.append(Stage(add_pieces, (totals, output), blocks, blocks * pieces * size))
-        builder.add(*stages)
+        job, size = self._job(c, scratch, tuple(cuts))
+        blocks, boxes = count_blocks(job.output.cuts), count_blocks(job.boxes)
+        cycles, most = scaled(estimate.cycles, c.positions, self.c.positions), estimate.tasks // blocks
+        pieces = minimum(most, boxes) if most > 1 else 1
+        rounds = int(clamp(ceil_div(cycles // (blocks * pieces), _ROUND_CYCLES), 1, boxes // pieces))
+        if most > 1 or rounds > 1 or boxes > job.boxes_per_total:
+            wide, private = FLOAT64 if is_float(c.dtype) else INT64, most == rounds == 1
+            room = scratch.take(size, wide) if private else Arena(Region.SHARED).take(blocks * pieces * size, wide)
+            job = job._replace(totals=Totals(room, size, pieces, private))
+        for first, last in itertools.pairwise(boxes * number // rounds for number in range(rounds + 1)):
+            builder.add(Stage(sum_piece, job._replace(round=(first, last - first)), blocks * pieces, cycles // rounds))
+        if job.totals and not job.totals.private:
+            builder.add(Stage(add_pieces, (job.totals, job.output), blocks, blocks * pieces * size))

@@ -4,14 +4,15 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from faltung.cpu.blocks.blocking import Cut, locate
+from faltung.core.dtypes import DType
+from faltung.cpu.blocks.blocking import Cut, count_blocks, locate
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up, routine
+from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
-from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.runtime.builder import Packing, Stage
+from faltung.cpu.runtime.memory import Arena, Region
 
-PACK_CYCLES_PER_WEIGHT = 0.9
 _WEIGHTS_PER_TASK = 1 << 14
 
 
@@ -102,7 +103,7 @@ class Packer:
         if c.bias.pointer.dtype == c.dtype and c.bias.strides == (1,) and size == c.groups * c.outputs:
             return View(c.bias.pointer, (c.outputs, 1))
         source = View(c.bias.pointer, (c.bias.strides[0] * c.outputs, c.bias.strides[0], 0))
-        target = Weights(View(self._take(size, size > c.groups * c.outputs), (pitch, 1, 0)), c.outputs)
+        target = Weights(View(self._take(size, size > c.groups * c.outputs, c.dtype), (pitch, 1, 0)), c.outputs)
         self._add_copy(source, target, (c.groups, c.outputs, 1), ())
         return View(target.view.pointer, (pitch, 1))
 
@@ -115,8 +116,8 @@ class Packer:
             step *= walk.taps
         return [unit if c.phases > 1 else step, *strides]
 
-    def _take(self, size: int, gaps: bool) -> Pointer:
-        buffer = self.arena.take(size, self.correlation.dtype)
+    def _take(self, size: int, gaps: bool, dtype: DType) -> Pointer:
+        buffer = self.arena.take(size, dtype)
         if gaps:  # Their products are dropped, but stale subnormal numbers would slow some processors down.
             cut = Cut.of(size, _WEIGHTS_PER_TASK)
             self.stages.append(Stage(_clear, (buffer, cut), cut.blocks, size / 8))
@@ -126,7 +127,7 @@ class Packer:
         self, strides: tuple[int, ...], width: int, panel_stride: int, size: int, gaps: bool = False
     ) -> Weights:
         c = self.correlation
-        target = Weights(View(self._take(size, gaps), strides), width, panel_stride)
+        target = Weights(View(self._take(size, gaps, c.dot.operands), strides), width, panel_stride)
         self._add_copy(c.weights, target, (c.groups, c.outputs, c.inputs), tuple(walk.taps for walk in c.walks))
         return target
 
@@ -156,12 +157,12 @@ def _copy_stage(sizes: Sequence[int], target: View, source: View) -> Stage:
     )
     route = plan_route(extents, (target.strides, source.strides), whole, follow=1)
     job = _Repack(cuts, tuple(sizes[4:]), source, target, route)
-    return Stage(_repack, job, math.prod(cut.blocks for cut in cuts), PACK_CYCLES_PER_WEIGHT * math.prod(sizes))
+    return Stage(_repack, job, count_blocks(cuts), current_machine().costs.packed_weight * math.prod(sizes))
 
 
 def reads_rows_in_place(c: Correlation) -> bool:
     """Whether an output's weights are close enough together to be broadcast from where they lie."""
-    if c.weights.pointer.dtype != c.dtype:
+    if c.weights.pointer.dtype != c.dot.operands:
         return False
     span = sum(abs(stride) * (walk.taps - 1) for stride, walk in zip(c.weights.strides[3:], c.walks, strict=True))
     span += abs(c.weights.strides[2]) * (c.inputs - 1)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung.core.problem import Pass
-from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm, Candidate
+from faltung.core.sizes import concatenate
+from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.scheme import Layout, Scheme
@@ -19,7 +20,7 @@ from faltung.cpu.blocks.sweep import Block
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
 from faltung.cpu.micro.copy import padded_pitch
-from faltung.cpu.micro.offsets import Offsets, outer_sum
+from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.product import Product, Tile, choose_tile, multiply
 from faltung.cpu.runtime.memory import table
 
@@ -31,7 +32,8 @@ class ColumnStep(NamedTuple):
     taps: Index
     rows: Offsets
     """Outputs by taps: into the weights and into the columns."""
-    samples: Offsets
+    samples: Positions
+    sample_count: Index
     channels: Offsets
     columns: Pointer
     output_stride: Index
@@ -44,9 +46,10 @@ class ColumnStep(NamedTuple):
 
     def __call__(self, k: Kernel, block: Block) -> None:
         rows, channels = self.rows.part(0, block.outputs * self.taps), self.channels.part(0, block.channels)
+        samples = self.samples.of_box(k, [self.sample_count])
         for group in k.range(block.groups, nonempty=True):
             patch, weights = block.patch.at(group * block.channels).pointer, block.weights.at(group).pointer
-            multiply(k, self.tile, Product(weights, patch, self.columns, rows, self.samples, channels, add=0))
+            multiply(k, self.tile, Product(weights, patch, self.columns, rows, samples, channels, add=0))
             for output, number in k.grid([block.outputs, self.phase_count]):
                 phase, columns = self.phases + 3 * number, self.columns + output * self.output_stride
                 sums, terms = block.sums.at(group, output).pointer + phase[2], self.terms.part(phase[0], phase[1])
@@ -78,43 +81,35 @@ class ColumnScheme(Scheme):
             1.15 * self.tile.cycles(outputs * c.taps, vectors, channels) + gathering + 2 * outputs * c.taps * vectors
         )
 
-    def weights(self, packer: Packer) -> Weights:
-        return packer.in_rows()
-
-    def tile_step(self, layout: Layout) -> ColumnStep:
-        c, patch, weights = self.c, layout.source, layout.weights
+    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, ColumnStep]:
+        c, patch, weights = self.c, layout.source, packer.in_rows()
         assert isinstance(patch, Patch)
-        samples = np.arange(0, math.prod(axis.samples for axis in patch.runs), c.lanes)
-        pitch = padded_pitch(len(samples) * c.lanes, c.dtype)
+        samples = math.prod(axis.samples for axis in patch.runs)
+        pitch = padded_pitch(samples, c.dtype)
         taps = [np.arange(walk.taps) * stride for walk, stride in zip(c.walks, weights.view.strides[3:], strict=True)]
         in_weights = outer_sum([weights.output_offset(np.arange(layout.outputs)), *taps])
         column_strides = [pitch * math.prod(walk.taps for walk in c.walks[axis + 1 :]) for axis in range(len(c.walks))]
-        terms, phases, first = [], [], 0
-        for phase, axes in layout.phases(c):
-            terms.append(
-                outer_sum(
-                    [
-                        np.array(axis.numbers) * stride + axis.in_patch
-                        for axis, stride in zip(axes, column_strides, strict=True)
-                    ]
-                )
-            )
-            phases.append((first, len(terms[-1]), phase))
+        terms, phases, first = [], list[Index](), 0
+        for phase, axes in layout.phases(weights):
+            pairs = zip(axes, column_strides, strict=True)
+            terms.append(outer_sum([np.array(axis.numbers, int) * stride + axis.in_patch for axis, stride in pairs]))
+            phases += first, len(terms[-1]), phase
             first += len(terms[-1])
         channels = np.arange(layout.channels)
-        return ColumnStep(
+        return weights, ColumnStep(
             self.tile,
             c.taps,
             Offsets.of(in_weights, np.arange(len(in_weights)) * pitch),
-            Offsets.of(samples, samples),
+            Positions.plan(layout.arena, [samples], [c.lanes], [(1, 1)]),
+            samples,
             Offsets.of(channels * weights.view.strides[2], channels * patch.view.strides[0]),
             layout.arena.take(len(in_weights) * pitch, c.dtype),
             c.taps * pitch,
             table([1], c.dtype),
             Offsets.of([0], [0]),
-            Offsets.of([0] * first, np.concatenate(terms)),
+            Offsets.of([0] * first, concatenate(terms)),
             table(phases),
-            len(phases),
+            c.phases,
         )
 
 
@@ -126,5 +121,5 @@ class Col2im(BlockedAlgorithm):
             return "it is for transposed convolutions and input gradients"
         return None
 
-    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
+    def output_schemes(self, c: Correlation) -> Sequence[Scheme]:
         return [ColumnScheme(c)]

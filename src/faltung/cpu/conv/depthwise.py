@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from faltung.core.problem import Pass
-from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm, Candidate
+from faltung.core.sizes import concatenate
+from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation, Walk
 from faltung.cpu.blocks.pack import Runs
 from faltung.cpu.blocks.scheme import Layout, Scheme
@@ -100,7 +99,6 @@ class StencilScheme(Scheme):
         grains[axis] *= vectors
         self.grains, self.group_grain = grains, c.lanes if along_channels else 1
         self.unfold = [False if number == axis and max(self.census) > 1 else None for number in range(len(grains))]
-        self.steady_rows = not along_channels and axis < len(grains) - 1
         self.can_finish = not (along_channels and c.groups % c.lanes)
         self.tile_cycles = c.phases * (8 + 1.2 * vectors) + c.taps / c.walks[axis].taps * sum(
             count * self._chain_cycles(length) for length, count in self.census.items()
@@ -114,23 +112,19 @@ class StencilScheme(Scheme):
 
     @property
     def rank(self) -> float:
-        """Cycles for each channel. A long axis counts by its class, so that its exact length compiles nothing."""
-        sizes = [1, self.c.walks[1].size_class] if self.c.is_stream else self.c.positions
-        tiles = math.prod(map(ceil_div, sizes, self.grains))
-        return float(tiles * self.tile_cycles)
+        """Cycles for each channel."""
+        return self.c.tiles(self.grains) * self.tile_cycles
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         each = 50 * self.c.phases + ceil_div(groups, self.group_grain) * (entries * self.tile_cycles + 8)
         return float(outputs * each * (_MULTIPLIER_PREMIUM if self.c.outputs > 1 else 1))
 
-    def weights(self, packer: Packer) -> Weights:
-        return packer.across_groups() if self.along_channels else packer.in_rows()
-
-    def tile_step(self, layout: Layout) -> StencilStep:
+    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, StencilStep]:
+        weights = packer.across_groups() if self.along_channels else packer.in_rows()
         c, lengths = self.c, tuple(sorted(self.census, reverse=True))
         direction = 1 if c.walks[self.axis].shift_step > 0 else -1
         in_weights, in_patch, phases, first = [], [], [], 0
-        for offset, taps in layout.phases(c):
+        for offset, taps in layout.phases(weights):
             phases.append(offset)
             along, others = taps[self.axis], [*taps[: self.axis], *taps[self.axis + 1 :]]
             cuts = self.chains.cut(len(along.numbers))
@@ -146,9 +140,11 @@ class StencilScheme(Scheme):
         line = Line(self.vectors, lengths, self.along_channels, c.phase_taps > 2 * DEPTH, epilogue)
         in_source, in_sums = (stride * self.chains.spacing for stride in layout.position_strides[self.axis])
         tap_step = direction * self.chains.skip * c.walks[self.axis].phase_taps(0).step
-        tap_stride = tap_step * layout.weights.view.strides[3 + self.axis]
-        chains = Offsets.of(np.concatenate(in_weights), np.concatenate(in_patch))
-        return StencilStep(line, (Known(in_source), in_sums), Known(tap_stride), chains, table(phases), c.phases)
+        tap_stride = tap_step * weights.view.strides[3 + self.axis]
+        chains = Offsets.of(concatenate(in_weights), concatenate(in_patch))
+        # The distance between rows follows the input's size, and would compile a tile for each.
+        spacing = Known(in_source) if self.axis == len(c.walks) - 1 else in_source, in_sums
+        return weights, StencilStep(line, spacing, Known(tap_stride), chains, table(phases), c.phases)
 
 
 class Depthwise(BlockedAlgorithm):
@@ -160,10 +156,10 @@ class Depthwise(BlockedAlgorithm):
         side = "output" if c.problem.kind is Pass.GRAD_INPUT else "input"
         return f"each group sums over {c.inputs} channels, and it takes one ({side} channels / groups)"
 
-    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
+    def output_schemes(self, c: Correlation) -> Sequence[Scheme]:
         return [_best_line(c, along_channels) for along_channels in (False, True)[: 1 + _fills_lanes(c)]]
 
-    def weight_schemes(self, c: Correlation) -> Sequence[Candidate]:
+    def weight_schemes(self, c: Correlation) -> Sequence[WeightGradient]:
         return [
             WeightGradient(c, lanes) for lanes in (Lanes.STEPS, Lanes.PRODUCTS if _fills_lanes(c) else Lanes.COLUMNS)
         ]

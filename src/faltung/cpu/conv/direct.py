@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm, Candidate
-from faltung.cpu.blocks.blocking import CACHE_BYTES
+from faltung.core.sizes import concatenate
+from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.scheme import Layout, Scheme
 from faltung.cpu.blocks.sweep import Block
 from faltung.cpu.blocks.weight_gradient import WeightGradient
-from faltung.cpu.blocks.weights import PACK_CYCLES_PER_WEIGHT, Packer, Weights, reads_rows_in_place
-from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up
+from faltung.cpu.blocks.weights import Packer, Weights, reads_rows_in_place
+from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
+from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.offsets import Offsets, outer_sum
 from faltung.cpu.micro.product import (
     DEPTH,
@@ -31,11 +32,10 @@ from faltung.cpu.micro.product import (
 )
 from faltung.cpu.runtime.memory import table
 
-# A channels-last patch is read from end to end, so it may fill a second-level cache and lose nothing.
-_LINEAR_PATCH_BYTES = 448 << 10
-# Addresses this far apart share a set of the first-level cache. With 32 channels in one, packing wins (on Zen 3).
-_WAY_BYTES = 4096
+# With 32 channels in one set of the first-level cache, packing wins (on Zen 3).
 _MAX_CHANNELS_PER_SET = 16
+# From this many positions on, the tile is the same, and so are the packed weights.
+_MANY_POSITIONS = 4
 
 
 class ProductStep(NamedTuple):
@@ -60,6 +60,16 @@ class ProductStep(NamedTuple):
             multiply(k, self.tile, product._replace(bias=bias, add=block.add, operands=operands))
 
 
+def _is_crowded(c: Correlation) -> bool:
+    """Whether the input's channels fall into a few sets of the cache. A class of images is taken to be lucky."""
+    way = current_machine().way_bytes
+    harmful = 1 << (_MAX_CHANNELS_PER_SET * way // c.inputs).bit_length()
+    if harmful > way or (len(c.problem.axes) > 1 and any(walk.loose for walk in c.walks)):
+        return False
+    # A signal's length changes from call to call, and with it the stride. The worst is assumed.
+    return len(c.problem.axes) == 1 or bool(c.source.strides[0] * c.dtype.itemsize % harmful == 0)
+
+
 class ProductScheme(Scheme):
     """Vectors run along positions, with the weights broadcast as they lie, or along output channels."""
 
@@ -67,93 +77,88 @@ class ProductScheme(Scheme):
         super().__init__(c)
         self.along_channels, self.unfold = along_channels, [unfold] * len(c.walks)
         self.grains = [*[1] * (len(c.walks) - 1), 1 if along_channels else c.lanes]
-        entries = LONG_SIDE if c.is_stream else math.prod(map(ceil_div, c.positions, self.grains))
-        steps = c.inputs * c.taps / c.phases
-        self.tile = choose_tile(*self._sides(c.outputs, entries), steps, channels_in_rows=not along_channels)
+        entries, steps = math.prod(map(ceil_div, c.positions, self.grains)), c.inputs * c.taps / c.phases
+        sides = self._sides(c.outputs, entries if entries < _MANY_POSITIONS else LONG_SIDE)
+        self.tile = replace(choose_tile(*sides, steps, channels_in_rows=not along_channels), shortens=True)
         self.output_grain = self.tile.columns * c.lanes if along_channels else self.tile.rows
-        self.run_grain = self.tile.rows if along_channels else self.tile.columns
+        self.run_grain = self.tile.length
         longest = c.inputs * c.phase_taps
         self.can_finish = longest <= 2 * DEPTH and not (along_channels and c.outputs % c.lanes)
         # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
         self.takes_operands = along_channels or not c.problem.in_place
         self.patch_channels_last = along_channels and (is_channels_last(c.source) or c.inputs >= 2 * c.lanes)
-        usable = c.source.pointer.dtype == c.dtype and not (c.is_padded or unfold or c.prologue)
-        self.reads_in_place = usable and (self._suits_broadcasts() if along_channels else self._suits_vectors())
-        self.cache_bytes = _LINEAR_PATCH_BYTES if self.patch_channels_last else CACHE_BYTES
         # Unrolled steps are cheapest along what is contiguous in the patch: its channels, or else a row's taps.
         row = c.walks[-1]
         neighbours = row.up == 1 and (along_channels or row.down == 1) and any(row.taps % n == 0 for n in (3, 4, 5, 7))
         if self.patch_channels_last or unfold or not neighbours:
             self.channel_grain = next((n for n in UNROLLINGS if c.inputs % n == 0), 1)
 
-    def _suits_broadcasts(self) -> bool:
-        """They take any strides, but without a pack to gather them the steps must follow each other in memory."""
-        source, row = self.c.source, self.c.walks[-1]
-        return is_channels_last(source) or (source.strides[-1] == 1 and row.reach == row.taps >= 8)
+    @property
+    def cache_bytes(self) -> int:
+        machine = current_machine()
+        return machine.linear_block_bytes if self.patch_channels_last else machine.block_bytes
 
-    def _suits_vectors(self) -> bool:
-        """They must stay inside the rows, and the channels must not crowd into a few sets of the cache."""
-        c = self.c
-        # A signal's length changes from call to call, and with it the stride. The worst is assumed.
-        apart = math.gcd(c.source.strides[0] * c.dtype.itemsize, _WAY_BYTES) if len(c.problem.axes) > 1 else _WAY_BYTES
-        spread = c.inputs * apart <= _MAX_CHANNELS_PER_SET * _WAY_BYTES
-        return self.writes_in_place and c.source.strides[-1] == c.walks[-1].down == 1 and spread and c.taps <= 3
+    def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
+        source, row = c.source, c.walks[-1]
+        if source.pointer.dtype != c.dot.operands or any(self.unfold) or c.prologue or c.is_padded:
+            return False
+        if self.along_channels:
+            # Broadcasts take any strides, but without a pack to gather them the steps must follow each other in memory.
+            return is_channels_last(source) or bool(row.reach == row.taps >= 8 and source.strides[-1] == 1)
+        # Vectors must stay inside the rows.
+        return bool(writes_in_place and c.taps <= 3 and source.strides[-1] == row.down == 1 and not _is_crowded(c))
 
     def _sides(self, outputs: int, entries: int) -> tuple[int, int]:
         return (entries, ceil_div(outputs, self.c.lanes)) if self.along_channels else (outputs, entries)
 
-    def _tile_for(self, entries: int) -> Tile:
-        return self.tile.fitted(entries) if self.along_channels and not self.c.is_stream else self.tile
-
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        c, tile = self.c, self._tile_for(entries)
-        # A stream's last tile is not counted, lest its length decide between the schemes.
-        counted = round_up(entries, self.run_grain) if c.is_stream else entries
-        cycles = tile.cycles(*self._sides(outputs, counted), channels * c.taps / c.phases) * entries / counted
-        return float(groups * c.phases * (40 + cycles))
+        c = self.c
+        cycles = self.tile.cycles(*self._sides(outputs, entries), channels * c.taps / c.phases)
+        return groups * c.phases * (40 + cycles)
 
     def packing_cycles(self) -> float:
         free = self.c.problem.prepared or (not self.along_channels and reads_rows_in_place(self.c))
-        return 0 if free else 300 + PACK_CYCLES_PER_WEIGHT * self.c.problem.w.size
+        return 0 if free else 300 + current_machine().costs.packed_weight * self.c.problem.w.size
 
-    def weights(self, packer: Packer) -> Weights:
-        return packer.in_panels(self.output_grain) if self.along_channels else packer.in_rows()
+    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, ProductStep]:
+        weights = packer.in_panels(self.output_grain) if self.along_channels else packer.in_rows()
+        return weights, self.product_step(layout, weights)
 
-    def tile_step(self, layout: Layout) -> ProductStep:
-        c, weights, order = self.c, layout.weights.view, -1 if self.along_channels else 1
+    def product_step(self, layout: Layout, weights: Weights) -> ProductStep:
+        c, order = self.c, -1 if self.along_channels else 1
         patch = layout.source.view if isinstance(layout.source, Patch) else layout.source
         # A few channels at a time are innermost, to be unrolled. The steps for fewer channels are a prefix of the list.
         channels = np.arange(0, layout.channels, self.channel_grain), np.arange(self.channel_grain)
 
-        def listed(channel_stride: int, taps: list[Any]) -> Any:
+        def listed(channel_stride: Index, taps: list[Any]) -> Any:
             return outer_sum([channels[0] * channel_stride, *taps, channels[1] * channel_stride])
 
         places, in_weights, in_patch = [], [], []
-        for place, taps in layout.phases(c):
+        for place, taps in layout.phases(weights):
             places.append(place)
-            in_weights.append(listed(weights.strides[2], [axis.in_weights for axis in taps]))
+            in_weights.append(listed(weights.view.strides[2], [axis.in_weights for axis in taps]))
             in_patch.append(listed(patch.strides[0], [axis.in_patch for axis in taps]))
         counts = np.array([len(offsets) // layout.channels for offsets in in_patch])
         sizes = [self.channel_grain] if self.channel_grain > 1 else [n for n in UNROLLINGS if not (counts % n).any()]
-        left, right = (np.concatenate(in_weights), np.concatenate(in_patch))[::order]
+        left, right = (concatenate(in_weights), concatenate(in_patch))[::order]
         stride = unrolled(left, right, (not self.along_channels, self.along_channels), sizes)
         firsts = (np.cumsum(counts) - counts) * layout.channels // stride.steps
         each = np.arange(0, layout.outputs, c.lanes if self.along_channels else 1)
-        outputs = Offsets.of(layout.weights.output_offset(each), each * layout.sums.strides[1])
-        tile = self._tile_for(math.prod(map(ceil_div, layout.extents, self.grains)))
-        streams = self.along_channels and c.phases == 1 and c.problem.w.size * c.dtype.itemsize > CACHE_BYTES
-        tile = replace(tile, epilogue=c.epilogue if self.writes_in_place else None, streams=streams)
+        outputs = Offsets.of(weights.output_offset(each), each * layout.sums.strides[1])
+        streams = self.along_channels and c.phases == 1 and self.weight_bytes > current_machine().block_bytes
+        tile = replace(self.tile, epilogue=c.epilogue if self.writes_in_place else None, streams=streams)
         steps = Offsets.of(left[:: stride.steps], right[:: stride.steps])
-        return ProductStep(tile, outputs, steps, stride, table(np.transpose([firsts, counts, places])), c.phases)
+        phases = [word for row in zip(firsts.tolist(), counts.tolist(), places, strict=True) for word in row]
+        return ProductStep(tile, outputs, steps, stride, table(phases), c.phases)
 
 
 class Direct(BlockedAlgorithm):
     name = "direct"
     unfold: bool | None = None
 
-    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
+    def output_schemes(self, c: Correlation) -> Sequence[Scheme]:
         choices = (False, True) if 2 * c.outputs >= c.lanes else (False,)
         return [ProductScheme(c, along_channels, self.unfold) for along_channels in choices]
 
-    def weight_schemes(self, c: Correlation) -> Sequence[Candidate]:
+    def weight_schemes(self, c: Correlation) -> Sequence[WeightGradient]:
         return [WeightGradient(c, lanes, self.unfold) for lanes in (Lanes.COLUMNS, Lanes.STEPS)]

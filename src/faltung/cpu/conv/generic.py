@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faltung.cpu.blocks.arrays import Arrays
 from faltung.core.dtypes import FLOAT64, INT64, is_float
 from faltung.core.problem import ConvProblem, Pass
-from faltung.cpu.blocks.blocking import unravel
+from faltung.cpu.blocks.arrays import Arrays
+from faltung.cpu.blocks.blocking import scaled, unravel
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, clamp, convert, minimum, routine, where
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.padding import resolve
-from faltung.cpu.runtime.memory import table
 from faltung.cpu.runtime.builder import Builder, Stage
+from faltung.cpu.runtime.memory import table
 
 _CYCLES_PER_TERM = 6
 _TERMS_PER_TASK = 20_000
@@ -168,11 +168,15 @@ class Generic:
         terms = problem.flops // 2
         if problem.kind is Pass.GRAD_INPUT:
             terms = problem.x.size * problem.w.size // problem.x.shape[1]
-        return _CYCLES_PER_TERM * (terms + 4 * problem.result.size)
+        return float(_CYCLES_PER_TERM * (terms + 4 * problem.result.size))
 
     def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
-        elements, cycles = problem.result.size, self.cost(problem)
-        per_task = max(1, int(_TERMS_PER_TASK * _CYCLES_PER_TERM * elements / max(cycles, 1)))
+        elements, usual, cycles = problem.result.size, problem.typical.result.size, self.cost(problem.typical)
+        per_task = max(1, int(_TERMS_PER_TASK * _CYCLES_PER_TERM * usual / max(cycles, 1)))
+        sizes, typical = (
+            each.y.shape if problem.kind is Pass.GRAD_WEIGHT else each.result.shape
+            for each in (problem, problem.typical)
+        )
         dtype = FLOAT64 if is_float(problem.accumulator) else INT64
         job = Job(
             problem.kind,
@@ -188,4 +192,4 @@ class Generic:
             Epilogue.of(problem.epilogue.chain, problem.accumulator),
             Epilogue.of(problem.prologue.chain, problem.accumulator),
         )
-        builder.add(Stage(sum_elements, job, ceil_div(elements, per_task), cycles))
+        builder.add(Stage(sum_elements, job, ceil_div(elements, per_task), scaled(cycles, sizes, typical)))

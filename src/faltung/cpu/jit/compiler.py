@@ -3,10 +3,11 @@
 import ctypes
 import hashlib
 import itertools
+import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,9 @@ from faltung.cpu.jit import disk_cache
 from faltung.cpu.jit.kernel import Kernel
 from faltung.cpu.jit.target import Target, current_target
 
+RECENT_BYTES = 32 << 20
+"""Of the code that is kept for plans to come."""
+
 
 class Code:
     """A compiled function. It is unloaded once neither a plan nor other code refers to it."""
@@ -26,11 +30,10 @@ class Code:
     def __init__(self, symbol: str, image: bytes, callees: list["Code"], target: Target) -> None:
         self.symbol, self.image, self.callees = symbol, image, callees
         self.address = 0
+        # The image is held here and loaded, with its instructions and its constants on pages of their own.
+        self.bytes = 2 * (len(image) + mmap.PAGESIZE)
         if target == current_target():
-            library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(symbol)
-            for callee in callees:
-                library.import_symbol(callee.symbol, callee.address)
-            tracker = library.link(_engine(), f"library{next(_library_numbers)}")
+            tracker = link(symbol, image, {callee.symbol: callee.address for callee in callees})
             self.address = tracker[symbol]
             # A finalizer can run anywhere, and workers may be in this code at exit: only `obtain` unloads.
             weakref.finalize(self, _unused.append, tracker).atexit = False
@@ -39,7 +42,7 @@ class Code:
         """For Python to call, without the GIL. The parameters are ctypes' types."""
         function: Any = ctypes.CFUNCTYPE(None, *parameters)(self.address)
         function.code = self
-        return function  # type: ignore[no-any-return]
+        return function
 
 
 # LLVM's context is not thread-safe, and a child must not inherit it half changed.
@@ -49,7 +52,7 @@ if hasattr(os, "register_at_fork"):
         before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=lambda: _renew_lock()
     )
 
-_recent: BoundedCache[Hashable, Code] = BoundedCache(1024)
+_recent: BoundedCache[Hashable, Code] = BoundedCache(RECENT_BYTES)
 _loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
 _unused: list[Any] = []
 _library_numbers = itertools.count()
@@ -60,17 +63,35 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
+def _object_triple(target: Target) -> str:
+    """On Windows the objects are ELF, with Windows's calling convention: LLVM cannot link a far call in COFF."""
+    return f"{target.triple}-elf" if "windows" in target.triple else target.triple
+
+
 @cache
 def machine(target: Target, optimise: bool = True) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    family = llvm.Target.from_triple(target.triple)
+    family = llvm.Target.from_triple(_object_triple(target))
     return family.create_target_machine(target.cpu, target.features, opt=2 * optimise, reloc="pic", codemodel="small")
 
 
 @cache
 def _engine() -> Any:
-    return llvm.create_lljit_compiler(machine(current_target()))
+    """The small code model reaches 2 GB, and a branch on AArch64 128 MB, while free pages may lie anywhere.
+
+    JITLink gives all sections of an object one allocation, and a stub to each call that leaves it. LLVM's older linker
+    allocates each kind of section by itself, and aborts the process when they land too far apart.
+    """
+    return llvm.create_lljit_compiler(machine(current_target()), use_jit_link=True)
+
+
+def link(symbol: str, image: bytes, callees: Mapping[str, int]) -> Any:
+    """Load an object, given its callees' addresses. The result maps `symbol` to its own, until it is closed."""
+    library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(symbol)
+    for name, address in callees.items():
+        library.import_symbol(name, address)
+    return library.link(_engine(), f"library{next(_library_numbers)}")
 
 
 @cache
@@ -94,13 +115,14 @@ def obtain(name: str, key: Hashable, target: Target, build: Callable[[str], Kern
         while _unused:
             _unused.pop().close()
         symbol = f"{name}_{hashlib.sha256(_fingerprint(target) + repr(key).encode()).hexdigest()[:32]}"
-        return _recent.remember((key, target), _find(symbol, target) or _compile(symbol, build(symbol)))
+        code = _find(symbol, target) or _compile(symbol, build(symbol))
+        return _recent.remember((key, target), code, code.bytes)
 
 
 def _find(symbol: str, target: Target) -> Code | None:
     if code := _loaded.get(symbol):
         return code
-    if (stored := disk_cache.read(symbol)) is None:
+    if (stored := disk_cache.read(symbol, target.label)) is None:
         return None
     names, _, image = stored.partition(b"\n")
     callees = []
@@ -115,11 +137,11 @@ def _find(symbol: str, target: Target) -> Code | None:
 
 def _compile(symbol: str, k: Kernel) -> Code:
     module = k.builder.module
-    module.triple = k.target.triple
+    module.triple = _object_triple(k.target)
     k.builder.function.attributes.add("nounwind")
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
         image = machine(k.target, k.optimise).emit_object(parsed)
-    disk_cache.write(symbol, " ".join(k.callees).encode() + b"\n" + image)
+    disk_cache.write(symbol, k.target.label, " ".join(k.callees).encode() + b"\n" + image)
     code = _loaded[symbol] = Code(symbol, image, list(k.callees.values()), k.target)
     state.compiled += 1
     return code

@@ -50,7 +50,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Hashable:
     if isinstance(tree, Pointer):
         leaves.append(tree)
         return "pointer", _NAMES[tree.dtype]
-    return tree  # type: ignore[no-any-return]
+    return tree
 
 
 def unflatten(form: Any, leaf: Callable[..., Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import zlib
 from dataclasses import dataclass
 from functools import cache
 
@@ -31,6 +32,11 @@ class Target:
         if self.is_x86:
             return _x86(self.triple, self.cpu, self.features).vector_bytes
         return 16 if self.is_arm else 0
+
+    @cached_property
+    def label(self) -> str:
+        """A word for a file's name. Virtual machines can give one model of processor different features."""
+        return f"{self.cpu.replace('.', '-')}-{zlib.crc32(repr(self).encode()):08x}"
 
     @property
     def is_arm(self) -> bool:

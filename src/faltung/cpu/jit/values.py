@@ -164,7 +164,7 @@ class Value:
         else:
             a, b = self.k.constant(a), self.k.constant(b)
         a, b = (value.broadcast(max(self.lanes, value.lanes)) for value in (a, b))
-        return a.like(self.k.builder.select(self.ir, a.ir, b.ir))  # type: ignore[no-any-return]
+        return a.like(self.k.builder.select(self.ir, a.ir, b.ir))
 
     def bits(self, dtype: DType) -> Value:
         """The same bits, read as another type of the same size."""

@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from faltung.core.dtypes import DType
-from faltung.core.operand import Operand
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, current_target, dot, join, routine, working_type
+from faltung.core.operand import SHORT_STRIDE
+from faltung.core.sizes import Size, surely
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, current_target, dot, join, routine, working_type
 from faltung.cpu.micro.epilogue import Epilogue, finish
 
 # Up to this stride, loading whole vectors and shuffling beats loading each element.
-MAX_SHUFFLED_STEP = 4
+MAX_SHUFFLED_STEP = SHORT_STRIDE
 # Shuffles are cheapest within 16 bytes, on every processor.
 _QUAD_BYTES = 16
 _NARROW_LANES = 4
-_WIDEST = 16
+_WIDTHS = (16, 8, _NARROW_LANES)
 
 
 class View(NamedTuple):
@@ -49,8 +50,8 @@ class Moves:
     """The target's, the source's, and those of the epilogue's operands."""
     weave: int = 0
     """If the target is contiguous along the row loop and that is shorter than a vector: its length."""
-    width: int = _WIDEST
-    """The most lanes that a vector should have, where rows are short."""
+    widths: tuple[int, ...] = _WIDTHS[:1]
+    """The lanes that vectors may have. The widest that a row has room for is used, and else single elements."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Route:
 
 
 def plan_route(
-    limits: Sequence[int], strides: Sequence[Sequence[int]], whole: Sequence[bool] = (), follow: int = 0
+    limits: Sequence[Index], strides: Sequence[Sequence[Index]], whole: Sequence[bool] = (), follow: int = 0
 ) -> Route:
     """Plan for counts up to `limits`, which those that are `whole` always reach.
 
@@ -69,7 +70,7 @@ def plan_route(
     its addresses; that should be the side that is not in the cache.
     """
     whole = whole or [False] * len(limits)
-    axes = [axis for axis, limit in enumerate(limits) if limit > 1] or [len(limits) - 1]
+    axes = [axis for axis, limit in enumerate(limits) if not surely(limit <= 1)] or [len(limits) - 1]
     loops: list[tuple[int, ...]] = []
     for axis in sorted(axes, key=lambda axis: -abs(strides[follow][axis])):
         if loops and whole[axis] and all(side[loops[-1][-1]] == side[axis] * limits[axis] for side in strides):
@@ -79,37 +80,38 @@ def plan_route(
     target, *sources = ([side[loop[-1]] for loop in loops] for side in strides)
     lengths = [math.prod(limits[axis] for axis in loop) for loop in loops]
     column, *outer = sorted(range(len(loops)), key=lambda loop: abs(target[loop]))
-    fixed = all(whole[axis] for axis in loops[column])
+    fixed = all(whole[axis] for axis in loops[column]) and type(lengths[column]) is not Size
     if outer and target[column] == 1 and fixed and target[outer[0]] == lengths[column] < 2 * _NARROW_LANES:
         accesses = (Access(lengths[column]), *(_access(side[outer[0]]) for side in sources))
         return Route(tuple(loops), Moves(outer[0], column, accesses, weave=lengths[column]))
     if lengths[column] < _NARROW_LANES and outer:
         column = next((loop for loop in outer if lengths[loop] >= _NARROW_LANES), column)
-    # Padding can take a few samples off a row that is not whole.
-    reliable = lengths[column] - (0 if all(whole[axis] for axis in loops[column]) else 2)
-    width = (
-        _WIDEST
-        if reliable >= min(current_target().vector_bytes // 4, _WIDEST)
-        else 8
-        if reliable >= 8
-        else _NARROW_LANES
-    )
+    widths = _widths(lengths[column], all(whole[axis] for axis in loops[column]))
     reads, row = [_access(side[column]) for side in sources], None
     for number, side in enumerate(sources):
         contiguous = [loop for loop in outer if side[loop] == 1 and lengths[loop] >= _NARROW_LANES and loop != column]
         if reads[number].step is None and contiguous and row in (None, contiguous[0]):
             reads[number], row = Access(None, across=True), contiguous[0]
-    return Route(tuple(loops), Moves(column, row, (Access(1 if target[column] == 1 else None), *reads), width=width))
+    return Route(tuple(loops), Moves(column, row, (Access(1 if target[column] == 1 else None), *reads), widths=widths))
 
 
-def any_strides_route(limits: Sequence[int], sides: int) -> Route:
+def _widths(length: Index, whole: bool) -> tuple[int, ...]:
+    """A length that follows the input's size gets them all, so that none compiles anything new."""
+    usable = [width for width in _WIDTHS if width <= max(current_target().vector_bytes // 4, _NARROW_LANES)]
+    if type(length) is Size:
+        return tuple(usable)
+    # Padding can take a few samples off a row that is not whole.
+    return (next((width for width in usable if width <= length - 2 * (not whole)), _NARROW_LANES),)
+
+
+def any_strides_route(limits: Sequence[Index], sides: int) -> Route:
     """A slow route that assumes nothing, for the odd ends of a block."""
-    loops = tuple((axis,) for axis, limit in enumerate(limits) if limit > 1) or ((0,),)
-    return Route(loops, Moves(len(loops) - 1, None, (Access(None),) * sides, width=1))
+    loops = tuple((axis,) for axis, limit in enumerate(limits) if not surely(limit <= 1)) or ((0,),)
+    return Route(loops, Moves(len(loops) - 1, None, (Access(None),) * sides, widths=()))
 
 
-def _access(stride: int) -> Access:
-    return Access(stride if -1 <= stride <= MAX_SHUFFLED_STEP else None)
+def _access(stride: Index) -> Access:
+    return Access(int(stride) if -1 <= stride <= MAX_SHUFFLED_STEP else None)
 
 
 def copy(
@@ -149,8 +151,8 @@ def _copy(
 
 def _block_shapes(moves: Moves, lanes: int, quad: int) -> list[tuple[int, int]]:
     """Rows and columns moved at a time, as a rule, and where those do not fit."""
-    width = min(lanes, moves.width)
-    return [(moves.weave or (1 if moves.row is None else quad), width), (1, 1)] if width > 1 else [(1, 1)]
+    rows, widths = moves.weave or (1 if moves.row is None else quad), {min(lanes, width) for width in moves.widths}
+    return [*((rows, width) for width in sorted(widths, reverse=True)), (1, 1)]
 
 
 def _blocks(
@@ -245,8 +247,8 @@ def fill(k: Kernel, target: Pointer, count: Index, value: Value) -> None:
         target[at] = vector
 
 
-def padded_pitch(count: int, dtype: DType) -> int:
+def padded_pitch(count: Index, dtype: DType) -> Index:
     """A stride of at least `count` in whole cache lines, but no multiple of four: rows spread over the cache's sets."""
     line = 64 // dtype.itemsize
-    lines = -(-count // line)
+    lines = (count + line - 1) // line
     return (lines + (lines % 4 == 0)) * line

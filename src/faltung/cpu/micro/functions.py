@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from faltung.core.dtypes import FLOAT32, INT32, INT64
 from faltung.core.chain import Chain, Ref
+from faltung.core.dtypes import FLOAT32, INT32, INT64
 from faltung.cpu.jit import Value, clamp, maximum, minimum, where
 
 # ln 2, split so that the first part times an exponent is exact.
@@ -43,7 +43,6 @@ def _apply(function: str, x: Value, *others: Value) -> Value:
         case "hardswish":
             y = x * (clamp(x + 3, 0, 6) * (1 / 6))
         case "snap":
-            # Private to the filters: a sum within this distance of a whole number is that number, before it is truncated.
             whole = x.k.intrinsic("rint", x)
             y = where(abs(x - whole) <= others[0], whole, x)
         case "elu":
@@ -94,7 +93,7 @@ def _expm1(x: Value) -> Value:
 
 def _sigmoid(x: Value) -> Value:
     decay = _exp(-abs(x))
-    return where(x < 0, decay, 1) / (decay + 1)  # type: ignore[no-any-return]
+    return where(x < 0, decay, 1) / (decay + 1)
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.dtypes import INT64
+from faltung.core.sizes import Linear
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, known_if_one, minimum, routine
 from faltung.cpu.runtime.memory import Arena, table
 
@@ -19,8 +20,7 @@ class Offsets(NamedTuple):
 
     @staticmethod
     def of(first: Any, second: Any) -> "Offsets":
-        pairs = np.empty((len(first), 2), INT64)
-        pairs[:, 0], pairs[:, 1] = first, second
+        pairs = Linear.combine(lambda *sides: np.stack(sides, 1), first, second)
         return Offsets(table(pairs), len(pairs))
 
     def pair(self, number: Index) -> tuple[Value, Value]:
@@ -39,7 +39,7 @@ def outer_sum(parts: Sequence[Any]) -> Any:
     """All sums of one offset from each part, the last part varying fastest."""
     total = np.zeros(1, INT64)
     for part in parts:
-        total = np.add.outer(total, np.asarray(part, INT64)).ravel()
+        total = Linear.combine(lambda sums, offsets: np.add.outer(sums, offsets).ravel(), total, part)
     return total
 
 
@@ -56,9 +56,9 @@ class Positions(NamedTuple):
     @staticmethod
     def plan(
         arena: Arena,
-        extents: Sequence[int],
+        extents: Sequence[Index],
         grains: Sequence[int],
-        strides: Iterable[tuple[int, int]],
+        strides: Iterable[tuple[Index, Index]],
         inside: bool = False,
     ) -> "Positions":
         pairs = arena.take(2 * math.prod(map(ceil_div, extents, grains)), INT64)
@@ -87,7 +87,7 @@ def remember(state: Pointer, words: Sequence[Index]) -> Value:
     for number, word in enumerate(words):
         changed |= state[number] != word
         state[number] = word
-    return changed  # type: ignore[no-any-return]
+    return changed
 
 
 def _walk(

@@ -20,7 +20,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import UINT8
+from faltung.core.sizes import Linear, Size
 from faltung.cpu.jit import (
     Index,
     Kernel,
@@ -37,6 +39,7 @@ from faltung.cpu.jit import (
     routine,
     where,
 )
+from faltung.cpu.micro.dot import DOT_PRODUCTS
 from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.offsets import Offsets
 
@@ -46,8 +49,8 @@ DEPTH = 256
 # Each row and each column holds a pointer in a general register, of which x86 has 16.
 _MAX_POINTERS = 10
 UNROLLINGS = (4, 3, 5, 2, 7)
-# A side this long counts as a multiple of every tile's, so that its exact length compiles nothing new.
-LONG_SIDE = 96
+# A multiple of every tile's side.
+LONG_SIDE = 2520
 
 
 class Lanes(enum.Enum):
@@ -68,12 +71,33 @@ class Tile:
     epilogue: Epilogue | None = None
     streams: bool = False
     """Whether the right operand is panels that lie back to back, in the order in which they are read."""
+    shortens: bool = False
+    """Whether the side with the positions also has a shorter form. A few of those end a list with little to spare."""
 
-    def fitted(self, rows: int) -> "Tile":
-        """The tile with these columns that suits `rows` rows best."""
-        return self if rows >= LONG_SIDE else _fitted(self, rows)
+    @property
+    def length(self) -> int:
+        """Along the positions."""
+        return self.columns if self.channels_in_rows else self.rows
+
+    @cached_property
+    def short(self) -> "Tile":
+        length = self.length - self.length // 3
+        side = {"columns": length} if self.channels_in_rows else {"rows": length}
+        return replace(self, shortens=False, **side)  # type: ignore[arg-type]
+
+    def split(self, positions: Index) -> tuple[Index, Index]:
+        """How many whole tiles and how many short ones take this many positions."""
+        tiles, less = ceil_div(positions, self.length), self.length - self.short.length
+        short = minimum((tiles * self.length - positions) // less, tiles) if self.shortens and less else 0
+        return tiles - short, short
 
     def cycles(self, rows: int, columns: int, steps: float) -> float:
+        positions, channels = (columns, rows) if self.channels_in_rows else (rows, columns)
+        whole, short = self.split(positions)
+        strips = ceil_div(channels, self.rows if self.channels_in_rows else self.columns)
+        return float(strips * (whole * self._cycles(steps) + (short and short * self.short._cycles(steps))))
+
+    def _cycles(self, steps: float) -> float:
         """Two multiply-adds and two loads start in a cycle, and a multiply-add takes four."""
         cells = self.rows * self.columns
         # A vector at an arbitrary position straddles two cache lines half of the time.
@@ -89,8 +113,7 @@ class Tile:
             + (0.2 if self.channels_in_rows else 0.12) * self.columns
         )
         finishing = 16 + cells * (4 if self.lanes is Lanes.STEPS else 1.5)
-        tiles: int = ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
-        return tiles * (steps * step + finishing * max(steps / DEPTH, 1))
+        return steps * step + finishing * max(steps / DEPTH, 1)
 
 
 @cache
@@ -102,17 +125,10 @@ def _tiles(lanes: Lanes, channels_in_rows: bool, registers: int) -> list[Tile]:
     return [Tile(rows, columns, lanes, channels_in_rows) for rows, columns in fitting]
 
 
-@cache
-def _fitted(tile: Tile, rows: int) -> Tile:
-    tiles = _tiles(tile.lanes, tile.channels_in_rows, current_target().registers)
-    best = min((t for t in tiles if t.columns == tile.columns), key=lambda t: t.cycles(rows, tile.columns, DEPTH))
-    return replace(tile, rows=best.rows)
-
-
 def choose_tile(
     rows: int, columns: int, steps: float, lanes: Lanes = Lanes.COLUMNS, channels_in_rows: bool = False
 ) -> Tile:
-    rows, columns = (count if count < LONG_SIDE else 2520 for count in (rows, columns))
+    rows, columns = (count if count < 96 else LONG_SIDE for count in (rows, columns))
     return min(
         _tiles(lanes, channels_in_rows, current_target().registers), key=lambda tile: tile.cycles(rows, columns, steps)
     )
@@ -167,30 +183,40 @@ class Side(NamedTuple):
     """In the sums."""
 
 
-def _sides(k: Kernel, operand: Pointer, offsets: Offsets, size: int) -> Iterator[Side]:
+def _sides(k: Kernel, operand: Pointer, offsets: Offsets, size: int, start: Index, stop: Index) -> Iterator[Side]:
     """A tile that reaches past the end repeats the last row or column, and stores it again."""
     last = offsets.length - 1
-    for first in k.range(0, offsets.length, size, nonempty=True):
+    for first in k.range(start, stop, size):
         numbers = [first, *(minimum(first + n, last) for n in range(1, size))]
         pairs = [offsets.pair(number) for number in numbers]
         yield Side(numbers, [operand + pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
+def _along_positions(
+    k: Kernel, tile: Tile, operand: Pointer, offsets: Offsets, edge: Index
+) -> Iterator[tuple[Tile, Side]]:
+    """Whole tiles up to `edge`, and short ones from there on."""
+    yield from ((tile, side) for side in _sides(k, operand, offsets, tile.length, 0, edge))
+    if tile.shortens and tile.short.length < tile.length:
+        yield from ((tile.short, side) for side in _sides(k, operand, offsets, tile.short.length, edge, offsets.length))
+
+
 @routine
 def multiply(k: Kernel, tile: Tile, product: Product) -> None:
-    sides = [(product.left, product.rows, tile.rows), (product.right, product.columns, tile.columns)]
-    order = 1 if tile.channels_in_rows else -1
+    sides = [(product.left, product.rows), (product.right, product.columns)]
+    order, width = (1, tile.rows) if tile.channels_in_rows else (-1, tile.columns)
     outer, inner = sides[::order]
-    for channels in _sides(k, *outer):
+    edge = tile.split(inner[1].length)[0] * tile.length if tile.shortens else inner[1].length
+    for channels in _sides(k, *outer, width, 0, outer[1].length):
         for first, part in _parts(k, product):
             ahead = NextPanel.of(k, tile, part, channels.operands[0]) if tile.streams else None
-            for others in _sides(k, *inner):
+            for shape, others in _along_positions(k, tile, *inner, edge):
                 rows, columns = (channels, others)[::order]
-                sums = k.zeros(tile.rows, tile.columns, product.left.dtype)
-                accumulate(k, tile, sums, rows.operands, columns.operands, part.steps, part.stride, ahead)
+                sums = k.zeros(shape.rows, shape.columns, DOT_PRODUCTS[product.left.dtype].total)
+                accumulate(k, shape, sums, rows.operands, columns.operands, part.steps, part.stride, ahead)
                 if part.partial:
-                    _accumulate_row_ends(k, tile, sums, rows, columns, part.partial)
-                _store(k, tile, product, sums, rows, columns, first)
+                    _accumulate_row_ends(k, shape, sums, rows, columns, part.partial)
+                _store(k, shape, product, sums, rows, columns, first)
 
 
 def _parts(k: Kernel, product: Product) -> Iterator[tuple[Index, Product]]:
@@ -238,6 +264,7 @@ def accumulate(
     mask: Value | None = None,
 ) -> None:
     """The inner loop. The operands of the tile's shorter side stay in registers while the other's pass by."""
+    dot = DOT_PRODUCTS[lefts[0].dtype]
 
     @cache
     def load(pointer: Pointer, broadcast: bool) -> Value:
@@ -252,8 +279,8 @@ def accumulate(
         for _ in range(stride.steps):
             left, right = next(left_places), next(right_places)
             for row, column in sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1]):
-                term = load(left[row], tile.lanes is Lanes.COLUMNS) * load(right[column], False)
-                sums[row, column] = (sums[row, column] + term).pinned()
+                factors = load(left[row], tile.lanes is Lanes.COLUMNS), load(right[column], False)
+                sums[row, column] = dot.add(sums[row, column], *factors)
         if ahead:
             ahead.advance(k)
 
@@ -299,15 +326,20 @@ def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, colu
             starts[row][columns.places[column]] = finish(value, tile.epilogue, product.sums.dtype, others)
 
 
+def _is_even(offsets: Any, size: int) -> bool:
+    """Whether all runs of `size` offsets have one and the same step, at any size of the input."""
+    parts = [offsets.constant, *(part for _, part in offsets.terms.values())] if type(offsets) is Linear else [offsets]
+    return all((np.diff(part.reshape(-1, size)) == part[1] - part[0]).all() for part in parts)
+
+
 def unrolled(left: Any, right: Any, known: tuple[bool, bool], sizes: Sequence[int] = UNROLLINGS) -> Stride:
     """The first of `sizes` in which these offsets come in evenly spaced runs. Short distances are always known."""
+
+    def distance(offsets: Any, fixed: bool) -> Index:
+        gap = Linear.combine(lambda part: part[1] - part[0], offsets)
+        return gap if type(gap) is Size else Known(gap) if fixed or abs(gap) <= 8 else int(gap)
+
     for size in sizes:
-        if len(left) % size == 0 and len(left):
-            gaps = [np.diff(offsets.reshape(-1, size)) for offsets in (left, right)]
-            if all((gap == gap[0, 0]).all() for gap in gaps):
-                distances = (int(gap[0, 0]) for gap in gaps)
-                return Stride(
-                    Known(size),
-                    *(Known(d) if fixed or abs(d) <= 8 else d for d, fixed in zip(distances, known, strict=True)),
-                )
+        if len(left) and len(left) % size == 0 and _is_even(left, size) and _is_even(right, size):
+            return Stride(Known(size), *map(distance, (left, right), known))
     return Stride()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from faltung.cpu.jit import Index, Kernel, Pointer, Sums, Value, minimum, routine
 from faltung.cpu.micro.copy import strided
+from faltung.cpu.micro.dot import DOT_PRODUCTS
 from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.offsets import Offsets
 from faltung.cpu.micro.product import DEPTH
@@ -86,7 +87,7 @@ def _add_chains(
             sample = source.vector()
             for tap, weight in enumerate(taps):
                 if 0 <= place - tap < line.vectors:
-                    sums[place - tap, 0] = (sums[place - tap, 0] + weight * sample).pinned()
+                    sums[place - tap, 0] = DOT_PRODUCTS[patch.dtype].add(sums[place - tap, 0], weight, sample)
 
 
 def _load(line: Line, pointer: Pointer) -> Value:

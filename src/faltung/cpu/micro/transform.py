@@ -14,7 +14,7 @@ class Repeat(NamedTuple):
     target_step: Index
 
     @staticmethod
-    def of(times: int, source_step: int, target_step: int) -> "Repeat":
+    def of(times: int, source_step: Index, target_step: Index) -> "Repeat":
         return Repeat(Known(1), Known(0), Known(0)) if times == 1 else Repeat(times, source_step, target_step)
 
 

@@ -10,17 +10,15 @@ import numpy as np
 
 from faltung.core.arrays import numpy_address
 from faltung.core.dtypes import INT64, DType
-from faltung.core.sizes import Index, Trace, maximum
+from faltung.core.sizes import Index, Trace, maximum, minimum
 from faltung.cpu.jit import Kernel, Pointer, Routine, Value, routine
 from faltung.cpu.jit.routine import flatten, unflatten
+from faltung.cpu.machine import current_machine
 from faltung.cpu.runtime.memory import Arena, Buffer, Region, table
 from faltung.cpu.runtime.placement import Need, place
 from faltung.cpu.runtime.program import Packed, Program
 from faltung.cpu.runtime.scheduler import Base, Frame
 from faltung.cpu.runtime.template import Template
-
-# Handing work to a thread that spins costs about 2 µs, and waking one that sleeps ten times that.
-PARALLEL_FROM_CYCLES = 40_000
 
 
 class Stage(NamedTuple):
@@ -31,7 +29,7 @@ class Stage(NamedTuple):
     """A tree of run-time arguments and constants, as `routine` describes, with a `Buffer` for each pointer."""
     tasks: Index
     cycles: Index
-    """An estimate for all tasks on one core."""
+    """An estimate for all tasks on one core, which tells how many threads they are worth."""
 
 
 class Packing(NamedTuple):
@@ -97,9 +95,11 @@ class Builder:
         trees = [flatten(stage.job, found) for stage, found in zip(stages, leaves, strict=True)]
         buffers = [[leaf for leaf in found if type(leaf) is Buffer] for found in leaves]
         linker = _Linker(self.trace, buffers, [packing.arena for packing in self._packings])
-        steps, seats = [], 1
+        steps, seats, share = [], 1, current_machine().costs.share
         for stage, found in zip(stages, leaves, strict=True):
-            width = maximum(stage.tasks * (stage.cycles >= PARALLEL_FROM_CYCLES), 1)
+            width = maximum(
+                minimum(stage.tasks, (int(stage.cycles) if type(stage.cycles) is float else stage.cycles) // share), 1
+            )
             steps += [linker.template.add(linker.words(found)), stage.tasks, width]
             seats = maximum(seats, width)
         summary = [seats, linker.scratch_bytes, linker.shared_bytes, *facts]
@@ -127,7 +127,7 @@ _ENTRY_EXAMPLES = table([]), table([]), 0, 0
 
 
 def _name(base: Any) -> Hashable:
-    return ("constant", numpy_address(base)) if isinstance(base, np.ndarray) else base  # type: ignore[no-any-return]
+    return ("constant", numpy_address(base)) if isinstance(base, np.ndarray) else base
 
 
 class _Linker:

@@ -5,7 +5,7 @@ import struct
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -86,7 +86,7 @@ class Executable:
     @property
     def bytes(self) -> int:
         """What it holds beyond its program."""
-        return self.words.nbytes  # type: ignore[no-any-return]
+        return self.words.nbytes
 
     @property
     def workspace_bytes(self) -> int:
@@ -111,7 +111,7 @@ class Executable:
         self.program.compile(wanted.steps)
         block = workspace.new_block(wanted.size)
         self._launch(wanted.steps, [block.address] * len(self.program.packed) + arrays, tensor)
-        return packed.remember(wanted.key, block, wanted.size)  # type: ignore[no-any-return]
+        return packed.remember(wanted.key, block, wanted.size)
 
     def _launch(self, steps: range, bases: Sequence[int], tensor: bool) -> None:
         seats, team, openmp = _helpers(tensor, self._seats) if self._seats > 1 else (1, 0, 0)

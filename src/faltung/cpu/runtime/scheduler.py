@@ -11,7 +11,9 @@ from faltung.cpu.jit import Kernel, Pointer, Value, minimum, routine, where
 from faltung.cpu.runtime.memory import STATE_WORDS
 
 # The words of the records that Python and the native code share.
-Frame = IntEnum("Frame", "STEPS FUNCTIONS FIRST LAST RESUME SEATS TEAM OPENMP BOARD SCRATCH SCRATCH_BYTES BASES", start=0)
+Frame = IntEnum(
+    "Frame", "STEPS FUNCTIONS FIRST LAST RESUME SEATS TEAM OPENMP BOARD SCRATCH SCRATCH_BYTES BASES", start=0
+)
 # What offsets count from. The packed weights follow these, and then the call's arrays.
 Base = IntEnum("Base", "ZERO WORDS SHARED", start=0)
 Step = IntEnum("Step", "ARGUMENTS TASKS SEATS", start=0)

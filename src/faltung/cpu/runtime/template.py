@@ -120,7 +120,7 @@ class Template:
                 tape += Op.ADD, start, place(size), place(0)
             else:
                 tape += _SCALE, start, place(size), len(factors), *factors.tolist()
-        is_huge = any(type(key) is int and abs(key) >= _LIMIT for key in places)
+        is_huge = any(type(key) is int and abs(key) > _LIMIT for key in places)
         return [Op.GUARD, _FAILED, place(0), place(1)] if is_huge else tape
 
     def fill(self, values: Sequence[int]) -> Array | None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from faltung.core.allocation import aligned_bytes
+from faltung.core.cores import unpin
 from faltung.core.dtypes import INT64
 from faltung.cpu.runtime import scheduler
 from faltung.cpu.runtime.memory import table
@@ -56,7 +57,9 @@ class Workers:
         with suppress(RuntimeError):  # No more threads can be started: the callers do the work.
             while len(self._alarms) < count:
                 alarm = threading.Lock()
-                threading.Thread(target=self._serve, args=(alarm,), name="faltung-worker", daemon=True).start()
+                worker = threading.Thread(target=self._serve, args=(alarm,), name="faltung-worker", daemon=True)
+                worker.start()
+                unpin(worker)
                 self._alarms.append(alarm)
 
     def _serve(self, alarm: threading.Lock) -> None:
@@ -76,7 +79,7 @@ def openmp_entry() -> int:
     torch = sys.modules["torch"]
     if _forked or not torch.backends.openmp.is_available():
         return 0
-    library = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{'dylib' if sys.platform == 'darwin' else 'so'}"
+    library = Path(str(torch.__file__)).parent / "lib" / f"libtorch_cpu.{'dylib' if sys.platform == 'darwin' else 'so'}"
     return _symbol(str(library), "GOMP_parallel")
 
 

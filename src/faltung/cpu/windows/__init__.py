@@ -11,20 +11,19 @@ from faltung.core.dtypes import BOOL, INT32, INT64, UINT8, DType, is_float
 from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 from faltung.core.windows import WindowPass, WindowProblem
-from faltung.cpu.blocks.blocking import BYTES_PER_CYCLE, Cut
-from faltung.cpu.jit import Known, Pointer, ceil_div, current_target, working_type
+from faltung.cpu.blocks.blocking import Cut, count_blocks
+from faltung.cpu.jit import Index, Known, Pointer, ceil_div, current_target, where, working_type
+from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import MAX_SHUFFLED_STEP, View
-from faltung.cpu.runtime.memory import Arena, Region, array_buffer
 from faltung.cpu.runtime.builder import Builder, Stage
+from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.windows.gather import Along, Interior, Job, Tile, gather
 from faltung.cpu.windows.reductions import ArgMaximum, Copy, Maximum, Reduction, summation
 from faltung.cpu.windows.regroup import merge_whole_axes, split_blocks
-from faltung.cpu.windows.sources import Cover, Nearest, Repeats, Rule, Run, Window, known
+from faltung.cpu.windows.sources import MAX_PHASES, Cover, Nearest, Repeats, Rule, Run, Span, Window, known
 
 # With fewer lanes than this a vector gains too little, and with more its shuffles take too long to compile.
 _MIN_LANES, _MAX_LANES = 4, 16
-# Each phase keeps its own registers, and interleaving them takes shuffles in proportion to their square.
-_MAX_PHASES = 8
 # Finding a tile's runs and entering their loops costs about as much as this many vectors.
 _TILE_OVERHEAD = 3
 # Vectors side by side along a long row or window. They hide an addition's latency and share the loops' cost.
@@ -61,12 +60,12 @@ class Gather:
         return None
 
     def cost(self, problem: WindowProblem) -> float:
-        return problem.flops
+        return 0
 
     def lower(self, problem: WindowProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
         if not problem.result.size:
             return
-        problem = split_blocks(merge_whole_axes(problem), _MAX_PHASES)
+        problem = split_blocks(merge_whole_axes(problem), MAX_PHASES)
         arrays = list(map(_Array, pointers, problem.arrays))  # type: ignore[arg-type]
         pitches = (*Operand.dense(problem.x.shape[2:], INT64).strides[:-1], Known(1))
         builder.add(*(_stage(work, pitches) for work in _PASSES[problem.kind](problem, arrays)))
@@ -96,7 +95,9 @@ def _max_pool_grad(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Wo
     maximum, rules = _maximum(problem, places=True), tuple(map(Cover.of, problem.axes))
     assert isinstance(maximum, ArgMaximum)
     order = (0, *range(2, len(problem.y.shape)), 1) if problem.x.is_channels_last else None
-    places = _Array(Arena(Region.SHARED).take(problem.y.size, maximum.place), Operand.dense(problem.y.shape, maximum.place, order))
+    places = _Array(
+        Arena(Region.SHARED).take(problem.y.size, maximum.place), Operand.dense(problem.y.shape, maximum.place, order)
+    )
     return [
         _Work(maximum, tuple(map(Window.of, problem.axes)), [x], [places]),
         _Work(_sum(rules, problem.result.dtype), rules, [y, places], [result]),
@@ -124,8 +125,10 @@ def _adjoint(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
 
 def _repeats(axis: Axis) -> Rule:
     """At a whole factor they are windows, which need no division."""
-    factor, rest = divmod(axis.count, axis.size)
-    return Repeats(axis.count, axis.size) if rest else Window.of(Axis(axis.count, axis.size, factor, factor))
+    if axis.count % axis.size:
+        return Repeats(axis.count, axis.size)
+    factor = int(axis.count // axis.size)
+    return Window.of(Axis(axis.count, axis.size, factor, factor))._replace(clipped=False)
 
 
 def _copy(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
@@ -154,47 +157,54 @@ def _interior(work: _Work) -> Interior | None:
     (results, advance), span = rule.period(), rule.interior()
     if isinstance(rule, Cover) and not columns and rule.window.windows == 1 and not rule.window.clipped:
         if (rule.window.taps, rule.window.dilation) == (rule.window.size, 1):
-            advance, span = 0, range(rule.window.size)
+            advance, span = 0, Span(0, rule.window.size)
     elif isinstance(rule, Cover) and work.term_divisors:
         span = rule.interior(work.term_divisors[-1].interior())
-    if results > _MAX_PHASES or len(span) < results * _MIN_LANES:
+    if results > MAX_PHASES or span.stop - span.start < results * _MIN_LANES:
         return None
-    runs = [rule.run(index) for index in span[:results]]
+    runs = [rule.pattern().run(span.start + phase) for phase in range(results)]
     if len(work.results[0].operand.shape) > 2 + len(work.rules):
         runs = [run._replace(length=1) for run in runs]
     origin = runs[0].first
     phases = (run._replace(first=run.first - origin, length=max(run.length, 0), tap=run.tap * columns) for run in runs)
     return Interior(
-        span.start, origin, len(span) // results, known(advance), tuple(Run(*map(known, run)) for run in phases)
+        span.start,
+        origin,
+        (span.stop - span.start) // results,
+        known(advance),
+        tuple(Run(*map(known, run)) for run in phases),
     )
 
 
-def _power_of_two_within(count: int) -> int:
-    return 1 << (count.bit_length() - 1)
+def _narrowed(lanes: int, count: Index) -> int:
+    """Halved until `count` fills them."""
+    return _narrowed(lanes // 2, count) if count < lanes else lanes
 
 
-def _choose_tile(work: _Work, channels_last: bool, interior: Interior | None) -> Tile:
+def _choose_tile(work: _Work, channels_last: bool) -> tuple[Tile, Interior | None]:
     target, reduction, rule = current_target(), work.reduction, work.rules[-1]
-    source, channels = work.inputs[0].operand, work.results[0].operand.shape[1]
+    source, channels = work.inputs[0].operand, int(work.results[0].operand.shape[1])
     lanes = min(max(target.lanes(reduction.widest), _MIN_LANES), _MAX_LANES)
     if not (channels_last and channels >= _MIN_LANES):
+        interior = _interior(work)
         sparse = interior is None or interior.advance > MAX_SHUFFLED_STEP
         contiguous = isinstance(rule, Window) and not rule.clipped and rule.dilation == 1 == source.strides[-1]
         if sparse and contiguous and rule.longest() >= _MIN_LANES and not isinstance(reduction, Copy):
             chains = _CHAINS if reduction.adds and rule.longest() >= 4 * _CHAINS * lanes else 1
-            return Tile(Along.TAPS, min(lanes * chains, _power_of_two_within(rule.longest())))
+            return Tile(Along.TAPS, _narrowed(lanes * chains, rule.longest())), None
         if interior:
             unrolled = sum(run.length if isinstance(run.length, Known) else 1 for run in interior.phases)
             small = (
                 unrolled <= _CHAINS and _CHAINS * len(interior.phases) * reduction.registers <= target.registers // 2
             )
             vectors = _CHAINS if small and 2 * interior.periods >= 3 * _CHAINS * lanes else 1
-            return Tile(Along.PIXELS, min(lanes, _power_of_two_within(interior.periods)), vectors)
-    lanes = min(lanes, _power_of_two_within(channels))
+            return Tile(Along.PIXELS, _narrowed(lanes, interior.periods), vectors), interior
+    lanes = _narrowed(lanes, channels)
     dense = all(array.operand.strides[1] == 1 for array in (*work.inputs, *work.results))
     most = min(8, target.registers // 2 // reduction.registers) if dense else 2 if channels_last else 1
     options = range(1, min(most, channels // lanes) + 1)
-    return Tile(Along.CHANNELS, lanes, min(options, key=lambda n: ceil_div(channels, n * lanes) * (n + _TILE_OVERHEAD)))
+    vectors = min(options, key=lambda n: ceil_div(channels, n * lanes) * (n + _TILE_OVERHEAD))
+    return Tile(Along.CHANNELS, lanes, vectors), None
 
 
 def _has_channels_innermost(operand: Operand) -> bool:
@@ -203,30 +213,31 @@ def _has_channels_innermost(operand: Operand) -> bool:
     return operand.shape[1] > 1 and (not steps or 0 < abs(operand.strides[1]) < steps[-1])
 
 
-def _stage(work: _Work, pitches: tuple[int, ...]) -> Stage:
+def _stage(work: _Work, pitches: tuple[Index, ...]) -> Stage:
     arrays, rank = (*work.inputs, *work.results), len(work.rules)
-    shape, interior = work.results[0].operand.shape, _interior(work)
+    shape = work.results[0].operand.shape
     channels_last = _has_channels_innermost(max((array.operand for array in arrays), key=lambda operand: operand.size))
-    tile = _choose_tile(work, channels_last, interior)
+    tile, interior = _choose_tile(work, channels_last)
     order = [0, *range(len(shape) - rank, len(shape)), *range(2, len(shape) - rank), 1]
     order, counts = order if channels_last else sorted(order), list(shape)
     lane_axis = 1 if tile.along is Along.CHANNELS else -1
-    if tile.along is Along.PIXELS and interior:
+    if interior:
         order.append(order.pop(order.index(len(shape) - 1)))
         counts[-1] = ceil_div(interior.periods, tile.width)
     elif tile.along is Along.CHANNELS:
         counts[1] = ceil_div(shape[1], tile.width)
     terms = 1 if isinstance(work.reduction, Copy) else math.prod(rule.longest() for rule in work.rules)
     moved = sum(array.operand.size * array.operand.dtype.itemsize for array in arrays)
-    cycles = moved / BYTES_PER_CYCLE + math.prod(shape) * (terms + 1) * work.reduction.registers / tile.lanes
-    cuts = _cuts([counts[axis] for axis in order], ceil_div(int(cycles) + 1, _CYCLES_PER_TASK))
+    arithmetic = (terms + 1) * work.reduction.registers * math.prod(shape) // tile.lanes
+    cycles = moved // current_machine().costs.bytes_per_cycle + arithmetic
+    cuts = _cuts([counts[axis] for axis in order], ceil_div(cycles + 1, _CYCLES_PER_TASK))
     job = Job(
         work.reduction,
         tile,
         tuple(map(Known, order)),
         cuts,
         work.rules,
-        interior if tile.along is Along.PIXELS else None,
+        interior,
         shape[1],
         pitches,
         shape[-1],
@@ -235,7 +246,7 @@ def _stage(work: _Work, pitches: tuple[int, ...]) -> Stage:
         work.divisors,
         work.term_divisors,
     )
-    return Stage(gather, job, math.prod(cut.blocks for cut in cuts), cycles)
+    return Stage(gather, job, count_blocks(cuts), cycles)
 
 
 def _view(array: _Array, lane_axis: int, rank: int) -> View:
@@ -247,10 +258,10 @@ def _view(array: _Array, lane_axis: int, rank: int) -> View:
     return View(array.pointer, tuple(strides))
 
 
-def _cuts(counts: Sequence[int], tasks: int) -> tuple[Cut, ...]:
+def _cuts(counts: Sequence[Index], tasks: Index) -> tuple[Cut, ...]:
     """Cut the outermost loops first, so that a task's memory is in one piece."""
     cuts = []
     for count in counts:
         cuts.append(Cut.of(count, ceil_div(count, tasks)))
-        tasks = ceil_div(tasks, cuts[-1].blocks) if cuts[-1].extent == 1 else 1
+        tasks = where(cuts[-1].extent == 1, ceil_div(tasks, cuts[-1].blocks), 1)
     return tuple(cuts)

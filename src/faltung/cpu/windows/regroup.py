@@ -38,7 +38,7 @@ def split_blocks(problem: WindowProblem, above: int) -> WindowProblem:
     *outer, axis = problem.axes
     if problem.kind is WindowPass.UPSAMPLE and not axis.count % axis.size:
         blocks, inner = axis.size, Axis(1, axis.count // axis.size)
-    elif problem.kind in (WindowPass.MAX_POOL_GRAD, WindowPass.AVG_POOL_GRAD) and _is_tiled(axis):
+    elif problem.kind in (WindowPass.MAX_POOL_GRAD, WindowPass.AVG_POOL_GRAD) and axis.taps > above and _is_tiled(axis):
         blocks, inner = axis.count, Axis(axis.taps, 1, axis.taps)
     else:
         return problem

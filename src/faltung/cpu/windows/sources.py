@@ -1,21 +1,26 @@
 """Along one axis: which elements of a source make one element of a result.
 
 In every window operation they are evenly spaced, so one `Run` names them. A rule's `run` takes an int while planning
-and a `Value` while emitting. Its `period` and `interior` say where runs repeat, so that a vector can hold several.
+and a `Value` while emitting. Its `period` and `interior` say where runs repeat, so that a vector can hold several,
+and `pattern` is a rule that has the same runs there but does not follow the input's size.
 """
 
 import math
 from typing import NamedTuple, TypeAlias
 
 from faltung.core.geometry import Axis
+from faltung.core.sizes import Size, surely
 from faltung.cpu.jit import Index, Known, ceil_div, maximum, minimum, where
 
 MAX_KNOWN = 16
+# Each phase keeps its own registers, and interleaving them takes shuffles in proportion to their square.
+MAX_PHASES = 8
+_ENDLESS = 1 << 60
 
 
-def known(number: int) -> int:
+def known(number: Index) -> Index:
     """Small numbers belong to the layer. Large ones may follow the input's length, as a global window does."""
-    return Known(number) if abs(number) <= MAX_KNOWN else number
+    return Known(number) if type(number) is not Size and abs(number) <= MAX_KNOWN else number
 
 
 class Run(NamedTuple):
@@ -35,6 +40,18 @@ class Period(NamedTuple):
     sources: int
 
 
+class Span(NamedTuple):
+    start: Index
+    stop: Index
+
+
+def _may_be_clipped(axis: Axis) -> bool:
+    """For all the sizes that a plan serves."""
+    if type(axis.count) is not Size:
+        return axis.is_padded
+    return not (surely(axis.before == 0) and surely(axis.count == (axis.size - axis.extent) // axis.stride + 1))
+
+
 class Window(NamedTuple):
     """The samples under a window."""
 
@@ -49,7 +66,7 @@ class Window(NamedTuple):
     @staticmethod
     def of(axis: Axis) -> "Window":
         taps, stride, dilation = map(known, (axis.taps, axis.stride if axis.count > 1 else 1, axis.dilation))
-        return Window(axis.size, axis.count, taps, stride, dilation, axis.before, axis.is_padded)
+        return Window(axis.size, axis.count, taps, stride, dilation, axis.before, _may_be_clipped(axis))
 
     def only(self, tap: Index) -> "Window":
         return self._replace(taps=1, dilation=1, before=self.before - tap * self.dilation)
@@ -68,9 +85,12 @@ class Window(NamedTuple):
     def period(self) -> Period:
         return Period(1, self.stride)
 
-    def interior(self) -> range:
+    def pattern(self) -> "Window":
+        return self._replace(clipped=False)
+
+    def interior(self) -> Span:
         last = (self.size + self.before - self.dilation * (self.taps - 1) - 1) // self.stride
-        return range(ceil_div(self.before, self.stride), min(last + 1, self.windows))
+        return Span(ceil_div(self.before, self.stride), minimum(last + 1, self.windows))
 
 
 class Cover(NamedTuple):
@@ -86,7 +106,7 @@ class Cover(NamedTuple):
 
     @staticmethod
     def of(axis: Axis) -> "Cover":
-        window = Window.of(axis)
+        window = Window.of(axis)._replace(before=int(axis.before))
         common = math.gcd(window.stride, window.dilation)
         tap_step, window_step = window.stride // common, window.dilation // common
         return Cover(window, *map(known, (common, tap_step, window_step, pow(window_step, -1, tap_step))))
@@ -110,12 +130,15 @@ class Cover(NamedTuple):
     def period(self) -> Period:
         return Period(self.window.stride, 1)
 
-    def interior(self, windows: range | None = None) -> range:
+    def pattern(self) -> "Cover":
+        return self._replace(window=self.window._replace(windows=_ENDLESS))
+
+    def interior(self, windows: Span | None = None) -> Span:
         """The samples that lack none of their windows, and have none but these."""
         size, count, taps, stride, dilation, before, _ = self.window
-        windows = range(count) if windows is None else windows
+        windows = Span(0, count) if windows is None else windows
         first = (windows.start - 1) * stride + dilation * (taps - 1) + 1
-        return range(max(first - before, 0), min(windows.stop * stride - before, size))
+        return Span(int(maximum(first - before, 0)), minimum(windows.stop * stride - before, size))
 
 
 class Nearest(NamedTuple):
@@ -133,8 +156,12 @@ class Nearest(NamedTuple):
     def period(self) -> Period:
         return Period(1, 0) if self.size == 1 else _lowest_terms(self.results, self.size)
 
-    def interior(self) -> range:
-        return range(self.results)
+    def pattern(self) -> "Nearest":
+        results, sources = self.period()
+        return Nearest(sources, results)
+
+    def interior(self) -> Span:
+        return Span(0, self.results)
 
 
 class Repeats(NamedTuple):
@@ -153,13 +180,20 @@ class Repeats(NamedTuple):
     def period(self) -> Period:
         return _lowest_terms(self.results, self.size)
 
-    def interior(self) -> range:
-        return range(self.results)
+    def pattern(self) -> "Repeats":
+        results, sources = self.period()
+        return Repeats(sources, results)
+
+    def interior(self) -> Span:
+        return Span(0, self.results)
 
 
-def _lowest_terms(results: int, sources: int) -> Period:
-    common = math.gcd(results, sources)
-    return Period(results // common, sources // common)
+def _lowest_terms(results: Index, sources: Index) -> Period:
+    """Or some period that is too long to be of use."""
+    for phases in range(1, MAX_PHASES + 1):
+        if phases * sources % results == 0:
+            return Period(phases, int(phases * sources // results))
+    return Period(MAX_PHASES + 1, 0)
 
 
 Rule: TypeAlias = Window | Cover | Nearest | Repeats

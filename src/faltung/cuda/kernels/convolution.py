@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from faltung.core.problem import Activation, ConvProblem, Pass
+from faltung.core.problem import ConvProblem, Pass
+from faltung.core.spec import Activation
 from faltung.cuda.device import Gpu
 from faltung.cuda.program import Buffer, Program
 from faltung.cuda.steps.epilogue import Output

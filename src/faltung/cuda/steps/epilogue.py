@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from faltung.core.dtypes import DType
-from faltung.core.problem import Activation
+from faltung.core.spec import Activation
 from faltung.cuda.language import Fixed, jit
 from faltung.cuda.program import Buffer
 from faltung.cuda.steps.tiling import Tile

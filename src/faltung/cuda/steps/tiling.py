@@ -125,4 +125,4 @@ def tile_at(tiling: Tiling, program: tl.tensor, along_channels: tl.constexpr) ->
 
 @jit
 def own_tile(tiling: Tiling) -> Tile:
-    return tile_at(tiling, tl.program_id(0), tiling.along_channels)  # type: ignore[no-any-return]
+    return tile_at(tiling, tl.program_id(0), tiling.along_channels)

@@ -6,19 +6,26 @@ every rank, and a patch may have any shape.
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
-from faltung.core.dtypes import FLOAT32, FLOAT64, INT64, is_float
+from faltung.core.dtypes import FLOAT32, FLOAT64, INT64, UINT8, DType, is_float
 from faltung.core.problem import ConvProblem, Pass
-from faltung.cpu.blocks.blocking import Cut
+from faltung.cpu.blocks.arrays import Arrays
+from faltung.cpu.blocks.blocking import Cut, count_blocks, scaled
 from faltung.cpu.blocks.pack import Patch, Runs, by_channel, plan_patch
-from faltung.cpu.conv.fft.blocks import Blocks, choose_blocks
-from faltung.cpu.conv.fft.task import Job, Note, Store, convolve_block
-from faltung.cpu.conv.fft.weights import PROBES, plan_weights, times
-from faltung.cpu.jit import current_target, dot
+from faltung.cpu.conv.fft.blocks import Blocks, choose_blocks, is_in_proportion
+from faltung.cpu.conv.fft.doubts import STRETCH, TAP_CYCLES, TURN_CYCLES
+from faltung.cpu.conv.fft.job import Attempt, Job, Note, Store
+from faltung.cpu.conv.fft.task import convolve_block
+from faltung.cpu.conv.fft.transform import plan_transform
+from faltung.cpu.conv.fft.weights import PROBES, SPARE, plan_weights, times
+from faltung.cpu.jit import Pointer, ceil_div, dot
+from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, plan_route
 from faltung.cpu.micro.epilogue import Epilogue
-from faltung.cpu.runtime.memory import Arena, Region
 from faltung.cpu.runtime.builder import Builder, Stage
+from faltung.cpu.runtime.memory import Arena, Region, table
 
 # Below this many taps the defining sum costs less than the transforms alone, so no blocks are planned to find that out.
 _WORTH_ESTIMATING_TAPS = 24
@@ -27,46 +34,90 @@ _PREMIUM = 1.35
 _MAX_PIECES = 1 << 16
 # Spectra are added in one chain, whose rounding errors may all lean one way. These many keep the promised accuracy.
 _MAX_ADDENDS = {FLOAT32: 512, FLOAT64: 16384}
+# What `ndimage` promises for each element, less the share of the roundings before and after the transforms.
+_TOLERANCES = {FLOAT32: 0.99e-4, FLOAT64: 0.99e-9}
+# A task that adds this many terms one by one takes up to a quarter of a second, for which Ctrl-C waits.
+_TERMS_PER_TASK = 1 << 30
 
 
-def _plan_patch(problem: ConvProblem, blocks: Blocks, scratch: Arena) -> Patch:
-    runs = [Runs(1, 1, 1, 1)]
+def _plan_patch(arrays: Arrays, blocks: Blocks, dtype: DType, scratch: Arena) -> Patch:
+    problem, runs = arrays.problem, [Runs(1, 1, 1, 1)]
     for split, extent in zip(blocks.splits, blocks.extents, strict=True):
         runs.append(Runs(1, 1, extent + split.span - 1, split.axis.stride if split.forward else 1))
     patch = plan_patch(
         Arena(Region.SCRATCH),
-        by_channel(View.of(0, problem.first)),
+        by_channel(arrays.first),
         (problem.first.shape[0], *problem.first.shape[2:]),
         1,
         runs,
-        problem.accumulator,
+        dtype,
         channels_last=False,
         whole=(),
         padded=True,
         mode=problem.padding_mode,
         fill_value=problem.fill,
+        prologue=Epilogue.of(problem.prologue.chain, problem.accumulator),
+        operands=list(map(by_channel, arrays.first_operands)),
     )
-    # The patch is the start of a block. Filling either runs over by less than a vector.
-    block = scratch.take(
-        max(blocks.size, patch.size) + current_target().lanes(problem.accumulator), problem.accumulator
-    )
+    # The patch is the start of a block, which is also used for a spectrum.
+    block = scratch.take(max(plan_transform(blocks.size, dtype).spectrum_size, patch.size) + SPARE, dtype)
     return patch._replace(view=View(block, patch.view.strides))
 
 
-def _plan_store(problem: ConvProblem, blocks: Blocks, strides: tuple[int, ...]) -> Store:
-    steps = tuple(1 if split.forward else split.axis.stride for split in blocks.splits)
-    result = times(problem.result.strides[2:], steps)
-    residuals = [times(problem.residual.strides[2:], steps)] if problem.residual else []
+def _plan_store(arrays: Arrays, blocks: Blocks, strides: tuple[int, ...]) -> Store:
+    problem, steps = arrays.problem, tuple(1 if split.forward else split.axis.stride for split in blocks.splits)
+    result, *operands = (times(view.strides[2:], steps) for view in (arrays.result, *arrays.operands))
     return Store(
-        View.of(4, problem.result),
-        problem.residual and View.of(3, problem.residual),
-        problem.bias and View.of(2, problem.bias),
+        arrays.result,
+        arrays.operands,
+        arrays.bias,
         problem.result.shape[2:],
         steps,
-        plan_route(blocks.extents, [result, strides, *([] if problem.in_place else residuals)]),
-        plan_route(blocks.extents, [strides, strides, *residuals]) if problem.in_place else None,
-        Epilogue.of(problem),
+        plan_route(blocks.extents, [result, strides, *([strides, *operands[1:]] if problem.in_place else operands)]),
+        plan_route(blocks.extents, [strides, result], follow=1) if problem.in_place else None,
+        Epilogue.of(problem.epilogue.chain, problem.accumulator),
     )
+
+
+def _job(
+    arrays: Arrays, blocks: Blocks, dtype: DType, cuts: tuple[Cut, ...], attempt: Attempt, builder: Builder
+) -> Job:
+    """For transforms in `dtype`. The stages that transform the weights go to `builder`."""
+    problem, scratch, held = arrays.problem, Arena(Region.SCRATCH), blocks.sinks_per_task
+    patch = _plan_patch(arrays, blocks, dtype, scratch)
+    strides = patch.view.strides[2:]
+    weights, packing = plan_weights(arrays, blocks, dtype, strides, scratch)
+    arrays.pack(builder, packing)
+    spectrum = scratch.take(weights.transform.spectrum_size, dtype)
+    is_double = problem.result.dtype.itemsize > 4
+    return Job(
+        cuts=cuts,
+        attempt=attempt,
+        channels=(problem.first.shape[1] // problem.groups, problem.result.shape[1] // problem.groups),
+        wanted=(dot([split.span - 1 for split in blocks.splits], strides), patch.view.strides[1]),
+        patch=patch,
+        padding_has_terms=int(problem.padding_mode != "zeros" or problem.fill != 0),
+        weights=weights,
+        spectrum=spectrum,
+        sums=spectrum if blocks.sources == held == 1 else scratch.take(held * weights.transform.spectrum_size, dtype),
+        terms=scratch.take(held * blocks.size + SPARE, FLOAT64),
+        notes=scratch.take(held * len(Note), FLOAT64),
+        probes=scratch.take(PROBES, INT64),
+        marks=scratch.take(blocks.size + 2 * SPARE, UINT8),
+        tolerance=table([_TOLERANCES[FLOAT64 if is_double else FLOAT32] * problem.per_element], FLOAT64),
+        store=_plan_store(arrays, blocks, strides),
+    )
+
+
+def _slices(problem: ConvProblem, blocks: Blocks) -> tuple[Cut, ...]:
+    """Of a block's outputs, each short enough for a task to add all its terms one by one."""
+    lengths = [extent + split.span - 1 for extent, split in zip(blocks.extents, blocks.splits, strict=True)]
+    terms = ceil_div(problem.w.size, problem.groups * blocks.sinks) * blocks.sinks_per_task
+    cuts, room = list[Cut](), max(_TERMS_PER_TASK // terms, STRETCH)
+    for axis, extent in enumerate(blocks.extents):
+        is_cut = all(cut.extent == 1 for cut in cuts)
+        cuts.append(Cut.of(extent, min(max(room // math.prod(lengths[axis + 1 :]), 1), extent) if is_cut else extent))
+    return tuple(cuts)
 
 
 class FFT:
@@ -91,30 +142,32 @@ class FFT:
     def cost(self, problem: ConvProblem) -> float:
         if math.prod(axis.taps for axis in problem.axes) < _WORTH_ESTIMATING_TAPS:
             return 4 * problem.flops + 100 * (problem.x.size + problem.y.size)
-        blocks = choose_blocks(problem)
+        blocks = choose_blocks(problem, current_machine())
+        if not is_in_proportion(problem, blocks):
+            return math.inf
         return _PREMIUM * (blocks.estimate.cycles + (0 if problem.prepared else blocks.weight_cycles))
 
-    def plan(self, problem: ConvProblem) -> Program:
-        blocks, dtype, scratch = choose_blocks(problem), problem.accumulator, Arena(Region.SCRATCH)
-        patch = _plan_patch(problem, blocks, scratch)
-        strides, held = patch.view.strides[2:], blocks.sinks_per_task
-        weights, packing = plan_weights(problem, blocks, strides, scratch)
-        sizes = problem.groups, problem.x.shape[0], blocks.sinks, *(split.results for split in blocks.splits)
-        cuts = tuple(map(Cut.of, sizes, (1, 1, held, *blocks.extents)))
-        spectrum = scratch.take(weights.transform.spectrum_size, dtype)
-        job = Job(
-            cuts,
-            (problem.first.shape[1] // problem.groups, problem.result.shape[1] // problem.groups),
-            (dot([split.span - 1 for split in blocks.splits], strides), patch.view.strides[1]),
-            patch,
-            int(problem.padding_mode != "zeros" or problem.fill != 0),
-            weights,
-            spectrum,
-            spectrum if blocks.sources == held == 1 else scratch.take(held * weights.transform.spectrum_size, dtype),
-            scratch.take(held * blocks.size, FLOAT64),
-            scratch.take(held * len(Note), FLOAT64),
-            scratch.take(PROBES, INT64),
-            _plan_store(problem, blocks, strides),
+    def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
+        """One stage does nearly all. Later ones take what it leaves: in float64, and then in short tasks."""
+        arrays, blocks = Arrays.of(problem, pointers), choose_blocks(problem.typical, current_machine())
+        results = [replace(split, axis=axis).results for split, axis in zip(blocks.splits, problem.axes, strict=True)]
+        sizes = problem.groups, problem.x.shape[0], blocks.sinks, *results
+        cuts = tuple(map(Cut.of, sizes, (1, 1, blocks.sinks_per_task, *blocks.extents)))
+        cycles = scaled(blocks.estimate.cycles, problem.result.shape, problem.typical.result.shape)
+        whole, slices = tuple(map(Cut.of, blocks.extents, blocks.extents)), _slices(problem, blocks)
+
+        left = Arena(Region.SHARED).take(count_blocks(cuts) * blocks.sinks_per_task, UINT8)
+        most = _TERMS_PER_TASK // blocks.sinks_per_task
+        attempt, jobs = Attempt(left, 0, 0, whole, most, most * TAP_CYCLES // STRETCH), []
+        if problem.per_element and problem.accumulator == FLOAT32:
+            narrow = attempt._replace(most_cycles=2 * TURN_CYCLES * blocks.size * blocks.sources)
+            jobs.append(_job(arrays, blocks, FLOAT32, cuts, narrow, builder))
+        jobs.append(
+            _job(arrays, blocks, FLOAT64 if problem.per_element else problem.accumulator, cuts, attempt, builder)
         )
-        stage = Stage(convolve_block, job, math.prod(cut.blocks for cut in cuts), blocks.estimate.cycles)
-        return Program([stage], scratch, packing=packing)
+        if slices != whole:
+            jobs.append(jobs[-1]._replace(attempt=attempt._replace(slices=slices)))
+        for number, job in enumerate(jobs, 1):
+            turn = job.attempt._replace(is_first=int(number == 1), is_last=int(number == len(jobs)))
+            tasks = count_blocks(cuts) * count_blocks(turn.slices)
+            builder.add(Stage(convolve_block, job._replace(attempt=turn), tasks, cycles))

@@ -15,14 +15,15 @@ from faltung.core.cache import cached_property
 from faltung.core.dtypes import FLOAT64
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
-from faltung.cpu.blocks.blocking import CACHE_BYTES, CORES, Estimate
+from faltung.cpu.blocks.blocking import Estimate
 from faltung.cpu.conv.fft.transform import smallest_size
-from faltung.cpu.jit import Index, ceil_div, current_target
+from faltung.cpu.jit import Index, ceil_div
+from faltung.cpu.machine import Machine, current_machine
 
 # A thread holds four buffers of this size and one of float64 sums, within `_SCRATCH_BYTES`.
 _MAX_BLOCK_BYTES = 2 << 20
 _SCRATCH_BYTES = 13 << 20
-_LAST_LEVEL_BYTES = 8 << 20
+_FEW_NUMBERS = 4 << 20
 
 # Cycles for each vector of real numbers, counted from the instructions.
 _LEVEL_CYCLES = 0.65
@@ -99,16 +100,20 @@ class Split:
         return 1 if self.forward else min(self.axis.stride, self.axis.size)
 
     @property
-    def results(self) -> int:
+    def results(self) -> Index:
         """Of the longest sink."""
         return self.axis.count if self.forward else ceil_div(self.axis.size, self.axis.stride)
 
-    def origin(self, source: int) -> int:
-        """The input sample at the start of the first patch."""
+    def blocks(self, extent: int) -> float:
+        """How many of `extent` outputs cover it; for a class of sizes, in the mean."""
+        return max((self.results + (extent - 1) / 2) / extent, 1) if self.axis.loose else ceil_div(self.results, extent)
+
+    def origin(self, source: int, before: Index) -> Index:
+        """The input sample at the start of the first patch, given the padding at hand."""
         axis, (phase, part) = self.axis, divmod(source, self.parts)
         behind = (part + 1) * self.span - 1
         if self.forward:
-            return phase * axis.dilation - axis.before + (self.reach - 1 - behind) * axis.stride
+            return phase * axis.dilation - before + (self.reach - 1 - behind) * axis.stride
         return self._lead - behind
 
     @cached_property
@@ -147,6 +152,12 @@ class Blocks(NamedTuple):
     estimate: Estimate
 
 
+def is_in_proportion(problem: ConvProblem, blocks: Blocks) -> bool:
+    """Whether the weights' spectra take no more than a few times the memory of the operands."""
+    spectra = problem.groups * blocks.sources * blocks.sinks * blocks.size
+    return bool(spectra <= 3 * (problem.x.size + problem.w.size + problem.y.size) + _FEW_NUMBERS)
+
+
 def _split_axes(problem: ConvProblem, largest: int) -> tuple[Split, ...]:
     """Halve the longest span until a block has room for outputs that are worth its transform."""
     splits = [Split.of(axis, problem.kind is Pass.FORWARD) for axis in problem.axes]
@@ -162,6 +173,7 @@ class _Need(NamedTuple):
     halo: int
     results: int
     axis: int
+    loose: bool
 
 
 def _extent_options(needs: Sequence[_Need], room: int) -> Iterator[dict[int, int]]:
@@ -174,44 +186,56 @@ def _extent_options(needs: Sequence[_Need], room: int) -> Iterator[dict[int, int
     ideal = need.overhead * (room / math.prod(overheads)) ** (1 / len(overheads)) if overheads else room
     longest = room // math.prod(other.halo + 1 for other in others) - need.halo
     blocks = need.results / max(ideal - need.halo, 1)
-    for count in {max(math.floor(blocks), 1), math.ceil(blocks)} if others else {1}:
-        extent = ceil_div(need.results, max(count, ceil_div(need.results, longest)))
+    counts = {max(math.floor(blocks), 1), math.ceil(blocks)} if others else {1}
+    extents = {ceil_div(need.results, max(count, ceil_div(need.results, longest))) for count in counts}
+    if need.loose:  # No cut is even for all lengths, so blocks take the room that there is.
+        extents = {min(max(round(ideal) - need.halo, 1), 2 * need.results, longest) if others else longest}
+    for extent in sorted(extents):
         for rest in _extent_options(others, room // (extent + need.halo)):
             yield {need.axis: extent, **rest}
 
 
-def _estimate(problem: ConvProblem, splits: tuple[Split, ...], size: int, extents: tuple[int, ...]) -> Blocks:
-    itemsize, groups = problem.accumulator.itemsize, problem.groups
+def _estimates(
+    problem: ConvProblem, splits: tuple[Split, ...], size: int, extents: tuple[int, ...]
+) -> Iterator[Blocks]:
+    """With ever fewer sinks in a task. Each task transforms all sources, but few blocks would leave cores idle."""
+    itemsize, groups, machine = problem.accumulator.itemsize, problem.groups, current_machine()
     sources = problem.first.shape[1] // groups * math.prod(split.sources for split in splits)
     sinks = problem.result.shape[1] // groups * math.prod(split.sinks for split in splits)
-    blocks = problem.x.shape[0] * groups * math.prod(map(ceil_div, (split.results for split in splits), extents))
-    room = (_SCRATCH_BYTES // size - 3 * itemsize) // (itemsize + FLOAT64.itemsize)
-    turns = min(max(ceil_div(sinks, room), ceil_div(CORES, max(blocks, 1))), sinks)
-    sinks_per_task = ceil_div(sinks, turns)
-    turns = ceil_div(sinks, sinks_per_task)
+    blocks = problem.x.shape[0] * groups * math.prod(map(Split.blocks, splits, extents))
 
     footprint = 4 * size * itemsize
-    vectors = size * itemsize / current_target().vector_bytes
-    vectors *= 1 + _BEYOND_CACHE * math.log2(max(footprint / CACHE_BYTES, 1))
+    vectors = size * itemsize / machine.target.vector_bytes * machine.vector_cycles
+    vectors *= 1 + _BEYOND_CACHE / machine.vector_cycles * math.log2(max(footprint / machine.block_bytes, 1))
     transform = _CALL_CYCLES + vectors * (_LEVEL_CYCLES * math.log2(size / 2) + _TRANSPOSE_CYCLES + _COPY_CYCLES)
     rows = math.prod(extent + split.span - 1 for extent, split in zip(extents[:-1], splits, strict=False))
     source = transform + vectors * 2 * _SURVEY_CYCLES + rows * _ROW_CYCLES
     sink = transform + vectors * _COPY_CYCLES + math.prod(extents[:-1]) * _ROW_CYCLES
-    cached = groups * sources * sinks * size * itemsize <= _LAST_LEVEL_BYTES
+    cached = groups * sources * sinks * size * itemsize <= machine.shared_bytes * 0.4
     product = _CALL_CYCLES / 2 + vectors * (_PRODUCT_CYCLES if cached else _PRODUCT_FROM_MEMORY_CYCLES)
-    cycles = blocks * (turns * sources * source + sinks * sink + sources * sinks * product)
     weight_cycles = groups * sources * sinks * (transform + vectors * _SURVEY_CYCLES + product)
-    estimate = Estimate(cycles, footprint, max(blocks * turns, 1))
-    return Blocks(splits, size, extents, sources, sinks, sinks_per_task, weight_cycles, estimate)
+    widest = FLOAT64.itemsize if problem.per_element else itemsize
+    room = (_SCRATCH_BYTES // size - 3 * widest - 1) // (widest + FLOAT64.itemsize)
+    for per_task in sorted({ceil_div(sinks, ceil_div(sinks, room) << halvings) for halvings in range(5)}, reverse=True):
+        turns = ceil_div(sinks, per_task)
+        cycles = blocks * (turns * sources * source + sinks * sink + sources * sinks * product)
+        estimate = Estimate(cycles, footprint, max(round(blocks * turns), 1))
+        yield Blocks(splits, size, extents, sources, sinks, per_task, weight_cycles, estimate)
 
 
-@lru_cache(maxsize=8)
-def choose_blocks(problem: ConvProblem) -> Blocks:
+@lru_cache(maxsize=64)
+def choose_blocks(problem: ConvProblem, machine: Machine) -> Blocks:
     """Double the size from the least that holds the kernel, for as long as that pays."""
-    largest = _MAX_BLOCK_BYTES // problem.accumulator.itemsize
+    largest = _MAX_BLOCK_BYTES // (FLOAT64 if problem.per_element else problem.accumulator).itemsize
     splits = _split_axes(problem, largest)
     needs = [
-        _Need(split.span - 1 + _ROW_SAMPLES * (axis == len(splits) - 1), split.span - 1, split.results, axis)
+        _Need(
+            split.span - 1 + _ROW_SAMPLES * (axis == len(splits) - 1),
+            split.span - 1,
+            split.results,
+            axis,
+            split.axis.loose,
+        )
         for axis, split in enumerate(splits)
     ]
     # An axis that one block covers leaves room to those after it.
@@ -225,6 +249,11 @@ def choose_blocks(problem: ConvProblem) -> Blocks:
     found: list[Blocks] = []
     while size <= largest and (len(found) < 3 or elapsed(found[-1]) < elapsed(found[-3])):
         options = {tuple(option[axis] for axis in range(len(splits))) for option in _extent_options(needs, size)}
-        found.append(min((_estimate(problem, splits, size, extents) for extents in sorted(options)), key=elapsed))
+        found.append(
+            min(
+                (each for extents in sorted(options) for each in _estimates(problem, splits, size, extents)),
+                key=elapsed,
+            )
+        )
         size *= 2
-    return min(found, key=elapsed)
+    return min([each for each in found if is_in_proportion(problem, each)] or found[:1], key=elapsed)

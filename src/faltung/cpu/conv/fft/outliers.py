@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
-from faltung.core.dtypes import FLOAT32, FLOAT64, DType
+from faltung.core.dtypes import FLOAT32, FLOAT64, INT64, DType
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, clamp, convert, dot, maximum, minimum, routine, where
 
 _STRETCH_VECTORS = 4
@@ -21,6 +21,11 @@ _FEW = 256
 def safe_magnitude(dtype: DType) -> float:
     """Up to here, sums of squares and products of spectra cannot overflow."""
     return 2.0**40 if dtype == FLOAT32 else 2.0**230
+
+
+def least_noise(dtype: DType) -> float:
+    """Below this, rounding errors no longer shrink with the numbers."""
+    return 2.0**-135 if dtype == FLOAT32 else 2.0**-1060
 
 
 def headroom(dtype: DType) -> float:
@@ -37,7 +42,7 @@ class Survey(NamedTuple):
     calm: Value
     """The stretches that hold some of these samples, other than zeros, and none beyond the limit."""
     exceeded: Value
-    """Positive if any sample is beyond the limit, or NaN."""
+    """The stretches that hold a sample beyond the limit, or NaN."""
 
 
 def _largest(vector: Value) -> Value:
@@ -73,8 +78,9 @@ def survey(k: Kernel, block: Pointer, size: Index, limit: Value, report: Pointer
 class Verdict(NamedTuple):
     limit: Value
     """Samples beyond this magnitude are outliers."""
-    has_outliers: Value
-    energy: Value
+    outliers: Value
+    """At least as many as there are, or 0."""
+    kept: Survey
     """Of the other samples."""
 
 
@@ -85,7 +91,8 @@ def find_outliers(k: Kernel, block: Pointer, size: Index, ceiling: Value, report
     parts them from the rest, which fills stretches of its own: that is how a region without data looks.
     """
     first = survey(k, block, size, ceiling, report)
-    limit, energy, nonzero, peak = map(k.variable, (ceiling, first.energy, first.nonzero, first.peak))
+    limit, peak, kept = k.variable(ceiling), k.variable(first.peak), list(map(k.variable, first))
+    energy, _, nonzero, *_ = kept
     room, few = headroom(block.dtype), convert(k.index(size // _FEW + 1), block.dtype)
     for again in k.loop():
         trial = peak.value * (1 / _LOUD)
@@ -93,10 +100,13 @@ def find_outliers(k: Kernel, block: Pointer, size: Index, ceiling: Value, report
         are_few = nonzero.value - quiet.nonzero <= few
         are_apart = (quiet.calm > 1) & (quiet.peak * room < peak.value)
         with k.when(are_apart | (are_few & (energy.value > quiet.energy * room))):
-            limit.value, energy.value, nonzero.value = trial, quiet.energy, quiet.nonzero
+            limit.value = trial
+            for variable, value in zip(kept, quiet, strict=True):
+                variable.value = value
         peak.value = quiet.peak
         again.value = (are_few | are_apart) & (quiet.peak > 0)
-    return Verdict(limit.value, (first.exceeded > 0) | (limit.value < ceiling), energy.value)
+    found = Survey(*(variable.value for variable in kept))
+    return Verdict(limit.value, convert(found.exceeded, INT64) * (_STRETCH_VECTORS * k.lanes(block.dtype)), found)
 
 
 def remove_outliers(k: Kernel, block: Pointer, size: Index, limit: Value) -> None:

@@ -2,51 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from enum import IntEnum
 from functools import reduce
-from typing import NamedTuple
 
-from faltung.core.dtypes import FLOAT64
-from faltung.cpu.blocks.blocking import Cut, locate
-from faltung.cpu.blocks.pack import Patch, pack
-from faltung.cpu.conv.fft import outliers
+from faltung.core.dtypes import FLOAT64, UINT8
+from faltung.cpu.blocks.blocking import count_blocks, locate
+from faltung.cpu.conv.fft import doubts, outliers
+from faltung.cpu.conv.fft.job import Job, Note, pack_source
 from faltung.cpu.conv.fft.transform import backward, forward, multiply
-from faltung.cpu.conv.fft.weights import PROBES, Fact, Weights, lay_out
+from faltung.cpu.conv.fft.weights import PROBES, Fact, lay_out
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, dot, maximum, minimum, routine, where
-from faltung.cpu.micro.copy import Route, View, copy, fill
-from faltung.cpu.micro.epilogue import Epilogue
-
-# What is noted for each sink of a task.
-Note = IntEnum("Note", "NOISE SIGNAL HAS_TERMS STORED", start=0)
-
-
-class Store(NamedTuple):
-    result: View
-    residual: View | None
-    bias: View | None
-    sizes: tuple[Index, ...]
-    steps: tuple[Index, ...]
-    route: Route
-    in_place_route: Route | None
-    epilogue: Epilogue | None
-
-
-class Job(NamedTuple):
-    cuts: tuple[Cut, ...]
-    """Of the groups, the batch, the sinks, and the outputs along each axis."""
-    channels: tuple[Index, Index]
-    """A group's, in the input and in the result."""
-    wanted: tuple[Index, Index]
-    """The range of a convolved block that holds outputs."""
-    patch: Patch
-    padding_has_terms: Index
-    weights: Weights
-    spectrum: Pointer
-    sums: Pointer
-    terms: Pointer
-    notes: Pointer
-    probes: Pointer
-    store: Store
+from faltung.cpu.micro.copy import View, copy, fill
 
 
 def _place_probes(k: Kernel, job: Job, lengths: Sequence[Index]) -> None:
@@ -65,22 +30,6 @@ def _mean_square(k: Kernel, job: Job, block: Pointer, lags: Pointer | None = Non
     return total.value * (1 / PROBES)
 
 
-def _pack_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value) -> outliers.Box:
-    """Fill the block with a patch, and return the part of it whose terms the defining sum holds."""
-    patch, (group, item, _, *starts), (channel, *sources) = job.patch, corner, job.weights.source(source)
-    axes = list(zip(job.weights.axes, sources, starts, patch.runs[1:], patch.sizes[1:], strict=True))
-    origins = [axis.origins[source] + start * runs.step for axis, source, start, runs, _ in axes]
-    pack(k, patch, group * job.channels[0] + channel, 1, [item, *origins])
-    used = job.wanted[1]
-    fill(k, patch.view.pointer + used, job.weights.transform.size - used, k.constant(0, patch.fill.dtype))
-    everything = job.padding_has_terms != 0
-    bounds = [
-        (where(everything, 0, -origin), where(everything, runs.length * runs.step, size - origin), runs.step)
-        for origin, (*_, runs, size) in zip(origins, axes, strict=True)
-    ]
-    return outliers.Box(tuple(bounds), job.weights.strides)
-
-
 def _is_at_edge(job: Job, starts: Sequence[Index], box: outliers.Box) -> Value:
     """Whether the block has samples that miss some weight in every output of the result."""
     found = []
@@ -93,36 +42,60 @@ def _is_at_edge(job: Job, starts: Sequence[Index], box: outliers.Box) -> Value:
     return at_edge
 
 
-def _add_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value, sinks: Index, ceiling: Value) -> None:
+def _add_terms(
+    k: Kernel,
+    job: Job,
+    pair: Value,
+    sink: Value,
+    wanted: tuple[Index, Index],
+    box: outliers.Box,
+    verdict: outliers.Verdict,
+) -> None:
+    """Add the terms of outliers, or all terms of weights that are not safe to transform, if the task has time."""
+    weights, notes, facts = job.weights, job.notes_of(sink), job.weights.facts_of(pair)
+    unsafe, size = facts[Fact.UNSAFE] > 0, job.weights.transform.size
+    with k.when((unsafe | (verdict.outliers > 0)) & (notes[Note.OPEN] > 0)):
+        notes[Note.TERMS] += convert(where(unsafe, size, verdict.outliers), FLOAT64) * facts[Fact.TAPS]
+        with k.when(_has_time(job, notes)):
+            with k.when(notes[Note.HAS_TERMS] == 0):
+                fill(k, job.terms_of(sink), size, k.constant(0, FLOAT64))
+                notes[Note.HAS_TERMS] = 1
+            limit, taps = where(unsafe, -1, verdict.limit), lay_out(k, weights, pair)
+            outliers.add_terms(k, job.terms_of(sink), wanted, job.patch.view.pointer, box, limit, weights.block, taps)
+
+
+def _has_time(job: Job, notes: Pointer) -> Value:
+    return (job.attempt.is_last != 0) | (notes[Note.TERMS] <= convert(job.attempt.most_terms, FLOAT64))
+
+
+def _add_source(
+    k: Kernel, job: Job, corner: Sequence[Index], lengths: Sequence[Index], source: Value, sinks: Index, ceiling: Value
+) -> None:
     """Add what a source gives to each of the task's sinks."""
     weights, transform, block = job.weights, job.weights.transform, job.patch.view.pointer
-    first_pair = (corner[0] * weights.sources + source) * weights.sinks + corner[2]
-    box = _pack_source(k, job, corner, source)
+    box = pack_source(k, job, corner, source)
     verdict = outliers.find_outliers(k, block, transform.size, ceiling, weights.report)
+    wanted = job.wanted[0], job.wanted[0] + dot([length - 1 for length in lengths], weights.strides) + 1
     for sink in k.range(sinks, nonempty=True):
-        pair, notes = first_pair + sink, job.notes + sink * len(Note)
-        unsafe, terms = (weights.facts + pair * len(Fact))[Fact.UNSAFE] > 0, job.terms + sink * transform.size
-        with k.when(unsafe | verdict.has_outliers):
-            with k.when(notes[Note.HAS_TERMS] == 0):
-                fill(k, terms, transform.size, k.constant(0, FLOAT64))
-                notes[Note.HAS_TERMS] = 1
-            limit = where(unsafe, -1, verdict.limit)
-            outliers.add_terms(k, terms, job.wanted, block, box, limit, weights.block, lay_out(k, weights, pair))
-    with k.when(verdict.has_outliers):
+        _add_terms(k, job, job.pair(corner, source, sink), sink, wanted, box, verdict)
+    with k.when(verdict.outliers > 0):
         outliers.remove_outliers(k, block, transform.size, verdict.limit)
-        if job.patch.state is not None:
-            job.patch.state[0] = 0  # The padding may have been among them.
+        job.forget_padding()  # It may have been among them.
     forward(k, transform, block, job.spectrum)
-    mean_square = convert(verdict.energy, FLOAT64) / convert(transform.size, FLOAT64)
+    mean_square = convert(verdict.kept.energy, FLOAT64) / convert(transform.size, FLOAT64)
+    zeros = convert(job.wanted[1], FLOAT64) - convert(verdict.kept.nonzero, FLOAT64)
     at_edge = _is_at_edge(job, corner[3:], box)
     for sink in k.range(sinks, nonempty=True):
-        pair, notes = first_pair + sink, job.notes + sink * len(Note)
-        sums, factor = job.sums + sink * transform.spectrum_size, weights.spectra + pair * transform.spectrum_size
-        multiply(k, transform, sums, job.spectrum, factor, add=source > 0)
+        pair, notes = job.pair(corner, source, sink), job.notes_of(sink)
+        facts, factor = weights.facts_of(pair), weights.spectra + pair * transform.spectrum_size
+        multiply(k, transform, job.sums_of(sink), job.spectrum, factor, add=source > 0)
+        notes[Note.PEAK] = maximum(notes[Note.PEAK], convert(verdict.kept.peak, FLOAT64))
+        notes[Note.GAIN] += facts[Fact.GAIN]
+        notes[Note.TAPS] += facts[Fact.TAPS]
+        notes[Note.MAY_BE_BLANK] = where(zeros < facts[Fact.NONZERO], 0, notes[Note.MAY_BE_BLANK])
         with k.when(at_edge):
-            energy = (weights.facts + pair * len(Fact))[Fact.ENERGY]
-            notes[Note.NOISE] += energy * mean_square
-            notes[Note.SIGNAL] += energy * _mean_square(k, job, block, weights.probed + pair * PROBES)
+            notes[Note.NOISE] += facts[Fact.ENERGY] * mean_square
+            notes[Note.SIGNAL] += facts[Fact.ENERGY] * _mean_square(k, job, block, weights.probed + pair * PROBES)
 
 
 def _is_accurate(k: Kernel, job: Job, notes: Pointer) -> Value:
@@ -133,7 +106,7 @@ def _is_accurate(k: Kernel, job: Job, notes: Pointer) -> Value:
     """
     points = convert(job.weights.transform.points, FLOAT64)
     signal = maximum(notes[Note.SIGNAL], _mean_square(k, job, job.weights.block) / (points * points))
-    return notes[Note.NOISE] <= signal * outliers.headroom(job.spectrum.dtype)  # type: ignore[no-any-return]
+    return notes[Note.NOISE] <= signal * outliers.headroom(job.spectrum.dtype)
 
 
 def _store_sink(k: Kernel, job: Job, corner: Sequence[Index], lengths: Sequence[Index], sink: Value) -> None:
@@ -143,8 +116,8 @@ def _store_sink(k: Kernel, job: Job, corner: Sequence[Index], lengths: Sequence[
     channel, lanes = group * job.channels[1] + output, k.lanes(block.dtype)
     scale = (1 / convert(transform.points, block.dtype)).broadcast(lanes)
     bias = convert(store.bias.at(channel).pointer[0], block.dtype) if store.bias else k.constant(0, block.dtype)
-    bias, terms = bias.broadcast(lanes), job.terms + sink * transform.size
-    for case in k.cases((job.notes + sink * len(Note))[Note.HAS_TERMS] == 0, True):
+    bias, terms = bias.broadcast(lanes), job.terms_of(sink)
+    for case in k.cases(job.notes_of(sink)[Note.HAS_TERMS] == 0, True):
         for at in k.range(job.wanted[0] & -lanes, job.wanted[1], lanes, nonempty=True):
             value = block.vector(at) * scale + bias
             block[at] = convert(convert(value, FLOAT64) + terms.vector(at, lanes), block.dtype) if case else value
@@ -159,36 +132,57 @@ def _store_sink(k: Kernel, job: Job, corner: Sequence[Index], lengths: Sequence[
         steps = (step * stride for step, stride in zip(store.steps, view.strides[2:], strict=True))
         return View(view.at(item, channel, *firsts).pointer, tuple(steps))
 
-    sums, residual = View(block + job.wanted[0], job.weights.strides), store.residual and strided(store.residual)
-    with k.when(math.prod(counts) > 0):
-        if store.in_place_route:
-            added = View(job.spectrum, sums.strides)
-            copy(k, store.in_place_route, counts, added, sums, residual)
-            sums, residual = added, None
-        copy(k, store.route, counts, strided(store.result), sums, residual, store.epilogue)
+    sums, operands = View(block + job.wanted[0], job.weights.strides), list(map(strided, store.operands))
+    with k.when(math.prod(maximum(count, 0) for count in counts) > 0):
+        if store.holding_route:
+            held = View(job.spectrum, sums.strides)
+            copy(k, store.holding_route, counts, held, operands[0])
+            operands[0] = held
+        copy(k, store.route, counts, strided(store.result), sums, *operands, epilogue=store.epilogue)
 
 
-@routine
-def convolve_block(k: Kernel, task: Value, job: Job) -> None:
+def _convolve(
+    k: Kernel, job: Job, corner: Sequence[Index], lengths: Sequence[Index], sinks: Index, left: Pointer
+) -> None:
     """If some sink comes out inaccurate, a second turn treats every sample as an outlier."""
     weights, transform = job.weights, job.weights.transform
-    corner, (_, _, sinks, *lengths) = locate(task, job.cuts)
     _place_probes(k, job, lengths)
     ceiling = k.variable(k.constant(outliers.safe_magnitude(job.spectrum.dtype), job.spectrum.dtype))
     for again in k.loop():
         for sink in k.range(sinks, nonempty=True):
-            notes = job.notes + sink * len(Note)
-            notes[Note.NOISE] = notes[Note.SIGNAL] = notes[Note.HAS_TERMS] = 0
-            notes[Note.STORED] = where(ceiling.value > 0, 0, notes[Note.STORED])
+            for note in list(Note)[: Note.OPEN]:
+                job.notes_of(sink)[note] = note is Note.MAY_BE_BLANK
         for source in k.range(weights.sources, nonempty=True):
-            _add_source(k, job, corner, source, sinks, ceiling.value)
+            _add_source(k, job, corner, lengths, source, sinks, ceiling.value)
         for sink in k.range(sinks, nonempty=True):
-            notes = job.notes + sink * len(Note)
-            with k.when(notes[Note.STORED] == 0):
-                backward(k, transform, job.sums + sink * transform.spectrum_size, weights.block)
-                accurate = _is_accurate(k, job, notes) | (ceiling.value == 0)
+            notes = job.notes_of(sink)
+            notes[Note.OPEN] = where(_has_time(job, notes), notes[Note.OPEN], 0)
+            with k.when(notes[Note.OPEN] > 0):
+                backward(k, transform, job.sums_of(sink), weights.block)
+                accurate = _is_accurate(k, job, notes) | (ceiling.value == 0) | (job.tolerance[0] > 0)
                 again.value |= ~accurate
                 with k.when(accurate):
-                    _store_sink(k, job, corner, lengths, sink)
-                    notes[Note.STORED] = 1
+                    notes[Note.OPEN] = 0
+                    with k.when(doubts.settle(k, job, corner, lengths, sink)):
+                        _store_sink(k, job, corner, lengths, sink)
+                        # The last stage's slices of a block all read this.
+                        with k.when(job.attempt.is_last == 0):
+                            left[sink] = 0
         ceiling.value = k.constant(0, ceiling.value.dtype)
+
+
+@routine
+def convolve_block(k: Kernel, task: Value, job: Job) -> None:
+    attempt, slices = job.attempt, count_blocks(job.attempt.slices)
+    (group, item, first_sink, *starts), (_, _, sinks, *lengths) = locate(task // slices, job.cuts)
+    left, is_due = attempt.left + task // slices * job.cuts[2].extent, k.variable(False)
+    for sink in k.range(sinks, nonempty=True):
+        with k.when(attempt.is_first != 0):
+            left[sink] = k.constant(1, UINT8)
+        job.notes_of(sink)[Note.OPEN] = convert(left[sink], FLOAT64)
+        is_due.value |= left[sink] != 0
+    for axis, (offset, extent) in enumerate(zip(*locate(task % slices, attempt.slices), strict=True)):
+        starts[axis], lengths[axis] = starts[axis] + offset, minimum(extent, lengths[axis] - offset)
+        is_due.value &= lengths[axis] > 0
+    with k.when(is_due.value):
+        _convolve(k, job, [group, item, first_sink, *starts], lengths, sinks, left)

@@ -2,25 +2,31 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
-from faltung.core.dtypes import FLOAT64, INT64
-from faltung.core.problem import ConvProblem, Pass
+import numpy as np
+
+from faltung.core.dtypes import FLOAT64, INT64, DType
+from faltung.core.problem import Pass
+from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.blocking import unravel
 from faltung.cpu.conv.fft import outliers
 from faltung.cpu.conv.fft.blocks import Blocks, Piece
 from faltung.cpu.conv.fft.transform import Transform, forward, plan_transform
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, routine
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
-from faltung.cpu.runtime.memory import Arena, Region, table
 from faltung.cpu.runtime.builder import Packing, Stage
+from faltung.cpu.runtime.memory import Arena, Region, table
 
 # The outputs of a block that are looked at to judge its accuracy.
 PROBES = 16
+# A stretch of outputs may reach this far past the end of a block.
+SPARE = 64
 
 # What is noted beside each spectrum.
-Fact = IntEnum("Fact", "UNSAFE ENERGY", start=0)
+Fact = IntEnum("Fact", "UNSAFE ENERGY GAIN TAPS NONZERO", start=0)
 
 
 class Phases(NamedTuple):
@@ -54,6 +60,9 @@ class Weights(NamedTuple):
     """For each pair and probe, the place of a weight."""
     block: Pointer
     report: Pointer
+
+    def facts_of(self, pair: Index) -> Pointer:
+        return self.facts + pair * len(Fact)
 
     def source(self, number: Index) -> list[Index]:
         """The channel within its group, and the source along each axis."""
@@ -97,10 +106,26 @@ def _pick_weights(k: Kernel, block: Pointer, taps: outliers.Taps, energy: Value,
         picks[probe * 7 % PROBES] = place.value  # Out of step with the probes' own order.
 
 
+def gain(magnitudes: Value, root: Value, sources: Value, dtype: DType) -> Value:
+    """What an output's rounding error stays below, if no sample exceeds 1.
+
+    It takes the sum of the weights' magnitudes and the root of their squares. The factors are twice the most that
+    constant, periodic, sparse and random blocks of up to 2**19 numbers have needed.
+    """
+    return (magnitudes * (sources + 23) + root * 32) * (float(np.finfo(dtype).eps) / 2)
+
+
+def _sum_magnitudes(k: Kernel, block: Pointer, size: Index) -> Value:
+    total = k.variable(k.constant(0, block.dtype, k.lanes(block.dtype)))
+    for at in k.range(0, size, total.value.lanes, nonempty=True):
+        total.value += abs(block.vector(at))
+    return convert(total.value.sum(), FLOAT64)
+
+
 @routine
 def transform_weights(k: Kernel, pair: Value, weights: Weights) -> None:
     """Weights that are not safe to transform get a spectrum of zeros: all their terms are added one by one."""
-    block, size, facts = weights.block, weights.transform.size, weights.facts + pair * len(Fact)
+    block, size, facts = weights.block, weights.transform.size, weights.facts_of(pair)
     zero = k.constant(0, block.dtype)
     fill(k, block, size, zero)
     taps = lay_out(k, weights, pair)
@@ -110,31 +135,37 @@ def transform_weights(k: Kernel, pair: Value, weights: Weights) -> None:
     with k.when(found.exceeded > 0):
         fill(k, block, size, zero)
         facts[Fact.ENERGY] = 0
+    root = k.intrinsic("sqrt", facts[Fact.ENERGY])
+    facts[Fact.GAIN] = gain(
+        _sum_magnitudes(k, block, size), root, convert(k.index(weights.sources), FLOAT64), block.dtype
+    )
+    facts[Fact.TAPS], facts[Fact.NONZERO] = convert(math.prod(taps.counts), FLOAT64), convert(found.nonzero, FLOAT64)
     forward(k, weights.transform, block, weights.spectra + pair * weights.transform.spectrum_size)
 
 
-def times(a: Sequence[int], b: Sequence[int]) -> list[int]:
+def times(a: Sequence[Index], b: Sequence[Index]) -> list[Index]:
     return [x * y for x, y in zip(a, b, strict=True)]
 
 
 def plan_weights(
-    problem: ConvProblem, blocks: Blocks, strides: tuple[int, ...], scratch: Arena
+    arrays: Arrays, blocks: Blocks, dtype: DType, strides: tuple[int, ...], scratch: Arena
 ) -> tuple[Weights, Packing]:
-    dtype, splits, packed = problem.accumulator, blocks.splits, Arena(Region.PACKED)
+    problem = arrays.problem
+    splits, packed = blocks.splits, Arena(Region.PACKED)
     outputs, inputs, *taps = problem.w.strides
     channels = (outputs, inputs) if problem.kind is Pass.FORWARD else (inputs, outputs)
-    view = View(View.of(1, problem.w).pointer, (outputs * (problem.w.shape[0] // problem.groups), *channels, *taps))
+    view = View(arrays.second.pointer, (outputs * (problem.w.shape[0] // problem.groups), *channels, *taps))
     axes = tuple(
         Phases(
             split.sources,
             split.sinks,
-            table([split.origin(source) for source in range(split.sources)]),
+            table([split.origin(source, axis.before) for source in range(split.sources)]),
             table(split.pieces),
             split.tap_step,
             split.spacing,
-            (split.span - 1, split.results - (split.sinks > 1)),
+            (split.span - 1, replace(split, axis=axis).results - (split.sinks > 1)),
         )
-        for split in splits
+        for split, axis in zip(splits, problem.axes, strict=True)
     )
     sides = times(strides, [axis.spacing for axis in axes]), times(taps, [axis.tap_step for axis in axes])
     transform, pairs = plan_transform(blocks.size, dtype), problem.groups * blocks.sinks * blocks.sources
@@ -149,8 +180,8 @@ def plan_weights(
         packed.take(pairs * transform.spectrum_size, dtype),
         packed.take(pairs * len(Fact), FLOAT64),
         packed.take(pairs * PROBES, INT64),
-        scratch.take(blocks.size, dtype),
+        scratch.take(blocks.size + SPARE, dtype),
         scratch.take(len(outliers.Survey._fields), dtype),
     )
     key = "fft", dtype, blocks.size, strides, tuple(split.pieces for split in splits)
-    return weights, Packing(key, [Stage(transform_weights, weights, pairs, blocks.weight_cycles)], packed.bytes)
+    return weights, Packing(key, [Stage(transform_weights, weights, pairs, blocks.weight_cycles)], packed)

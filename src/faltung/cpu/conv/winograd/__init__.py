@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 from faltung.core.dtypes import is_float
 from faltung.core.problem import Pass
-from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm, Candidate
+from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation
-from faltung.cpu.conv.winograd.scheme import WinogradScheme
+from faltung.cpu.conv.winograd.scheme import WinogradScheme, aligned
 from faltung.cpu.conv.winograd.tiling import best_nest
 from faltung.cpu.jit import ceil_div
-from faltung.cpu.micro.product import choose_tile
+from faltung.cpu.micro.product import LONG_SIDE, choose_tile
 
 _MAX_RANK = 3
 
@@ -19,6 +18,7 @@ _MAX_RANK = 3
 class Winograd(BlockedAlgorithm):
     name = "winograd"
     exact = False
+    too_large = "no tile is both accurate enough and small enough for the scratch memory"
 
     def objection(self, c: Correlation) -> str | None:
         if c.problem.kind is Pass.GRAD_WEIGHT:
@@ -33,17 +33,8 @@ class Winograd(BlockedAlgorithm):
             return "an axis has both a stride and a dilation"
         if all(walk.taps <= walk.up * walk.down for walk in c.walks):
             return "the windows do not overlap, so there is nothing to save"
-        return None if _scheme(c) else "no tile is both accurate enough and small enough for the scratch memory"
+        return None
 
-    def output_schemes(self, c: Correlation) -> Sequence[Candidate]:
-        return [scheme] if (scheme := _scheme(c)) else []
-
-
-@lru_cache(maxsize=2)
-def _scheme(c: Correlation) -> WinogradScheme | None:
-    c = replace(c, walks=tuple(walk.aligned() for walk in c.walks))
-    tile = choose_tile(1000, ceil_div(c.outputs, c.lanes), c.inputs)
-    nest = best_nest(c, tile)
-    if nest and not c.is_stream and nest.passes_over_weights(nest.tiles) == 1:
-        tile = choose_tile(round(nest.tiles), ceil_div(c.outputs, c.lanes), c.inputs)
-    return WinogradScheme(nest, tile) if nest else None
+    def output_schemes(self, c: Correlation) -> Sequence[WinogradScheme]:
+        tile = replace(choose_tile(LONG_SIDE, ceil_div(c.outputs, c.lanes), c.inputs), shortens=True, streams=True)
+        return [WinogradScheme(nest, tile)] if (nest := best_nest(aligned(c), tile)) else []

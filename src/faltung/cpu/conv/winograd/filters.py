@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from faltung.core.dtypes import INT64
 from faltung.core.operand import Operand
-from faltung.cpu.blocks.blocking import Cut, locate, unravel
+from faltung.cpu.blocks.blocking import Cut, count_blocks, locate, unravel
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.conv.winograd.screening import Peaks, Scales, weigh_channels
@@ -14,8 +14,8 @@ from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up, r
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
 from faltung.cpu.micro.screen import integer_type, measure
 from faltung.cpu.micro.transform import AxisPass, Repeat, transform
-from faltung.cpu.runtime.memory import Arena, table
 from faltung.cpu.runtime.builder import Stage
+from faltung.cpu.runtime.memory import Arena, table
 
 _CHUNK_BYTES = 16 << 10
 
@@ -131,7 +131,7 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
     cuts = tuple(map(Cut.of, (c.groups, c.outputs, c.inputs), (1, width, inputs)))
     job = _Job(cuts, panel, tuple(passes), weights, peaks, scales.pitch, table([1] * width, c.dtype))
     packer.stages += [
-        Stage(_transform_weights, job, math.prod(cut.blocks for cut in cuts), c.groups * group / 2),
+        Stage(_transform_weights, job, count_blocks(cuts), c.groups * group / 2),
         Stage(weigh_channels, (peaks, scales), c.groups, c.problem.w.size / (width * c.lanes)),
     ]
     packer.key.append(

@@ -11,6 +11,7 @@ import numpy as np
 from faltung.core.cache import cached_property
 from faltung.core.operand import Operand
 from faltung.cpu.blocks.blocking import weight_traffic
+from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.scheme import Layout, Scheme
 from faltung.cpu.blocks.weights import Packer, Weights
@@ -19,7 +20,8 @@ from faltung.cpu.conv.winograd.filters import Panel, Transformed, plan_transform
 from faltung.cpu.conv.winograd.screening import Screen
 from faltung.cpu.conv.winograd.step import Fallback, Grid, PointProducts, WinogradStep
 from faltung.cpu.conv.winograd.tiling import Nest
-from faltung.cpu.jit import Pointer, ceil_div, round_up
+from faltung.cpu.jit import Index, Pointer, ceil_div, maximum, round_up
+from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import padded_pitch
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.product import UNROLLINGS, Stride, Tile, unrolled
@@ -35,17 +37,18 @@ _WORTHWHILE_CYCLES = 100_000
 class _Strides(NamedTuple):
     """Along one axis of the transformed samples or of the products. A phase also stands for one of several grids."""
 
-    tile: int
-    phase: int
-    point: int
+    tile: Index
+    phase: Index
+    point: Index
+
+
+def aligned(c: Correlation) -> Correlation:
+    return replace(c, walks=tuple(walk.aligned() for walk in c.walks))
 
 
 class WinogradScheme(Scheme):
     along_channels = patch_channels_last = whole_patches = True
     can_finish = False
-    # Everything is read in long runs, which the last-level cache delivers as fast as they are used (on Zen 3).
-    cache_bytes = 1280 << 10
-    _transformed: Transformed
 
     def __init__(self, nest: Nest, tile: Tile) -> None:
         super().__init__(nest.c)
@@ -55,7 +58,15 @@ class WinogradScheme(Scheme):
         self.grids = math.prod(axis.grids for axis in nest.axes)
         self.channels = round_up(nest.c.inputs, nest.c.lanes)
 
-    def runs(self, extents: Sequence[int]) -> list[Runs]:
+    def adapt(self, c: Correlation) -> Correlation:
+        return aligned(c)
+
+    @property
+    def cache_bytes(self) -> int:
+        """Everything is read in long runs, which the last-level cache delivers as fast as they are used (on Zen 3)."""
+        return max(1280 << 10, current_machine().linear_block_bytes)
+
+    def runs(self, extents: Sequence[Index], typical: Sequence[int]) -> list[Runs]:
         return [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]
 
     def output_step(self, groups: int, outputs: int, channels: int, positions: int) -> int:
@@ -74,7 +85,7 @@ class WinogradScheme(Scheme):
 
     def patch_cycles(self, groups: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         screening = math.prod(axis.length for axis in runs) * (0.1 * channels + 4)
-        spreading = self.nest.spreading_cycles(entries * self.grids)
+        spreading = self.nest.spreading_cycles(entries * self.grids) * current_machine().vector_cycles
         return super().patch_cycles(groups, channels, entries, runs) + groups * float(screening + spreading)
 
     @property
@@ -84,18 +95,13 @@ class WinogradScheme(Scheme):
     @cached_property
     def cost(self) -> float:
         """Blocks hold few tiles, so the weights are read more often than once."""
-        passes = self.nest.passes_over_weights(math.prod(map(ceil_div, self.c.positions, self.grains)) * self.grids)
-        arithmetic = super().cost - weight_traffic(self.weight_bytes, 1)
-        return _WORTHWHILE_CYCLES + _PREMIUM * arithmetic + weight_traffic(self.weight_bytes, passes)
+        traffic = weight_traffic(self.weight_bytes, self.nest.passes_over_weights(self.nest.tiles))
+        return _WORTHWHILE_CYCLES + _PREMIUM * self.arithmetic + traffic
 
     def packing_cycles(self) -> float:
         return self.nest.packing_cycles
 
-    def weights(self, packer: Packer) -> Weights:
-        self._transformed = plan_transformed(packer, self.nest, self.output_grain)
-        return self._transformed.weights
-
-    def _samples(self, arena: Arena, tiles: Sequence[int]) -> tuple[Pointer, list[_Strides]]:
+    def _samples(self, arena: Arena, tiles: Sequence[Index]) -> tuple[Pointer, list[_Strides]]:
         """The points are outermost, then come each axis's tiles and phases, then the channels."""
         c, axes = self.c, self.nest.axes
         shape = [n for a, t in zip(axes, tiles, strict=True) for n in (t + a.pieces - 1, a.grids * a.input_phases)]
@@ -106,7 +112,7 @@ class WinogradScheme(Scheme):
             map(_Strides, inner.strides[::2], inner.strides[1::2], outer.strides)
         )
 
-    def _products(self, arena: Arena, tiles: Sequence[int]) -> tuple[Pointer, list[_Strides]]:
+    def _products(self, arena: Arena, tiles: Sequence[Index]) -> tuple[Pointer, list[_Strides]]:
         """Each axis has its tiles, phases and points, so that all that lies inside a point is one flat run."""
         axes = zip(self.nest.axes, tiles, strict=True)
         shape = [n for axis, count in axes for n in (count, axis.grids * axis.walk.up, axis.cook_toom.products)]
@@ -119,7 +125,7 @@ class WinogradScheme(Scheme):
         """Those of one axis, from the patch and to the sums. They share their scratch."""
         c, axis, last = self.c, self.nest.axes[number], number == len(self.nest.axes) - 1
         cook_toom, sample, output = axis.cook_toom, patch.view.strides[1 + number], layout.sums.strides[2 + number]
-        pitch = padded_pitch(max(sample, products.point) + c.lanes, c.dtype)
+        pitch = padded_pitch(maximum(sample, products.point) + c.lanes, c.dtype)
         between = (
             layout.arena.take(cook_toom.products * pitch, c.dtype) if cook_toom.products > 1 and not last else None
         )
@@ -153,7 +159,9 @@ class WinogradScheme(Scheme):
         by_point = Offsets.of(*np.transpose([parts[pattern] for pattern in patterns]))
         return Offsets.of(left[:: stride.steps], right[:: stride.steps]), by_point, stride
 
-    def tile_step(self, layout: Layout) -> WinogradStep:
+    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, WinogradStep]:
+        nest = replace(self.nest, c=layout.c)
+        transformed = plan_transformed(packer, nest, self.output_grain)
         c, axes, arena, patch, width = self.c, self.nest.axes, layout.arena, layout.source, self.output_grain
         assert isinstance(patch, Patch)
         tiles = list(map(ceil_div, layout.extents, self.grains))
@@ -162,20 +170,20 @@ class WinogradScheme(Scheme):
         for number, (axis, source, target) in enumerate(zip(axes, in_samples, in_products, strict=True)):
             passes.append(self._passes(layout, patch, number, source, target))
             rows.append((source.tile // axis.grids, target.tile // axis.grids))
-            points.append(np.outer((source.point, target.point), np.arange(axis.cook_toom.products)))
+            points.append([np.arange(axis.cook_toom.products) * step for step in (source.point, target.point)])
             # Taps in the order of their samples serve the phases from the last to the first.
-            phases.append(np.outer((0, target.phase), np.arange(axis.walk.up)[::-1]))
+            phases.append([np.arange(axis.walk.up)[::-1] * step for step in (0, target.phase)])
             piece, phase = np.divmod(np.arange(axis.slots), axis.input_phases)
             slots.append(piece * source.tile + phase * source.phase)
 
         vectors, counts = np.arange(0, width, c.lanes), [n * axis.grids for n, axis in zip(tiles, axes, strict=True)]
         steps, parts, stride = self._steps(slots)
         multiply = PointProducts(
-            tile=replace(self.tile if c.is_stream else self.tile.fitted(math.prod(counts)), streams=True),
+            tile=self.tile,
             samples=samples,
             products=products,
             points=Offsets.of(*map(outer_sum, zip(*points, *phases, strict=True))),
-            weights_per_point=self._transformed.phase_stride,
+            weights_per_point=transformed.phase_stride,
             tiles=Positions.plan(arena, counts, [1] * len(axes), rows),
             outputs=Offsets.of(vectors, vectors),
             steps=steps,
@@ -184,11 +192,12 @@ class WinogradScheme(Scheme):
         )
         grids = tuple(Grid(axis.grain, axis.grids, axis.pieces - 1) for axis in axes)
         spread, collect = zip(*passes, strict=True)
-        return WinogradStep(grids, spread, multiply, collect, self._fallback(layout, patch, multiply.tile))
+        fallback = self._fallback(layout, patch, nest, transformed)
+        return transformed.weights, WinogradStep(grids, spread, multiply, collect, fallback)
 
-    def _fallback(self, layout: Layout, patch: Patch, tile: Tile) -> Fallback:
-        c, arena, in_sums = self.c, layout.arena, [stride for _, stride in layout.position_strides]
-        screen = Screen.plan(arena, self.nest, self._transformed.scales, patch, layout.extents, in_sums)
-        panel, direct = Panel.plan(arena, self.nest, self.output_grain, c.inputs), ProductScheme(c, along_channels=True)
-        step = direct.tile_step(layout._replace(weights=Weights(panel.view, self.output_grain)))._replace(tile=tile)
-        return Fallback(screen, panel, step)
+    def _fallback(self, layout: Layout, patch: Patch, nest: Nest, transformed: Transformed) -> Fallback:
+        arena, in_sums = layout.arena, [stride for _, stride in layout.position_strides]
+        screen = Screen.plan(arena, nest, transformed.scales, patch, layout.extents, in_sums)
+        panel = Panel.plan(arena, nest, self.output_grain, self.c.inputs)
+        step = ProductScheme(self.c, along_channels=True).product_step(layout, Weights(panel.view, self.output_grain))
+        return Fallback(screen, panel, step._replace(tile=self.tile))

@@ -111,7 +111,7 @@ class _Axis(NamedTuple):
     @staticmethod
     def of(tiling: Tiling, stride: Index, sums_stride: Index) -> "_Axis":
         walk = tiling.walk
-        shifts = [[walk.shift(tap) - walk.low for tap in walk.phase_taps(phase)] for phase in range(walk.up)]
+        shifts = [[walk.offset(tap) for tap in walk.phase_taps(phase)] for phase in range(walk.up)]
         windows = Offsets.of([min(each, default=0) for each in shifts], [len(each) for each in shifts])
         samples = tiling.samples(tiling.grain) // tiling.grids
         return _Axis(walk.up, windows, walk.down, tiling.grids, tiling.grain, samples, stride, sums_stride)

@@ -15,7 +15,8 @@ import numpy as np
 from faltung.core.cache import cached_property
 from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES, weight_traffic
 from faltung.cpu.blocks.correlation import Correlation, Walk
-from faltung.cpu.jit import ceil_div
+from faltung.cpu.jit import Index, ceil_div
+from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, CookToom
 from faltung.cpu.micro.product import DEPTH, Tile
 
@@ -95,17 +96,19 @@ class Tiling:
         """The positions that one tile of each grid covers."""
         return self.cook_toom.results * self.grids
 
-    def samples(self, extent: int) -> int:
+    def samples(self, extent: Index) -> Index:
         """The inputs that whole tiles over `extent` positions read."""
-        tiles = -(-extent // self.grain) + self.pieces - 1
+        tiles = ceil_div(extent, self.grain) + self.pieces - 1
         return (tiles * self.cook_toom.results + self.cook_toom.taps - 1) * self.grids * self.walk.down
 
 
 def _tilings(walk: Walk, longest: int) -> list[Tiling]:
     """No transform, whole filters and pieces. Of tiles that cover a short axis in as many steps, the least."""
     plain = Tiling(walk, CookToom(1, 1))
-    taps, length = plain.phase_taps, ceil_div(walk.size_class, plain.grids)
-    sizes = [n for n in range(2, longest - taps + 2) if n == 2 or ceil_div(length, n) < ceil_div(length, n - 1)]
+    taps, length = plain.phase_taps, ceil_div(walk.positions, plain.grids)
+    sizes = [
+        n for n in range(2, longest - taps + 2) if n == 2 or walk.loose or ceil_div(length, n) < ceil_div(length, n - 1)
+    ]
     whole = [CookToom(size, taps) for size in sizes if taps > 1]
     pieces = [CookToom(size, size) for size in range(2, min(taps, (longest + 1) // 2 + 1))]
     return [plain, *(Tiling(walk, each) for each in (*whole, *pieces))]
@@ -168,20 +171,17 @@ class Nest:
         """To multiply one group's transformed samples and collect its outputs, with its weights in the cache."""
         c, vectors = self.c, ceil_div(outputs, self.c.lanes)
         steps = math.prod(axis.mean_slots for axis in self.axes) * c.inputs
-        products = self.points * c.phases * (tile.fitted(tiles).cycles(tiles, vectors, steps) + 20 * vectors)
+        products = self.points * c.phases * (tile.cycles(tiles, vectors, steps) + 20 * vectors)
         return float(products + tiles * self._passes[1] * vectors * 1.3)
 
     @property
     def packing_cycles(self) -> float:
         c = self.c
-        return 0 if c.problem.prepared else c.problem.w.size + self.weight_bytes / 8
+        return 0 if c.problem.prepared else (c.problem.w.size + self.weight_bytes / 8) * current_machine().vector_cycles
 
     @cached_property
     def tiles(self) -> float:
-        counts = (
-            a.walk.size_class / a.grain if self.c.is_stream else ceil_div(a.walk.positions, a.grain) for a in self.axes
-        )
-        return float(math.prod(counts) * math.prod(axis.grids for axis in self.axes))
+        return self.c.tiles([axis.grain for axis in self.axes]) * math.prod(axis.grids for axis in self.axes)
 
     def passes_over_weights(self, tiles: float) -> float:
         samples = self.points * math.prod(axis.input_phases for axis in self.axes) * self.c.inputs
@@ -192,7 +192,11 @@ class Nest:
         c, passes = self.c, self.passes_over_weights(self.tiles)
         shared = max(round(self.tiles / passes), 1)
         arithmetic = c.groups * passes * (self.spreading_cycles(shared) + self.cycles(tile, shared, c.outputs))
-        return arithmetic + weight_traffic(self.weight_bytes, passes) + self.packing_cycles
+        return (
+            arithmetic * current_machine().vector_cycles
+            + weight_traffic(self.weight_bytes, passes)
+            + self.packing_cycles
+        )
 
 
 def best_nest(c: Correlation, tile: Tile) -> Nest | None:

@@ -1,0 +1,55 @@
+"""The options of a call, validated, before they meet any array. An int stands for the same value on every axis."""
+
+from typing import NamedTuple, TypeAlias
+
+from faltung.core.chain import Chain
+from faltung.core.dtypes import DType
+from faltung.core.geometry import Padding
+
+Steps: TypeAlias = int | tuple[int, ...]
+Paddings: TypeAlias = int | str | tuple[Padding, ...]
+
+
+class Activation(NamedTuple):
+    name: str
+    slope: float = 0.01
+
+    def after(self, chain: Chain) -> Chain:
+        return chain.then(self.name, self.slope) if self.name == "leaky_relu" else chain.then(self.name)
+
+
+class ConvSpec(NamedTuple):
+    """For a convolution, transposed or not, and for its gradients."""
+
+    stride: Steps = 1
+    padding: Paddings = 0
+    output_padding: Steps = 0
+    dilation: Steps = 1
+    groups: int = 1
+    padding_mode: str = "zeros"
+    activation: Activation | None = None
+    layout: str | None = None
+    weight_layout: str | None = None
+    dtype: DType | None = None
+    algorithm: str = "auto"
+    # No public function takes the rest.
+    prepared: bool = False
+    """As in a `ConvProblem`, like `fill` and `per_element`."""
+    fill: float = 0
+    per_element: bool = False
+    any_padding: bool = False
+    """Whether a padding mode may repeat the samples more often than PyTorch allows."""
+
+
+class WindowSpec(NamedTuple):
+    """For pooling, resampling and patches, and for their gradients."""
+
+    kernel: Steps = 1
+    stride: Steps = 1
+    padding: Paddings = 0
+    dilation: Steps = 1
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+    return_indices: bool = False
+    scale: float | tuple[float, ...] | None = None
+    layout: str | None = None

@@ -1,0 +1,82 @@
+"""From a scheme, chosen for a class of sizes, to the stage that sweeps the sizes at hand, with its scratch."""
+
+import math
+from collections.abc import Sequence
+
+from faltung.cpu.blocks.blocking import Cut, count_blocks, fit_blocks, scaled
+from faltung.cpu.blocks.border import Border, Ends
+from faltung.cpu.blocks.correlation import Correlation
+from faltung.cpu.blocks.pack import Patch
+from faltung.cpu.blocks.scheme import Layout, Scheme
+from faltung.cpu.blocks.source import plan_source, position_strides
+from faltung.cpu.blocks.store import Store, by_group, plan_store
+from faltung.cpu.blocks.sweep import Destination, Job, sweep
+from faltung.cpu.blocks.weights import Packer
+from faltung.cpu.jit import Index, known_if_one
+from faltung.cpu.micro.copy import View
+from faltung.cpu.micro.offsets import Positions
+from faltung.cpu.runtime.builder import Builder, Stage
+from faltung.cpu.runtime.memory import Arena, Region
+
+
+def _target(
+    scheme: Scheme, c: Correlation, arena: Arena, groups: int, outputs: int, extents: Sequence[Index]
+) -> Store | Destination:
+    if scheme.writes_in_place:
+        return Destination(by_group(c.result, c.outputs), tuple(by_group(each, c.outputs) for each in c.operands))
+    spans = [extent * walk.up for extent, walk in zip(extents, c.walks, strict=True)]
+    return plan_store(arena, c, groups, outputs, spans, scheme.along_channels, scheme.across_groups)
+
+
+def _border(c: Correlation, target: Store | Destination) -> Border | None:
+    if not (c.has_border and isinstance(target, Store)):
+        return None
+    ends = tuple(Ends(walk.lead, walk.border[0], walk.size, walk.border[1], walk.up) for walk in c.walks)
+    return Border(c.problem.padding_mode, ends, target.size, target.period)
+
+
+def _sums_strides(c: Correlation, target: Store | Destination) -> tuple[list[Index], list[Index]]:
+    """Along each axis: between neighbouring positions, and between neighbouring phases."""
+    phases = list(target.sums.strides[2:-1])
+    positions = [stride * walk.up for stride, walk in zip(phases, c.walks, strict=True)]
+    if isinstance(target, Store) and target.period > 1:
+        positions[-1], phases[-1] = target.sums.strides[-2:]
+    return positions, phases
+
+
+def lower_sweep(scheme: Scheme, c: Correlation, builder: Builder) -> None:
+    c = scheme.adapt(c)
+    scheme, scratch = scheme.allowed_by(c), Arena(Region.SCRATCH)
+    (groups, outputs, channels, *usual), estimate = scheme.block
+    typical = list(map(Cut.of, scheme.c.positions, usual))
+    cuts = fit_blocks(c.positions, typical, scheme.block_grains[3:], estimate, scheme.cache_bytes)
+    extents = [cut.extent for cut in cuts]
+    rounded, usual = scheme.rounded(extents), scheme.rounded(usual)
+    step = scheme.output_step(groups, outputs, channels, math.prod(usual))
+
+    source: Patch | View = c.source
+    if not scheme.reads_in_place:
+        form = scheme.patch_channels_last, scheme.whole_patches
+        source = plan_source(scratch, c, groups * channels, scheme.runs(rounded, usual), rounded, *form)
+    target = _target(scheme, c, scratch, groups, step, rounded)
+    in_sums, phase_strides = _sums_strides(c, target)
+    strides = tuple(zip(position_strides(c, source), in_sums, strict=True))
+    packer = Packer(c, scratch)
+    layout = Layout(c, source, target.sums, tuple(phase_strides), strides, step, channels, extents, scratch)
+    weights, tile_step = scheme.tile_step(layout, packer)
+    job = Job(
+        cuts=(Cut.of(c.groups, groups), *cuts, Cut.of(c.outputs, outputs)),
+        last_patch=scratch.take_state(1),
+        output_step=step,
+        chunks=Cut.of(c.inputs, channels),
+        walks=tuple((known_if_one(walk.up), known_if_one(walk.down), walk.low) for walk in c.walks),
+        source=source,
+        weights=weights,
+        bias=packer.bias(scheme.along_channels, scheme.across_groups),
+        target=target,
+        border=_border(c, target),
+        positions=Positions.plan(scratch, extents, scheme.grains, strides, scheme.writes_in_place),
+        tile=tile_step,
+    )
+    c.arrays.pack(builder, packer.packing())
+    builder.add(Stage(sweep, job, count_blocks(job.cuts), scaled(estimate.cycles, c.positions, scheme.c.positions)))

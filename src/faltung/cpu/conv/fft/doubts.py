@@ -1,0 +1,175 @@
+"""The outputs that a transform's rounding error could account for, and the steps by which they are settled.
+
+That error is much the same all over a block, and follows its largest sample. An output is doubtful if it is so small
+that its window may hold only zeros or, where each element must be accurate, that the error may exceed its tolerance.
+Each step is taken only if it costs less than the last one would:
+
+1. The convolution of where the samples and the weights are not zero counts each output's terms. With none, it is zero.
+2. The convolution of their magnitudes is what the tolerance is measured against. Mostly it is large enough.
+3. What is left gets the defining sum, unless a later stage can try wider numbers.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from faltung.core.dtypes import FLOAT64, UINT8
+from faltung.cpu.conv.fft import outliers
+from faltung.cpu.conv.fft.job import Job, Note, pack_source
+from faltung.cpu.conv.fft.transform import backward, forward, multiply
+from faltung.cpu.conv.fft.weights import Fact, gain, lay_out
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, routine, where
+from faltung.cpu.micro.copy import fill
+
+STRETCH = 32
+"""The outputs that get their defining sums together."""
+TAP_CYCLES = 6
+"""For one tap of a stretch."""
+TURN_CYCLES = 4
+"""Of one more convolution by transforms, for each number of a block and each source."""
+
+
+class Sink(NamedTuple):
+    """One that has been transformed back into `job.weights.block`."""
+
+    corner: tuple[Index, ...]
+    lengths: tuple[Index, ...]
+    number: Index
+
+
+def _limit(job: Job, sink: Sink) -> Value:
+    """Outputs, or sums of magnitudes, below this are doubtful."""
+    notes, tolerance = job.notes_of(sink.number), job.tolerance[0]
+    noise = notes[Note.PEAK] * notes[Note.GAIN]
+    # Near the least normal number, products of spectra lose digits.
+    noise = where((noise > 0) & (noise < outliers.least_noise(job.spectrum.dtype)), math.inf, noise)
+    return where(tolerance > 0, noise / tolerance + noise, noise)
+
+
+@routine
+def _mark(k: Kernel, job: Job, sink: Sink) -> None:
+    block, terms, lanes = job.weights.block, job.terms_of(sink.number), k.lanes(job.spectrum.dtype)
+    points = convert(job.weights.transform.points, FLOAT64)
+    limit, (*outer, length) = _limit(job, sink), sink.lengths
+    scaled_limit = convert(limit * points, block.dtype)
+    fill(k, job.marks, job.weights.transform.size + STRETCH, k.constant(0, UINT8))
+    for case in k.cases(job.notes_of(sink.number)[Note.HAS_TERMS] == 0, True):
+        for row in k.grid(outer):
+            start = job.wanted[0] + dot(row, job.weights.strides[:-1])
+            for at in k.range(start, start + length, lanes, nonempty=True):
+                if case:
+                    small = abs(convert(block.vector(at), FLOAT64) / points + terms.vector(at, lanes)) < limit
+                else:
+                    small = abs(block.vector(at)) < scaled_limit
+                with k.when(small.any()):
+                    is_output = k.constant(range(lanes)) < start + length - at
+                    job.marks[at] = convert(small & is_output, UINT8)
+
+
+def _marked(k: Kernel, job: Job) -> Iterator[Value]:
+    """The start of each stretch that has a doubtful output."""
+    for at in k.range(*job.wanted, STRETCH, nonempty=True):
+        with k.when((job.marks.vector(at, STRETCH) != 0).any()):
+            yield at
+
+
+def _cycles_of_sums(k: Kernel, job: Job, sink: Sink) -> Value:
+    stretches = k.variable(0)
+    for _ in _marked(k, job):
+        stretches.value += 1
+    return convert(stretches.value, FLOAT64) * job.notes_of(sink.number)[Note.TAPS] * TAP_CYCLES
+
+
+@routine
+def _measure(k: Kernel, block: Pointer, size: Index, counts: Value, most: Value) -> None:
+    """Replace each number by whether it is not zero, if it `counts`; else by its magnitude, or 0 beyond `most`."""
+    one = k.constant(1, block.dtype, k.lanes(block.dtype))
+    for at in k.range(0, size, one.lanes, nonempty=True):
+        number = block.vector(at)
+        block[at] = where(counts, where(number != 0, one, 0), where(abs(number) <= most, abs(number), 0))
+
+
+@routine
+def _turn(k: Kernel, job: Job, sink: Sink, counts: Value) -> None:
+    """Step 1 if it `counts`, and else step 2."""
+    weights, transform, patch = job.weights, job.weights.transform, job.patch.view.pointer
+    notes, sums, terms = job.notes_of(sink.number), job.sums_of(sink.number), job.terms_of(sink.number)
+    zero = k.constant(0, patch.dtype)
+    for source in k.range(weights.sources, nonempty=True):
+        pair = job.pair(sink.corner, source, sink.number)
+        pack_source(k, job, sink.corner, source)
+        _measure(k, patch, transform.size, counts, convert(notes[Note.PEAK], patch.dtype))
+        forward(k, transform, patch, job.spectrum)
+        fill(k, weights.block, transform.size, zero)
+        lay_out(k, weights, pair)
+        is_safe = weights.facts_of(pair)[Fact.UNSAFE] == 0
+        _measure(k, weights.block, transform.size, counts, where(is_safe, zero + math.inf, zero))
+        forward(k, transform, weights.block, patch)
+        job.forget_padding()
+        multiply(k, transform, sums, job.spectrum, patch, add=source > 0)
+    backward(k, transform, sums, weights.block)
+    points, limit, lanes = convert(transform.points, FLOAT64), _limit(job, sink), k.lanes(FLOAT64)
+    for start in _marked(k, job):
+        for at in k.range(start, start + STRETCH, lanes, nonempty=True):
+            found, is_marked = convert(weights.block.vector(at, lanes), FLOAT64), job.marks.vector(at, lanes) != 0
+            is_blank = is_marked & counts & (found < points * 0.5)
+            terms[at] = where(is_blank, 0, terms.vector(at))
+            job.marks[at] = convert(is_marked & ~is_blank & (counts | (found < points * limit)), UINT8)
+
+
+@routine
+def _sum_marked(k: Kernel, job: Job, sink: Sink) -> None:
+    patch, terms, lanes = job.patch.view.pointer, job.terms_of(sink.number), k.lanes(FLOAT64)
+    for source in k.range(job.weights.sources, nonempty=True):
+        pack_source(k, job, sink.corner, source)
+        taps = lay_out(k, job.weights, job.pair(sink.corner, source, sink.number))
+        for start in _marked(k, job):
+            sums = k.zeros(STRETCH // lanes, 1, FLOAT64)
+            for indices in k.grid(taps.counts):
+                tap = taps.first + dot(indices, taps.strides)
+                # A doubtful output is finite, so any other weight meets only padding.
+                weight = convert(where(abs(job.weights.block[tap]) < math.inf, job.weights.block[tap], 0), FLOAT64)
+                for part, _ in sums:
+                    sums[part, 0] += convert((patch + (start - tap)).vector(part * lanes, lanes), FLOAT64) * weight
+            for part, _ in sums:
+                at = start + part * lanes
+                total = sums[part, 0] + where(source > 0, terms.vector(at), 0)
+                terms[at] = where(job.marks.vector(at, lanes) != 0, total, terms.vector(at))
+
+
+@routine
+def _move_to_terms(k: Kernel, job: Job, sink: Sink) -> None:
+    """The outputs become terms that are added to a block of zeros, which is then free for other work."""
+    notes, terms, lanes = job.notes_of(sink.number), job.terms_of(sink.number), k.lanes(FLOAT64)
+    scale = 1 / convert(job.weights.transform.points, FLOAT64)
+    for at in k.range(0, job.weights.transform.size, lanes, nonempty=True):
+        held = where(notes[Note.HAS_TERMS] > 0, terms.vector(at), 0)
+        terms[at] = held + convert(job.weights.block.vector(at, lanes), FLOAT64) * scale
+    notes[Note.HAS_TERMS] = 1
+
+
+def settle(k: Kernel, job: Job, corner: Sequence[Index], lengths: Sequence[Index], number: Value) -> Value:
+    """Return whether the sink may be stored, or else is left to a later stage."""
+    sink, notes, each_counts = Sink(tuple(corner), tuple(lengths), number), job.notes_of(number), job.tolerance[0] > 0
+    size, cycles = job.weights.transform.size, k.variable(k.constant(0, FLOAT64))
+    with k.when((each_counts | (notes[Note.MAY_BE_BLANK] > 0)) & (notes[Note.PEAK] > 0)):
+        _mark(k, job, sink)
+        cycles.value = _cycles_of_sums(k, job, sink)
+    settled = k.variable(True)
+    with k.when(cycles.value > 0):
+        _move_to_terms(k, job, sink)
+        turn_cycles = convert(TURN_CYCLES * size * job.weights.sources, FLOAT64)
+        counts_exactly = (
+            gain(notes[Note.TAPS], notes[Note.TAPS], convert(job.weights.sources, FLOAT64), job.spectrum.dtype) < 0.5
+        )
+        for step in k.range(2, nonempty=True):
+            counts = step == 0
+            helps = where(counts, counts_exactly & (notes[Note.MAY_BE_BLANK] > 0), each_counts)
+            with k.when(helps & (cycles.value > turn_cycles)):
+                _turn(k, job, sink, counts)
+                cycles.value = where(each_counts, _cycles_of_sums(k, job, sink), 0)
+        settled.value = (job.attempt.is_last != 0) | (cycles.value <= convert(job.attempt.most_cycles, FLOAT64))
+        with k.when(settled.value & (cycles.value > 0)):
+            _sum_marked(k, job, sink)
+        fill(k, job.weights.block, size, k.constant(0, job.spectrum.dtype))
+    return settled.value

@@ -1,0 +1,99 @@
+"""What a task of `fft` is given, and how it packs a source."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from faltung.cpu.blocks.blocking import Cut
+from faltung.cpu.blocks.pack import Patch, pack
+from faltung.cpu.conv.fft import outliers
+from faltung.cpu.conv.fft.weights import Weights
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, where
+from faltung.cpu.micro.copy import Route, View, fill
+from faltung.cpu.micro.epilogue import Epilogue
+
+# What is noted for each sink of a task.
+Note = IntEnum("Note", "NOISE SIGNAL HAS_TERMS TERMS PEAK GAIN TAPS MAY_BE_BLANK OPEN", start=0)
+
+
+class Store(NamedTuple):
+    result: View
+    operands: tuple[View, ...]
+    bias: View | None
+    sizes: tuple[Index, ...]
+    steps: tuple[Index, ...]
+    route: Route
+    holding_route: Route | None
+    """For a first operand that is also the result: a copy may write an element before it has last read it."""
+    epilogue: Epilogue | None
+
+
+class Attempt(NamedTuple):
+    """A stage may leave a block's sink to a later one, which has wider numbers or shorter tasks."""
+
+    left: Pointer
+    """A byte for each block and sink: whether it is still to do."""
+    is_first: Index
+    is_last: Index
+    slices: tuple[Cut, ...]
+    """Of a block's outputs. Each is a task."""
+    most_terms: Index
+    """That a task adds one by one for outliers, unless the stage is the last."""
+    most_cycles: Index
+    """That it spends on the defining sums of doubtful outputs, likewise."""
+
+
+class Job(NamedTuple):
+    cuts: tuple[Cut, ...]
+    """Of the groups, the batch, the sinks, and the outputs along each axis."""
+    attempt: Attempt
+    channels: tuple[Index, Index]
+    """A group's, in the input and in the result."""
+    wanted: tuple[Index, Index]
+    """The range of a convolved block that holds outputs. Its end is the length of a patch."""
+    patch: Patch
+    padding_has_terms: Index
+    weights: Weights
+    spectrum: Pointer
+    sums: Pointer
+    terms: Pointer
+    notes: Pointer
+    probes: Pointer
+    marks: Pointer
+    """A byte for each place in a block: whether it is a doubtful output."""
+    tolerance: Pointer
+    """Of each element, beside its terms' magnitudes; or 0, where only the norm counts and blank windows give zero."""
+    store: Store
+
+    def pair(self, corner: Sequence[Index], source: Index, sink: Index) -> Value:
+        return (corner[0] * self.weights.sources + source) * self.weights.sinks + corner[2] + sink
+
+    def notes_of(self, sink: Index) -> Pointer:
+        return self.notes + sink * len(Note)
+
+    def terms_of(self, sink: Index) -> Pointer:
+        return self.terms + sink * self.weights.transform.size
+
+    def sums_of(self, sink: Index) -> Pointer:
+        return self.sums + sink * self.weights.transform.spectrum_size
+
+    def forget_padding(self) -> None:
+        """After the patch has been written to."""
+        if self.patch.state is not None:
+            self.patch.state[0] = 0
+
+
+def pack_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value) -> outliers.Box:
+    """Fill the block with a patch, and return the part of it whose terms the defining sum holds."""
+    patch, (group, item, _, *starts), (channel, *sources) = job.patch, corner, job.weights.source(source)
+    axes = list(zip(job.weights.axes, sources, starts, patch.runs[1:], patch.sizes[1:], strict=True))
+    origins = [axis.origins[source] + start * runs.step for axis, source, start, runs, _ in axes]
+    pack(k, patch, group * job.channels[0] + channel, 1, [item, *origins])
+    used = job.wanted[1]
+    fill(k, patch.view.pointer + used, job.weights.transform.size - used, k.constant(0, patch.fill.dtype))
+    everything = job.padding_has_terms != 0
+    bounds = [
+        (where(everything, 0, -origin), where(everything, runs.length * runs.step, size - origin), runs.step)
+        for origin, (*_, runs, size) in zip(origins, axes, strict=True)
+    ]
+    return outliers.Box(tuple(bounds), job.weights.strides)

@@ -1,0 +1,80 @@
+"""All that planning knows of the processor. A plan may depend on any of it but the number of cores."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from faltung.core.cores import usable_cores
+from faltung.cpu.jit.target import Target, current_target
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In a core's cycles, measured on Zen 3."""
+
+    task: int = 600
+    share: int = 20_000
+    """The least work that is worth a thread. Handing it over costs about 2 µs, or 20 if the thread sleeps."""
+    bytes_per_cycle: int = 14
+    """Between a core and a caller's array."""
+    run: int = 14
+    """The cold start of a run of bytes that is read."""
+    written_run: int = 50
+    """The lines at the ends of a written run also belong to other blocks, perhaps on another core."""
+    run_from_memory: int = 500
+    packed_weight: float = 0.9
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    cores: int
+    way_bytes: int = 4 << 10
+    """Addresses this far apart share a set of the first-level cache."""
+    second_level_bytes: int = 512 << 10
+    last_level_bytes: int = 32 << 20
+    costs: Costs = Costs()
+
+    @property
+    def vector_cycles(self) -> int:
+        """Estimates count two vector operations in a cycle. Zen 4 does one of 512 bits, in halves."""
+        return 2 if (self.target.cpu, self.target.vector_bytes) == ("znver4", 64) else 1
+
+    @property
+    def block_bytes(self) -> int:
+        """A third of the second-level cache, which leaves room for the weights and results that stream through."""
+        return self.second_level_bytes * 11 // 32
+
+    @property
+    def linear_block_bytes(self) -> int:
+        """A block that is read from end to end may fill that cache and lose nothing."""
+        return self.second_level_bytes * 7 // 8
+
+    @property
+    def shared_bytes(self) -> int:
+        """What of the last-level cache one can count on. A virtual machine is told of all that its host has."""
+        return min(self.last_level_bytes, 32 << 20) * 5 // 8
+
+
+def read_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> dict[str, int]:
+    """The sizes that Linux tells, as a `Machine` names them. They are the first core's, wherever this thread runs."""
+    sizes = {}
+    for index in sorted(folder.glob("index*")):
+        with suppress(OSError, ValueError):
+            level, size = (int((index / name).read_text().rstrip("K\n")) for name in ("level", "size"))
+            sizes[level] = size << 10
+    if 2 not in sizes:
+        return {}
+    # A second level that is larger than this is shared by a cluster of cores.
+    second = min(max(sizes[2], 256 << 10), 2 << 20)
+    return {"second_level_bytes": second, "last_level_bytes": max(*sizes.values(), 4 << 20)}
+
+
+@cache
+def _host() -> Machine:
+    return Machine(current_target(), len(usable_cores()), **read_caches())  # type: ignore[arg-type]
+
+
+def current_machine() -> Machine:
+    return _host()

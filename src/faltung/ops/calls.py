@@ -1,0 +1,212 @@
+"""The one cache: of calls that are ready for just their arguments, and of plans that serve families of sizes.
+
+A call that is not there is described and planned under a trace of its data's sizes and strides. The plan then serves
+every later call that passes the trace's guards, after a few microseconds of arithmetic.
+"""
+
+import importlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from faltung.core import arrays
+from faltung.core.algorithm import Backend, Executable, Explanation, Plan
+from faltung.core.allocation import allocator
+from faltung.core.arrays import Array, signature
+from faltung.core.cache import BoundedCache, cached_property
+from faltung.core.errors import UnsupportedError
+from faltung.core.operand import SHORT_STRIDE, Operand
+from faltung.core.sizes import Index, Size, Trace
+
+Shape: TypeAlias = tuple[Index, ...] | int | None
+"""The argument that tells the size of a result, where the inputs do not."""
+
+CACHE_BYTES = 24 << 20
+# The Python objects of a call and of its key.
+_CALL_BYTES = 3 << 10
+_MOST_FAMILIES = 64
+
+
+class Request(NamedTuple):
+    """A problem, and its results in the caller's order of axes."""
+
+    problem: Any
+    results: tuple[Operand, ...]
+    algorithm: str = "auto"
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    name: str
+    inputs: tuple[str, ...]
+    """The names of its array arguments, in the order in which plans take them."""
+    describe: Callable[..., Request]
+    """Validates. Takes a spec and a `Shape`, then an Operand or None for each input and for `out`."""
+    leader: int = 0
+    """The input whose kind and device the results have."""
+
+    @cached_property
+    def is_data(self) -> tuple[bool, ...]:
+        """For each input, and for `out`: whether its size is likely to change from call to call."""
+        return *(name not in ("weight", "bias", "joined", "chunk") for name in self.inputs), True
+
+
+class Call(NamedTuple):
+    """All that is known about a call before its data is."""
+
+    executable: Executable
+    results: Sequence[Operand]
+    """Those that it allocates: all but `out`."""
+    allocators: Sequence[Callable[[], Array]]
+    spans: Sequence[int]
+    """If there is an `out`: the first byte and the end of each input, and then its own."""
+    choice: Explanation
+
+    @property
+    def explanation(self) -> Explanation:
+        return replace(self.choice, flops=self.executable.facts[0], workspace_bytes=self.executable.workspace_bytes)
+
+
+class _Family(NamedTuple):
+    """Its plan's facts are the operations, the shape and the strides of each new result, and the spans."""
+
+    plan: Plan
+    choice: Explanation
+    results: Sequence[tuple[int, Any]]
+    """The number of axes and the type of each."""
+    device: str
+    tensor: bool
+
+    def call(self, values: Sequence[int]) -> Call | None:
+        if (executable := self.plan.sized(values)) is None:
+            return None
+        facts, at, results, allocators = executable.facts, 1, [], []
+        for axes, dtype in self.results:
+            results.append(Operand(tuple(facts[at : at + axes]), tuple(facts[at + axes : at + 2 * axes]), dtype))
+            allocators.append(allocator(results[-1], self.device, self.tensor))
+            at += 2 * axes
+        return Call(executable, results, allocators, facts[at:], self.choice)
+
+
+_cache: BoundedCache[tuple[Any, ...], Any] = BoundedCache(CACHE_BYTES)
+forget = _cache.clear
+
+
+def backend_for(device: str) -> Backend:
+    backend: Any = importlib.import_module("faltung." + device.partition(":")[0])
+    return backend
+
+
+def known(
+    operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, shape: Shape, in_place: bool = False
+) -> Call | None:
+    """The call, if it takes no planning and none of its arrays needs converting."""
+    signatures = [
+        None if a is None else (a.shape, a.strides, a.dtype) if type(a) is np.ndarray else signature(a)
+        for a in (*inputs, out)
+    ]
+    key = operation, spec, in_place, shape, *signatures
+    return _cache.get(key) or _resized(key)
+
+
+def _family_of(key: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
+    """Part a call's key into that of its families and the numbers that their traces follow."""
+    shape = key[3]
+    values = list(shape) if type(shape) is tuple else []
+    kinds: list[Any] = [len(shape) if type(shape) is tuple else (shape,)]
+    for is_data, seen in zip(key[0].is_data, key[4:], strict=True):
+        if is_data and seen:
+            values += seen[0]
+            values += seen[1]
+        kinds.append((len(seen[0]), seen[2:]) if is_data and seen else seen)
+    return (key[:3], *kinds), values
+
+
+def _resized(key: tuple[Any, ...]) -> Call | None:
+    kind, values = _family_of(key)
+    families = _cache.get(kind, ())
+    for family in families:
+        if call := family.call(values):
+            _keep(kind, family, families)
+            return _cache.remember(key, call, call.executable.bytes + _CALL_BYTES)
+    return None
+
+
+def _keep(kind: tuple[Any, ...], family: _Family, others: Sequence[_Family]) -> None:
+    """A family is as new as its newest call, so that no call holds on to a plan that the cache has stopped counting."""
+    families = [family, *(other for other in others if other is not family)][:_MOST_FAMILIES]
+    _cache.remember(kind, families, sum([each.plan.bytes for each in families]))
+
+
+def call_for(
+    operation: Operation, inputs: Sequence[Array], out: Array, spec: Any, shape: Shape, in_place: bool = False
+) -> Call:
+    """Validate and plan, for arrays that a back end can use as they lie."""
+    if call := known(operation, inputs, out, spec, shape, in_place):
+        return call
+    key = operation, spec, in_place, shape, *map(signature, (*inputs, out))
+    named = dict(zip((*operation.inputs, "out"), (*inputs, out), strict=True))
+    operands = [None if array is None else arrays.describe(array, name) for name, array in named.items()]
+    place = _common_device(named, operation.inputs[operation.leader]), arrays.is_tensor(inputs[operation.leader])
+    if False not in key[4:] and backend_for(place[0]).FOLLOWS_SIZES:
+        kind, values = _family_of(key)
+        trace = Trace(values)
+        numbers = iter(trace.inputs)
+        followed = tuple(_sizes(numbers, len(shape))) if isinstance(shape, tuple) else shape
+        data = [
+            _followed(operand, array, numbers) if operand and is_data else operand
+            for operand, array, is_data in zip(operands, named.values(), operation.is_data, strict=True)
+        ]
+        family = _plan(operation.describe(spec, followed, *data), data, in_place, trace, *place)
+        # A trace serves none whose arithmetic outgrows 64 bits.
+        if call := family.call(values):
+            _keep(kind, family, _cache.get(kind, ()))
+            return _cache.remember(key, call, call.executable.bytes + _CALL_BYTES)
+    family = _plan(operation.describe(spec, shape, *operands), operands, in_place, None, *place)
+    call = family.call(())
+    assert call
+    return call if False in key[4:] else _cache.remember(key, call, family.plan.bytes + _CALL_BYTES)
+
+
+def _sizes(numbers: Iterator[Size], count: int) -> list[Index]:
+    """An axis with one element or none makes a family of its own."""
+    return [size if size > 1 else int(size) for size in itertools.islice(numbers, count)]
+
+
+def _followed(operand: Operand, array: Array, numbers: Iterator[Size]) -> Operand:
+    shape, unit = _sizes(numbers, len(operand.shape)), operand.dtype.itemsize if type(array) is np.ndarray else 1
+    strides = []
+    for stride in itertools.islice(numbers, len(shape)):
+        step, rest = divmod(stride, unit)
+        # The guard on `rest` keeps out strides that split elements, which need a copy.
+        strides.append(int(step) if rest or abs(step) <= SHORT_STRIDE else step)
+    return Operand(tuple(shape), tuple(strides), operand.dtype)
+
+
+def _plan(
+    request: Request, operands: Sequence[Operand | None], in_place: bool, trace: Trace | None, device: str, tensor: bool
+) -> _Family:
+    problem, results, algorithm = request
+    results, facts = results[1:] if operands[-1] else results, [problem.flops]
+    for result in results:
+        facts += *result.shape, *result.strides
+    for operand in operands if operands[-1] else ():
+        facts += operand.byte_span if operand else (0, 0)
+    problem = replace(problem, in_place=True) if in_place else problem
+    plan, choice = backend_for(device).plan(problem, algorithm, device, trace, facts)
+    forms = [(len(result.shape), result.dtype) for result in results]
+    return _Family(plan, replace(choice, flops=0), forms, device, tensor)
+
+
+def _common_device(named: dict[str, Array], leader: str) -> str:
+    device = arrays.device_of(named[leader])
+    for name, array in named.items():
+        host_scalar = name == "bias" and isinstance(array, np.ndarray) and array.ndim == 0
+        if array is not None and not host_scalar and arrays.device_of(array) != device:
+            raise UnsupportedError(
+                f"{leader} is on {device} but {name} is on {arrays.device_of(array)}; move them to one device"
+            )
+    return device
