@@ -27,6 +27,7 @@ NUMERIC = ["cuda/check_convolution.py", "cuda/check_windows.py", "cuda/check_lau
 def run_pytest(*arguments, device="cpu"):
     paths = os.pathsep.join(filter(None, [str(HERE), str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths, "FALTUNG_TEST_DEVICE": device, "TRITON_INTERPRET": "0"}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -15,6 +15,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import faltung
 from faltung.torch import accelerate, report, restore
 
 each = pytest.mark.parametrize

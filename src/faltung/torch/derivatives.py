@@ -120,9 +120,9 @@ class Linear(NamedTuple):
 
     def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
         layout, shape = _image_layout(at), at.shapes[0]
-        sizes = tuple(shape[layout.letters.index(letter)] for letter in layout.spatial_letters)
+        sizes = (shape[layout.letters.index(letter)] for letter in layout.spatial_letters)
         spec = at.step.spec._replace(layout=layout.letters, scale=None)
-        return Step(self.adjoint, spec, self.told and (sizes if self.told == "sizes" else tuple(shape)))(gradient)
+        return Step(self.adjoint, spec, self.told and tuple(sizes if self.told == "sizes" else shape))(gradient)
 
     def push(self, at: Point, index: int, tangent: Tensor) -> Tensor:
         return at.step(tangent)

@@ -106,3 +106,14 @@ def test_no_task_can_have_more_than_a_few_billion_terms():
 def test_packed_weights_stay_in_proportion_to_the_operands(x_shape, w_shape):
     x, w = np.zeros(x_shape, np.float32), np.zeros(w_shape, np.float32)
     assert faltung.Conv(w, padding="same").explain(x).workspace_bytes < 6 * (2 * x.nbytes + w.nbytes)
+
+
+def test_rounds_of_blocks_give_the_bits_of_one(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((3, 2, 40_000), np.float32), rng.standard_normal((3, 2, 65), np.float32)
+    x[1, :, 5000:9000] = 0
+    whole = faltung.conv(x, weight, algorithm="fft")
+    monkeypatch.setattr("faltung.cpu.conv.fft._MOST_MARKS", 7)
+    calls.forget()
+    assert (faltung.conv(x, weight, algorithm="fft") == whole).all()
+    calls.forget()

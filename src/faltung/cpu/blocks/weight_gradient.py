@@ -40,6 +40,7 @@ from faltung.cpu.runtime.memory import Arena, Region
 _MAX_ADDITIONS = 96
 # Ctrl-C waits for the end of a task.
 _ROUND_CYCLES = 300_000_000
+_LONG_TASK = 2_000_000
 
 
 def _gradient_side(c: Correlation) -> Correlation:
@@ -86,8 +87,9 @@ class WeightGradient:
             option = Estimate(
                 whole.cycles + whole.tasks * pieces * weights * 1.2, whole.footprint, whole.tasks * pieces
             )
-            # The largest team is unlikely, but half a percent is not too much to pay for it.
-            if best.tasks > LARGEST_TEAM or option.elapsed >= best.elapsed * (1 + 0.005 * (best.tasks < LARGEST_TEAM)):
+            # The largest team is unlikely, but worth a little, and more where it would otherwise wait for long tasks.
+            price = 0 if best.tasks >= LARGEST_TEAM else 0.04 if best.cycles > _LONG_TASK * best.tasks else 0.005
+            if best.tasks > LARGEST_TEAM or option.elapsed >= best.elapsed * (1 + price):
                 break
             best = option
         return best

@@ -5,6 +5,7 @@ whose window lies within the patch gets just its own terms, and the others are d
 every rank, and a patch may have any shape.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from faltung.cpu.conv.fft.job import Attempt, Job, Note, Store
 from faltung.cpu.conv.fft.task import convolve_block
 from faltung.cpu.conv.fft.transform import plan_transform
 from faltung.cpu.conv.fft.weights import PROBES, SPARE, plan_weights, times
-from faltung.cpu.jit import Pointer, ceil_div, dot
+from faltung.cpu.jit import Pointer, ceil_div, clamp, dot
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, plan_route
 from faltung.cpu.micro.epilogue import Epilogue
@@ -38,6 +39,8 @@ _MAX_ADDENDS = {FLOAT32: 512, FLOAT64: 16384}
 _TOLERANCES = {FLOAT32: 0.99e-4, FLOAT64: 0.99e-9}
 # A task that adds this many terms one by one takes up to a quarter of a second, for which Ctrl-C waits.
 _TERMS_PER_TASK = 1 << 30
+# More blocks than this take further rounds of stages, which bounds the marks of what is left to do.
+_MOST_MARKS = 4 << 20
 
 
 def _plan_patch(arrays: Arrays, blocks: Blocks, dtype: DType, scratch: Arena) -> Patch:
@@ -156,9 +159,11 @@ class FFT:
         cycles = scaled(blocks.estimate.cycles, problem.result.shape, problem.typical.result.shape)
         whole, slices = tuple(map(Cut.of, blocks.extents, blocks.extents)), _slices(problem, blocks)
 
-        left = Arena(Region.SHARED).take(count_blocks(cuts) * blocks.sinks_per_task, UINT8)
+        count = count_blocks(cuts)
+        rounds = int(clamp(ceil_div(count * blocks.sinks_per_task, _MOST_MARKS), 1, count))
+        left = Arena(Region.SHARED).take(ceil_div(count, rounds) * blocks.sinks_per_task, UINT8)
         most = _TERMS_PER_TASK // blocks.sinks_per_task
-        attempt, jobs = Attempt(left, 0, 0, whole, most, most * TAP_CYCLES // STRETCH), []
+        attempt, jobs = Attempt(0, left, 0, 0, whole, most, most * TAP_CYCLES // STRETCH), []
         if problem.per_element and problem.accumulator == FLOAT32:
             narrow = attempt._replace(most_cycles=2 * TURN_CYCLES * blocks.size * blocks.sources)
             jobs.append(_job(arrays, blocks, FLOAT32, cuts, narrow, builder))
@@ -167,7 +172,8 @@ class FFT:
         )
         if slices != whole:
             jobs.append(jobs[-1]._replace(attempt=attempt._replace(slices=slices)))
-        for number, job in enumerate(jobs, 1):
-            turn = job.attempt._replace(is_first=int(number == 1), is_last=int(number == len(jobs)))
-            tasks = count_blocks(cuts) * count_blocks(turn.slices)
-            builder.add(Stage(convolve_block, job._replace(attempt=turn), tasks, cycles))
+        for first, end in itertools.pairwise(count * number // rounds for number in range(rounds + 1)):
+            for number, job in enumerate(jobs, 1):
+                turn = job.attempt._replace(first=first, is_first=int(number == 1), is_last=int(number == len(jobs)))
+                tasks = (end - first) * count_blocks(turn.slices)
+                builder.add(Stage(convolve_block, job._replace(attempt=turn), tasks, cycles // rounds))

@@ -31,6 +31,8 @@ class Store(NamedTuple):
 class Attempt(NamedTuple):
     """A stage may leave a block's sink to a later one, which has wider numbers or shorter tasks."""
 
+    first: Index
+    """The number of the stage's first block."""
     left: Pointer
     """A byte for each block and sink: whether it is still to do."""
     is_first: Index

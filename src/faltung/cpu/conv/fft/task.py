@@ -174,7 +174,7 @@ def _convolve(
 @routine
 def convolve_block(k: Kernel, task: Value, job: Job) -> None:
     attempt, slices = job.attempt, count_blocks(job.attempt.slices)
-    (group, item, first_sink, *starts), (_, _, sinks, *lengths) = locate(task // slices, job.cuts)
+    (group, item, first_sink, *starts), (_, _, sinks, *lengths) = locate(attempt.first + task // slices, job.cuts)
     left, is_due = attempt.left + task // slices * job.cuts[2].extent, k.variable(False)
     for sink in k.range(sinks, nonempty=True):
         with k.when(attempt.is_first != 0):

@@ -139,7 +139,9 @@ def transform_weights(k: Kernel, pair: Value, weights: Weights) -> None:
     facts[Fact.GAIN] = gain(
         _sum_magnitudes(k, block, size), root, convert(k.index(weights.sources), FLOAT64), block.dtype
     )
-    facts[Fact.TAPS], facts[Fact.NONZERO] = convert(math.prod(taps.counts), FLOAT64), convert(found.nonzero, FLOAT64)
+    facts[Fact.TAPS], facts[Fact.NONZERO] = (
+        convert(k.index(n), FLOAT64) for n in (math.prod(taps.counts), found.nonzero)
+    )
     forward(k, weights.transform, block, weights.spectra + pair * weights.transform.spectrum_size)
 
 
