@@ -4,8 +4,10 @@ DEMO_LAYERS := resnet-stem resnet-3x3-56 mobilenet-3x3 whisper-first dcgan-up un
 
 .PHONY: demo test test-slow lint clean
 
-demo: .venv/installed
+demo: .venv/installed-onnx
 	$(BIN)/faltung bench $(DEMO_LAYERS) --peers
+	$(BIN)/python benchmarks/write_resnet.py build/resnet-18.onnx
+	$(BIN)/faltung bench build/resnet-18.onnx
 
 test: .venv/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(PYTEST_FLAGS)
@@ -25,6 +27,10 @@ clean:
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+.venv/installed-onnx: .venv/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[onnx]"
 	touch $@
 
 # PyTorch goes first, so that nothing else picks another version of it.

@@ -17,12 +17,18 @@ from faltung.ops.layers import Conv, ConvTranspose
 from faltung.ops.stored import unpickle
 from faltung.ops.stream import Stream
 from faltung.ops.windows import (
+    adaptive_avg_pool,
+    adaptive_avg_pool_grad,
+    adaptive_max_pool,
+    adaptive_max_pool_grad,
     avg_pool,
     avg_pool_grad,
     col2im,
     im2col,
     max_pool,
     max_pool_grad,
+    upsample_linear,
+    upsample_linear_grad,
     upsample_nearest,
     upsample_nearest_grad,
 )
@@ -38,6 +44,10 @@ __all__ = [
     "ShapeError",
     "Stream",
     "UnsupportedError",
+    "adaptive_avg_pool",
+    "adaptive_avg_pool_grad",
+    "adaptive_max_pool",
+    "adaptive_max_pool_grad",
     "algorithms",
     "avg_pool",
     "avg_pool_grad",
@@ -59,6 +69,8 @@ __all__ = [
     "set_num_threads",
     "signal",
     "unpickle",
+    "upsample_linear",
+    "upsample_linear_grad",
     "upsample_nearest",
     "upsample_nearest_grad",
 ]

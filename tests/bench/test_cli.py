@@ -11,6 +11,7 @@ from faltung.bench.conv_cases import CASES
 from faltung.bench.layer import Layer
 from faltung.cli import main
 from support import definition, processes
+from support.onnx_models import normal, parse
 
 QUICK = ["bench", "--rounds", "1", "--slot", "0"]
 OWN = [*QUICK, "--input", "2,4,9,10", "--out-channels", "6", "--kernel", "3,2", "--stride", "2", "--groups", "2"]
@@ -39,6 +40,15 @@ class TestBench:
         assert case["seconds"].keys() == {OURS, "torch"}
         assert case["speedup"] == case["seconds"]["torch"] / case["seconds"][OURS]
         assert case["algorithm"] in faltung.algorithms()
+
+    def test_checks_a_model_against_onnx_runtime_and_times_each_step(self, tmp_path, capsys):
+        text = "m (float[n, 4, t] x) => (float[n, 8, u] y) { c = Conv(x, w) y = Atan(c) }"
+        (tmp_path / "own.onnx").write_bytes(parse(text, w=normal(8, 4, 3)).SerializeToString())
+        arguments = [*QUICK, str(tmp_path / "own.onnx"), "--peers", "onnxruntime"]
+        assert main(arguments) == 2 and "--input" in capsys.readouterr().err
+        assert main([*arguments, "--input", "1,4,50"]) == 0
+        text = capsys.readouterr().out
+        assert all(words in text for words in ("1 of 1 results agree", "conv 3", "Of peak", "1 Atan"))
 
     def test_writes_a_table_json_and_a_chart(self, tmp_path, capsys):
         files = ["--json", str(tmp_path / "times.json"), "--plot", str(tmp_path / "times.svg")]

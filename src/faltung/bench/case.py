@@ -42,6 +42,13 @@ class Settings:
         return as_tensor(array)
 
 
+def as_float64(result: Any) -> Array:
+    """A contender's result on the host. A list holds the items of a batch."""
+    if isinstance(result, list):
+        return np.stack([as_float64(item) for item in result])
+    return np.asarray(as_numpy(result.cpu()) if is_tensor(result) else result).astype(np.float64)
+
+
 def wall_seconds(run: Run) -> float:
     start = time.perf_counter()
     run()
@@ -59,6 +66,10 @@ class Trial:
     """Names the algorithm that we use."""
     clock: Callable[[Run], float] = wall_seconds
     """The seconds that one call takes."""
+    read: Callable[[Any], Array] = as_float64
+    """Makes a contender's result comparable with `exact`."""
+    tolerance: float | None = None
+    """If it is not that of the type."""
 
 
 class Case(Protocol):
@@ -70,10 +81,3 @@ class Case(Protocol):
 
     def trial(self, settings: Settings) -> Trial | None:
         """Make the operands. None says that the operation does not have `settings.mode`."""
-
-
-def as_float64(result: Any) -> Array:
-    """A contender's result on the host. A list holds the items of a batch."""
-    if isinstance(result, list):
-        return np.stack([as_float64(item) for item in result])
-    return np.asarray(as_numpy(result.cpu()) if is_tensor(result) else result).astype(np.float64)

@@ -1,5 +1,6 @@
-"""Check real layers against float64, then time them beside the peers that are installed.
+"""Check real layers or your ONNX models, then time them beside the peers that are installed.
 
+    faltung bench model.onnx                       against ONNX Runtime, and then step by step
     faltung bench                                  every convolution layer, with prepared weights
     faltung bench resnet depthwise --mode call     by family or part of a name, as one-shot calls
     faltung bench --input 1,64,56,56 --out-channels 64 --kernel 3 --padding 1 --mode grad_weight
@@ -21,6 +22,7 @@ import faltung
 from faltung.bench import conv_cases, info, peers, report, window_cases
 from faltung.bench.case import MODES, OURS, Case, Settings
 from faltung.bench.layer import Layer
+from faltung.bench.model import ModelCase
 from faltung.bench.race import TOLERANCE, Outcome, race
 from faltung.core.dtypes import BY_NAME
 from faltung.core.errors import ShapeError, UnsupportedError
@@ -48,7 +50,7 @@ def _count(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("names", nargs="*", help="families, or parts of names (default: the whole suite)")
+    add("names", nargs="*", help="ONNX files, or families or parts of names (default: the whole suite)")
     add("--suite", choices=SUITES, default="conv", help="the kind of operation (default: conv)")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--sweep", action="store_true", help="with --device cuda: time each block shape of direct")
@@ -63,8 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--slot", type=float, default=0.08, metavar="SECONDS", help="for each contender in each round")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it instead of the table")
     add("--plot", type=Path, metavar="FILE", help="draw a chart, such as chart.png or chart.svg; needs matplotlib")
-    add = parser.add_argument_group("a layer of your own").add_argument
+    add = parser.add_argument_group("a model or a layer of your own").add_argument
     add("--input", type=_sizes, metavar="N,C,...", help="the input's shape")
+    add("--feed", type=Path, metavar="FILE", help="a model's inputs by name, as numpy.savez writes them")
     add("--out-channels", type=_count, metavar="N")
     for name in ("kernel", "stride", "padding", "dilation", "output-padding"):
         add(f"--{name}", type=_per_axis, metavar="N[,N...]")
@@ -88,7 +91,13 @@ def _own_layer(arguments: argparse.Namespace) -> Layer | None:
     return layer
 
 
+def _names_models(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.names) and all(name.lower().endswith(".onnx") for name in arguments.names)
+
+
 def _cases(arguments: argparse.Namespace) -> list[Case]:
+    if _names_models(arguments):
+        return [ModelCase(Path(name), arguments.input, arguments.feed, arguments.algorithm) for name in arguments.names]
     suite, names, layer = SUITES[arguments.suite], arguments.names, _own_layer(arguments)
     chosen = {name: [case for case in suite if name == case.family or name in case.name] for name in names}
     for name, matches in chosen.items():
@@ -101,7 +110,9 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
 def _settings(arguments: argparse.Namespace) -> Settings:
     inference = arguments.mode == "prepared" and arguments.dtype == "float32" and not arguments.channels_last
     wanted = ["torch"] if arguments.device == "cuda" else arguments.peers
-    if wanted is None:
+    if wanted is None and _names_models(arguments):
+        wanted = filter(peers.is_installed, ["onnxruntime", "openvino"])
+    elif wanted is None:
         wanted = filter(peers.is_installed, peers.PEERS if inference and arguments.suite == "conv" else ["torch"])
     elif missing := [package for peer in wanted if not peers.is_installed(peer) for package in peers.PEERS[peer]]:
         raise UnsupportedError(f"those peers need the packages {', '.join(missing)}; install them, or name others")
@@ -110,6 +121,11 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 
 def _check_flags(arguments: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after minutes of measuring."""
+    if _names_models(arguments) and not peers.is_installed("onnxruntime"):
+        raise UnsupportedError("a model needs the packages onnx and onnxruntime; install the extra `onnx`")
+    layer_flags = arguments.mode, arguments.dtype, arguments.device, arguments.channels_last, arguments.kernel
+    if _names_models(arguments) and layer_flags != ("prepared", "float32", "cpu", False, None):
+        raise UnsupportedError("a model runs as its file says, on the CPU; leave the options of layers away")
     if arguments.sweep and arguments.device != "cuda":
         raise UnsupportedError("--sweep needs --device cuda")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
@@ -136,6 +152,7 @@ def run(arguments: argparse.Namespace) -> int:
     faltung.set_num_threads(arguments.threads or faltung.get_num_threads())
     stream = sys.stderr if arguments.json == "-" else sys.stdout
     title = f"{settings.mode}, {settings.dtype}, channels-{'last' if settings.channels_last else 'first'}; "
+    title, reference = ("", "ONNX Runtime") if _names_models(arguments) else (title, "float64")
     if arguments.device == "cuda":
         cuda_cases = importlib.import_module("faltung.bench.cuda_cases")
         machine, peak = cuda_cases.machine(), None
@@ -156,7 +173,9 @@ def run(arguments: argparse.Namespace) -> int:
             print(table.row(outcome), file=stream, flush=True)
     if not outcomes:
         raise UnsupportedError(f"none of these cases has the mode {settings.mode}")
-    print(report.summary(outcomes), file=stream)
+    print(report.summary(outcomes, reference), file=stream)
+    if len(cases) == 1 and isinstance(cases[0], ModelCase) and peak:
+        print("", cases[0].steps(peak * 1e9), sep="\n", file=stream)
     if arguments.json:
         names = ("suite", "device", "mode", "dtype", "channels_last", "algorithm", "rounds", "slot")
         record = {"machine": machine, "settings": {name: getattr(arguments, name) for name in names}}

@@ -87,8 +87,7 @@ class ConvCase:
         contenders: dict[str, Contender] = {OURS: ours, "torch": partial(peers.pytorch, layer, wanted, *operands)}
         # The inference engines take constant weights, and float32 in one layout.
         if settings.mode == "prepared" and settings.dtype == FLOAT32 and not settings.channels_last:
-            for engine in (peers.onnxruntime, peers.openvino, peers.ncnn):
-                contenders[engine.__name__] = partial(engine, layer, *arrays[:2])
+            contenders |= {name: partial(engine, layer, *arrays[:2]) for name, engine in peers.ENGINES.items()}
         return Trial(layer.exact(wanted, *arrays), contenders, layer.flops, ours.chosen)
 
 

@@ -1,10 +1,12 @@
-"""Other engines, set up to run a convolution layer. Each is imported only when it races."""
+"""Other engines, set up to run a convolution layer or an ONNX model. Each is imported only when it races."""
 
 import importlib
 import importlib.util
 import os
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,24 +60,28 @@ def _onnx_model(layer: Layer, w: Array) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def onnxruntime(layer: Layer, x: Array, w: Array) -> Run:
+def onnxruntime_model(model: str | bytes, feed: dict[str, Array]) -> Run:
     runtime = _import("onnxruntime")
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = get_num_threads()
     options.log_severity_level = 3
-    engine = runtime.InferenceSession(_onnx_model(layer, w), options, providers=["CPUExecutionProvider"])
-    return lambda: engine.run(None, {"x": x})[0]
+    engine = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda: engine.run(None, feed)
 
 
-def openvino(layer: Layer, x: Array, w: Array) -> Run:
+def openvino_model(model: str | bytes, feed: dict[str, Array]) -> Run:
     core = _import("openvino").Core()
     # Left alone it would compute in bfloat16 where it can, and pin threads that the other contenders share.
     options = {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
-    model = core.read_model(_onnx_model(layer, w))
-    engine = core.compile_model(model, "CPU", options | {"INFERENCE_NUM_THREADS": get_num_threads()})
+    engine = core.compile_model(core.read_model(model), "CPU", options | {"INFERENCE_NUM_THREADS": get_num_threads()})
     request = engine.create_infer_request()
-    return lambda: request.infer([x], share_inputs=True, share_outputs=True)[0]
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def _as_model(engine: Callable[..., Run], layer: Layer, x: Array, w: Array) -> Run:
+    run = engine(_onnx_model(layer, w), {"x": x})
+    return lambda: run()[0]
 
 
 def ncnn(layer: Layer, x: Array, w: Array) -> Run | None:
@@ -107,3 +113,10 @@ def ncnn(layer: Layer, x: Array, w: Array) -> Run | None:
         return extractor.extract("y")[1]
 
     return lambda: list(map(convolve, images))
+
+
+ENGINES: dict[str, Callable[[Layer, Array, Array], Run | None]] = {
+    "onnxruntime": partial(_as_model, onnxruntime_model),
+    "openvino": partial(_as_model, openvino_model),
+    "ncnn": ncnn,
+}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from faltung.bench.case import OURS, Case, Run, Settings, Trial, as_float64
+from faltung.bench.case import OURS, Case, Run, Settings, Trial
 
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 # A peer that rounds worse than we promise to stays in the race.
@@ -45,14 +45,14 @@ def _checked(trial: Trial, settings: Settings, outcome: Outcome) -> dict[str, Ru
             run = trial.contenders[name]() if name in trial.contenders else None
             if run is None:
                 continue
-            result = as_float64(run())
+            result = trial.read(run())
         except Exception as problem:  # Peers raise types of their own, and one's failure must not end the race.
             outcome.failures[name] = f"{type(problem).__name__}: {' '.join(str(problem).split())[:200]}"
             continue
         error = math.inf
         if result.shape == trial.exact.shape:
             error = float(np.linalg.norm(result - trial.exact) / (np.linalg.norm(trial.exact) or 1))
-        if error <= TOLERANCE[settings.dtype.name] * (1 if name == OURS else _PEER_SLACK):
+        if error <= (trial.tolerance or TOLERANCE[settings.dtype.name]) * (1 if name == OURS else _PEER_SLACK):
             runs[name], outcome.errors[name] = run, error
         else:
             outcome.failures[name] = f"wrong result, with a relative error of {error:.1e}"

@@ -49,9 +49,9 @@ def mean_speedups(outcomes: Sequence[Outcome]) -> dict[str, float]:
     return {name: statistics.geometric_mean(group) for name, group in groups.items()}
 
 
-def summary(outcomes: Sequence[Outcome]) -> str:
+def summary(outcomes: Sequence[Outcome], reference: str) -> str:
     failed = [outcome.name for outcome in outcomes if OURS not in outcome.seconds]
-    lines = [f"{len(outcomes) - len(failed)} of {len(outcomes)} results agree with float64."]
+    lines = [f"{len(outcomes) - len(failed)} of {len(outcomes)} results agree with {reference}."]
     if failed:
         lines.append(f"Failed: {', '.join(failed)}")
     if means := mean_speedups(outcomes):

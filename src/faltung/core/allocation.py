@@ -1,6 +1,7 @@
 """Memory for results."""
 
 import math
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -10,6 +11,7 @@ import numpy as np
 
 from faltung.core.arrays import Array, as_tensor, numpy_address
 from faltung.core.dtypes import DType
+from faltung.core.errors import ShapeError
 from faltung.core.operand import Operand
 
 ALIGNMENT = 64
@@ -17,6 +19,16 @@ ALIGNMENT = 64
 _ALIGN_FROM_BYTES = 1 << 16
 # From here on NumPy asks for huge pages, which fault in eight times as fast as PyTorch's small ones.
 _HUGE_FROM_BYTES = 1 << 22
+
+
+@cache
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**47
+
+
+def check_fits(what: str, shape: Sequence[int], dtype: DType) -> None:
+    if math.prod(shape) * dtype.itemsize > _memory_bytes():
+        raise ShapeError(f"{what} would have shape {tuple(shape)}, which this machine's memory cannot hold")
 
 
 def aligned_bytes(count: int) -> Array:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from faltung.core.chain import Chain, Ref
+from faltung.core.chain import Chain, Step
 
 
 class Function(NamedTuple):
@@ -60,17 +60,14 @@ FUNCTIONS = {
 }
 """All follow IEEE 754 and NumPy at NaN, infinity and signed zero. Any argument may be a `Ref` or a number."""
 
-PLAIN_EXPONENTS = (-2.0, -1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0, 4.0)
-"""Constant exponents whose power is a product, a root or their reciprocal."""
+_PLAIN_EXPONENTS = (-2.0, -1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0, 4.0)
+
+
+def is_plain_power(step: Step) -> bool:
+    """Whether its exponent is a constant that makes it a product, a root or their reciprocal."""
+    return step.function == "power" and step.arguments[1] in _PLAIN_EXPONENTS
 
 
 def chain_cost(chain: Chain) -> int:
     """In vector instructions, for one vector of its result."""
-    total = 0
-    for step in chain.steps:
-        exponent = step.arguments[-1]
-        if step.function == "power" and not isinstance(exponent, Ref) and exponent in PLAIN_EXPONENTS:
-            total += 2 if exponent >= 1 else 12
-        else:
-            total += FUNCTIONS[step.function].cost
-    return total
+    return sum(6 if is_plain_power(step) else FUNCTIONS[step.function].cost for step in chain.steps)

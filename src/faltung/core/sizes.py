@@ -67,9 +67,9 @@ class Trace:
             self.tape.append((op, a, b, result))
         return result.value if type(result.key) is int else result
 
-    def classify(self, sizes: Sequence[Index], breadth: int) -> None:
+    def classify(self, sizes: Sequence[Index]) -> None:
         """Put these inputs, the batch first, in a class. All that is then computed from them shares that class."""
-        for size, typical in zip(sizes, size_class(sizes, breadth), strict=True):
+        for size, typical in zip(sizes, size_class(sizes), strict=True):
             if type(size) is Size:
                 size.typical = typical
 
@@ -292,7 +292,7 @@ def present(number: Index) -> int:
     return number.value if type(number) is Size else number
 
 
-def size_class(sizes: Sequence[Index], breadth: int = _BREADTH) -> tuple[int, ...]:
+def size_class(sizes: Sequence[Index]) -> tuple[int, ...]:
     """The typical member of the class of a batch and its spatial sizes. Ints are as they are, and so is a size of 1."""
     if all(type(size) is not Size or size.typical is not None for size in sizes):
         return tuple(max(size.typical, 2) if type(size) is Size and size > 1 else int(size) for size in sizes)  # type: ignore[type-var,misc]
@@ -301,9 +301,9 @@ def size_class(sizes: Sequence[Index], breadth: int = _BREADTH) -> tuple[int, ..
         batch = int(batch) if batch <= 1 else 4 if batch < 8 else 16
     free = [axis for axis, size in enumerate(typical) if type(size) is Size and size > 1]
     area, edge = math.prod(typical[axis] for axis in free), _LEAST_AREA
-    while edge <= _GREATEST_AREA * breadth // 2 and area >= edge:
-        edge *= breadth
-    room = edge / math.sqrt(breadth)
+    while edge <= _GREATEST_AREA * _BREADTH // 2 and area >= edge:
+        edge *= _BREADTH
+    room = edge / math.sqrt(_BREADTH)
     for left, axis in reversed(list(enumerate(free, 1))):
         side = room ** (1 / left)
         while left > 1 and typical[axis] * _SLENDER < int(side):

@@ -53,3 +53,4 @@ class WindowSpec(NamedTuple):
     return_indices: bool = False
     scale: float | tuple[float, ...] | None = None
     layout: str | None = None
+    align_corners: bool = False

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung.core.algorithm import Explanation, choose
+from faltung.core.elementwise import MapProblem, ReduceProblem
 from faltung.core.problem import ConvProblem, FedProblem
 from faltung.core.sizes import Index, Trace
 from faltung.core.windows import WindowProblem
 from faltung.cpu.blocks.feed import feed
 from faltung.cpu.conv import CONVOLUTIONS
+from faltung.cpu.elementwise import MAPS, REDUCTIONS
 from faltung.cpu.runtime.builder import Builder
 from faltung.cpu.runtime.memory import Buffer, array_buffer
 from faltung.cpu.runtime.program import Program
@@ -18,7 +20,12 @@ from faltung.cpu.windows import WINDOWS
 
 __all__ = ["ALGORITHMS", "FEEDS", "FOLLOWS_SIZES", "lower", "plan", "release_workspace", "workspace_bytes"]
 
-ALGORITHMS: dict[type, Sequence[Any]] = {ConvProblem: CONVOLUTIONS, WindowProblem: WINDOWS}
+ALGORITHMS: dict[type, Sequence[Any]] = {
+    ConvProblem: CONVOLUTIONS,
+    WindowProblem: WINDOWS,
+    MapProblem: MAPS,
+    ReduceProblem: REDUCTIONS,
+}
 FOLLOWS_SIZES = FEEDS = True
 
 

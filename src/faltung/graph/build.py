@@ -26,6 +26,7 @@ from faltung.ops import arguments
 Value: TypeAlias = Node | np.ndarray | float
 N = TypeVar("N", bound=Node)
 
+_OF_NOTHING = {"sum": 0.0, "mean": math.nan, "max": -math.inf, "min": math.inf}
 _POOLS = {"max": WindowPass.MAX_POOL, "average": WindowPass.AVG_POOL}
 _RESIZINGS = {"nearest": WindowPass.UPSAMPLE, "linear": WindowPass.LINEAR}
 
@@ -127,7 +128,7 @@ class Graph:
             raise ShapeError(f"x has shape {x.shape}, which does not fit a matrix of shape {weight.shape[::-1]}")
         outer = x.shape[:-1]
         if not 3 <= x.ndim <= 5 or not all(outer[1:]):
-            rows = self.reshape(x, (math.prod(outer), 1, x.shape[-1]))
+            rows = self.reshape(x, (*((1, math.prod(outer)) if all(outer) else (0, 1)), x.shape[-1]))
             return self.reshape(self.linear(rows, weight, bias), (*outer, weight.shape[0]))
         last = x.ndim - 1
         weight = self.reshape(weight, (*weight.shape, *[1] * (x.ndim - 2)))
@@ -179,7 +180,7 @@ class Graph:
             raise ShapeError(f"{function} takes {definition.arguments} operands, not {len(operands)}")
         given = [self.constant(each) for each in (*operands, *defaults[len(defaults) - missing :])]
         shape = shapes.broadcast([each.shape for each in given])
-        inputs = [each for each in dict.fromkeys(given) if not shapes.is_number(each)]
+        inputs = [each for each in dict.fromkeys(given) if not shapes.is_number(each)] or given[:1]
         step = Step(function, tuple(Ref(inputs.index(n)) if n in inputs else shapes.number(n) for n in given))
         ranked = tuple(self._ranked(each, len(shape)) for each in inputs)
         return self.add(nodes.Map(ranked, shape, Chain(len(inputs), (step,))))
@@ -188,13 +189,38 @@ class Graph:
         x = self.constant(x)
         axes = shapes.sorted_axes(axes, x.ndim)
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        y = self.add(nodes.Reduce((x,), shape, kind, axes)) if axes else x
+        if any(x.shape[axis] == 0 for axis in axes):
+            y = self.expand(_OF_NOTHING[kind], shape)
+        else:
+            y = self.add(nodes.Reduce((x,), shape, kind, axes)) if axes else x
         return y if keepdims else self.reshape(y, [size for axis, size in enumerate(shape) if axis not in axes])
 
-    def normalize(self, kind: nodes.NormalizeKind, x: Value, axes: Sequence[int], epsilon: float = 0.0) -> Node:
-        """Over `axes` together. A layer norm's scale and shift are applied to the result, and fused later."""
-        x = self.constant(x)
-        return self.add(nodes.Normalize((x,), x.shape, kind, shapes.sorted_axes(axes, x.ndim), epsilon))
+    def moments(self, x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
+        """The mean and the variance, from one pass. The axes stay."""
+        axes = shapes.sorted_axes(axes, x.ndim)
+        if shapes.is_empty(x):
+            return self.reduce("mean", x, axes), self.reduce("mean", x, axes)
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        both = self.add(nodes.Reduce((x,), (2, *shape), "moments", axes))
+        return self.reshape(self.narrow(both, 0, 0, 1), shape), self.reshape(self.narrow(both, 0, 1, 1), shape)
+
+    def inverse_root(self, variance: Value, epsilon: float) -> Node:
+        return self.apply("reciprocal", self.apply("sqrt", self.apply("add", variance, epsilon)))
+
+    def layer_norm(self, x: Value, axes: Sequence[int], epsilon: float) -> Node:
+        """Over `axes` together, without its scale and shift."""
+        mean, variance = self.moments(self.constant(x), axes)
+        return self.apply("multiply", self.apply("subtract", x, mean), self.inverse_root(variance, epsilon))
+
+    def softmax(self, x: Value, axes: Sequence[int], logarithmic: bool = False) -> Node:
+        """Over `axes` together."""
+        lowered = self.apply("subtract", x, self.reduce("max", x, axes))
+        total = self.reduce("sum", powers := self.apply("exp", lowered), axes)
+        return (
+            self.apply("subtract", lowered, self.apply("log", total))
+            if logarithmic
+            else self.apply("divide", powers, total)
+        )
 
     def group_norm(self, x: Value, groups: Index, weight: Value | None, bias: Value | None, epsilon: float) -> Node:
         """`weight` and `bias` are (C,). An instance norm has C groups."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -15,8 +15,7 @@ from faltung.graph.constants import Known
 
 Shape: TypeAlias = tuple[Index, ...]
 PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
-ReduceKind: TypeAlias = Literal["sum", "mean", "max", "min"]
-NormalizeKind: TypeAlias = Literal["softmax", "log_softmax", "layer_norm"]
+ReduceKind: TypeAlias = Literal["sum", "mean", "max", "min", "moments"]
 
 
 @dataclass(eq=False, repr=False)
@@ -79,33 +78,15 @@ class Map(Node):
 
 @dataclass(eq=False, repr=False)
 class Reduce(Node):
-    """Its `axes` stay, with a length of 1."""
+    """Its `axes` stay, with a length of 1. "moments" has a new first axis, for the mean and the variance."""
 
     kind: ReduceKind
     axes: tuple[int, ...]
 
 
 @dataclass(eq=False, repr=False)
-class Normalize(Node):
-    """Its inputs are x and the epilogue's operands."""
-
-    kind: NormalizeKind
-    axes: tuple[int, ...]
-    epsilon: float = 0.0
-    epilogue: Chain = field(default_factory=Chain)
-
-
-@dataclass(eq=False, repr=False)
 class GroupNorm(Node):
-    """Its inputs are x, weight and bias. It runs as `Statistics` and a `Map`."""
-
-    groups: int
-    epsilon: float
-
-
-@dataclass(eq=False, repr=False)
-class Statistics(Node):
-    """The scale, shift and centre of a `GroupNorm` of the same inputs, stacked as (3, N, C)."""
+    """Its inputs are x, weight and bias. It runs as reductions and maps."""
 
     groups: int
     epsilon: float
@@ -113,7 +94,7 @@ class Statistics(Node):
 
 @dataclass(eq=False, repr=False)
 class Pad(Node):
-    """No amount is negative."""
+    """No amount is negative. Unless a convolution absorbs it, it runs as concatenations."""
 
     amounts: tuple[tuple[Index, Index], ...]
     mode: PadMode
@@ -149,15 +130,18 @@ class Expand(View):
     """Repeats axes of length 1."""
 
 
-def in_order(results: Iterable[Node]) -> Iterator[Node]:
-    """All that `results` need, each after its inputs. A node's first input comes last, so its memory is still warm."""
+def in_order(results: Iterable[Node], known: Container[Node] = ()) -> Iterator[Node]:
+    """All that `results` need beyond `known`, each after its inputs.
+
+    A node's first input comes after its others, so that its memory is still in the cache.
+    """
     seen: set[Node] = set()
     stack = [(node, False) for node in reversed(list(results))]
     while stack:
         node, ready = stack.pop()
         if ready:
             yield node
-        elif node not in seen:
+        elif node not in seen and node not in known:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((each, False) for each in node.inputs if each not in seen)
+            stack.extend((each, False) for each in node.inputs)

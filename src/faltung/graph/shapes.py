@@ -29,8 +29,20 @@ def is_static(sizes: Iterable[Index]) -> bool:
     return not any(type(size) is Size for size in sizes)
 
 
+def is_empty(node: Node) -> bool:
+    return not all(node.shape)
+
+
+def is_one(size: Index) -> bool:
+    """At every size, and so without a guard."""
+    return type(size) is not Size and size == 1
+
+
 def is_number(node: Node) -> bool:
-    return isinstance(node, Constant) and math.prod(node.shape) == 1
+    """Whether a chain can hold it. Chains are told apart by equality, which fails for NaN and for -0.0."""
+    if not isinstance(node, Constant) or math.prod(node.shape) != 1:
+        return False
+    return abs(value := number(node)) > 0 or str(value) == "0.0"
 
 
 def number(node: Node) -> float:
@@ -40,6 +52,10 @@ def number(node: Node) -> float:
 
 def with_size(shape: Shape, axis: int, size: Index) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def one_each(entries: Iterable[T], count: int, name: str) -> tuple[T, ...]:
@@ -71,9 +87,9 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
         whole = 1
         for size in sizes:
-            if identical((whole,), (1,)):
+            if is_one(whole):
                 whole = size
-            elif not (identical((size,), (1,)) or size == whole or size == 1):
+            elif not (is_one(size) or size == whole or size == 1):
                 if whole != 1:
                     raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
                 whole = size

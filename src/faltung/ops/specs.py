@@ -91,9 +91,10 @@ def window_spec(
     return_indices: Any = False,
     scale: Any = None,
     layout: Any = None,
+    align_corners: Any = False,
 ) -> WindowSpec:
     geometry = kernel, stride, padding, dilation, ceil_mode
-    return _remembered(_parse_window, *geometry, count_include_pad, return_indices, scale, layout)
+    return _remembered(_parse_window, *geometry, count_include_pad, return_indices, scale, layout, align_corners)
 
 
 def _parse_window(*options: Any) -> WindowSpec:
@@ -108,6 +109,7 @@ def _parse_window(*options: Any) -> WindowSpec:
         return_indices=flag(given.return_indices, "return_indices"),
         scale=None if given.scale is None else _scale(given.scale),
         layout=_letters(given.layout, "layout"),
+        align_corners=flag(given.align_corners, "align_corners"),
     )
 
 

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from faltung.core import dtypes
-from faltung.core.coordinates import scaled_size
+from faltung.core.coordinates import Coordinates, scaled_size
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.core.geometry import Axis, forward_axis
 from faltung.core.operand import Operand
-from faltung.core.sizes import Index
+from faltung.core.sizes import Index, ceil_div
 from faltung.core.spec import WindowSpec
 from faltung.core.windows import WindowPass, WindowProblem, pooling_axis
 from faltung.ops import arguments
@@ -82,9 +82,11 @@ def max_pool(spec: WindowSpec, _shape: None, x: Operand, out: Operand | None) ->
     data, _, pooled, axes = _pooling(x.shape, "x", spec)
     y = _result(data, pooled, x, out)
     problem = WindowProblem(WindowPass.MAX_POOL, data.canonical(x), data.canonical(y), axes)
-    if not spec.return_indices:
-        return Request(problem, (y,))
-    indices = _result(data, pooled, x, None, dtypes.INT64)
+    return _with_indices(problem, data, x, y) if spec.return_indices else Request(problem, (y,))
+
+
+def _with_indices(problem: WindowProblem, data: Layout, x: Operand, y: Operand) -> Request:
+    indices = _result(data, problem.y.shape, x, None, dtypes.INT64)
     return Request(replace(problem, indices=data.canonical(indices)), (y, indices))
 
 
@@ -137,29 +139,70 @@ def _resampled_axes(sizes: Sequence[int], counts: Sequence[int]) -> tuple[Axis, 
     return tuple(map(Axis, sizes, counts))
 
 
-def upsample_nearest(spec: WindowSpec, size: Shape, x: Operand, out: Operand | None) -> Request:
-    scale = spec.scale
-    if (size is None) == (scale is None):
-        raise ShapeError(f"size is {size!r} and scale is {scale!r}, but exactly one of them must be given")
+def _resampling(kind: WindowPass, spec: WindowSpec, x: Operand, y: Operand) -> WindowProblem:
+    """Of arrays in the canonical order."""
+    axes, name = _resampled_axes(x.shape[2:], y.shape[2:]), "x" if kind.is_forward else "grad_output"
+    if kind in (WindowPass.UPSAMPLE, WindowPass.UPSAMPLE_GRAD):
+        return WindowProblem(kind, x, y, axes)
+    if kind not in (WindowPass.LINEAR, WindowPass.LINEAR_GRAD):
+        if kind is WindowPass.AVG_POOL:
+            _check_numeric(x, name)
+        if not dtypes.is_float(x.dtype) and math.prod(ceil_div(axis.size, axis.count) + 1 for axis in axes) >= 2**31:
+            raise ShapeError(f"{name} has windows of 2**31 integers or more; use a float type")
+        return WindowProblem(kind, x, y, axes, adaptive=True)
+    if not dtypes.is_float(x.dtype):
+        raise DTypeError(f"{name} has type {x.dtype}, but linear resampling takes floats; convert it with astype")
+    if spec.scale is not None and _scaled(x.shape[2:], spec.scale) != y.shape[2:]:
+        raise ShapeError(f"scale {spec.scale} does not turn the sizes {x.shape[2:]} into {y.shape[2:]}")
+    mode = "align_corners" if spec.align_corners else "half_pixel"
+    places = tuple(
+        Coordinates.of(axis.size, axis.count, mode, None if axis.count == axis.size else scale)
+        for axis, scale in zip(axes, arguments.per_axis(spec.scale, "scale", len(axes)), strict=True)
+    )
+    if any(
+        axis.count * step + axis.size * divisor >= 2**60 for axis, (step, _, divisor) in zip(axes, places, strict=True)
+    ):
+        raise ShapeError(f"resampling {x.shape[2:]} to {y.shape[2:]} needs indices beyond 64 bits; split the axis")
+    return WindowProblem(kind, x, y, axes, coordinates=places)
+
+
+def resample(kind: WindowPass, spec: WindowSpec, size: Shape, x: Operand, out: Operand | None) -> Request:
+    """For resampling and adaptive pools, which are told the size of their result."""
     data, (batch, channels, *sizes) = _image(x.shape, "x", spec, size)
-    counts = _scaled(sizes, scale) if size is None else arguments.per_axis(size, "size", len(sizes))
-    y = _result(data, (batch, channels, *counts), x, out)
-    axes = _resampled_axes(sizes, counts)
-    return Request(WindowProblem(WindowPass.UPSAMPLE, data.canonical(x), data.canonical(y), axes), (y,))
+    shape = (
+        batch,
+        channels,
+        *(_scaled(sizes, spec.scale) if size is None else arguments.per_axis(size, "size", len(sizes))),
+    )
+    y = _result(data, shape, x, out)
+    problem = _resampling(kind, spec, data.canonical(x), data.canonical(y))
+    return _with_indices(problem, data, x, y) if spec.return_indices else Request(problem, (y,))
 
 
-def upsample_nearest_grad(
-    spec: WindowSpec, input_shape: tuple[Index, ...], grad_output: Operand, out: Operand | None
-) -> Request:
-    data, shape = _image(input_shape, "input_shape", spec)
+def _resampled_gradient(spec: WindowSpec, shape: tuple[Index, ...], name: str, grad_output: Operand) -> Any:
+    """The layout, the canonical shape of the forward input, and `grad_output` in that order."""
+    data, shape = _image(shape, name, spec)
     if len(grad_output.shape) != len(data.letters):
         raise ShapeError(f"grad_output has shape {grad_output.shape} but needs as many axes as {data.shape(shape)}")
     counts = _image(grad_output.shape, "grad_output", spec)[1][2:]
-    y = _gradient(grad_output, data, (*shape[:2], *counts))
+    return data, shape, _gradient(grad_output, data, (*shape[:2], *counts))
+
+
+def resample_grad(
+    kind: WindowPass, spec: WindowSpec, input_shape: tuple[Index, ...], grad_output: Operand, out: Operand | None
+) -> Request:
+    data, shape, y = _resampled_gradient(spec, input_shape, "input_shape", grad_output)
     x = _result(data, shape, grad_output, out)
-    return Request(
-        WindowProblem(WindowPass.UPSAMPLE_GRAD, data.canonical(x), y, _resampled_axes(shape[2:], counts)), (x,)
-    )
+    return Request(_resampling(kind, spec, data.canonical(x), y), (x,))
+
+
+def adaptive_max_pool_grad(
+    spec: WindowSpec, _shape: None, grad_output: Operand, x: Operand, out: Operand | None
+) -> Request:
+    data, shape, y = _resampled_gradient(spec, x.shape, "x", grad_output)
+    result = _result(data, shape, grad_output, out, dtypes.promote(grad_output.dtype, x.dtype))
+    problem = _resampling(WindowPass.MAX_POOL_GRAD, spec, data.canonical(x), y)
+    return Request(replace(problem, grad_x=data.canonical(result)), (result,))
 
 
 def _column_letters(data: Layout) -> str:

@@ -4,8 +4,12 @@ The rank comes from `layout`, else from an argument with an entry for each axis,
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from faltung.core.arrays import Array
+from faltung.core.errors import ShapeError
+from faltung.core.spec import Steps
+from faltung.core.windows import WindowPass
 from faltung.ops import window_request as request
 from faltung.ops.arguments import PaddingArgument, PerAxis, parse_shape, parse_steps
 from faltung.ops.calls import Operation
@@ -16,8 +20,20 @@ MAX_POOL = Operation("max_pool", ("x",), request.max_pool)
 MAX_POOL_GRAD = Operation("max_pool_grad", ("grad_output", "x"), request.max_pool_grad)
 AVG_POOL = Operation("avg_pool", ("x",), request.avg_pool)
 AVG_POOL_GRAD = Operation("avg_pool_grad", ("grad_output",), request.avg_pool_grad)
-UPSAMPLE_NEAREST = Operation("upsample_nearest", ("x",), request.upsample_nearest)
-UPSAMPLE_NEAREST_GRAD = Operation("upsample_nearest_grad", ("grad_output",), request.upsample_nearest_grad)
+ADAPTIVE_MAX_POOL = Operation("adaptive_max_pool", ("x",), partial(request.resample, WindowPass.MAX_POOL))
+ADAPTIVE_MAX_POOL_GRAD = Operation("adaptive_max_pool_grad", ("grad_output", "x"), request.adaptive_max_pool_grad)
+
+
+def _resampling(name: str, forward: WindowPass, adjoint: WindowPass) -> tuple[Operation, Operation]:
+    gradient = Operation(f"{name}_grad", ("grad_output",), partial(request.resample_grad, adjoint))
+    return Operation(name, ("x",), partial(request.resample, forward)), gradient
+
+
+ADAPTIVE_AVG_POOL, ADAPTIVE_AVG_POOL_GRAD = _resampling(
+    "adaptive_avg_pool", WindowPass.AVG_POOL, WindowPass.AVG_POOL_GRAD
+)
+UPSAMPLE_NEAREST, UPSAMPLE_NEAREST_GRAD = _resampling("upsample_nearest", WindowPass.UPSAMPLE, WindowPass.UPSAMPLE_GRAD)
+UPSAMPLE_LINEAR, UPSAMPLE_LINEAR_GRAD = _resampling("upsample_linear", WindowPass.LINEAR, WindowPass.LINEAR_GRAD)
 IM2COL = Operation("im2col", ("x",), request.im2col)
 COL2IM = Operation("col2im", ("columns",), request.col2im)
 
@@ -113,6 +129,46 @@ def avg_pool_grad(
     return invoke(AVG_POOL_GRAD, (grad_output,), out, spec, parse_shape(input_shape, "input_shape"))
 
 
+def adaptive_max_pool(
+    x: Array, size: PerAxis, *, return_indices: bool = False, layout: str | None = None, out: Array = None
+) -> Array:
+    """The maximum of each of `size` windows. Window `i` spans `i * n / size` to `(i + 1) * n / size`, rounded outward.
+
+    >>> adaptive_max_pool([[[1, 5, 2, 4, 3]]], 3)
+    array([[[5, 5, 4]]])
+    """
+    spec = window_spec(return_indices=return_indices, layout=layout)
+    return invoke(ADAPTIVE_MAX_POOL, (x,), out, spec, parse_steps(size, "size"))
+
+
+def adaptive_max_pool_grad(grad_output: Array, x: Array, *, layout: str | None = None, out: Array = None) -> Array:
+    """The gradient of `adaptive_max_pool` with respect to its `x`."""
+    return invoke(ADAPTIVE_MAX_POOL_GRAD, (grad_output, x), out, window_spec(layout=layout))
+
+
+def adaptive_avg_pool(x: Array, size: PerAxis, *, layout: str | None = None, out: Array = None) -> Array:
+    """The mean of each of the windows of `adaptive_max_pool`. With a `size` of 1 it is a global pool.
+
+    >>> adaptive_avg_pool([[[1.0, 2.0, 4.0]]], 2)
+    array([[[1.5, 3. ]]])
+    """
+    return invoke(ADAPTIVE_AVG_POOL, (x,), out, window_spec(layout=layout), parse_steps(size, "size"))
+
+
+def adaptive_avg_pool_grad(
+    grad_output: Array, input_shape: Sequence[int], *, layout: str | None = None, out: Array = None
+) -> Array:
+    """The gradient of `adaptive_avg_pool` with respect to its `x`, of shape `input_shape`."""
+    spec = window_spec(layout=layout)
+    return invoke(ADAPTIVE_AVG_POOL_GRAD, (grad_output,), out, spec, parse_shape(input_shape, "input_shape"))
+
+
+def _size(size: PerAxis | None, scale: object) -> Steps | None:
+    if (size is None) == (scale is None):
+        raise ShapeError(f"size is {size!r} and scale is {scale!r}, but exactly one of them must be given")
+    return None if size is None else parse_steps(size, "size")
+
+
 def upsample_nearest(
     x: Array,
     size: PerAxis | None = None,
@@ -127,7 +183,7 @@ def upsample_nearest(
     array([[[1, 1, 1, 2, 2]]])
     """
     spec = window_spec(scale=scale, layout=layout)
-    return invoke(UPSAMPLE_NEAREST, (x,), out, spec, None if size is None else parse_steps(size, "size"))
+    return invoke(UPSAMPLE_NEAREST, (x,), out, spec, _size(size, scale))
 
 
 def upsample_nearest_grad(
@@ -136,6 +192,38 @@ def upsample_nearest_grad(
     """The gradient of `upsample_nearest` with respect to its `x`, of shape `input_shape`."""
     spec = window_spec(layout=layout)
     return invoke(UPSAMPLE_NEAREST_GRAD, (grad_output,), out, spec, parse_shape(input_shape, "input_shape"))
+
+
+def upsample_linear(
+    x: Array,
+    size: PerAxis | None = None,
+    *,
+    scale: float | Sequence[float] | None = None,
+    align_corners: bool = False,
+    layout: str | None = None,
+    out: Array = None,
+) -> Array:
+    """Interpolate floats along each axis, as PyTorch's modes "linear", "bilinear" and "trilinear" do.
+
+    >>> upsample_linear([[[0.0, 4.0]]], scale=2)
+    array([[[0., 1., 3., 4.]]])
+    """
+    spec = window_spec(scale=scale, layout=layout, align_corners=align_corners)
+    return invoke(UPSAMPLE_LINEAR, (x,), out, spec, _size(size, scale))
+
+
+def upsample_linear_grad(
+    grad_output: Array,
+    input_shape: Sequence[int],
+    *,
+    scale: float | Sequence[float] | None = None,
+    align_corners: bool = False,
+    layout: str | None = None,
+    out: Array = None,
+) -> Array:
+    """The gradient of `upsample_linear` with respect to its `x`. It takes the `scale`, if that call had one."""
+    spec = window_spec(scale=scale, layout=layout, align_corners=align_corners)
+    return invoke(UPSAMPLE_LINEAR_GRAD, (grad_output,), out, spec, parse_shape(input_shape, "input_shape"))
 
 
 def im2col(

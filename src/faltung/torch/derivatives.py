@@ -107,6 +107,10 @@ def _image_layout(at: Point) -> Layout:
     return data_layout(spec.layout, rank, at.shapes[-1 if operation is windows.COL2IM else 0], "x")
 
 
+def _spatial_sizes(layout: Layout, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(shape[layout.letters.index(letter)] for letter in layout.spatial_letters)
+
+
 class Linear(NamedTuple):
     """A linear operation on one array, whose gradient is its adjoint."""
 
@@ -120,9 +124,8 @@ class Linear(NamedTuple):
 
     def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
         layout, shape = _image_layout(at), at.shapes[0]
-        sizes = (shape[layout.letters.index(letter)] for letter in layout.spatial_letters)
-        spec = at.step.spec._replace(layout=layout.letters, scale=None)
-        return Step(self.adjoint, spec, self.told and tuple(sizes if self.told == "sizes" else shape))(gradient)
+        told = _spatial_sizes(layout, shape) if self.told == "sizes" else self.told and tuple(shape)
+        return Step(self.adjoint, at.step.spec._replace(layout=layout.letters), told)(gradient)
 
     def push(self, at: Point, index: int, tangent: Tensor) -> Tensor:
         return at.step(tangent)
@@ -130,19 +133,25 @@ class Linear(NamedTuple):
 
 def _at_maxima(at: Point, x: Tensor, values: Tensor) -> Tensor:
     """For each window, the element of `values` that lies where the maximum of `x` does."""
-    _, indices = Step(windows.MAX_POOL, at.step.spec._replace(return_indices=True))(x.detach())
-    order = [axis for axis in _image_layout(at).order if axis is not None]
-    spatial = len(order) - len(_image_layout(at).spatial_letters)
+    layout, pooled = _image_layout(at), at.shapes[0 if at.step.operation.name.endswith("_grad") else -1]
+    spec = at.step.spec._replace(return_indices=True, layout=layout.letters)
+    if at.step.operation in (windows.MAX_POOL, windows.MAX_POOL_GRAD):
+        _, indices = Step(windows.MAX_POOL, spec)(x.detach())
+    else:
+        _, indices = Step(windows.ADAPTIVE_MAX_POOL, spec, _spatial_sizes(layout, pooled))(x.detach())
+    order = [axis for axis in layout.order if axis is not None]
+    spatial = len(order) - len(layout.spatial_letters)
     indices = indices.permute(order)
     picked: Tensor = values.permute(order).flatten(spatial).gather(-1, indices.flatten(spatial))
     return picked.reshape(indices.shape).permute([order.index(axis) for axis in range(len(order))])
 
 
-class MaxPool:
-    keeps = 1
+class MaxPool(NamedTuple):
+    adjoint: Operation
+    keeps: int = 1
 
     def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
-        step = Step(windows.MAX_POOL_GRAD, at.step.spec._replace(return_indices=False))
+        step = Step(self.adjoint, at.step.spec._replace(return_indices=False, layout=_image_layout(at).letters))
         return step(gradient, at.kept[0].detach())
 
     def push(self, at: Point, index: int, tangent: Tensor) -> Tensor:
@@ -173,7 +182,13 @@ FAMILIES: dict[bool, Family] = {
 
 RULES: dict[str, Rule] = {
     **{family[role][0].name: Product(family, role) for family in FAMILIES.values() for role in family},
-    windows.MAX_POOL.name: MaxPool(),
+    windows.MAX_POOL.name: MaxPool(windows.MAX_POOL_GRAD),
+    windows.ADAPTIVE_MAX_POOL.name: MaxPool(windows.ADAPTIVE_MAX_POOL_GRAD),
+    windows.ADAPTIVE_MAX_POOL_GRAD.name: MaxPoolGrad(),
+    windows.ADAPTIVE_AVG_POOL.name: Linear(windows.ADAPTIVE_AVG_POOL_GRAD, "shape"),
+    windows.ADAPTIVE_AVG_POOL_GRAD.name: Linear(windows.ADAPTIVE_AVG_POOL, "sizes"),
+    windows.UPSAMPLE_LINEAR.name: Linear(windows.UPSAMPLE_LINEAR_GRAD, "shape"),
+    windows.UPSAMPLE_LINEAR_GRAD.name: Linear(windows.UPSAMPLE_LINEAR, "sizes"),
     windows.MAX_POOL_GRAD.name: MaxPoolGrad(),
     windows.AVG_POOL.name: Linear(windows.AVG_POOL_GRAD, "shape"),
     windows.AVG_POOL_GRAD.name: Linear(windows.AVG_POOL),

@@ -31,6 +31,8 @@ from faltung.cpu.runtime.memory import Arena
 _SUMS_BYTES = 64 << 10
 # An epilogue is repeated for each register of a tile, so only a short one runs there.
 _MOST_COST_IN_TILE = 6
+# Each of pack, tile and store starts cold. This also keeps tiny layers from compiling routines that gain little.
+_STEP_CYCLES = 1500
 
 
 class Layout(NamedTuple):
@@ -215,7 +217,8 @@ class Scheme:
         """Cycles, but for reading the weights. All is taken as one block, which ranks schemes well enough."""
         rounding = self.c.tiles(self.grains) / math.prod(map(ceil_div, self.c.positions, self.grains))
         cycles = self.estimate(self.sizes).cycles - weight_traffic(self.weight_bytes, 1)
-        return float(cycles * rounding + self.packing_cycles() + 1500)
+        steps = 1 + (not self.reads_in_place) + (not self.writes_in_place)
+        return float(cycles * rounding + self.packing_cycles() + steps * _STEP_CYCLES)
 
     @cached_property
     def cost(self) -> float:

@@ -231,11 +231,15 @@ def _store_block(view: View, moves: Moves, block: list[Value]) -> None:
             view.pointer[start] = woven
         return
     for pointer, value in zip(_rows(view, moves, rows), block, strict=True):
-        if moves.accesses[0].step == 1:
-            pointer[0] = value
-        else:
-            for lane, element in enumerate(strided(pointer, view.strides[moves.column], columns)):
-                element[0] = value[lane]
+        store_strided(pointer, 1 if moves.accesses[0].step == 1 else view.strides[moves.column], value)
+
+
+def store_strided(pointer: Pointer, step: Index, value: Value) -> None:
+    if isinstance(step, int) and step == 1:
+        pointer[0] = value
+        return
+    for lane, element in enumerate(strided(pointer, step, value.lanes)):
+        element[0] = value[lane]
 
 
 @routine

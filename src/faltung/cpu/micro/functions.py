@@ -1,117 +1,115 @@
 """The functions of a chain, on vectors and scalars alike. NaN passes through all activations."""
 
 import math
-from collections.abc import Sequence
-from functools import cache
-
-import numpy as np
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from faltung.core.chain import Chain, Ref
-from faltung.core.dtypes import FLOAT32, INT32, INT64
+from faltung.core.functions import is_plain_power
 from faltung.cpu.jit import Value, clamp, maximum, minimum, where
-
-# ln 2, split so that the first part times an exponent is exact.
-_LN2_HIGH = 355 / 512
-_LN2_LOW = -2.1219444005469058277e-4
+from faltung.cpu.micro import elementary
+from faltung.cpu.micro.elementary import copysign, decay, decay_less_one, whole
 
 
 def evaluate(chain: Chain, inputs: Sequence[Value]) -> Value:
     """All inputs have the type in which the chain computes."""
     values, (dtype, lanes) = list(inputs), (inputs[0].dtype, max(value.lanes for value in inputs))
     for step in chain.steps:
-        arguments = (
+        arguments = [
             values[each.number].broadcast(lanes) if isinstance(each, Ref) else values[0].k.constant(each, dtype, lanes)
             for each in step.arguments
-        )
-        values.append(_apply(step.function, *arguments))
+        ]
+        if is_plain_power(step):
+            values.append(_plain_power(arguments[0], step.arguments[1]))  # type: ignore[arg-type]
+        else:
+            values.append(_FUNCTIONS[step.function](*arguments))
     return values[chain.result.number]
 
 
-def _apply(function: str, x: Value, *others: Value) -> Value:
-    y: Value
-    match function:
-        case "add":
-            y = x + others[0]
-        case "multiply":
-            y = x * others[0]
-        case "relu":
-            y = maximum(x, 0)
-        case "relu6":
-            y = clamp(x, 0, 6)
-        case "leaky_relu":
-            y = where(x < 0, x * others[0], x)
-        case "hardswish":
-            y = x * (clamp(x + 3, 0, 6) * (1 / 6))
-        case "snap":
-            whole = x.k.intrinsic("rint", x)
-            y = where(abs(x - whole) <= others[0], whole, x)
-        case "elu":
-            y = where(x < 0, _expm1(x), x)
-        case "sigmoid":
-            y = _sigmoid(x)
-        case "silu":
-            y = x * _sigmoid(x)
-        case "tanh":
-            decay = _expm1(-2 * abs(x))
-            y = x.k.intrinsic("copysign", decay / (decay + 2), x)
-        case "gelu":
-            tail = _normal_tail(abs(x))
-            y = x * where(x < 0, tail, 1 - tail)
-    return y
+def _plain_power(x: Value, exponent: float) -> Value:
+    if exponent < 0:
+        return _plain_power(1 / x, -exponent) if exponent % 1 == 0 else 1 / _plain_power(x, -exponent)
+    if exponent == 0.5:
+        return where(x == -math.inf, math.inf, abs(elementary.sqrt(x)))
+    return math.prod([x] * int(exponent - 1), start=x) if exponent else x.k.constant(1, x.dtype, x.lanes)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """By Horner's rule; the constant term comes first."""
-    total = x * coefficients[-1] + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        total = total * x + coefficient
-    return total
+def _choice(choose: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    return where(b != b, b, choose(a, b))
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """A power of two `scale` and a `rest` with exp(x) = scale * (1 + rest), for x up to 0. Tiny results are 0."""
-    integer, mantissa, bias, terms = (INT32, 23, 127, 7) if x.dtype == FLOAT32 else (INT64, 52, 1023, 13)
-    x = maximum(x, -bias * math.log(2))
-    # Adding this rounds to a whole number, and leaves its biased exponent in the lowest bits.
-    shifter = 1.5 * 2.0**mantissa + bias
-    shifted = x * (1 / math.log(2)) + shifter
-    exponent = shifted - shifter
-    reduced = x - exponent * _LN2_HIGH - exponent * _LN2_LOW
-    rest = reduced * _polynomial(reduced, [1 / math.factorial(n + 1) for n in range(terms)])
-    return (shifted.bits(integer) << mantissa).bits(x.dtype), rest
+def _truth(compare: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    return where(compare(a, b), a.k.constant(1, a.dtype, a.lanes), 0)
 
 
-def _exp(x: Value) -> Value:
-    scale, rest = _exp_parts(x)
-    return scale * rest + scale
+def _snap(x: Value, tolerance: Value) -> Value:
+    return where(abs(x - whole(x)) <= tolerance, whole(x), x)
 
 
-def _expm1(x: Value) -> Value:
-    scale, rest = _exp_parts(x)
-    return scale * rest + (scale - 1)
+def _gated(x: Value | float, gate: Value) -> Value:
+    """`x * sigmoid(gate)`."""
+    limit = elementary.exponent_limit(gate.dtype)
+    return x / (elementary.exp_normal(clamp(gate, -limit - math.log(2), limit), -1.0) + 1)
 
 
-def _sigmoid(x: Value) -> Value:
-    decay = _exp(-abs(x))
-    return where(x < 0, decay, 1) / (decay + 1)
+def _tanh(x: Value) -> Value:
+    less = decay_less_one(abs(x), -2.0)
+    return copysign(less / (less + 2), x)
 
 
-@cache
-def _tail_fit(degree: int, reach: float) -> tuple[float, list[float]]:
-    """Fit P(X > x) exp(x² / 2), for x up to `reach`, as a polynomial in `1 - span * x / (x + 4)` on [-1, 1]."""
-    span = 2 * (reach + 4) / reach
-
-    def scaled_tail(t: float) -> float:
-        x = 4 * (1 - t) / (span - 1 + t)
-        return math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2)
-
-    chebyshev = np.polynomial.chebyshev
-    return span, chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(scaled_tail), degree)).tolist()
+def _gelu(x: Value) -> Value:
+    tail = elementary.normal_tail(abs(x))
+    return x * where(x < 0, tail, 1 - tail)
 
 
-def _normal_tail(x: Value) -> Value:
-    """P(X > x) of the standard normal distribution, for x from 0 on."""
-    degree, reach = (9, 13.0) if x.dtype == FLOAT32 else (22, 36.0)
-    span, coefficients = _tail_fit(degree, reach)
-    near = minimum(x, reach)
-    return _exp(x * x * -0.5) * _polynomial(1 - span * near / (near + 4), coefficients)
+def _gelu_tanh(x: Value) -> Value:
+    rate = 2 * math.sqrt(2 / math.pi)
+    return _gated(x, x * (x * x * (0.044715 * rate) + rate))
+
+
+def _mish(x: Value) -> Value:
+    """With `e = exp(x)`, `tanh(log(1 + e))` is `n / (n + 2)` for `n = e * (e + 2)`."""
+    grown = elementary.exp_normal(clamp(x, -elementary.exponent_limit(x.dtype), 40))
+    numerator = grown * (grown + 2)
+    return x * (numerator / (numerator + 2))
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "identity": lambda x: x,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "minimum": partial(_choice, minimum),
+    "maximum": partial(_choice, maximum),
+    "clip": clamp,
+    "negate": operator.neg,
+    "abs": abs,
+    "sign": lambda x: where(x > 0, 1, where(x < 0, -1, abs(x))),
+    "reciprocal": lambda x: 1 / x,
+    **{name: getattr(elementary, name) for name in ("sqrt", "exp", "log", "erf", "sin", "cos", "power")},
+    "floor": partial(whole, direction="floor"),
+    "ceil": partial(whole, direction="ceil"),
+    "round": whole,
+    "equal": partial(_truth, operator.eq),
+    "less": partial(_truth, operator.lt),
+    "less_equal": partial(_truth, operator.le),
+    "greater": partial(_truth, operator.gt),
+    "greater_equal": partial(_truth, operator.ge),
+    "select": lambda condition, a, b: where(condition != 0, a, b),
+    "relu": lambda x: maximum(x, 0),
+    "relu6": lambda x: clamp(x, 0, 6),
+    "leaky_relu": lambda x, slope: where(x < 0, x * slope, x),
+    "elu": lambda x, alpha=1.0: where(x < 0, decay_less_one(x) * alpha, x),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": lambda x: _gated(x, x),
+    "sigmoid": partial(_gated, 1.0),
+    "tanh": _tanh,
+    "hardswish": lambda x: x * (clamp(x + 3, 0, 6) * (1 / 6)),
+    "hardsigmoid": lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1),
+    "softplus": lambda x: maximum(x, 0) + elementary.log1p(decay(-abs(x))),
+    "mish": _mish,
+    "snap": _snap,
+}

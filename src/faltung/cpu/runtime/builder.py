@@ -40,6 +40,12 @@ class Packing(NamedTuple):
     arena: Arena
 
 
+class _Key(str):
+    """It names constants by their addresses, and so keeps them alive, lest others come to lie there."""
+
+    sources: Sequence[Any]
+
+
 @dataclass(frozen=True)
 class _Form:
     """A job without its run-time arguments, and whether each pointer among them is into the scratch."""
@@ -86,7 +92,9 @@ class Builder:
             self.add(*packing.stages)
         elif packing.stages:
             names = [buffer and (_name(buffer.base), buffer.offset) for buffer in sources]
-            self._packings.append(packing._replace(key=repr((names, packing.key))))
+            key = _Key(repr((names, packing.key)))
+            key.sources = sources
+            self._packings.append(packing._replace(key=key))
 
     def program(self, facts: Sequence[Index] = ()) -> Program:
         """Each of its executables has the values that `facts` take for its sizes."""

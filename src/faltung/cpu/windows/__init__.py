@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from faltung.core.coordinates import Coordinates
 from faltung.core.dtypes import BOOL, INT32, INT64, UINT8, DType, is_float
 from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
@@ -17,10 +18,11 @@ from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import MAX_SHUFFLED_STEP, View
 from faltung.cpu.runtime.builder import Builder, Stage
 from faltung.cpu.runtime.memory import Arena, Region
-from faltung.cpu.windows.gather import Along, Interior, Job, Tile, gather
+from faltung.cpu.windows.gather import Along, Interior, Job, Rule, Tile, gather
 from faltung.cpu.windows.reductions import ArgMaximum, Copy, Maximum, Reduction, summation
-from faltung.cpu.windows.regroup import merge_whole_axes, split_blocks
-from faltung.cpu.windows.sources import MAX_PHASES, Cover, Nearest, Repeats, Rule, Run, Span, Window, known
+from faltung.cpu.windows.regroup import even_windows, merge_whole_axes, split_blocks
+from faltung.cpu.windows.resampling import Blend, Blended, Nearest, Repeats
+from faltung.cpu.windows.sources import MAX_PHASES, Adaptive, Cover, Run, Span, Window, known
 
 # With fewer lanes than this a vector gains too little, and with more its shuffles take too long to compile.
 _MIN_LANES, _MAX_LANES = 4, 16
@@ -44,8 +46,8 @@ class _Work(NamedTuple):
     rules: tuple[Rule, ...]
     inputs: Sequence[_Array]
     results: Sequence[_Array]
-    divisors: tuple[Window, ...] = ()
-    term_divisors: tuple[Window, ...] = ()
+    divisors: tuple[Rule, ...] = ()
+    term_divisors: tuple[Rule, ...] = ()
 
 
 class Gather:
@@ -65,13 +67,25 @@ class Gather:
     def lower(self, problem: WindowProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
         if not problem.result.size:
             return
-        problem = split_blocks(merge_whole_axes(problem), MAX_PHASES)
+        problem = split_blocks(merge_whole_axes(even_windows(problem)), MAX_PHASES)
         arrays = list(map(_Array, pointers, problem.arrays))  # type: ignore[arg-type]
         pitches = (*Operand.dense(problem.x.shape[2:], INT64).strides[:-1], Known(1))
         builder.add(*(_stage(work, pitches) for work in _PASSES[problem.kind](problem, arrays)))
 
 
 WINDOWS = (Gather(),)
+
+
+def _windows(problem: WindowProblem) -> tuple[Rule, ...]:
+    return tuple(
+        Adaptive(axis.size, axis.count) if problem.adaptive and axis.size % axis.count else Window.of(axis)
+        for axis in problem.axes
+    )
+
+
+def _covers(problem: WindowProblem) -> tuple[Rule, ...]:
+    pairs = zip(_windows(problem), problem.axes, strict=True)
+    return tuple(Adaptive(*rule[::-1]) if isinstance(rule, Adaptive) else Cover.of(axis) for rule, axis in pairs)
 
 
 def _maximum(problem: WindowProblem, places: bool) -> Maximum:
@@ -86,39 +100,41 @@ def _sum(rules: Sequence[Rule], dtype: DType, exact_mean: bool = False) -> Reduc
 
 def _max_pool(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
     x, *results = arrays
-    return [_Work(_maximum(problem, len(results) > 1), tuple(map(Window.of, problem.axes)), [x], results[::-1])]
+    return [_Work(_maximum(problem, len(results) > 1), _windows(problem), [x], results[::-1])]
 
 
 def _max_pool_grad(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
     """Find the place of each maximum; then each sample sums the windows that chose it."""
     y, x, result = arrays
-    maximum, rules = _maximum(problem, places=True), tuple(map(Cover.of, problem.axes))
+    maximum, rules = _maximum(problem, places=True), _covers(problem)
     assert isinstance(maximum, ArgMaximum)
     order = (0, *range(2, len(problem.y.shape)), 1) if problem.x.is_channels_last else None
     places = _Array(
         Arena(Region.SHARED).take(problem.y.size, maximum.place), Operand.dense(problem.y.shape, maximum.place, order)
     )
     return [
-        _Work(maximum, tuple(map(Window.of, problem.axes)), [x], [places]),
+        _Work(maximum, _windows(problem), [x], [places]),
         _Work(_sum(rules, problem.result.dtype), rules, [y, places], [result]),
     ]
 
 
-def _divisors(problem: WindowProblem) -> tuple[Window, ...]:
+def _divisors(problem: WindowProblem) -> tuple[Rule, ...]:
     def with_padding(axis: Axis) -> Axis:
         return replace(axis, size=axis.before + axis.size + axis.after, before=0, after=0)
 
-    return tuple(Window.of(with_padding(axis) if problem.count_include_pad else axis) for axis in problem.axes)
+    return _windows(
+        replace(problem, axes=tuple(map(with_padding, problem.axes))) if problem.count_include_pad else problem
+    )
 
 
 def _avg_pool(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
-    (x, y), rules = arrays, tuple(map(Window.of, problem.axes))
+    (x, y), rules = arrays, _windows(problem)
     return [_Work(_sum(rules, problem.x.dtype, exact_mean=True), rules, [x], [y], _divisors(problem))]
 
 
 def _adjoint(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
     y, x = arrays
-    rules = tuple(map(_repeats if problem.kind is WindowPass.UPSAMPLE_GRAD else Cover.of, problem.axes))
+    rules = tuple(map(_repeats, problem.axes)) if problem.kind is WindowPass.UPSAMPLE_GRAD else _covers(problem)
     divisors = _divisors(problem) if problem.kind is WindowPass.AVG_POOL_GRAD else ()
     return [_Work(_sum(rules, problem.x.dtype), rules, [y], [x], term_divisors=divisors)]
 
@@ -134,9 +150,18 @@ def _repeats(axis: Axis) -> Rule:
 def _copy(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
     bits = np.dtype(f"u{problem.x.dtype.itemsize}")
     x, y = (array._replace(pointer=array.pointer.cast(bits)) for array in arrays)
-    resamples = problem.kind is WindowPass.UPSAMPLE
-    rules = tuple(Nearest(axis.size, axis.count) if resamples else Window.of(axis) for axis in problem.axes)
-    return [_Work(Copy(bits), rules, [x], [y])]
+    if problem.kind is WindowPass.IM2COL:
+        return [_Work(Copy(bits), _windows(problem), [x], [y])]
+    pairs = zip(
+        problem.axes, problem.coordinates or [Coordinates(a.size, 0, a.count) for a in problem.axes], strict=True
+    )
+    return [_Work(Copy(bits), tuple(Nearest.of(axis.size, axis.count, places) for axis, places in pairs), [x], [y])]
+
+
+def _linear(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
+    blends = [Blend.of(a.size, a.count, places) for a, places in zip(problem.axes, problem.coordinates, strict=True)]
+    rules: tuple[Rule, ...] = tuple(blends) if problem.kind.is_forward else tuple(map(Blended, blends))
+    return [_Work(_sum(rules, problem.x.dtype), rules, arrays[:1], arrays[1:])]
 
 
 _PASSES: dict[WindowPass, Callable[[WindowProblem, Sequence[_Array]], list[_Work]]] = {
@@ -146,6 +171,8 @@ _PASSES: dict[WindowPass, Callable[[WindowProblem, Sequence[_Array]], list[_Work
     WindowPass.AVG_POOL_GRAD: _adjoint,
     WindowPass.UPSAMPLE: _copy,
     WindowPass.UPSAMPLE_GRAD: _adjoint,
+    WindowPass.LINEAR: _linear,
+    WindowPass.LINEAR_GRAD: _linear,
     WindowPass.IM2COL: _copy,
     WindowPass.COL2IM: _adjoint,
 }
@@ -154,25 +181,28 @@ _PASSES: dict[WindowPass, Callable[[WindowProblem, Sequence[_Array]], list[_Work
 def _interior(work: _Work) -> Interior | None:
     """The part of the last axis that vectors of pixels can take, if there is enough of it."""
     rule, columns = work.rules[-1], len(work.inputs[0].operand.shape) > 2 + len(work.rules)
-    (results, advance), span = rule.period(), rule.interior()
+    results, advance = rule.period()
+    if isinstance(rule, Adaptive) or (results > MAX_PHASES):
+        return None
+    span = rule.interior()
     if isinstance(rule, Cover) and not columns and rule.window.windows == 1 and not rule.window.clipped:
         if (rule.window.taps, rule.window.dilation) == (rule.window.size, 1):
             advance, span = 0, Span(0, rule.window.size)
     elif isinstance(rule, Cover) and work.term_divisors:
-        span = rule.interior(work.term_divisors[-1].interior())
-    if results > MAX_PHASES or span.stop - span.start < results * _MIN_LANES:
+        span = rule.interior(work.term_divisors[-1].interior())  # type: ignore[union-attr]
+    if span.stop - span.start < results * _MIN_LANES:
         return None
     runs = [rule.pattern().run(span.start + phase) for phase in range(results)]
     if len(work.results[0].operand.shape) > 2 + len(work.rules):
         runs = [run._replace(length=1) for run in runs]
-    origin = runs[0].first
-    phases = (run._replace(first=run.first - origin, length=max(run.length, 0), tap=run.tap * columns) for run in runs)
+    origin, has_taps = runs[0].first, columns or isinstance(rule, (Blend, Blended))
+    phases = (run._replace(first=run.first - origin, length=max(run.length, 0), tap=run.tap * has_taps) for run in runs)
     return Interior(
         span.start,
         origin,
         (span.stop - span.start) // results,
         known(advance),
-        tuple(Run(*map(known, run)) for run in phases),
+        tuple(Run(*map(known, run[:-1])) for run in phases),
     )
 
 

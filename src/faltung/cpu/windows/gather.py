@@ -12,13 +12,16 @@ Nothing is packed, zeroed or added to in memory, so a gradient needs no atomics.
 import enum
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from faltung.cpu.blocks.blocking import Cut, locate
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, Variable, convert, dot, join, minimum, routine, where
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, Variable, clamp, convert, dot, join, minimum, routine, where
 from faltung.cpu.micro.copy import MAX_SHUFFLED_STEP, View, load_strided, strided
 from faltung.cpu.windows.reductions import Cell, Places, Reduction, State, Term
-from faltung.cpu.windows.sources import Rule, Run, Window
+from faltung.cpu.windows.resampling import Blend, Blended, Nearest, Repeats
+from faltung.cpu.windows.sources import Adaptive, Cover, Run, Window
+
+Rule: TypeAlias = Window | Cover | Adaptive | Nearest | Repeats | Blend | Blended
 
 _CHANNEL_AXIS = 1
 
@@ -73,9 +76,9 @@ class Job(NamedTuple):
     """The length of the result's last axis."""
     inputs: tuple[View, ...]
     results: tuple[View, ...]
-    divisors: tuple[Window, ...] = ()
+    divisors: tuple[Any, ...] = ()
     """For a mean: the windows whose runs are as long as its divisor, by the result's indices."""
-    term_divisors: tuple[Window, ...] = ()
+    term_divisors: tuple[Any, ...] = ()
     """For a mean's gradient: the same, by the sources' indices."""
 
 
@@ -98,6 +101,7 @@ class _Source(NamedTuple):
     pointers: Sequence[Pointer]
     distance: Index = 0
     divisor: Index = 1
+    weight: Value | None = None
     fresh: Value | None = None
     """The lanes that no earlier term has shown, if that is not all."""
 
@@ -198,7 +202,7 @@ def _tile(k: Kernel, job: Job, corner: _Corner) -> None:
         for run, row, row_states in zip(phases, cells, states, strict=True):
             for source in _last_sources(k, job, outer, run):
                 for vector, (cell, state) in enumerate(zip(row, row_states, strict=True)):
-                    term = Term(_load(job, source, vector), source.distance, source.divisor)
+                    term = Term(_load(job, source, vector), source.distance, source.divisor, source.weight)
                     for variable, value in zip(state, reduction.take(_values(state), term, cell), strict=True):
                         variable.value = value
     for vector in range(tile.vectors):
@@ -228,6 +232,8 @@ def _cell(k: Kernel, job: Job, corner: _Corner, phase: int, vector: int) -> Cell
 
 def _along(k: Kernel, job: Job, start: _Source, spatial: int, run: Run, unroll: bool = False) -> Iterator[_Source]:
     """The sources of a run that begins at `start`."""
+    rule = job.rules[spatial]
+    unroll = unroll or (isinstance(rule, Blend) and spatial >= len(job.rules) - 2)
     unrolled = isinstance(run.length, int) and (unroll or run.length == 1)
     numbers: Iterable[Index] = range(run.length) if unrolled else k.range(run.length)
     for number in numbers:
@@ -235,7 +241,13 @@ def _along(k: Kernel, job: Job, start: _Source, spatial: int, run: Run, unroll: 
         if job.term_divisors:
             divisor *= job.term_divisors[spatial].run(run.first + offset).length
         pointers = _stepped(job, start.pointers, spatial, offset, number * run.tap_step)
-        yield _Source(pointers, start.distance + offset * job.pitches[spatial], divisor)
+        weight = start.weight
+        if isinstance(rule, (Blend, Blended)):
+            tap, whole = k.index(run.tap + number * run.tap_step), k.index(rule.places.divisor)
+            share = whole - abs(clamp(tap, *run.ends) if run.ends else tap)
+            share = convert(share, job.reduction.dtype) / convert(whole, job.reduction.dtype)
+            weight = share if weight is None else weight * share
+        yield _Source(pointers, start.distance + offset * job.pitches[spatial], divisor, weight)
 
 
 def _outer_sources(k: Kernel, job: Job, start: _Source, runs: dict[int, Run], axes: int) -> Iterator[_Source]:

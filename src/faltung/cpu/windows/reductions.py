@@ -51,6 +51,7 @@ class Term(NamedTuple):
     distance: Index
     """How many flat positions it lies after the first term."""
     divisor: Index
+    weight: Value | None
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,8 @@ class Sum(Reduction):
         if len(term.values) > 1:
             places = term.values[1]
             value = _masked(operator.and_, value, places == cell.places.vector(cell.k, places.dtype, cell.lanes))
+        if term.weight is not None:
+            return value * term.weight
         if _is_one(term.divisor):
             return value
         divisor = convert(cell.k.index(term.divisor), self.dtype)
@@ -211,7 +214,7 @@ class SplitMean(Sum):
         return [(upper << 32) + (((high - upper * divisor) << 32) + low) // divisor]
 
 
-def summation(dtype: DType, terms: int, exact_mean: bool) -> Sum:
+def summation(dtype: DType, terms: Index, exact_mean: bool) -> Sum:
     """The cheapest sum of `terms` values that loses nothing that a result of type `dtype` could show."""
     if dtype == FLOAT64:
         return Sum(FLOAT64) if terms <= _FLOAT64_TERMS else CompensatedSum(FLOAT64)
@@ -221,4 +224,4 @@ def summation(dtype: DType, terms: int, exact_mean: bool) -> Sum:
         return Sum(dtype if dtype.itemsize >= 4 else working_type(dtype))
     if dtype.itemsize == 8:
         return SplitMean(dtype)
-    return Sum(INT32 if terms << 8 * dtype.itemsize < 2**31 else INT64)
+    return Sum(INT32 if terms * 256**dtype.itemsize < 2**31 else INT64)

@@ -13,6 +13,19 @@ def _regrouped(problem: WindowProblem, axes: tuple[Axis, ...], change: Callable[
     return replace(problem, axes=axes, x=change(problem.x), y=change(problem.y), indices=indices, grad_x=grad_x)
 
 
+def even_windows(problem: WindowProblem) -> WindowProblem:
+    """Where the windows of an adaptive pool divide an axis, they are plain ones."""
+
+    def plain(axis: Axis) -> Axis:
+        if axis.count == 1:
+            return Axis(axis.size, 1, axis.size)
+        return (
+            axis if axis.size % axis.count else Axis(axis.size, axis.count, taps := int(axis.size // axis.count), taps)
+        )
+
+    return replace(problem, axes=tuple(map(plain, problem.axes))) if problem.adaptive else problem
+
+
 def _is_whole(axis: Axis) -> bool:
     """Whether it has one window, over all samples and nothing else."""
     return (axis.count, axis.taps, axis.dilation, axis.before) == (1, axis.size, 1, 0)
@@ -20,7 +33,11 @@ def _is_whole(axis: Axis) -> bool:
 
 def merge_whole_axes(problem: WindowProblem) -> WindowProblem:
     """A global window over rows that lie back to back is one long row."""
-    if problem.kind in (WindowPass.IM2COL, WindowPass.COL2IM) or sum(map(_is_whole, problem.axes[-2:])) < 2:
+    if (
+        problem.kind in (WindowPass.IM2COL, WindowPass.COL2IM)
+        or problem.coordinates
+        or sum(map(_is_whole, problem.axes[-2:])) < 2
+    ):
         return problem
     if any(image and image.strides[-2] != image.strides[-1] * image.shape[-1] for image in (problem.x, problem.grad_x)):
         return problem
@@ -36,7 +53,7 @@ def merge_whole_axes(problem: WindowProblem) -> WindowProblem:
 def split_blocks(problem: WindowProblem, above: int) -> WindowProblem:
     """Where each source fills its own block of more than `above` results, the blocks become rows."""
     *outer, axis = problem.axes
-    if problem.kind is WindowPass.UPSAMPLE and not axis.count % axis.size:
+    if problem.kind is WindowPass.UPSAMPLE and not problem.coordinates and not axis.count % axis.size:
         blocks, inner = axis.size, Axis(1, axis.count // axis.size)
     elif problem.kind in (WindowPass.MAX_POOL_GRAD, WindowPass.AVG_POOL_GRAD) and axis.taps > above and _is_tiled(axis):
         blocks, inner = axis.count, Axis(axis.taps, 1, axis.taps)

@@ -6,7 +6,7 @@ and `pattern` is a rule that has the same runs there but does not follow the inp
 """
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from faltung.core.geometry import Axis
 from faltung.core.sizes import Size, surely
@@ -15,7 +15,7 @@ from faltung.cpu.jit import Index, Known, ceil_div, maximum, minimum, where
 MAX_KNOWN = 16
 # Each phase keeps its own registers, and interleaving them takes shuffles in proportion to their square.
 MAX_PHASES = 8
-_ENDLESS = 1 << 60
+ENDLESS = 1 << 60
 
 
 def known(number: Index) -> Index:
@@ -31,6 +31,8 @@ class Run(NamedTuple):
     step: Index = 1
     tap: Index = 0
     tap_step: Index = 0
+    ends: tuple[Index, ...] = ()
+    """The least and the greatest tap, if those beyond count as these."""
 
 
 class Period(NamedTuple):
@@ -38,6 +40,9 @@ class Period(NamedTuple):
 
     results: int
     sources: int
+
+
+NO_PERIOD = Period(MAX_PHASES + 1, 0)
 
 
 class Span(NamedTuple):
@@ -79,8 +84,8 @@ class Window(NamedTuple):
         end = minimum(ceil_div(maximum(self.size - start, 0), self.dilation), self.taps)
         return Run(start + skipped * self.dilation, end - skipped, self.dilation)
 
-    def longest(self) -> int:
-        return int(self.taps)
+    def longest(self) -> Index:
+        return self.taps
 
     def period(self) -> Period:
         return Period(1, self.stride)
@@ -124,14 +129,14 @@ class Cover(NamedTuple):
             last - skipped * self.window_step, length, -self.window_step, tap + skipped * self.tap_step, self.tap_step
         )
 
-    def longest(self) -> int:
-        return int(ceil_div(self.window.taps, self.tap_step))
+    def longest(self) -> Index:
+        return ceil_div(self.window.taps, self.tap_step)
 
     def period(self) -> Period:
         return Period(self.window.stride, 1)
 
     def pattern(self) -> "Cover":
-        return self._replace(window=self.window._replace(windows=_ENDLESS))
+        return self._replace(window=self.window._replace(windows=ENDLESS))
 
     def interior(self, windows: Span | None = None) -> Span:
         """The samples that lack none of their windows, and have none but these."""
@@ -141,59 +146,18 @@ class Cover(NamedTuple):
         return Span(int(maximum(first - before, 0)), minimum(windows.stop * stride - before, size))
 
 
-class Nearest(NamedTuple):
-    """The sample that a resampled element shows."""
+class Adaptive(NamedTuple):
+    """The samples under a window of an adaptive pool. With its two sizes exchanged, it is its own adjoint."""
 
     size: Index
     results: Index
 
-    def run(self, index: Index) -> Run:
-        return Run(index * self.size // self.results, 1)
+    def run(self, window: Index) -> Run:
+        first = window * self.size // self.results
+        return Run(first, ceil_div((window + 1) * self.size, self.results) - first)
 
-    def longest(self) -> int:
-        return 1
-
-    def period(self) -> Period:
-        return Period(1, 0) if self.size == 1 else _lowest_terms(self.results, self.size)
-
-    def pattern(self) -> "Nearest":
-        results, sources = self.period()
-        return Nearest(sources, results)
-
-    def interior(self) -> Span:
-        return Span(0, self.results)
-
-
-class Repeats(NamedTuple):
-    """The resampled elements that show a sample: the adjoint of `Nearest`."""
-
-    size: Index
-    results: Index
-
-    def run(self, sample: Index) -> Run:
-        first, end = (ceil_div(index * self.size, self.results) for index in (sample, sample + 1))
-        return Run(first, end - first)
-
-    def longest(self) -> int:
-        return int(ceil_div(self.size, self.results))
+    def longest(self) -> Index:
+        return ceil_div(self.size, self.results) + 1
 
     def period(self) -> Period:
-        return _lowest_terms(self.results, self.size)
-
-    def pattern(self) -> "Repeats":
-        results, sources = self.period()
-        return Repeats(sources, results)
-
-    def interior(self) -> Span:
-        return Span(0, self.results)
-
-
-def _lowest_terms(results: Index, sources: Index) -> Period:
-    """Or some period that is too long to be of use."""
-    for phases in range(1, MAX_PHASES + 1):
-        if phases * sources % results == 0:
-            return Period(phases, int(phases * sources // results))
-    return Period(MAX_PHASES + 1, 0)
-
-
-Rule: TypeAlias = Window | Cover | Nearest | Repeats
+        return NO_PERIOD

@@ -27,7 +27,7 @@ class Windows:
     exact: ClassVar[bool] = True
 
     def declines(self, problem: WindowProblem) -> str | None:
-        return None
+        return "it has no adaptive pools or linear resampling" if problem.adaptive or problem.coordinates else None
 
     def cost(self, problem: WindowProblem) -> float:
         return problem.flops

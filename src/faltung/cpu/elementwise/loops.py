@@ -1,0 +1,47 @@
+"""The loops over arrays of one shape: as few as their strides allow, cut into tasks."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from faltung.core.operand import Operand
+from faltung.core.sizes import Index, Size, surely
+from faltung.cpu.blocks.blocking import Cut
+from faltung.cpu.jit import ceil_div, round_up
+
+# A task's fixed cost is about 2 % of this.
+CYCLES_PER_TASK = 15_000
+_LINE = 16
+# Inner loops over no more elements than this stay whole, so that a kernel can count on their lengths.
+_UNCUT = 4096
+
+
+class Loop(NamedTuple):
+    length: Index
+    strides: tuple[Index, ...]
+    """One for each array."""
+
+
+def loops_over(axes: Iterable[int], operands: Sequence[Operand]) -> list[Loop]:
+    """Outermost first, as the first operand lies in memory. There is at least one."""
+    shape, loops = operands[0].shape, list[Loop]()
+    for axis in sorted((axis for axis in axes if shape[axis] > 1), key=lambda axis: -abs(operands[0].strides[axis])):
+        strides = tuple(operand.strides[axis] for operand in operands)
+        adjoins = loops and loops[-1].strides == tuple(stride * shape[axis] for stride in strides)
+        loops.append(Loop(loops.pop().length * shape[axis] if adjoins else shape[axis], strides))
+    return loops or [Loop(1, (0,) * len(operands))]
+
+
+def cut_loops(loops: Sequence[Loop], tasks: Index) -> tuple[Cut, ...]:
+    """The outermost first, so that a task's memory is in one piece; and never within a cache line of any array."""
+    cuts = []
+    for number, (length, strides) in enumerate(loops):
+        inner = math.prod(loop.length for loop in loops[number:])
+        if number and type(inner) is not Size and inner <= _UNCUT:
+            cuts.append(Cut(length, length, 1))
+            continue
+        grain = _LINE if any(surely(stride == 1) for stride in strides) else 1
+        cuts.append(Cut.of(length, round_up(ceil_div(length, tasks), grain)))
+        tasks = (tasks + cuts[-1].blocks // 2) // cuts[-1].blocks
+        tasks += tasks == 0
+    return tuple(cuts)

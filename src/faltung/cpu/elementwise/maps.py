@@ -1,0 +1,53 @@
+"""A chain over whole arrays: the copy routine, with the chain as its epilogue."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from faltung.core.elementwise import MapProblem
+from faltung.core.functions import chain_cost
+from faltung.core.sizes import surely
+from faltung.cpu.blocks.blocking import Cut, count_blocks, locate
+from faltung.cpu.elementwise.loops import CYCLES_PER_TASK, cut_loops, loops_over
+from faltung.cpu.jit import Kernel, Pointer, Value, ceil_div, routine
+from faltung.cpu.machine import current_machine
+from faltung.cpu.micro.copy import Route, View, copy, plan_route
+from faltung.cpu.micro.epilogue import Epilogue
+from faltung.cpu.runtime.builder import Builder, Stage
+
+
+class _Job(NamedTuple):
+    cuts: tuple[Cut, ...]
+    views: tuple[View, ...]
+    """The result's, then the inputs'."""
+    route: Route
+    epilogue: Epilogue | None
+
+
+@routine
+def _map(k: Kernel, task: Value, job: _Job) -> None:
+    k.is_glue()
+    starts, counts = locate(task, job.cuts)
+    copy(k, job.route, counts, *(view.at(*starts) for view in job.views), epilogue=job.epilogue)
+
+
+class Mapping:
+    name = "map"
+    exact = True
+
+    def declines(self, problem: MapProblem) -> str | None:
+        return None
+
+    def cost(self, problem: MapProblem) -> float:
+        return 0
+
+    def lower(self, problem: MapProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
+        machine, result = current_machine(), problem.result
+        loops = loops_over(range(len(result.shape)), (result, *problem.inputs))
+        sides = list(zip(*(loop.strides for loop in loops), strict=True))
+        moving = result.size * result.dtype.itemsize * min(len(sides), 3) // machine.costs.bytes_per_cycle
+        cycles = moving + result.size * chain_cost(problem.chain) // (2 * machine.target.lanes(result.dtype))
+        cuts = cut_loops(loops, ceil_div(cycles + 1, CYCLES_PER_TASK))
+        route = plan_route([loop.length for loop in loops], sides, [surely(cut.blocks == 1) for cut in cuts])
+        views = tuple(map(View, (pointers[-1], *pointers[:-1]), sides))
+        job = _Job(cuts, views, route, Epilogue.of(problem.chain, result.dtype))
+        builder.add(Stage(_map, job, count_blocks(cuts), cycles))

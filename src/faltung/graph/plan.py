@@ -1,0 +1,109 @@
+"""A graph as one program, for all the sizes that its trace serves."""
+
+import itertools
+import time
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung import cpu
+from faltung.core.algorithm import PackedWeights
+from faltung.core.allocation import allocator, check_fits
+from faltung.core.arrays import Array
+from faltung.core.dtypes import FLOAT32, INT64, UINT8
+from faltung.core.operand import Operand
+from faltung.core.sizes import Index, Trace, present
+from faltung.cpu.runtime.builder import Builder
+from faltung.cpu.runtime.program import Executable
+from faltung.graph.constants import Constants
+from faltung.graph.layout import Layout
+from faltung.graph.lower import problem_of
+from faltung.graph.nodes import Convolution, Node
+from faltung.graph.passes import optimise
+from faltung.graph.report import StepReport, describe
+
+_TIMED_RUNS = 7
+
+
+class _Step(NamedTuple):
+    report: StepReport
+    ndim: int
+    stages: range
+
+
+class Plan:
+    """A result is a node, or an array of integers that follow from the sizes."""
+
+    def __init__(
+        self,
+        results: Sequence[Any],
+        inputs: int,
+        trace: Trace | None,
+        constants: Constants,
+        algorithm: str,
+        passes: Container[str],
+    ) -> None:
+        nodes = optimise([each for each in results if isinstance(each, Node)], constants, passes)
+        layout, builder, facts = Layout(nodes, inputs, constants, passes), Builder(trace), list[Index]()
+        for each in results:
+            facts += each.shape if isinstance(each, Node) else each.ravel().tolist()
+        self.forms = [each.ndim if isinstance(each, Node) else each.shape for each in results]
+        """A node's number of axes, or the shape of some integers."""
+        self.first_step_fact, self.steps, self.constants = len(facts), list[_Step](), layout.constants
+        for task in layout.tasks:
+            check_fits(", ".join(task.node.names) or "a result", list(map(present, task.target.shape)), FLOAT32)
+        for task in layout.tasks:
+            (problem, places), first = problem_of(task), len(builder.stages)
+            wanted = algorithm if isinstance(task.node, Convolution) else "auto"
+            choice = cpu.lower(problem, [place and place.buffer for place in places], builder, wanted)
+            facts += choice.flops, *task.target.shape
+            self.steps.append(
+                _Step(describe(task.node, choice.algorithm), task.node.ndim, range(first, len(builder.stages)))
+            )
+        self.program = builder.program(facts)
+
+    def sized(self, values: Sequence[int], tensor: bool) -> "Run | None":
+        executable = self.program.sized(values)
+        return None if executable is None else Run(self, executable, tensor)
+
+
+class Run:
+    """A plan for one set of sizes."""
+
+    def __init__(self, plan: Plan, executable: Executable, tensor: bool) -> None:
+        self.plan, self.executable = plan, executable
+        self._makers: list[Callable[[], Array]] = []
+        self._is_node = [isinstance(form, int) for form in plan.forms]
+        facts = iter(executable.facts)
+        for form in plan.forms:
+            if isinstance(form, int):
+                shape = tuple(itertools.islice(facts, form))
+                check_fits("a result", shape, FLOAT32)
+                self._makers.append(allocator(Operand.dense(shape, FLOAT32), "cpu", tensor))
+            else:
+                self._makers.append(np.fromiter(facts, INT64, np.prod(form, dtype=int)).reshape(form).copy)
+        check_fits("the bytes of all activations", (executable.shared_bytes,), UINT8)
+
+    def __call__(self, arrays: Sequence[Array], packed: PackedWeights) -> list[Array]:
+        results = [make() for make in self._makers]
+        if self.plan.steps:
+            self.executable.run((*arrays, *itertools.compress(results, self._is_node)), packed)
+        return results
+
+    def steps(self) -> Iterator[StepReport]:
+        facts = iter(self.executable.facts[self.plan.first_step_fact :])
+        for report, ndim, _ in self.plan.steps:
+            yield replace(report, flops=next(facts), shape=tuple(itertools.islice(facts, ndim)))
+
+    def timed_steps(self, arrays: Sequence[Array], packed: PackedWeights) -> Iterator[StepReport]:
+        """Each has its median over a few whole runs, in which it finds the caches as the step before has left them."""
+        arrays = (*arrays, *itertools.compress(self(arrays, packed), self._is_node))
+        seconds = np.zeros((len(self.plan.steps), _TIMED_RUNS))
+        for turn, (number, step) in itertools.product(range(_TIMED_RUNS), enumerate(self.plan.steps)):
+            start = time.perf_counter()
+            self.executable.run(arrays, packed, step.stages)
+            seconds[number, turn] = time.perf_counter() - start
+        for report, times in zip(self.steps(), seconds, strict=True):
+            yield replace(report, seconds=float(np.median(times)))

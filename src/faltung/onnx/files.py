@@ -1,0 +1,125 @@
+"""Reads a model's file, and parts its tensors from its structure."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from faltung.core.allocation import check_fits
+from faltung.core.arrays import Array
+from faltung.core.errors import DTypeError
+from faltung.onnx.errors import ModelError
+
+Source: TypeAlias = str | os.PathLike[str] | bytes
+
+_CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+
+
+def read(source: Source) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """Return the model without the initializers and `Constant` nodes of its main graph, and their values by name."""
+    if not isinstance(source, (str, os.PathLike, bytes)):
+        raise DTypeError(f"a model is given as a path or as bytes, not as {type(source).__name__}")
+    path = None if isinstance(source, bytes) else Path(source)
+    try:
+        model = onnx.ModelProto.FromString(source if isinstance(source, bytes) else Path(source).read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise ModelError(f"{path or 'the data'} is damaged, truncated or not an ONNX model: {error}") from error
+    if not (model.graph.output and model.opset_import and model.ir_version):
+        raise ModelError(f"{path or 'the data'} is truncated or not an ONNX model: it lacks outputs or a version")
+    weights = _take_weights(model.graph, path)
+    for tensor in _tensors([*model.graph.node, *(node for function in model.functions for node in function.node)]):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.CopyFrom(numpy_helper.from_array(_array(tensor, path), tensor.name))
+    # Protobuf frees a message's memory only as a whole.
+    return onnx.ModelProto.FromString(model.SerializeToString()), weights
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
+
+
+def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for node in nodes:
+        for attribute in node.attribute:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        for graph in subgraphs(node):
+            yield from graph.initializer
+            yield from _tensors(graph.node)
+
+
+def _take_weights(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:
+    weights = {tensor.name: _array(tensor, path) for tensor in graph.initializer}
+    weights |= {tensor.values.name: _dense(tensor, path) for tensor in graph.sparse_initializer}
+    del graph.initializer[:], graph.sparse_initializer[:]
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Constant" and node.domain in ("", "ai.onnx"):
+            if len(node.attribute) != 1 or len(node.output) != 1 or node.output[0] in weights:
+                raise ModelError(f"Constant node {node.name!r} must have one value, and one output with a new name")
+            weights[node.output[0]] = _constant(node, path)
+            del graph.node[index]
+    return weights
+
+
+def _constant(node: onnx.NodeProto, path: Path | None) -> Array:
+    (attribute,) = node.attribute
+    if attribute.name == "value":
+        return _array(attribute.t, path, node.output[0])
+    if attribute.name == "sparse_value":
+        return _dense(attribute.sparse_tensor, path)
+    try:
+        value = np.array(onnx.helper.get_attribute_value(attribute), _CONSTANT_TYPES[attribute.name.removesuffix("s")])
+        return np.vectorize(bytes.decode, [object])(value) if value.dtype == object else value
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"Constant node {node.name!r} has a bad attribute {attribute.name!r}") from error
+
+
+def _array(tensor: onnx.TensorProto, path: Path | None, name: str = "") -> Array:
+    try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError("a size is negative")
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            data = _external_bytes(tensor, path)
+            return numpy_helper.to_array(onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data))
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError, OSError) as error:
+        raise ModelError(f"cannot read tensor {name or tensor.name!r} of shape {tensor.dims}: {error}") from error
+
+
+def _dense(tensor: onnx.SparseTensorProto, path: Path | None) -> Array:
+    values, indices, shape = _array(tensor.values, path), _array(tensor.indices, path), tuple(tensor.dims)
+    check_fits(f"sparse tensor {tensor.values.name!r}", shape, values.dtype)
+    try:
+        dense = np.zeros(shape, values.dtype)
+        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+    except (ValueError, TypeError, IndexError) as error:
+        raise ModelError(f"cannot read sparse tensor {tensor.values.name!r}: {error}") from error
+    return dense
+
+
+def _external_bytes(tensor: onnx.TensorProto, path: Path | None) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = Path(entries.get("location", ""))
+    if path is None:
+        raise ValueError(f"it is stored in {str(location)!r}, so open the model by its path and not from bytes")
+    # A hub's cache links both the model and its data into another folder.
+    file, folders = (path.parent / location).resolve(), (path.parent.resolve(), path.resolve().parent)
+    if location.is_absolute() or ".." in location.parts or not any(map(file.is_relative_to, folders)):
+        raise ValueError(f"its data, {str(location)!r}, lies outside the model's folder")
+    if not file.is_file():
+        raise ValueError(f"its data, {str(location)!r}, is not a file in the model's folder")
+    offset, size = int(entries.get("offset", 0)), file.stat().st_size
+    whole = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    length = int(entries.get("length", min(whole, size - offset)))
+    if not 0 <= offset <= offset + length <= size:
+        raise ValueError(f"it takes {length} bytes from byte {offset} of {str(location)!r}, which has {size}")
+    with file.open("rb") as data:
+        data.seek(offset)
+        return data.read(length)

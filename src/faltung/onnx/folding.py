@@ -1,0 +1,45 @@
+"""Computes, once, what depends on constants alone."""
+
+from typing import Any
+
+import numpy as np
+
+from faltung.onnx import arithmetic
+from faltung.onnx.delegate import Delegate
+from faltung.onnx.errors import blaming
+from faltung.onnx.model import Model, Node, needed_by
+from faltung.onnx.shapes import Call
+
+# Their results differ from run to run, or they are convolutions, which ONNX Runtime is never given.
+_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "Conv")
+
+
+def fold_constants(model: Model, options: Any) -> None:
+    """Replace such nodes by constants. What NumPy does not cover takes a single run of ONNX Runtime."""
+    constants, known = model.constants, set(model.constants)
+    kept: list[Node] = []
+    left: list[Node] = []
+    for node in needed_by(model.nodes, model.outputs):
+        if not known.issuperset(node.reads) or not _can_fold(node, model):
+            kept.append(node)
+            continue
+        known.update(node.outputs)
+        if arithmetic.can_evaluate(node, model) and all(name in constants for name in node.reads):
+            with blaming(node):
+                call = Call(node, [constants.get(name) for name in node.inputs])
+                constants.update(
+                    zip(node.outputs, arithmetic.evaluate(call, model.dtype(node.outputs[0])), strict=True)
+                )
+        else:
+            left.append(node)
+    used = {*model.outputs, *(name for node in kept for name in node.reads)}
+    if wanted := [name for node in left for name in node.outputs if name in used]:
+        constants.update(zip(wanted, Delegate(model, left, [], wanted, options).run([]), strict=True))
+    model.nodes, model.constants = kept, {name: value for name, value in constants.items() if name in used}
+
+
+def _can_fold(node: Node, model: Model) -> bool:
+    dtypes = [model.dtype(name) for name in node.outputs if name]
+    plain = all(isinstance(dtype, np.dtype) and dtype.isbuiltin == 1 for dtype in dtypes)
+    foldable = bool(node.operator) and not node.operator.startswith(_NEVER_FOLDED)
+    return foldable and (plain or arithmetic.can_evaluate(node, model))

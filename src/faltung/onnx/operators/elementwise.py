@@ -1,0 +1,95 @@
+"""Arithmetic, activations and comparisons. Inside a graph, true and false are 1 and 0."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from faltung.core.dtypes import BOOL, FLOAT32
+from faltung.core.errors import ShapeError
+from faltung.graph import Graph
+from faltung.graph import shapes as graph_shapes
+from faltung.onnx.model import Model, Node
+from faltung.onnx.operators.rule import Rule
+from faltung.onnx.shapes import Call
+
+_SAME_NAME = (
+    *("Add", "Abs", "Sign", "Reciprocal", "Sqrt", "Exp", "Log", "Erf", "Sin", "Cos", "Floor", "Ceil", "Round"),
+    *("Relu", "Sigmoid", "Tanh", "HardSwish", "Softplus", "Mish", "Equal", "Less", "Greater"),
+)
+_FUNCTIONS = {name: name.lower() for name in _SAME_NAME} | {
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "Pow": "power",
+    "Neg": "negate",
+    "LessOrEqual": "less_equal",
+    "GreaterOrEqual": "greater_equal",
+    "And": "minimum",
+    "Or": "maximum",
+    "Where": "select",
+}
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def _function(name: str, *attributes: str) -> Rule:
+    return Rule(lambda graph, call: graph.apply(name, *call.values, *map(call.node.attributes.__getitem__, attributes)))
+
+
+def _formula(formula: Callable[..., Any]) -> Rule:
+    """`formula` takes `Graph.apply`, the inputs, and the attributes by name."""
+    return Rule(lambda graph, call: formula(graph.apply, *call.values, **call.node.attributes))
+
+
+def _variadic(name: str) -> Rule:
+    return _formula(lambda f, *inputs: reduce(partial(f, name), inputs))
+
+
+def _clip(graph: Graph, call: Call) -> Any:
+    low, high = (
+        call.node.attributes.get(name, default) if call.input(position) is None else call.input(position)
+        for position, name, default in ((1, "min", -_LARGEST), (2, "max", _LARGEST))
+    )
+    low, high = (graph.reshape(bound, ()) for bound in (low, high))
+    return graph.apply("clip", call.values[0], low, high)
+
+
+def _prelu(graph: Graph, call: Call) -> Any:
+    x, slope = call.values
+    y = graph.apply("leaky_relu", x, slope)
+    if not graph_shapes.same(x.shape, y.shape):
+        raise ShapeError(f"the slope has shape {slope.shape}, which does not broadcast to {x.shape}")
+    return y
+
+
+def _swish(f: Callable[..., Any], x: Any, alpha: float) -> Any:
+    return f("silu", x) if alpha == 1 else f("multiply", x, f("sigmoid", f("multiply", x, alpha)))
+
+
+def _keeps_values(node: Node, model: Model) -> bool:
+    source, target = model.dtype(node.inputs[0]), model.dtype(node.outputs[0])
+    return target in (FLOAT32, source) or source == BOOL
+
+
+RULES = {name: _function(function) for name, function in _FUNCTIONS.items()} | {
+    "LeakyRelu": _function("leaky_relu", "alpha"),
+    "Elu": _function("elu", "alpha"),
+    "HardSigmoid": _function("hardsigmoid", "alpha", "beta"),
+    "Sum": _variadic("add"),
+    "Min": _variadic("minimum"),
+    "Max": _variadic("maximum"),
+    "Mean": _formula(lambda f, *inputs: f("divide", reduce(partial(f, "add"), inputs), len(inputs))),
+    "Not": _formula(lambda f, x: f("subtract", 1, x)),
+    "Gelu": _formula(lambda f, x, approximate: f("gelu_tanh" if approximate == "tanh" else "gelu", x)),
+    "Selu": _formula(lambda f, x, alpha, gamma: f("multiply", f("elu", x, alpha), gamma)),
+    "Celu": _formula(lambda f, x, alpha: f("multiply", f("elu", f("divide", x, alpha)), alpha))._replace(
+        takes=lambda node, model: node.attributes["alpha"] > 0
+    ),
+    "Softsign": _formula(lambda f, x: f("divide", x, f("add", f("abs", x), 1))),
+    "ThresholdedRelu": _formula(lambda f, x, alpha: f("select", f("greater", x, alpha), x, 0)),
+    "Swish": _formula(_swish),
+    "Clip": Rule(_clip),
+    "PRelu": Rule(_prelu),
+    **dict.fromkeys(("Cast", "CastLike"), Rule(lambda graph, call: call.values[0], (), _keeps_values, is_view=True)),
+}

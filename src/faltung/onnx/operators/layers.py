@@ -1,0 +1,158 @@
+"""Convolutions, matrix products, pools, reductions and norms."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from faltung.core.errors import ShapeError, UnsupportedError
+from faltung.graph import Graph
+from faltung.graph import shapes as graph_shapes
+from faltung.onnx.model import Model, Node
+from faltung.onnx.operators.rule import Rule
+from faltung.onnx.shapes import Call, axes_of
+from faltung.onnx.windows import convolution_options, window_options
+from faltung.ops.arguments import MAX_RANK
+
+
+def _convolution(graph: Graph, call: Call) -> Any:
+    x, weight = call.values[:2]
+    convolve = graph.conv if call.node.operator == "Conv" else graph.conv_transpose
+    return convolve(x, weight, call.input(2), **convolution_options(call.node, x.shape, weight.shape))
+
+
+def _has_constant_matrix(node: Node, model: Model) -> bool:
+    matrix = model.constants.get(node.inputs[1])
+    return matrix is not None and matrix.ndim == 2 and matrix.size > 0
+
+
+def _matmul(graph: Graph, call: Call) -> Any:
+    return graph.linear(call.values[0], graph.permute(call.values[1], (1, 0)))
+
+
+def _gemm(graph: Graph, call: Call) -> Any:
+    (a, b), c, attributes = call.values[:2], call.input(2), call.node.attributes
+    if attributes["transA"] and a.ndim > 1:
+        a = graph.permute(a, (*range(a.ndim - 2), -1, -2))
+    y = _scaled(graph, graph.linear(a, b if attributes["transB"] else graph.permute(b, (1, 0))), attributes["alpha"])
+    if c is None or not attributes["beta"]:
+        return y
+    return _onto(graph, "add", y, _scaled(graph, c, attributes["beta"]))
+
+
+def _scaled(graph: Graph, x: Any, factor: float) -> Any:
+    return x if factor == 1 else graph.apply("multiply", x, factor)
+
+
+def _onto(graph: Graph, function: str, x: Any, operand: Any) -> Any:
+    """With an operand that may be left out, and that may only broadcast to the shape of x."""
+    y = x if operand is None else graph.apply(function, x, operand)
+    if not graph_shapes.same(x.shape, y.shape):
+        raise ShapeError(f"an operand of shape {operand.shape} does not broadcast to {x.shape}")
+    return y
+
+
+def _pool(kind: str, graph: Graph, call: Call) -> Any:
+    x, attributes = _filled(call.values[0]), call.node.attributes
+    if x.ndim > MAX_RANK + 2:
+        raise UnsupportedError(f"x has more than {MAX_RANK} spatial axes")
+    options = window_options(call.node, x.ndim - 2)
+    # Where the padding is named, the specification's formulas give the same size in both modes.
+    ceil_mode = bool(attributes.get("ceil_mode")) and not isinstance(options["padding"], str)
+    include = bool(attributes.get("count_include_pad"))
+    try:
+        return graph.pool(
+            kind, x, attributes["kernel_shape"], ceil_mode=ceil_mode, count_include_pad=include, **options
+        )
+    except ShapeError as error:
+        if max(options["dilation"], default=1) == 1:
+            raise
+        raise UnsupportedError(f"a window may step over all samples: {error}") from error
+
+
+def _filled(x: Any) -> Any:
+    if not all(x.shape[1:]):
+        raise UnsupportedError("x is empty")
+    return x
+
+
+def _global_pool(kind: Any, graph: Graph, call: Call) -> Any:
+    return graph.reduce(kind, _filled(call.values[0]), range(2, call.values[0].ndim))
+
+
+def _reduction(kind: Any, before: Callable[..., Any] | None = None, after: str = "") -> Rule:
+    def build(graph: Graph, call: Call) -> Any:
+        x, attributes = call.values[0], call.node.attributes
+        axes = call.numbers(1, "axes") or ([] if attributes.get("noop_with_empty_axes") else range(x.ndim))
+        terms = before(graph.apply, x) if before else x
+        y = graph.reduce(kind, terms, axes_of(axes, x.ndim), bool(attributes["keepdims"]))
+        return graph.apply(after, y) if after else y
+
+    return Rule(build, (1,), lambda node, model: all(str(model.dtype(name)) != "bool" for name in node.outputs))
+
+
+def _squared(apply: Callable[..., Any], x: Any) -> Any:
+    return apply("multiply", x, x)
+
+
+def _softmax(logarithmic: bool, graph: Graph, call: Call) -> Any:
+    """Before opset 13 it runs over all axes from `axis` on."""
+    x = call.values[0]
+    axis = graph_shapes.axis(call.node.attributes["axis"], x.ndim)
+    return graph.softmax(x, [axis] if call.node.version >= 13 else range(axis, x.ndim), logarithmic)
+
+
+def _layer_norm(graph: Graph, call: Call) -> Any:
+    x, attributes = call.values[0], call.node.attributes
+    y = graph.layer_norm(x, range(graph_shapes.axis(attributes["axis"], x.ndim), x.ndim), attributes["epsilon"])
+    return _onto(graph, "add", _onto(graph, "multiply", y, call.input(1)), call.input(2))
+
+
+def _instance_norm(graph: Graph, call: Call) -> Any:
+    x, scale, bias = call.values
+    return graph.group_norm(_filled(x), int(x.shape[1]), scale, bias, call.node.attributes["epsilon"])
+
+
+def _group_norm(graph: Graph, call: Call) -> Any:
+    """Before opset 21 the scale and the bias have one value for each group."""
+    (x, *affine), groups = call.values, call.node.attributes["num_groups"]
+    if call.node.version < 21:
+        spread = (groups, _filled(x).shape[1] // groups)
+        affine = [graph.reshape(graph.expand(graph.reshape(each, (groups, 1)), spread), (-1,)) for each in affine]
+    return graph.group_norm(_filled(x), groups, affine[0], affine[1], call.node.attributes["epsilon"])
+
+
+def _batch_norm(graph: Graph, call: Call) -> Any:
+    x, scale, bias, mean, variance = call.values
+    channels = x if x.ndim > 1 else graph.reshape(x, (*x.shape, 1))
+    return graph.reshape(
+        graph.batch_norm(channels, scale, bias, mean, variance, call.node.attributes["epsilon"]), x.shape
+    )
+
+
+def _uses_given_statistics(node: Node, model: Model) -> bool:
+    return len(node.outputs) == 1 and not node.attributes.get("training_mode") and node.attributes.get("spatial", 1)
+
+
+RULES = {
+    "Conv": Rule(_convolution),
+    "ConvTranspose": Rule(_convolution),
+    "MatMul": Rule(_matmul, takes=_has_constant_matrix),
+    "Gemm": Rule(_gemm, takes=_has_constant_matrix),
+    "MaxPool": Rule(partial(_pool, "max")),
+    "AveragePool": Rule(partial(_pool, "average")),
+    "GlobalMaxPool": Rule(partial(_global_pool, "max")),
+    "GlobalAveragePool": Rule(partial(_global_pool, "mean")),
+    "ReduceSum": _reduction("sum"),
+    "ReduceMean": _reduction("mean"),
+    "ReduceMax": _reduction("max"),
+    "ReduceMin": _reduction("min"),
+    "ReduceL1": _reduction("sum", lambda apply, x: apply("abs", x)),
+    "ReduceL2": _reduction("sum", _squared, "sqrt"),
+    "ReduceSumSquare": _reduction("sum", _squared),
+    "Softmax": Rule(partial(_softmax, False)),
+    "LogSoftmax": Rule(partial(_softmax, True)),
+    "LayerNormalization": Rule(_layer_norm),
+    "InstanceNormalization": Rule(_instance_norm),
+    "GroupNormalization": Rule(_group_norm),
+    "BatchNormalization": Rule(_batch_norm, takes=_uses_given_statistics),
+}

@@ -1,0 +1,99 @@
+"""Nodes that are ours, as one graph and one native call."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from faltung.core.arrays import Array
+from faltung.core.cache import BoundedCache
+from faltung.core.dtypes import FLOAT32
+from faltung.core.errors import UnsupportedError
+from faltung.graph import BY_VALUE, Graph, Network
+from faltung.graph.report import StepReport
+from faltung.onnx import arithmetic
+from faltung.onnx.errors import blaming
+from faltung.onnx.model import Model, Node
+from faltung.onnx.operators import RULES
+from faltung.onnx.partition import Piece
+from faltung.onnx.roles import Role
+from faltung.onnx.shapes import Call
+
+_NETWORKS = 4
+
+
+class Declined(Exception):
+    """A graph cannot take this node at the sizes at hand."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+class Region:
+    def __init__(self, model: Model, piece: Piece, roles: dict[Node, Role], algorithm: str, fixed: bool) -> None:
+        """If the sizes are `fixed` from run to run, it plans for just those."""
+        self._build, self._algorithm, self._fixed = partial(_trace, model, piece, roles), algorithm, fixed
+        self._inferred = [BY_VALUE if _is_integer(model.dtype(name)) else model.shape(name) for name in piece.inputs]
+        self._dtypes = [model.dtype(name) for name in piece.outputs]
+        self._networks: BoundedCache[tuple[Any, ...], Network] = BoundedCache(_NETWORKS)
+        self._latest: Network | None = None
+
+    def run(self, values: Sequence[Array], run_options: Any = None) -> Sequence[Array]:
+        network, arrays = self._bind(values)
+        results = network.run(arrays)
+        return [result.astype(dtype, copy=False) for result, dtype in zip(results, self._dtypes, strict=True)]
+
+    def timed_steps(self, values: Sequence[Array]) -> Sequence[StepReport]:
+        network, arrays = self._bind(values)
+        return network.timed_steps(arrays)
+
+    def steps(self) -> Sequence[StepReport]:
+        """Those of the latest run. Before any, they are known only if the model fixes its sizes."""
+        if self._latest:
+            return self._latest.steps()
+        if not all(isinstance(shape, tuple) and None not in shape for shape in self._inferred):
+            return ()
+        network, arrays = self._bind([np.empty(shape, FLOAT32) for shape in self._inferred])
+        return network.steps(arrays)
+
+    def _bind(self, values: Sequence[Array]) -> tuple[Network, list[Array]]:
+        signature, arrays = [], []
+        for value, inferred in zip(values, self._inferred, strict=True):
+            arrays.append(value if inferred is BY_VALUE else value.astype(FLOAT32, copy=False))
+            if inferred is BY_VALUE or self._fixed:
+                signature.append(inferred if inferred is BY_VALUE else value.shape)
+            elif inferred is None or len(inferred) != value.ndim:
+                signature.append(None)
+            else:
+                signature.append(tuple(n if n == size else None for n, size in zip(inferred, value.shape, strict=True)))
+        key = tuple(signature)
+        network = self._networks.get(key) or self._networks.remember(key, Network(self._build, key, self._algorithm))
+        self._latest = network
+        return network, arrays
+
+
+def _is_integer(dtype: Any) -> bool:
+    return dtype is not None and dtype.kind == "i"
+
+
+def _trace(model: Model, piece: Piece, roles: dict[Node, Role], graph: Graph, *inputs: Any) -> list[Any]:
+    """A value is a node of the graph, or a NumPy array if it follows from constants and sizes."""
+    values = model.constants | dict(zip(piece.inputs, inputs, strict=True))
+    for node in piece.nodes:
+        given = [values.get(name) for name in node.inputs]
+        with blaming(node):
+            if roles[node] in (Role.MEASURE, Role.ARITHMETIC):
+                results = arithmetic.evaluate(Call(node, given), model.dtype(node.outputs[0]))
+            else:
+                graph.names, rule = (node.name,), RULES[node.operator]
+                for position, value in enumerate(given):
+                    if isinstance(value, np.ndarray) and position not in rule.parameters:
+                        given[position] = graph.constant(arithmetic.pinned(value, model.dtype(node.inputs[position])))
+                try:
+                    results = rule.build(graph, Call(node, given))
+                except UnsupportedError as error:
+                    raise Declined(node) from error
+        made = zip(node.outputs, results if isinstance(results, list) else [results], strict=False)
+        values.update((name, result) for name, result in made if name)
+    return [values[name] for name in piece.outputs]

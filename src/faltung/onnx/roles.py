@@ -1,0 +1,69 @@
+"""Who can run each node, going by its operator, attributes and types."""
+
+import enum
+
+from faltung.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64
+from faltung.onnx import arithmetic
+from faltung.onnx.model import SMALL, Model, Node
+from faltung.onnx.operators import RULES
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+CARRIED_TYPES = (FLOAT32, FLOAT16, BFLOAT16, BOOL)
+"""A graph holds tensors of these types, all as float32."""
+
+
+class Role(enum.Enum):
+    FOREIGN = enum.auto()
+    """Only ONNX Runtime can run it."""
+    CONVOLUTION = enum.auto()
+    """It must be in a graph."""
+    LONE_CONVOLUTION = enum.auto()
+    """A graph cannot take it, so it is a call of `faltung.conv`."""
+    WORK = enum.auto()
+    """A graph or ONNX Runtime can run it, like all that follow."""
+    VIEW = enum.auto()
+    MEASURE = enum.auto()
+    """It reads the shape of a tensor."""
+    ARITHMETIC = enum.auto()
+    """Its few numbers follow from shapes and constants alone."""
+
+
+def assign_roles(model: Model) -> dict[Node, Role]:
+    roles = {}
+    read = {*model.outputs, *(name for node in model.nodes for name in node.reads)}
+    # The values of `measured` depend on sizes. Those of `settled` depend only on ranks, so they can set a size.
+    settled = {name for name, value in model.constants.items() if value.size <= SMALL}
+    measured = set(settled)
+    for node in model.nodes:
+        evaluable, sizing = arithmetic.can_evaluate(node, model), arithmetic.GROWING.get(node.operator, slice(0))
+        if evaluable and measured.issuperset(node.reads) and settled.issuperset(node.inputs[sizing]):
+            roles[node] = Role.ARITHMETIC
+            measured.update(node.outputs)
+            if node.operator in arithmetic.MEASURING or settled.issuperset(node.reads):
+                settled.update(node.outputs)
+        elif evaluable and node.operator in arithmetic.MEASURING:
+            roles[node] = Role.MEASURE
+            measured.update(node.outputs)
+        elif node.operator in CONVOLUTIONS:
+            roles[node] = Role.LONE_CONVOLUTION if model.dtype(node.outputs[0]) == FLOAT64 else Role.CONVOLUTION
+        elif _is_ours(node, model, measured, read):
+            roles[node] = Role.VIEW if RULES[node.operator].is_view else Role.WORK
+        else:
+            roles[node] = Role.FOREIGN
+    return roles
+
+
+def _is_ours(node: Node, model: Model, measured: set[str], read: set[str]) -> bool:
+    rule = RULES.get(node.operator)
+    if rule is None or (node.operator != "Split" and not read.isdisjoint(node.outputs[1:])):
+        return False
+    for position, name in enumerate(node.inputs):
+        dtype, known = model.dtype(name), name in measured or name in model.constants
+        if name and dtype is None:
+            return False
+        if dtype is None or (known and node.operator == "Pow" and position == 1):
+            continue
+        # A program serves many values of an integer, but would be planned anew for each value of a float.
+        if not (known or dtype.kind == "i" if position in rule.parameters else dtype in CARRIED_TYPES):
+            return False
+    return (dtype := model.dtype(node.outputs[0])) is not None and dtype in CARRIED_TYPES and rule.takes(node, model)

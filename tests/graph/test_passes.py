@@ -1,0 +1,82 @@
+"""Each pass leaves results as they are, and does what it is for."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from faltung.core.coordinates import Coordinates
+from faltung.graph import Network
+from faltung.graph.passes import PASSES
+from support.onnx_models import RandomGraph, assert_same, check, normal
+
+WEIGHT, CHANNELS = normal(16, 16, 3, 3) / 12, normal(1, 16, 1, 1)
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))]
+
+
+def conv(g, x, **options):
+    return g.conv(x, WEIGHT, padding="same", **options)
+
+
+def doubled(g, x):
+    return g.resize("nearest", x, [2 * n for n in x.shape[2:]], [Coordinates(1, 0, 2)] * 2)
+
+
+# For each pass, a network and the steps that it then takes.
+SHOWCASES = {
+    "constants": (lambda g, x: g.conv(x, g.apply("multiply", WEIGHT, CHANNELS)), ["conv 3x3"]),
+    "affine": (lambda g, x: g.apply("multiply", conv(g, x), CHANNELS), ["conv 3x3"]),
+    "padding": (lambda g, x: g.conv(g.pad(x, [(0, 0), (0, 0), (1, 2), (2, 1)], "reflect"), WEIGHT), ["conv 3x3"]),
+    "activations": (lambda g, x: g.apply("multiply", x, g.apply("sigmoid", x)), ["map: silu"]),
+    "chains": (lambda g, x: g.apply("abs", g.apply("sin", x)), ["map: sin, abs"]),
+    "epilogues": (lambda g, x: g.apply("relu", g.apply("add", conv(g, x), x)), ["conv 3x3: add, relu"]),
+    "prologues": (lambda g, x: conv(g, g.apply("tanh", x)), ["conv 3x3: tanh before"]),
+    "hoisting": (lambda g, x: g.apply("relu", g.reshape(conv(g, x), (1, 16, -1))), ["conv 3x3: relu"]),
+    "upsampling": (lambda g, x: conv(g, doubled(g, x)), ["conv_transpose 4x4 /2x2"]),
+    "placement": (lambda g, x: g.concat([conv(g, x), g.apply("abs", x)], 1), ["conv 3x3", "map: abs"]),
+}
+
+
+def steps_of(network):
+    return sorted(step.operation + f": {', '.join(step.fused)}" * bool(step.fused) for step in network.steps())
+
+
+@pytest.mark.parametrize("name", SHOWCASES)
+def test_a_pass_saves_work_and_changes_no_result(name):
+    (body, steps), x = SHOWCASES[name], normal(1, 16, 9, 11)
+    on, off = (Network(lambda g, x: [body(g, x)], [x.shape], passes=each) for each in (PASSES, PASSES - {name}))
+    assert_same(on.run([x]), off.run([x]))
+    assert steps_of(on) == steps != steps_of(off)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("off", [*sorted(PASSES), "all"])
+def test_a_random_network_is_right_without_a_pass(off, seed, monkeypatch):
+    monkeypatch.setattr("faltung.onnx.region.Network", partial(Network, passes=() if off == "all" else PASSES - {off}))
+    network = RandomGraph(seed)
+    check(network.model, network.feed(), delegated=None, tolerance=1e-4)
+
+
+def test_exact_keeps_the_upsampling_apart():
+    network = Network(lambda g, x: [conv(g, doubled(g, x))], [None], "exact")
+    network.run([normal(1, 16, 5, 5)])
+    assert steps_of(network) == ["conv 3x3", "upsample_nearest"]
+
+
+def test_a_norm_keeps_its_digits_under_a_large_mean():
+    x = normal(1, 8, 40, 40) + np.float32(1e4)
+    (y,) = Network(lambda g, x: [g.group_norm(x, 2, None, None, 1e-5)], [None]).run([x])
+    groups = x.astype(float).reshape(2, -1)
+    exact = (groups - groups.mean(1, keepdims=True)) / groups.std(1, keepdims=True)
+    np.testing.assert_allclose(y.reshape(2, -1), exact, atol=2e-3)
+
+
+def test_temporaries_share_memory():
+    def deep(g, x):
+        for _ in range(12):
+            x = g.apply("relu", conv(g, x))
+        return [x]
+
+    network, x = Network(deep, [None]), normal(1, 16, 32, 32)
+    network.run([x])
+    assert network.latest.executable.shared_bytes <= 2.5 * x.nbytes

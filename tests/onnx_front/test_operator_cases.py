@@ -1,0 +1,105 @@
+"""ONNX's own cases for its operators, and random networks against its reference evaluator."""
+
+import importlib
+import pkgutil
+import re
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case import node as onnx_cases
+from onnx.backend.test.runner import Runner
+
+import faltung
+from faltung.onnx.operators import RULES
+from support.onnx_models import RandomGraph, by_runtime, check, session_of
+
+QUICK = ("conv", "clip", "flatten", "slice", "softmax", "shape")
+MODULES = [
+    pytest.param(module.name, marks=() if module.name in QUICK else pytest.mark.slow)
+    for module in pkgutil.iter_modules(onnx_cases.__path__)
+    if not module.ispkg
+]
+# What the graph leaves to ONNX Runtime among the float32 cases of its own operators.
+LEFT = re.compile(
+    "cubic|antialias|tf_crop|half_pixel_symmetric|not_larger|not_smaller|training|with_argmax|mask|_cast|test_gather"
+    "|matmul_(1d|3d|4d|bcast)|layer_normalization|pow_types"
+)
+# Its expected result counts the overhang of ceil mode, unlike ONNX Runtime and PyTorch.
+DISPUTED = ("test_averagepool_2d_ceil_last_window_starts_on_pad",)
+
+
+@cache
+def cases_in(module):
+    """Importing a module of cases makes them."""
+    made = onnx_cases._NodeTestCases
+    start = len(made)
+    with warnings.catch_warnings(action="ignore"):
+        importlib.import_module(f"{onnx_cases.__name__}.{module}")
+    return made[start:]
+
+
+def plain(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def prepared(case, weights):
+    """With `weights`, every input but the first is an initializer."""
+    model, ((inputs, outputs),) = onnx.ModelProto(), case.data_sets
+    model.CopyFrom(case.model)
+    feed = {each.name: plain(value) for each, value in zip(model.graph.input, inputs, strict=True)}
+    for each in list(model.graph.input)[1:] if weights else ():
+        if each.type.HasField("tensor_type"):
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(feed.pop(each.name)), each.name))
+            model.graph.input.remove(each)
+    model.ir_version = max(model.ir_version, 4)
+    feed = {name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in feed.items()}
+    return model, feed, list(map(plain, outputs))
+
+
+def fault_of(run, case, expected):
+    try:
+        Runner.assert_similar_outputs(expected, run(), case.rtol, max(case.atol, 1e-5))
+    except Exception as error:
+        return error
+    return None
+
+
+@pytest.mark.parametrize("weights", [False, True], ids=["inputs", "initializers"])
+@pytest.mark.parametrize("module", MODULES)
+def test_a_case_passes_unless_it_fails_in_onnx_runtime_too(module, weights):
+    for case in cases_in(module):
+        if module in QUICK and "expanded" in case.name:
+            continue
+        check_case(case, weights)
+
+
+def check_case(case, weights):
+    model, feed, expected = prepared(case, weights)
+    delegated = []
+
+    def run():
+        session = session_of(model)
+        try:
+            return session.run(None, feed)
+        finally:
+            delegated.extend(session.report().delegated)
+
+    fault = fault_of(run, case, expected)
+    if fault and "bernoulli" not in case.name:
+        assert isinstance(fault, (faltung.FaltungError, AssertionError)), f"{case.name}: {fault!r}"
+        assert fault_of(lambda: by_runtime(model, feed), case, expected), f"{case.name}: {fault}"
+    (first, *others), floats = model.graph.node, getattr(expected[0], "dtype", None) == np.float32
+    if weights and not others and first.op_type in RULES and not LEFT.search(case.name):
+        assert not (floats and expected[0].size and (delegated or (fault and case.name not in DISPUTED))), case.name
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 120))])
+def test_a_random_network_gives_the_reference_result_at_each_size(seed):
+    network = RandomGraph(seed)
+    session = check(network.model, network.feed(), network.feed(), delegated=None, tolerance=1e-4)
+    delegated = session.report().delegated
+    assert "Conv" not in delegated and ("Atan" in delegated or not delegated)
