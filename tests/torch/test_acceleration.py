@@ -1,11 +1,14 @@
 import copy
 import functools
+import gc
 import inspect
 import itertools
 import pickle
 import subprocess
 import sys
 import textwrap
+import types
+import weakref
 
 import pytest
 import torch
@@ -16,6 +19,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import faltung
+from faltung.core.algorithm import PackedWeights
 from faltung.torch import accelerate, report, restore
 
 each = pytest.mark.parametrize
@@ -221,7 +225,7 @@ def test_windows_have_pytorchs_values_and_strides(module, shape, channels_last):
     ],
 )
 def test_what_we_cannot_take_goes_to_pytorch_and_is_reported(module, dtype, reason):
-    model, x = accelerate(nn.Sequential(module), freeze=True), torch.randn(1, 2, 4, 4, dtype=dtype)
+    model, x = accelerate(nn.Sequential(module)), torch.randn(1, 2, 4, 4, dtype=dtype)
     assert_current(model, x)
     assert report(model)[0].algorithm is None
     assert reason in str(report(model))
@@ -356,17 +360,12 @@ def test_checkpointing_recomputes_the_same_gradients():
     assert_close(*(torch.autograd.grad(y.sin().sum(), [x, *model.parameters()]) for y in results))
 
 
-def test_attention_runs_outside_the_fusing_mode():
-    def has_mode(module, inputs):
-        seen.append(torch.overrides.has_torch_function(inputs))
-
+@torch.no_grad()
+def test_freezing_captures_around_attention():
     attention = nn.TransformerEncoderLayer(12, 2, 8, batch_first=True)
-    model, seen = accelerate(nn.Sequential(network(), attention).eval(), freeze=True), []
-    attention.register_forward_pre_hook(has_mode)
-    with torch.no_grad():
-        model(signal())
-    assert seen == [False]
-    assert report(model)[0].fused == ("batch norm", "relu")
+    model = accelerate(nn.Sequential(network(), attention).eval(), freeze=True)
+    model(signal())
+    assert "forward" not in vars(model) and report(model)[0].fused == ("batch norm", "relu")
 
 
 def _tile(layer, monkeypatch):
@@ -451,3 +450,96 @@ def test_exact_keeps_whole_numbers_in_the_result_and_in_the_gradients(freeze):
     assert all(map(torch.equal, *results))
     with pytest.raises(faltung.ShapeError, match="'auto', 'exact'"):
         accelerate(model, algorithm="fft")
+
+
+@both_ways
+@torch.no_grad()
+def test_a_shallow_copy_runs_its_own_children(freeze):
+    model, x = accelerate(network(), freeze=freeze), signal()
+    twin, layer = copy.copy(model), copy.copy(model[0])
+    twin._modules, layer.padding = dict(list(model._modules.items())[:3]), (2,)
+    assert (twin(x).shape, layer(x).shape, model(x).shape) == ((2, 4, 10), (2, 4, 12), (2, 4, 12))
+    assert_all_ours(layer)
+
+
+@torch.no_grad()
+def test_a_wrapper_may_unbind_and_rebind_forward():
+    model, x = accelerate(network(), freeze=True), signal()
+    expected, inner = model(x), model.forward.__func__
+    model.forward = types.MethodType(lambda self, x: -inner(self, x), model)
+    assert_close(model(x), -expected)
+    assert report(model)[0].fused
+
+
+@both_ways
+@torch.no_grad()
+def test_a_model_is_freed_at_once_unless_its_forward_is_held(freeze):
+    model, x = accelerate(network(), freeze=freeze), signal()
+    expected, forward, weight = model(x), model.forward, weakref.ref(model[0].weight.untyped_storage())
+    del model
+    assert_close(forward(x), expected)
+    gc.collect()
+    gc.disable()
+    try:
+        del forward
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+@each("whole", [False, True])
+@torch.no_grad()
+def test_moving_a_frozen_model_frees_all_forms_of_its_weights(whole):
+    model = accelerate(network(), freeze=True, fuse=whole)
+    model(signal())
+    gc.collect()
+    before = {id(each) for each in gc.get_objects() if type(each) is PackedWeights}
+    memory = weakref.ref(model[0].weight.untyped_storage())
+    model.double()
+    assert memory() is None and before - {id(each) for each in gc.get_objects() if type(each) is PackedWeights}
+
+
+@each("whole", [False, True])
+@torch.inference_mode()
+def test_weights_from_inference_mode_follow_any_part_of_a_new_state(whole):
+    model, x = accelerate(nn.Sequential(nn.Conv1d(4, 64, 3)), freeze=True, fuse=whole), signal()
+    for assign in (False, True, False):
+        model(x)
+        state = {name: value.clone() for name, value in model.state_dict().items()}
+        state["0.weight"][-1] += 1
+        model.load_state_dict(state, assign=assign)
+        assert_close(model(x), functional.conv1d(x, state["0.weight"], state["0.bias"]))
+
+
+@both_ways
+@each("wrap", [torch.as_tensor, nn.Parameter])
+@torch.no_grad()
+def test_functional_call_uses_the_given_weights(freeze, wrap):
+    model, other, x = accelerate(network(), freeze=freeze), network(), signal()
+    before, weights = model(x), {name: wrap(value.data) for name, value in other.named_parameters()}
+    assert_close(torch.func.functional_call(model, weights, x), other(x))
+    assert_close(model(x), before)
+
+
+@each("capture", [lambda model, x: torch.compile(model, backend="eager")(x), lambda m, x: torch.export.export(m, (x,))])
+@torch.no_grad()
+def test_the_report_tells_when_pytorchs_compiler_has_taken_over(capture):
+    model = accelerate(network())
+    model(signal())
+    capture(model, signal())
+    assert all("compiler" in layer.reason for layer in report(model))
+    model(signal())
+    assert_all_ours(model)
+
+
+@both_ways
+def test_a_profile_names_our_calls(freeze):
+    model = accelerate(network(), freeze=freeze)
+    with torch.no_grad():
+        model(signal())
+    with torch.profiler.profile() as profile:
+        model(signal()).sum().backward()
+        with torch.no_grad():
+            model(signal())
+    names = {"faltung::conv", "faltung::max_pool", "faltung::conv_grad_weight", *["faltung::graph"] * freeze}
+    assert names <= {event.name for event in profile.events()}

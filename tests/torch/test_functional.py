@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import faltung
+import faltung.onnx
 import faltung.torch as ours
 from faltung.torch.custom_op import convolution
 
@@ -142,3 +143,14 @@ def test_a_module_pads_by_the_amounts_that_pytorch_reads():
     ours._reversed_padding_repeated_twice = (2, 0)
     x = torch.randn(1, 2, 6)
     torch.testing.assert_close(ours(x), torch.nn.Conv1d._conv_forward(ours, x, ours.weight, ours.bias))
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_modules_export_to_onnx_with_either_exporter(dynamo, tmp_path):
+    layers = faltung.torch.Conv2d(2, 4, 3, padding=1, padding_mode="reflect"), faltung.torch.ConvTranspose2d(4, 2, 2, 2)
+    model, x = torch.nn.Sequential(*layers).eval(), torch.randn(1, 2, 6, 6)
+    torch.onnx.export(model, (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo)
+    session = faltung.onnx.InferenceSession(tmp_path / "model.onnx")
+    torch.testing.assert_close(torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), model(x).detach())
+    assert not session.report().delegated

@@ -32,7 +32,6 @@ ATTRIBUTES = [
     "_buffers",
     "_modules",
     "_forward_pre_hooks",
-    "_check_input_dim",
     "_compiled_call_impl",
     "_conv_forward",
     "_output_padding",
@@ -116,7 +115,7 @@ def _reloaded():
 
 
 def test_this_release_has_every_name():
-    assert not internals.missing
+    assert internals.dynamo() and not internals.missing
     assert all(layer.algorithm for layer in report(check_against_pytorch()))
 
 
@@ -132,6 +131,7 @@ def test_results_hold_without_a_name(module, name):
         else:
             patch.setattr(owner, last, Absent())
         importlib.reload(internals)
+        internals.dynamo()
     assert internals.missing == [f"{module}.{name}"]
     check_against_pytorch()
 

@@ -18,18 +18,18 @@ class BoundedCache(dict[K, V]):
 
     def remember(self, key: K, value: V, size: int = 1) -> V:
         """The newest entry stays, however large it is."""
-        self._forget(key)
+        self.forget(key)
         while self and self.size + size > self.capacity:
             # Another thread may evict or add an entry in between.
             with suppress(RuntimeError, StopIteration):
-                self._forget(next(iter(self)))
+                self.forget(next(iter(self)))
         self[key] = value
         replaced = self._sizes.pop(key, 0)
         self._sizes[key] = size
         self.size += size - replaced
         return value
 
-    def _forget(self, key: K) -> None:
+    def forget(self, key: K) -> None:
         self.pop(key, None)
         size = self._sizes.pop(key, 0)
         self.size -= size

@@ -67,6 +67,20 @@ class Trace:
             self.tape.append((op, a, b, result))
         return result.value if type(result.key) is int else result
 
+    def replayed(self, values: Sequence[int]) -> Callable[[Index], int] | None:
+        """What each number is for these inputs, or None if they fail a guard. Programs do this natively."""
+        known = dict(enumerate(values))
+
+        def value(number: Index) -> int:
+            return known[number.number] if type(number) is Size else number
+
+        for op, a, b, result in self.tape:
+            if result is not None and (op is not Op.DIVIDE or value(b)):
+                known[result.number] = _FUNCTIONS[op](value(a), value(b))
+            elif result is not None or value(a) != value(b):
+                return None
+        return value
+
     def classify(self, sizes: Sequence[Index]) -> None:
         """Put these inputs, the batch first, in a class. All that is then computed from them shares that class."""
         for size, typical in zip(sizes, size_class(sizes), strict=True):

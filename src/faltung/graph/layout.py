@@ -80,13 +80,13 @@ class Layout:
         first = self._orders[node.inputs[0]]
         match node:
             case Convolution():
-                return _image_order(node)
+                return image_order(node)
             case Reduce(kind="moments"):
                 return (0, *(axis + 1 for axis in first))
             case Permute():
                 return tuple(node.order.index(axis) for axis in first)
             case Reshape():
-                return _reshaped_order(node, first) or _image_order(node)
+                return _reshaped_order(node, first) or image_order(node)
             case Map() | Concat():
                 # The operand that is least broadcast leads, and among equals one that a convolution has laid out.
                 ranks = {
@@ -186,7 +186,7 @@ def _slots(node: Concat, whole: Place) -> Iterator[tuple[Node, Place]]:
         start += part.shape[node.axis]
 
 
-def _image_order(node: Node) -> tuple[int, ...]:
+def image_order(node: Node) -> tuple[int, ...]:
     if node.ndim < 3 or not shapes.is_static(node.shape[1:2]) or node.shape[1] < _FEWEST_CHANNELS_LAST:
         return tuple(range(node.ndim))
     return (0, *range(2, node.ndim), 1)

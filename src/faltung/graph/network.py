@@ -13,7 +13,7 @@ from faltung.core.sizes import Index, Trace
 from faltung.graph.build import Graph
 from faltung.graph.constants import Constants
 from faltung.graph.nodes import Input
-from faltung.graph.passes import INEXACT_PASSES, PASSES
+from faltung.graph.passes import PASSES, allowed
 from faltung.graph.places import memory_order
 from faltung.graph.plan import Plan, Run
 from faltung.graph.report import StepReport
@@ -58,7 +58,7 @@ class Network:
         passes: Collection[str] = PASSES,
     ) -> None:
         self._build, self._declared, self._algorithm = build, declared, algorithm
-        self._passes = set(passes) - (INEXACT_PASSES if algorithm == "exact" else set())
+        self._passes = allowed(passes, algorithm)
         self._constants, self._packed = Constants(), PackedWeights(0)
         self._plans: BoundedCache[tuple[tuple[_Form, ...], Plan], Plan] = BoundedCache(_PLAN_BYTES)
         self._runs: BoundedCache[Hashable, Run] = BoundedCache(_RUN_BYTES)

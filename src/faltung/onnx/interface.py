@@ -44,14 +44,15 @@ class Input:
         self.name, self.kind = declared.name, declared.type.WhichOneof("value")
         self._dtype, self._shape = dtype_of(declared.type), shape_of(declared.type)
 
-    def checked(self, value: Any) -> Any:
+    def checked(self, value: Any, free_axis: int | None = None) -> Any:
         """Sequences, maps and strings reach only ONNX Runtime, which checks them itself."""
         if self._dtype is None:
             return value
         array = value if type(value) is np.ndarray else self._converted(value)
         if array.dtype != self._dtype and not (self._dtype == np.dtype(object) and array.dtype.kind in "US"):
             raise DTypeError(f"input {self.name!r} has type {array.dtype} but the model takes {self._dtype}")
-        if (shape := self._shape) is not None and (
+        shape = self._shape and [None if axis == free_axis else size for axis, size in enumerate(self._shape)]
+        if shape is not None and (
             len(shape) != array.ndim
             or any(isinstance(wanted, int) and wanted != size for wanted, size in zip(shape, array.shape, strict=True))
         ):

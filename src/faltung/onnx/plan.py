@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import is_float
+from faltung.core.errors import UnsupportedError
 from faltung.graph.report import StepReport
 from faltung.onnx.delegate import Delegate, complete_types
 from faltung.onnx.folding import fold_constants
 from faltung.onnx.interpreter import Interpreter
 from faltung.onnx.model import Model, Node
+from faltung.onnx.operators import RULES
 from faltung.onnx.partition import Piece, Runner, partition
 from faltung.onnx.region import Declined, Region
 from faltung.onnx.report import whole_step
@@ -53,6 +55,14 @@ class Plan:
         for stage in self._stages:
             yield from stage.delegated()
 
+    def only_region(self) -> Region:
+        """For a stream."""
+        foreign = [node for stage in self._stages if not isinstance(stage.runner, Region) for node in stage.piece.nodes]
+        if len(self._stages) == 1 and isinstance(region := self._stages[0].runner, Region):
+            return region
+        blamed = next((node for node in foreign if node.operator not in RULES), foreign[0] if foreign else "the model")
+        raise UnsupportedError(f"{blamed} cannot stream: it does not run in our graph")
+
 
 def plan_model(model: Model, algorithm: str, options: Any) -> Plan:
     complete_types(model, options)
@@ -71,32 +81,32 @@ class _Stage:
     """One piece. At sizes where its graph declines a node, a plan that delegates that operator stands in."""
 
     def __init__(self, model: Model, piece: Piece, roles: dict[Node, Role], settings: Settings) -> None:
-        self._model, self._piece, self._roles, self._settings = model, piece, roles, settings
-        self._runner: Delegate | Region | Interpreter
+        self._model, self.piece, self._roles, self._settings = model, piece, roles, settings
+        self.runner: Delegate | Region | Interpreter
         if piece.runner is Runner.RUNTIME:
-            self._runner = Delegate(model, piece.nodes, piece.inputs, piece.outputs, settings.options)
+            self.runner = Delegate(model, piece.nodes, piece.inputs, piece.outputs, settings.options)
         elif piece.runner is Runner.GRAPH:
-            self._runner = Region(model, piece, roles, settings.algorithm, settings.fixed)
+            self.runner = Region(model, piece, roles, settings.algorithm, settings.fixed)
         else:
-            self._runner = Interpreter(model, piece, settings.algorithm)
+            self.runner = Interpreter(model, piece, settings.algorithm)
         self._stand_ins: dict[str, Plan] = {}
         self._refusals: BoundedCache[tuple[Any, ...], Plan] = BoundedCache(_REMEMBERED_REFUSALS)
         self._latest: Plan | None = None
 
     def run(self, values: dict[str, Any], run_options: Any, steps: list[StepReport] | None) -> None:
-        given = [values[name] for name in self._piece.inputs]
+        given = [values[name] for name in self.piece.inputs]
         stand_in = self._refusals.get(_sizes(given)) if self._refusals else None
         if stand_in is None:
             try:
                 start = time.perf_counter()
-                values.update(zip(self._piece.outputs, self._runner.run(given, run_options), strict=True))
+                values.update(zip(self.piece.outputs, self.runner.run(given, run_options), strict=True))
             except Declined as refusal:
                 stand_in = self._refusals.remember(_sizes(given), self._stand_in(refusal.node.operator))
         self._latest = stand_in
         if stand_in:
-            own = dict(zip(self._piece.inputs, given, strict=True))
+            own = dict(zip(self.piece.inputs, given, strict=True))
             stand_in.run(own, run_options, steps)
-            values.update((name, own[name]) for name in self._piece.outputs)
+            values.update((name, own[name]) for name in self.piece.outputs)
         elif steps is not None:
             steps += self._steps(given, time.perf_counter() - start)
 
@@ -108,23 +118,23 @@ class _Stage:
             return self.steps()
 
     def delegated(self) -> Sequence[Node]:
-        if self._piece.runner is Runner.RUNTIME:
-            return self._piece.nodes
+        if self.piece.runner is Runner.RUNTIME:
+            return self.piece.nodes
         return list(self._latest.delegated()) if self._latest else ()
 
     def _steps(self, given: Sequence[Any] | None, seconds: float | None) -> Sequence[StepReport]:
-        if isinstance(self._runner, Region):
-            return self._runner.steps() if given is None else self._runner.timed_steps(given)
-        return [whole_step(self._model, self._piece, seconds)]
+        if isinstance(self.runner, Region):
+            return self.runner.steps() if given is None else self.runner.timed_steps(given)
+        return [whole_step(self._model, self.piece, seconds)]
 
     def _stand_in(self, operator: str) -> Plan:
         if operator not in self._stand_ins:
             instead = Role.LONE_CONVOLUTION if operator in CONVOLUTIONS else Role.FOREIGN
-            roles = {node: self._roles[node] for node in self._piece.nodes}
+            roles = {node: self._roles[node] for node in self.piece.nodes}
             roles |= {
                 node: instead for node in roles if node.operator == operator and roles[node] is not Role.ARITHMETIC
             }
-            self._stand_ins[operator] = Plan(self._model, roles, self._piece.outputs, self._settings)
+            self._stand_ins[operator] = Plan(self._model, roles, self.piece.outputs, self._settings)
         return self._stand_ins[operator]
 
 

@@ -23,26 +23,27 @@ from faltung.onnx.shapes import Call
 _NETWORKS = 4
 
 
-class Declined(Exception):
+class Declined(UnsupportedError):
     """A graph cannot take this node at the sizes at hand."""
 
     def __init__(self, node: Node) -> None:
+        super().__init__(f"a graph cannot take {node}")
         self.node = node
 
 
 class Region:
     def __init__(self, model: Model, piece: Piece, roles: dict[Node, Role], algorithm: str, fixed: bool) -> None:
         """If the sizes are `fixed` from run to run, it plans for just those."""
-        self._build, self._algorithm, self._fixed = partial(_trace, model, piece, roles), algorithm, fixed
+        self.build, self._algorithm, self._fixed = partial(_trace, model, piece, roles), algorithm, fixed
         self._inferred = [BY_VALUE if _is_integer(model.dtype(name)) else model.shape(name) for name in piece.inputs]
-        self._dtypes = [model.dtype(name) for name in piece.outputs]
+        self.dtypes = [model.dtype(name) for name in piece.outputs]
         self._networks: BoundedCache[tuple[Any, ...], Network] = BoundedCache(_NETWORKS)
         self._latest: Network | None = None
 
     def run(self, values: Sequence[Array], run_options: Any = None) -> Sequence[Array]:
         network, arrays = self._bind(values)
         results = network.run(arrays)
-        return [result.astype(dtype, copy=False) for result, dtype in zip(results, self._dtypes, strict=True)]
+        return [result.astype(dtype, copy=False) for result, dtype in zip(results, self.dtypes, strict=True)]
 
     def timed_steps(self, values: Sequence[Array]) -> Sequence[StepReport]:
         network, arrays = self._bind(values)
@@ -68,7 +69,7 @@ class Region:
             else:
                 signature.append(tuple(n if n == size else None for n, size in zip(inferred, value.shape, strict=True)))
         key = tuple(signature)
-        network = self._networks.get(key) or self._networks.remember(key, Network(self._build, key, self._algorithm))
+        network = self._networks.get(key) or self._networks.remember(key, Network(self.build, key, self._algorithm))
         self._latest = network
         return network, arrays
 

@@ -3,14 +3,18 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import onnx
 
 from faltung.core.arrays import Array
 from faltung.core.cache import BoundedCache
-from faltung.core.errors import ShapeError
+from faltung.core.dtypes import FLOAT32
+from faltung.core.errors import ShapeError, UnsupportedError
+from faltung.graph import shapes
 from faltung.graph.report import StepReport
+from faltung.graph.streaming.stream import NetworkStream, Streamable
 from faltung.onnx import files
 from faltung.onnx.interface import Input, ModelMetadata, NodeArg
 from faltung.onnx.model import Model, describe, shape_of
@@ -20,6 +24,7 @@ from faltung.ops.stored import Stored
 
 _PROVIDER = "CPUExecutionProvider"
 _OVERRIDING_PLANS = 4
+_GUESSED_SIZE = 64
 
 
 class InferenceSession(Stored, kind="onnx.InferenceSession"):
@@ -48,6 +53,7 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
         self._structure, self._weights, self._algorithm, self._options = structure, weights, algorithm, options
         model = Model(structure, weights)
         self._plans: BoundedCache[frozenset[str], tuple[Plan, dict[str, Array]]] = BoundedCache(_OVERRIDING_PLANS)
+        self._streamables: dict[int, Streamable] = {}
         self._default = self._latest = self._planned(model)
         declared = {each.name: each for each in structure.graph.input}
         # Earlier formats list every initializer as an input.
@@ -108,6 +114,25 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
         else:
             self._run((), input_feed, None, steps)
         return Report(tuple(steps), [node.proto.op_type for node in dict.fromkeys(self._latest[0].delegated())])
+
+    def stream(self, axis: int = 2) -> NetworkStream:
+        """For a model of one input and one output, which takes that input in chunks along `axis`."""
+        inputs, outputs = self.get_inputs(), self._output_names
+        if len(inputs) != 1 or len(outputs) != 1:
+            raise UnsupportedError(f"a stream needs one input and one output, not {len(inputs)} and {len(outputs)}")
+        region, checker, shape = self._default[0].only_region(), self._inputs[inputs[0].name], inputs[0].shape
+        axis = shapes.axis(axis, len(shape))
+        network = self._streamables.setdefault(axis, Streamable(region.build, axis, self._algorithm))
+        # What cannot stream is refused now, unless these sizes are the wrong ones to guess.
+        with suppress(ShapeError):
+            network.steps(
+                [size if isinstance(size, int) else _GUESSED_SIZE if n else 1 for n, size in enumerate(shape)]
+            )
+        return NetworkStream(
+            network,
+            lambda chunk: checker.checked(chunk, axis).astype(FLOAT32, copy=False),
+            lambda result: result.astype(region.dtypes[0], copy=False),
+        )
 
     def get_inputs(self) -> list[NodeArg]:
         return [each for each in self._arguments if each.name not in self._weights]

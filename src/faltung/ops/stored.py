@@ -28,8 +28,27 @@ class Stored:
         vars(self).update(state)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kind = next((name for name, known in Stored._kinds.items() if known is type(self)), type(self))
-        return unpickle, (FORMAT, kind, self.__getstate__())
+        return self.reduced(self.__getstate__())
+
+    @classmethod
+    def kind(cls) -> "str | type[Stored]":
+        return next((name for name, known in Stored._kinds.items() if known is cls), cls)
+
+    @staticmethod
+    def named(kind: "str | type[Stored]") -> type["Stored"]:
+        if isinstance(kind, str) and "." in kind:
+            importlib.import_module(f"faltung.{kind.partition('.')[0]}")
+        return Stored._kinds[kind] if isinstance(kind, str) else kind
+
+    @classmethod
+    def reduced(cls, state: Any) -> tuple[Any, ...]:
+        return unpickle, (FORMAT, cls.kind(), state)
+
+    @classmethod
+    def restored(cls, state: Any) -> Any:
+        restored = object.__new__(cls)
+        restored.__setstate__(state)
+        return restored
 
 
 def unpickle(format: int, kind: str | type[Stored], state: dict[str, Any]) -> Any:
@@ -38,11 +57,7 @@ def unpickle(format: int, kind: str | type[Stored], state: dict[str, Any]) -> An
         raise UnsupportedError(
             f"this was pickled in format {format}, but this release reads up to {FORMAT}; upgrade faltung"
         )
-    if isinstance(kind, str) and "." in kind:
-        importlib.import_module(f"faltung.{kind.partition('.')[0]}")
-    restored = object.__new__(Stored._kinds[kind] if isinstance(kind, str) else kind)
-    restored.__setstate__(state)
-    return restored
+    return Stored.named(kind).restored(state)
 
 
 unpickle.__module__ = "faltung"

@@ -36,12 +36,28 @@ def is_recorded_forward(inputs: Sequence[Any]) -> bool:
     )
 
 
+def _claims(inputs: Sequence[Any]) -> bool:
+    return is_recorded(inputs) or internals.is_profiling()
+
+
+def _run(
+    operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, shape: Shape, packed: PackedWeights | None
+) -> Any:
+    """`invoke`, under the operation's name in a profile."""
+    if not internals.is_profiling():
+        return invoke(operation, inputs, out, spec, shape, packed, recorded=True)
+    with torch.profiler.record_function(f"faltung::{operation.name}"):
+        return invoke(operation, inputs, out, spec, shape, packed, recorded=True)
+
+
 def differentiate(
     operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, shape: Shape, packed: PackedWeights | None
 ) -> Any:
     """`invoke` for a call that PyTorch tracks."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(invoke)(operation, inputs, out, spec, shape, packed)  # type: ignore[no-untyped-call]
+    if not is_recorded(inputs):
+        return _run(operation, inputs, out, spec, shape, packed)
     if out is not None:
         raise DTypeError(f"{operation.name} must record a gradient here, which out= cannot take; leave out= away")
     if operation.name not in RULES:
@@ -59,7 +75,7 @@ def differentiate(
     return activation_function(activation)(record.apply(step, *tensors)).to(getattr(torch, result.name))  # type: ignore[no-untyped-call]
 
 
-fronts.register("torch", fronts.Front(is_recorded, differentiate))
+fronts.register("torch", fronts.Front(_claims, differentiate))
 
 
 def activation_function(activation: Activation) -> Callable[[Tensor], Tensor]:
@@ -118,7 +134,7 @@ class _Recorded(_Differentiable):
 
     @staticmethod
     def forward(ctx: Any, step: Step, *inputs: Any) -> Any:
-        result = invoke(step.operation, inputs, None, step.spec, step.shape, step.packed, recorded=True)
+        result = _run(step.operation, inputs, None, step.spec, step.shape, step.packed)
         _remember(ctx, step, inputs, result)
         return result
 
@@ -126,7 +142,7 @@ class _Recorded(_Differentiable):
 class _Transformable(_Differentiable):
     @staticmethod
     def forward(step: Step, *inputs: Any) -> Any:
-        return invoke(step.operation, inputs, None, step.spec, step.shape, step.packed, recorded=True)
+        return _run(step.operation, inputs, None, step.spec, step.shape, step.packed)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -1,11 +1,13 @@
-"""PyTorch's choice of a result's memory format, on which a model's `view` calls rely."""
+"""What we match in PyTorch's results: their memory format, on which `view` relies, and its choice of samples."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
+import numpy as np
 import torch
 
+from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.core.operand import Operand
 from faltung.core.spec import ConvSpec
 from faltung.ops import conv
@@ -51,3 +53,15 @@ def _describe(
 
 CONVOLUTIONS = tuple(replace(each, describe=partial(_describe, each)) for each in (conv.CONV, conv.CONV_TRANSPOSE))
 """By whether the convolution is transposed."""
+
+
+@lru_cache(1024)
+def repeats_evenly(size: int, factor: int) -> bool:
+    """PyTorch's source index is `floor(i * (1 / factor))` in floating point, where 41 * (1 / 41) is below 1."""
+    if factor < 1 or size * factor > 2**24:
+        return False
+    if factor.bit_count() == 1:
+        return True
+    sources = np.arange(size)
+    ends = np.stack([sources * factor, sources * factor + factor - 1])
+    return all((np.floor(np.multiply(ends, 1 / factor, dtype=real)) == sources).all() for real in (FLOAT32, FLOAT64))

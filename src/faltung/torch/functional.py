@@ -1,5 +1,7 @@
 """The convolutions of `torch.nn.functional`, with its arguments, result formats and autocast."""
 
+import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +15,21 @@ from faltung.ops.specs import conv_spec
 from faltung.torch import formats, internals, operands
 from faltung.torch.autograd import is_recorded_forward
 from faltung.torch.custom_op import traceable_convolution
+from faltung.torch.status import Status
 
 
 class TensorShapeError(ShapeError, RuntimeError):
     """Also a RuntimeError, which is what code written for PyTorch catches."""
 
 
-def convolve(transposed: bool, x: Tensor, weight: Tensor, bias: Tensor | None, spec: Any) -> Tensor | None:
+@internals.run_while_tracing
+def _is_exporting_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def convolve(
+    transposed: bool, x: Tensor, weight: Tensor, bias: Tensor | None, spec: Any, status: Status | None = None
+) -> Tensor | None:
     """Return None if the call is PyTorch's to answer. The spec has one entry for each axis."""
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)) or weight.ndim != len(spec.stride) + 2:
         return None
@@ -27,15 +37,23 @@ def convolve(transposed: bool, x: Tensor, weight: Tensor, bias: Tensor | None, s
     if operands.objection(x, weight, bias) or 0 in weight.shape or (bias is not None and bias.ndim != 1):
         return None
     if torch.compiler.is_compiling():
-        return traceable_convolution(transposed, x, weight, bias, spec)
+        return None if _is_exporting_onnx() else traceable_convolution(transposed, x, weight, bias, spec)
     if operands.is_intercepted(x, weight, bias):
         foreign = not all(type(tensor) in operands.PLAIN_TYPES or internals.is_fake(tensor) for tensor in (x, weight))
         unknown_to_caller = foreign or operands.is_jit_tracing() or is_recorded_forward((x, weight, bias))
-        return None if unknown_to_caller else traceable_convolution(transposed, x, weight, bias, spec)
+        return (
+            None
+            if unknown_to_caller or _is_exporting_onnx()
+            else traceable_convolution(transposed, x, weight, bias, spec)
+        )
+    operation, inputs = formats.CONVOLUTIONS[transposed], (x, weight, bias, None)
     try:
-        return invoke(formats.CONVOLUTIONS[transposed], (x, weight, bias, None), None, spec)
+        result = invoke(operation, inputs, None, spec)
     except ShapeError as error:
         raise TensorShapeError(*error.args) from None
+    if status:
+        status.note(operation, inputs, spec)
+    return result
 
 
 def per_axis(value: Any, rank: int) -> tuple[Any, ...]:
@@ -165,3 +183,39 @@ def conv_transpose3d(
 ) -> Tensor:
     """As `torch.nn.functional.conv_transpose3d`."""
     return _transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def _forward_call(
+    rank: int,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> tuple[Any, ...]:
+    return input, weight, bias, False, partial(forward_spec, rank, stride, padding, dilation, groups)
+
+
+def _transposed_call(
+    rank: int,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> tuple[Any, ...]:
+    options = stride, padding, output_padding, groups, dilation
+    return input, weight, bias, True, partial(transposed_spec, rank, *options)
+
+
+CALLS: dict[Any, Any] = {
+    getattr(torch, f"{name}{rank}d"): partial(parse, rank)
+    for name, parse in (("conv", _forward_call), ("conv_transpose", _transposed_call))
+    for rank in (1, 2, 3)
+}
+"""For each of PyTorch's convolutions: from its arguments to x, weight, bias, `transposed` and a maker of the spec."""

@@ -4,14 +4,17 @@ A missing name costs speed and nothing else: a public call stands in, or we assu
 """
 
 import importlib
-from collections.abc import Callable, Mapping
-from functools import reduce
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, reduce
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.utils.weight_norm import WeightNorm
+
+F = TypeVar("F")
 
 missing: list[str] = []
 """The names below that this release lacks."""
@@ -56,7 +59,7 @@ may_trace_symbolically: Callable[[], bool] = _find("torch.fx._symbolic_trace", "
 _counts_dual_levels = _find("torch.autograd.forward_ad", "_current_level") is not None
 _count_function_modes = _find("torch._C", "_len_torch_function_stack")
 _function_mode_at = _find("torch._C", "_get_function_stack_at")
-_NEUTRAL_MODES = ("faltung.torch.fusion", "faltung.torch.conv_layers", "torch.utils._device")
+_NEUTRAL_MODES = ("faltung.torch.conv_layers", "torch.utils._device")
 
 
 def may_carry_tangents() -> bool:
@@ -73,6 +76,13 @@ def is_watched(tensor: Tensor | None = None) -> bool:
     return False
 
 
+_knows_profiling = _find("torch.autograd.profiler", "_is_profiler_enabled") is not None
+
+
+def is_profiling() -> bool:
+    return _knows_profiling and torch.autograd.profiler._is_profiler_enabled
+
+
 def is_fake(tensor: Tensor) -> bool:
     """Whether it is a stand-in of PyTorch's compilers. One that is not recognised is left to PyTorch."""
     return type(tensor).__module__.startswith("torch._subclasses")
@@ -85,17 +95,21 @@ _WeightNorm = _find("torch.nn.utils.parametrizations", "_WeightNorm")
 _SpectralNorm = _find("torch.nn.utils.parametrizations", "_SpectralNorm")
 
 
-def version(tensor: Tensor) -> int:
-    """For the sources of a weight, and where `can_defer`."""
-    return tensor._version
+def versions(tensors: Sequence[Tensor]) -> list[int] | None:
+    """How often each has been written to, or None if one does not count that."""
+    try:
+        return [tensor._version for tensor in tensors] if _has_versions else None
+    except RuntimeError:
+        return None
 
 
-def weight_sources(module: nn.Module) -> list[Tensor | None] | None:
+def weight_sources(module: nn.Module) -> list[Tensor] | None:
     """The tensors on which a convolution's weight and bias depend, or None if they may depend on more."""
     try:
-        return _weight_sources(module) if _has_versions else None
+        sources = _weight_sources(module)
     except AttributeError:
         return None
+    return None if sources is None else [source for source in sources if source is not None]
 
 
 def _weight_sources(module: nn.Module) -> list[Tensor | None] | None:
@@ -119,21 +133,68 @@ def _weight_sources(module: nn.Module) -> list[Tensor | None] | None:
     return sources if "weight" in known and "bias" in known else None
 
 
-# Deferred tensors, which need all of these or are not made.
+# Capture. Dynamo takes a second or two to import, so its names are looked for when a model is first traced.
 
-no_function_modes = _find("torch._C", "DisableTorchFunction")
-no_function_subclasses = _find("torch._C", "DisableTorchFunctionSubclass")
-swap_contents = _find("torch._C", "_swap_tensor_impl")
-count_references = _find("torch", "Tensor._use_count")
-tensor_without_memory = _find("torch", "Tensor._make_wrapper_subclass")
-map_instances = _find("torch.utils._pytree", "tree_map_only")
-can_defer = _has_versions and all(
-    (no_function_modes, no_function_subclasses, swap_contents, count_references, tensor_without_memory, map_instances)
-)
-
-# What a function mode is shown for two public calls. A call that it does not know runs unfused.
 native_pad = _find("torch._C", "_nn.pad")
-native_assert = _find("torch", "_assert")
+native_weight_norm = _find("torch", "_weight_norm")
+
+_DYNAMO_SETTINGS = {
+    # Hooks that are added later must be seen, NumPy must be NumPy, and an attribute such as `eps` is a constant.
+    "torch._dynamo.config": {"skip_nnmodule_hook_guards": False, "trace_numpy": False, "specialize_float": True},
+    # Sizes that happen to be equal in the first call may differ in the next.
+    "torch.fx.experimental._config": {"use_duck_shape": False},
+}
+
+
+class Dynamo(NamedTuple):
+    without_tracing: Callable[[Any], Any]
+    """Wraps a function so that it uses the graphs that it has, and otherwise runs as it is."""
+    error: type[Exception]
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module, values in _DYNAMO_SETTINGS.items():
+                stack.enter_context(importlib.import_module(module).patch(values))
+            yield
+
+
+@cache
+def dynamo() -> Dynamo | None:
+    """Without all of these names, nothing is captured."""
+    known = len(missing)
+    for module, values in _DYNAMO_SETTINGS.items():
+        for name in (*values, "patch"):
+            _find(module, name)
+    found = Dynamo(_find("torch._dynamo", "run"), _find("torch._dynamo.exc", "TorchDynamoException"))
+    return found if len(missing) == known else None
+
+
+def run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo. Unmarked, a function is traced instead."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def example(node: Any) -> Any:
+    """The fake tensor or symbolic number that a captured node gave. A node without one is left to PyTorch."""
+    return node.meta.get("example_value")
+
+
+def hint(number: Any) -> Any:
+    """The value that a symbolic number had in the call that was traced, with no guard; None if it depends on data."""
+    return number if isinstance(number, (int, float)) else getattr(getattr(number, "node", None), "hint", None)
+
+
+def is_buffer(placeholder: Any) -> bool:
+    """One that is not recognised is read in every call."""
+    return "_buffers_" in placeholder.name
+
+
+def module_id(node: Any) -> int | None:
+    """The `id` of the innermost module whose call made a captured node. Only `report` needs it."""
+    key = next(reversed(node.meta.get("nn_module_stack") or [""])).partition("@")[0]
+    return int(key) if key.isdecimal() else None
 
 
 # Modules.
@@ -156,16 +217,6 @@ def may_be_compiled(module: nn.Module) -> bool:
 def own_parameters(module: nn.Module) -> Mapping[str, Any]:
     """Those that are stored and not computed, or none at all."""
     return getattr(module, "_parameters", {})
-
-
-def norm_tensors(module: Any, x: Tensor) -> tuple[Any, ...] | None:
-    """A batch norm's stored mean, variance, weight and bias, after its own check of `x`; or None."""
-    try:
-        parameters, buffers = module._parameters, module._buffers
-        module._check_input_dim(x)
-        return buffers["running_mean"], buffers["running_var"], parameters["weight"], parameters["bias"]
-    except (AttributeError, KeyError):
-        return None
 
 
 def inner_forward(module: nn.Module) -> Any:

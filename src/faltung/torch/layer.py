@@ -1,30 +1,21 @@
 """What all accelerated layers share: try our kernels, note what happened, and fall back on PyTorch's."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from faltung.core.algorithm import PackedWeights
 from faltung.core.errors import FaltungError
 from faltung.ops import dispatch
 from faltung.ops.calls import Operation
-from faltung.torch import deferred, internals, operands
-from faltung.torch.overrides import Override, Settings, is_stock, is_traced
+from faltung.torch import internals, operands
+from faltung.torch.overrides import Override, Settings, is_stock
+from faltung.torch.status import Status, note_traced, statuses
 
 
 class Declined(Exception):
     """The call is PyTorch's, for the reason given."""
-
-
-@dataclass(slots=True)
-class Status:
-    """What a layer did last, for `report`."""
-
-    last: Any = None
-    """Why PyTorch took the call; or our `Call`, and for a frozen convolution what was fused."""
-    shape: Hashable = None
 
 
 class Layer(Override):
@@ -32,7 +23,7 @@ class Layer(Override):
 
     def __init__(self, module: Any, settings: Settings) -> None:
         super().__init__(module, settings)
-        self.status = Status()
+        self.status = statuses[id(module)] = Status()
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
@@ -45,23 +36,20 @@ class Layer(Override):
 
     def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
+            note_traced(self.status)
             return self.original(input, *args, **kwargs)
         result = self.attempt(self.compute, input, *args, **kwargs)
         return self.original(input, *args, **kwargs) if result is None else result
 
     def attempt(self, compute: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            if type(x) not in operands.PLAIN_TYPES and type(x) is not deferred.Deferred:
+            if type(x) not in operands.PLAIN_TYPES:
                 raise Declined(f"its input is a {type(x).__name__}")
             if internals.is_watched(x):
                 raise Declined("a function mode must see its calls")
-            if deferred.local.pending is None:
-                return compute(x, *args, **kwargs)
-            # The fusing mode need not see our own look at each tensor.
-            with internals.no_function_modes():
-                return compute(x, *args, **kwargs)
+            return compute(x, *args, **kwargs)
         except (Declined, FaltungError) as reason:
-            self.status.last, self.status.shape = str(reason), None
+            self.status.last = str(reason)
             return None
 
     def check(self, x: Tensor, *others: Tensor | None) -> None:
@@ -72,9 +60,9 @@ class Layer(Override):
         if not (x.is_cpu or self.settings.cuda):
             raise Declined("on a GPU, PyTorch's kernels stay unless accelerate gets cuda=True")
 
-    def invoke(self, operation: Operation, inputs: tuple[Any, ...], spec: Any) -> Any:
-        result = dispatch.invoke(operation, inputs, None, spec)
-        seen = inputs[0].shape, inputs[0].dtype
-        if seen != self.status.shape and not is_traced():
-            self.status.last, self.status.shape = (dispatch.prepare(operation, inputs, spec),), seen
+    def invoke(
+        self, operation: Operation, inputs: tuple[Any, ...], spec: Any, packed: PackedWeights | None = None
+    ) -> Any:
+        result = dispatch.invoke(operation, inputs, None, spec, None, packed)
+        self.status.note(operation, inputs, spec)
         return result

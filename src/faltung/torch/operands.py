@@ -51,3 +51,13 @@ def is_intercepted(*tensors: object) -> bool:
         if tensor is not None and type(tensor) not in PLAIN_TYPES:
             return True
     return bool(internals.may_dispatch_to_a_mode()) or is_jit_tracing()
+
+
+def is_traced() -> bool:
+    """Whether a tracer, a dispatch mode or a transform is at work, which must see each operator as it is called."""
+    return (
+        is_intercepted()
+        or internals.is_transforming()
+        or internals.may_carry_tangents()
+        or internals.may_trace_symbolically()
+    )

@@ -1,20 +1,25 @@
 """What `accelerate` puts in a module's `forward` attribute. The class, its hooks and its state stay as they are."""
 
 import inspect
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import nn
 
 from faltung.ops.stored import Stored
-from faltung.torch import deferred, internals, operands
-from faltung.torch.fusion import run_fused
+from faltung.torch import internals
+from faltung.torch.capture.tracing import Capture
+from faltung.torch.status import statuses
 
 _STOCK_MODULES = frozenset(
-    [f"torch.nn.modules.{name}" for name in ("activation", "batchnorm", "conv", "pooling", "upsampling")]
+    [f"torch.nn.modules.{name}" for name in ("conv", "pooling", "upsampling")]
     + ["faltung.torch.modules", "faltung.torch.internals"]
 )
+_ATTRIBUTES = "forward", "__reduce_ex__", internals.REPLICATE
 
 
 @dataclass(frozen=True)
@@ -24,20 +29,57 @@ class Settings:
     algorithm: str = "auto"
 
 
-class Override(Stored):
+class _Attached(Stored):
+    """Lives in a module's attributes. It refers to the module weakly, so that deleting a model frees it at once."""
+
+    def __init__(self, module: Any) -> None:
+        self._module: Callable[[], Any] = weakref.ref(module)
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _Attached.__init__(self, state["module"])
+
+
+class Override(_Attached):
+    """It passes for a bound method."""
+
     def __init__(self, module: Any, settings: Settings) -> None:
-        self.module, self.settings = module, settings
+        self.settings, self._module = settings, weakref.ref(module, _bequest(weakref.ref(self), type(module)))
+        self._attributes = vars(module)
 
     def install(self) -> None:
-        vars(self.module).update({"forward": self, internals.REPLICATE: _Replicator(self.module)})
+        module = self.module
+        vars(module).update(zip(_ATTRIBUTES, (self, _Reducer(module), _Replicator(module)), strict=True))
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self.module).forward(self.module, *args, **kwargs)
+        module = self._module()
+        return type(module).forward(module, *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
         """Libraries read from `forward` which arguments a model takes."""
         return inspect.signature(type(self.module).forward.__get__(self.module))
+
+    @property
+    def __self__(self) -> Any:
+        return self.module
+
+    @property
+    def __func__(self) -> Any:
+        """For a wrapper that unbinds `forward`, and binds its own in its place."""
+
+        @wraps(type(self.module).forward)
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+            is_own = module is self.module
+            return self(*args, **kwargs) if is_own else type(module).forward(module, *args, **kwargs)  # type: ignore[operator]
+
+        return forward
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__code__", "__name__"):  # `torch.export` and profilers take `forward` for a function.
@@ -49,13 +91,46 @@ class Override(Stored):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, state["module"], Settings(**state["settings"]))
+        self.install()
 
 
-@dataclass(eq=False)
-class _Replicator(Stored, kind="torch.Replicator"):
+def _bequest(owner: Callable[[], Override | None], kind: type[nn.Module]) -> Callable[[object], None]:
+    """A bound method keeps its module alive. So a dying one leaves its attributes to an heir that `forward` owns."""
+
+    def bequeath(_: object) -> None:
+        if (override := owner()) is not None:
+            heir = object.__new__(kind)
+            vars(heir).update(item for item in override._attributes.items() if item[0] not in _ATTRIBUTES)
+            override._module, override._attributes = lambda: heir, {}
+
+    return bequeath
+
+
+class _Reducer(_Attached, kind="torch.Reducer"):
+    """A copy of the module, even a shallow one, gets a `forward` of its own."""
+
+    def __call__(self, protocol: int) -> Any:
+        module = self.module
+        reduced, override = type(module).__reduce_ex__(module, protocol), installed(module)  # type: ignore[call-arg]
+        if override is None or len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        state = {name: value for name, value in reduced[2].items() if name not in _ATTRIBUTES}
+        blank = {"maker": reduced[:2], "kind": override.kind(), "settings": vars(override.settings)}
+        return *_Blank.reduced(blank), state, *reduced[3:]
+
+
+class _Blank(Stored, kind="torch.Blank"):
+    """A module that has only its override so far."""
+
+    @classmethod
+    def restored(cls, state: dict[str, Any]) -> Any:
+        module = state["maker"][0](*state["maker"][1])
+        Stored.named(state["kind"]).restored({"module": module, "settings": state["settings"]})
+        return module
+
+
+class _Replicator(_Attached, kind="torch.Replicator"):
     """`DataParallel` copies a module's attributes, and the copy's `forward` must not read the original's weights."""
-
-    module: nn.Module
 
     def __call__(self) -> nn.Module:
         replica: nn.Module = getattr(type(self.module), internals.REPLICATE)(self.module)
@@ -71,9 +146,10 @@ def installed(module: nn.Module) -> Override | None:
 
 
 def uninstall(module: nn.Module) -> None:
-    if installed(module) is not None:
-        del vars(module)["forward"]
-        vars(module).pop(internals.REPLICATE, None)
+    statuses.pop(id(module), None)
+    for name in _ATTRIBUTES:
+        if isinstance(vars(module).get(name), _Attached):
+            del vars(module)[name]
 
 
 def is_stock(method: Any) -> bool:
@@ -81,25 +157,14 @@ def is_stock(method: Any) -> bool:
     return getattr(method, "__globals__", {}).get("__name__") in _STOCK_MODULES
 
 
-def is_traced() -> bool:
-    """Whether a tracer, a dispatch mode or a transform is at work, which must see each operator as it is called."""
-    return (
-        operands.is_intercepted()
-        or internals.is_transforming()
-        or internals.may_carry_tangents()
-        or internals.may_trace_symbolically()
-    )
-
-
 class Scope(Override, kind="torch.Scope"):
-    """A module that contains frozen convolutions. The outermost one that is called runs under the fusing mode."""
+    """A module that contains convolutions. It runs as a captured graph, or else leaves that to those within it."""
+
+    def __init__(self, module: Any, settings: Settings) -> None:
+        super().__init__(module, settings)
+        self.capture = Capture(settings.freeze, settings.algorithm)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module
-        is_outermost = not torch.compiler.is_compiling() and deferred.local.pending is None
-        if not (is_outermost and internals.can_defer) or is_traced() or internals.is_watched() or self._learns():
-            return type(module).forward(module, *args, **kwargs)
-        return run_fused(type(module).forward, module, *args, **kwargs)
-
-    def _learns(self) -> bool:
-        return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.module.parameters())
+        if torch.compiler.is_compiling():
+            return self.original(*args, **kwargs)
+        return self.capture(self.module, args, kwargs)

@@ -1,12 +1,15 @@
 """`report`: what each layer did in its latest call."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from torch import nn
 
 from faltung.torch.acceleration import layer_kind, objection
 from faltung.torch.layer import Layer
-from faltung.torch.overrides import installed
+from faltung.torch.overrides import Scope, installed
+from faltung.torch.status import Outcome, statuses
 
 
 class LayerReport(NamedTuple):
@@ -29,10 +32,14 @@ class LayerReport(NamedTuple):
 
 
 class Report(tuple[LayerReport, ...]):
+    uncaptured: Mapping[str, str] = MappingProxyType({})
+    """By a module's name, why its latest call did not run as one graph."""
+
     def __repr__(self) -> str:
         rows = [(layer.name or "(model)", layer.kind, layer.outcome) for layer in self]
         widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
         lines = [f"{name:{widths[0]}}  {kind:{widths[1]}}  {outcome}" for name, kind, outcome in rows]
+        lines += [f"{name or '(model)'} is not captured: {reason}" for name, reason in self.uncaptured.items()]
         ours = sum(layer.algorithm is not None for layer in self)
         return "\n".join([*lines, f"faltung ran {ours} of {len(self)} layers"])
 
@@ -40,29 +47,22 @@ class Report(tuple[LayerReport, ...]):
 def report(model: nn.Module) -> Report:
     """For each convolution, pooling and upsampling module: the algorithm of its latest call, or why it has none."""
     described = (_describe(name, module) for name, module in model.named_modules())
-    return Report(layer for layer in described if layer is not None)
+    layers = Report(layer for layer in described if layer is not None)
+    scopes = {name: scope for name, module in model.named_modules() if isinstance(scope := installed(module), Scope)}
+    layers.uncaptured = {name: scope.capture.reason for name, scope in scopes.items() if scope.capture.reason}
+    return layers
 
 
 def _describe(name: str, module: nn.Module) -> LayerReport | None:
-    class_name, layer = type(module).__name__, installed(module)
+    class_name, kind, layer = type(module).__name__, layer_kind(module), installed(module)
+    if not (kind or (type(module).__module__.startswith("torch.") and ("Pool" in class_name or "Conv" in class_name))):
+        return None
+    status = statuses.get(id(module))
+    last = status and (status.last(status) if callable(status.last) else status.last)
+    if isinstance(last, Outcome):
+        return LayerReport(name, class_name, last.algorithm, None, last.frozen, last.fused)
     if not isinstance(layer, Layer):
-        if kind := layer_kind(module):
-            reason = objection(module, kind) or "it is not accelerated"
-        elif type(module).__module__.startswith("torch.") and ("Pool" in class_name or "Conv" in class_name):
-            reason = "we have no such layer"
-        else:
-            return None
-        return LayerReport(name, class_name, reason=f"left to PyTorch: {reason}")
-    last = layer.status.last
-    if last is None:
-        return LayerReport(name, class_name, reason="accelerated, and has not run yet")
-    if isinstance(last, str):
-        return LayerReport(name, class_name, reason=f"left to PyTorch: {last}")
-    call, *fusions = last
-    if not fusions:
-        return LayerReport(name, class_name, call.choice.algorithm)
-    frozen, *joined, activation = fusions
-    fused = [word for word, done in zip(("padding", "batch norm", "residual"), joined, strict=True) if done]
-    if activation:
-        fused.append(activation.name)
-    return LayerReport(name, class_name, call.choice.algorithm, frozen=frozen, fused=tuple(fused))
+        last = (objection(module, kind) or "it is not accelerated") if kind else "we have no such layer"
+    return LayerReport(
+        name, class_name, reason=f"left to PyTorch: {last}" if last else "accelerated, and has not run yet"
+    )

@@ -1,17 +1,14 @@
 """The `forward` of an accelerated pooling or upsampling module."""
 
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
-from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.core.spec import WindowSpec
 from faltung.ops import windows
 from faltung.ops.calls import Operation
 from faltung.ops.specs import window_spec
-from faltung.torch import deferred, formats, functional, operands
+from faltung.torch import formats, functional, operands
 from faltung.torch.layer import Declined, Layer
 from faltung.torch.overrides import Settings
 
@@ -22,7 +19,6 @@ class _Window(Layer):
         raise NotImplementedError
 
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        x = deferred.settle(x)
         self.check(x)
         if reason := self.objection(self.module):
             raise Declined(reason)
@@ -84,18 +80,6 @@ class Upsampling(_Window, kind="torch.Upsampling"):
             factors = [count / size for count, size in zip(factors, sizes, strict=True)]
         if any(factor % 1 for factor in factors):
             raise Declined("its factor is not a whole number, where PyTorch picks other samples")
-        if not all(map(_repeats_evenly, sizes, map(int, factors))):
+        if not all(map(formats.repeats_evenly, sizes, map(int, factors))):
             raise Declined("PyTorch's rounding picks other samples at this size and factor")
         return windows.UPSAMPLE_NEAREST, rank, window_spec(scale=tuple(factors))
-
-
-@lru_cache(1024)
-def _repeats_evenly(size: int, factor: int) -> bool:
-    """PyTorch's source index is `floor(i * (1 / factor))` in floating point, where 41 * (1 / 41) is below 1."""
-    if factor < 1 or size * factor > 2**24:
-        return False
-    if factor.bit_count() == 1:
-        return True
-    sources = np.arange(size)
-    ends = np.stack([sources * factor, sources * factor + factor - 1])
-    return all((np.floor(np.multiply(ends, 1 / factor, dtype=real)) == sources).all() for real in (FLOAT32, FLOAT64))

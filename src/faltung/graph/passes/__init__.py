@@ -1,6 +1,6 @@
 """The passes, as lists of rules. Each list is one sweep, in which a node meets the first rule that takes it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from faltung.graph.constants import Constants
 from faltung.graph.nodes import Concat, Convolution, GroupNorm, Map, Node, Pad, Permute, Reduce, Reshape, View
@@ -28,10 +28,11 @@ _SIMPLIFY = (
     Rule("affine", Convolution, weights.fold_affine_before),
     Rule("upsampling", Convolution, weights.fold_upsampling),
 )
+_SPELL_PADDING = Rule(None, Pad, spelling.spell_padding)
 _MERGE = (
     _CONSTANTS._replace(kinds=View),
     Rule(None, GroupNorm, spelling.spell_group_norm),
-    Rule(None, Pad, spelling.spell_padding),
+    _SPELL_PADDING,
     Rule("chains", Map, chains.merge_maps),
     *_VIEWS,
 )
@@ -43,16 +44,20 @@ _SWEEPS = (
     (Rule("prologues", Convolution, chains.fuse_prologue),),
 )
 
-PASSES = frozenset({rule.name for sweep in _SWEEPS for rule in sweep if rule.name} | {"layout", "placement"})
-"""The last two are those of `faltung.graph.layout`."""
-
-INEXACT_PASSES = frozenset({"upsampling"})
-"""These sum other terms than the definition does."""
+LAYOUT_PASSES = frozenset({"layout", "placement"})
+"""Those of `faltung.graph.layout`."""
+PASSES = frozenset(rule.name for sweep in _SWEEPS for rule in sweep if rule.name) | LAYOUT_PASSES
 
 
-def optimise(results: Sequence[Node], known: Constants, passes: Container[str]) -> tuple[Node, ...]:
-    """Nodes with the values of `results`. The nodes given are changed."""
+def allowed(passes: Collection[str], algorithm: str) -> set[str]:
+    """Folded upsampling sums other terms than the definition does."""
+    return set(passes) - ({"upsampling"} if algorithm == "exact" else set())
+
+
+def optimise(results: Sequence[Node], known: Constants, passes: Container[str], pads: bool = False) -> tuple[Node, ...]:
+    """Nodes with the values of `results`. The nodes given are changed. With `pads`, those stay whole."""
     editor = Editor(known, results)
     for sweep in _SWEEPS:
-        editor.sweep([rule for rule in sweep if rule.name is None or rule.name in passes])
+        rules = (rule for rule in sweep if not (pads and rule is _SPELL_PADDING))
+        editor.sweep([rule for rule in rules if rule.name is None or rule.name in passes])
     return editor.results

@@ -1,0 +1,43 @@
+"""What each layer did last, for `report`."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+
+from faltung.ops import dispatch
+from faltung.ops.calls import Operation
+from faltung.torch import internals
+
+
+class Outcome(NamedTuple):
+    algorithm: str
+    frozen: bool = False
+    fused: tuple[str, ...] = ()
+
+
+class Status:
+    def __init__(self) -> None:
+        self.last: str | Outcome | Callable[[Status], Outcome | None] | None = None
+        """Why PyTorch took the call, or what we did, or whom to ask about that."""
+        self._noted: tuple[Hashable, Outcome] | None = None
+
+    def note(self, operation: Operation, inputs: Sequence[Any], spec: Any) -> None:
+        """A call that we have run by itself."""
+        key, noted = (inputs[0].shape, inputs[0].dtype, spec), self._noted
+        if noted is None or noted[0] != key:
+            if internals.is_transforming() or torch.compiler.is_compiling():
+                return
+            algorithm = dispatch.prepare(operation, inputs, spec).choice.algorithm
+            noted = self._noted = key, Outcome(algorithm, getattr(spec, "prepared", False))
+        self.last = noted[1]
+
+
+statuses: WeakValueDictionary[int, Status] = WeakValueDictionary()
+"""By a module's `id`, which is all that a captured graph knows of it."""
+
+
+@internals.run_while_tracing
+def note_traced(status: Status) -> None:
+    status.last = "it runs inside a graph of PyTorch's compiler or exporter"

@@ -1,0 +1,168 @@
+"""`compile`, the back end and `stream`: each operator that is ours, and what capture must not change."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import faltung
+import faltung.torch
+from faltung.torch import report
+from faltung.torch.capture import tracing
+from faltung.torch.capture.partition import backend
+from faltung.torch.overrides import installed
+
+each = pytest.mark.parametrize
+
+
+@pytest.fixture(autouse=True)
+def _seeded_inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+class Net(nn.Module):
+    def __init__(self, body, layer=nn.Conv2d):
+        super().__init__()
+        self.conv, self.body, self.slope = layer(8, 8, 3, padding=1), body, 0.2
+        self.vector, self.matrix = nn.Parameter(torch.randn(8)), nn.Parameter(torch.randn(8, 8))
+        self.register_buffer("state", torch.zeros(8, 1, 1))
+
+    def forward(self, x, *others):
+        return self.body(self, self.conv(x), *others)
+
+
+def backend_of(model):
+    return installed(model).capture._backend
+
+
+def pair(body, layer=nn.Conv2d):
+    eager = Net(body, layer).eval()
+    return faltung.torch.compile(copy.deepcopy(eager)), eager
+
+
+def same(models, *inputs):
+    assert_close(*(model(*inputs) for model in models), atol=2e-5, rtol=1e-4, check_stride=True)
+
+
+def last(y):
+    return y.permute(0, 2, 3, 1)
+
+
+OURS = {
+    "activations": lambda m, y: [f(y) for f in (F.mish, F.softplus, F.hardsigmoid, F.elu, torch.erf, torch.cos)],
+    "arithmetic": lambda m, y: (1 - y / 3).pow(2).add(y, alpha=2).clamp(max=4) * -y.abs().add_(1).rsqrt(),
+    "slopes": lambda m, y: (F.prelu(y, m.vector), F.gelu(y, approximate="tanh"), F.glu(y, 1), F.leaky_relu(y, m.slope)),
+    "norms": lambda m, y: (F.group_norm(y, 2, m.vector), F.instance_norm(y, bias=m.vector), F.normalize(y)),
+    "tokens": lambda m, y: F.linear(F.layer_norm(last(y), [8], m.vector), m.matrix).softmax(-1) @ m.matrix.t(),
+    "pools": lambda m, y: (F.max_pool2d(y, 3, 2, 1, ceil_mode=True), F.avg_pool2d(y, 2), F.adaptive_avg_pool2d(y, 3)),
+    "reductions": lambda m, y: (y.mean((2, 3), keepdim=True) * y, y.amax(1), y.sum(-1)),
+    "nearest": lambda m, y: [F.interpolate(y, scale_factor=3), F.interpolate(y, [2 * n - 1 for n in y.shape[2:]])],
+    "linear": lambda m, y: [
+        F.interpolate(y, scale_factor=1.5, mode="bilinear", align_corners=a) for a in (True, False)
+    ],
+    "shuffles": lambda m, y: (
+        F.pixel_unshuffle(F.pixel_shuffle(y, 2) + 1, 2).flatten(2).transpose(1, 2).relu().unflatten(2, (2, 4))
+    ),
+    "parts": lambda m, y: torch.cat([*y.chunk(3, 1)[::-1], y[:, None, 0], y.split([5, 3], 1)[1].flip(3)], 1),
+    "sizes": lambda m, y: F.pad(y, (0, y.shape[3] % 4, 1, 0))[..., 1 : y.shape[2] - 2, :].reshape(y.size(0), -1) * 2,
+}
+
+
+@each("name", OURS)
+def test_operators_join_one_region_that_serves_new_sizes(name):
+    models = pair(OURS[name])
+    for shape in [(2, 8, 12, 12), (3, 8, 13, 18)]:
+        same(models, torch.randn(shape))
+    made = backend_of(models[0])
+    assert (made.traces, len(made.regions)) == (1, 1) and not made.regions[0]._refusals
+    assert not any(node.target is torch.conv2d for node in made.regions[0]._results)
+
+
+def test_a_size_at_which_a_rule_declines_runs_in_pytorch():
+    models = pair(lambda m, y, like: F.interpolate(y, like.shape[2:]).relu())
+    for size in (12, 14, 15):
+        same(models, torch.randn(1, 8, 6, 6), torch.empty(1, 1, size, size))
+    assert report(models[0])[0].algorithm
+
+
+def test_changed_attributes_numbers_and_state_are_seen():
+    def body(m, y, gain):
+        m.state.add_(1)
+        return F.leaky_relu(y, m.slope) * gain + m.state
+
+    models, x = pair(body), torch.randn(1, 8, 5, 5)
+    for slope, gain in [(0.2, 2), (0.2, 3), (0.5, 3), (0.5, 0.25)]:
+        models[0].slope = models[1].slope = slope
+        same(models, x, gain)
+    assert not report(models[0]).uncaptured
+
+
+def test_a_break_leaves_the_parts_to_be_captured_and_is_reported():
+    parts = [Net(lambda m, y: y.relu()), Net(lambda m, y: y.tanh() if y.sum() > 0 else y)]
+    eager = nn.Sequential(*parts).eval()
+    model = faltung.torch.compile(copy.deepcopy(eager))
+    same((model, eager), torch.randn(1, 8, 5, 5))
+    assert [(layer.frozen, layer.fused) for layer in report(model)] == [(True, ("relu",)), (True, ())]
+    assert report(model).uncaptured.keys() == {"", "1"} and "1 is not captured: Dynamo" in str(report(model))
+
+
+def test_tracing_ends_for_python_that_branches_on_every_size(monkeypatch):
+    monkeypatch.setattr(tracing, "_MOST_TRACES", 2)
+    models = pair(lambda m, y: sum(y[..., n] for n in range(y.shape[3])))
+    for width in (2, 3, 4, 5, 2):
+        same(models, torch.randn(1, 8, 5, width))
+        assert bool(report(models[0]).uncaptured) == (width > 3)
+    assert backend_of(models[0]).traces == 2
+
+
+def test_a_wrong_first_input_does_not_end_capture():
+    models = pair(lambda m, y: y.relu())
+    with pytest.raises(RuntimeError, match="channels"):
+        models[0](torch.randn(1, 3, 5, 5))
+    same(models, torch.randn(1, 8, 5, 5))
+    assert report(models[0])[0].fused == ("relu",)
+
+
+@each("dynamic", [None, True])
+def test_the_back_end_keeps_the_weights_of_models_apart_and_gives_gradients(dynamic):
+    torch.compiler.reset()
+    body, x = lambda m, y: F.leaky_relu(y, m.slope).sort().values * m.slope, torch.randn(2, 8, 6, 6)
+    models = [Net(body).eval() for _ in range(2)]
+    for model in models * 2:
+        same((torch.compile(model, backend=backend, dynamic=dynamic), model), x)
+    assert report(models[0])[0].fused == ("leaky_relu",)
+    with torch.enable_grad():
+        results = torch.compile(model, backend=backend, dynamic=dynamic)(x), model(x)
+        assert_close(*(torch.autograd.grad(y.square().sum(), model.conv.weight) for y in results), atol=1e-4, rtol=1e-4)
+
+
+class TestStream:
+    def test_chunks_add_up_to_the_whole(self):
+        layers = [nn.ConvTranspose1d(8, 8, 8, 4, 2), nn.BatchNorm1d(8), nn.ELU(inplace=True), nn.ReflectionPad1d(2)]
+        residual = Net(lambda m, y: y[..., 1 : y.shape[2] - 1] + y.sigmoid()[..., 2:], nn.Conv1d)
+        model, x = nn.Sequential(*layers, residual).eval(), torch.randn(2, 8, 40)
+        nn.utils.parametrizations.weight_norm(residual.conv)
+        stream, expected = faltung.torch.stream(model, x[..., :16]), model(x)
+        model[0].weight.zero_()
+        assert_close(torch.cat([*map(stream.push, x.tensor_split([0, 3, 11, 19], 2)), stream.flush()], 2), expected)
+        with pytest.raises(faltung.ShapeError, match="axis 2"):
+            stream.push(x[:1])
+
+    @each(
+        "body, reason",
+        [
+            (lambda m, y: y.cumsum(2), "cumsum"),
+            (lambda m, y: y.softmax(2), "softmax"),
+            (lambda m, y: y.relu() if y.shape[2] % 8 else y, "branches"),
+            (lambda m, y: (y, y), "one tensor"),
+            (lambda m, y: y + m.state.add_(1)[:, 0], "add_"),
+        ],
+    )
+    def test_a_model_that_cannot_stream_names_the_cause(self, body, reason):
+        with pytest.raises(faltung.UnsupportedError, match=reason):
+            faltung.torch.stream(Net(body, nn.Conv1d), torch.randn(1, 8, 10))
