@@ -1,15 +1,16 @@
-"""Stream a pretrained HiFi-GAN eight frames at a time, and compare that with one whole run.
+"""Stream a HiFi-GAN eight frames at a time, and compare that with one whole run.
 
     pip install ".[torch]" transformers
-    python examples/stream_vocoder.py
+    python examples/stream_vocoder.py [microsoft/speecht5_hifigan]
 
-The first run downloads `microsoft/speecht5_hifigan`. Its input here is a spectrogram of a gliding tone.
+Without the name of a model on the Hugging Face hub, its weights are random. Its input is a gliding tone.
 """
 
+import sys
 import time
 
 import torch
-from transformers import SpeechT5HifiGan
+from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
 
 import faltung.torch
 
@@ -25,7 +26,9 @@ def timed_parts(stream, spectrogram):
 
 @torch.inference_mode()
 def main():
-    model = SpeechT5HifiGan.from_pretrained("microsoft/speecht5_hifigan").eval()
+    model = (
+        SpeechT5HifiGan.from_pretrained(sys.argv[1]) if sys.argv[1:] else SpeechT5HifiGan(SpeechT5HifiGanConfig())
+    ).eval()
     distance = torch.arange(80) - torch.linspace(10, 40, FRAMES)[:, None]
     spectrogram = (4 * torch.exp(-distance.square() / 4) - 4.5)[None]
     stream = faltung.torch.stream(model, spectrogram[:, :32], axis=1)

@@ -36,8 +36,8 @@ class Net(nn.Module):
         return self.body(self, self.conv(x), *others)
 
 
-def backend_of(model):
-    return installed(model).capture._backend
+def traces_of(model):
+    return installed(model).capture.traces
 
 
 def pair(body, layer=nn.Conv2d):
@@ -78,9 +78,9 @@ def test_operators_join_one_region_that_serves_new_sizes(name):
     models = pair(OURS[name])
     for shape in [(2, 8, 12, 12), (3, 8, 13, 18)]:
         same(models, torch.randn(shape))
-    made = backend_of(models[0])
-    assert (made.traces, len(made.regions)) == (1, 1) and not made.regions[0]._refusals
-    assert not any(node.target is torch.conv2d for node in made.regions[0]._results)
+    (trace,) = traces_of(models[0])
+    (region,) = trace.regions
+    assert not region._refusals and not any(node.target is torch.conv2d for node in region._results)
 
 
 def test_a_size_at_which_a_rule_declines_runs_in_pytorch():
@@ -102,6 +102,39 @@ def test_changed_attributes_numbers_and_state_are_seen():
     assert not report(models[0]).uncaptured
 
 
+CHANGES = {
+    "mode": lambda m: m.train(),
+    "hook": lambda m: m[0].register_forward_hook(lambda module, x, y: y * 2),
+    "instance forward": lambda m: setattr(m[2], "forward", torch.neg),
+    "child": lambda m: m.__setitem__(2, nn.Tanh()),
+    "more children": lambda m: m.append(nn.Sigmoid()),
+    "stride": lambda m: setattr(m[0], "stride", (2, 1)),
+    "no bias": lambda m: setattr(m[0], "bias", None),
+    "fewer taps": lambda m: setattr(m[0].weight, "data", m[0].weight.data[:, :, :2]),
+    "transposed taps": lambda m: setattr(m[0].weight, "data", m[0].weight.data.mT),
+}
+
+
+@each("change", CHANGES)
+def test_a_change_to_the_modules_is_seen(change):
+    eager, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval(), torch.randn(2, 8, 6, 7)
+    models = faltung.torch.compile(copy.deepcopy(eager)), eager
+    same(models, x)
+    for model in models:
+        CHANGES[change](model)
+    assert_close(*(model(x) for model in models), atol=2e-5, rtol=1e-4)
+    assert not report(models[0]).uncaptured
+
+
+def test_other_weights_and_an_earlier_mode_need_no_new_trace():
+    eager, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)), torch.randn(2, 8, 6, 7)
+    models = faltung.torch.compile(copy.deepcopy(eager)), eager
+    for training in (False, True, False):
+        same([model.train(training) for model in models], x)
+        models[0].load_state_dict(copy.deepcopy(eager.state_dict()), assign=True)
+    assert len(traces_of(models[0])) == 2
+
+
 def test_a_break_leaves_the_parts_to_be_captured_and_is_reported():
     parts = [Net(lambda m, y: y.relu()), Net(lambda m, y: y.tanh() if y.sum() > 0 else y)]
     eager = nn.Sequential(*parts).eval()
@@ -117,7 +150,7 @@ def test_tracing_ends_for_python_that_branches_on_every_size(monkeypatch):
     for width in (2, 3, 4, 5, 2):
         same(models, torch.randn(1, 8, 5, width))
         assert bool(report(models[0]).uncaptured) == (width > 3)
-    assert backend_of(models[0]).traces == 2
+    assert len(traces_of(models[0])) == 2
 
 
 def test_a_wrong_first_input_does_not_end_capture():

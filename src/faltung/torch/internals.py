@@ -4,9 +4,12 @@ A missing name costs speed and nothing else: a public call stands in, or we assu
 """
 
 import importlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, reduce
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -123,10 +126,10 @@ def _weight_sources(module: nn.Module) -> list[Tensor | None] | None:
         if type(hook) is WeightNorm and f"{hook.name}_g" in own and f"{hook.name}_v" in own:
             known.add(hook.name)
     chains: Any = module._modules.get("parametrizations")
-    for name, chain in chains._modules.items() if chains is not None else ():
+    for name, links in chains._modules.items() if chains is not None else ():
         known.add(name)
-        sources += chain._parameters.values()
-        for link in chain._modules.values():
+        sources += links._parameters.values()
+        for link in links._modules.values():
             if not (type(link) is _WeightNorm or (type(link) is _SpectralNorm and not link.training)):
                 return None
             sources += link._buffers.values()
@@ -146,6 +149,16 @@ _DYNAMO_SETTINGS = {
 }
 
 
+_select_conv_backend = _find("torch._C", "_select_conv_backend")
+
+
+def _select_without_guards(x: Any, *args: Any, **kwargs: Any) -> Any:
+    """A fake convolution asks which kernel PyTorch would take. Each of its thresholds would cost another trace."""
+    shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+    with getattr(shapes, "suppress_guards", nullcontext)():
+        return _select_conv_backend(x, *args, **kwargs)
+
+
 class Dynamo(NamedTuple):
     without_tracing: Callable[[Any], Any]
     """Wraps a function so that it uses the graphs that it has, and otherwise runs as it is."""
@@ -156,6 +169,9 @@ class Dynamo(NamedTuple):
         with ExitStack() as stack:
             for module, values in _DYNAMO_SETTINGS.items():
                 stack.enter_context(importlib.import_module(module).patch(values))
+            if _select_conv_backend:
+                stack.callback(setattr, torch._C, "_select_conv_backend", torch._C._select_conv_backend)
+                vars(torch._C)["_select_conv_backend"] = _select_without_guards
             yield
 
 
@@ -168,6 +184,54 @@ def dynamo() -> Dynamo | None:
             _find(module, name)
     found = Dynamo(_find("torch._dynamo", "run"), _find("torch._dynamo.exc", "TorchDynamoException"))
     return found if len(missing) == known else None
+
+
+class Tree(NamedTuple):
+    """A module and all within it, with their dictionaries."""
+
+    modules: list[nn.Module]
+    attributes: list[dict[str, Any]]
+    children: list[dict[str, Any]]
+    tensors: list[dict[str, Any]]
+
+
+def tree(root: nn.Module) -> Tree:
+    """Raises `KeyError` where modules keep their parts under other names. Nothing is captured then."""
+    found, level = Tree([], [], [], []), [root]
+    while level:
+        attributes = list(map(vars, level))
+        children = list(map(itemgetter("_modules"), attributes))
+        for whole, part in zip(found, (level, attributes, children), strict=False):
+            whole += part  # type: ignore[operator]
+        level = [module for module in chain.from_iterable(map(dict.values, children)) if module is not None]
+        if len(found.modules) > _MOST_MODULES:
+            raise KeyError("a module contains itself")
+    found.tensors.extend(chain.from_iterable(map(itemgetter("_parameters", "_buffers"), found.attributes)))
+    return found
+
+
+class Guarded(NamedTuple):
+    module: Any
+    attribute: str | None
+    """None for its class, the names that it has, and the kinds of its modules and tensors."""
+
+
+_MOST_MODULES = 100_000
+_PATH = re.compile(r"module((?:\._modules\['[^']+'\])*)(?:\.(\w+)(\['[^']+'\])?)?")
+_COMPARISONS = "TYPE_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"
+
+
+def guarded(guard: Any, root: Any) -> Guarded | None:
+    """What one of Dynamo's guards compares, in a function whose `module` is `root`. Any other guard stays Dynamo's."""
+    if guard.guard_type == "NOT_PRESENT_IN_GENERIC_DICT":
+        return Guarded(guard.value, None)
+    is_tensor = guard.guard_type == "TENSOR_MATCH" and type(guard.value) in (Tensor, nn.Parameter)
+    if not (path := _PATH.fullmatch(guard.name)) or not (is_tensor or guard.guard_type in _COMPARISONS):
+        return None
+    module = reduce(lambda outer, name: vars(outer)["_modules"][name], re.findall("'([^']+)'", path[1]), root)
+    if path[2] in (None, "_modules", "_parameters", "_buffers"):
+        return Guarded(module, None)
+    return None if path[3] else Guarded(module, path[2])
 
 
 def run_while_tracing(function: F) -> F:

@@ -2,7 +2,8 @@
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -157,12 +158,25 @@ def is_stock(method: Any) -> bool:
     return getattr(method, "__globals__", {}).get("__name__") in _STOCK_MODULES
 
 
+@contextmanager
+def _bare(module: nn.Module) -> Iterator[None]:
+    """Overrides would double the time of a trace. Another thread that comes by meanwhile runs PyTorch's kernels."""
+    hidden = [(part, override) for part in module.modules() if part is not module and (override := installed(part))]
+    try:
+        for part, _ in hidden:
+            del vars(part)["forward"]
+        yield
+    finally:
+        for part, override in hidden:
+            vars(part)["forward"] = override
+
+
 class Scope(Override, kind="torch.Scope"):
     """A module that contains convolutions. It runs as a captured graph, or else leaves that to those within it."""
 
     def __init__(self, module: Any, settings: Settings) -> None:
         super().__init__(module, settings)
-        self.capture = Capture(settings.freeze, settings.algorithm)
+        self.capture = Capture(settings.freeze, settings.algorithm, _bare)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -19,7 +19,7 @@ from faltung.torch.capture import mutation
 from faltung.torch.capture.operators import name_of
 from faltung.torch.capture.partition import rule_takes
 from faltung.torch.capture.region import CARRIED_TYPES, describe
-from faltung.torch.capture.tracing import Tracer, first_line
+from faltung.torch.capture.tracing import Reached, Tracer, first_line
 
 # The model's Python must take the same path for this many lengths on either side of the example's.
 _PROBED_LENGTHS, _PROBING_TRACES = 512, 3
@@ -59,10 +59,6 @@ def stream(model: nn.Module, example: Tensor, axis: int = 2, *, algorithm: str =
     return NetworkStream(network, take, give)
 
 
-class _Reached(Exception):
-    """Ends a probing call at its graph, whose code it holds."""
-
-
 class _Recorder:
     def __init__(self, model: nn.Module) -> None:
         if (dynamo := internals.dynamo()) is None:
@@ -73,7 +69,7 @@ class _Recorder:
     def _backend(self, captured: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:
             if self._run:
-                raise _Reached(captured.code)
+                raise Reached(_program(captured))
             _check_all_ours(captured.graph)
             self._run = captured, inputs, captured(*inputs)
             return self._run[2]
@@ -88,7 +84,7 @@ class _Recorder:
         if not self._run or not any(each is results[0] for each in self._run[2]):
             raise UnsupportedError("the model cannot stream: it must compute one tensor, and return that")
         captured, inputs, outputs = self._run
-        if set(self._probe(example, axis)) - {captured.code}:
+        if set(self._probe(example, axis)) - {_program(captured)}:
             raise UnsupportedError("the model cannot stream: its Python branches on the input's length")
         result = captured.graph.output_node().all_input_nodes[[each is results[0] for each in outputs].index(True)]
         given = dict(zip(captured.graph.find_nodes(op="placeholder"), inputs, strict=True))
@@ -99,7 +95,7 @@ class _Recorder:
         return partial(_build, [node for node in captured.graph.nodes if _is_work(node)], constants, x, result)
 
     def _probe(self, example: Tensor, axis: int) -> Iterator[str]:
-        """The code of the graph for other lengths. One that the model refuses has none."""
+        """The program for other lengths. One that the model refuses has none."""
         length, traces = example.shape[axis], 0
         longer = *range(length + 1, length + _PROBED_LENGTHS), 64 * length, 64 * length + 1
         for other in (*longer, *range(length - 1, max(length - _PROBED_LENGTHS, 1), -1)):
@@ -108,10 +104,14 @@ class _Recorder:
                 self._tracer.known(*arguments)
                 if (traces := traces + 1) <= _PROBING_TRACES:
                     self._tracer.trace(*arguments)
-            except _Reached as reached:
+            except Reached as reached:
                 yield reached.args[0]
             except (self._error, RuntimeError):
                 continue
+
+
+def _program(captured: fx.GraphModule) -> str:
+    return "\n".join(str(node.format_node()) for node in captured.graph.nodes if _is_work(node))
 
 
 def _is_work(node: fx.Node) -> bool:

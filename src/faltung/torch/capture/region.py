@@ -45,6 +45,8 @@ def copied(node: fx.Node, graph: fx.Graph, copies: Mapping[fx.Node, fx.Node], al
             return original(*args, **kwargs) if result is None else result  # type: ignore[operator]
 
         copy.target = faltung_convolution
+    elif left := _status_of(node):
+        left.last = "its graph does not take it"
     return copy
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from types import FunctionType
 from typing import Any
 
@@ -12,9 +13,12 @@ from faltung.ops.dispatch import needs_gradient
 from faltung.torch import internals, operands
 from faltung.torch.capture.partition import rewrite
 from faltung.torch.capture.region import CARRIED_TYPES, Region
+from faltung.torch.capture.watch import Watch
 
 # Each takes seconds. Python that branches on sizes could ask for hundreds.
 _MOST_TRACES = 6
+_LEARNS = "the call needs a gradient"
+_tracing = threading.RLock()
 
 
 class _Local(threading.local):
@@ -33,27 +37,51 @@ def _forward(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 class Tracer:
     """Dynamo, with graphs of its own. Both calls take a module, its arguments and its keywords."""
 
-    def __init__(self, dynamo: internals.Dynamo, backend: Callable[..., Any]) -> None:
+    def __init__(self, dynamo: internals.Dynamo, backend: Callable[..., Any], **options: Any) -> None:
         # Dynamo keeps its graphs with a function's code, and the names that it makes up in its globals.
         function = FunctionType(_forward.__code__.replace(), dict(globals()))
-        self.known = dynamo.without_tracing(function)
-        self._dynamo, self._traced = dynamo, torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+        self.known, self._dynamo = dynamo.without_tracing(function), dynamo
+        self._traced = torch.compile(function, backend=backend, dynamic=True, fullgraph=True, options=options or None)
 
     def trace(self, *arguments: Any) -> tuple[Any, ...]:
         with self._dynamo.settings():
             return self._traced(*arguments)
 
 
+class Reached(Exception):
+    """Ends a call where its graph would begin."""
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+class Trace:
+    """One graph of a module, for as long as the module and the arguments are like those that were traced."""
+
+    def __init__(self, dynamo: internals.Dynamo, module: nn.Module, freeze: bool, algorithm: str) -> None:
+        self.watch, self.regions, is_armed = Watch(module), list[Region](), threading.Event()
+        regions = self.regions
+
+        def backend(captured: fx.GraphModule, examples: Sequence[Tensor], **_: Any) -> Callable[..., Any]:
+            rewritten, regions[:] = rewrite(captured, examples, freeze, algorithm)
+
+            def run(*inputs: Any) -> Any:
+                if not is_armed.is_set():
+                    raise Reached
+                return rewritten.forward(*inputs)
+
+            return run
+
+        self.tracer, self.arm = Tracer(dynamo, backend, guard_filter_fn=self.watch.kept_guards), is_armed.set
+
+
 class Capture:
-    def __init__(self, freeze: bool, algorithm: str) -> None:
-        self._backend = _Backend(freeze, algorithm)
-        self._tracer: Tracer | None = None
+    def __init__(self, freeze: bool, algorithm: str, bare: Callable[[nn.Module], AbstractContextManager[None]]) -> None:
+        """Under `bare`, the modules within one run their own `forward`."""
+        self._options, self._bare = (freeze, algorithm), bare
+        self.traces: list[Trace] = []
         self._failure: str | None = None
-        self._forwards: dict[Any, Any] = {}
         self.reason: str | None = None
         """Why the latest call ran without a graph."""
 
@@ -63,27 +91,31 @@ class Capture:
             return forward(module, *args, **kwargs)
         self.reason = self._objection(module, (*args, *kwargs.values()))
         if not self.reason:
-            # Dynamo trusts that nobody patches PyTorch's own classes.
-            if any(kind.forward is not known for kind, known in self._forwards.items()):
-                self._tracer, self._forwards = None, {}
-                self._backend.regions.clear()
-            if self._tracer and (results := self._tracer.known(module, args, kwargs)):
+            if results := self._known(module, args, kwargs):
                 return results[0]
             self.reason = self._failure or self._objection_to_tracing(module)
         if not self.reason:
             return self._trace(module, args, kwargs)
         # What keeps only this module from being captured need not keep those within it.
-        _local.unfused = self.reason is not self._failure and self.reason != _LEARNS
+        _local.unfused = self.reason not in (self._failure, _LEARNS)
         try:
             return forward(module, *args, **kwargs)
         finally:
             _local.unfused = False
 
+    def _known(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        tree = internals.tree(module) if self.traces else None
+        for trace in reversed(self.traces):
+            if tree and trace.watch.holds(tree) and (results := trace.tracer.known(module, args, kwargs)):
+                return results
+        return ()
+
     def _objection(self, module: nn.Module, arguments: Sequence[Any]) -> str | None:
         if torch.is_grad_enabled() and (needs_gradient(arguments) or any(p.requires_grad for p in module.parameters())):
             # An optimiser's step may follow, and a fused one leaves the versions alone.
-            for region in self._backend.regions:
-                region.thaw()
+            for trace in self.traces:
+                for region in trace.regions:
+                    region.thaw()
             return _LEARNS
         if operands.is_traced() or internals.is_watched() or operands.is_autocasting():
             return "autocast, a tracer, a transform or a mode is at work"
@@ -93,39 +125,31 @@ class Capture:
         weight = next((each for each in module.parameters() if each.ndim > 2), None)
         if weight is not None and not (weight.is_cpu and weight.dtype in CARRIED_TYPES):
             return f"graphs take float32, float16 and bfloat16 on the CPU, not {weight.dtype} on {weight.device}"
-        if self._backend.traces >= _MOST_TRACES:
+        if len(self.traces) >= _MOST_TRACES:
             return f"it has been traced {_MOST_TRACES} times, and its Python still takes new paths"
         return None if internals.dynamo() else "this release of PyTorch lacks a name that capture needs"
 
     def _trace(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        dynamo, traces = internals.dynamo(), self._backend.traces
+        dynamo = internals.dynamo()
         assert dynamo
-        self._forwards = {type(part): type(part).forward for part in module.modules()} | self._forwards
-        self._tracer = self._tracer or Tracer(dynamo, self._backend)
-        try:
-            if results := self._tracer.trace(module, args, kwargs):
+        with _tracing:
+            # Another thread may have traced it meanwhile.
+            if results := self._known(module, args, kwargs):
                 return results[0]
-            failure = "Dynamo is switched off"
-        except Exception as error:
-            if self._backend.traces > traces and not isinstance(error, dynamo.error):
-                raise  # It comes from running the graph.
-            failure = f"Dynamo stops with: {first_line(error)}"
+            try:
+                trace = Trace(dynamo, module, *self._options)
+                with self._bare(module), suppress(Reached):
+                    results = trace.tracer.trace(module, args, kwargs)
+                trace.watch.start()
+            except Exception as error:
+                failure = f"Dynamo stops with: {first_line(error)}"
+            else:
+                trace.arm()
+                self.traces.append(trace)
+                failure = "Dynamo is switched off, or its guards refuse the call that it has traced"
+        if results := results or self._known(module, args, kwargs):
+            return results[0]
         # If this raises too, the fault was in the arguments.
         result = type(module).forward(module, *args, **kwargs)
         self.reason = self._failure = failure
         return result
-
-
-_LEARNS = "the call needs a gradient"
-
-
-class _Backend:
-    def __init__(self, freeze: bool, algorithm: str) -> None:
-        self._options = freeze, algorithm
-        self.traces = 0
-        self.regions: list[Region] = []
-
-    def __call__(self, captured: fx.GraphModule, examples: Sequence[Tensor]) -> Callable[..., Any]:
-        rewritten, regions = rewrite(captured, examples, *self._options)
-        self.traces, self.regions = self.traces + 1, self.regions + regions
-        return rewritten.forward
