@@ -165,7 +165,8 @@ def _is_option(node: fx.Node, readers: Container[fx.Node]) -> bool:
 
 def _declared(example: Any) -> Any:
     if isinstance(example, Tensor):
-        return tuple(size if isinstance(size, int) else None for size in example.shape)
+        # A symbolic size that a guard has fixed prints as its value.
+        return tuple(int(text) if text.isdecimal() else None for text in map(str, example.shape))
     return () if isinstance(example, (float, torch.SymFloat)) else BY_VALUE
 
 
