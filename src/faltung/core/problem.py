@@ -60,6 +60,9 @@ class ConvProblem:
     per_element: bool = False
     """Whether each result must be accurate beside the sum of its own terms' magnitudes, however large others are."""
 
+    flushes: bool = False
+    """Whether subnormal numbers may count as zero."""
+
     @property
     def first(self) -> Operand:
         return self.x if self.kind is Pass.FORWARD else self.y

@@ -14,13 +14,17 @@ from faltung.graph.layout import Task
 from faltung.graph.nodes import Constant, Convolution, Map, Reduce, Window
 from faltung.graph.places import Place
 
+# For these, a subnormal argument and zero have results that are far apart.
+_MAGNIFYING = {"log", "sqrt", "power", "reciprocal", "divide", "sign", "floor", "ceil", "select"}
+_MAGNIFYING |= {"equal", "less", "less_equal", "greater", "greater_equal"}
 
-def problem_of(task: Task) -> tuple[Any, Sequence[Place | None]]:
+
+def problem_of(task: Task, exact: bool) -> tuple[Any, Sequence[Place | None]]:
     """With the places of its arrays."""
     node, sources, target = task
     match node:
         case Convolution():
-            return _convolution(node, sources, target)
+            return _convolution(node, sources, target, exact)
         case Window():
             geometry = node.kind, sources[0].operand, target.operand, node.axes
             options: Any = {name: getattr(node, name) for name in ("count_include_pad", "adaptive", "coordinates")}
@@ -40,7 +44,9 @@ def _image(place: Place) -> Operand:
     return place.operand._replace(shape=shapes.with_size(place.shape, 1, int(place.shape[1])))
 
 
-def _convolution(node: Convolution, sources: Sequence[Place], target: Place) -> tuple[Any, Sequence[Place | None]]:
+def _convolution(
+    node: Convolution, sources: Sequence[Place], target: Place, exact: bool
+) -> tuple[Any, Sequence[Place | None]]:
     x, weight, bias, *operands = sources
     before, after = operands[: node.prologue.inputs - 1], operands[node.prologue.inputs - 1 :]
     wide, narrow = (target, x) if node.transposed else (x, target)
@@ -57,5 +63,6 @@ def _convolution(node: Convolution, sources: Sequence[Place], target: Place) -> 
         epilogue=_fused(node.epilogue, after, target),
         prologue=_fused(node.prologue, before, x),
         prepared=all(isinstance(each, Constant) for each in node.inputs[1:3]),
+        flushes=not (exact or any(step.function in _MAGNIFYING for step in node.prologue.steps + node.epilogue.steps)),
     )
     return problem, (x, weight, bias, *(after or (None,)), *before, target)

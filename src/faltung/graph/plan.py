@@ -55,7 +55,7 @@ class Plan:
         for task in layout.tasks:
             check_fits(", ".join(task.node.names) or "a result", list(map(present, task.target.shape)), FLOAT32)
         for task in layout.tasks:
-            (problem, places), first = problem_of(task), len(builder.stages)
+            (problem, places), first = problem_of(task, algorithm == "exact"), len(builder.stages)
             wanted = algorithm if isinstance(task.node, Convolution) else "auto"
             choice = cpu.lower(problem, [place and place.buffer for place in places], builder, wanted)
             facts += choice.flops, *task.target.shape

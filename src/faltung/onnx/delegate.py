@@ -129,7 +129,7 @@ def _settings(settings: Any, given: Any) -> Any:
     for name in _COPIED_OPTIONS if given is not None else ():
         setattr(settings, name, getattr(given, name))
     settings.intra_op_num_threads = settings.intra_op_num_threads or get_num_threads()
-    # Its errors come back as exceptions, and its spinning threads would take the cores from ours.
+    # Its errors come back as exceptions, and threads that spun on after its run would take the cores from ours.
     settings.log_severity_level = _FATAL
-    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
     return settings

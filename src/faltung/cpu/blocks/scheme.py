@@ -29,8 +29,6 @@ from faltung.cpu.runtime.memory import Arena
 
 # Sums of about this size are finished and stored before the next begin, while they are still in the cache.
 _SUMS_BYTES = 64 << 10
-# An epilogue is repeated for each register of a tile, so only a short one runs there.
-_MOST_COST_IN_TILE = 6
 # Each of pack, tile and store starts cold. This also keeps tiny layers from compiling routines that gain little.
 _STEP_CYCLES = 1500
 
@@ -80,6 +78,8 @@ class Scheme:
     can_finish = True
     """Whether one pass makes whole sums, in whole vectors."""
     takes_operands = False
+    most_cost_in_tile: float = 6
+    """An epilogue is repeated for each register of a tile, so only a short one runs there."""
     patch_channels_last = False
     whole_patches = False
     """Whether a patch holds all inputs of one group, and all of it is read."""
@@ -140,7 +140,7 @@ class Scheme:
         return min(outputs, max(fitting // grain, 1) * grain)
 
     def _can_write_in_place(self, c: Correlation) -> bool:
-        plain = self.can_finish and not c.has_border and chain_cost(c.problem.epilogue.chain) <= _MOST_COST_IN_TILE
+        plain = self.can_finish and not c.has_border and chain_cost(c.problem.epilogue.chain) <= self.most_cost_in_tile
         for operand in c.operands:
             plain = plain and self.takes_operands and operand.pointer.dtype == c.dtype and _alike(c, operand, c.result)
         step = c.result.strides[0 if self.along_channels else -1]

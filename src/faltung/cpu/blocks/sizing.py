@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from faltung.core.dtypes import INT32
 from faltung.cpu.blocks.blocking import Cut, count_blocks, fit_blocks, scaled
 from faltung.cpu.blocks.border import Border, Ends
 from faltung.cpu.blocks.correlation import Correlation
@@ -77,6 +78,7 @@ def lower_sweep(scheme: Scheme, c: Correlation, builder: Builder) -> None:
         border=_border(c, target),
         positions=Positions.plan(scratch, extents, scheme.grains, strides, scheme.writes_in_place),
         tile=tile_step,
+        control=scratch.take(2, INT32) if c.problem.flushes else None,
     )
     c.arrays.pack(builder, packer.packing())
     builder.add(Stage(sweep, job, count_blocks(job.cuts), scaled(estimate.cycles, c.positions, scheme.c.positions)))

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,6 +31,8 @@ class Block(NamedTuple):
     groups: Index
     outputs: Index
     channels: Index
+    origins: Sequence[Index]
+    """Of its first samples in the input."""
     counts: Sequence[Index]
     positions: Offsets
     """Into the patch and into the sums."""
@@ -64,11 +67,18 @@ class Job(NamedTuple):
     positions: Positions
     tile: Any
     """A tree that can be called with the kernel and a `Block`."""
+    control: Pointer | None
+    """Scratch for the processor's mode, if subnormal numbers may count as zero."""
 
 
 @routine
 def sweep(k: Kernel, task: Value, job: Job) -> None:
     k.is_glue()
+    with k.flushing(job.control) if job.control else nullcontext():
+        _sweep(k, task, job)
+
+
+def _sweep(k: Kernel, task: Value, job: Job) -> None:
     (group, *starts, first_output), (groups, *counts, all_outputs) = locate(task, job.cuts)
     is_new = remember(job.last_patch, [task // job.cuts[-1].blocks + 1])
     if job.positions.inside:
@@ -117,7 +127,9 @@ def _sum_block(
         weights = View(job.weights.at(*firsts, first_input), job.weights.view.strides)
         add = minimum(chunk, 1) if isinstance(job.target, Store) else None
         bias = job.bias and job.bias.at(*firsts)
-        job.tile(k, Block(patch, weights, bias, *target, firsts, *channels, inputs, counts, positions, add, fresh))
+        job.tile(
+            k, Block(patch, weights, bias, *target, firsts, *channels, inputs, origins, counts, positions, add, fresh)
+        )
 
 
 def _sum_with_border(

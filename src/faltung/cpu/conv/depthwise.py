@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from faltung.core.dtypes import INT64
 from faltung.core.problem import Pass
 from faltung.core.sizes import concatenate
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
@@ -14,13 +15,17 @@ from faltung.cpu.blocks.scheme import Layout, Scheme
 from faltung.cpu.blocks.sweep import Block
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.blocks.weights import Packer, Weights
-from faltung.cpu.jit import Index, Kernel, Known, Pointer, ceil_div, current_target
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, ceil_div, current_target, known_if_one, maximum
+from faltung.cpu.machine import current_machine
+from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.offsets import Offsets, outer_sum
 from faltung.cpu.micro.product import DEPTH, Lanes
+from faltung.cpu.micro.rows import Reach, Rows, RowTile, apply_rows
 from faltung.cpu.micro.stencil import Line, Stencil, apply_stencil
 from faltung.cpu.runtime.memory import table
 
 _LINE_VECTORS = (12, 10, 8, 7, 4, 1)
+_ROW_OUTPUTS = (8, 7, 4)
 _MAX_CHAIN = 7
 # With several outputs to an input `direct` is a rival. Beside it the estimate is this hopeful, by the clock.
 _MULTIPLIER_PREMIUM = 1.3
@@ -147,6 +152,78 @@ class StencilScheme(Scheme):
         return weights, StencilStep(line, spacing, Known(tap_stride), chains, table(phases), c.phases)
 
 
+class RowStep(NamedTuple):
+    tile: RowTile
+    outer: tuple[Reach, ...]
+    row_samples: Index
+    room: Pointer
+    zeros: Pointer
+
+    def __call__(self, k: Kernel, block: Block) -> None:
+        source, weights = View(block.patch.pointer, block.patch.strides[1:]), block.weights
+        targets = tuple(View(view.pointer, view.strides[2:-1]) for view in (block.sums, *block.operands))
+        arrays = source, View(weights.pointer, weights.strides[3:]), block.bias and block.bias.pointer, targets
+        apply_rows(k, self.tile, Rows(*arrays, block.groups, tuple(block.origins), tuple(block.counts), *self[1:]))
+
+
+class RowScheme(Scheme):
+    """A channels-last forward pass with no pack and no store."""
+
+    along_channels = across_groups = takes_operands = True
+    most_cost_in_tile = math.inf
+
+    def __init__(self, c: Correlation) -> None:
+        super().__init__(c)
+        row, self.grains, self.group_grain = c.walks[-1], [1] * len(c.walks), c.lanes
+        most = current_target().registers - row.taps - 1
+        self.width = min((n for n in _ROW_OUTPUTS if n <= most), key=self._row_cycles)
+        self.run_grain = self.width
+
+    @staticmethod
+    def suits(c: Correlation) -> bool:
+        row, plain = c.walks[-1], c.problem.padding_mode == "zeros" and not (c.problem.fill or c.prologue)
+        is_dense = c.source.pointer.dtype == c.dtype and c.source.strides[0] == 1 and c.groups % c.lanes == 0
+        is_short = row.shift_step == 1 and row.down <= row.taps <= _MAX_CHAIN and c.taps <= DEPTH
+        return bool(c.problem.kind is Pass.FORWARD and plain and is_dense and is_short and not c.problem.in_place)
+
+    def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
+        return writes_in_place and self.suits(c)
+
+    def allowed_by(self, c: Correlation) -> Scheme:
+        return self if super().allowed_by(c) is self else _best_line(self.c, along_channels=True).allowed_by(c)
+
+    def _row_cycles(self, width: int) -> float:
+        """For one row of outputs and one vector of channels."""
+        c, row = self.c, self.c.walks[-1]
+        if row.positions < width:
+            return math.inf if width > min(_ROW_OUTPUTS) else row.positions * c.taps * 4.0
+        loads = (width - 1) * row.down + 2 * row.taps
+        return row.tiles(width) * (c.taps / row.taps * (max(width * row.taps, 1.5 * loads) / 2 + 2) + 1.5 * width + 6)
+
+    def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        # Neighbouring layers share out rows, so a block of only some channels reads what other cores have written.
+        premium = 1 if groups == self.c.groups else 1.25
+        return premium * groups / self.c.lanes * self._row_cycles(self.width) * entries / self.c.positions[-1]
+
+    @property
+    def block_grains(self) -> list[int]:
+        return [*super().block_grains[:-1], 8 * self.width]
+
+    @property
+    def cache_bytes(self) -> int:
+        """Only a few rows are in use at a time."""
+        return 4 * current_machine().second_level_bytes
+
+    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, RowStep]:
+        c, (*outer, row) = layout.c, layout.c.walks
+        lacking = maximum(-row.low, (row.positions - 1) * row.down + row.low + row.reach - row.samples)
+        padding = row.taps // 2 if lacking <= row.taps // 2 else self.width * row.down + row.taps
+        tile = RowTile(self.width, row.taps, row.down, padding, c.epilogue)
+        reaches = tuple(Reach(*map(known_if_one, (w.taps, w.down, w.shift_step)), w.samples) for w in outer)
+        room, zeros = layout.arena.take(2 * c.taps, INT64), table([0] * c.lanes, c.dtype)
+        return packer.across_groups(), RowStep(tile, reaches, row.samples, room, zeros)
+
+
 class Depthwise(BlockedAlgorithm):
     name = "depthwise"
 
@@ -157,6 +234,8 @@ class Depthwise(BlockedAlgorithm):
         return f"each group sums over {c.inputs} channels, and it takes one ({side} channels / groups)"
 
     def output_schemes(self, c: Correlation) -> Sequence[Scheme]:
+        if c.outputs == 1 and RowScheme.suits(c) and (scheme := RowScheme(c)).reads_in_place:
+            return [scheme]
         return [_best_line(c, along_channels) for along_channels in (False, True)[: 1 + _fills_lanes(c)]]
 
     def weight_schemes(self, c: Correlation) -> Sequence[WeightGradient]:

@@ -80,10 +80,12 @@ class ProductScheme(Scheme):
         entries, steps = math.prod(map(ceil_div, c.positions, self.grains)), c.inputs * c.taps / c.phases
         sides = self._sides(c.outputs, entries if entries < _MANY_POSITIONS else LONG_SIDE)
         self.tile = replace(choose_tile(*sides, steps, channels_in_rows=not along_channels), shortens=True)
+        fills_half = along_channels and 2 * (c.outputs % c.lanes) == c.lanes > 2 and self.tile.columns == sides[1]
+        self.tile = replace(self.tile, ends_in_half=fills_half)
         self.output_grain = self.tile.columns * c.lanes if along_channels else self.tile.rows
         self.run_grain = self.tile.length
         longest = c.inputs * c.phase_taps
-        self.can_finish = longest <= 2 * DEPTH and not (along_channels and c.outputs % c.lanes)
+        self.can_finish = longest <= 2 * DEPTH and (fills_half or not (along_channels and c.outputs % c.lanes))
         # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
         self.takes_operands = along_channels or not c.problem.in_place
         self.patch_channels_last = along_channels and (is_channels_last(c.source) or c.inputs >= 2 * c.lanes)
@@ -145,7 +147,11 @@ class ProductScheme(Scheme):
         firsts = (np.cumsum(counts) - counts) * layout.channels // stride.steps
         each = np.arange(0, layout.outputs, c.lanes if self.along_channels else 1)
         outputs = Offsets.of(weights.output_offset(each), each * layout.sums.strides[1])
-        streams = self.along_channels and c.phases == 1 and self.weight_bytes > current_machine().block_bytes
+        streams = (
+            self.along_channels
+            and c.phases == 1
+            and (c.problem.prepared or self.weight_bytes > current_machine().block_bytes)
+        )
         tile = replace(self.tile, epilogue=c.epilogue if self.writes_in_place else None, streams=streams)
         steps = Offsets.of(left[:: stride.steps], right[:: stride.steps])
         phases = [word for row in zip(firsts.tolist(), counts.tolist(), places, strict=True) for word in row]

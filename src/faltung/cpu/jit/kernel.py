@@ -199,6 +199,17 @@ class Kernel:
         register = self.builder.module.add_metadata(["cntfrq_el0"])
         return Value(self, self.call_intrinsic("llvm.read_register.i64", ir_type(INT64), register), INT64)
 
+    @contextmanager
+    def flushing(self, words: Pointer) -> Iterator[None]:
+        """Within, x86 takes subnormal numbers for zero, and does not slow down on them. It needs two 32-bit words."""
+        if self.target.is_x86:
+            self.call_intrinsic("llvm.x86.sse.stmxcsr", ir.VoidType(), words.ir)
+            words[1] = words[0] | 0x8040
+            self.call_intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), (words + 1).ir)
+        yield
+        if self.target.is_x86:
+            self.call_intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), words.ir)
+
     def pause(self) -> None:
         """Tell the processor that this is a spin wait."""
         if self.target.is_x86:

@@ -5,10 +5,11 @@ A `Route` is planned from the strides. It says which loops to nest, and how each
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from faltung.core.dtypes import DType
+from faltung.core.functions import chain_cost
 from faltung.core.operand import SHORT_STRIDE
 from faltung.core.sizes import Size, surely
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, current_target, dot, join, routine, working_type
@@ -19,6 +20,8 @@ MAX_SHUFFLED_STEP = SHORT_STRIDE
 # Shuffles are cheapest within 16 bytes, on every processor.
 _QUAD_BYTES = 16
 _NARROW_LANES = 4
+# A chain of this many instructions waits for its own results, unless it runs on several vectors at once.
+_LONG_CHAIN = 12
 _WIDTHS = (16, 8, _NARROW_LANES)
 
 
@@ -138,15 +141,30 @@ def _copy(
 ) -> None:
     dtype = working_type(epilogue.accumulator if epilogue else views[0].pointer.dtype)
     shapes = _block_shapes(moves, k.lanes(dtype), _QUAD_BYTES // dtype.itemsize)
-    row_count = 1 if moves.row is None else counts[moves.row]
-    fits = [(counts[moves.column] >= columns) & (rows == 1 or row_count >= rows) for rows, columns in shapes[:-1]]
+    ways = [(moves, *shape) for shape in shapes]
+    if epilogue and chain_cost(epilogue.chain) >= _LONG_CHAIN and moves.row is None and len(shapes) > 1:
+        bundle, outer = k.target.registers // 8, [loop for loop in range(len(counts)) if loop != moves.column]
+        ways.insert(
+            0, (replace(moves, row=outer[-1]), bundle, shapes[0][1]) if outer else (moves, 1, bundle * shapes[0][1])
+        )
+    fits = [
+        (counts[way.column] >= columns) & (rows == 1 or counts[way.row] >= rows) for way, rows, columns in ways[:-1]
+    ]
     for case in k.cases(*fits, True):
-        rows, columns = shapes[case]
-        for target, *sources in _blocks(k, moves, counts, views, rows, columns):
-            sides = zip(sources, moves.accesses[1:], strict=False)
-            blocks = [_load_block(source, moves, access, rows, columns) for source, access in sides]
-            inputs = zip(*blocks, strict=True)
-            _store_block(target, moves, [finish(x, epilogue, target.pointer.dtype, rest) for x, *rest in inputs])
+        way, rows, columns = ways[case]
+        for target, *sources in _blocks(k, way, counts, views, rows, columns):
+            sides = zip(sources, way.accesses[1:], strict=False)
+            blocks = [_load_block(source, way, access, rows, columns) for source, access in sides]
+            _store_block(target, way, _finished(blocks, epilogue, target.pointer.dtype))
+
+
+def _finished(blocks: Sequence[list[Value]], epilogue: Epilogue | None, dtype: DType) -> list[Value]:
+    rows, columns = len(blocks[0]), blocks[0][0].lanes
+    if not epilogue or chain_cost(epilogue.chain) < _LONG_CHAIN or 1 in (rows, columns):
+        return [finish(x, epilogue, dtype, rest) for x, *rest in zip(*blocks, strict=True)]
+    x, *rest = map(join, blocks)
+    whole = finish(x, epilogue, dtype, rest)
+    return [whole.shuffle(range(row * columns, (row + 1) * columns)) for row in range(rows)]
 
 
 def _block_shapes(moves: Moves, lanes: int, quad: int) -> list[tuple[int, int]]:

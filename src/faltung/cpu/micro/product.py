@@ -51,6 +51,9 @@ _MAX_POINTERS = 10
 UNROLLINGS = (4, 3, 5, 2, 7)
 # A multiple of every tile's side.
 LONG_SIDE = 2520
+_LINE_BYTES = 64
+# This many tiles fetch all of the next weights. With fewer, a product waits for memory anyway.
+_FEWEST_TILES = 2
 
 
 class Lanes(enum.Enum):
@@ -73,6 +76,8 @@ class Tile:
     """Whether the right operand is panels that lie back to back, in the order in which they are read."""
     shortens: bool = False
     """Whether the side with the positions also has a shorter form. A few of those end a list with little to spare."""
+    ends_in_half: bool = False
+    """Whether its last column has half as many lanes. It then spans all output channels."""
 
     @property
     def length(self) -> int:
@@ -99,7 +104,7 @@ class Tile:
 
     def _cycles(self, steps: float) -> float:
         """Two multiply-adds and two loads start in a cycle, and a multiply-add takes four."""
-        cells = self.rows * self.columns
+        cells = self.rows * (self.columns - 0.3 * self.ends_in_half)
         # A vector at an arbitrary position straddles two cache lines half of the time.
         loads = {
             Lanes.COLUMNS: self.rows + self.columns * (1.4 if self.channels_in_rows else 1),
@@ -213,10 +218,23 @@ def multiply(k: Kernel, tile: Tile, product: Product) -> None:
             for shape, others in _along_positions(k, tile, *inner, edge):
                 rows, columns = (channels, others)[::order]
                 sums = k.zeros(shape.rows, shape.columns, DOT_PRODUCTS[product.left.dtype].total)
+                for row in range(shape.rows * shape.ends_in_half):
+                    sums[row, shape.columns - 1] = sums[row, shape.columns - 1].halves()[0]
+                if product.operands and not tile.channels_in_rows:
+                    _fetch_ends(k, product, rows, columns)
                 accumulate(k, shape, sums, rows.operands, columns.operands, part.steps, part.stride, ahead)
                 if part.partial:
                     _accumulate_row_ends(k, shape, sums, rows, columns, part.partial)
                 _store(k, shape, product, sums, rows, columns, first)
+
+
+def _fetch_ends(k: Kernel, product: Product, rows: Side, columns: Side) -> None:
+    """Ask for the lines that the tile will end with, so that they arrive during its arithmetic."""
+    for array in (product.sums, *product.operands):
+        for row, column in itertools.product(
+            rows.places, columns.places[:: max(_LINE_BYTES // k.target.vector_bytes, 1)]
+        ):
+            (array + row).prefetch(column)
 
 
 def _parts(k: Kernel, product: Product) -> Iterator[tuple[Index, Product]]:
@@ -238,18 +256,22 @@ class NextPanel(NamedTuple):
 
     address: Variable
     pace: Value
+    per_entry: int
 
     @staticmethod
     def of(k: Kernel, tile: Tile, part: Product, panel: Pointer) -> "NextPanel":
         entry = part.stride.steps * tile.columns * k.lanes(panel.dtype)
-        start = panel + part.steps.pair(0)[1] + part.steps.length * entry
-        return NextPanel(
-            k.variable(start.address()), ceil_div(entry * panel.dtype.itemsize, ceil_div(part.rows.length, tile.rows))
+        start, size = panel + part.steps.pair(0)[1] + part.steps.length * entry, entry * panel.dtype.itemsize
+        per_entry = min(
+            ceil_div(size, _LINE_BYTES * _FEWEST_TILES), part.stride.steps * tile.rows * tile.columns // 12 + 1
         )
+        pace = minimum(ceil_div(k.index(size), per_entry * ceil_div(part.rows.length, tile.rows)), _LINE_BYTES)
+        return NextPanel(k.variable(start.address()), pace, per_entry)
 
-    def advance(self, k: Kernel) -> None:
-        k.pointer(self.address.value, UINT8).prefetch()
-        self.address.value += self.pace
+    def advance(self, k: Kernel, step: int, steps: int) -> None:
+        for _ in range(step, self.per_entry, steps):
+            k.pointer(self.address.value, UINT8).prefetch()
+            self.address.value += self.pace
 
 
 def accumulate(
@@ -267,8 +289,10 @@ def accumulate(
     dot = DOT_PRODUCTS[lefts[0].dtype]
 
     @cache
-    def load(pointer: Pointer, broadcast: bool) -> Value:
-        value = pointer.broadcast() if broadcast else pointer.vector()
+    def load(pointer: Pointer, broadcast: bool, lanes: int) -> Value:
+        if broadcast and lanes < k.lanes(pointer.dtype):
+            return load(pointer, True, 2 * lanes).halves()[0]
+        value = pointer.broadcast() if broadcast else pointer.vector(0, lanes)
         return value if mask is None else where(mask, value, 0)
 
     for left_offset, right_offset in steps.each(k):
@@ -276,13 +300,14 @@ def accumulate(
             _places(lefts, left_offset, stride.left),
             _places(rights, right_offset, stride.right),
         )
-        for _ in range(stride.steps):
+        for step in range(stride.steps):
             left, right = next(left_places), next(right_places)
             for row, column in sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1]):
-                factors = load(left[row], tile.lanes is Lanes.COLUMNS), load(right[column], False)
+                lanes = sums[row, column].lanes
+                factors = load(left[row], tile.lanes is Lanes.COLUMNS, lanes), load(right[column], False, lanes)
                 sums[row, column] = dot.add(sums[row, column], *factors)
-        if ahead:
-            ahead.advance(k)
+            if ahead:
+                ahead.advance(k, step, stride.steps)
 
 
 def _places(operands: list[Pointer], offset: Value, stride: Index) -> Iterator[list[Pointer]]:
@@ -306,11 +331,11 @@ def _accumulate_row_ends(k: Kernel, tile: Tile, sums: Sums, rows: Side, columns:
 
 def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, columns: Side, first: Index) -> None:
     totals = {cell: sums[cell].sum() if tile.lanes is Lanes.STEPS else sums[cell] for cell in sums}
-    lanes = totals[0, 0].lanes
+    lanes = [totals[0, column].lanes for column in range(tile.columns)]
 
     def load(array: Pointer) -> dict[tuple[int, int], Value]:
         starts = [array + place for place in rows.places]
-        return {(row, column): starts[row].vector(columns.places[column], lanes) for row, column in totals}
+        return {(row, column): starts[row].vector(columns.places[column], lanes[column]) for row, column in totals}
 
     for case in k.cases(first, True):
         values = {cell: totals[cell] + held for cell, held in load(product.sums).items()} if case else totals
@@ -318,7 +343,10 @@ def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, colu
             bias = [product.bias.broadcast(number) for number in rows.numbers]
             values = {(row, column): value + bias[row] for (row, column), value in values.items()}
         elif product.bias and not case:
-            bias = [product.bias.vector(number * lanes) for number in columns.numbers]
+            bias = [
+                product.bias.vector(n * k.lanes(product.bias.dtype), m)
+                for n, m in zip(columns.numbers, lanes, strict=True)
+            ]
             values = {(row, column): value + bias[column] for (row, column), value in values.items()}
         operands, starts = list(map(load, product.operands)), [product.sums + place for place in rows.places]
         for (row, column), value in values.items():

@@ -1,0 +1,125 @@
+"""Tile: the stencil of a channels-last image, read where it lies.
+
+Rows that lie in the padding are left out of a list, and samples beyond the ends of a row are read from a vector of
+zeros. So nothing is packed, and each sample is fetched once for each row of taps.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, clamp, dot, join, routine, where
+from faltung.cpu.micro.copy import View, strided
+from faltung.cpu.micro.dot import DOT_PRODUCTS
+from faltung.cpu.micro.epilogue import Epilogue, finish
+from faltung.cpu.micro.offsets import Offsets
+
+
+@dataclass(frozen=True)
+class RowTile:
+    """`outputs` neighbours in a row, by one vector of channels."""
+
+    outputs: int
+    taps: int
+    stride: int
+    padding: int
+    """The most samples that a row lacks at either end."""
+    epilogue: Epilogue | None
+
+
+class Reach(NamedTuple):
+    """How the taps of an outer axis lie."""
+
+    taps: Index
+    stride: Index
+    dilation: Index
+    samples: Index
+
+
+class Rows(NamedTuple):
+    """Its views have the axes of positions, and their channels side by side."""
+
+    source: View
+    weights: View
+    bias: Pointer | None
+    targets: tuple[View, ...]
+    """The result, and the epilogue's operands."""
+    channels: Index
+    origins: tuple[Index, ...]
+    counts: tuple[Index, ...]
+    outer: tuple[Reach, ...]
+    row_samples: Index
+    room: Pointer
+    """For a list of the rows of taps."""
+    zeros: Pointer
+
+
+@routine
+def apply_rows(k: Kernel, tile: RowTile, rows: Rows) -> None:
+    *counts, count = rows.counts
+    for position in k.grid(counts):
+        lines, source = k.variable(0), rows.source.pointer
+        for in_source, in_weights in _lines(k, rows, position):
+            rows.room[2 * lines.value], rows.room[2 * lines.value + 1] = in_source, in_weights
+            lines.value += 1
+        for case in k.cases(count >= tile.outputs, True):
+            width = (tile.outputs, 1)[case]
+            for first in k.cover(count, width):
+                targets = [view.at(*position, first) for view in rows.targets]
+                _tile(k, tile, rows, width, Offsets(rows.room, lines.value), source, first * tile.stride, targets)
+
+
+def _lines(
+    k: Kernel, rows: Rows, position: Sequence[Index], taps: Sequence[Index] = ()
+) -> Iterator[tuple[Index, Index]]:
+    """The offsets of each row of taps that lies on samples: into the source and into the weights."""
+    axis = len(taps)
+    if axis == len(position):
+        shifts = [
+            at * reach.stride + tap * reach.dilation for at, tap, reach in zip(position, taps, rows.outer, strict=True)
+        ]
+        yield k.index(dot(shifts, rows.source.strides[:-1])), k.index(dot(taps, rows.weights.strides[:-1]))
+        return
+    reach = rows.outer[axis]
+    origin = rows.origins[axis] + position[axis] * reach.stride
+    first, last = (clamp(ceil_div(end - origin, reach.dilation), 0, reach.taps) for end in (0, reach.samples))
+    for tap in k.range(first, last):
+        yield from _lines(k, rows, position, (*taps, tap))
+
+
+def _tile(
+    k: Kernel,
+    tile: RowTile,
+    rows: Rows,
+    width: int,
+    lines: Offsets,
+    source: Pointer,
+    shift: Value,
+    targets: Sequence[View],
+) -> None:
+    dtype, pixel, span = source.dtype, rows.source.strides[-1], (width - 1) * tile.stride + tile.taps
+    lanes, ends = k.lanes(dtype), [place for place in range(span) if not tile.padding <= place < span - tile.padding]
+    start = rows.origins[-1] + shift
+    exists = {place: (start + place >= 0) & (start + place < rows.row_samples) for place in ends}
+    for channel in k.range(0, rows.channels, lanes, nonempty=True):
+        sums = k.zeros(width, 1, dtype)
+        for in_source, in_weights in lines.each(k):
+            taps = strided(rows.weights.pointer + (in_weights + channel), rows.weights.strides[-1], tile.taps)
+            weights = [tap.vector() for tap in taps]
+            for place, at in enumerate(strided(source + (in_source + shift * pixel + channel), pixel, span)):
+                if place in exists:
+                    at = k.pointer(where(exists[place], at.address(), rows.zeros.address()), dtype)
+                sample = at.vector()
+                for tap, weight in enumerate(weights):
+                    output, between = divmod(place - tap, tile.stride)
+                    if 0 <= output < width and not between:
+                        sums[output, 0] = DOT_PRODUCTS[dtype].add(sums[output, 0], weight, sample)
+        results, *operands = (strided(view.pointer + channel, view.strides[-1], width) for view in targets)
+        totals = [sums[cell] + rows.bias.vector(channel) if rows.bias else sums[cell] for cell in sums]
+        # Several vectors at a time hide the latency of a long epilogue.
+        for first in range(0, width, 4):
+            part = slice(first, first + 4)
+            others = [join([at.vector() for at in operand[part]]) for operand in operands]
+            finished = finish(join(totals[part]), tile.epilogue, results[0].dtype, others)
+            for number, result in enumerate(results[part]):
+                result[0] = finished.shuffle(range(number * lanes, (number + 1) * lanes))
