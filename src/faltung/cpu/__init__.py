@@ -1,6 +1,7 @@
 """The CPU back end: kernels emitted through LLVM for the processor at hand."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from faltung.core.algorithm import Explanation, choose
@@ -10,6 +11,7 @@ from faltung.core.sizes import Index, Trace
 from faltung.core.windows import WindowProblem
 from faltung.cpu.blocks.feed import feed
 from faltung.cpu.conv import CONVOLUTIONS
+from faltung.cpu.conv.rewrites import rewritten
 from faltung.cpu.elementwise import MAPS, REDUCTIONS
 from faltung.cpu.runtime.builder import Builder
 from faltung.cpu.runtime.memory import Buffer, array_buffer
@@ -36,6 +38,9 @@ def lower(problem: Any, pointers: Sequence[Buffer | None], builder: Builder, alg
         explanation = lower(problem.layer, [*inputs, result], builder, algorithm)
         feed(builder, problem, joined, chunk)  # type: ignore[arg-type]
         return explanation
+    if isinstance(problem, ConvProblem) and algorithm in ("auto", "exact") and (pieces := rewritten(problem, pointers)):
+        choices = [lower(*piece, builder, algorithm) for piece in pieces]
+        return replace(max(choices, key=lambda choice: choice.algorithm != "map"), flops=problem.flops)
     typical = problem.typical if isinstance(problem, ConvProblem) else problem
     best, declined = choose(ALGORITHMS[type(problem)], typical, algorithm)
     best.lower(problem, pointers, builder)

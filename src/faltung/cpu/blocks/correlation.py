@@ -21,6 +21,8 @@ from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.dot import DotProduct, choose_dot_product
 from faltung.cpu.micro.epilogue import Epilogue
 
+_MOST_LONE_PHASES = 1024
+
 Arrangement: TypeAlias = tuple[tuple[int, ...], ...]
 """For each spatial axis of a correlation, those of the problem that it runs over."""
 
@@ -49,13 +51,13 @@ class Walk:
         if not transposed:
             down = axis.stride if axis.count > 1 else 1
             return Walk(axis.size, axis.count, axis.taps, 1, down, -axis.before, axis.dilation, loose=axis.loose)
-        walk = Walk(
-            axis.count, axis.size, axis.taps, axis.stride, 1, int(axis.before), -axis.dilation, loose=axis.loose
-        )
+        # A lone sample has no stride. With one as long as its window, no tap multiplies padding.
+        up = axis.extent if axis.count == 1 and axis.stride < axis.extent <= _MOST_LONE_PHASES else axis.stride
+        walk = Walk(axis.count, axis.size, axis.taps, up, 1, int(axis.before), -axis.dilation, loose=axis.loose)
         if not bordered:
             return walk
         before, after = int(axis.before), int(axis.after)
-        lead = round_up(before, axis.stride)
+        lead = round_up(before, up)
         return replace(
             walk, results=lead + axis.size + after, first_shift=before - lead, lead=lead, border=(before, after)
         )

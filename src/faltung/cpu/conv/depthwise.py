@@ -219,7 +219,7 @@ class RowScheme(Scheme):
         lacking = maximum(-row.low, (row.positions - 1) * row.down + row.low + row.reach - row.samples)
         padding = row.taps // 2 if lacking <= row.taps // 2 else self.width * row.down + row.taps
         tile = RowTile(self.width, row.taps, row.down, padding, c.epilogue)
-        reaches = tuple(Reach(*map(known_if_one, (w.taps, w.down, w.shift_step)), w.samples) for w in outer)
+        reaches = tuple(Reach(known_if_one(w.taps), w.down, known_if_one(w.shift_step), w.samples) for w in outer)
         room, zeros = layout.arena.take(2 * c.taps, INT64), table([0] * c.lanes, c.dtype)
         return packer.across_groups(), RowStep(tile, reaches, row.samples, room, zeros)
 

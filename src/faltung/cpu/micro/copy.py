@@ -148,7 +148,8 @@ def _copy(
             0, (replace(moves, row=outer[-1]), bundle, shapes[0][1]) if outer else (moves, 1, bundle * shapes[0][1])
         )
     fits = [
-        (counts[way.column] >= columns) & (rows == 1 or counts[way.row] >= rows) for way, rows, columns in ways[:-1]
+        (counts[way.column] >= columns) & (rows == 1 or counts[way.row or 0] >= rows)
+        for way, rows, columns in ways[:-1]
     ]
     for case in k.cases(*fits, True):
         way, rows, columns = ways[case]
