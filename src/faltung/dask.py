@@ -24,12 +24,12 @@ from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 from faltung.core.spec import ConvSpec
 from faltung.cpu.runtime import threads
+from faltung.filters.correlation import as_numbers, correlate_into
+from faltung.filters.layout import Window
 from faltung.ops import fronts
 from faltung.ops.calls import Operation
 from faltung.ops.conv import CONV, CONV_TRANSPOSE
 from faltung.ops.dispatch import invoke
-from faltung.ops.filter_layout import Window
-from faltung.ops.filters import as_numbers, correlate_into
 from faltung.ops.layout import data_layout
 
 
@@ -251,3 +251,38 @@ def correlate(x: Array, weights: Array, window: Window, dtype: DType, like: Arra
     }
     task = partial(_correlate_block, window, dtype)
     return _chunked_like(_map(task, splits, _result_chunks(x, splits), dtype, x, _node(weights)), like)
+
+
+def _filter_block(
+    function: Callable[[Array, Array], Any], reaches: Sequence[Any], dtype: DType, parts: dict[int, _Part], x: Array
+) -> Array:
+    """What the function makes of the ends of a halo is dropped."""
+    function(out := new_array(x.shape, dtype), as_numbers(x, "input"))
+    return out[
+        tuple(
+            slice(reach.before - parts[axis].padding[0], None) if axis in parts else slice(None)
+            for axis, reach in enumerate(reaches)
+        )
+    ]
+
+
+def filtered(function: Callable[[Array, Array], Any], x: Array, reaches: Sequence[Any], dtype: DType) -> Array:
+    """`function(out, x)` lazily, for a filter that keeps the shape. A reach is samples before and after, and a mode."""
+    if not x.size:
+        return da.zeros(x.shape, dtype=dtype, chunks=x.chunks)
+    splits = {
+        dimension: _split_forward(Axis(size, size, before + after + 1, 1, 1, before, after), chunks, mode == "circular")
+        for dimension, (size, chunks, (before, after, mode)) in enumerate(zip(x.shape, x.chunks, reaches, strict=True))
+        if before + after
+    }
+    task = partial(_filter_block, function, reaches, dtype)
+    return _chunked_like(_map(task, splits, _result_chunks(x, splits), dtype, x), x)
+
+
+def along_whole_axis(function: Callable[[Array], Array], x: Array, axis: int, length: int, dtype: DType) -> Array:
+    """A function that gives `axis` a new length, lazily. Only the other axes stay in chunks."""
+    x = x.rechunk({axis: -1})
+    chunks, meta = (*x.chunks[:axis], (length,), *x.chunks[axis + 1 :]), np.empty((0,) * x.ndim, dtype)
+    return da.map_blocks(
+        partial(_run_block, lambda _, block: function(block), {}), x, chunks=chunks, meta=meta, token="faltung"
+    )

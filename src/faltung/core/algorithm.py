@@ -130,3 +130,15 @@ def choose(candidates: Sequence[A], problem: Problem, wanted: str) -> tuple[A, d
         if other is not best:
             declined[other.name] = f"its estimated cost is {cost / max(costs[best], 1e-9):.2f} times as high"
     return best, declined
+
+
+class Sole:
+    """The only algorithm for its kind of problem."""
+
+    exact = True
+
+    def declines(self, problem: Any) -> str | None:
+        return None
+
+    def cost(self, problem: Any) -> float:
+        return 0

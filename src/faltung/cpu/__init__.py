@@ -6,6 +6,7 @@ from typing import Any
 
 from faltung.core.algorithm import Explanation, choose
 from faltung.core.elementwise import MapProblem, ReduceProblem
+from faltung.core.filters import FilterProblem, PolyphaseProblem
 from faltung.core.problem import ConvProblem, FedProblem
 from faltung.core.sizes import Index, Trace
 from faltung.core.windows import WindowProblem
@@ -13,6 +14,7 @@ from faltung.cpu.blocks.feed import feed
 from faltung.cpu.conv import CONVOLUTIONS
 from faltung.cpu.conv.rewrites import rewritten
 from faltung.cpu.elementwise import MAPS, REDUCTIONS
+from faltung.cpu.filters import FILTERS, POLYPHASE
 from faltung.cpu.runtime.builder import Builder
 from faltung.cpu.runtime.memory import Buffer, array_buffer
 from faltung.cpu.runtime.program import Program
@@ -27,6 +29,8 @@ ALGORITHMS: dict[type, Sequence[Any]] = {
     WindowProblem: WINDOWS,
     MapProblem: MAPS,
     ReduceProblem: REDUCTIONS,
+    FilterProblem: FILTERS,
+    PolyphaseProblem: POLYPHASE,
 }
 FOLLOWS_SIZES = FEEDS = True
 

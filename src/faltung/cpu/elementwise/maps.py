@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from faltung.core.algorithm import Sole
 from faltung.core.elementwise import MapProblem
 from faltung.core.functions import chain_cost
 from faltung.core.sizes import surely
@@ -30,15 +31,8 @@ def _map(k: Kernel, task: Value, job: _Job) -> None:
     copy(k, job.route, counts, *(view.at(*starts) for view in job.views), epilogue=job.epilogue)
 
 
-class Mapping:
+class Mapping(Sole):
     name = "map"
-    exact = True
-
-    def declines(self, problem: MapProblem) -> str | None:
-        return None
-
-    def cost(self, problem: MapProblem) -> float:
-        return 0
 
     def lower(self, problem: MapProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
         machine, result = current_machine(), problem.result

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from faltung.core.algorithm import Sole
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT32
 from faltung.core.elementwise import ReduceProblem
 from faltung.core.operand import Operand
@@ -171,15 +172,8 @@ def _stage(
     return Stage(_reduce, job, job.pieces.blocks * count_blocks(job.kept), cycles)
 
 
-class Reducing:
+class Reducing(Sole):
     name = "reduce"
-    exact = True
-
-    def declines(self, problem: ReduceProblem) -> str | None:
-        return None
-
-    def cost(self, problem: ReduceProblem) -> float:
-        return 0
 
     def lower(self, problem: ReduceProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
         x, (source, *results) = problem.x, pointers

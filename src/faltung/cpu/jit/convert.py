@@ -1,13 +1,11 @@
 """Conversion between element types. Floats round once, to nearest even; integers wrap."""
 
-import numpy as np
 from llvmlite import ir
 
-from faltung.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType, is_float
+from faltung.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT16, UINT32, DType, is_float
 from faltung.core.sizes import where
 from faltung.cpu.jit.values import Value, ir_type
 
-_UINT16, _UINT32 = np.dtype(np.uint16), np.dtype(np.uint32)
 _HALVES = (FLOAT16, BFLOAT16)
 
 
@@ -31,6 +29,11 @@ def convert(value: Value, dtype: DType) -> Value:
     return _cast("trunc" if not wider else "sext" if signed else "zext", value, dtype)
 
 
+def truncate_bounded(value: Value) -> Value:
+    """Of a float that is sure to fit 32 bits. Few processors have a vector instruction for 64."""
+    return _cast("fptosi", value, INT32)
+
+
 def _cast(instruction: str, value: Value, dtype: DType) -> Value:
     cast = getattr(value.k.builder, instruction)(value.ir, ir_type(dtype, value.lanes))
     return Value(value.k, cast, dtype, value.lanes)
@@ -44,11 +47,11 @@ def _widen_half(value: Value) -> Value:
     k = value.k
     if value.dtype == FLOAT16 and k.target.converts_half:
         return _cast("fpext", value.like(k.builder.bitcast(value.ir, _native_half(value.lanes))), FLOAT32)
-    bits = convert(value.bits(_UINT16), _UINT32)
+    bits = convert(value.bits(UINT16), UINT32)
     if value.dtype == BFLOAT16:
         return (bits << 16).bits(FLOAT32)
     shifted = (bits & 0x7FFF) << 13
-    finite = (shifted.bits(FLOAT32) * 2.0**112).bits(_UINT32)
+    finite = (shifted.bits(FLOAT32) * 2.0**112).bits(UINT32)
     magnitude: Value = where(shifted >= 0x7C00 << 13, shifted | 0x7F800000, finite)
     return (magnitude | ((bits & 0x8000) << 16)).bits(FLOAT32)
 
@@ -57,14 +60,14 @@ def _round_to_odd(value: Value) -> Value:
     """A float32 that rounds to 16 bits as the float64 itself would."""
     nearest = convert(value, FLOAT32)
     back = convert(nearest, FLOAT64)
-    truncated = nearest.bits(_UINT32) - convert(abs(back) > abs(value), _UINT32)
-    return (truncated | convert(back != value, _UINT32)).bits(FLOAT32)
+    truncated = nearest.bits(UINT32) - convert(abs(back) > abs(value), UINT32)
+    return (truncated | convert(back != value, UINT32)).bits(FLOAT32)
 
 
 def _round_to_bfloat16(value: Value) -> Value:
-    bits = value.bits(_UINT32)
+    bits = value.bits(UINT32)
     rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-    return convert(where(value == value, rounded, 0x7FC0), _UINT16).bits(BFLOAT16)
+    return convert(where(value == value, rounded, 0x7FC0), UINT16).bits(BFLOAT16)
 
 
 def _round_to_float16(value: Value) -> Value:
@@ -74,10 +77,10 @@ def _round_to_float16(value: Value) -> Value:
         value = value.pinned() if value.lanes == 1 else value
         return value.like(k.builder.fptrunc(value.ir, _native_half(value.lanes))).bits(FLOAT16)
     size = abs(value)
-    bits = size.bits(_UINT32)
+    bits = size.bits(UINT32)
     # Adding 0.5 leaves a subnormal's ten bits, rounded, at the bottom of the sum.
-    subnormal = (size + 0.5).bits(_UINT32) - 0x3F000000
+    subnormal = (size + 0.5).bits(UINT32) - 0x3F000000
     normal = (bits - (112 << 23) + ((bits >> 13) & 1) + 0xFFF) >> 13
     magnitude = where(size < 2.0**-14, subnormal, where(size < 2.0**16, normal, 0x7C00))
-    signed = where(value == value, magnitude, 0x7E00) | ((value.bits(_UINT32) >> 16) & 0x8000)
-    return convert(signed, _UINT16).bits(FLOAT16)
+    signed = where(value == value, magnitude, 0x7E00) | ((value.bits(UINT32) >> 16) & 0x8000)
+    return convert(signed, UINT16).bits(FLOAT16)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from faltung.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
-from faltung.cpu.jit import Value, working_type
+from faltung.core.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT16, UINT32, DType
+from faltung.cpu.jit import Value, convert, working_type
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class DotProduct:
     """The most terms that it sums within the promised accuracy, if there is a limit."""
 
     def add(self, total: Value, left: Value, right: Value) -> Value:
+        if self.operands == UINT16:
+            return (total + convert((convert(left, UINT32) * convert(right, UINT32)) >> 16, UINT16)).pinned()
         return (total + left * right).pinned()
 
 
@@ -28,6 +30,9 @@ DOT_PRODUCTS = {
         DotProduct(FLOAT64, FLOAT64),
         DotProduct(INT32, INT32),
         DotProduct(INT64, INT64),
+        # For filters of 8-bit images: whole numbers, and fractions of 65536.
+        DotProduct(INT16, INT16),
+        DotProduct(UINT16, UINT16),
     )
 }
 """By the operands' type."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from faltung.core.chain import Chain
 from faltung.core.dtypes import DType
 from faltung.cpu.jit import Value, convert
+from faltung.cpu.jit.convert import truncate_bounded
 from faltung.cpu.micro.functions import evaluate
 
 
@@ -14,6 +15,8 @@ class Epilogue:
     chain: Chain
     accumulator: DType
     """The type that the chain computes in. Registers may be wider, so an integer sum first wraps to it."""
+    bounded: bool = False
+    """Whether its result is a float that is sure to fit 32 bits, on its way to an integer."""
 
     @staticmethod
     def of(chain: Chain, accumulator: DType) -> "Epilogue | None":
@@ -24,4 +27,4 @@ def finish(total: Value, epilogue: Epilogue | None, dtype: DType, operands: Sequ
     """Apply the chain, and round to the result's type."""
     if epilogue:
         total = evaluate(epilogue.chain, [convert(value, epilogue.accumulator) for value in (total, *operands)])
-    return convert(total, dtype)
+    return convert(truncate_bounded(total) if epilogue and epilogue.bounded else total, dtype)

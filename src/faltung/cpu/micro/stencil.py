@@ -50,15 +50,15 @@ def apply_stencil(k: Kernel, line: Line, stencil: Stencil) -> None:
     if line.along_channels:
         for in_patch, in_sums in stencil.positions.each(k):
             for channel in k.range(0, stencil.channels, k.lanes(stencil.patch.dtype), nonempty=True):
-                _tile(k, line, stencil, [channel] * 4, in_patch, in_sums)
+                sum_tile(k, line, stencil, [channel] * 4, in_patch, in_sums)
     else:
         for channel in k.range(stencil.channels, nonempty=True):
             offsets = [channel * stride for stride in stencil.channel_strides]
             for in_patch, in_sums in stencil.positions.each(k):
-                _tile(k, line, stencil, offsets, in_patch, in_sums)
+                sum_tile(k, line, stencil, offsets, in_patch, in_sums)
 
 
-def _tile(k: Kernel, line: Line, stencil: Stencil, offsets: list[Value], in_patch: Value, in_sums: Value) -> None:
+def sum_tile(k: Kernel, line: Line, stencil: Stencil, offsets: list[Index], in_patch: Index, in_sums: Index) -> None:
     patch, weights, dtype = stencil.patch + offsets[0] + in_patch, stencil.weights + offsets[1], stencil.patch.dtype
     totals = k.zeros(line.vectors, 1, dtype)
     for length, chains in zip(line.chains, stencil.chains, strict=True):

@@ -1,4 +1,4 @@
-"""What the SciPy fronts share: a correlation between arrays of any numeric types, in the cheapest sums that serve."""
+"""One kernel over an array: complex numbers, integers, and samples that are not finite, as real filters."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ from faltung.core.allocation import new_array
 from faltung.core.arrays import Array
 from faltung.core.dtypes import BY_NAME, FLOAT32, FLOAT64, INT64, UINT8, DType, is_float
 from faltung.core.errors import DTypeError
-from faltung.ops.filter_layout import Window, run_filter
+from faltung.filters.layout import Window, new_filtered, run_filter
+from faltung.filters.passes import Border, Kernel, are_whole, fit_one_block, run_passes, survive_float32
+from faltung.filters.separation import factors
+from faltung.ops.arguments import MAX_RANK
 
 _TYPES = {*BY_NAME.values(), np.dtype(np.complex64), np.dtype(np.complex128)}
 # The rounding error of a float64 sum or transform, against the largest sum possible, with a margin.
@@ -19,6 +22,10 @@ _ROUNDING = 2.0**-46
 _WIDEST_SNAP = 2.0**-16
 # From this many taps and outputs on, float64 sums by a transform are quicker than integer ones by the definition.
 _TRANSFORM_FROM_TAPS = 400
+MOST_DIRECT_TAPS = 200
+"""Beyond this a transform is quicker than passes."""
+# Up to this many terms of NaN for each result, the transform's own way of adding them one by one is quicker.
+_FEW_NAN_TERMS = 16
 
 
 def check_type(dtype: DType, name: str) -> DType:
@@ -36,6 +43,14 @@ def as_numbers(array: Any, name: str) -> Array:
         raise DTypeError(f"{name} is a masked array; pass {name}.filled(value)")
     numbers = np.asarray(array)
     return numbers.astype(check_type(numbers.dtype, name), copy=False)
+
+
+def correlated(x: Array, weights: Array, window: Window, shape: Sequence[int], dtype: DType) -> Array:
+    """Into a new array. Short filters of plain floats take the shortest way, since Python is most of their time."""
+    is_plain = weights.dtype == dtype == x.dtype and dtype.kind == "f" and dtype.itemsize >= 4 and not window.fill
+    if is_plain and weights.size <= MOST_DIRECT_TAPS and x.ndim <= MAX_RANK:
+        return new_filtered(x, weights, window)
+    return correlate_into(new_array(shape, dtype), x, weights, window)
 
 
 def correlate_into(out: Array, x: Array, weights: Array, window: Window) -> Array:
@@ -79,12 +94,39 @@ def _correlate_real(out: Array, x: Array, weights: Array, window: Window) -> Non
     if out.dtype.kind == "b":
         # SciPy stores a bool as it does a byte.
         np.not_equal(correlate_into(new_array(out.shape, UINT8), x, weights, window), 0, out=out)
+    elif window.per_element and _correlate_by_passes(out, x, weights, window):
+        return
+    elif window.saturate and not is_float(out.dtype):
+        sums = correlate_into(new_array(out.shape, FLOAT64), x, weights, window)
+        run_passes(out, sums, [[Kernel("weighted", np.ones((1,) * x.ndim))]], _border(window, 0), saturate=True)
     elif is_float(out.dtype):
         _correlate_floats(out, x, weights, window)
-    elif not is_float(x.dtype) and float(window.fill).is_integer() and _are_whole(weights):
+    elif not is_float(x.dtype) and float(window.fill).is_integer() and are_whole(weights):
         _correlate_integers(out, x, weights, window)
     else:
         _correlate_snapped(out, x, weights, window)
+
+
+def _border(window: Window, reach: int = 1) -> Border:
+    return Border(
+        tuple(before * reach for before, _ in window.padding), (window.mode,) * len(window.padding), window.fill
+    )
+
+
+def _correlate_by_passes(out: Array, x: Array, weights: Array, window: Window) -> bool:
+    """Do it, if the kernel or its factors are short."""
+    is_narrow = is_float(out.dtype) and out.itemsize <= 4
+    kernels = [Kernel("weighted", each) for each in factors(weights, 1e-6 if is_narrow else 1e-15)]
+    if sum(np.count_nonzero(kernel.taps) for kernel in kernels) > MOST_DIRECT_TAPS or not fit_one_block(kernels):
+        return False
+    is_exact = is_float(out.dtype) or window.saturate
+    is_exact = is_exact or (not is_float(x.dtype) and float(window.fill).is_integer() and are_whole(weights))
+    if not is_float(out.dtype) and not np.isfinite(weights).all():
+        return False
+    run_passes(
+        out, x, [kernels], _border(window), window.saturate, snap=None if is_exact else _snap(x, weights, window)
+    )
+    return True
 
 
 def _run(out: Array, x: Array, weights: Array, window: Window) -> None:
@@ -92,29 +134,48 @@ def _run(out: Array, x: Array, weights: Array, window: Window) -> None:
     run_filter(out, x, weights, window if window.fill == window.fill else window._replace(fill=math.nan))
 
 
-def _are_whole(weights: Array) -> bool:
-    if not is_float(weights.dtype):
-        return True
-    wide = weights.astype(FLOAT64)
-    return bool(((np.rint(wide) == wide) & (np.abs(wide) < 2.0**63)).all())
-
-
-def _survive_float32(values: Array) -> bool:
-    """Whether none overflows, and none that is not zero loses its precision."""
-    if values.dtype != FLOAT64:
-        return True
-    sizes = np.abs(values)
-    return not ((sizes > 1e38) & (sizes < math.inf) | (sizes < 1e-37) & (sizes > 0)).any()
-
-
 def _correlate_floats(out: Array, x: Array, weights: Array, window: Window) -> None:
     if window.fill:
         window = window._replace(fill=float(window.fill))
-    narrow = out.itemsize <= 4 and _survive_float32(weights) and (not window.fill or 1e-37 < abs(window.fill) < 1e38)
+    narrow = out.itemsize <= 4 and survive_float32(weights) and (not window.fill or 1e-37 < abs(window.fill) < 1e38)
     weights = weights.astype(FLOAT32 if narrow else FLOAT64, copy=False)
+    if weights.size > MOST_DIRECT_TAPS and _correlate_around_holes(out, x, weights, window):
+        return
     _run(out, x, weights, window)
     if _zeros_could_spread(x, weights, window) and not _is_free_of_nan_windows(out, weights.shape):
         _correlate_within_footprint(out, x, weights, window)
+
+
+def _correlate_around_holes(out: Array, x: Array, weights: Array, window: Window) -> bool:
+    """If there are many NaN: fill them in, and then mark the results whose windows hold one."""
+    probes = x[(slice(None, None, 7),) * x.ndim]
+    is_padded_alone = any(any(pads) and taps == 1 for pads, taps in zip(window.padding, weights.shape, strict=True))
+    if (
+        is_padded_alone
+        or not is_float(x.dtype)
+        or np.count_nonzero(np.isnan(probes)) * weights.size <= _FEW_NAN_TERMS * probes.size
+    ):
+        return False
+    holes, finite = np.isnan(x), np.abs(probes[np.isfinite(probes)])
+    filled = np.where(holes, np.median(finite).astype(x.dtype) if finite.size else x.dtype.type(1), x)
+    _correlate_floats(out, filled, weights, window)
+    marks, hidden = holes.view(UINT8), window._replace(fill=0)
+    if window.per_element and not weights.all():
+        counts = new_array(out.shape, FLOAT64)
+        _run(counts, marks, (weights != 0).astype(FLOAT64), hidden._replace(per_element=False))
+        marks = counts > 0.5
+    else:
+        for axis in np.flatnonzero(np.array(weights.shape) > 1):
+            taps, before = (
+                [n if each == axis else other for each in range(x.ndim)]
+                for n, other in ((weights.shape[axis], 1), (window.padding[axis][0], 0))
+            )
+            grown = new_array([out.shape[n] if n == axis else size for n, size in enumerate(marks.shape)], UINT8)
+            box = Kernel("maximum", np.broadcast_to(True, taps), is_box=True)
+            run_passes(grown, marks, [[box]], _border(hidden)._replace(before=tuple(before)))
+            marks = grown
+    np.copyto(out, np.nan, where=marks.view(bool))
+    return True
 
 
 def _zeros_could_spread(x: Array, weights: Array, window: Window) -> bool:
@@ -162,11 +223,47 @@ def _signed(array: Array) -> Array:
     return array.view(array.dtype.str.replace("u", "i"))
 
 
+def _split(numbers: Array, bits: int, count: int) -> list[Array]:
+    """Parts whose sum, each `bits` higher than the last, is `numbers` modulo 2**64. The digits are signed."""
+    parts, rest = [], numbers if count == 1 else numbers.astype(INT64)
+    for _ in range(count - 1):
+        parts.append(((rest + (1 << bits - 1)) & ((1 << bits) - 1)) - (1 << bits - 1))
+        rest = (rest >> bits) + (parts[-1] < 0)
+    return [*parts, rest]
+
+
+def _limbs(x: Array, weights: Array, window: Window) -> list[tuple[Array, Array, Window, int]]:
+    """As few filters as can be, whose transforms are all exact, each with the bits by which it counts higher."""
+    widths = [
+        max(int(max(abs(float(each.max())), abs(float(each.min())), abs(fill))).bit_length(), 1)
+        for each, fill in ((x, window.fill), (weights, 0))
+    ]
+    room = int(math.log2(1 / 8 / _ROUNDING / weights.size))
+    options = ((a, b) for a in range(1, 17) for b in range(1, 17) if -(-widths[0] // a) + -(-widths[1] // b) <= room)
+    counts = min(options, key=math.prod, default=(16, 16))
+    bits = [-(-width // count) for width, count in zip(widths, counts, strict=True)]
+    fills = _split(np.array([(int(window.fill) + 2**63) % 2**64 - 2**63]), bits[0], counts[0])
+    return [
+        (part, kernel, window._replace(fill=float(fill[0]), algorithm="fft", snap=0.5), a * bits[0] + b * bits[1])
+        for a, (part, fill) in enumerate(zip(_split(x, bits[0], counts[0]), fills, strict=True))
+        for b, kernel in enumerate(_split(weights, bits[1], counts[1]))
+        if a * bits[0] + b * bits[1] < 64
+    ]
+
+
+def _correlate_limbs(out: Array, limbs: Sequence[tuple[Array, Array, Window, int]]) -> None:
+    for number, (x, weights, window, shift) in enumerate(limbs):
+        part = new_array(out.shape, INT64) if number else out
+        _run(part, x, weights.astype(FLOAT64), window)
+        if number:
+            out += (part << shift).astype(out.dtype)
+
+
 def _correlate_integers(out: Array, x: Array, weights: Array, window: Window) -> None:
     """Exact modulo the result's width, so the sums need be no wider than that, and their sign does not matter."""
     long = min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS and window.algorithm == "auto"
-    if long and _largest_sum(x, weights, window) * _ROUNDING < 1 / 8:
-        _run(out, x, weights.astype(FLOAT64), window._replace(algorithm="fft", snap=0.5))
+    if long and min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS * len(pairs := _limbs(x, weights, window)):
+        _correlate_limbs(out, pairs)
         return
     out = _signed(out)
     dtype, half = out.dtype.newbyteorder("="), 2 ** (8 * out.itemsize - 1)
@@ -174,11 +271,15 @@ def _correlate_integers(out: Array, x: Array, weights: Array, window: Window) ->
     _run(out, _signed(x) if x.itemsize >= out.itemsize else x, weights.astype(INT64).astype(dtype), wrapped)
 
 
+def _snap(x: Array, weights: Array, window: Window) -> float:
+    """The distance is compiled in, so it takes only a few values."""
+    error = _largest_sum(x, weights, window) * _ROUNDING
+    return 16.0 ** math.ceil(math.log(max(error, _ROUNDING), 16)) if error < _WIDEST_SNAP else _WIDEST_SNAP
+
+
 def _correlate_snapped(out: Array, x: Array, weights: Array, window: Window) -> None:
     weights, window = weights.astype(FLOAT64), window._replace(fill=float(window.fill))
-    error = _largest_sum(x, weights, window) * _ROUNDING
-    # The distance is compiled in, so it takes only a few values.
-    snap = 16.0 ** math.ceil(math.log(max(error, _ROUNDING), 16)) if error < _WIDEST_SNAP else _WIDEST_SNAP
+    snap = _snap(x, weights, window)
     if _zeros_could_spread(x, weights, window) and not (math.isfinite(window.fill) and np.isfinite(x).all()):
         sums = new_array(out.shape, FLOAT64)
         _correlate_within_footprint(sums, x, weights, window)

@@ -31,6 +31,8 @@ class Window(NamedTuple):
     """Whether `ndimage`'s rules hold: each result is accurate by itself, and a zero weight spreads no NaN."""
     snap: float | None = None
     """If given: sum in float64, take the nearest whole number if it is this near, then truncate and wrap."""
+    saturate: bool = False
+    """Whether an integer result is instead rounded to nearest and clipped."""
 
     def result_shape(self, shape: Sequence[Index], taps: Sequence[int]) -> tuple[Index, ...]:
         return tuple(n + (sum(pads) - t + 1) for n, pads, t in zip(shape, self.padding, taps, strict=True))
@@ -108,6 +110,10 @@ def _describe(
 
 
 _FILTER = Operation("filter", CONV.inputs, _describe)
+
+
+def new_filtered(x: Array, weights: Array, window: Window) -> Array:
+    return invoke(_FILTER, (x, weights, None, None), None, (window, x.dtype), recorded=True)
 
 
 def run_filter(out: Array, x: Array, weights: Array, window: Window) -> None:

@@ -1,0 +1,205 @@
+"""One pass of a filter over a dense box in scratch.
+
+Along an outer axis, a pass works on `rows` of flat `length`, which lie `step` apart. Along the last axis everything is
+one flat run, in which taps lie a pixel apart. Each may write up to `TILE` rows or vectors too many.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.chain import Chain, Ref
+from faltung.core.filters import FilterPass
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, minimum, routine
+from faltung.cpu.micro.functions import evaluate
+from faltung.cpu.micro.offsets import Offsets, outer_sum
+from faltung.cpu.micro.product import DEPTH
+from faltung.cpu.micro.stencil import Line, Stencil, sum_tile
+from faltung.cpu.runtime.memory import table
+
+TILE = 8
+_CHAINS = 5, 3, 1
+_BUNDLE = 4
+# Up to this many samples are joined one by one. Longer windows join partial results.
+FEW_TAPS = 6
+_RADIX, _WIDEST_PARTIAL = 4, 16
+
+
+class Weighted(NamedTuple):
+    line: Line
+    weights: Pointer
+    chains: tuple[Offsets, ...]
+    tap_stride: Index
+    step: Index | None
+    """Between rows, if a tile runs down them."""
+
+    def __call__(self, k: Kernel, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
+        _weigh(k, self, target, source, rows, length)
+
+
+@routine
+def _weigh(k: Kernel, job: Weighted, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
+    lanes = k.lanes(source.dtype)
+    spacing = lanes if job.step is None else job.step
+    stencil = Stencil(
+        source, job.weights, None, target, 1, (0,) * 4, job.chains[0], (spacing,) * 2, job.chains, job.tap_stride
+    )
+    for row in [0] if job.step is None else k.range(0, rows, TILE, nonempty=True):
+        for at in k.range(0, length, lanes * (TILE if job.step is None else 1), nonempty=True):
+            sum_tile(k, job.line, stencil, [0] * 4, at + row * spacing, at + row * spacing)
+
+
+def weighted(
+    sweep: FilterPass, weights: Pointer, order: np.ndarray, strides: Sequence[Index], axis: int, lanes: int
+) -> Weighted:
+    """Taps that lie as far apart as a tile's outputs do form chains, in which a load serves several of those.
+
+    `order` has the place of each tap among the weights.
+    """
+    is_last = axis == len(strides) - 1
+    skip = 1 if not is_last else lanes // strides[-1] if lanes % strides[-1] == 0 else sweep.taps[-1]
+    numbers = np.arange(math.prod(sweep.taps)).reshape(sweep.taps)
+    counts, heads = np.frombuffer(sweep.footprint or b"", bool), {length: list[int]() for length in _CHAINS}
+    for line in np.moveaxis(numbers, axis, -1).reshape(-1, sweep.taps[axis]):
+        for taps in (line[start::skip].tolist() for start in range(min(skip, len(line)))):
+            at = 0
+            while at < len(taps):
+                length = next((n for n in _CHAINS if at + n <= len(taps) and counts[taps[at : at + n]].all()), 0)
+                heads.get(length, []).append(taps[at])
+                at += length or 1
+    places = outer_sum([np.arange(taps) * stride for taps, stride in zip(sweep.taps, strides, strict=True)])
+    chains = tuple(
+        Offsets.of(order.ravel()[np.array(each, int)], places[np.array(each, int)]) for each in heads.values()
+    )
+    line = Line(TILE, _CHAINS, along_channels=False, subtotals=bool(counts.sum() > 2 * DEPTH))
+    tap_stride = skip * int(np.diff(order, axis=axis).max(initial=0))
+    return Weighted(line, weights, chains, tap_stride, None if is_last else strides[axis])
+
+
+def _joiner(kind: str) -> Callable[[Value, Value], Value]:
+    chain = Chain(2).then(kind, Ref(1))
+    return lambda a, b: evaluate(chain, [a, b])
+
+
+@routine
+def _join(
+    k: Kernel, kind: str, target: Pointer, groups: tuple[tuple[Pointer, Pointer, Index], ...], length: Index
+) -> None:
+    """Join runs. Each group has an array, where its runs start in that, and their number. The first is not empty."""
+    lanes, join, (source, places, _) = k.lanes(target.dtype), _joiner(kind), groups[0]
+    for at in k.range(0, length, _BUNDLE * lanes, nonempty=True):
+        totals = [k.variable((source + (at + places[0])).vector(n * lanes)) for n in range(_BUNDLE)]
+        for group, (array, starts, count) in enumerate(groups):
+            for number in k.range(int(group == 0), count):
+                run = array + (at + starts[number])
+                for n, total in enumerate(totals):
+                    total.value = join(total.value, run.vector(n * lanes))
+        for n, total in enumerate(totals):
+            target[at + n * lanes] = total.value
+
+
+@routine
+def _slide(
+    k: Kernel,
+    kind: str,
+    lanes: int,
+    target: Pointer,
+    source: Pointer,
+    taps: Index,
+    step: Index,
+    rows: Index,
+    length: Index,
+) -> None:
+    """After van Herk: a window is the end of one stretch of `taps` rows and the start of the next."""
+    join = _joiner(kind)
+    for first in k.range(0, rows, taps, nonempty=True):
+        count = minimum(taps, rows - first)
+        for at in k.range(first * step, first * step + length, lanes, nonempty=True):
+            samples, results = source + at, target + at
+            total = k.variable(samples.vector((taps - 1) * step, lanes))
+            for done in k.range(1, taps + 1, nonempty=True):
+                row = taps - done
+                with k.when(done > 1):
+                    total.value = join(total.value, samples.vector(row * step, lanes))
+                with k.when(row < count):
+                    results[row * step] = total.value
+            total.value = samples.vector(minimum(taps, taps + count - 2) * step, lanes)
+            for row in k.range(1, count):
+                with k.when(row > 1):
+                    total.value = join(total.value, samples.vector((taps + row - 1) * step, lanes))
+                results[row * step] = join(results.vector(row * step, lanes), total.value)
+
+
+class Joined(NamedTuple):
+    """A few taps, or any footprint."""
+
+    kind: str
+    places: Pointer
+    number: Index
+    step: Index
+
+    def __call__(self, k: Kernel, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
+        _join(k, self.kind, target, ((source, self.places, self.number),), (rows - 1) * self.step + length)
+
+
+class Slid(NamedTuple):
+    """A long window along an outer axis."""
+
+    kind: str
+    lanes: int
+    taps: Index
+    step: Index
+
+    def __call__(self, k: Kernel, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
+        _slide(k, self.kind, self.lanes, target, source, self.taps, self.step, rows, length)
+
+
+class Stacked(NamedTuple):
+    """A long window along a row, from windows of 4 and of 16 pixels. The latter fill vectors, so they slide."""
+
+    partials: tuple[Joined, ...]
+    slid: Slid | None
+    last: tuple[Joined, Joined]
+    """The runs that make up a window: in `spare`, and in the source."""
+    spare: Pointer
+    pitch: Index
+    """Between the runs in `spare`, one for each partial result."""
+    reach: Index
+
+    def __call__(self, k: Kernel, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
+        runs = [source, *(self.spare + n * self.pitch for n in range(len(self.partials) + 1))]
+        for number, partial in enumerate(self.partials):
+            partial(k, runs[number + 1], runs[number], 1, length + self.reach)
+        if self.slid:
+            self.slid(k, runs[-1], runs[-2], (length + self.slid.step - 1) // self.slid.step, self.slid.step)
+        groups = tuple(
+            (array, each.places, each.number) for array, each in zip((self.spare, source), self.last, strict=True)
+        )
+        _join(k, self.last[0].kind, target, groups, length)
+
+
+def joined(sweep: FilterPass, strides: Sequence[Index], axis: int) -> Joined:
+    places = outer_sum([np.arange(taps) * stride for taps, stride in zip(sweep.taps, strides, strict=True)])
+    places = places[np.frombuffer(sweep.footprint, bool)] if sweep.footprint else places
+    return Joined(sweep.kind, table(places), len(places), strides[axis])
+
+
+def stacked(sweep: FilterPass, pixel: int, lanes: int, spare: Pointer, pitch: Index) -> Stacked:
+    """`spare` has room for three runs."""
+    kind, taps = sweep.kind, sweep.taps[-1]
+    widths = [1, _RADIX, *[_WIDEST_PARTIAL] * (taps >= 2 * _WIDEST_PARTIAL)]
+    starts = [n * pitch for n in range(len(widths))]
+    partials = tuple(Joined(kind, table(np.arange(_RADIX) * width * pixel), _RADIX, 0) for width in widths[:-1])
+    whole, slid, places, done = taps // widths[-1], None, [], 0
+    if whole > FEW_TAPS and widths[-1] == _WIDEST_PARTIAL:
+        slid = Slid(kind, Known(min(lanes, _WIDEST_PARTIAL)), whole, _WIDEST_PARTIAL * pixel)
+        places, done = [starts[-1]], whole * _WIDEST_PARTIAL
+    for width, start in reversed(list(zip(widths[1:], starts, strict=False))):
+        while done < taps and (done + width <= taps or kind != "add"):  # Extremes may see a sample twice.
+            places.append(start + min(done, taps - width) * pixel)
+            done += width
+    rest = [n * pixel for n in range(done, taps)]
+    last = Joined(kind, table(places), len(places), 0), Joined(kind, table(rest), len(rest), 0)
+    return Stacked(partials, slid, last, spare, pitch, (taps - 1) * pixel)

@@ -1,0 +1,139 @@
+"""SciPy's conventions for axes, borders, origins and outputs."""
+
+import importlib
+import numbers
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.core.allocation import new_array
+from faltung.core.arrays import Array
+from faltung.core.dtypes import DType
+from faltung.core.errors import DTypeError, ShapeError
+from faltung.filters.correlation import as_numbers, check_type
+from faltung.ops.fronts import is_lazy
+
+_PADDING_MODES = {
+    "reflect": "symmetric",
+    "grid-mirror": "symmetric",
+    "mirror": "reflect",
+    "nearest": "replicate",
+    "wrap": "circular",
+    "grid-wrap": "circular",
+    "constant": "zeros",
+    "grid-constant": "zeros",
+}
+
+
+class FilterError(ShapeError, RuntimeError):
+    """Raised where SciPy raises a RuntimeError, so that handlers written for it go on working."""
+
+
+def samples(input: Any) -> Array:
+    return input if is_lazy(input) else as_numbers(input, "input")
+
+
+def parse_axes(axes: Any, rank: int) -> list[int]:
+    given = range(rank) if axes is None else list(map(operator.index, axes if np.iterable(axes) else [axes]))
+    for axis in given:
+        if not -rank <= axis < rank:
+            raise np.exceptions.AxisError(axis, rank)
+    found = [axis % rank for axis in given]
+    if len(set(found)) < len(found):
+        raise ShapeError(f"axes is {axes!r} but must name each axis at most once")
+    return found
+
+
+def per_axis(value: Any, count: int, name: str) -> list[Any]:
+    values = list(value) if np.iterable(value) and not isinstance(value, str) else [value] * count
+    if len(values) != count:
+        raise FilterError(f"{name} is {value!r} but must be one value, or one for each of {count} axes")
+    return values
+
+
+def parse_mode(mode: Any) -> str:
+    if not (isinstance(mode, str) and mode in _PADDING_MODES):
+        raise FilterError(f"mode is {mode!r} but must be one of {', '.join(map(repr, _PADDING_MODES))}")
+    return _PADDING_MODES[mode]
+
+
+def parse_cval(cval: Any, x: Array) -> Any:
+    cval = np.asarray(cval).item()
+    if not isinstance(cval, numbers.Complex if x.dtype.kind == "c" else numbers.Real):
+        raise ShapeError(f"cval is {cval!r} but must be a number, and real unless the input is complex")
+    return cval
+
+
+def samples_before(origin: Any, axis: int, taps: int) -> int:
+    """Of a window's samples, how many come before the one that it belongs to."""
+    before = taps // 2 + operator.index(origin)
+    if not 0 <= before < taps:
+        raise ShapeError(
+            f"origin is {origin} on axis {axis}, but with {taps} weights there it must be from "
+            f"{-(taps // 2)} to {(taps - 1) // 2}"
+        )
+    return before
+
+
+def footprint_padding(origin: Any, axes: Sequence[int], taps: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    padding = [(0, 0)] * len(taps)
+    # As in SciPy, a full set of axes is taken in the array's order, whichever order names them.
+    for axis, shift in zip(
+        sorted(axes) if len(axes) == len(taps) else axes, per_axis(origin, len(axes), "origin"), strict=True
+    ):
+        before = samples_before(shift, axis, taps[axis])
+        padding[axis] = before, taps[axis] - 1 - before
+    return tuple(padding)
+
+
+def spread(kernel: Array, axes: Sequence[int], rank: int) -> Array:
+    """With an axis of length 1 for each that is not among `axes`."""
+    lengths = iter(kernel.shape)
+    return kernel.reshape([next(lengths) if axis in axes else 1 for axis in range(rank)])
+
+
+def _result_type(output: Any, x: Array, is_complex: bool) -> DType:
+    if isinstance(output, np.ndarray):
+        if output.shape != x.shape:
+            raise FilterError(f"output has shape {output.shape} but must have the input's shape, {x.shape}")
+        if not output.flags.writeable:
+            raise ShapeError("output is read-only; pass a writable array")
+        dtype: DType = output.dtype
+    elif output is None or isinstance(output, (type, np.dtype, str)):
+        dtype = check_type(x.dtype, "input") if output is None else np.dtype(output)
+        if is_complex and dtype.kind != "c" and not isinstance(output, str):
+            if output is not None:
+                warnings.warn(f"output is {dtype}, which is promoted to hold a complex result", stacklevel=5)
+            dtype = np.promote_types(dtype, np.complex64)
+    else:
+        raise DTypeError(f"output is a {type(output).__name__} but must be a NumPy array or a type")
+    check_type(dtype, "output")
+    if is_complex and dtype.kind != "c":
+        raise FilterError(f"output has type {dtype} but the result is complex; pass a complex one")
+    return dtype
+
+
+class Reach(NamedTuple):
+    """Of a filter along one axis."""
+
+    before: int = 0
+    after: int = 0
+    mode: str = "replicate"
+
+
+def apply(
+    function: Callable[[Array, Array], Any], x: Array, output: Any, reaches: Sequence[Reach], is_complex: bool = False
+) -> Array:
+    """Have `function(out, x)` fill the result: now, or for a Dask array chunk by chunk. The two share no memory."""
+    dtype = _result_type(output, x, is_complex or x.dtype.kind == "c")
+    if is_lazy(x):
+        front = importlib.import_module("faltung.dask")
+        front.check(x, output if isinstance(output, np.ndarray) else None, "an output array")
+        return front.filtered(function, x, reaches, dtype)
+    result = output if isinstance(output, np.ndarray) else new_array(x.shape, dtype)
+    if x.size:
+        function(np.asarray(result), x.copy() if result is output and np.may_share_memory(x, output) else x)
+    return result

@@ -1,0 +1,138 @@
+"""Filters by a kernel of the caller's."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from faltung.core.arrays import Array
+from faltung.filters.correlation import as_numbers, correlate_into
+from faltung.filters.layout import Window
+from faltung.ndimage import arguments
+from faltung.ndimage.arguments import FilterError, Reach
+from faltung.ndimage.omission import omits, without_nan
+
+
+def correlate(
+    input: Array,
+    weights: Array,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+    saturate: bool = False,
+    nan_policy: str = "propagate",
+) -> Array:
+    """Slide `weights`, conjugated if complex, over the `axes` of `input`, by default all.
+
+    `output` is an array to write to or the result's type, by default that of `input`. `mode` says what lies beyond
+    the edges: "reflect", "mirror", "nearest", "wrap", or "constant" for `cval`. A positive `origin` moves the window
+    toward lower indices. With `saturate` an integer result is rounded and clipped, and does not wrap. With
+    `nan_policy="omit"` NaN samples are left out, and the other weights are scaled to the same total.
+
+    >>> correlate([[1, 2, 3], [4, 5, 6]], [[1, 0, -1]], mode="nearest")
+    array([[-1, -2, -1],
+           [-1, -2, -1]])
+    """
+    return _filter(input, weights, output, mode, cval, origin, axes, saturate, nan_policy, flip=False)
+
+
+def convolve(
+    input: Array,
+    weights: Array,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+    saturate: bool = False,
+    nan_policy: str = "propagate",
+) -> Array:
+    """As `correlate`, with the weights reversed and not conjugated, and `origin` reversed with them.
+
+    >>> convolve([0, 0, 1, 0, 0], [1, 2, 3])
+    array([0, 1, 2, 3, 0])
+    """
+    return _filter(input, weights, output, mode, cval, origin, axes, saturate, nan_policy, flip=True)
+
+
+def correlate1d(
+    input: Array,
+    weights: Array,
+    axis: int = -1,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    origin: int = 0,
+    *,
+    saturate: bool = False,
+    nan_policy: str = "propagate",
+) -> Array:
+    """`correlate` along one axis.
+
+    >>> correlate1d([2, 8, 0, 4], [1, 3])
+    array([ 8, 26,  8, 12])
+    """
+    return _filter(input, weights, output, mode, cval, origin, (axis,), saturate, nan_policy, flip=False)
+
+
+def convolve1d(
+    input: Array,
+    weights: Array,
+    axis: int = -1,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: complex = 0.0,
+    origin: int = 0,
+    *,
+    saturate: bool = False,
+    nan_policy: str = "propagate",
+) -> Array:
+    """`convolve` along one axis.
+
+    >>> convolve1d([2, 8, 0, 4], [1, 3])
+    array([14, 24,  4, 16])
+    """
+    return _filter(input, weights, output, mode, cval, origin, (axis,), saturate, nan_policy, flip=True)
+
+
+def _filter(
+    x: Any,
+    weights: Any,
+    output: Any,
+    mode: Any,
+    cval: Any,
+    origin: Any,
+    axes: Any,
+    saturate: bool,
+    nan_policy: str,
+    flip: bool,
+) -> Array:
+    x, weights = arguments.samples(x), as_numbers(weights, "weights")
+    axes = arguments.parse_axes(axes, x.ndim)
+    if weights.ndim != len(axes) or not weights.size:
+        raise FilterError(f"weights has shape {weights.shape} but needs {len(axes)} axes, none of them empty")
+    mode, cval = arguments.parse_mode(mode), arguments.parse_cval(cval, x)
+    weights = arguments.spread(weights, axes, x.ndim)
+    padding = arguments.footprint_padding(origin, axes, weights.shape)
+    if flip:
+        weights, padding = (
+            weights[(..., *[slice(None, None, -1)] * weights.ndim)],
+            tuple(pair[::-1] for pair in padding),
+        )
+    # A copy, since a lazy result reads it later.
+    weights = np.array(weights.conj() if weights.dtype.kind == "c" and not flip else weights)
+    window = Window(padding, mode, per_element=True)
+    function = partial(_correlate, weights, window)
+    if omits(nan_policy, x, [weights]):
+        function = partial(without_nan, function, float(weights.sum(dtype=float)))
+    reaches = [Reach(*pair, mode) for pair in padding]
+    return arguments.apply(partial(function, cval, bool(saturate)), x, output, reaches, weights.dtype.kind == "c")
+
+
+def _correlate(weights: Array, window: Window, cval: Any, saturate: bool, out: Array, x: Array) -> None:
+    correlate_into(out, x, weights, window._replace(fill=cval, saturate=saturate))

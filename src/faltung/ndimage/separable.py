@@ -1,0 +1,157 @@
+"""Filters that are a pass along each of some axes, and sums of those.
+
+SciPy stores each pass in the result's type, and pads anew for the next. Where that makes no difference beyond the
+stated accuracy, all passes share one visit to the input.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from faltung.core.allocation import new_array
+from faltung.core.arrays import Array
+from faltung.core.dtypes import FLOAT32, FLOAT64, UINT8, DType, is_float
+from faltung.filters.correlation import MOST_DIRECT_TAPS, correlate_into
+from faltung.filters.layout import Window
+from faltung.filters.passes import Border, Join, Kernel, are_whole, fit_one_block, holds, run_passes
+from faltung.ndimage import arguments
+from faltung.ndimage.arguments import Reach
+from faltung.ndimage.omission import omits, without_nan
+
+
+class Line(NamedTuple):
+    """One pass. A box has no `weights`."""
+
+    axis: int
+    kind: Literal["weighted", "add", "maximum", "minimum"]
+    taps: int
+    before: int
+    mode: str
+    weights: Array = None
+
+    @staticmethod
+    def weighted(axis: int, weights: Any, mode: Any) -> "Line":
+        return Line(
+            axis, "weighted", len(weights), len(weights) // 2, arguments.parse_mode(mode), np.asarray(weights, FLOAT64)
+        )
+
+    @property
+    def averages(self) -> bool:
+        """Whether its results lie between its samples."""
+        return self.weights is None or bool(self.weights.min() >= 0 and abs(self.weights.sum() - 1) < 1e-12)
+
+    def kernel(self, rank: int) -> Kernel:
+        shape = [self.taps if axis == self.axis else 1 for axis in range(rank)]
+        if self.weights is None:
+            return Kernel(self.kind, np.broadcast_to(True, shape), is_box=True)
+        return Kernel(self.kind, self.weights.reshape(shape))
+
+
+def separable(
+    x: Array,
+    terms: Sequence[Sequence[Line]],
+    output: Any,
+    cval: Any,
+    saturate: bool = False,
+    nan_policy: str = "propagate",
+    join: Join = "add",
+) -> Array:
+    lines, cval = [line for term in terms for line in term], arguments.parse_cval(cval, x)
+    function = partial(_filter, terms, join)
+    if omits(nan_policy, x, [line.weights for line in lines if line.weights is not None]):
+        function = partial(without_nan, function, 1.0)
+    return arguments.apply(partial(function, cval, bool(saturate)), x, output, _reaches(lines, x.ndim))
+
+
+def _reaches(lines: Sequence[Line], rank: int) -> list[Reach]:
+    reaches = [Reach()] * rank
+    for line in sorted(lines, key=lambda line: line.taps):
+        reaches[line.axis] = Reach(line.before, line.taps - 1 - line.before, line.mode)
+    return reaches
+
+
+def _filter(terms: Sequence[Sequence[Line]], join: Join, cval: Any, saturate: bool, out: Array, x: Array) -> None:
+    x = x.view(UINT8) if x.dtype.kind == "b" else x
+    if not any(terms):
+        out[...] = abs(x) * len(terms) ** 0.5 if join == "length" and terms else x
+    elif out.dtype.kind == "b":
+        # SciPy stores a bool as it does a byte.
+        _filter(terms, join, cval, saturate, counts := new_array(out.shape, UINT8), x)
+        np.not_equal(counts, 0, out=out)
+    elif out.dtype.kind == "c" and join == "add":
+        _filter(terms, join, cval.real, saturate, out.real, x.real)
+        _filter(terms, join, cval.imag, saturate, out.imag, x.imag)
+    elif _share_a_visit(terms, join, cval, saturate, out.dtype, x):
+        before, _, modes = zip(*_reaches(terms[0], x.ndim), strict=True)
+        kernels = [[line.kernel(x.ndim) for line in term] for term in terms]
+        run_passes(out, x, kernels, Border(before, modes, cval), saturate, join)
+    elif len(terms) > 1 or join != "add":
+        _join_terms(terms, join, cval, saturate, out, x)
+    else:
+        _pass_by_pass(terms[0], cval, saturate, out, x)
+
+
+def _share_a_visit(
+    terms: Sequence[Sequence[Line]], join: Join, cval: Any, saturate: bool, out: DType, x: Array
+) -> bool:
+    lines, reaches = [line for term in terms for line in term], _reaches(terms[0], x.ndim)
+    if out.kind == "c" or any(not term or _reaches(term, x.ndim) != reaches for term in terms):
+        return False
+    if any(line.weights is not None and line.taps > MOST_DIRECT_TAPS for line in lines):
+        return False
+    if len(terms[0]) > 1 and not fit_one_block([line.kernel(x.ndim) for line in terms[0]]):
+        return False
+    fill = cval if any(line.mode == "zeros" for line in lines) else 0
+    # Padding once is the same as padding before each pass if the passes leave the constant as it is.
+    if fill != 0 and not all(line.averages for term in terms for line in term[:-1]):
+        return False
+    if fill != 0 and not all(line.averages for line in lines) and len({line.mode for line in lines}) > 1:
+        return False
+    if is_float(out) or saturate or lines[0].kind in ("maximum", "minimum"):
+        return True
+    if len(terms) > 1 or join != "add":
+        return False
+    if lines[0].kind == "add" and len(lines) == 1:
+        return True
+    if is_float(x.dtype) or not float(fill).is_integer():
+        return False
+    if lines[0].kind == "weighted" and all(are_whole(line.weights) for line in lines):
+        return True
+    return (
+        out.itemsize <= 2
+        and np.can_cast(x.dtype, out)
+        and holds(x.dtype, fill)
+        and all(line.averages for line in lines)
+    )
+
+
+def _between(out: Array, saturate: bool) -> DType:
+    """The type of what lies between passes."""
+    if is_float(out.dtype):
+        return np.promote_types(FLOAT32 if out.itemsize < 4 else out.dtype, FLOAT32)
+    return FLOAT64 if saturate else out.dtype.newbyteorder("=")
+
+
+def _pass_by_pass(lines: Sequence[Line], cval: Any, saturate: bool, out: Array, x: Array) -> None:
+    for line in lines:
+        dtype = x.dtype if line.kind in ("maximum", "minimum") else _between(out, saturate)
+        target = out if line is lines[-1] else new_array(out.shape, dtype)
+        if line.weights is None:
+            _filter([[line]], "add", cval, saturate, target, x)
+        else:
+            padding = tuple(reach[:2] for reach in _reaches([line], x.ndim))
+            window = Window(padding, line.mode, cval, per_element=True, saturate=saturate)
+            correlate_into(target, x, line.kernel(x.ndim).taps, window)
+        x = target
+
+
+def _join_terms(terms: Sequence[Sequence[Line]], join: Join, cval: Any, saturate: bool, out: Array, x: Array) -> None:
+    total, part = np.zeros(out.shape, dtype := _between(out, saturate)), new_array(out.shape, dtype)
+    with np.errstate(all="ignore"):
+        for term in terms:
+            _filter([term], "add", cval, False, part, x)
+            total += part if join == "add" else np.multiply(part, part, out=part)
+        total = total if join == "add" else np.sqrt(total)
+    correlate_into(out, total, np.ones((1,) * x.ndim), Window(((0, 0),) * x.ndim, per_element=True, saturate=saturate))

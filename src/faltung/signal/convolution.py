@@ -1,0 +1,186 @@
+"""Convolutions of two arrays. Each result is a part of the full one."""
+
+import importlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from faltung.core.arrays import Array
+from faltung.core.dtypes import INT64, DType
+from faltung.core.errors import ShapeError
+from faltung.filters.correlation import as_numbers, check_type, correlated
+from faltung.filters.layout import Window
+from faltung.ops.arguments import one_of
+from faltung.ops.fronts import is_lazy
+
+_BOUNDARIES = {"fill": "zeros", "pad": "zeros", "wrap": "circular", "circular": "circular"}
+_BOUNDARIES |= {"symm": "symmetric", "symmetric": "symmetric"}
+Shape: TypeAlias = tuple[int, ...]
+
+_ALGORITHMS = {"auto": "auto", "fft": "auto", "direct": "exact"}
+_METHODS, _MODES = tuple(_ALGORITHMS), ("full", "same", "valid")
+
+
+def convolve(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -> Array:
+    """Convolve two arrays of equal rank, with zeros beyond their edges.
+
+    `mode` is "full", "same" (the middle of that, in the shape of `in1`) or "valid" (where one array covers the other).
+    `method="direct"` computes the defining sums; "auto" and "fft" take whichever algorithm is quickest.
+
+    >>> convolve([1, 2, 3], [1, 10])
+    array([ 1, 12, 23, 30])
+    """
+    a, b = samples(in1, "in1"), samples(in2, "in2")
+    if a.ndim != b.ndim:
+        raise ShapeError(f"in1 has shape {a.shape} and in2 {b.shape}, but they must have the same number of axes")
+    algorithm = _ALGORITHMS[one_of(method, "method", _METHODS)]
+    starts, counts = _part_of_full(one_of(mode, "mode", _MODES), a.shape, b.shape)
+    if a.ndim == 0:
+        return a * b
+    dtype = np.promote_types(a.dtype, b.dtype)
+    if not (b.size and (a.size or mode == "same")):
+        raise ShapeError(f"in1 has shape {a.shape} and in2 {b.shape}, but mode {mode!r} needs samples in both")
+    if not a.size:
+        return a.astype(dtype)
+
+    return _part(a, b, starts, counts, dtype, algorithm)
+
+
+@lru_cache(256)
+def _window(x: Shape, kernel: Shape, starts: Shape, counts: Shape, algorithm: str) -> tuple[tuple[slice, ...], Window]:
+    """The samples that a part of the full convolution needs, and how they are padded."""
+    padding, needed = [], []
+    for size, taps, start, count in zip(x, kernel, starts, counts, strict=True):
+        first, end = start - (taps - 1), start + count
+        padding.append((max(-first, 0), max(end - size, 0)))
+        needed.append(slice(max(first, 0), end))
+    return tuple(needed), Window(tuple(padding), algorithm=algorithm)
+
+
+def _part(a: Array, b: Array, starts: Shape, counts: Shape, dtype: DType, algorithm: str = "auto") -> Array:
+    x, kernel = (a, b) if a.size >= b.size else (b, a)
+    needed, window = _window(x.shape, kernel.shape, starts, counts, algorithm)
+    return _correlated(x[needed], _reversed(kernel), window, counts, dtype, a)
+
+
+def _correlated(x: Array, kernel: Array, window: Window, counts: Shape, dtype: DType, like: Array) -> Array:
+    # Bools are counted, so that a result is true if any of its terms is.
+    sums = INT64 if dtype.kind == "b" else dtype
+    if type(x) is type(kernel) is np.ndarray:
+        return correlated(x, kernel, window, counts, sums).astype(dtype, copy=False)
+    return importlib.import_module("faltung.dask").correlate(x, kernel, window, sums, like).astype(dtype)
+
+
+def correlate(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -> Array:
+    """`convolve` with `in2` reversed and conjugated.
+
+    >>> correlate([1, 2, 3], [1, 10], "valid")
+    array([21, 32])
+    """
+    b = _reversed(samples(in2, "in2"))
+    return convolve(in1, b.conj() if b.dtype.kind == "c" else b, mode, method)
+
+
+def fftconvolve(in1: Array, in2: Array, mode: str = "full", axes: int | Sequence[int] | None = None) -> Array:
+    """`convolve` in floats along `axes`, by default all. The other axes broadcast. It takes the quickest algorithm.
+
+    >>> fftconvolve([[1, 2], [3, 4]], [[1, 10]], axes=1)
+    array([[ 1., 12., 20.],
+           [ 3., 34., 40.]])
+    """
+    a, b, mode = samples(in1, "in1"), samples(in2, "in2"), one_of(mode, "mode", _MODES)
+    if a.ndim != b.ndim:
+        raise ShapeError(f"in1 has shape {a.shape} and in2 {b.shape}, but they must have the same number of axes")
+    if a.ndim == 0 or not (a.size and b.size):
+        return a * b if a.ndim == 0 else np.array([])
+    dtype = np.result_type(
+        *(np.promote_types(each.dtype, "f") if each.dtype.kind in "fc" else float for each in (a, b))
+    )
+    given = range(a.ndim) if axes is None else np.atleast_1d(axes).tolist()
+    if (
+        not given
+        or not all(type(n) is int and -a.ndim <= n < a.ndim for n in given)
+        or len({n % a.ndim for n in given}) < len(given)
+    ):
+        raise ShapeError(f"axes is {axes!r} but must name some of {a.ndim} axes, each at most once")
+    long = [axis for axis in range(a.ndim) if min(a.shape[axis], b.shape[axis]) > 1]
+    paired = [axis for axis in long if axis not in {n % a.ndim for n in given}]
+    if any(a.shape[axis] != b.shape[axis] for axis in paired):
+        raise ShapeError(f"in1 has shape {a.shape} and in2 {b.shape}, which do not broadcast beside axes {axes!r}")
+    if mode == "valid":
+        _part_of_full(mode, *(tuple(each.shape[axis] for axis in long) for each in (a, b)))
+    return _in_pairs(a, b, mode, paired, dtype)
+
+
+def oaconvolve(in1: Array, in2: Array, mode: str = "full", axes: int | Sequence[int] | None = None) -> Array:
+    """The same as `fftconvolve`, which works in overlapping blocks wherever that pays."""
+    return fftconvolve(in1, in2, mode, axes)
+
+
+def _in_pairs(a: Array, b: Array, mode: str, paired: Sequence[int], dtype: DType) -> Array:
+    """Along a paired axis, each slice of one array meets just that of the other."""
+    if paired:
+        slices = [(*[slice(None)] * paired[0], slice(n, n + 1)) for n in range(a.shape[paired[0]])]
+        return np.concatenate([_in_pairs(a[each], b[each], mode, paired[1:], dtype) for each in slices], paired[0])
+    parts = (_part_of_full(mode, (m,), (n,)) for m, n in zip(a.shape, b.shape, strict=True))
+    starts, counts = (tuple(part[0] for part in side) for side in zip(*parts, strict=True))
+    return _part(a, b, starts, counts, dtype)
+
+
+def convolve2d(in1: Array, in2: Array, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0) -> Array:
+    """`convolve` of two matrices. Beyond its edges `in1` has `fillvalue`, or else it is "wrap"ped or "symm"etric.
+
+    >>> convolve2d([[1, 2, 3]], [[1, 1]], "same", "wrap")
+    array([[4, 3, 5]])
+    """
+    return _two_dimensional(samples(in1, "in1"), _reversed(samples(in2, "in2")), mode, boundary, fillvalue, 1)
+
+
+def correlate2d(in1: Array, in2: Array, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0) -> Array:
+    """`convolve2d` with `in2` reversed and conjugated. For an even size, "same" starts one sample later."""
+    b = samples(in2, "in2")
+    return _two_dimensional(samples(in1, "in1"), b.conj() if b.dtype.kind == "c" else b, mode, boundary, fillvalue, 0)
+
+
+def _two_dimensional(x: Array, kernel: Array, mode: str, boundary: str, fill: Any, earlier: int) -> Array:
+    if not x.ndim == kernel.ndim == 2 or not (x.size and kernel.size):
+        raise ShapeError(f"in1 has shape {x.shape} and in2 {kernel.shape}, but both must be matrices with samples")
+    dtype, border = (
+        np.promote_types(x.dtype, kernel.dtype),
+        _BOUNDARIES[one_of(boundary, "boundary", tuple(_BOUNDARIES))],
+    )
+    starts, counts = _part_of_full(one_of(mode, "mode", _MODES), x.shape, kernel.shape)
+    starts = tuple((taps - earlier) // 2 for taps in kernel.shape) if mode == "same" else starts
+    fill = np.asarray(fill if border == "zeros" else 0)
+    if fill.size != 1 or fill.dtype.kind not in "biufc" or (fill.dtype.kind == "c" and dtype.kind != "c"):
+        raise ShapeError(f"fillvalue is {fill!r} but must be one number that {dtype} can hold")
+    if mode == "valid" or (border == "zeros" and not fill.any()):
+        return _part(x, _reversed(kernel), starts, counts, dtype, "auto")
+    window = _window(x.shape, kernel.shape, starts, counts, "auto")[1]
+    return _correlated(x, kernel, window._replace(mode=border, fill=fill.astype(dtype).item()), counts, dtype, x)
+
+
+def samples(array: Any, name: str) -> Array:
+    if type(array) is np.ndarray or not is_lazy(array):
+        return as_numbers(array, name)
+    importlib.import_module("faltung.dask").check(array, None, name)
+    return array.astype(check_type(array.dtype, name))
+
+
+def _reversed(array: Array) -> Array:
+    return array[(slice(None, None, -1),) * array.ndim] if array.ndim else array
+
+
+@lru_cache(256)
+def _part_of_full(mode: str, a: Shape, b: Shape) -> tuple[Shape, Shape]:
+    """Where the result starts in the full convolution of these shapes, and its shape."""
+    pairs = list(zip(a, b, strict=True))
+    if mode == "full":
+        return (0,) * len(a), tuple(m + n - 1 for m, n in pairs)
+    if mode == "same":
+        return tuple((n - 1) // 2 for n in b), a
+    if any(m < n for m, n in pairs) and any(m > n for m, n in pairs):
+        raise ShapeError(f'in1 has shape {a} and in2 {b}, but mode "valid" needs one to cover the other on every axis')
+    return tuple(min(m, n) - 1 for m, n in pairs), tuple(abs(m - n) + 1 for m, n in pairs)
