@@ -26,6 +26,9 @@ MOST_DIRECT_TAPS = 200
 """Beyond this a transform is quicker than passes."""
 # Up to this many terms of NaN for each result, the transform's own way of adding them one by one is quicker.
 _FEW_NAN_TERMS = 16
+# A float32 transform takes samples whose peak is up to this many times their faintest tenth, and up to this large.
+_NARROW_RANGE, _NARROW_PEAK = 500, 2.0**39
+_PROBES = 1024
 
 
 def check_type(dtype: DType, name: str) -> DType:
@@ -138,12 +141,21 @@ def _correlate_floats(out: Array, x: Array, weights: Array, window: Window) -> N
     if window.fill:
         window = window._replace(fill=float(window.fill))
     narrow = out.itemsize <= 4 and survive_float32(weights) and (not window.fill or 1e-37 < abs(window.fill) < 1e38)
+    if narrow and weights.size > MOST_DIRECT_TAPS and window.algorithm in ("auto", "fft"):
+        narrow = not _has_wide_range(x)
     weights = weights.astype(FLOAT32 if narrow else FLOAT64, copy=False)
     if weights.size > MOST_DIRECT_TAPS and _correlate_around_holes(out, x, weights, window):
         return
     _run(out, x, weights, window)
     if _zeros_could_spread(x, weights, window) and not _is_free_of_nan_windows(out, weights.shape):
         _correlate_within_footprint(out, x, weights, window)
+
+
+def _has_wide_range(x: Array) -> bool:
+    """Whether a float32 transform would set so many samples aside that a float64 one is quicker. A guess will do."""
+    probes = np.abs(x.flat[:: x.size // _PROBES | 1], dtype=FLOAT64)
+    probes = np.sort(probes[(probes > 0) & (probes < math.inf)])
+    return bool(probes.size and probes[-1] > min(_NARROW_RANGE * probes[probes.size // 10], _NARROW_PEAK))
 
 
 def _correlate_around_holes(out: Array, x: Array, weights: Array, window: Window) -> bool:

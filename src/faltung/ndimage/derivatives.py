@@ -60,7 +60,7 @@ def laplace(
     modes = per_axis(mode, len(axes), "mode")
     # One kernel does it all, unless SciPy would truncate each difference by itself.
     result = x.dtype if output is None else np.dtype(output.dtype if isinstance(output, np.ndarray) else output)
-    truncates = not (is_float(result) or saturate) and (is_float(x.dtype) or cval % 1 != 0)
+    truncates = not (is_float(result) or saturate) and (is_float(x.dtype) or not float(cval.real).is_integer())
     if 0 < len(axes) <= 3 and len(set(modes)) == 1 and not truncates:
         distances = np.abs(np.indices([3] * len(axes)) - 1).sum(0)
         kernel = np.where(distances, distances == 1, -2 * len(axes))
@@ -82,7 +82,8 @@ def gaussian_laplace(
 ) -> Array:
     """The sum of a Gaussian's second derivatives along `axes`. `kwargs` are `truncate` and `radius`."""
     x = arguments.samples(input)
-    return separable(x, _gaussian_terms(x, axes, sigma, 2, mode, kwargs), output, cval, saturate)
+    axes = arguments.parse_axes(axes, x.ndim)
+    return separable(x, _gaussian_terms(axes, axes, sigma, 2, mode, kwargs), output, cval, saturate)
 
 
 def gaussian_gradient_magnitude(
@@ -96,9 +97,13 @@ def gaussian_gradient_magnitude(
     saturate: bool = False,
     **kwargs: Any,
 ) -> Array:
-    """The length of the gradient, by a Gaussian's first derivatives. `kwargs` are `truncate` and `radius`."""
+    """The length of the gradient, by a Gaussian's first derivatives. `kwargs` are `truncate` and `radius`.
+
+    As in SciPy, it is derived along `axes` but smoothed along all.
+    """
     x = arguments.samples(input)
-    return separable(x, _gaussian_terms(x, axes, sigma, 1, mode, kwargs), output, cval, saturate, join="length")
+    terms = _gaussian_terms(arguments.parse_axes(axes, x.ndim), range(x.ndim), sigma, 1, mode, kwargs)
+    return separable(x, terms, output, cval, saturate, join="length")
 
 
 def _edges(input: Any, axis: int, smoothing: Sequence[int], output: Any, mode: Any, cval: Any, saturate: bool) -> Array:
@@ -109,11 +114,10 @@ def _edges(input: Any, axis: int, smoothing: Sequence[int], output: Any, mode: A
 
 
 def _gaussian_terms(
-    x: Array, axes: Any, sigma: Any, order: int, mode: Any, options: dict[str, Any]
+    axes: Sequence[int], smoothed: Sequence[int], sigma: Any, order: int, mode: Any, options: dict[str, Any]
 ) -> list[list[Line]]:
     """As in SciPy, each term has one mode on all axes: that of its own derivative."""
-    axes = arguments.parse_axes(axes, x.ndim)
     return [
-        gaussian_lines(axes, sigma, [order * (other == axis) for other in axes], border, **options)
+        gaussian_lines(smoothed, sigma, [order * (other == axis) for other in smoothed], border, **options)
         for axis, border in zip(axes, per_axis(mode, len(axes), "mode"), strict=True)
     ]

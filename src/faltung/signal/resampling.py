@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,7 +19,12 @@ from faltung.ops.fronts import is_lazy
 from faltung.signal.convolution import samples
 
 _MODES = "constant", "edge", "wrap", "symmetric", "reflect", "antisymmetric", "antireflect", "smooth", "line"
-_BACKGROUNDS = {"mean": np.mean, "median": np.median, "maximum": np.max, "minimum": np.min}
+_BACKGROUNDS: dict[str, Callable[..., Array]] = {
+    "mean": np.mean,
+    "median": np.median,
+    "maximum": np.max,
+    "minimum": np.min,
+}
 # The filter that `resample_poly` designs has this many zero crossings on either side.
 _CROSSINGS = 10
 
@@ -75,7 +81,9 @@ def resample_poly(
 
 
 def _rates(up: Any, down: Any) -> tuple[int, int]:
-    if not all(isinstance(rate, (int, float, np.number)) and rate >= 1 and rate % 1 == 0 for rate in (up, down)):
+    if not all(
+        isinstance(rate, (int, float, np.number)) and rate >= 1 and float(rate).is_integer() for rate in (up, down)
+    ):
         raise ShapeError(f"up is {up!r} and down {down!r}, but both must be whole numbers from 1 on")
     return int(up), int(down)
 

@@ -73,9 +73,9 @@ def weighted(
     chains = tuple(
         Offsets.of(order.ravel()[np.array(each, int)], places[np.array(each, int)]) for each in heads.values()
     )
-    line = Line(TILE, _CHAINS, along_channels=False, subtotals=bool(counts.sum() > 2 * DEPTH))
+    tile = Line(TILE, _CHAINS, along_channels=False, subtotals=bool(counts.sum() > 2 * DEPTH))
     tap_stride = skip * int(np.diff(order, axis=axis).max(initial=0))
-    return Weighted(line, weights, chains, tap_stride, None if is_last else strides[axis])
+    return Weighted(tile, weights, chains, tap_stride, None if is_last else strides[axis])
 
 
 def _joiner(kind: str) -> Callable[[Value, Value], Value]:

@@ -81,14 +81,18 @@ def _add_source(
     with k.when(verdict.outliers > 0):
         outliers.remove_outliers(k, block, transform.size, verdict.limit)
         job.forget_padding()  # It may have been among them.
-    forward(k, transform, block, job.spectrum)
+    # The first source starts the sums. Of the others, many lie wholly in the padding of a very long kernel.
+    counts = (verdict.kept.nonzero > 0) | (source == 0)
+    with k.when(counts):
+        forward(k, transform, block, job.spectrum)
     mean_square = convert(verdict.kept.energy, FLOAT64) / convert(transform.size, FLOAT64)
     zeros = convert(job.wanted[1], FLOAT64) - convert(verdict.kept.nonzero, FLOAT64)
     at_edge = _is_at_edge(job, corner[3:], box)
     for sink in k.range(sinks, nonempty=True):
         pair, notes = job.pair(corner, source, sink), job.notes_of(sink)
         facts, factor = weights.facts_of(pair), weights.spectra + pair * transform.spectrum_size
-        multiply(k, transform, job.sums_of(sink), job.spectrum, factor, add=source > 0)
+        with k.when(counts):
+            multiply(k, transform, job.sums_of(sink), job.spectrum, factor, add=source > 0)
         notes[Note.PEAK] = maximum(notes[Note.PEAK], convert(verdict.kept.peak, FLOAT64))
         notes[Note.GAIN] += facts[Fact.GAIN]
         notes[Note.TAPS] += facts[Fact.TAPS]
