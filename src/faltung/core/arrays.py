@@ -197,3 +197,13 @@ def _check_narrowing(result: Array, dtype: DType) -> None:
                 f"the result has type {result.dtype}, and values that the library of x would wrap to {dtype}; "
                 "enable 64-bit types there (jax_enable_x64), or pass numpy.asarray(x)"
             )
+
+
+def memory_order(array: np.ndarray) -> tuple[int, ...] | None:
+    """Its axes, outermost first, or None if its elements are not aligned and side by side."""
+    if not array.flags.aligned:
+        return None
+    if array.flags.c_contiguous:
+        return tuple(range(array.ndim))
+    order = tuple(sorted(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, -array.strides[axis])))
+    return order if array.transpose(order).flags.c_contiguous else None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,16 @@ from faltung.core.arrays import Array
 from faltung.core.dtypes import BY_NAME, FLOAT32, FLOAT64, INT64, UINT8, DType, is_float
 from faltung.core.errors import DTypeError
 from faltung.filters.layout import Window, new_filtered, run_filter
-from faltung.filters.passes import Border, Kernel, are_whole, fit_one_block, run_passes, survive_float32
+from faltung.filters.passes import (
+    Border,
+    Kernel,
+    Passes,
+    are_whole,
+    fit_one_block,
+    plan_passes,
+    run_pass,
+    survive_float32,
+)
 from faltung.filters.separation import factors
 from faltung.ops.arguments import MAX_RANK
 
@@ -29,6 +39,7 @@ _FEW_NAN_TERMS = 16
 # A float32 transform takes samples whose peak is up to this many times their faintest tenth, and up to this large.
 _NARROW_RANGE, _NARROW_PEAK = 500, 2.0**39
 _PROBES = 1024
+_MOST_REMEMBERED_TAPS = 4096
 
 
 def check_type(dtype: DType, name: str) -> DType:
@@ -101,7 +112,7 @@ def _correlate_real(out: Array, x: Array, weights: Array, window: Window) -> Non
         return
     elif window.saturate and not is_float(out.dtype):
         sums = correlate_into(new_array(out.shape, FLOAT64), x, weights, window)
-        run_passes(out, sums, [[Kernel("weighted", np.ones((1,) * x.ndim))]], _border(window, 0), saturate=True)
+        run_pass(out, sums, Kernel("weighted", np.ones((1,) * x.ndim)), _border(window, 0), saturate=True)
     elif is_float(out.dtype):
         _correlate_floats(out, x, weights, window)
     elif not is_float(x.dtype) and float(window.fill).is_integer() and are_whole(weights):
@@ -118,18 +129,26 @@ def _border(window: Window, reach: int = 1) -> Border:
 
 def _correlate_by_passes(out: Array, x: Array, weights: Array, window: Window) -> bool:
     """Do it, if the kernel or its factors are short."""
-    is_narrow = is_float(out.dtype) and out.itemsize <= 4
-    kernels = [Kernel("weighted", each) for each in factors(weights, 1e-6 if is_narrow else 1e-15)]
-    if sum(np.count_nonzero(kernel.taps) for kernel in kernels) > MOST_DIRECT_TAPS or not fit_one_block(kernels):
-        return False
     is_exact = is_float(out.dtype) or window.saturate
     is_exact = is_exact or (not is_float(x.dtype) and float(window.fill).is_integer() and are_whole(weights))
-    if not is_float(out.dtype) and not np.isfinite(weights).all():
-        return False
-    run_passes(
-        out, x, [kernels], _border(window), window.saturate, snap=None if is_exact else _snap(x, weights, window)
-    )
-    return True
+    plan = _short_passes if weights.size <= _MOST_REMEMBERED_TAPS else _short_passes.__wrapped__
+    snap = None if is_exact else _snap(x, weights, window)
+    if passes := plan(out.dtype, x.dtype, weights.tobytes(), weights.dtype, weights.shape, window, snap):
+        passes.run(out, x)
+    return passes is not None
+
+
+@lru_cache(maxsize=64)
+def _short_passes(
+    out: DType, x: DType, taps: bytes, dtype: DType, shape: tuple[int, ...], window: Window, snap: float | None
+) -> Passes | None:
+    weights, is_narrow = np.frombuffer(taps, dtype).reshape(shape), is_float(out) and out.itemsize <= 4
+    kernels = [Kernel("weighted", each) for each in factors(weights, 1e-6 if is_narrow else 1e-15)]
+    if sum(np.count_nonzero(kernel.taps) for kernel in kernels) > MOST_DIRECT_TAPS or not fit_one_block(kernels):
+        return None
+    if not is_float(out) and not np.isfinite(weights).all():
+        return None
+    return plan_passes(out, x, [kernels], _border(window), window.saturate, snap=snap)
 
 
 def _run(out: Array, x: Array, weights: Array, window: Window) -> None:
@@ -184,7 +203,7 @@ def _correlate_around_holes(out: Array, x: Array, weights: Array, window: Window
             )
             grown = new_array([out.shape[n] if n == axis else size for n, size in enumerate(marks.shape)], UINT8)
             box = Kernel("maximum", np.broadcast_to(True, taps), is_box=True)
-            run_passes(grown, marks, [[box]], _border(hidden)._replace(before=tuple(before)))
+            run_pass(grown, marks, box, _border(hidden)._replace(before=tuple(before)))
             marks = grown
     np.copyto(out, np.nan, where=marks.view(bool))
     return True

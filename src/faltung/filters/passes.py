@@ -38,8 +38,10 @@ class Border(NamedTuple):
     fill: Any = 0
 
 
-def _describe(spec: Any, _shape: None, x: Operand, numbers: Operand, scale: Operand, out: Operand) -> Request:
-    return Request(FilterProblem(x, numbers, scale, out, *spec), (out,))
+def _describe(spec: Any, shape: Any, x: Operand, numbers: Operand, scale: Operand, out: Operand | None) -> Request:
+    dtype, *options = spec
+    out = out or Operand.dense(shape, dtype)
+    return Request(FilterProblem(x, numbers, scale, out, *options), (out,))
 
 
 _PASSES = Operation("filter", ("x", "weight", "bias"), _describe)
@@ -171,24 +173,34 @@ def _joined(count: int, join: Join) -> Chain:
     return chain.then("sqrt") if squares else chain
 
 
-def run_passes(
-    out: Array,
-    x: Array,
+class Passes(NamedTuple):
+    numbers: Array
+    scale: Array
+    spec: Any
+
+    def run(self, out: Array, x: Array) -> None:
+        """On real arrays that share no memory."""
+        invoke(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape)
+
+
+def plan_passes(
+    out: DType,
+    x: DType,
     terms: Sequence[Sequence[Kernel]],
     border: Border,
     saturate: bool = False,
     join: Join = "add",
     snap: float | None = None,
-) -> None:
-    """Of real arrays that share no memory. Several terms need a float result.
+) -> Passes:
+    """Several terms need a float result.
 
     Without `snap` or `saturate`, fractional weights with an integer result must only smooth an 8- or 16-bit input.
     """
-    kind, dtype, fill = terms[0][0].kind, out.dtype.newbyteorder("="), border.fill if "zeros" in border.modes else 0
+    kind, dtype, fill = terms[0][0].kind, out.newbyteorder("="), border.fill if "zeros" in border.modes else 0
     if kind == "weighted":
-        way = _weighted(x.dtype, dtype, terms, fill, saturate, join, snap)
+        way = _weighted(x, dtype, terms, fill, saturate, join, snap)
     else:
-        way = _boxes(x.dtype, dtype, terms[0], fill, saturate) if kind == "add" else _extremes(x.dtype, dtype, fill)
+        way = _boxes(x, dtype, terms[0], fill, saturate) if kind == "add" else _extremes(x, dtype, fill)
     arithmetic, first = way.arithmetic, 2
     parts = [np.array([way.fill, way.factor], arithmetic.dtype), *(each.ravel() for each in way.weights)]
     passes: list[list[FilterPass]] = []
@@ -200,4 +212,8 @@ def run_passes(
             first += each.taps.size * (kind == "weighted")
     numbers = np.concatenate(parts, dtype=arithmetic.dtype, casting="unsafe")
     scale = np.array([way.scale], arithmetic.finishing or arithmetic.dtype)
-    invoke(_PASSES, (x, numbers, scale), out, (border.before, border.modes, tuple(map(tuple, passes)), arithmetic))
+    return Passes(numbers, scale, (dtype, border.before, border.modes, tuple(map(tuple, passes)), arithmetic))
+
+
+def run_pass(out: Array, x: Array, kernel: Kernel, border: Border, saturate: bool = False) -> None:
+    plan_passes(out.dtype, x.dtype, [[kernel]], border, saturate).run(out, x)

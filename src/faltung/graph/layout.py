@@ -30,9 +30,6 @@ from faltung.graph.nodes import (
 )
 from faltung.graph.places import Place
 
-# Fewer channels than this do not fill a vector, so such an array keeps its pixels innermost.
-_FEWEST_CHANNELS_LAST = 8
-
 
 class Task(NamedTuple):
     """A node to compute. A copy is a map without steps."""
@@ -80,13 +77,13 @@ class Layout:
         first = self._orders[node.inputs[0]]
         match node:
             case Convolution():
-                return image_order(node)
+                return shapes.image_order(node)
             case Reduce(kind="moments"):
                 return (0, *(axis + 1 for axis in first))
             case Permute():
                 return tuple(node.order.index(axis) for axis in first)
             case Reshape():
-                return _reshaped_order(node, first) or image_order(node)
+                return _reshaped_order(node, first) or shapes.image_order(node)
             case Map() | Concat():
                 # The operand that is least broadcast leads, and among equals one that a convolution has laid out.
                 ranks = {
@@ -184,12 +181,6 @@ def _slots(node: Concat, whole: Place) -> Iterator[tuple[Node, Place]]:
     for part in node.inputs:
         yield part, whole.sliced(node.axis, start, part.shape[node.axis])
         start += part.shape[node.axis]
-
-
-def image_order(node: Node) -> tuple[int, ...]:
-    if node.ndim < 3 or not shapes.is_static(node.shape[1:2]) or node.shape[1] < _FEWEST_CHANNELS_LAST:
-        return tuple(range(node.ndim))
-    return (0, *range(2, node.ndim), 1)
 
 
 def _reshaped_order(node: Reshape, order: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -1,23 +1,26 @@
 """Running a network at any size. It is described and planned once for each family of sizes."""
 
+from __future__ import annotations
+
 import enum
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from faltung.core.algorithm import PackedWeights
-from faltung.core.arrays import Array, as_numpy, signature
+from faltung.core.arrays import Array, as_numpy, memory_order, signature
 from faltung.core.cache import BoundedCache
 from faltung.core.sizes import Index, Trace
 from faltung.graph.build import Graph
 from faltung.graph.constants import Constants
 from faltung.graph.nodes import Input
 from faltung.graph.passes import PASSES, allowed
-from faltung.graph.places import memory_order
-from faltung.graph.plan import Plan, Run
 from faltung.graph.report import StepReport
 from faltung.ops.arguments import MAX_INTEGER
+
+if TYPE_CHECKING:
+    from faltung.graph.plan import Plan, Run
 
 
 class _Marker(enum.Enum):
@@ -108,6 +111,8 @@ class Network:
         return run
 
     def _plan(self, forms: Sequence[_Form], values: Sequence[Index], trace: Trace | None) -> Plan:
+        from faltung.graph.plan import Plan  # It needs LLVM, which a machine that uses only its GPU may lack.
+
         graph, numbers = Graph(self._constants), iter(values)
         results = self._build(graph, *(_input(form, position, numbers, trace) for position, form in enumerate(forms)))
         results = [

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from faltung.core.arrays import memory_order
 from faltung.core.dtypes import FLOAT32
 from faltung.core.operand import Operand
 from faltung.core.sizes import Index
@@ -84,16 +85,6 @@ class Place(NamedTuple):
             return False
         axes = zip(self.shape, self.strides, other.strides, strict=True)
         return bool(a.offset == b.offset) and all(mine == theirs or size == 1 for size, mine, theirs in axes)
-
-
-def memory_order(array: np.ndarray) -> tuple[int, ...] | None:
-    """Its axes, outermost first, or None if its elements are not aligned and side by side."""
-    if not array.flags.aligned:
-        return None
-    if array.flags.c_contiguous:
-        return tuple(range(array.ndim))
-    order = tuple(sorted(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, -array.strides[axis])))
-    return order if array.transpose(order).flags.c_contiguous else None
 
 
 def _strides(shape: Shape, order: Sequence[int]) -> tuple[Index, ...]:

@@ -12,6 +12,8 @@ from faltung.graph.nodes import Constant, Node, Shape
 from faltung.ops import arguments
 
 T = TypeVar("T")
+# Fewer channels than this do not fill a vector, so such an array keeps its pixels innermost.
+_FEWEST_CHANNELS_LAST = 8
 
 
 def same(a: Sequence[Index], b: Sequence[Index]) -> bool:
@@ -167,3 +169,9 @@ def resampled_axes(shape: Shape, counts: Sequence[Index]) -> tuple[Axis, ...]:
     if any(axis.count < 1 for axis in axes):
         raise ShapeError(f"the result's size is {tuple(counts)}, but only the batch may be empty")
     return axes
+
+
+def image_order(node: Node) -> tuple[int, ...]:
+    if node.ndim < 3 or not is_static(node.shape[1:2]) or node.shape[1] < _FEWEST_CHANNELS_LAST:
+        return tuple(range(node.ndim))
+    return (0, *range(2, node.ndim), 1)

@@ -11,7 +11,7 @@ from faltung.core.allocation import check_fits, new_array
 from faltung.core.arrays import Array
 from faltung.core.dtypes import FLOAT64, UINT8
 from faltung.core.errors import DTypeError, ShapeError
-from faltung.filters.passes import Border, Kernel, run_passes
+from faltung.filters.passes import Border, Kernel, run_pass
 from faltung.ndimage import arguments
 from faltung.ndimage.arguments import FilterError, Reach, per_axis
 from faltung.ndimage.separable import Line, separable
@@ -165,6 +165,6 @@ def _extreme(
 
 def _over_footprint(kernel: Kernel, border: Border, out: Array, x: Array) -> None:
     target = new_array(out.shape, UINT8) if out.dtype.kind == "b" else out.real
-    run_passes(target, x.view(UINT8) if x.dtype.kind == "b" else x, [[kernel]], border)
+    run_pass(target, x.view(UINT8) if x.dtype.kind == "b" else x, kernel, border)
     if out.dtype.kind in "bc":
         out[...] = target

@@ -1,7 +1,7 @@
 """`nan_policy="omit"`: a filter of the samples that are there, over the same filter of where they are."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from faltung.filters.layout import Window
 from faltung.ops.arguments import one_of
 
 
-def omits(nan_policy: str, x: Array, kernels: Sequence[Array]) -> bool:
+def omits(nan_policy: str, x: Array, weights: Iterable[Array]) -> bool:
     if one_of(nan_policy, "nan_policy", ("propagate", "omit")) == "propagate":
         return False
+    kernels = list(weights)
     if "c" in (x.dtype.kind, *(kernel.dtype.kind for kernel in kernels)):
         raise DTypeError('nan_policy="omit" takes only real samples and weights')
     if not all((kernel >= 0).all() for kernel in kernels):

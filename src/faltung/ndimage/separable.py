@@ -5,7 +5,7 @@ stated accuracy, all passes share one visit to the input.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from faltung.core.arrays import Array
 from faltung.core.dtypes import FLOAT32, FLOAT64, UINT8, DType, is_float
 from faltung.filters.correlation import MOST_DIRECT_TAPS, correlate_into
 from faltung.filters.layout import Window
-from faltung.filters.passes import Border, Join, Kernel, are_whole, fit_one_block, holds, run_passes
+from faltung.filters.passes import Border, Join, Kernel, Passes, are_whole, fit_one_block, holds, plan_passes
 from faltung.ndimage import arguments
 from faltung.ndimage.arguments import Reach
 from faltung.ndimage.omission import omits, without_nan
@@ -29,24 +29,23 @@ class Line(NamedTuple):
     taps: int
     before: int
     mode: str
-    weights: Array = None
+    weights: tuple[float, ...] | None = None
 
     @staticmethod
     def weighted(axis: int, weights: Any, mode: Any) -> "Line":
-        return Line(
-            axis, "weighted", len(weights), len(weights) // 2, arguments.parse_mode(mode), np.asarray(weights, FLOAT64)
-        )
+        numbers = tuple(np.asarray(weights, FLOAT64).tolist())
+        return Line(axis, "weighted", len(numbers), len(numbers) // 2, arguments.parse_mode(mode), numbers)
 
     @property
     def averages(self) -> bool:
         """Whether its results lie between its samples."""
-        return self.weights is None or bool(self.weights.min() >= 0 and abs(self.weights.sum() - 1) < 1e-12)
+        return self.weights is None or (min(self.weights) >= 0 and abs(sum(self.weights) - 1) < 1e-12)
 
     def kernel(self, rank: int) -> Kernel:
         shape = [self.taps if axis == self.axis else 1 for axis in range(rank)]
         if self.weights is None:
             return Kernel(self.kind, np.broadcast_to(True, shape), is_box=True)
-        return Kernel(self.kind, self.weights.reshape(shape))
+        return Kernel(self.kind, np.reshape(self.weights, shape))
 
 
 def separable(
@@ -60,7 +59,7 @@ def separable(
 ) -> Array:
     lines, cval = [line for term in terms for line in term], arguments.parse_cval(cval, x)
     function = partial(_filter, terms, join)
-    if omits(nan_policy, x, [line.weights for line in lines if line.weights is not None]):
+    if omits(nan_policy, x, (np.array(line.weights) for line in lines if line.weights)):
         function = partial(without_nan, function, 1.0)
     return arguments.apply(partial(function, cval, bool(saturate)), x, output, _reaches(lines, x.ndim))
 
@@ -83,25 +82,34 @@ def _filter(terms: Sequence[Sequence[Line]], join: Join, cval: Any, saturate: bo
     elif out.dtype.kind == "c" and join == "add":
         _filter(terms, join, cval.real, saturate, out.real, x.real)
         _filter(terms, join, cval.imag, saturate, out.imag, x.imag)
-    elif _share_a_visit(terms, join, cval, saturate, out.dtype, x):
-        before, _, modes = zip(*_reaches(terms[0], x.ndim), strict=True)
-        kernels = [[line.kernel(x.ndim) for line in term] for term in terms]
-        run_passes(out, x, kernels, Border(before, modes, cval), saturate, join)
+    elif passes := _one_visit(tuple(map(tuple, terms)), join, cval, saturate, out.dtype, x.dtype, x.ndim):
+        passes.run(out, x)
     elif len(terms) > 1 or join != "add":
         _join_terms(terms, join, cval, saturate, out, x)
     else:
         _pass_by_pass(terms[0], cval, saturate, out, x)
 
 
+@lru_cache(maxsize=64)
+def _one_visit(
+    terms: tuple[tuple[Line, ...], ...], join: Join, cval: Any, saturate: bool, out: DType, x: DType, rank: int
+) -> Passes | None:
+    if not _share_a_visit(terms, join, cval, saturate, out, x, rank):
+        return None
+    before, _, modes = zip(*_reaches(terms[0], rank), strict=True)
+    kernels = [[line.kernel(rank) for line in term] for term in terms]
+    return plan_passes(out, x, kernels, Border(before, modes, cval), saturate, join)
+
+
 def _share_a_visit(
-    terms: Sequence[Sequence[Line]], join: Join, cval: Any, saturate: bool, out: DType, x: Array
+    terms: Sequence[Sequence[Line]], join: Join, cval: Any, saturate: bool, out: DType, x: DType, rank: int
 ) -> bool:
-    lines, reaches = [line for term in terms for line in term], _reaches(terms[0], x.ndim)
-    if out.kind == "c" or any(not term or _reaches(term, x.ndim) != reaches for term in terms):
+    lines, reaches = [line for term in terms for line in term], _reaches(terms[0], rank)
+    if out.kind == "c" or any(not term or _reaches(term, rank) != reaches for term in terms):
         return False
     if any(line.weights is not None and line.taps > MOST_DIRECT_TAPS for line in lines):
         return False
-    if len(terms[0]) > 1 and not fit_one_block([line.kernel(x.ndim) for line in terms[0]]):
+    if len(terms[0]) > 1 and not fit_one_block([line.kernel(rank) for line in terms[0]]):
         return False
     fill = cval if any(line.mode == "zeros" for line in lines) else 0
     # Padding once is the same as padding before each pass if the passes leave the constant as it is.
@@ -115,16 +123,11 @@ def _share_a_visit(
         return False
     if lines[0].kind == "add" and len(lines) == 1:
         return True
-    if is_float(x.dtype) or not float(fill).is_integer():
+    if is_float(x) or not float(fill).is_integer():
         return False
-    if lines[0].kind == "weighted" and all(are_whole(line.weights) for line in lines):
+    if lines[0].kind == "weighted" and all(are_whole(np.array(line.weights)) for line in lines):
         return True
-    return (
-        out.itemsize <= 2
-        and np.can_cast(x.dtype, out)
-        and holds(x.dtype, fill)
-        and all(line.averages for line in lines)
-    )
+    return out.itemsize <= 2 and np.can_cast(x, out) and holds(x, fill) and all(line.averages for line in lines)
 
 
 def _between(out: Array, saturate: bool) -> DType:

@@ -171,6 +171,8 @@ def _finished(blocks: Sequence[list[Value]], epilogue: Epilogue | None, dtype: D
 def _block_shapes(moves: Moves, lanes: int, quad: int) -> list[tuple[int, int]]:
     """Rows and columns moved at a time, as a rule, and where those do not fit."""
     rows, widths = moves.weave or (1 if moves.row is None else quad), {min(lanes, width) for width in moves.widths}
+    if lanes > max(widths, default=lanes) >= 8 and quad > 4 and all(each.step in (0, 1) for each in moves.accesses):
+        widths.add(lanes)  # Of narrow integers.
     return [*((rows, width) for width in sorted(widths, reverse=True)), (1, 1)]
 
 

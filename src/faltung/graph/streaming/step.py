@@ -8,8 +8,8 @@ import numpy as np
 from faltung.core.sizes import Index, maximum
 from faltung.graph import shapes
 from faltung.graph.build import Graph
-from faltung.graph.layout import image_order
 from faltung.graph.nodes import Input, Node, Shape
+from faltung.graph.shapes import image_order
 from faltung.graph.streaming.paces import Pace
 from faltung.graph.streaming.schedule import Member, Schedule
 

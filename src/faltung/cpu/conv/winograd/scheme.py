@@ -30,8 +30,8 @@ from faltung.cpu.runtime.memory import Arena
 
 # The estimate of the arithmetic is about this much more hopeful than that of `direct`, by the clock.
 _PREMIUM = 1.08
-# A saving of a few microseconds does not repay compiling three times as many routines.
-_WORTHWHILE_CYCLES = 100_000
+# A saving of some microseconds does not repay compiling three times as many routines.
+_WORTHWHILE_CYCLES = 200_000
 
 
 class _Strides(NamedTuple):
