@@ -17,17 +17,19 @@ Frame = IntEnum(
 # What offsets count from. The packed weights follow these, and then the call's arrays.
 Base = IntEnum("Base", "ZERO WORDS SHARED", start=0)
 Step = IntEnum("Step", "ARGUMENTS TASKS SEATS", start=0)
-Team = IntEnum("Team", "GATE BOARD CLAIMED WORK YIELD", start=0)
-Board = IntEnum("Board", "FRAME NUMBER BEGUN SEATS DEADLINE TAKEN", start=0)
+Team = IntEnum("Team", "GATE BOARD CLAIMED ATTEND YIELD PATIENCE", start=0)
+Board = IntEnum("Board", "FRAME NUMBER BEGUN SEATS DEADLINE TAKEN ARRIVED", start=0)
 
 # The board has a line for itself, then one for each seat's counter. Two cache lines, since they are fetched in pairs.
 LINE_WORDS = 16
+# The record of an OpenMP team, which lasts for one launch, lies in the second half of the board.
+_CREW = LINE_WORDS // 2
 
 # The gate's low bits count the workers inside; above the OPEN bit it counts the stages.
 _OPEN = 1 << 20
 _SPINS_BEFORE_YIELD = 2000
 # About 0.2 ms: long enough to bridge the Python between two layers.
-_SPINS_BEFORE_SLEEP = 8000
+SPINS_BEFORE_SLEEP = 8000
 _RETURNS_PER_SECOND = 8
 
 
@@ -75,17 +77,40 @@ def launch(k: Kernel, frame: Pointer) -> None:
     board[Board.FRAME], board[Board.DEADLINE] = frame.address(), k.clock() + k.clock_rate() // _RETURNS_PER_SECOND
     with k.when(frame[Frame.RESUME] == 0):
         board[Board.NUMBER], board[Board.BEGUN] = frame[Frame.FIRST], 0
-    # The team serves one caller at a time; another works alone.
-    claimed = k.variable(False)
-    with k.when((frame[Frame.SEATS] > 1) & (frame[Frame.OPENMP] == 0)):
-        claimed.value = (team + Team.CLAIMED).compare_and_swap(0, 1)
+    for case in k.cases(frame[Frame.OPENMP] != 0, True):
+        if case == 0:
+            # One parallel region for all stages, since OpenMP's threads may fall asleep between two.
+            crew, board[Board.ARRIVED] = board + _CREW, 0
+            crew[Team.GATE], crew[Team.CLAIMED], crew[Team.PATIENCE], crew[Team.YIELD] = 0, 1, 0, team[Team.YIELD]
+            k.call_address(frame[Frame.OPENMP], team[Team.ATTEND], board.address(), frame[Frame.SEATS], 0)
+        else:
+            # The team serves one caller at a time; another works alone.
+            claimed = k.variable(False)
+            with k.when(frame[Frame.SEATS] > 1):
+                claimed.value = (team + Team.CLAIMED).compare_and_swap(0, 1)
+            _lead(k, board, team, where(claimed.value, 1, 0))
+
+
+@routine
+def attend(k: Kernel, board: Pointer) -> None:
+    """What each of OpenMP's threads does. The first to arrive leads."""
+    for case in k.cases((board + Board.ARRIVED).atomic("add", 1) == 0, True):
+        if case == 0:
+            _lead(k, board, board + _CREW, k.index(1))
+        else:
+            serve(k, board + _CREW)
+
+
+@routine
+def _lead(k: Kernel, board: Pointer, team: Pointer, claimed: Value) -> None:
+    frame = k.pointer(board[Board.FRAME], INT64)
     for again in k.loop():
         with k.when(board[Board.NUMBER] < frame[Frame.LAST]):
-            done = _run_stage(k, frame, board, team, claimed.value)
+            done = _run_stage(k, frame, board, team, claimed != 0)
             board[Board.NUMBER] += where(done, 1, 0)
             board[Board.BEGUN] = where(done, 0, 1)
             again.value = k.clock() < board[Board.DEADLINE]
-    with k.when(claimed.value):
+    with k.when(claimed != 0):
         (team + Team.CLAIMED).atomic("xchg", 0)
 
 
@@ -96,11 +121,9 @@ def _run_stage(k: Kernel, frame: Pointer, board: Pointer, team: Pointer, claimed
     board[Board.SEATS], board[Board.TAKEN] = seats, 0
     for seat in k.range(where(board[Board.BEGUN] == 0, seats, 0)):
         _counter(board, seat)[0] = _share(step, seat, seats)
-    for case in k.cases((seats > 1) & claimed, (seats > 1) & (frame[Frame.OPENMP] != 0), True):
+    for case in k.cases((seats > 1) & claimed, True):
         if case == 0:
             _work_with_team(k, board, team)
-        elif case == 1:
-            k.call_address(frame[Frame.OPENMP], team[Team.WORK], board.address(), frame[Frame.SEATS], 0)
         else:
             work(k, board)
     done = k.variable(True)
@@ -140,5 +163,5 @@ def serve(k: Kernel, team: Pointer) -> None:
             gate.atomic("add", -1)
             served.value, idle.value = stage, k.index(0)
         idle.value += 1
-        _wait(k, team, idle.value - _SPINS_BEFORE_SLEEP)
-        again.value = (idle.value < _SPINS_BEFORE_SLEEP) | ((team + Team.CLAIMED).atomic_load() != 0)
+        _wait(k, team, idle.value - SPINS_BEFORE_SLEEP)
+        again.value = (idle.value < team[Team.PATIENCE]) | ((team + Team.CLAIMED).atomic_load() != 0)

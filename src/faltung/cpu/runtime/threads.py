@@ -35,10 +35,11 @@ class Workers:
     """Daemon threads that spin in native code, without the GIL, while there is work, and otherwise sleep."""
 
     def __init__(self) -> None:
-        self._code = [routine.compile(table([])) for routine in (scheduler.work, scheduler.serve)]
+        self._code = [routine.compile(table([])) for routine in (scheduler.attend, scheduler.serve)]
         self._team = aligned_bytes(scheduler.LINE_WORDS * INT64.itemsize).view(INT64)
         self._team[:] = 0
-        self._team[scheduler.Team.WORK] = self._code[0].address
+        self._team[scheduler.Team.ATTEND] = self._code[0].address
+        self._team[scheduler.Team.PATIENCE] = scheduler.SPINS_BEFORE_SLEEP
         self._team[scheduler.Team.YIELD] = _symbol(None, "sched_yield")
         self._alarms: list[threading.Lock] = []
         self.address = int(self._team.ctypes.data)
