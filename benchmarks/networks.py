@@ -36,18 +36,18 @@ class FirstOutput(torch.nn.Module):
 
 @dataclass(frozen=True)
 class NetworkCase(ModelCase):
-    """The PyTorch model races too, eager and compiled."""
+    """The PyTorch model races too, compiled."""
 
     model: torch.nn.Module
 
     def trial(self, settings):
         trial, x = super().trial(settings), torch.from_numpy(self.feed["x"])
 
-        def contender(model):
+        def compiled():
+            model = faltung.torch.compile(self.model)
             return lambda: [models.answer(model, x, train=False).numpy()]
 
-        ways = {"eager": lambda: contender(self.model), "compile": lambda: contender(faltung.torch.compile(self.model))}
-        return replace(trial, contenders={**trial.contenders, **ways})
+        return replace(trial, contenders={**trial.contenders, "compile": compiled})
 
 
 def measure(name, folder):
@@ -55,7 +55,7 @@ def measure(name, folder):
     model, path, feed = FirstOutput(model).eval(), Path(folder, f"{name}.onnx"), Path(folder, "feed.npz")
     torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False)
     np.savez(feed, x=x.numpy())
-    outcome = race(NetworkCase(path, None, feed, "auto", model), Settings(peers=(*ENGINES, "eager", "compile")), 5, 0.4)
+    outcome = race(NetworkCase(path, None, feed, "auto", model), Settings(peers=(*ENGINES, "compile")), 5, 0.4)
     if outcome.failures:
         raise SystemExit(f"{name}: {outcome.failures}")
     return outcome
@@ -66,22 +66,20 @@ def main():
     parser.add_argument("names", nargs="*", default=list(models.MODELS))
     parser.add_argument("--plot", type=Path)
     arguments, outcomes, speedups = parser.parse_args(), [], []
-    print(
-        "| Network | Eager | ONNX Runtime | OpenVINO | `faltung.onnx` | Speed-up | `faltung.torch.compile` | Speed-up |"
-    )
-    print("|---" + "|--:" * 7 + "|")
+    print("| Network | ONNX Runtime | OpenVINO | `faltung.onnx` | Speed-up | `faltung.torch.compile` | Speed-up |")
+    print("|---" + "|--:" * 6 + "|")
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as folder:
             outcome = measure(name, folder)
         ms = {label: seconds * 1e3 for label, seconds in outcome.seconds.items()}
         best = min(ms[engine] for engine in ENGINES)
         speedups.append([best / ms[front] for front in (OURS, "compile")])
-        cells = [f"{ms[label]:.1f}" for label in ("eager", *ENGINES)]
+        cells = [f"{ms[label]:.1f}" for label in ENGINES]
         cells += [f"{ms[front]:.1f} | {best / ms[front]:.2f}" for front in (OURS, "compile")]
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
         outcomes.append(replace(outcome, seconds={label: outcome.seconds[label] for label in (OURS, *ENGINES)}))
     means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*speedups, strict=True)]
-    print("| Geometric mean | | | | |", " | | ".join(means), "|")
+    print("| Geometric mean | | | |", " | | ".join(means), "|")
     if arguments.plot:
         plot(outcomes, "Whole ONNX models in float32, on two cores", arguments.plot)
 
