@@ -7,6 +7,7 @@ import scipy.ndimage
 
 import faltung
 from faltung import ndimage
+from support.guarded import Guarded
 
 MODES = ["reflect", "mirror", "nearest", "wrap", "constant"]
 SHAPES = [(150,), (37, 70), (33, 41, 3), (9, 12, 21), (3, 5, 8, 9)]
@@ -108,6 +109,16 @@ def test_omitted_samples_leave_their_weight_to_the_others():
         np.testing.assert_allclose(ndimage.gaussian_filter(x, 1.0, nan_policy="omit"), total / weight, rtol=1e-9)
     with pytest.raises(faltung.ShapeError, match="not negative"):
         ndimage.gaussian_filter(x, 1.0, order=1, nan_policy="omit")
+
+
+@pytest.mark.parametrize("name", ["gaussian_filter", "uniform_filter", "maximum_filter"])
+@pytest.mark.parametrize("at_end", [False, True])
+def test_nothing_outside_the_arrays_is_touched(name, at_end):
+    for shape in (5, 3), (33, 63), (20, 130):
+        x = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        source, target = Guarded(x, at_end=at_end), Guarded(x, at_end=at_end, writable=True)
+        getattr(ndimage, name)(source.array, 9, output=target.array)
+        assert abs(target.array.astype(int) - getattr(scipy.ndimage, name)(x, 9)).max() <= 2
 
 
 def test_the_output_may_be_the_input():
