@@ -22,10 +22,12 @@ from support import windows
 from support.cases import ALGORITHMS, FUNCTIONS, Case
 from support.filters import FilterCase, random_filter_case
 from support.generator import PRODUCTS, random_case, resized, with_realistic_data
+from support.quantized import QuantizedCase, random_quantized_case
 
 # `generic` takes seconds on the largest cases, and has no blocks whose edges they would try.
 _GENERIC_PRODUCTS = 5_000_000
-_OTHERS = (*windows.FUNCTIONS, "ndimage")
+_OTHERS = (*windows.FUNCTIONS, "ndimage", "conv_quantized")
+_KINDS = (Case, FilterCase, QuantizedCase, windows.WindowCase)
 
 
 def family(source, arguments):
@@ -33,6 +35,9 @@ def family(source, arguments):
     function, variants = source.choice(arguments.function), range(arguments.variants)
     if function == "ndimage":
         case = random_filter_case(source)
+        return [case, *(replace(case, seed=source.randrange(10**6)) for _ in variants)]
+    if function == "conv_quantized":
+        case = random_quantized_case(source, "large" if source.random() < arguments.large else "small")
         return [case, *(replace(case, seed=source.randrange(10**6)) for _ in variants)]
     if function in windows.FUNCTIONS:
         case = windows.random_window_case(function, source.randrange(10**6))
@@ -47,9 +52,9 @@ def attempts(arguments):
     sources = (random.Random(f"{arguments.seed}/{number}") for number in itertools.count())
     cases = itertools.chain.from_iterable(family(source, arguments) for source in sources)
     if arguments.replay:
-        cases = [eval(arguments.replay, {"Case": Case, "FilterCase": FilterCase, "WindowCase": windows.WindowCase})]
+        cases = [eval(arguments.replay, {kind.__name__: kind for kind in _KINDS})]
     for case in cases:
-        for algorithm in arguments.algorithm or ALGORITHMS if isinstance(case, Case) else [None]:
+        for algorithm in arguments.algorithm or ALGORITHMS if isinstance(case, (Case, QuantizedCase)) else [None]:
             if algorithm != "generic" or case.products <= _GENERIC_PRODUCTS:
                 yield case, algorithm
 

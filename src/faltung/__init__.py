@@ -14,6 +14,7 @@ from faltung.ops.conv import (
 )
 from faltung.ops.introspection import algorithms, cache_info, explain, release_workspace
 from faltung.ops.layers import Conv, ConvTranspose
+from faltung.ops.quantized import QuantizedConv, conv_quantized
 from faltung.ops.stored import unpickle
 from faltung.ops.stream import Stream
 from faltung.ops.windows import (
@@ -41,6 +42,7 @@ __all__ = [
     "DTypeError",
     "Explanation",
     "FaltungError",
+    "QuantizedConv",
     "ShapeError",
     "Stream",
     "UnsupportedError",
@@ -56,6 +58,7 @@ __all__ = [
     "conv",
     "conv_grad_input",
     "conv_grad_weight",
+    "conv_quantized",
     "conv_transpose",
     "conv_transpose_grad_input",
     "conv_transpose_grad_weight",

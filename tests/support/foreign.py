@@ -145,7 +145,7 @@ def _run_emulated(self, arrays, packed):
     ctypes.memmove(low, after[offset : offset + high - low], high - low)
 
 
-def emulate_aarch64():
+def emulate_aarch64(level="neon"):
     """Calls link their kernels with a copy of their memory into a program, and take the result from its run."""
-    _plan_for("neon")
+    _plan_for(level)
     program.Executable.run = _run_emulated

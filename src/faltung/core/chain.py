@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from faltung.core.dtypes import DType
 from faltung.core.operand import Operand
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "hardswish", "sigmoid", "tanh")
@@ -16,10 +17,19 @@ class Ref:
 
 
 @dataclass(frozen=True)
+class Table:
+    """A byte for each byte, in the order of their bits."""
+
+    entries: bytes
+
+
+@dataclass(frozen=True)
 class Step:
     function: str
     """An activation, or another of the functions in `faltung.cpu.micro.functions`."""
-    arguments: tuple[Ref | float, ...]
+    arguments: tuple[Ref | float | Table, ...]
+    dtype: DType | None = None
+    """Of its result, for the functions that give a byte."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +43,13 @@ class Chain:
     def result(self) -> Ref:
         return Ref(self.inputs + len(self.steps) - 1 if self.steps else 0)
 
-    def then(self, function: str, *others: Ref | float) -> "Chain":
+    @property
+    def is_quantized(self) -> bool:
+        return any(step.function in ("quantize", "dequantize", "lookup") for step in self.steps)
+
+    def then(self, function: str, *others: Ref | float, dtype: DType | None = None) -> "Chain":
         """One more step, whose first argument is the result so far."""
-        return Chain(self.inputs, (*self.steps, Step(function, (self.result, *others))))
+        return Chain(self.inputs, (*self.steps, Step(function, (self.result, *others), dtype)))
 
 
 class Fused(NamedTuple):

@@ -20,6 +20,7 @@ def _bfloat16() -> DType:
 
 
 BOOL: DType = np.dtype(np.bool_)
+INT8: DType = np.dtype(np.int8)
 UINT8: DType = np.dtype(np.uint8)
 INT16: DType = np.dtype(np.int16)
 UINT16: DType = np.dtype(np.uint16)
@@ -31,6 +32,7 @@ BFLOAT16: DType = _bfloat16()
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
+BYTES = (INT8, UINT8)
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, BOOL)}

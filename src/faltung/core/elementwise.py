@@ -13,12 +13,16 @@ from faltung.core.sizes import Index
 
 @dataclass(frozen=True)
 class MapProblem:
-    """`result = chain(*inputs)`. Its arrays are the inputs, then the result. Without steps it is a copy."""
+    """`result = chain(*inputs)`. Without steps it is a copy."""
 
     chain: Chain
     inputs: tuple[Operand, ...]
     """At least one, in the result's shape: one that is broadcast has strides of 0."""
     result: Operand
+
+    @property
+    def arrays(self) -> tuple[Operand, ...]:
+        return *self.inputs, self.result
 
     @property
     def flops(self) -> Index:

@@ -57,8 +57,12 @@ FUNCTIONS = {
     "softplus": Function(1, 34),
     "mish": Function(1, 28),
     "snap": Function(2, 5),  # (x, tolerance) is the whole number within the tolerance, if there is one
+    # (x, scale, zero point, low, high) is clip(round(x / scale) + zero point, low, high), and `low` for NaN.
+    "quantize": Function(5, 8),
+    "dequantize": Function(3, 3),  # (x, scale, zero point) is (x - zero point) * scale
+    "lookup": Function(2, 12),  # (byte, table)
 }
-"""All follow IEEE 754 and NumPy at NaN, infinity and signed zero. Any argument may be a `Ref` or a number."""
+"""Floats follow IEEE 754 and NumPy at NaN, infinity and signed zero. Any argument may be a `Ref` or a number."""
 
 _PLAIN_EXPONENTS = (-2.0, -1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0, 4.0)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from faltung.core.cache import cached_property
 from faltung.core.chain import Fused
-from faltung.core.dtypes import DType
+from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 from faltung.core.sizes import Index, size_class
@@ -59,9 +59,22 @@ class ConvProblem:
     """Whether the weights are constants, so that packing them costs nothing."""
     per_element: bool = False
     """Whether each result must be accurate beside the sum of its own terms' magnitudes, however large others are."""
-
     flushes: bool = False
     """Whether subnormal numbers may count as zero."""
+    sum_bits: int | None = None
+    """Only a quantised layer has it: without the bias, its sums lie strictly within ±2**sum_bits.
+
+    Its samples are bytes, its prologue is `CENTRING`, its weights lie within ±255, and its epilogue is in float32.
+    """
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.sum_bits is not None
+
+    @property
+    def finishing(self) -> DType:
+        """The type in which the epilogue computes."""
+        return FLOAT32 if self.is_quantized else self.accumulator
 
     @property
     def first(self) -> Operand:

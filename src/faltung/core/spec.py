@@ -41,6 +41,13 @@ class ConvSpec(NamedTuple):
     """Whether a padding mode may repeat the samples more often than PyTorch allows."""
 
 
+class QuantizedSpec(NamedTuple):
+    conv: ConvSpec
+    epilogue: Chain
+    """From a sum and its channel's multiplier to a byte."""
+    sum_bits: int
+
+
 class WindowSpec(NamedTuple):
     """For pooling, resampling and patches, and for their gradients."""
 

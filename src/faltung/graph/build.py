@@ -13,6 +13,7 @@ import numpy as np
 
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.coordinates import Coordinates
+from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.errors import ShapeError
 from faltung.core.functions import FUNCTIONS
 from faltung.core.geometry import Axis, Padding, forward_axis, window_extent
@@ -41,6 +42,8 @@ class Graph:
 
     def add(self, node: N) -> N:
         node.names = tuple(dict.fromkeys((*node.names, *self.names)))
+        if not isinstance(node, (nodes.Map, nodes.Convolution)):
+            node.dtype = node.inputs[0].dtype
         return node
 
     # Constants
@@ -50,13 +53,16 @@ class Graph:
         if isinstance(value, Node):
             return value
         array = np.asarray(value)
-        return nodes.Constant((), array.shape, self.constants.of(array))
+        known = self.constants.of(array)
+        return nodes.Constant((), array.shape, known, dtype=known.dtype)
 
-    def derived(self, shape: Sequence[Index], function: Callable[..., Any], *operands: Hashable) -> Node:
+    def derived(
+        self, shape: Sequence[Index], function: Callable[..., Any], *operands: Hashable, dtype: DType = FLOAT32
+    ) -> Node:
         """The constant `function(*operands)`, in which constant nodes stand for their arrays. It is computed once."""
         sizes = tuple(map(int, shape))
         values = (each.value if isinstance(each, nodes.Constant) else each for each in operands)
-        return nodes.Constant((), sizes, self.constants.derive(sizes, function, *values))
+        return nodes.Constant((), sizes, self.constants.derive(sizes, dtype, function, *values), dtype=dtype)
 
     def _per_channel(self, value: Value | None, channels: Index, default: float, name: str) -> Node:
         node = self.constant(np.full(int(channels), default, np.float32) if value is None else value)
@@ -121,18 +127,20 @@ class Graph:
         sums = self.add(nodes.Convolution(inputs, shape, tuple(axes), groups, transposed=True))
         return self.apply("add", self.pad(sums, margins), self.reshape(bias, (filters, *[1] * rank)))
 
-    def linear(self, x: Value, weight: Value, bias: Value | None = None) -> Node:
-        """`x @ weight.T + bias`, for x of any rank and an (O, K) `weight`."""
+    def linear(
+        self, x: Value, weight: Value, bias: Value | None = None, conv: Callable[..., Node] | None = None
+    ) -> Node:
+        """`x @ weight.T + bias`, for x of any rank and an (O, K) `weight`. `conv` stands in for that method."""
         x, weight = self.constant(x), self.constant(weight)
         if weight.ndim != 2 or not x.ndim or x.shape[-1] != weight.shape[1]:
             raise ShapeError(f"x has shape {x.shape}, which does not fit a matrix of shape {weight.shape[::-1]}")
         outer = x.shape[:-1]
         if not 3 <= x.ndim <= 5 or not all(outer[1:]):
             rows = self.reshape(x, (*((1, math.prod(outer)) if all(outer) else (0, 1)), x.shape[-1]))
-            return self.reshape(self.linear(rows, weight, bias), (*outer, weight.shape[0]))
+            return self.reshape(self.linear(rows, weight, bias, conv), (*outer, weight.shape[0]))
         last = x.ndim - 1
         weight = self.reshape(weight, (*weight.shape, *[1] * (x.ndim - 2)))
-        y = self.conv(self.permute(x, (0, last, *range(1, last))), weight, bias)
+        y = (conv or self.conv)(self.permute(x, (0, last, *range(1, last))), weight, bias)
         return self.permute(y, (0, *range(2, x.ndim), 1))
 
     def pool(
@@ -172,8 +180,8 @@ class Graph:
 
     # Element-wise work, reductions and norms
 
-    def apply(self, function: str, *operands: Value) -> Node:
-        """One of `faltung.core.functions.FUNCTIONS`, with NumPy's broadcasting."""
+    def apply(self, function: str, *operands: Value, dtype: DType | None = None) -> Node:
+        """One of `faltung.core.functions.FUNCTIONS`, with NumPy's broadcasting. One that gives bytes has a `dtype`."""
         _, _, defaults = definition = FUNCTIONS[function]
         missing = definition.arguments - len(operands)
         if not 0 <= missing <= len(defaults):
@@ -181,9 +189,14 @@ class Graph:
         given = [self.constant(each) for each in (*operands, *defaults[len(defaults) - missing :])]
         shape = shapes.broadcast([each.shape for each in given])
         inputs = [each for each in dict.fromkeys(given) if not shapes.is_number(each)] or given[:1]
-        step = Step(function, tuple(Ref(inputs.index(n)) if n in inputs else shapes.number(n) for n in given))
+        step = Step(function, tuple(Ref(inputs.index(n)) if n in inputs else shapes.number(n) for n in given), dtype)
         ranked = tuple(self._ranked(each, len(shape)) for each in inputs)
-        return self.add(nodes.Map(ranked, shape, Chain(len(inputs), (step,))))
+        return self.add(
+            nodes.Map(ranked, shape, Chain(len(inputs), (step,)), dtype=FLOAT32 if dtype is None else dtype)
+        )
+
+    def quantize(self, x: Value, scale: Value, zero_point: Value, dtype: DType) -> Node:
+        return self.apply("quantize", x, scale, zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max, dtype=dtype)
 
     def reduce(self, kind: nodes.ReduceKind, x: Value, axes: Sequence[int], keepdims: bool = True) -> Node:
         x = self.constant(x)

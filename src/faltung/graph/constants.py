@@ -10,20 +10,23 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from faltung.core.arrays import numpy_address
+from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType
 
 # Up to this many elements, a constant is computed at once and told from others by its contents.
 _SMALL = 4096
+INTEGERS = (*BYTES, INT16, INT32)
+"""Those of quantised layers. A constant of any other type becomes float32."""
 
 
 class Known:
-    """The float32 array `function(*arguments)`, where an argument that is itself `Known` stands for its array.
+    """The array `function(*arguments)`, where an argument that is itself `Known` stands for its array.
 
     Only an array that has been asked for is kept, so the steps between a file's weights and the folded ones hold no
     memory.
     """
 
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self._function, self._arguments = function, arguments
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...], dtype: DType) -> None:
+        self._function, self._arguments, self.dtype = function, arguments, dtype
 
     @property
     def array(self) -> np.ndarray:
@@ -36,7 +39,7 @@ class Known:
             return self._array  # type: ignore[attr-defined]
         with np.errstate(all="ignore"):
             arguments = (each.compute() if isinstance(each, Known) else each for each in self._arguments)
-            return np.asarray(self._function(*arguments), np.float32)
+            return np.asarray(self._function(*arguments), self.dtype)
 
 
 class Constants:
@@ -47,19 +50,20 @@ class Constants:
 
     def of(self, array: np.ndarray) -> Known:
         """A large array is not copied. It is told by its address, so it must never change."""
+        dtype = array.dtype if array.dtype in INTEGERS else FLOAT32
         if array.size > _SMALL:
             key = (numpy_address(array), array.shape, array.strides, array.dtype)
-            return self._known.setdefault(key, Known(np.asarray, (array,)))
-        data = array.astype(np.float32).tobytes()
-        return self._known.setdefault((data, array.shape), Known(_from_bytes, (data, array.shape)))
+            return self._known.setdefault(key, Known(np.asarray, (array,), dtype))
+        contents = array.astype(dtype).tobytes(), array.shape, dtype
+        return self._known.setdefault(contents, Known(_from_bytes, contents, dtype))
 
-    def derive(self, shape: tuple[int, ...], function: Callable[..., Any], *arguments: Hashable) -> Known:
+    def derive(self, shape: tuple[int, ...], dtype: DType, function: Callable[..., Any], *arguments: Hashable) -> Known:
         """`function` is the same object in every trace, and its result has `shape`."""
-        known = Known(function, arguments)
+        known = Known(function, arguments, dtype)
         if math.prod(shape) <= _SMALL:
             return self.of(known.compute())
         return self._known.setdefault((function, *arguments), known)
 
 
-def _from_bytes(data: bytes, shape: tuple[int, ...]) -> np.ndarray:
-    return np.frombuffer(data, np.float32).reshape(shape).copy()
+def _from_bytes(data: bytes, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    return np.frombuffer(data, dtype).reshape(shape).copy()

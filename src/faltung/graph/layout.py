@@ -55,7 +55,9 @@ class Layout:
         nodes = list(in_order(results))
         for node in nodes:
             self._orders[node] = self._order(node)
-        outputs = [Place.of_call(position, node.shape) for position, node in enumerate(results, first_output)]
+        outputs = [
+            Place.of_call(position, node.shape, node.dtype) for position, node in enumerate(results, first_output)
+        ]
         for node, output in zip(results, outputs, strict=True):
             self._offer(node, output)
         for node in reversed(nodes):
@@ -63,7 +65,7 @@ class Layout:
                 self._pass_home_on(node)
         for node in nodes:
             self._places[node] = (
-                Place.temporary(node.shape, range(node.ndim)) if shapes.is_empty(node) else self._make(node)
+                Place.temporary(node.shape, node.dtype, range(node.ndim)) if shapes.is_empty(node) else self._make(node)
             )
         for node, output in zip(results, outputs, strict=True):
             self._deliver(node, output)
@@ -99,7 +101,9 @@ class Layout:
     def _pass_home_on(self, node: Node) -> None:
         home = self._homes.get(node)
         if isinstance(node, Concat):
-            home = self._homes[node] = home or self._adjoining(node) or Place.temporary(node.shape, self._orders[node])
+            home = self._homes[node] = (
+                home or self._adjoining(node) or Place.temporary(node.shape, node.dtype, self._orders[node])
+            )
             for part, slot in _slots(node, home):
                 self._offer(part, slot)
         elif home and isinstance(node, (Permute, Reshape)):
@@ -131,13 +135,13 @@ class Layout:
             if home:
                 self._copy(place, home, node.names)
             return place
-        target = home or Place.temporary(node.shape, self._orders[node])
+        target = home or Place.temporary(node.shape, node.dtype, self._orders[node])
         self.tasks.append(Task(node, tuple(self._places[each] for each in node.inputs), target))
         return target
 
     def _view(self, node: Node) -> Place:
         if isinstance(node, Input):
-            return Place.of_call(node.position, node.shape, node.order)
+            return Place.of_call(node.position, node.shape, node.dtype, node.order)
         if isinstance(node, Constant):
             return self._constant(node)
         source = self._places[node.inputs[0]]
@@ -154,14 +158,14 @@ class Layout:
         known = node.value
         while (place := Place.of_array(known.array)) is None:
             self.constants.append(known)
-            known = self._known.derive(node.shape, np.copy, known)
+            known = self._known.derive(node.shape, node.dtype, np.copy, known)
         self.constants.append(known)
         return place
 
     def _gather(self, node: Node, source: Place) -> Place:
         """Copy a reshape that is no view. In the plain order, every shape is a view of every other."""
         for order in (self._orders[node], range(node.ndim)):
-            target = Place.temporary(node.shape, order)
+            target = Place.temporary(node.shape, node.dtype, order)
             if back := target.reshaped(source.shape):
                 self._copy(source, back, node.names)
                 return target
@@ -173,7 +177,8 @@ class Layout:
 
     def _copy(self, source: Place, target: Place, names: tuple[str, ...]) -> None:
         if not source.coincides(target):
-            self.tasks.append(Task(Map((), target.shape, Chain(), names=names), (source,), target))
+            copy = Map((), target.shape, Chain(), names=names, dtype=target.buffer.dtype)
+            self.tasks.append(Task(copy, (source,), target))
 
 
 def _slots(node: Concat, whole: Place) -> Iterator[tuple[Node, Place]]:

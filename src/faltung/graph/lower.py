@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung.core.chain import Chain, Fused
-from faltung.core.dtypes import FLOAT32
+from faltung.core.dtypes import FLOAT32, INT32
 from faltung.core.elementwise import MapProblem, ReduceProblem
 from faltung.core.operand import Operand
 from faltung.core.problem import ConvProblem, Pass
@@ -16,7 +16,7 @@ from faltung.graph.places import Place
 
 # For these, a subnormal argument and zero have results that are far apart.
 _MAGNIFYING = {"log", "sqrt", "power", "reciprocal", "divide", "sign", "floor", "ceil", "select"}
-_MAGNIFYING |= {"equal", "less", "less_equal", "greater", "greater_equal"}
+_MAGNIFYING |= {"equal", "less", "less_equal", "greater", "greater_equal", "quantize"}
 
 
 def problem_of(task: Task, exact: bool) -> tuple[Any, Sequence[Place | None]]:
@@ -57,12 +57,13 @@ def _convolution(
         _image(narrow),
         node.axes,
         node.groups,
-        FLOAT32,
+        FLOAT32 if node.sum_bits is None else INT32,
         node.padding_mode,
         bias=bias.operand.fixed(),
         epilogue=_fused(node.epilogue, after, target),
         prologue=_fused(node.prologue, before, x),
         prepared=all(isinstance(each, Constant) for each in node.inputs[1:3]),
         flushes=not (exact or any(step.function in _MAGNIFYING for step in node.prologue.steps + node.epilogue.steps)),
+        sum_bits=node.sum_bits,
     )
     return problem, (x, weight, bias, *(after or (None,)), *before, target)

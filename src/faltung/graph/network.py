@@ -11,6 +11,7 @@ import numpy as np
 from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import Array, as_numpy, memory_order, signature
 from faltung.core.cache import BoundedCache
+from faltung.core.dtypes import FLOAT32, DType, parse_dtype
 from faltung.core.sizes import Index, Trace
 from faltung.graph.build import Graph
 from faltung.graph.constants import Constants
@@ -45,10 +46,11 @@ class _Form(NamedTuple):
     """Its sizes, or its values if it has a `shape`."""
     order: tuple[int, ...] = ()
     shape: tuple[int, ...] | None = None
+    dtype: DType = FLOAT32
 
 
 class Network:
-    """`build(graph, *inputs)` returns the results. Inputs are float32, as NumPy arrays or tensors.
+    """`build(graph, *inputs)` returns the results. Inputs are float32, bytes or int32, as NumPy arrays or tensors.
 
     The results are new contiguous arrays, of the kind that the inputs are. Threads may share it.
     """
@@ -141,7 +143,7 @@ def _form(array: Array, declared: Declared) -> tuple[_Form | None, list[int]]:
     if declared is BY_VALUE:
         return _Form(numbers, shape=array.shape), values
     order = signature(array) is not False and memory_order(array if type(array) is np.ndarray else as_numpy(array))
-    return None if order in (None, False) else _Form(numbers, order), values
+    return None if order in (None, False) else _Form(numbers, order, dtype=parse_dtype(array.dtype, "input")), values
 
 
 def _input(form: _Form, position: int, values: Iterator[Index], trace: Trace | None) -> Any:
@@ -151,5 +153,5 @@ def _input(form: _Form, position: int, values: Iterator[Index], trace: Trace | N
     for number in numbers if trace and form.shape is not None else ():
         trace.classify([1, number])  # type: ignore[union-attr]
     if form.shape is None:
-        return Input((), tuple(numbers), position, form.order)
+        return Input((), tuple(numbers), position, form.order, dtype=form.dtype)
     return np.array(numbers, object if None in form.numbers else np.int64).reshape(form.shape)

@@ -1,4 +1,4 @@
-"""The kinds of node. Each stands for one float32 array, and its sizes are ints or `Size`s."""
+"""The kinds of node. Each stands for one array, and its sizes are ints or `Size`s."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from faltung.core.chain import Chain
 from faltung.core.coordinates import Coordinates
+from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.geometry import Axis
 from faltung.core.sizes import Index
 from faltung.core.windows import WindowPass
@@ -24,6 +25,8 @@ class Node:
     shape: Shape
     names: tuple[str, ...] = field(default=(), kw_only=True)
     """Of the front's operators that it does the work of. They appear only in reports."""
+    dtype: DType = field(default=FLOAT32, kw_only=True)
+    """Bytes and int32 hold whole numbers. A map computes in float32 whatever it reads and writes."""
 
     @property
     def ndim(self) -> int:
@@ -56,6 +59,8 @@ class Convolution(Node):
     prologue: Chain = field(default_factory=Chain)
     """What becomes of x before it is padded. Its operands vary only with batch and channel."""
     epilogue: Chain = field(default_factory=Chain)
+    sum_bits: int | None = None
+    """As in a `ConvProblem`. Without an epilogue, a quantised layer gives its sums."""
 
 
 @dataclass(eq=False, repr=False)

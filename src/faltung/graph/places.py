@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung.core.arrays import memory_order
-from faltung.core.dtypes import FLOAT32
+from faltung.core.dtypes import DType
 from faltung.core.operand import Operand
 from faltung.core.sizes import Index
 from faltung.cpu.runtime.memory import Arena, Buffer, Region, array_buffer, table
@@ -16,7 +16,7 @@ from faltung.graph import shapes
 from faltung.graph.nodes import Shape
 
 # Pixels whose distance is a multiple of 1 KiB share four of a first-level cache's 64 sets. One more line spreads them.
-_CROWDED_PITCH, _LINE = 256, 16
+_CROWDED_BYTES, _LINE_BYTES = 1024, 64
 
 
 class Place(NamedTuple):
@@ -26,9 +26,9 @@ class Place(NamedTuple):
     strides: tuple[Index, ...]
 
     @staticmethod
-    def of_call(position: int, shape: Shape, order: Sequence[int] | None = None) -> "Place":
+    def of_call(position: int, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> "Place":
         """One of the call's arrays, which has no gaps."""
-        return Place(array_buffer(position, FLOAT32), shape, _strides(shape, order or range(len(shape))))
+        return Place(array_buffer(position, dtype), shape, _strides(shape, order or range(len(shape))))
 
     @staticmethod
     def of_array(array: np.ndarray) -> "Place | None":
@@ -36,20 +36,20 @@ class Place(NamedTuple):
         order = memory_order(array)
         if order is None:
             return None
-        return Place(table(array.transpose(order), FLOAT32), array.shape, _strides(array.shape, order))
+        return Place(table(array.transpose(order), array.dtype), array.shape, _strides(array.shape, order))
 
     @staticmethod
-    def temporary(shape: Shape, order: Sequence[int]) -> "Place":
+    def temporary(shape: Shape, dtype: DType, order: Sequence[int]) -> "Place":
         room = shape
         if list(order) != sorted(order):
             inner = shape[order[-1]]
-            if shapes.is_static([inner]) and inner % _CROWDED_PITCH == 0:
-                room = shapes.with_size(shape, order[-1], inner + _LINE)
-        return Place(Arena(Region.SHARED).take(math.prod(room), FLOAT32), shape, _strides(room, order))
+            if shapes.is_static([inner]) and inner * dtype.itemsize % _CROWDED_BYTES == 0:
+                room = shapes.with_size(shape, order[-1], inner + _LINE_BYTES // dtype.itemsize)
+        return Place(Arena(Region.SHARED).take(math.prod(room), dtype), shape, _strides(room, order))
 
     @property
     def operand(self) -> Operand:
-        return Operand(self.shape, self.strides, FLOAT32)
+        return Operand(self.shape, self.strides, self.buffer.dtype)
 
     def permuted(self, order: Sequence[int]) -> "Place":
         return Place(self.buffer, *self.operand.permute(order)[:2])

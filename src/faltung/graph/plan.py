@@ -12,7 +12,7 @@ from faltung import cpu
 from faltung.core.algorithm import PackedWeights
 from faltung.core.allocation import allocator, check_fits
 from faltung.core.arrays import Array
-from faltung.core.dtypes import FLOAT32, INT64, UINT8
+from faltung.core.dtypes import INT64, UINT8
 from faltung.core.operand import Operand
 from faltung.core.sizes import Index, Trace, present
 from faltung.cpu.runtime.builder import Builder
@@ -49,11 +49,11 @@ class Plan:
         layout, builder, facts = Layout(nodes, inputs, constants, passes), Builder(trace), list[Index]()
         for each in results:
             facts += each.shape if isinstance(each, Node) else each.ravel().tolist()
-        self.forms = [each.ndim if isinstance(each, Node) else each.shape for each in results]
-        """A node's number of axes, or the shape of some integers."""
+        self.forms = [(each.ndim, each.dtype) if isinstance(each, Node) else (each.shape, INT64) for each in results]
+        """A node's number of axes, or the shape of some integers; and the type."""
         self.first_step_fact, self.steps, self.constants = len(facts), list[_Step](), layout.constants
         for task in layout.tasks:
-            check_fits(", ".join(task.node.names) or "a result", list(map(present, task.target.shape)), FLOAT32)
+            check_fits(", ".join(task.node.names) or "a result", list(map(present, task.target.shape)), task.node.dtype)
         for task in layout.tasks:
             (problem, places), first = problem_of(task, algorithm == "exact"), len(builder.stages)
             wanted = algorithm if isinstance(task.node, Convolution) else "auto"
@@ -75,13 +75,13 @@ class Run:
     def __init__(self, plan: Plan, executable: Executable, tensor: bool) -> None:
         self.plan, self.executable = plan, executable
         self._makers: list[Callable[[], Array]] = []
-        self._is_node = [isinstance(form, int) for form in plan.forms]
+        self._is_node = [isinstance(form, int) for form, _ in plan.forms]
         facts = iter(executable.facts)
-        for form in plan.forms:
+        for form, dtype in plan.forms:
             if isinstance(form, int):
                 shape = tuple(itertools.islice(facts, form))
-                check_fits("a result", shape, FLOAT32)
-                self._makers.append(allocator(Operand.dense(shape, FLOAT32), "cpu", tensor))
+                check_fits("a result", shape, dtype)
+                self._makers.append(allocator(Operand.dense(shape, dtype), "cpu", tensor))
             else:
                 self._makers.append(np.fromiter(facts, INT64, np.prod(form, dtype=int)).reshape(form).copy)
         check_fits("the bytes of all activations", (executable.shared_bytes,), UINT8)

@@ -1,7 +1,7 @@
 """What a network does, step by step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from faltung.core.chain import Chain
 from faltung.graph.nodes import Convolution, Map, Node, Reduce, Window
@@ -12,6 +12,7 @@ class StepReport:
     operation: str
     algorithm: str = ""
     dtype: str = "float32"
+    """Of its result, after that of its input if the two differ."""
     shape: tuple[int, ...] | None = None
     """Of its result."""
     fused: tuple[str, ...] = ()
@@ -32,12 +33,18 @@ def _by(numbers: Sequence[int]) -> str:
 
 def describe(node: Node, algorithm: str) -> StepReport:
     """All that does not depend on the sizes."""
+    types = dict.fromkeys(each.dtype.name for each in (*node.inputs[:1], node))
+    return replace(_work(node, algorithm), dtype=" to ".join(types))
+
+
+def _work(node: Node, algorithm: str) -> StepReport:
     match node:
         case Convolution():
             strides = [axis.stride for axis in node.axes]
             operation = f"conv{'_transpose' * node.transposed} {_by([axis.taps for axis in node.axes])}"
             operation += f" /{_by(strides)}" * (max(strides) > 1)
-            fused = (*(f"{name} before" for name in _functions(node.prologue)), *_functions(node.epilogue))
+            before = _functions(node.prologue) if node.sum_bits is None else ()
+            fused = (*(f"{name} before" for name in before), *_functions(node.epilogue))
             return StepReport(operation, algorithm, fused=fused, names=node.names)
         case Window():
             return StepReport("adaptive_" * node.adaptive + node.kind.value, algorithm, names=node.names)

@@ -132,4 +132,6 @@ def _settings(settings: Any, given: Any) -> Any:
     # Its errors come back as exceptions, and threads that spun on after its run would take the cores from ours.
     settings.log_severity_level = _FATAL
     settings.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without this, its sums of bytes saturate on processors that lack VNNI.
+    settings.add_session_config_entry("session.x64quantprecision", "1")
     return settings

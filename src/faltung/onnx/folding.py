@@ -8,10 +8,12 @@ from faltung.onnx import arithmetic
 from faltung.onnx.delegate import Delegate
 from faltung.onnx.errors import blaming
 from faltung.onnx.model import Model, Node, needed_by
+from faltung.onnx.operators import RULES
 from faltung.onnx.shapes import Call
 
 # Their results differ from run to run, or they are convolutions, which ONNX Runtime is never given.
-_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "Conv")
+_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "Conv", "QLinearConv")
+_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 
 def fold_constants(model: Model, options: Any) -> None:
@@ -19,7 +21,12 @@ def fold_constants(model: Model, options: Any) -> None:
     constants, known = model.constants, set(model.constants)
     kept: list[Node] = []
     left: list[Node] = []
+    weights = {name for node in model.nodes if node.operator in _LAYERS for name in node.inputs[1:]}
     for node in needed_by(model.nodes, model.outputs):
+        if known.issuperset(node.reads) and node.outputs[:1] and node.outputs[0] in weights and _is_coded(node, model):
+            model.coded[node.outputs[0]] = node.inputs[0]
+            kept.append(node)
+            continue
         if not known.issuperset(node.reads) or not _can_fold(node, model):
             kept.append(node)
             continue
@@ -36,6 +43,11 @@ def fold_constants(model: Model, options: Any) -> None:
     if wanted := [name for node in left for name in node.outputs if name in used]:
         constants.update(zip(wanted, Delegate(model, left, [], wanted, options).run([]), strict=True))
     model.nodes, model.constants = kept, {name: value for name, value in constants.items() if name in used}
+
+
+def _is_coded(node: Node, model: Model) -> bool:
+    """A graph must see that a layer's weights are integers."""
+    return node.operator == "DequantizeLinear" and RULES[node.operator].takes(node, model)
 
 
 def _can_fold(node: Node, model: Model) -> bool:

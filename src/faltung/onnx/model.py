@@ -13,12 +13,19 @@ import onnx.version_converter
 from onnx import helper, numpy_helper
 
 from faltung.core.arrays import Array
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import DType
 from faltung.onnx.errors import ModelError
 from faltung.onnx.files import subgraphs
 
 SMALL = 64
 """A tensor of up to this many elements can hold shapes, axes or padding."""
+
+QUANTIZED_FORMS = {"QGemm": "Gemm"} | {
+    f"QLinear{name}": name
+    for name in ("Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
+}
+"""The operators of its own that ONNX Runtime's quantiser writes, each with the one whose attributes it has."""
 
 # Before the oldest, operators broadcast by other rules. An operator revised after the newest is left to ONNX Runtime.
 _OLDEST_OPSET, _NEWEST_OPSET = 7, 29
@@ -29,7 +36,7 @@ _ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceErro
 class Node:
     proto: onnx.NodeProto
     operator: str
-    """Its type, or "" unless it is a standard operator in a version that this package knows."""
+    """Its type, or "" unless it is a quantised form or a standard operator in a version that this package knows."""
     version: int
     """The opset in which its operator was last revised."""
     inputs: tuple[str, ...]
@@ -58,12 +65,19 @@ class Model:
         self.constants = {name: value for name, value in weights.items() if name not in overridden}
         self.inputs = {each.name: each for each in structure.graph.input if each.name not in self.constants}
         self.outputs = [each.name for each in structure.graph.output]
+        self.coded: dict[str, str] = {}
+        """For each weight that is dequantised for a layer, the constant that it is made from."""
         try:
             self.proto = self._standalone(structure)
             self.nodes = _in_order(self._nodes(), {*self.inputs, *self.constants}, self.outputs)
             self.types, self.doubt = self._inferred()
         except _ONNX_ERRORS as error:
             raise ModelError(f"the model is not valid: {error}") from error
+
+    @cached_property
+    def sums(self) -> set[str]:
+        """The int32 tensors of integer products. Other integers that are wider than a byte are sizes and indices."""
+        return {node.outputs[0] for node in self.nodes if node.operator in ("ConvInteger", "MatMulInteger")}
 
     def dtype(self, name: str) -> DType | None:
         """None if the value is not known to be a tensor."""
@@ -137,6 +151,10 @@ class Model:
                     onnx.checker.check_node(proto, context)
                 node.operator, node.version = proto.op_type, schema.since_version
                 node.attributes = _defaults(schema) | {each.name: _value(each) for each in proto.attribute}
+            elif proto.domain == "com.microsoft" and proto.op_type in QUANTIZED_FORMS and not graphs:
+                plain = _defaults(onnx.defs.get_schema(QUANTIZED_FORMS[proto.op_type]))
+                node.attributes = plain | {each.name: _value(each) for each in proto.attribute}
+                node.operator, node.version = proto.op_type, node.attributes.get("opset", _NEWEST_OPSET)
             nodes.append(node)
         return nodes
 

@@ -11,7 +11,7 @@ from faltung.graph.report import StepReport
 from faltung.onnx.delegate import Delegate, complete_types
 from faltung.onnx.folding import fold_constants
 from faltung.onnx.interpreter import Interpreter
-from faltung.onnx.model import Model, Node
+from faltung.onnx.model import SMALL, Model, Node
 from faltung.onnx.operators import RULES
 from faltung.onnx.partition import Piece, Runner, partition
 from faltung.onnx.region import Declined, Region
@@ -139,4 +139,6 @@ class _Stage:
 
 
 def _sizes(values: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(value.tobytes() if value.dtype.kind == "i" else value.shape for value in values)
+    return tuple(
+        value.tobytes() if value.dtype.kind == "i" and value.size <= SMALL else value.shape for value in values
+    )

@@ -8,7 +8,7 @@ import numpy as np
 
 from faltung.core.arrays import Array
 from faltung.core.cache import BoundedCache
-from faltung.core.dtypes import FLOAT32
+from faltung.core.dtypes import BYTES, FLOAT32, INT32, DType
 from faltung.core.errors import UnsupportedError
 from faltung.graph import BY_VALUE, Graph, Network
 from faltung.graph.report import StepReport
@@ -17,7 +17,7 @@ from faltung.onnx.errors import blaming
 from faltung.onnx.model import Model, Node
 from faltung.onnx.operators import RULES
 from faltung.onnx.partition import Piece
-from faltung.onnx.roles import Role
+from faltung.onnx.roles import Role, is_index
 from faltung.onnx.shapes import Call
 
 _NETWORKS = 4
@@ -35,7 +35,8 @@ class Region:
     def __init__(self, model: Model, piece: Piece, roles: dict[Node, Role], algorithm: str, fixed: bool) -> None:
         """If the sizes are `fixed` from run to run, it plans for just those."""
         self.build, self._algorithm, self._fixed = partial(_trace, model, piece, roles), algorithm, fixed
-        self._inferred = [BY_VALUE if _is_integer(model.dtype(name)) else model.shape(name) for name in piece.inputs]
+        self._inferred = [BY_VALUE if is_index(name, model) else model.shape(name) for name in piece.inputs]
+        self._carried = [_carried(model.dtype(name)) for name in piece.inputs]
         self.dtypes = [model.dtype(name) for name in piece.outputs]
         self._networks: BoundedCache[tuple[Any, ...], Network] = BoundedCache(_NETWORKS)
         self._latest: Network | None = None
@@ -44,6 +45,10 @@ class Region:
         network, arrays = self._bind(values)
         results = network.run(arrays)
         return [result.astype(dtype, copy=False) for result, dtype in zip(results, self.dtypes, strict=True)]
+
+    def build_from_floats(self, graph: Graph, x: Any) -> list[Any]:
+        """For a stream, whose chunks are float32."""
+        return self.build(graph, graph.quantize(x, 1, 0, self._carried[0]) if self._carried[0] in BYTES else x)
 
     def timed_steps(self, values: Sequence[Array]) -> Sequence[StepReport]:
         network, arrays = self._bind(values)
@@ -55,13 +60,13 @@ class Region:
             return self._latest.steps()
         if not all(isinstance(shape, tuple) and None not in shape for shape in self._inferred):
             return ()
-        network, arrays = self._bind([np.empty(shape, FLOAT32) for shape in self._inferred])
+        network, arrays = self._bind([np.empty(*each) for each in zip(self._inferred, self._carried, strict=True)])
         return network.steps(arrays)
 
     def _bind(self, values: Sequence[Array]) -> tuple[Network, list[Array]]:
         signature, arrays = [], []
-        for value, inferred in zip(values, self._inferred, strict=True):
-            arrays.append(value if inferred is BY_VALUE else value.astype(FLOAT32, copy=False))
+        for value, inferred, dtype in zip(values, self._inferred, self._carried, strict=True):
+            arrays.append(value if inferred is BY_VALUE else value.astype(dtype, copy=False))
             if inferred is BY_VALUE or self._fixed:
                 signature.append(inferred if inferred is BY_VALUE else value.shape)
             elif inferred is None or len(inferred) != value.ndim:
@@ -74,8 +79,8 @@ class Region:
         return network, arrays
 
 
-def _is_integer(dtype: Any) -> bool:
-    return dtype is not None and dtype.kind == "i"
+def _carried(dtype: Any) -> DType:
+    return dtype if dtype is not None and dtype in (*BYTES, INT32) else FLOAT32
 
 
 def _trace(model: Model, piece: Piece, roles: dict[Node, Role], graph: Graph, *inputs: Any) -> list[Any]:

@@ -2,12 +2,13 @@
 
 import enum
 
-from faltung.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64
+from faltung.core.dtypes import BFLOAT16, BOOL, BYTES, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from faltung.onnx import arithmetic
 from faltung.onnx.model import SMALL, Model, Node
-from faltung.onnx.operators import RULES
+from faltung.onnx.operators import RULES, Rule
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
+_INTEGER_CONVOLUTIONS = ("QLinearConv", "ConvInteger")
 CARRIED_TYPES = (FLOAT32, FLOAT16, BFLOAT16, BOOL)
 """A graph holds tensors of these types, all as float32."""
 
@@ -47,7 +48,8 @@ def assign_roles(model: Model) -> dict[Node, Role]:
         elif node.operator in CONVOLUTIONS:
             roles[node] = Role.LONE_CONVOLUTION if model.dtype(node.outputs[0]) == FLOAT64 else Role.CONVOLUTION
         elif _is_ours(node, model, measured, read):
-            roles[node] = Role.VIEW if RULES[node.operator].is_view else Role.WORK
+            light = Role.VIEW if RULES[node.operator].is_view else Role.WORK
+            roles[node] = Role.CONVOLUTION if node.operator in _INTEGER_CONVOLUTIONS else light
         else:
             roles[node] = Role.FOREIGN
     return roles
@@ -55,7 +57,7 @@ def assign_roles(model: Model) -> dict[Node, Role]:
 
 def _is_ours(node: Node, model: Model, measured: set[str], read: set[str]) -> bool:
     rule = RULES.get(node.operator)
-    if rule is None or (node.operator != "Split" and not read.isdisjoint(node.outputs[1:])):
+    if rule is None or not (rule.all_outputs or read.isdisjoint(node.outputs[1:])):
         return False
     for position, name in enumerate(node.inputs):
         dtype, known = model.dtype(name), name in measured or name in model.constants
@@ -64,6 +66,18 @@ def _is_ours(node: Node, model: Model, measured: set[str], read: set[str]) -> bo
         if dtype is None or (known and node.operator == "Pow" and position == 1):
             continue
         # A program serves many values of an integer, but would be planned anew for each value of a float.
-        if not (known or dtype.kind == "i" if position in rule.parameters else dtype in CARRIED_TYPES):
+        if not (known or is_index(name, model) if position in rule.parameters else _is_carried(name, model, rule)):
             return False
-    return (dtype := model.dtype(node.outputs[0])) is not None and dtype in CARRIED_TYPES and rule.takes(node, model)
+    return _is_carried(node.outputs[0], model, rule) and rule.takes(node, model)
+
+
+def is_index(name: str, model: Model) -> bool:
+    """Whether a graph takes it by value."""
+    return (dtype := model.dtype(name)) is not None and dtype.kind == "i" and dtype != INT8 and name not in model.sums
+
+
+def _is_carried(name: str, model: Model, rule: Rule) -> bool:
+    if (dtype := model.dtype(name)) is None:
+        return False
+    is_integer = dtype in BYTES or name in model.sums or (dtype == INT32 and name in model.constants)
+    return dtype in CARRIED_TYPES or (rule.integers and is_integer)

@@ -122,7 +122,7 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
             raise UnsupportedError(f"a stream needs one input and one output, not {len(inputs)} and {len(outputs)}")
         region, checker, shape = self._default[0].only_region(), self._inputs[inputs[0].name], inputs[0].shape
         axis = shapes.axis(axis, len(shape))
-        network = self._streamables.setdefault(axis, Streamable(region.build, axis, self._algorithm))
+        network = self._streamables.setdefault(axis, Streamable(region.build_from_floats, axis, self._algorithm))
         # What cannot stream is refused now, unless these sizes are the wrong ones to guess.
         with suppress(ShapeError):
             network.steps(

@@ -31,7 +31,7 @@ def convolution_options(node: Node, x: Sequence[Index], weight: Sequence[Index])
         kernel = node.attributes.get("kernel_shape", "the kernel")
         raise ShapeError(f"the weight has shape {tuple(weight)}, which does not fit x of shape {tuple(x)} and {kernel}")
     options = window_options(node, rank) | {"groups": node.attributes["group"]}
-    if node.operator == "Conv":
+    if node.operator != "ConvTranspose":
         return options
     padding, extras = options.pop("padding"), _per_axis(node, "output_padding", rank, 0)
     # Some exporters put the batch and the channels in `output_shape`.

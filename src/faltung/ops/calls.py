@@ -28,6 +28,7 @@ CACHE_BYTES = 24 << 20
 # The Python objects of a call and of its key.
 _CALL_BYTES = 3 << 10
 _MOST_FAMILIES = 64
+_FIXED_INPUTS = ("weight", "bias", "multipliers", "zero_point", "joined", "chunk")
 
 
 class Request(NamedTuple):
@@ -51,7 +52,7 @@ class Operation:
     @cached_property
     def is_data(self) -> tuple[bool, ...]:
         """For each input, and for `out`: whether its size is likely to change from call to call."""
-        return *(name not in ("weight", "bias", "joined", "chunk") for name in self.inputs), True
+        return *(name not in _FIXED_INPUTS for name in self.inputs), True
 
 
 class Call(NamedTuple):

@@ -10,8 +10,9 @@ from faltung.core.errors import DTypeError, ShapeError
 from faltung.core.geometry import Axis, check_padding_mode, forward_axis, transposed_axis
 from faltung.core.operand import Operand
 from faltung.core.problem import ConvProblem, Pass
+from faltung.core.quantization import CENTRING
 from faltung.core.sizes import Index
-from faltung.core.spec import Activation, ConvSpec
+from faltung.core.spec import Activation, ConvSpec, QuantizedSpec
 from faltung.ops import arguments
 from faltung.ops import layout as layouts
 from faltung.ops.calls import Request
@@ -142,6 +143,32 @@ def forward(
     bias = _bias(bias, geometry.output_shape[1])
     epilogue = _epilogue(residual and geometry.like_output(residual, "residual"), spec.activation, dtype)
     return _request(geometry, Pass.FORWARD, operands, y, accumulator=accumulator, bias=bias, epilogue=epilogue)
+
+
+def quantized(
+    spec: QuantizedSpec,
+    _shape: None,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    multipliers: Operand,
+    zero_point: Operand,
+    out: Operand | None,
+) -> Request:
+    geometry = Geometry(x.shape, weight.shape, False, spec.conv)
+    data, shape = geometry.data, geometry.output_shape
+    assert spec.conv.dtype is not None
+    y = check_out(out, data.new(shape, spec.conv.dtype, not out and data.keeps_channels_last(x)))
+    operands = data.canonical(x), geometry.weights.canonical(weight), data.canonical(y)
+    nowhere = (0,) * len(shape)
+    per_channel = Operand(shape, (0, int(multipliers.strides[0]), *nowhere[2:]), multipliers.dtype)
+    fields = {
+        "accumulator": dtypes.INT32,
+        "bias": _bias(bias, shape[1]),
+        "epilogue": Fused(spec.epilogue, (per_channel,)),
+        "prologue": Fused(CENTRING, (Operand(operands[0].shape, nowhere, zero_point.dtype),)),
+    }
+    return _request(geometry, Pass.FORWARD, operands, y, sum_bits=spec.sum_bits, **fields)
 
 
 def grad_input(

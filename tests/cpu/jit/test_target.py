@@ -25,6 +25,13 @@ EVERY_ALGORITHM = """
         print(case)
         case.check("exact")
 """
+QUANTIZED = """
+    from support.quantized import ONE_PER_TILE, check_a_table
+    for algorithm, case in ONE_PER_TILE:
+        print(case)
+        case.check(algorithm)
+    check_a_table()
+"""
 
 
 @pytest.mark.parametrize(("level", "vector_bytes"), [("sse2", 16), ("avx2", 32), ("host16", 64)])
@@ -34,7 +41,7 @@ def test_kernels_are_right_at_each_level_that_the_host_can_execute(level, vector
     script = f"""
     from faltung.cpu.jit import current_target
     assert current_target().vector_bytes == {vector_bytes}"""
-    processes.run(script + EVERY_ALGORITHM, FALTUNG_TARGET=level)
+    processes.run(script + EVERY_ALGORITHM + QUANTIZED, FALTUNG_TARGET=level)
 
 
 def test_direct_takes_float64_depthwise_layers_where_a_vector_has_two_lanes():
@@ -53,8 +60,25 @@ def test_direct_takes_float64_depthwise_layers_where_a_vector_has_two_lanes():
     not all(map(shutil.which, foreign.TOOLS)) and not os.environ.get("CI"),
     reason="needs Debian's qemu-user and binutils-aarch64-linux-gnu",
 )
-def test_aarch64_kernels_are_right_under_qemu():
-    processes.run("\n    from support import foreign; foreign.emulate_aarch64()" + EVERY_ALGORITHM, FALTUNG_TARGET=None)
+@pytest.mark.parametrize("level,cases", [("neon", EVERY_ALGORITHM), ("dotprod", QUANTIZED)], ids=["neon", "dotprod"])
+def test_aarch64_kernels_are_right_under_qemu(level, cases):
+    processes.run(f"\n    from support import foreign; foreign.emulate_aarch64({level!r})" + cases, FALTUNG_TARGET=None)
+
+
+@pytest.mark.parametrize(
+    "level,instruction", [("avxvnni", "vpdpbusd"), ("avx512vnni", "vpdpbusd"), ("dotprod", "sdot")]
+)
+def test_bytes_take_one_instruction_for_four_products(level, instruction):
+    script = f"""
+        from support import foreign
+        listings = foreign.collect_assembly({level!r})
+        import faltung
+        x, w = np.ones((1, 28, 28, 64), "u1"), np.ones((64, 64, 1, 1), "i1")
+        faltung.conv(x, w, dtype="i4", layout="NHWC")
+        loops = [loop for listing in listings for loop in foreign.innermost_loops(listing)]
+        print(max(sum({instruction!r} in line for line in loop) for loop in loops))
+    """
+    assert int(processes.run(script, FALTUNG_TARGET=None)) >= 32
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,15 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from faltung.core.cache import cached_property
-from faltung.core.dtypes import DType
+from faltung.core.chain import Chain
+from faltung.core.dtypes import UINT8, DType
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.pack import Runs
-from faltung.cpu.jit import Index, ceil_div, current_target, round_up
+from faltung.cpu.jit import Index, Pointer, ceil_div, current_target, round_up
 from faltung.cpu.micro.copy import View
-from faltung.cpu.micro.dot import DotProduct, choose_dot_product
+from faltung.cpu.micro.dot import DotProduct, dot_products
 from faltung.cpu.micro.epilogue import Epilogue
 
 _MOST_LONE_PHASES = 1024
@@ -155,6 +156,8 @@ class Correlation:
     """The prologue's."""
     bias: View | None
     dot: DotProduct
+    dots: Sequence[DotProduct]
+    """All that it may have. Those with several terms need vectors along the outputs, and channels-last patches."""
     arrays: Arrays
     arrangement: Arrangement
 
@@ -170,6 +173,20 @@ class Correlation:
     @cached_property
     def lanes(self) -> int:
         return current_target().lanes(self.dtype)
+
+    @property
+    def words(self) -> int:
+        """The lanes that a group's inputs fill."""
+        return -(-self.inputs // self.dot.terms)
+
+    def with_dot(self, dot: DotProduct) -> "Correlation":
+        if dot == self.dot:
+            return self
+        return replace(self, dot=dot, source_operands=() if dot.takes_bytes else self.source_operands)
+
+    @property
+    def zero_point(self) -> Pointer | None:
+        return self.arrays.first_operands[0].pointer if self.problem.is_quantized else None
 
     @cached_property
     def taps(self) -> int:
@@ -201,11 +218,14 @@ class Correlation:
 
     @property
     def epilogue(self) -> Epilogue | None:
-        return Epilogue.of(self.problem.epilogue.chain, self.problem.accumulator)
+        return Epilogue.of(self.problem.epilogue.chain, self.problem.finishing)
 
     @property
     def prologue(self) -> Epilogue | None:
-        return Epilogue.of(self.problem.prologue.chain, self.problem.accumulator)
+        problem, dtype = self.problem, self.dot.operands
+        if self.dot.takes_bytes:
+            return Epilogue.of(Chain() if problem.first.dtype == dtype else Chain().then("add", 128), UINT8)
+        return Epilogue.of(problem.prologue.chain, dtype if problem.is_quantized else problem.accumulator)
 
 
 def is_channels_last(view: View) -> bool:
@@ -233,8 +253,8 @@ def correlation_of(arrays: Arrays, arrangement: Arrangement | None = None) -> Co
             _Axis(Walk.of(axis, transposed, bordered), w.strides[number], tuple(view.strides[number] for view in data))
         )
     terms = problem.w.size // (groups * outputs * math.prod(axis.walk.up for axis in axes))
-    dot = choose_dot_product(problem.accumulator, 0 if problem.kind is Pass.GRAD_WEIGHT else terms)
-    arrangement = arrangement or _arrange(axes[1:], current_target().lanes(dot.total))
+    dots = dot_products(problem, 0 if problem.kind is Pass.GRAD_WEIGHT else terms)
+    arrangement = arrangement or _arrange(axes[1:], current_target().lanes(dots[0].total))
     axes = [axes[0], *(_merged([axes[1 + number] for number in numbers]) for numbers in arrangement)]
     views = [View(view.pointer, (view.strides[1], *(axis.strides[n] for axis in axes))) for n, view in enumerate(data)]
     return Correlation(
@@ -248,7 +268,8 @@ def correlation_of(arrays: Arrays, arrangement: Arrangement | None = None) -> Co
         operands=tuple(views[2 : 2 + len(arrays.operands)]),
         source_operands=tuple(views[2 + len(arrays.operands) :]),
         bias=arrays.bias,
-        dot=dot,
+        dot=dots[0],
+        dots=dots,
         arrays=arrays,
         arrangement=arrangement,
     )

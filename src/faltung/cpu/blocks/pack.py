@@ -97,7 +97,7 @@ def plan_patch(
     whole: Sequence[bool],
     padded: bool,
     mode: str = "zeros",
-    fill_value: float = 0,
+    fill_value: float | Pointer = 0,
     prologue: Epilogue | None = None,
     operands: Sequence[View] = (),
 ) -> Patch:
@@ -125,7 +125,7 @@ def plan_patch(
     # Where a mode walks an axis backwards or stands still, no stride along it can be compiled in.
     unknown = [steps[0], *(abs(stride) * 64 + 64 for stride in steps[1:])]
     mirror_route = plan_route(limits, (view.strides, unknown, *others)) if mirrors else None
-    value = table(np.array([fill_value]).astype(dtype), dtype)
+    value = fill_value if isinstance(fill_value, Pointer) else table(np.array([fill_value]).astype(dtype), dtype)
     state = arena.take_state(len(runs)) if padded and not mirrors else None
     return Patch(
         source,

@@ -56,11 +56,6 @@ class Layout(NamedTuple):
             yield sum(offset for offset, _ in choice), [taps for _, taps in choice]
 
 
-def _alike(c: Correlation, a: View, b: View) -> bool:
-    sizes = c.groups * c.outputs, *(walk.results for walk in c.walks)
-    return all(size == 1 or x == y for size, x, y in zip(sizes, a.strides, b.strides, strict=True))
-
-
 class Scheme:
     """One way to do the tile step of a correlation. Subclasses set the attributes and add the first two methods."""
 
@@ -77,7 +72,6 @@ class Scheme:
     """The entries of that list that a tile takes."""
     can_finish = True
     """Whether one pass makes whole sums, in whole vectors."""
-    takes_operands = False
     most_cost_in_tile: float = 6
     """An epilogue is repeated for each register of a tile, so only a short one runs there."""
     patch_channels_last = False
@@ -99,7 +93,11 @@ class Scheme:
 
     def adapt(self, c: Correlation) -> Correlation:
         """The correlation at hand, in the form that `self.c` has."""
-        return c
+        return c.with_dot(self.c.dot)
+
+    def takes_operand(self, c: Correlation, operand: View) -> bool:
+        """Whether tiles can read one of the epilogue's."""
+        return False
 
     def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
         return False
@@ -122,7 +120,7 @@ class Scheme:
     @property
     def weight_bytes(self) -> int:
         """As tiles read them."""
-        return self.c.problem.w.size * self.c.dtype.itemsize
+        return self.c.problem.w.size * self.c.dot.weights.itemsize
 
     def runs(self, extents: Sequence[Index], typical: Sequence[int]) -> list[Runs]:
         last, axes = len(extents) - 1, zip(self.c.walks, extents, typical, self.unfold, strict=True)
@@ -141,8 +139,7 @@ class Scheme:
 
     def _can_write_in_place(self, c: Correlation) -> bool:
         plain = self.can_finish and not c.has_border and chain_cost(c.problem.epilogue.chain) <= self.most_cost_in_tile
-        for operand in c.operands:
-            plain = plain and self.takes_operands and operand.pointer.dtype == c.dtype and _alike(c, operand, c.result)
+        plain = plain and all(self.takes_operand(c, operand) for operand in c.operands)
         step = c.result.strides[0 if self.along_channels else -1]
         if not (plain and step == 1 and (self.along_channels or c.walks[-1].up == 1)):
             return False
@@ -186,13 +183,13 @@ class Scheme:
         tasks = math.prod(map(ceil_div, sizes, cut))
         cycles = chunks * self.cycles(groups, outputs, channels, entries, runs) * current_machine().vector_cycles
         if self.reads_in_place:
-            cycles += traffic([groups * c.inputs, *samples], c.source.strides, itemsize) / 2
+            cycles += traffic([groups * c.inputs, *samples], c.source.strides, c.source.pointer.dtype.itemsize) / 2
         else:
             # A thread keeps a whole patch for its next task. It packs anew where its share begins, or where it helps.
             share = 1 if chunks > 1 or c.has_border else min(outputs / c.outputs + USUAL_TEAM / tasks, 1)
             cycles += chunks * share * self.patch_cycles(groups, channels, entries, runs)
         cycles += self._store_cycles(groups * outputs, extents) + 80 * outputs / step
-        footprint = groups * channels * math.prod(samples) * itemsize
+        footprint = groups * channels * math.prod(samples) * c.dot.operands.itemsize
         footprint += 16 * entries + self.scratch_bytes(step, entries, runs)
         if not self.writes_in_place:
             footprint += groups * step * positions * c.phases * itemsize * (1 + c.problem.in_place + c.has_border)

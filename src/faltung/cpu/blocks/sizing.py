@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from faltung.core.dtypes import INT32
 from faltung.cpu.blocks.blocking import Cut, count_blocks, fit_blocks, scaled
 from faltung.cpu.blocks.border import Border, Ends
+from faltung.cpu.blocks.centring import Centring
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.pack import Patch
 from faltung.cpu.blocks.scheme import Layout, Scheme
@@ -56,8 +57,9 @@ def lower_sweep(scheme: Scheme, c: Correlation, builder: Builder) -> None:
     step = scheme.output_step(groups, outputs, channels, math.prod(usual))
 
     source: Patch | View = c.source
+    centring = Centring.of(c)
     if not scheme.reads_in_place:
-        form = scheme.patch_channels_last, scheme.whole_patches
+        form = scheme.patch_channels_last, scheme.whole_patches, centring.fill if centring else None
         source = plan_source(scratch, c, groups * channels, scheme.runs(rounded, usual), rounded, *form)
     target = _target(scheme, c, scratch, groups, step, rounded)
     in_sums, phase_strides = _sums_strides(c, target)
@@ -65,6 +67,9 @@ def lower_sweep(scheme: Scheme, c: Correlation, builder: Builder) -> None:
     packer = Packer(c, scratch)
     layout = Layout(c, source, target.sums, tuple(phase_strides), strides, step, channels, extents, scratch)
     weights, tile_step = scheme.tile_step(layout, packer)
+    bias, first = packer.bias(scheme.along_channels, scheme.across_groups), list[Stage]()
+    if centring:
+        *first, bias = centring.stage(packer, weights, bias)
     job = Job(
         cuts=(Cut.of(c.groups, groups), *cuts, Cut.of(c.outputs, outputs)),
         last_patch=scratch.take_state(1),
@@ -73,7 +78,7 @@ def lower_sweep(scheme: Scheme, c: Correlation, builder: Builder) -> None:
         walks=tuple((known_if_one(walk.up), known_if_one(walk.down), walk.low) for walk in c.walks),
         source=source,
         weights=weights,
-        bias=packer.bias(scheme.along_channels, scheme.across_groups),
+        bias=bias,
         target=target,
         border=_border(c, target),
         positions=Positions.plan(scratch, extents, scheme.grains, strides, scheme.writes_in_place),
@@ -81,4 +86,5 @@ def lower_sweep(scheme: Scheme, c: Correlation, builder: Builder) -> None:
         control=scratch.take(2, INT32) if c.problem.flushes else None,
     )
     c.arrays.pack(builder, packer.packing())
-    builder.add(Stage(sweep, job, count_blocks(job.cuts), scaled(estimate.cycles, c.positions, scheme.c.positions)))
+    cycles = scaled(estimate.cycles, c.positions, scheme.c.positions)
+    builder.add(*first, Stage(sweep, job, count_blocks(job.cuts), cycles))

@@ -10,6 +10,7 @@ from faltung.core.sizes import Index, surely
 from faltung.cpu.blocks.blocking import traffic
 from faltung.cpu.blocks.correlation import Correlation, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs, plan_patch
+from faltung.cpu.jit import Pointer
 from faltung.cpu.micro.copy import View
 from faltung.cpu.runtime.memory import Arena
 
@@ -45,6 +46,7 @@ def plan_source(
     extents: Sequence[Index],
     channels_last: bool,
     defined: bool = False,
+    fill: Pointer | None = None,
 ) -> Patch:
     """With `defined`, samples beyond the input are padding even where no output needs them."""
     whole = [
@@ -62,7 +64,7 @@ def plan_source(
         whole=[channels == c.groups * c.inputs, *whole],
         padded=defined or c.is_padded,
         mode="zeros" if c.has_border else c.problem.padding_mode,
-        fill_value=c.problem.fill,
+        fill_value=fill or c.problem.fill,
         prologue=c.prologue,
         operands=c.source_operands,
     )

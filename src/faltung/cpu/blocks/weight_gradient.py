@@ -55,7 +55,7 @@ class WeightGradient:
 
     def __init__(self, c: Correlation, lanes: Lanes, unfold: bool | None = None) -> None:
         self.c, self.lanes, self.unfold = c, lanes, unfold
-        self.tile = choose_tile(c.inputs * c.taps, self._columns(c.outputs), DEPTH, lanes)
+        self.tile = choose_tile(c.dot, c.inputs * c.taps, self._columns(c.outputs), DEPTH, lanes)
         self.grains = [*[1] * (len(c.walks) - 1), c.lanes if lanes is Lanes.STEPS else 1]
         # An entry of the list of positions is a vector of them, or a few that are unrolled.
         row = c.positions[-1]

@@ -17,7 +17,10 @@ _WEIGHTS_PER_TASK = 1 << 14
 
 
 class Weights(NamedTuple):
-    """A view (group, output, input, *taps) whose outputs come in panels of `width`, `panel_stride` apart."""
+    """A view (group, output, input, *taps) whose outputs come in panels of `width`, `panel_stride` apart.
+
+    Where a lane holds several inputs, those lie side by side, and the inputs' stride holds for the first of each.
+    """
 
     view: View
     width: Index = 1
@@ -81,11 +84,10 @@ class Packer:
     def in_panels(self, width: int) -> Weights:
         """`width` outputs side by side for each input and tap, to be read as vectors."""
         c = self.correlation
-        panel = c.inputs * c.taps * width
-        group = ceil_div(c.outputs, width) * panel
-        return self._packed(
-            (group, 1, *self._step_strides(width)), width, panel, c.groups * group, c.outputs % c.lanes > 0
-        )
+        terms, panel = c.dot.terms, c.words * c.dot.terms * c.taps * width
+        group, (word, *taps) = ceil_div(c.outputs, width) * panel, self._step_strides(width * terms)
+        gaps = bool(c.outputs % c.lanes or c.inputs % terms)
+        return self._packed((group, terms, word // terms, *taps), width, panel, c.groups * group, gaps)
 
     def across_groups(self) -> Weights:
         """All groups side by side for each tap, to be read as vectors. A group has one input and one output."""
@@ -110,7 +112,7 @@ class Packer:
     def _step_strides(self, unit: int) -> list[int]:
         """The inputs' stride, then the taps'. Each phase reads only some taps, so then those are outermost."""
         c = self.correlation
-        step, strides = unit * c.inputs if c.phases > 1 else unit, list[int]()
+        step, strides = unit * c.words if c.phases > 1 else unit, list[int]()
         for walk in reversed(c.walks):
             strides.insert(0, step)
             step *= walk.taps
@@ -118,7 +120,8 @@ class Packer:
 
     def _take(self, size: int, gaps: bool, dtype: DType) -> Pointer:
         buffer = self.arena.take(size, dtype)
-        if gaps:  # Their products are dropped, but stale subnormal numbers would slow some processors down.
+        # The end of a lane is multiplied. Other gaps' products are dropped, but stale subnormal numbers are slow.
+        if gaps:
             cut = Cut.of(size, _WEIGHTS_PER_TASK)
             self.stages.append(Stage(_clear, (buffer, cut), cut.blocks, size / 8))
         return buffer
@@ -127,8 +130,12 @@ class Packer:
         self, strides: tuple[int, ...], width: int, panel_stride: int, size: int, gaps: bool = False
     ) -> Weights:
         c = self.correlation
-        target = Weights(View(self._take(size, gaps, c.dot.operands), strides), width, panel_stride)
-        self._add_copy(c.weights, target, (c.groups, c.outputs, c.inputs), tuple(walk.taps for walk in c.walks))
+        target = Weights(View(self._take(size, gaps, c.dot.weights), strides), width, panel_stride)
+        taps, (words, rest) = tuple(walk.taps for walk in c.walks), divmod(c.inputs, c.dot.terms)
+        for first, count, terms in (0, words, c.dot.terms), (c.inputs - rest, 1, rest):
+            if count and terms:
+                source, packed = by_lanes(c.weights.at(0, 0, first), target.view.at(0, 0, first), c.dot.terms)
+                self._add_copy(source, target._replace(view=packed), (c.groups, c.outputs, count), (*taps, terms))
         return target
 
     def _add_copy(self, source: View, target: Weights, sizes: tuple[int, int, int], taps: tuple[int, ...]) -> None:
@@ -143,6 +150,16 @@ class Packer:
                 packed = View(target.at(0, first, 0), (group, target.panel_stride, *others))
                 self.stages.append(_copy_stage((groups, panels, width, inputs, *taps), packed, by_panel))
         self.key.append((target.view.pointer.dtype, target.view.strides, target.width, source.strides, taps))
+
+
+def by_lanes(plain: View, packed: View, terms: int) -> tuple[View, View]:
+    """Both with whole lanes in place of inputs, and a last axis for the inputs of a lane."""
+
+    def split(view: View, within: Index) -> View:
+        group, output, channel, *taps = view.strides
+        return View(view.pointer, (group, output, channel * terms, *taps, within))
+
+    return split(plain, plain.strides[2]), split(packed, 1)
 
 
 def _copy_stage(sizes: Sequence[int], target: View, source: View) -> Stage:
@@ -162,7 +179,7 @@ def _copy_stage(sizes: Sequence[int], target: View, source: View) -> Stage:
 
 def reads_rows_in_place(c: Correlation) -> bool:
     """Whether an output's weights are close enough together to be broadcast from where they lie."""
-    if c.weights.pointer.dtype != c.dot.operands:
+    if c.weights.pointer.dtype != c.dot.weights:
         return False
     span = sum(abs(stride) * (walk.taps - 1) for stride, walk in zip(c.weights.strides[3:], c.walks, strict=True))
     span += abs(c.weights.strides[2]) * (c.inputs - 1)

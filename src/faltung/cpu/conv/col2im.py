@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from faltung.core.dtypes import DType
 from faltung.core.problem import Pass
 from faltung.core.sizes import concatenate
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
@@ -20,11 +21,14 @@ from faltung.cpu.blocks.sweep import Block
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
 from faltung.cpu.micro.copy import padded_pitch
+from faltung.cpu.micro.dot import PLAIN
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.product import Product, Tile, choose_tile, multiply
 from faltung.cpu.runtime.memory import table
 
-_GATHER = Tile(1, 8, channels_in_rows=True)
+
+def _gathering(dtype: DType) -> Tile:
+    return Tile(PLAIN[dtype], 1, 8, channels_in_rows=True)
 
 
 class ColumnStep(NamedTuple):
@@ -54,11 +58,8 @@ class ColumnStep(NamedTuple):
                 phase, columns = self.phases + 3 * number, self.columns + output * self.output_stride
                 sums, terms = block.sums.at(group, output).pointer + phase[2], self.terms.part(phase[0], phase[1])
                 bias = block.bias and block.bias.at(group, output).pointer
-                multiply(
-                    k,
-                    _GATHER,
-                    Product(self.one, columns, sums, self.origin, block.positions, terms, bias=bias, add=block.add),
-                )
+                product = Product(self.one, columns, sums, self.origin, block.positions, terms)
+                multiply(k, _gathering(sums.dtype), product._replace(bias=bias, add=block.add))
 
 
 class ColumnScheme(Scheme):
@@ -68,14 +69,14 @@ class ColumnScheme(Scheme):
     def __init__(self, c: Correlation) -> None:
         super().__init__(c)
         self.grains, self.unfold = [*[1] * (len(c.walks) - 1), c.lanes], [False] * len(c.walks)
-        self.tile = choose_tile(c.outputs * c.taps, 1000, c.inputs, channels_in_rows=True)
+        self.tile = choose_tile(c.dot, c.outputs * c.taps, 1000, c.inputs, channels_in_rows=True)
 
     def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
         return int(outputs * self.c.taps * (math.prod(axis.samples for axis in runs) + 32) * self.c.dtype.itemsize)
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         c, vectors = self.c, ceil_div(math.prod(axis.samples for axis in runs), self.c.lanes)
-        gathering = outputs * c.phases * (40 + _GATHER.cycles(1, entries, c.taps / c.phases))
+        gathering = outputs * c.phases * (40 + _gathering(c.dtype).cycles(1, entries, c.taps / c.phases))
         # The columns pass through the second-level cache, and the blocks' overlap is multiplied twice.
         return groups * float(
             1.15 * self.tile.cycles(outputs * c.taps, vectors, channels) + gathering + 2 * outputs * c.taps * vectors

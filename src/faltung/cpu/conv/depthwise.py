@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from faltung.core.dtypes import INT64
+from faltung.core.dtypes import BYTES, INT64
 from faltung.core.problem import Pass
 from faltung.core.sizes import concatenate
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
@@ -18,6 +18,7 @@ from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, ceil_div, current_target, known_if_one, maximum
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View
+from faltung.cpu.micro.epilogue import Epilogue
 from faltung.cpu.micro.offsets import Offsets, outer_sum
 from faltung.cpu.micro.product import DEPTH, Lanes
 from faltung.cpu.micro.rows import Reach, Rows, RowTile, apply_rows
@@ -39,6 +40,7 @@ class StencilStep(NamedTuple):
     phases: Pointer
     """For each: its offset in the sums, then the first chain and the number of chains of each length."""
     phase_count: Index
+    epilogue: Epilogue | None
 
     def __call__(self, k: Kernel, block: Block) -> None:
         views = block.patch, block.weights, block.bias or block.weights, block.sums
@@ -48,11 +50,8 @@ class StencilStep(NamedTuple):
             chains = tuple(self.chains.part(phase[1 + 2 * n], phase[2 + 2 * n]) for n in range(len(self.line.chains)))
             weights, bias = block.weights.at(0, output).pointer, block.bias and block.bias.at(0, output).pointer
             arrays = block.patch.pointer, weights, bias, block.sums.at(0, output).pointer + phase[0]
-            apply_stencil(
-                k,
-                self.line,
-                Stencil(*arrays, block.groups, strides, block.positions, self.spacing, chains, self.tap_stride),
-            )
+            stencil = Stencil(*arrays, block.groups, strides, block.positions, self.spacing, chains, self.tap_stride)
+            apply_stencil(k, self.line, stencil._replace(epilogue=self.epilogue))
 
 
 class Chains(NamedTuple):
@@ -99,7 +98,9 @@ class StencilScheme(Scheme):
         self.along_channels = self.across_groups = self.patch_channels_last = along_channels
         self.axis, self.vectors = axis, vectors
         grains = [*[1] * (len(c.walks) - 1), 1 if along_channels else c.lanes]
-        self.chains = Chains(c.walks[axis], grains[axis], min(_MAX_CHAIN, current_target().registers - vectors - 1))
+        self.chains = Chains(
+            c.walks[axis], grains[axis], min(_MAX_CHAIN, current_target().registers - vectors - 1 - c.dot.by_halves)
+        )
         self.census = self.chains.census()
         grains[axis] *= vectors
         self.grains, self.group_grain = grains, c.lanes if along_channels else 1
@@ -142,14 +143,14 @@ class StencilScheme(Scheme):
                 phases += [first, len(in_patch[-1])]
                 first += len(in_patch[-1])
         epilogue = c.epilogue if self.writes_in_place else None
-        line = Line(self.vectors, lengths, self.along_channels, c.phase_taps > 2 * DEPTH, epilogue)
+        line = Line(c.dot, self.vectors, lengths, self.along_channels, c.phase_taps > 2 * DEPTH)
         in_source, in_sums = (stride * self.chains.spacing for stride in layout.position_strides[self.axis])
         tap_step = direction * self.chains.skip * c.walks[self.axis].phase_taps(0).step
         tap_stride = tap_step * weights.view.strides[3 + self.axis]
         chains = Offsets.of(concatenate(in_weights), concatenate(in_patch))
         # The distance between rows follows the input's size, and would compile a tile for each.
         spacing = Known(in_source) if self.axis == len(c.walks) - 1 else in_source, in_sums
-        return weights, StencilStep(line, spacing, Known(tap_stride), chains, table(phases), c.phases)
+        return weights, StencilStep(line, spacing, Known(tap_stride), chains, table(phases), c.phases, epilogue)
 
 
 class RowStep(NamedTuple):
@@ -157,37 +158,44 @@ class RowStep(NamedTuple):
     outer: tuple[Reach, ...]
     row_samples: Index
     room: Pointer
-    zeros: Pointer
+    blank: Pointer
+    zero_point: Pointer | None
+    epilogue: Epilogue | None
 
     def __call__(self, k: Kernel, block: Block) -> None:
         source, weights = View(block.patch.pointer, block.patch.strides[1:]), block.weights
         targets = tuple(View(view.pointer, view.strides[2:-1]) for view in (block.sums, *block.operands))
         arrays = source, View(weights.pointer, weights.strides[3:]), block.bias and block.bias.pointer, targets
-        apply_rows(k, self.tile, Rows(*arrays, block.groups, tuple(block.origins), tuple(block.counts), *self[1:]))
+        box = block.groups, tuple(block.origins), tuple(block.counts)
+        apply_rows(k, self.tile, Rows._make((*arrays, *box, *self[1:])))
 
 
 class RowScheme(Scheme):
     """A channels-last forward pass with no pack and no store."""
 
-    along_channels = across_groups = takes_operands = True
+    along_channels = across_groups = True
     most_cost_in_tile = math.inf
 
     def __init__(self, c: Correlation) -> None:
         super().__init__(c)
         row, self.grains, self.group_grain = c.walks[-1], [1] * len(c.walks), c.lanes
-        most = current_target().registers - row.taps - 1
+        most = current_target().registers - row.taps - 1 - c.dot.by_halves - c.problem.is_quantized
         self.width = min((n for n in _ROW_OUTPUTS if n <= most), key=self._row_cycles)
         self.run_grain = self.width
 
     @staticmethod
     def suits(c: Correlation) -> bool:
-        row, plain = c.walks[-1], c.problem.padding_mode == "zeros" and not (c.problem.fill or c.prologue)
-        is_dense = c.source.pointer.dtype == c.dtype and c.source.strides[0] == 1 and c.groups % c.lanes == 0
+        row, plain = c.walks[-1], c.problem.padding_mode == "zeros" and not c.problem.fill
+        is_ready = c.problem.is_quantized or (c.source.pointer.dtype in (c.dtype, *BYTES) and not c.prologue)
+        is_dense = is_ready and c.source.strides[0] == 1 and c.groups % c.lanes == 0
         is_short = row.shift_step == 1 and row.down <= row.taps <= _MAX_CHAIN and c.taps <= DEPTH
         return bool(c.problem.kind is Pass.FORWARD and plain and is_dense and is_short and not c.problem.in_place)
 
     def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
         return writes_in_place and self.suits(c)
+
+    def takes_operand(self, c: Correlation, operand: View) -> bool:
+        return bool(operand.strides[0] == 1)
 
     def allowed_by(self, c: Correlation) -> Scheme:
         return self if super().allowed_by(c) is self else _best_line(self.c, along_channels=True).allowed_by(c)
@@ -218,10 +226,10 @@ class RowScheme(Scheme):
         c, (*outer, row) = layout.c, layout.c.walks
         lacking = maximum(-row.low, (row.positions - 1) * row.down + row.low + row.reach - row.samples)
         padding = row.taps // 2 if lacking <= row.taps // 2 else self.width * row.down + row.taps
-        tile = RowTile(self.width, row.taps, row.down, padding, c.epilogue)
+        tile = RowTile(c.dot, self.width, row.taps, row.down, padding)
         reaches = tuple(Reach(known_if_one(w.taps), w.down, known_if_one(w.shift_step), w.samples) for w in outer)
-        room, zeros = layout.arena.take(2 * c.taps, INT64), table([0] * c.lanes, c.dtype)
-        return packer.across_groups(), RowStep(tile, reaches, row.samples, room, zeros)
+        room, blank = layout.arena.take(2 * c.taps, INT64), layout.arena.take(c.lanes, c.source.pointer.dtype)
+        return packer.across_groups(), RowStep(tile, reaches, row.samples, room, blank, c.zero_point, c.epilogue)
 
 
 class Depthwise(BlockedAlgorithm):

@@ -17,6 +17,8 @@ from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.blocks.weights import Packer, Weights, reads_rows_in_place
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
 from faltung.cpu.machine import current_machine
+from faltung.cpu.micro.copy import View
+from faltung.cpu.micro.epilogue import Epilogue
 from faltung.cpu.micro.offsets import Offsets, outer_sum
 from faltung.cpu.micro.product import (
     DEPTH,
@@ -46,18 +48,22 @@ class ProductStep(NamedTuple):
     phases: Pointer
     """For each: its first step, its taps, and its offset in the sums."""
     phase_count: Index
+    epilogue: Epilogue | None
 
     def __call__(self, k: Kernel, block: Block) -> None:
-        order, lanes = (1, 1) if self.tile.channels_in_rows else (-1, k.lanes(block.patch.pointer.dtype))
+        order, lanes = (1, 1) if self.tile.channels_in_rows else (-1, k.lanes(self.tile.dot.total))
         rows, columns = (self.outputs.part(0, ceil_div(block.outputs, lanes)), block.positions)[::order]
         for group, number in k.grid([block.groups, self.phase_count]):
             first_step, taps, place = (self.phases[3 * number + n] for n in range(3))
             left, right = (block.weights.at(group).pointer, block.patch.at(group * block.channels).pointer)[::order]
-            steps = self.steps.part(first_step, taps * block.channels // self.stride.steps)
+            steps = self.steps.part(
+                first_step, taps * ceil_div(block.channels, self.tile.dot.terms) // self.stride.steps
+            )
             product = Product(left, right, block.sums.at(group).pointer + place, rows, columns, steps, self.stride)
             bias = block.bias and block.bias.at(group).pointer
             operands = tuple(operand.at(group).pointer + place for operand in block.operands)
-            multiply(k, self.tile, product._replace(bias=bias, add=block.add, operands=operands))
+            product = product._replace(epilogue=self.epilogue, operands=operands)
+            multiply(k, self.tile, product._replace(bias=bias, add=block.add))
 
 
 def _is_crowded(c: Correlation) -> bool:
@@ -77,23 +83,30 @@ class ProductScheme(Scheme):
         super().__init__(c)
         self.along_channels, self.unfold = along_channels, [unfold] * len(c.walks)
         self.grains = [*[1] * (len(c.walks) - 1), 1 if along_channels else c.lanes]
-        entries, steps = math.prod(map(ceil_div, c.positions, self.grains)), c.inputs * c.taps / c.phases
+        entries, steps = math.prod(map(ceil_div, c.positions, self.grains)), c.words * c.taps / c.phases
         sides = self._sides(c.outputs, entries if entries < _MANY_POSITIONS else LONG_SIDE)
-        self.tile = replace(choose_tile(*sides, steps, channels_in_rows=not along_channels), shortens=True)
+        self.tile = replace(choose_tile(c.dot, *sides, steps, channels_in_rows=not along_channels), shortens=True)
         fills_half = along_channels and 2 * (c.outputs % c.lanes) == c.lanes > 2 and self.tile.columns == sides[1]
         self.tile = replace(self.tile, ends_in_half=fills_half)
         self.output_grain = self.tile.columns * c.lanes if along_channels else self.tile.rows
         self.run_grain = self.tile.length
-        longest = c.inputs * c.phase_taps
+        longest = c.words * c.phase_taps
         self.can_finish = longest <= 2 * DEPTH and (fills_half or not (along_channels and c.outputs % c.lanes))
-        # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
-        self.takes_operands = along_channels or not c.problem.in_place
-        self.patch_channels_last = along_channels and (is_channels_last(c.source) or c.inputs >= 2 * c.lanes)
+        is_deep = is_channels_last(c.source) or c.inputs >= 2 * c.lanes
+        self.patch_channels_last = along_channels and (is_deep or c.dot.terms > 1)
         # Unrolled steps are cheapest along what is contiguous in the patch: its channels, or else a row's taps.
         row = c.walks[-1]
         neighbours = row.up == 1 and (along_channels or row.down == 1) and any(row.taps % n == 0 for n in (3, 4, 5, 7))
-        if self.patch_channels_last or unfold or not neighbours:
-            self.channel_grain = next((n for n in UNROLLINGS if c.inputs % n == 0), 1)
+        self.channel_grain = c.dot.terms
+        if (self.patch_channels_last and (c.dot.terms == 1 or c.words > 2)) or unfold or not neighbours:
+            self.channel_grain *= next((n for n in UNROLLINGS if c.words % n == 0), 1)
+
+    def takes_operand(self, c: Correlation, operand: View) -> bool:
+        # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
+        if operand.pointer.dtype != c.dtype or (c.problem.in_place and not self.along_channels):
+            return False
+        sizes = c.groups * c.outputs, *(walk.results for walk in c.walks)
+        return all(size == 1 or a == b for size, a, b in zip(sizes, operand.strides, c.result.strides, strict=True))
 
     @property
     def cache_bytes(self) -> int:
@@ -104,6 +117,8 @@ class ProductScheme(Scheme):
         source, row = c.source, c.walks[-1]
         if source.pointer.dtype != c.dot.operands or any(self.unfold) or c.prologue or c.is_padded:
             return False
+        if c.dot.terms > 1:
+            return is_channels_last(source) and c.inputs % c.dot.terms == 0
         if self.along_channels:
             # Broadcasts take any strides, but without a pack to gather them the steps must follow each other in memory.
             return is_channels_last(source) or bool(row.reach == row.taps >= 8 and source.strides[-1] == 1)
@@ -115,7 +130,7 @@ class ProductScheme(Scheme):
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         c = self.c
-        cycles = self.tile.cycles(*self._sides(outputs, entries), channels * c.taps / c.phases)
+        cycles = self.tile.cycles(*self._sides(outputs, entries), ceil_div(channels, c.dot.terms) * c.taps / c.phases)
         return groups * c.phases * (40 + cycles)
 
     def packing_cycles(self) -> float:
@@ -130,7 +145,8 @@ class ProductScheme(Scheme):
         c, order = self.c, -1 if self.along_channels else 1
         patch = layout.source.view if isinstance(layout.source, Patch) else layout.source
         # A few channels at a time are innermost, to be unrolled. The steps for fewer channels are a prefix of the list.
-        channels = np.arange(0, layout.channels, self.channel_grain), np.arange(self.channel_grain)
+        channels = np.arange(0, layout.channels, self.channel_grain), np.arange(0, self.channel_grain, c.dot.terms)
+        words, inner = ceil_div(layout.channels, c.dot.terms), len(channels[1])
 
         def listed(channel_stride: Index, taps: list[Any]) -> Any:
             return outer_sum([channels[0] * channel_stride, *taps, channels[1] * channel_stride])
@@ -140,11 +156,11 @@ class ProductScheme(Scheme):
             places.append(place)
             in_weights.append(listed(weights.view.strides[2], [axis.in_weights for axis in taps]))
             in_patch.append(listed(patch.strides[0], [axis.in_patch for axis in taps]))
-        counts = np.array([len(offsets) // layout.channels for offsets in in_patch])
-        sizes = [self.channel_grain] if self.channel_grain > 1 else [n for n in UNROLLINGS if not (counts % n).any()]
+        counts = np.array([len(offsets) // words for offsets in in_patch])
+        sizes = [inner] if inner > 1 else [n for n in UNROLLINGS if not (counts % n).any()]
         left, right = (concatenate(in_weights), concatenate(in_patch))[::order]
         stride = unrolled(left, right, (not self.along_channels, self.along_channels), sizes)
-        firsts = (np.cumsum(counts) - counts) * layout.channels // stride.steps
+        firsts = (np.cumsum(counts) - counts) * words // stride.steps
         each = np.arange(0, layout.outputs, c.lanes if self.along_channels else 1)
         outputs = Offsets.of(weights.output_offset(each), each * layout.sums.strides[1])
         streams = (
@@ -152,10 +168,10 @@ class ProductScheme(Scheme):
             and c.phases == 1
             and (c.problem.prepared or self.weight_bytes > current_machine().block_bytes)
         )
-        tile = replace(self.tile, epilogue=c.epilogue if self.writes_in_place else None, streams=streams)
+        tile, epilogue = replace(self.tile, streams=streams), c.epilogue if self.writes_in_place else None
         steps = Offsets.of(left[:: stride.steps], right[:: stride.steps])
         phases = [word for row in zip(firsts.tolist(), counts.tolist(), places, strict=True) for word in row]
-        return ProductStep(tile, outputs, steps, stride, table(phases), c.phases)
+        return ProductStep(tile, outputs, steps, stride, table(phases), c.phases, epilogue)
 
 
 class Direct(BlockedAlgorithm):
@@ -163,8 +179,13 @@ class Direct(BlockedAlgorithm):
     unfold: bool | None = None
 
     def output_schemes(self, c: Correlation) -> Sequence[Scheme]:
-        choices = (False, True) if 2 * c.outputs >= c.lanes else (False,)
-        return [ProductScheme(c, along_channels, self.unfold) for along_channels in choices]
+        # With bytes, each phase would need a bias of its own.
+        dots = [dot for dot in c.dots if not (dot.takes_bytes and (c.phases > 1 or c.has_border))]
+        along_channels = [ProductScheme(c.with_dot(dot), True, self.unfold) for dot in dots]
+        return [
+            ProductScheme(c, False, self.unfold),
+            *(each for each in along_channels if 2 * c.outputs * each.c.dot.terms >= c.lanes),
+        ]
 
     def weight_schemes(self, c: Correlation) -> Sequence[WeightGradient]:
         return [WeightGradient(c, lanes, self.unfold) for lanes in (Lanes.COLUMNS, Lanes.STEPS)]

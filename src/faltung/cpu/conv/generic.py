@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faltung.core.dtypes import FLOAT64, INT64, is_float
+from faltung.core.dtypes import FLOAT64, INT64, DType, is_float
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.blocking import scaled, unravel
@@ -49,6 +49,7 @@ class Job(NamedTuple):
     first_operands: tuple[View, ...]
     result: View
     fill: Pointer
+    accumulator: DType
     epilogue: Epilogue | None
     prologue: Epilogue | None
 
@@ -153,6 +154,7 @@ def sum_elements(k: Kernel, task: Value, job: Job) -> None:
         value = total.value + subtotal.value
         if job.bias:
             value += convert(job.bias.at(indices[1]).pointer[0], zero.dtype)
+        value = convert(value, job.accumulator) if job.epilogue else value
         operands = [operand.at(*indices).pointer[0] for operand in job.operands]
         job.result.at(*indices).pointer[0] = finish(value, job.epilogue, job.result.pointer.dtype, operands)
 
@@ -189,7 +191,8 @@ class Generic:
             per_task,
             *Arrays.of(problem, pointers)[1:],
             table(np.array([problem.fill]).astype(dtype), dtype),
-            Epilogue.of(problem.epilogue.chain, problem.accumulator),
+            problem.accumulator,
+            Epilogue.of(problem.epilogue.chain, problem.finishing),
             Epilogue.of(problem.prologue.chain, problem.accumulator),
         )
         builder.add(Stage(sum_elements, job, ceil_div(elements, per_task), scaled(cycles, sizes, typical)))

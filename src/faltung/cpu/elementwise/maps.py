@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.core.algorithm import Sole
+from faltung.core.dtypes import FLOAT32
 from faltung.core.elementwise import MapProblem
 from faltung.core.functions import chain_cost
 from faltung.core.sizes import surely
@@ -36,12 +37,13 @@ class Mapping(Sole):
 
     def lower(self, problem: MapProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
         machine, result = current_machine(), problem.result
+        dtype = FLOAT32 if problem.chain.is_quantized else result.dtype
         loops = loops_over(range(len(result.shape)), (result, *problem.inputs))
         sides = list(zip(*(loop.strides for loop in loops), strict=True))
         moving = result.size * result.dtype.itemsize * min(len(sides), 3) // machine.costs.bytes_per_cycle
-        cycles = moving + result.size * chain_cost(problem.chain) // (2 * machine.target.lanes(result.dtype))
+        cycles = moving + result.size * chain_cost(problem.chain) // (2 * machine.target.lanes(dtype))
         cuts = cut_loops(loops, ceil_div(cycles + 1, CYCLES_PER_TASK))
         route = plan_route([loop.length for loop in loops], sides, [surely(cut.blocks == 1) for cut in cuts])
         views = tuple(map(View, (pointers[-1], *pointers[:-1]), sides))
-        job = _Job(cuts, views, route, Epilogue.of(problem.chain, result.dtype))
+        job = _Job(cuts, views, route, Epilogue.of(problem.chain, dtype))
         builder.add(Stage(_map, job, count_blocks(cuts), cycles))

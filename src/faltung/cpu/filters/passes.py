@@ -13,6 +13,7 @@ import numpy as np
 from faltung.core.chain import Chain, Ref
 from faltung.core.filters import FilterPass
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, minimum, routine
+from faltung.cpu.micro.dot import PLAIN
 from faltung.cpu.micro.functions import evaluate
 from faltung.cpu.micro.offsets import Offsets, outer_sum
 from faltung.cpu.micro.product import DEPTH
@@ -73,14 +74,14 @@ def weighted(
     chains = tuple(
         Offsets.of(order.ravel()[np.array(each, int)], places[np.array(each, int)]) for each in heads.values()
     )
-    tile = Line(TILE, _CHAINS, along_channels=False, subtotals=bool(counts.sum() > 2 * DEPTH))
+    tile = Line(PLAIN[weights.dtype], TILE, _CHAINS, along_channels=False, subtotals=bool(counts.sum() > 2 * DEPTH))
     tap_stride = skip * int(np.diff(order, axis=axis).max(initial=0))
     return Weighted(tile, weights, chains, tap_stride, None if is_last else strides[axis])
 
 
 def _joiner(kind: str) -> Callable[[Value, Value], Value]:
     chain = Chain(2).then(kind, Ref(1))
-    return lambda a, b: evaluate(chain, [a, b])
+    return lambda a, b: evaluate(chain, [a, b], a.dtype)
 
 
 @routine

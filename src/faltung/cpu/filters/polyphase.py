@@ -15,6 +15,7 @@ from faltung.cpu.blocks.blocking import Cut, count_blocks, locate
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, clamp, routine
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import Route, View, copy, fill, padded_pitch, plan_route
+from faltung.cpu.micro.dot import PLAIN
 from faltung.cpu.micro.offsets import Offsets
 from faltung.cpu.micro.product import DEPTH
 from faltung.cpu.micro.stencil import Line, Stencil, sum_tile
@@ -99,7 +100,7 @@ class Polyphase(Sole):
             ),
             (down, up),
             halo,
-            Line(vectors, (1,), along_channels=False, subtotals=bool(counts.max() > 2 * DEPTH)),
+            Line(PLAIN[dtype], vectors, (1,), along_channels=False, subtotals=bool(counts.max() > 2 * DEPTH)),
             weights,
             Offsets.of(first_tap[phase] + back * up, place * pitches[0] + period),
             Offsets.of(firsts, counts),

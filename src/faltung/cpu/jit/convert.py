@@ -75,7 +75,7 @@ def _round_to_float16(value: Value) -> Value:
     if k.target.converts_half:
         # Left to look through it to a float64 sum, LLVM narrows that at one go, by a library call that we cannot link.
         value = value.pinned() if value.lanes == 1 else value
-        return value.like(k.builder.fptrunc(value.ir, _native_half(value.lanes))).bits(FLOAT16)
+        return Value(k, k.builder.fptrunc(value.ir, _native_half(value.lanes)), FLOAT16, value.lanes).bits(FLOAT16)
     size = abs(value)
     bits = size.bits(UINT32)
     # Adding 0.5 leaves a subnormal's ten bits, rounded, at the bottom of the sum.

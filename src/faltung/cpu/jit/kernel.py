@@ -45,7 +45,7 @@ class Kernel:
     def __init__(self, function: Any, target: Target) -> None:
         self.target = target
         self.builder = ir.IRBuilder(function.append_basic_block())
-        self.optimise = True
+        self.optimise = self.contracts = True
         self.callees: dict[str, Any] = {}
         self._variables: list[Variable] = []
 
@@ -55,6 +55,13 @@ class Kernel:
     def is_glue(self) -> None:
         """Say that this function only does sums of indices between calls. It then compiles five times as fast."""
         self.optimise = False
+
+    @contextmanager
+    def rounding_each_step(self) -> Iterator[None]:
+        """Within, no product fuses with a sum, so that every processor gives the same bits."""
+        before, self.contracts = self.contracts, False
+        yield
+        self.contracts = before
 
     def constant(self, number: float | Sequence[float], dtype: DType = INT64, lanes: int = 1) -> Value:
         """One number in every lane, or a number for each."""

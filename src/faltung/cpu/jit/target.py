@@ -26,6 +26,9 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
     @cached_property
     def register_bytes(self) -> int:
         """The widest vector that the instruction set is known to hold in one register."""
@@ -64,16 +67,20 @@ def _x86(triple: str, cpu: str, features: str) -> Target:
 
 
 def named_target(name: str) -> Target:
-    """A level of x86, NEON, or "host16": this processor, with vectors of 16 floats made from narrower ones."""
+    """A level of x86 or of Arm, or "host16": this processor, with vectors of 16 floats made from narrower ones."""
     triple = llvm.get_process_triple()
     x86 = triple if triple.startswith("x86_64") else "x86_64-unknown-linux-gnu"
-    avx2 = "+avx,+avx2,+fma,+f16c"
+    avx2 = "+ssse3,+avx,+avx2,+fma,+f16c"
+    avx512 = avx2 + ",+avx512f,+avx512bw,+avx512vl"
     host = _host()
     targets = {
         "sse2": _x86(x86, "x86-64", "+sse2"),
         "avx2": _x86(x86, "x86-64-v3", avx2),
-        "avx512": _x86(x86, "x86-64-v4", avx2 + ",+avx512f"),
+        "avxvnni": _x86(x86, "x86-64-v3", avx2 + ",+avxvnni"),
+        "avx512": _x86(x86, "x86-64-v4", avx512),
+        "avx512vnni": _x86(x86, "x86-64-v4", avx512 + ",+avx512vnni"),
         "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, True),
+        "dotprod": Target("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod", 16, 32, True),
         "host16": Target(host.triple, host.cpu, host.features, 64, 32, host.converts_half),
     }
     if name not in targets:

@@ -62,7 +62,7 @@ class Value:
         a, b = self.matched(other)[:: -1 if reverse else 1]
         if self.dtype.kind == "f":
             # `contract` lets a product and the sum that takes it become one fused instruction.
-            return a.like(getattr(self.k.builder, real)(a.ir, b.ir, flags=["contract"]))
+            return a.like(getattr(self.k.builder, real)(a.ir, b.ir, flags=["contract"] * self.k.contracts))
         return a.like(getattr(self.k.builder, integer)(a.ir, b.ir))
 
     def _is(self, other: object, number: int) -> bool:
@@ -167,8 +167,9 @@ class Value:
         return a.like(self.k.builder.select(self.ir, a.ir, b.ir))
 
     def bits(self, dtype: DType) -> Value:
-        """The same bits, read as another type of the same size."""
-        return Value(self.k, self.k.builder.bitcast(self.ir, ir_type(dtype, self.lanes)), dtype, self.lanes)
+        """The same bits, read as another type."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return Value(self.k, self.k.builder.bitcast(self.ir, ir_type(dtype, lanes)), dtype, lanes)
 
     def broadcast(self, lanes: int) -> Value:
         if self.lanes == lanes:
@@ -242,6 +243,11 @@ class Pointer:
         lanes = lanes or self.k.lanes(self.dtype)
         loaded = self.k.builder.load((self + offset).ir, align=1, typ=ir_type(self.dtype, lanes))
         return Value(self.k, loaded, self.dtype, lanes)
+
+    def fixed(self, offset: int) -> Value:
+        """Load an element that never changes, ahead of all loops. The pointer is one of the routine's arguments."""
+        with self.k.builder.goto_entry_block():
+            return self[offset]
 
     def broadcast(self, offset: Index = 0) -> Value:
         """Load one element into every lane of a register."""

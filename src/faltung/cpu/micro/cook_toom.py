@@ -27,15 +27,19 @@ _POINTS = {
     11: ((0.625, 0.875, 1.5, 2.75), (0.25,)),
     12: ((0.375, 0.625, 1, 1.5, 2.75), ()),
 }
+# Whole numbers, whose matrices have no fractions. With more, transformed bytes would outgrow 16 bits.
+_WHOLE_POINTS = {3: ((), (1,)), 4: ((1,), ()), 5: ((1,), (2,)), 6: ((1, 2), ())}
 # By the number of products: the norm of all terms of an output over that of the defining sum's.
 _MAGNIFICATION = {3: 1.45, 4: 1.35, 5: 2.0, 6: 2.2, 7: 3.7, 8: 4.5, 9: 8.4, 10: 11.1, 11: 20.3, 12: 28.0}
-MAX_PRODUCTS = max(_POINTS)
+MAX_PRODUCTS, MAX_WHOLE_PRODUCTS = max(_POINTS), max(_WHOLE_POINTS)
 
 
 class Matrices(NamedTuple):
     samples: Matrix
     weights: Matrix
     collect: Matrix
+    divisor: int = 1
+    """The results come out this many times too large."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class CookToom:
 
     results: int
     taps: int
+    whole: bool = False
+    """Whether its matrices hold only whole numbers, which makes it exact in integers."""
 
     @property
     def products(self) -> int:
@@ -52,6 +58,10 @@ class CookToom:
     def matrices(self) -> Matrices:
         """In exact rationals."""
         return _derive(self)
+
+    def growth(self, kind: str) -> int:
+        """The most by which the matrix `kind` multiplies a magnitude."""
+        return max(sum(map(abs, row)) for row in getattr(self.matrices(), kind))
 
     @property
     def magnification(self) -> float:
@@ -72,16 +82,18 @@ def _with_roots(roots: list[Any], size: int) -> tuple[Any, ...]:
 @cache
 def _derive(cook_toom: CookToom) -> Matrices:
     size = cook_toom.products
-    paired, single = _POINTS.get(size, ((), ()))
+    paired, single = (_WHOLE_POINTS if cook_toom.whole else _POINTS).get(size, ((), ()))
     points = [Fraction(p) for p in (0, *(sign * p for p in paired for sign in (1, -1)), *single)][: size - 1]
-    samples: list[tuple[Any, ...]] = []
-    weights: list[tuple[Any, ...]] = []
-    for point in points:
-        others = [other for other in points if other != point]
-        scale = math.prod(point - other for other in others)
-        samples.append(_with_roots(others, size))
-        weights.append(tuple(point**tap / scale for tap in range(cook_toom.taps)))
-    samples.append(_with_roots(points, size))
-    weights.append((*[0] * (cook_toom.taps - 1), 1))
-    collect = [(*(point**n for point in points), int(n == cook_toom.results - 1)) for n in range(cook_toom.results)]
-    return Matrices(tuple(samples), tuple(weights), tuple(collect))
+    others = [[other for other in points if other != point] for point in points]
+    scales = [math.prod(point - other for other in rest) for point, rest in zip(points, others, strict=True)] + [1]
+    samples = tuple(_with_roots(roots, size) for roots in (*others, points))
+    weights = [[point**tap for tap in range(cook_toom.taps)] for point in points] + [[0] * (cook_toom.taps - 1) + [1]]
+    collect: list[Any] = [
+        (*(point**n for point in points), int(n == cook_toom.results - 1)) for n in range(cook_toom.results)
+    ]
+    if not cook_toom.whole:
+        scaled = tuple(tuple(Fraction(n) / scale for n in row) for row, scale in zip(weights, scales, strict=True))
+        return Matrices(samples, scaled, tuple(collect))
+    divisor = math.lcm(*map(int, scales))
+    collect = [tuple(n * divisor // scale for n, scale in zip(row, scales, strict=True)) for row in collect]
+    return Matrices(samples, tuple(map(tuple, weights)), tuple(collect), divisor)

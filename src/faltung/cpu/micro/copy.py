@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from faltung.core.dtypes import DType
+from faltung.core.dtypes import BYTES, DType
 from faltung.core.functions import chain_cost
 from faltung.core.operand import SHORT_STRIDE
 from faltung.core.sizes import Size, surely
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, current_target, dot, join, routine, working_type
-from faltung.cpu.micro.epilogue import Epilogue, finish
+from faltung.cpu.micro.epilogue import Epilogue, finish, finish_together
 
 # Up to this stride, loading whole vectors and shuffling beats loading each element.
 MAX_SHUFFLED_STEP = SHORT_STRIDE
@@ -142,11 +142,9 @@ def _copy(
     dtype = working_type(epilogue.accumulator if epilogue else views[0].pointer.dtype)
     shapes = _block_shapes(moves, k.lanes(dtype), _QUAD_BYTES // dtype.itemsize)
     ways = [(moves, *shape) for shape in shapes]
-    if epilogue and chain_cost(epilogue.chain) >= _LONG_CHAIN and moves.row is None and len(shapes) > 1:
-        bundle, outer = k.target.registers // 8, [loop for loop in range(len(counts)) if loop != moves.column]
-        ways.insert(
-            0, (replace(moves, row=outer[-1]), bundle, shapes[0][1]) if outer else (moves, 1, bundle * shapes[0][1])
-        )
+    if moves.row is None and len(shapes) > 1 and (bundle := _bundle(k, moves, views, epilogue, shapes[0][1])):
+        outer = [loop for loop in range(len(counts)) if loop != moves.column]
+        ways.insert(0, (replace(moves, row=outer[-1]), *bundle) if outer else (moves, 1, math.prod(bundle)))
     fits = [
         (counts[way.column] >= columns) & (rows == 1 or counts[way.row or 0] >= rows)
         for way, rows, columns in ways[:-1]
@@ -159,20 +157,24 @@ def _copy(
             _store_block(target, way, _finished(blocks, epilogue, target.pointer.dtype))
 
 
+def _bundle(
+    k: Kernel, moves: Moves, views: Sequence[View], epilogue: Epilogue | None, lanes: int
+) -> tuple[int, int] | None:
+    """The rows and columns to move together, if one vector at a time would leave the processor idle."""
+    if any(view.pointer.dtype in BYTES for view in views[:2]) and all(each.step in (0, 1) for each in moves.accesses):
+        return k.target.vector_bytes // _QUAD_BYTES, _QUAD_BYTES
+    return (k.target.registers // 8, lanes) if epilogue and chain_cost(epilogue.chain) >= _LONG_CHAIN else None
+
+
 def _finished(blocks: Sequence[list[Value]], epilogue: Epilogue | None, dtype: DType) -> list[Value]:
-    rows, columns = len(blocks[0]), blocks[0][0].lanes
-    if not epilogue or chain_cost(epilogue.chain) < _LONG_CHAIN or 1 in (rows, columns):
-        return [finish(x, epilogue, dtype, rest) for x, *rest in zip(*blocks, strict=True)]
-    x, *rest = map(join, blocks)
-    whole = finish(x, epilogue, dtype, rest)
-    return [whole.shuffle(range(row * columns, (row + 1) * columns)) for row in range(rows)]
+    if epilogue and (dtype in BYTES or chain_cost(epilogue.chain) >= _LONG_CHAIN):
+        return finish_together(blocks, epilogue, dtype)
+    return [finish(x, epilogue, dtype, rest) for x, *rest in zip(*blocks, strict=True)]
 
 
 def _block_shapes(moves: Moves, lanes: int, quad: int) -> list[tuple[int, int]]:
     """Rows and columns moved at a time, as a rule, and where those do not fit."""
     rows, widths = moves.weave or (1 if moves.row is None else quad), {min(lanes, width) for width in moves.widths}
-    if lanes > max(widths, default=lanes) >= 8 and quad > 4 and all(each.step in (0, 1) for each in moves.accesses):
-        widths.add(lanes)  # Of narrow integers.
     return [*((rows, width) for width in sorted(widths, reverse=True)), (1, 1)]
 
 

@@ -1,30 +1,68 @@
 """What happens to a finished sum on its way to the result, or to a sample on its way to a patch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from faltung.core.chain import Chain
-from faltung.core.dtypes import DType
-from faltung.cpu.jit import Value, convert
+import numpy as np
+
+from faltung.core.chain import Chain, Ref, Step, Table
+from faltung.core.dtypes import BYTES, FLOAT32, DType
+from faltung.core.functions import is_plain_power
+from faltung.cpu.jit import Pointer, Value, convert, join
 from faltung.cpu.jit.convert import truncate_bounded
-from faltung.cpu.micro.functions import evaluate
+from faltung.cpu.jit.narrow import saturated, spread_table
+from faltung.cpu.micro.functions import Parameter, evaluate
+from faltung.cpu.runtime.memory import table
 
 
-@dataclass(frozen=True)
-class Epilogue:
+class Epilogue(NamedTuple):
     chain: Chain
     accumulator: DType
     """The type that the chain computes in. Registers may be wider, so an integer sum first wraps to it."""
     bounded: bool = False
     """Whether its result is a float that is sure to fit 32 bits, on its way to an integer."""
+    numbers: Pointer | None = None
+    """A quantised chain's. Every layer has other scales, so they are not compiled in."""
 
     @staticmethod
     def of(chain: Chain, accumulator: DType) -> "Epilogue | None":
-        return Epilogue(chain, accumulator) if chain.steps else None
+        if not chain.is_quantized:
+            return Epilogue(chain, accumulator) if chain.steps else None
+        words = bytearray()
+
+        def stored(step: Step, position: int, value: Any) -> Any:
+            if isinstance(value, Ref) or is_plain_power(step) or (step.function, position, value) == ("quantize", 1, 1):
+                return value
+            offset = len(words) // FLOAT32.itemsize
+            words.extend(spread_table(value.entries) if isinstance(value, Table) else np.float32(value).tobytes())
+            return Parameter(offset)
+
+        steps = [
+            replace(step, arguments=tuple(stored(step, *each) for each in enumerate(step.arguments)))
+            for step in chain.steps
+        ]
+        numbers = table(np.frombuffer(bytes(words) or bytes(4), FLOAT32), FLOAT32)
+        return Epilogue(Chain(chain.inputs, tuple(steps)), accumulator, numbers=numbers)
 
 
 def finish(total: Value, epilogue: Epilogue | None, dtype: DType, operands: Sequence[Value] = ()) -> Value:
     """Apply the chain, and round to the result's type."""
-    if epilogue:
-        total = evaluate(epilogue.chain, [convert(value, epilogue.accumulator) for value in (total, *operands)])
-    return convert(truncate_bounded(total) if epilogue and epilogue.bounded else total, dtype)
+    if not epilogue:
+        return convert(total, dtype)
+    with total.k.rounding_each_step() if epilogue.numbers else nullcontext():
+        total = evaluate(epilogue.chain, [total, *operands], epilogue.accumulator, epilogue.numbers)
+    if epilogue.numbers and dtype in BYTES and total.dtype not in BYTES:
+        return saturated(total, dtype)
+    return convert(truncate_bounded(total) if epilogue.bounded else total, dtype)
+
+
+def finish_together(blocks: Sequence[Sequence[Value]], epilogue: Epilogue | None, dtype: DType) -> list[Value]:
+    """For several totals, and each operand's values. That hides a long chain's latency, and fills vectors of bytes."""
+    count, lanes = len(blocks[0]), blocks[0][0].lanes
+    if 1 in (count, lanes):
+        return [finish(total, epilogue, dtype, others) for total, *others in zip(*blocks, strict=True)]
+    total, *others = map(join, blocks)
+    whole = finish(total, epilogue, dtype, others)
+    return [whole.shuffle(range(start, start + lanes)) for start in range(0, count * lanes, lanes)]

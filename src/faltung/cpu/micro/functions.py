@@ -3,28 +3,65 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, cast
 
-from faltung.core.chain import Chain, Ref
+from faltung.core.chain import Chain, Ref, Step
+from faltung.core.dtypes import BYTES, INT32, UINT8, DType
 from faltung.core.functions import is_plain_power
-from faltung.cpu.jit import Value, clamp, maximum, minimum, where
+from faltung.cpu.jit import Pointer, Value, clamp, convert, maximum, minimum, where
+from faltung.cpu.jit.narrow import look_up, saturated
 from faltung.cpu.micro import elementary
 from faltung.cpu.micro.elementary import copysign, decay, decay_less_one, whole
 
+# Adding it leaves a small number's nearest whole one in the low bits of a float32.
+_SHIFTER = 1.5 * 2**23
 
-def evaluate(chain: Chain, inputs: Sequence[Value]) -> Value:
-    """All inputs have the type in which the chain computes."""
-    values, (dtype, lanes) = list(inputs), (inputs[0].dtype, max(value.lanes for value in inputs))
+
+@dataclass(frozen=True)
+class Parameter:
+    """In place of a number or a table: where that lies among a chain's `numbers`."""
+
+    offset: int
+
+
+def evaluate(chain: Chain, inputs: Sequence[Value], dtype: DType, numbers: Pointer | None = None) -> Value:
+    """It computes in `dtype`. A byte that "quantize" gives stays 32 bits wide until it is looked up or stored."""
+    values, lanes, k = list(inputs), max(value.lanes for value in inputs), inputs[0].k
+
+    def argument(each: Any) -> Value:
+        if isinstance(each, Ref):
+            return convert(values[each.number], dtype).broadcast(lanes)
+        if isinstance(each, Parameter):
+            return numbers.fixed(each.offset).broadcast(lanes)  # type: ignore[union-attr]
+        return k.constant(each, dtype, lanes)
+
     for step in chain.steps:
-        arguments = [
-            values[each.number].broadcast(lanes) if isinstance(each, Ref) else values[0].k.constant(each, dtype, lanes)
-            for each in step.arguments
-        ]
-        if is_plain_power(step):
-            values.append(_plain_power(arguments[0], step.arguments[1]))  # type: ignore[arg-type]
+        if step.function == "lookup":
+            values.append(_looked_up(chain, step, values, numbers))  # type: ignore[arg-type]
+        elif is_plain_power(step):
+            values.append(_plain_power(argument(step.arguments[0]), step.arguments[1]))  # type: ignore[arg-type]
+        elif step.function == "quantize":
+            x, scale, *grid = map(argument, step.arguments)
+            values.append(_quantized(x if step.arguments[1] == 1 else x / scale, *grid))
         else:
-            values.append(_FUNCTIONS[step.function](*arguments))
+            values.append(_FUNCTIONS[step.function](*map(argument, step.arguments)))
     return values[chain.result.number]
+
+
+def _quantized(steps: Value, zero_point: Value, low: Value, high: Value) -> Value:
+    """It rounds before the zero point is added, which decides the ties."""
+    within = minimum(maximum(low - zero_point, steps), high - zero_point)
+    return (within + _SHIFTER).bits(INT32) - (_SHIFTER - zero_point).bits(INT32)
+
+
+def _looked_up(chain: Chain, step: Step, values: Sequence[Value], numbers: Pointer) -> Value:
+    source, entries = cast(tuple[Ref, Parameter], step.arguments)
+    byte = values[source.number]
+    if byte.dtype not in BYTES:
+        byte = saturated(byte, cast(DType, chain.steps[source.number - chain.inputs].dtype))
+    return look_up(byte.bits(UINT8), (numbers + entries.offset).cast(UINT8)).bits(cast(DType, step.dtype))
 
 
 def _plain_power(x: Value, exponent: float) -> Value:
@@ -112,4 +149,5 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "softplus": lambda x: maximum(x, 0) + elementary.log1p(decay(-abs(x))),
     "mish": _mish,
     "snap": _snap,
+    "dequantize": lambda x, scale, zero_point: (x - zero_point) * scale,
 }

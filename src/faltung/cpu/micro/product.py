@@ -39,7 +39,7 @@ from faltung.cpu.jit import (
     routine,
     where,
 )
-from faltung.cpu.micro.dot import DOT_PRODUCTS
+from faltung.cpu.micro.dot import DotProduct
 from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.offsets import Offsets
 
@@ -66,12 +66,12 @@ class Lanes(enum.Enum):
 
 @dataclass(frozen=True)
 class Tile:
+    dot: DotProduct
     rows: int
     columns: int
     lanes: Lanes = Lanes.COLUMNS
     channels_in_rows: bool = False
     """The side with the output channels has the bias, and its loop is outermost."""
-    epilogue: Epilogue | None = None
     streams: bool = False
     """Whether the right operand is panels that lie back to back, in the order in which they are read."""
     shortens: bool = False
@@ -122,21 +122,20 @@ class Tile:
 
 
 @cache
-def _tiles(lanes: Lanes, channels_in_rows: bool, registers: int) -> list[Tile]:
+def _tiles(dot: DotProduct, lanes: Lanes, channels_in_rows: bool, registers: int) -> list[Tile]:
     """Beside its sums a tile holds the shorter side's operands, and one of the other's."""
-    spare = 2 if lanes is Lanes.STEPS else 1
+    spare = 1 + (lanes is Lanes.STEPS) + dot.by_halves * (2 * dot.terms - 1)
     shapes = [(rows, columns) for rows in range(1, _MAX_POINTERS) for columns in range(1, _MAX_POINTERS + 1 - rows)]
     fitting = [shape for shape in shapes if 7 <= shape[0] * shape[1] <= registers - min(shape) - spare]
-    return [Tile(rows, columns, lanes, channels_in_rows) for rows, columns in fitting]
+    return [Tile(dot, rows, columns, lanes, channels_in_rows) for rows, columns in fitting]
 
 
 def choose_tile(
-    rows: int, columns: int, steps: float, lanes: Lanes = Lanes.COLUMNS, channels_in_rows: bool = False
+    dot: DotProduct, rows: int, columns: int, steps: float, lanes: Lanes = Lanes.COLUMNS, channels_in_rows: bool = False
 ) -> Tile:
     rows, columns = (count if count < 96 else LONG_SIDE for count in (rows, columns))
-    return min(
-        _tiles(lanes, channels_in_rows, current_target().registers), key=lambda tile: tile.cycles(rows, columns, steps)
-    )
+    tiles = _tiles(dot, lanes, channels_in_rows, current_target().registers)
+    return min(tiles, key=lambda tile: tile.cycles(rows, columns, steps))
 
 
 class Stride(NamedTuple):
@@ -172,8 +171,9 @@ class Product(NamedTuple):
     stride: Stride = Stride()
     bias: Pointer | None = None
     add: Index = None
-    """1 to add to what `sums` holds and 0 to overwrite it. With None, the steps run in one go, the tile's epilogue
+    """1 to add to what `sums` holds and 0 to overwrite it. With None, the steps run in one go, the epilogue
     applies, and so sums that overlap each other come out right."""
+    epilogue: Epilogue | None = None
     operands: tuple[Pointer, ...] = ()
     """The epilogue's, laid out as the sums are. Only where `add` is None."""
     partial: Partial | None = None
@@ -217,7 +217,7 @@ def multiply(k: Kernel, tile: Tile, product: Product) -> None:
             ahead = NextPanel.of(k, tile, part, channels.operands[0]) if tile.streams else None
             for shape, others in _along_positions(k, tile, *inner, edge):
                 rows, columns = (channels, others)[::order]
-                sums = k.zeros(shape.rows, shape.columns, DOT_PRODUCTS[product.left.dtype].total)
+                sums = k.zeros(shape.rows, shape.columns, tile.dot.total)
                 for row in range(shape.rows * shape.ends_in_half):
                     sums[row, shape.columns - 1] = sums[row, shape.columns - 1].halves()[0]
                 if product.operands and not tile.channels_in_rows:
@@ -286,13 +286,17 @@ def accumulate(
     mask: Value | None = None,
 ) -> None:
     """The inner loop. The operands of the tile's shorter side stay in registers while the other's pass by."""
-    dot = DOT_PRODUCTS[lefts[0].dtype]
+    dot = tile.dot
+    order = sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1])
+    size = min(tile.rows, tile.columns) if dot.terms == 2 else 1
+    lines = [order[n : n + size] for n in range(0, len(order), size)]
 
     @cache
     def load(pointer: Pointer, broadcast: bool, lanes: int) -> Value:
-        if broadcast and lanes < k.lanes(pointer.dtype):
+        if broadcast and lanes < k.lanes(dot.total):
             return load(pointer, True, 2 * lanes).halves()[0]
-        value = pointer.broadcast() if broadcast else pointer.vector(0, lanes)
+        words = pointer.cast(dot.total)
+        value = words.broadcast() if broadcast else words.vector(0, lanes)
         return value if mask is None else where(mask, value, 0)
 
     for left_offset, right_offset in steps.each(k):
@@ -302,10 +306,14 @@ def accumulate(
         )
         for step in range(stride.steps):
             left, right = next(left_places), next(right_places)
-            for row, column in sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1]):
-                lanes = sums[row, column].lanes
-                factors = load(left[row], tile.lanes is Lanes.COLUMNS, lanes), load(right[column], False, lanes)
-                sums[row, column] = dot.add(sums[row, column], *factors)
+            for cells in lines:
+                terms = []
+                for row, column in cells:
+                    lanes = sums[row, column].lanes
+                    factors = load(left[row], tile.lanes is Lanes.COLUMNS, lanes), load(right[column], False, lanes)
+                    terms.append((sums[row, column], *factors))
+                for cell, total in zip(cells, dot.add_each(terms), strict=True):
+                    sums[cell] = total
             if ahead:
                 ahead.advance(k, step, stride.steps)
 
@@ -351,7 +359,7 @@ def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, colu
         operands, starts = list(map(load, product.operands)), [product.sums + place for place in rows.places]
         for (row, column), value in values.items():
             others = [operand[row, column] for operand in operands]
-            starts[row][columns.places[column]] = finish(value, tile.epilogue, product.sums.dtype, others)
+            starts[row][columns.places[column]] = finish(value, product.epilogue, product.sums.dtype, others)
 
 
 def _is_even(offsets: Any, size: int) -> bool:

@@ -1,17 +1,17 @@
 """Tile: the stencil of a channels-last image, read where it lies.
 
 Rows that lie in the padding are left out of a list, and samples beyond the ends of a row are read from a vector of
-zeros. So nothing is packed, and each sample is fetched once for each row of taps.
+padding. So nothing is packed, and each sample is fetched once for each row of taps.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, clamp, dot, join, routine, where
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, clamp, convert, dot, routine, where
 from faltung.cpu.micro.copy import View, strided
-from faltung.cpu.micro.dot import DOT_PRODUCTS
-from faltung.cpu.micro.epilogue import Epilogue, finish
+from faltung.cpu.micro.dot import DotProduct
+from faltung.cpu.micro.epilogue import Epilogue, finish_together
 from faltung.cpu.micro.offsets import Offsets
 
 
@@ -19,12 +19,12 @@ from faltung.cpu.micro.offsets import Offsets
 class RowTile:
     """`outputs` neighbours in a row, by one vector of channels."""
 
+    dot: DotProduct
     outputs: int
     taps: int
     stride: int
     padding: int
     """The most samples that a row lacks at either end."""
-    epilogue: Epilogue | None
 
 
 class Reach(NamedTuple):
@@ -51,12 +51,17 @@ class Rows(NamedTuple):
     row_samples: Index
     room: Pointer
     """For a list of the rows of taps."""
-    zeros: Pointer
+    blank: Pointer
+    """For a vector of padding."""
+    zero_point: Pointer | None
+    epilogue: Epilogue | None
 
 
 @routine
 def apply_rows(k: Kernel, tile: RowTile, rows: Rows) -> None:
     *counts, count = rows.counts
+    zero = rows.zero_point[0] if rows.zero_point else k.constant(0, rows.blank.dtype)
+    rows.blank[0] = convert(zero, rows.blank.dtype).broadcast(k.lanes(tile.dot.total))
     for position in k.grid(counts):
         lines, source = k.variable(0), rows.source.pointer
         for in_source, in_weights in _lines(k, rows, position):
@@ -97,7 +102,7 @@ def _tile(
     shift: Value,
     targets: Sequence[View],
 ) -> None:
-    dtype, pixel, span = source.dtype, rows.source.strides[-1], (width - 1) * tile.stride + tile.taps
+    dtype, pixel, span = tile.dot.total, rows.source.strides[-1], (width - 1) * tile.stride + tile.taps
     lanes, ends = k.lanes(dtype), [place for place in range(span) if not tile.padding <= place < span - tile.padding]
     start = rows.origins[-1] + shift
     exists = {place: (start + place >= 0) & (start + place < rows.row_samples) for place in ends}
@@ -108,18 +113,19 @@ def _tile(
             weights = [tap.vector() for tap in taps]
             for place, at in enumerate(strided(source + (in_source + shift * pixel + channel), pixel, span)):
                 if place in exists:
-                    at = k.pointer(where(exists[place], at.address(), rows.zeros.address()), dtype)
-                sample = at.vector()
+                    at = k.pointer(where(exists[place], at.address(), rows.blank.address()), at.dtype)
+                sample = convert(at.vector(0, lanes), dtype)
+                if rows.zero_point:
+                    sample -= convert(rows.zero_point.fixed(0), dtype)
                 for tap, weight in enumerate(weights):
                     output, between = divmod(place - tap, tile.stride)
                     if 0 <= output < width and not between:
-                        sums[output, 0] = DOT_PRODUCTS[dtype].add(sums[output, 0], weight, sample)
+                        sums[output, 0] = tile.dot.add(sums[output, 0], weight, sample)
         results, *operands = (strided(view.pointer + channel, view.strides[-1], width) for view in targets)
         totals = [sums[cell] + rows.bias.vector(channel) if rows.bias else sums[cell] for cell in sums]
-        # Several vectors at a time hide the latency of a long epilogue.
-        for first in range(0, width, 4):
-            part = slice(first, first + 4)
-            others = [join([at.vector() for at in operand[part]]) for operand in operands]
-            finished = finish(join(totals[part]), tile.epilogue, results[0].dtype, others)
-            for number, result in enumerate(results[part]):
-                result[0] = finished.shuffle(range(number * lanes, (number + 1) * lanes))
+        for part in (slice(first, first + 4) for first in range(0, width, 4)):
+            blocks = [totals[part], *([at.vector(0, lanes) for at in operand[part]] for operand in operands)]
+            for result, value in zip(
+                results[part], finish_together(blocks, rows.epilogue, results[0].dtype), strict=True
+            ):
+                result[0] = value

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from faltung.cpu.jit import Index, Kernel, Pointer, Sums, Value, minimum, routine
 from faltung.cpu.micro.copy import strided
-from faltung.cpu.micro.dot import DOT_PRODUCTS
+from faltung.cpu.micro.dot import DotProduct
 from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.offsets import Offsets
 from faltung.cpu.micro.product import DEPTH
@@ -17,6 +17,7 @@ from faltung.cpu.micro.product import DEPTH
 
 @dataclass(frozen=True)
 class Line:
+    dot: DotProduct
     vectors: int
     chains: tuple[int, ...]
     """The lengths that chains have."""
@@ -24,7 +25,6 @@ class Line:
     """Whether a vector holds channels, each with its own weight, or positions that share one."""
     subtotals: bool = False
     """Whether there are so many taps that float32 needs them summed in parts."""
-    epilogue: Epilogue | None = None
 
 
 class Stencil(NamedTuple):
@@ -43,6 +43,7 @@ class Stencil(NamedTuple):
     """For each length, each chain's first tap: into the weights and into the patch."""
     tap_stride: Index
     """Between the weights of a chain."""
+    epilogue: Epilogue | None = None
 
 
 @routine
@@ -75,7 +76,8 @@ def sum_tile(k: Kernel, line: Line, stencil: Stencil, offsets: list[Index], in_p
                 totals[cell] += sums[cell]
     bias = _load(line, stencil.bias + offsets[2]) if stencil.bias else None
     for output, target in enumerate(strided(stencil.sums + offsets[3] + in_sums, stencil.spacing[1], line.vectors)):
-        target[0] = finish(totals[output, 0] if bias is None else totals[output, 0] + bias, line.epilogue, target.dtype)
+        total = totals[output, 0] if bias is None else totals[output, 0] + bias
+        target[0] = finish(total, stencil.epilogue, target.dtype)
 
 
 def _add_chains(
@@ -87,7 +89,7 @@ def _add_chains(
             sample = source.vector()
             for tap, weight in enumerate(taps):
                 if 0 <= place - tap < line.vectors:
-                    sums[place - tap, 0] = DOT_PRODUCTS[patch.dtype].add(sums[place - tap, 0], weight, sample)
+                    sums[place - tap, 0] = line.dot.add(sums[place - tap, 0], weight, sample)
 
 
 def _load(line: Line, pointer: Pointer) -> Value:

@@ -1,5 +1,6 @@
 """Small constant matrices applied along each axis of a block in turn, on whole vectors of what lies inside."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,10 +40,22 @@ class AxisPass(NamedTuple):
 def transform(
     k: Kernel, passes: tuple[AxisPass, ...], source: Pointer, target: Pointer, bias: Pointer | None = None
 ) -> None:
-    _transform(k, passes, source, target, bias)
+    divisor = math.prod(axis.cook_toom.matrices().divisor for axis in passes if axis.kind == "collect")
+    _transform(k, passes, source, target, _Ending(divisor, bias))
 
 
-def _transform(k: Kernel, passes: Sequence[AxisPass], source: Pointer, target: Pointer, bias: Pointer | None) -> None:
+class _Ending(NamedTuple):
+    divisor: int = 1
+    bias: Pointer | None = None
+
+
+def _divided(multiple: Value, divisor: int) -> Value:
+    """Integers wrap, but an odd factor has an inverse. So only the divisor's twos take any of the 32 bits."""
+    twos = divisor & -divisor
+    return (multiple * pow(divisor // twos, -1, 1 << 32)) >> (twos.bit_length() - 1) if divisor > 1 else multiple
+
+
+def _transform(k: Kernel, passes: Sequence[AxisPass], source: Pointer, target: Pointer, ending: _Ending) -> None:
     axis, *inner = passes
     matrix = getattr(axis.cook_toom.matrices(), axis.kind)
     for tile in k.times(axis.tiles.times):
@@ -50,13 +63,13 @@ def _transform(k: Kernel, passes: Sequence[AxisPass], source: Pointer, target: P
             start = source + (tile * axis.tiles.source_step + phase * axis.phases.source_step)
             end = target + (tile * axis.tiles.target_step + phase * axis.phases.target_step)
             if not inner:
-                _apply(k, matrix, start, axis.source_stride, end, axis.target_stride, axis.length, bias)
+                _apply(k, matrix, start, axis.source_stride, end, axis.target_stride, axis.length, ending)
             elif axis.between is None:
-                _transform(k, inner, start, end, bias)
+                _transform(k, inner, start, end, ending)
             else:
-                _apply(k, matrix, start, axis.source_stride, axis.between, axis.pitch, axis.length, None)
+                _apply(k, matrix, start, axis.source_stride, axis.between, axis.pitch, axis.length, _Ending())
                 for row in k.range(len(matrix), nonempty=True):
-                    _transform(k, inner, axis.between + row * axis.pitch, end + row * axis.target_stride, bias)
+                    _transform(k, inner, axis.between + row * axis.pitch, end + row * axis.target_stride, ending)
 
 
 def _apply(
@@ -67,12 +80,13 @@ def _apply(
     target: Pointer,
     target_stride: Index,
     length: Index,
-    bias: Pointer | None,
+    ending: _Ending,
 ) -> None:
     for at in k.range(0, length, k.lanes(source.dtype), nonempty=True):
         columns = [pointer.vector() for pointer in strided(source + at, source_stride, len(matrix[0]))]
-        addend = None if bias is None else bias.vector(at)
+        addend = ending.bias.vector(at) if ending.bias else None
         for pointer, row in zip(strided(target + at, target_stride, len(matrix)), times(matrix, columns), strict=True):
+            row = _divided(row, ending.divisor)
             pointer[0] = row if addend is None else row + addend
 
 

@@ -1,11 +1,16 @@
 """The passes, as lists of rules. Each list is one sweep, in which a node meets the first rule that takes it."""
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 
 from faltung.graph.constants import Constants
-from faltung.graph.nodes import Concat, Convolution, GroupNorm, Map, Node, Pad, Permute, Reduce, Reshape, View
-from faltung.graph.passes import chains, constants, patterns, spelling, views, weights
+from faltung.graph.nodes import Concat, Convolution, GroupNorm, Map, Node, Pad, Permute, Reduce, Reshape, View, Window
+from faltung.graph.passes import chains, constants, patterns, quantization, spelling, views, weights
 from faltung.graph.passes.editor import Editor, Rule
+
+
+def _of_floats(rule: Callable[[Editor, Convolution], Node | None]) -> Callable[[Editor, Convolution], Node | None]:
+    return lambda editor, node: rule(editor, node) if node.sum_bits is None else None
+
 
 _CONSTANTS = Rule("constants", (View, Concat, Reduce, Map), constants.fold_constants)
 _VIEWS = (
@@ -16,7 +21,15 @@ _VIEWS = (
     Rule("hoisting", Map, views.hoist_over_views),
     Rule("hoisting", Map, views.hoist_over_concat),
 )
-# Throughout this sweep a map has one step, and a convolution has no chain.
+# It comes first, since the other rules would fold its patterns into floats. A map has one step.
+_QUANTIZE = (
+    Rule("integers", (View, Map), quantization.fold_parameters),
+    Rule("integers", (View, Window, Pad), quantization.dequantize_later),
+    Rule("integers", Convolution, quantization.sum_integers),
+    Rule("integers", Map, quantization.tabulate),
+    Rule("integers", Map, quantization.quantize_earlier),
+)
+# Throughout this sweep a map has one step, and a float convolution has no chain.
 _SIMPLIFY = (
     _CONSTANTS,
     Rule("constants", Map, constants.drop_identity),
@@ -24,9 +37,9 @@ _SIMPLIFY = (
     Rule("norms", GroupNorm, patterns.unflatten_group_norm),
     *_VIEWS,
     Rule("affine", Map, weights.fold_affine_after),
-    Rule("padding", Convolution, weights.fold_padding),
-    Rule("affine", Convolution, weights.fold_affine_before),
-    Rule("upsampling", Convolution, weights.fold_upsampling),
+    Rule("padding", Convolution, _of_floats(weights.fold_padding)),
+    Rule("affine", Convolution, _of_floats(weights.fold_affine_before)),
+    Rule("upsampling", Convolution, _of_floats(weights.fold_upsampling)),
 )
 _SPELL_PADDING = Rule(None, Pad, spelling.spell_padding)
 _MERGE = (
@@ -38,6 +51,7 @@ _MERGE = (
 )
 # An epilogue runs once for each element and a prologue may run more often, so epilogues have the first pick.
 _SWEEPS = (
+    _QUANTIZE,
     _SIMPLIFY,
     _MERGE,
     (Rule("epilogues", Map, chains.fuse_epilogue),),

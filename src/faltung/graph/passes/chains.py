@@ -1,12 +1,13 @@
 """Merging maps into chains, and running those inside their neighbours."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.functions import chain_cost
 from faltung.graph import shapes
 from faltung.graph.nodes import Convolution, Map, Node
-from faltung.graph.passes.editor import Editor, fills
+from faltung.graph.passes.editor import Editor, fills, operands
 
 # A longer chain saves little more, and runs out of registers for its values and addresses.
 _MOST_STEPS, _MOST_INPUTS = 16, 6
@@ -14,7 +15,7 @@ _MOST_STEPS, _MOST_INPUTS = 16, 6
 _CHEAP = 6
 
 
-def _chain(inputs: Sequence[Node], *maps: Map) -> Chain:
+def joined(inputs: Sequence[Node], *maps: Map) -> Chain:
     """The steps of `maps`, one after another. Each reads `inputs` and earlier maps."""
     refs, steps = {node: Ref(number) for number, node in enumerate(inputs)}, list[Step]()
     for node in maps:
@@ -22,7 +23,7 @@ def _chain(inputs: Sequence[Node], *maps: Map) -> Chain:
         for step in node.chain.steps:
             arguments = tuple(values[each.number] if isinstance(each, Ref) else each for each in step.arguments)
             values.append(Ref(len(inputs) + len(steps)))
-            steps.append(Step(step.function, arguments))
+            steps.append(replace(step, arguments=arguments))
         refs[node] = values[-1]
     return Chain(len(inputs), tuple(steps))
 
@@ -32,12 +33,16 @@ def _others(node: Map, first: Node) -> tuple[Node, ...]:
 
 
 def merge_maps(editor: Editor, node: Map) -> Node | None:
-    """A map that is broadcast stays apart, since merging would repeat its work."""
+    """A map that is broadcast stays apart, since merging would repeat its work. Each reader dequantises for itself."""
     for inner in node.inputs:
-        if isinstance(inner, Map) and editor.is_private(inner) and fills(inner, node):
+        if (
+            isinstance(inner, Map)
+            and (editor.is_private(inner) or operands(inner, "dequantize"))
+            and fills(inner, node)
+        ):
             inputs = tuple(dict.fromkeys((*inner.inputs, *_others(node, inner))))
             if len(inputs) <= _MOST_INPUTS and len(inner.chain.steps) + len(node.chain.steps) <= _MOST_STEPS:
-                return editor.revised(node, inputs=inputs, chain=_chain(inputs, inner, node), names=inner.names)
+                return editor.revised(node, inputs=inputs, chain=joined(inputs, inner, node), names=inner.names)
     return None
 
 
@@ -46,7 +51,8 @@ def fuse_epilogue(editor: Editor, node: Map) -> Node | None:
     for host in node.inputs:
         if isinstance(host, Convolution) and not host.epilogue.steps and editor.is_private(host) and fills(host, node):
             others = _others(node, host)
-            return editor.revised(host, inputs=(*host.inputs, *others), epilogue=_chain((host, *others), node))
+            epilogue = joined((host, *others), node)
+            return editor.revised(host, inputs=(*host.inputs, *others), epilogue=epilogue, dtype=node.dtype)
     return None
 
 
@@ -64,5 +70,5 @@ def fuse_prologue(editor: Editor, node: Convolution) -> Node | None:
         others = _others(source, x)
         if all(shapes.is_one(size) for each in others for size in each.shape[2:]) and fills(x, source):
             inputs = (x, weight, bias, *others, *later)
-            return editor.revised(node, inputs=inputs, prologue=_chain((x, *others), source), names=source.names)
+            return editor.revised(node, inputs=inputs, prologue=joined((x, *others), source), names=source.names)
     return None

@@ -1,5 +1,7 @@
 """Spelling out, in nodes that have kernels, those that are kept whole only for other rules to recognise."""
 
+import numpy as np
+
 from faltung.core.sizes import Index
 from faltung.graph import shapes
 from faltung.graph.nodes import GroupNorm, Node, Pad
@@ -34,9 +36,8 @@ def spell_padding(editor: Editor, node: Pad) -> Node:
 def _padded(editor: Editor, node: Pad, x: Node, axis: int, before: Index, after: Index) -> Node:
     size = x.shape[axis]
     if node.mode == "constant" or node.mode == "edge" or size <= 1:
-        ends = [
-            node.value if node.mode == "constant" else editor.narrow(x, axis, at, min(size, 1)) for at in (0, size - 1)
-        ]
+        value = np.array(node.value, x.dtype)
+        ends = [value if node.mode == "constant" else editor.narrow(x, axis, at, min(size, 1)) for at in (0, size - 1)]
         head, tail = (
             editor.expand(end, shapes.with_size(x.shape, axis, count))
             for end, count in zip(ends, (before, after), strict=True)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.coordinates import Coordinates
+from faltung.core.dtypes import FLOAT32
 from faltung.core.geometry import Axis
 from faltung.core.windows import WindowPass
 from faltung.graph import shapes
@@ -56,7 +57,7 @@ def fold_affine_after(editor: Editor, node: Map) -> Node | None:
     if not any(isinstance(each, (Convolution, GroupNorm)) for each in node.inputs) or not (affine := _affine(node)):
         return None
     layer, scales, numbers = affine
-    if not isinstance(layer, (Convolution, GroupNorm)) or not editor.is_private(layer):
+    if not isinstance(layer, (Convolution, GroupNorm)) or not editor.is_private(layer) or layer.dtype != FLOAT32:
         return None
     x, weight, bias = layer.inputs
     if not isinstance(bias, Constant) or (scales and not isinstance(weight, Constant)):

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from faltung.core.chain import Chain
+from faltung.core.dtypes import DType
 from faltung.core.sizes import Index, maximum
 from faltung.graph import shapes
 from faltung.graph.build import Graph
-from faltung.graph.nodes import Input, Node, Shape
+from faltung.graph.nodes import Input, Map, Node, Shape
 from faltung.graph.shapes import image_order
 from faltung.graph.streaming.paces import Pace
 from faltung.graph.streaming.schedule import Member, Schedule
@@ -21,6 +23,10 @@ def halo_size(schedule: Schedule) -> int:
 
 def _halo_shape(node: Node, member: Member) -> Shape:
     return shapes.with_size(node.shape, member.axis, member.halo)
+
+
+def _converted(node: Node, dtype: DType) -> Node:
+    return node if node.dtype == dtype else Map((node,), node.shape, Chain(), dtype=dtype)
 
 
 def build_step(
@@ -40,7 +46,7 @@ def build_step(
     def outputs(node: Node, member: Member) -> Node:
         shape, inputs = shapes.with_size(node.shape, member.axis, due[node] - done[node]), list(node.inputs)
         if not shape[member.axis]:
-            return graph.expand(0.0, shapes.with_size(shape, member.axis, 0))
+            return graph.expand(np.zeros((), node.dtype), shapes.with_size(shape, member.axis, 0))
         firsts = {at: maximum(pace.first(done[node], due[source]), 0) for at, (source, pace) in member.feeds.items()}
         for at, (source, pace) in member.feeds.items():
             inputs[at] = part(source, firsts[at], due[node if type(pace) is Pace else source])
@@ -53,7 +59,10 @@ def build_step(
             order, shape = image_order(node), _halo_shape(node, member)
             flat = graph.narrow(halos, 0, offset, math.prod(shape))
             halo = graph.permute(graph.reshape(flat, [shape[axis] for axis in order]), shapes.inverse(order))
-            held[node], offset = graph.concat([halo, new], member.axis), offset + math.prod(shape)
+            held[node], offset = (
+                graph.concat([_converted(halo, node.dtype), new], member.axis),
+                offset + math.prod(shape),
+            )
             tail = graph.narrow(held[node], member.axis, new.shape[member.axis], member.halo)
-            kept.append(graph.reshape(graph.permute(tail, order), flat.shape))
+            kept.append(graph.reshape(graph.permute(_converted(tail, halos.dtype), order), flat.shape))
     return [new] if ended else [new, graph.concat(kept, 0)]

@@ -5,8 +5,9 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
-from faltung.core.dtypes import BOOL, FLOAT32
+from faltung.core.dtypes import BOOL, BYTES, FLOAT32
 from faltung.core.errors import ShapeError
 from faltung.graph import Graph
 from faltung.graph import shapes as graph_shapes
@@ -69,7 +70,13 @@ def _swish(f: Callable[..., Any], x: Any, alpha: float) -> Any:
 
 def _keeps_values(node: Node, model: Model) -> bool:
     source, target = model.dtype(node.inputs[0]), model.dtype(node.outputs[0])
-    return target in (FLOAT32, source) or source == BOOL
+    return target in (FLOAT32, source) or (source == BOOL and target not in BYTES)
+
+
+def _cast(graph: Graph, call: Call) -> Any:
+    x, like = call.values[0], call.input(1)
+    is_to_float = call.node.attributes["to"] == TensorProto.FLOAT if like is None else like.dtype == FLOAT32
+    return graph.apply("identity", x) if is_to_float and x.dtype != FLOAT32 else x
 
 
 RULES = {name: _function(function) for name, function in _FUNCTIONS.items()} | {
@@ -91,5 +98,5 @@ RULES = {name: _function(function) for name, function in _FUNCTIONS.items()} | {
     "Swish": _formula(_swish),
     "Clip": Rule(_clip),
     "PRelu": Rule(_prelu),
-    **dict.fromkeys(("Cast", "CastLike"), Rule(lambda graph, call: call.values[0], (), _keeps_values, is_view=True)),
+    **dict.fromkeys(("Cast", "CastLike"), Rule(_cast, (), _keeps_values, is_view=True, integers=True)),
 }

@@ -20,8 +20,8 @@ def _convolution(graph: Graph, call: Call) -> Any:
     return convolve(x, weight, call.input(2), **convolution_options(call.node, x.shape, weight.shape))
 
 
-def _has_constant_matrix(node: Node, model: Model) -> bool:
-    matrix = model.constants.get(node.inputs[1])
+def has_constant_matrix(node: Node, model: Model, position: int = 1) -> bool:
+    matrix = model.constants.get(model.coded.get(node.inputs[position], node.inputs[position]))
     return matrix is not None and matrix.ndim == 2 and matrix.size > 0
 
 
@@ -136,9 +136,9 @@ def _uses_given_statistics(node: Node, model: Model) -> bool:
 RULES = {
     "Conv": Rule(_convolution),
     "ConvTranspose": Rule(_convolution),
-    "MatMul": Rule(_matmul, takes=_has_constant_matrix),
-    "Gemm": Rule(_gemm, takes=_has_constant_matrix),
-    "MaxPool": Rule(partial(_pool, "max")),
+    "MatMul": Rule(_matmul, takes=has_constant_matrix),
+    "Gemm": Rule(_gemm, takes=has_constant_matrix),
+    "MaxPool": Rule(partial(_pool, "max"), integers=True),
     "AveragePool": Rule(partial(_pool, "average")),
     "GlobalMaxPool": Rule(partial(_global_pool, "max")),
     "GlobalAveragePool": Rule(partial(_global_pool, "mean")),

@@ -13,6 +13,8 @@ from faltung.onnx.operators.rule import Rule
 from faltung.onnx.ratios import pin
 from faltung.onnx.shapes import Call, Span
 
+_PADDING_MODES = ("constant", "reflect", "edge", "wrap")
+
 
 def _reshape(graph: Graph, call: Call) -> Any:
     return graph.reshape(call.values[0], shapes.reshaped(call, call.values[0].shape))
@@ -103,7 +105,7 @@ def _is_not_training(node: Node, model: Model) -> bool:
 
 
 def _view(build: Any, *parameters: int, **more: Any) -> Rule:
-    return Rule(build, parameters, is_view=True, **more)
+    return Rule(build, parameters, is_view=True, integers=True, **more)
 
 
 RULES = {
@@ -113,13 +115,13 @@ RULES = {
         lambda graph, call: graph.permute(call.values[0], shapes.permutation(call.node, call.values[0].ndim))
     ),
     "Slice": _view(_slice, 1, 2, 3, 4),
-    "Split": _view(_split, 1),
+    "Split": _view(_split, 1, all_outputs=True),
     "Gather": _view(_gather, 1, takes=_has_one_index),
     "Expand": _view(lambda graph, call: graph.expand(call.values[0], call.numbers(1) or []), 1),
     "ConstantOfShape": _view(lambda graph, call: graph.expand(fill_value(call.node), call.numbers(0) or []), 0),
-    "Concat": Rule(lambda graph, call: graph.concat(call.values, call.node.attributes["axis"])),
-    "Tile": Rule(_tile, (1,)),
-    "Pad": Rule(_pad, (1, 2, 3), lambda node, _: node.attributes["mode"] in ("constant", "reflect", "edge", "wrap")),
-    "DepthToSpace": Rule(_depth_to_space),
-    "SpaceToDepth": Rule(_space_to_depth),
+    "Concat": Rule(lambda graph, call: graph.concat(call.values, call.node.attributes["axis"]), integers=True),
+    "Tile": Rule(_tile, (1,), integers=True),
+    "Pad": Rule(_pad, (1, 2, 3), lambda node, _: node.attributes["mode"] in _PADDING_MODES, integers=True),
+    "DepthToSpace": Rule(_depth_to_space, integers=True),
+    "SpaceToDepth": Rule(_space_to_depth, integers=True),
 }

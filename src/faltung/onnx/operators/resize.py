@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from faltung.core.coordinates import ROUNDING_MODES, Coordinates, scaled_size
+from faltung.core.dtypes import BYTES
 from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.core.sizes import Index
 from faltung.graph import Graph
@@ -30,7 +31,8 @@ def _takes(node: Node, model: Model) -> bool:
         None,
         "stretch",
     )
-    return plain and kind in ("nearest", "linear") and coordinates in _COORDINATE_MODES and rounding in ROUNDING_MODES
+    kinds = ("nearest",) if model.dtype(node.inputs[0]) in BYTES else ("nearest", "linear")
+    return plain and kind in kinds and coordinates in _COORDINATE_MODES and rounding in ROUNDING_MODES
 
 
 def _scaled(size: Index, scale: float) -> Index:
@@ -83,4 +85,4 @@ def _resize(graph: Graph, call: Call) -> Any:
     return graph.permute(graph.reshape(y, y.shape[len(ones) :]), np.argsort(order).tolist())
 
 
-RULES = dict.fromkeys(("Resize", "Upsample"), Rule(_resize, (1, 2, 3), _takes))
+RULES = dict.fromkeys(("Resize", "Upsample"), Rule(_resize, (1, 2, 3), _takes, integers=True))

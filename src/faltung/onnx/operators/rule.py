@@ -17,3 +17,7 @@ class Rule(NamedTuple):
     """Whether the node's attributes and constants allow it."""
     is_view: bool = False
     """Whether it only shows its input in another way."""
+    integers: bool = False
+    """Whether it takes and gives bytes as well as floats, and takes the int32 of a bias or of a sum."""
+    all_outputs: bool = False
+    """Whether it gives more than the first."""

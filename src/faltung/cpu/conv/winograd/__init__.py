@@ -10,6 +10,7 @@ from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.conv.winograd.scheme import WinogradScheme, aligned
 from faltung.cpu.conv.winograd.tiling import best_nest
 from faltung.cpu.jit import ceil_div
+from faltung.cpu.micro.dot import PAIRS
 from faltung.cpu.micro.product import LONG_SIDE, choose_tile
 
 _MAX_RANK = 3
@@ -23,8 +24,10 @@ class Winograd(BlockedAlgorithm):
     def objection(self, c: Correlation) -> str | None:
         if c.problem.kind is Pass.GRAD_WEIGHT:
             return "it does not compute weight gradients"
-        if not is_float(c.problem.accumulator):
+        if not (is_float(c.problem.accumulator) or c.problem.is_quantized):
             return "it is for floats"
+        if c.problem.is_quantized and (PAIRS not in c.dots or c.inputs % PAIRS.terms):
+            return "it needs pairs of channels, and an instruction that multiplies them"
         if c.problem.per_element:
             return "it does not bound the error of each element"
         if len(c.problem.axes) > _MAX_RANK:
@@ -36,5 +39,7 @@ class Winograd(BlockedAlgorithm):
         return None
 
     def output_schemes(self, c: Correlation) -> Sequence[WinogradScheme]:
-        tile = replace(choose_tile(LONG_SIDE, ceil_div(c.outputs, c.lanes), c.inputs), shortens=True, streams=True)
+        c = c.with_dot(PAIRS) if c.problem.is_quantized else c
+        tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.words)
+        tile = replace(tile, shortens=True, streams=True)
         return [WinogradScheme(nest, tile)] if (nest := best_nest(aligned(c), tile)) else []

@@ -7,10 +7,10 @@ from faltung.core.dtypes import INT64
 from faltung.core.operand import Operand
 from faltung.cpu.blocks.blocking import Cut, count_blocks, locate, unravel
 from faltung.cpu.blocks.correlation import Correlation
-from faltung.cpu.blocks.weights import Packer, Weights
+from faltung.cpu.blocks.weights import Packer, Weights, by_lanes
 from faltung.cpu.conv.winograd.screening import Peaks, Scales, weigh_channels
 from faltung.cpu.conv.winograd.tiling import Nest
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up, routine
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, ceil_div, round_up, routine
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
 from faltung.cpu.micro.screen import integer_type, measure
 from faltung.cpu.micro.transform import AxisPass, Repeat, transform
@@ -31,36 +31,44 @@ class Panel(NamedTuple):
     size: Index
     view: View
     taps: tuple[Index, ...]
+    terms: Index
     route: Route
     gaps: bool
 
     @staticmethod
     def plan(arena: Arena, nest: Nest, width: int, inputs: int) -> "Panel":
         c, taps = nest.c, tuple(walk.taps for walk in nest.c.walks)
-        dense = Operand.dense([*(axis.padded_taps for axis in nest.axes), inputs, width], c.dtype)
-        start, strides, offset = arena.take(dense.size, c.dtype), [], 0
+        dense = Operand.dense([*(axis.padded_taps for axis in nest.axes), inputs, width], c.dot.weights)
+        start, strides, offset, terms = arena.take(dense.size, dense.dtype), [], 0, c.dot.terms
         for axis, stride in zip(nest.axes, dense.strides, strict=False):
             strides.append(axis.tap_places.step * stride)
             offset += axis.tap_places.start * stride
-        view = View(start + offset, (0, 1, width, *strides))
-        whole = [True, c.outputs % width == 0, c.inputs % inputs == 0, *[True] * len(taps)]
-        route = plan_route((1, width, inputs, *taps), (view.strides, c.weights.strides), whole, follow=1)
-        return Panel(
-            c.weights, start, dense.size, view, taps, route, not all(whole) or dense.size > c.taps * inputs * width
-        )
+        view = View(start + offset, (0, terms, width, *strides))
+        whole = [True, c.outputs % width == 0, c.inputs % inputs == 0, *[True] * len(taps), True]
+        sides = [side.strides for side in reversed(by_lanes(c.weights, view, terms))]
+        route = plan_route((1, width, inputs // terms, *taps, terms), sides, whole, follow=1)
+        gaps = not all(whole) or dense.size > c.taps * inputs * width
+        return Panel(c.weights, start, dense.size, view, taps, Known(terms), route, gaps)
 
     def load(self, k: Kernel, starts: list[Index], counts: list[Index]) -> None:
         if self.gaps:
             fill(k, self.start, self.size, k.constant(0, self.start.dtype))
-        copy(k, self.route, (*counts, *self.taps), self.view, self.source.at(*starts))
+        source, target = by_lanes(self.source.at(*starts), self.view, self.terms)
+        copy(k, self.route, (*counts[:2], counts[2] // self.terms, *self.taps, int(self.terms)), target, source)
 
 
 class Transformed(NamedTuple):
     """A panel has the axes (*points, *output phases, *slots, input, output)."""
 
     weights: Weights
-    scales: Scales
+    scales: Scales | None
     phase_stride: int
+
+
+class _Weighing(NamedTuple):
+    peaks: Peaks
+    pitch: Index
+    ones: Pointer
 
 
 class _Job(NamedTuple):
@@ -68,17 +76,15 @@ class _Job(NamedTuple):
     panel: Panel
     passes: tuple[AxisPass, ...]
     target: Weights
-    peaks: Peaks
-    pitch: Index
-    ones: Pointer
+    weighing: _Weighing | None
 
 
-def _note_peaks(k: Kernel, job: _Job, starts: list[Index], inputs: Index) -> None:
-    peaks, width, (group, output, first_input) = job.peaks, job.target.width, starts
+def _note_peaks(k: Kernel, job: _Job, weighing: _Weighing, starts: list[Index], inputs: Index) -> None:
+    (peaks, pitch, ones), width, (group, output, first_input) = weighing, job.target.width, starts
     taps = View(job.panel.view.pointer, job.panel.view.strides[3:])
     for tap in k.range(peaks.taps, nonempty=True):
-        row = peaks.magnitudes + ((group * peaks.panels + output // width) * peaks.taps + tap) * job.pitch
-        measure(k, row + first_input, inputs, taps.at(*unravel(tap, job.panel.taps)).pointer, width, width, job.ones)
+        row = peaks.magnitudes + ((group * peaks.panels + output // width) * peaks.taps + tap) * pitch
+        measure(k, row + first_input, inputs, taps.at(*unravel(tap, job.panel.taps)).pointer, width, width, ones)
 
 
 @routine
@@ -86,7 +92,8 @@ def _transform_weights(k: Kernel, task: Value, job: _Job) -> None:
     k.is_glue()
     starts, counts = locate(task, job.cuts)
     job.panel.load(k, starts, counts)
-    _note_peaks(k, job, starts, counts[2])
+    if job.weighing:
+        _note_peaks(k, job, job.weighing, starts, counts[2])
     last = job.passes[-1]._replace(length=counts[2] * job.target.width)
     transform(k, (*job.passes[:-1], last), job.panel.start, job.target.at(*starts))
 
@@ -108,9 +115,9 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
         c.inputs,
         width,
     ]
-    layout = Operand.dense(shape, c.dtype)
+    layout = Operand.dense(shape, dtype := c.dot.weights)
     group = ceil_div(c.outputs, width) * layout.size
-    weights = Weights(View(packer.arena.take(c.groups * group, c.dtype), (group, 1, width)), width, layout.size)
+    weights = Weights(View(packer.arena.take(c.groups * group, dtype), (group, c.dot.terms, width)), width, layout.size)
     grain = max(8, c.lanes)
     inputs = min(c.inputs, max(_CHUNK_BYTES // (plain * c.dtype.itemsize) // grain, 1) * grain)
     panel, passes = Panel.plan(packer.scratch, nest, width, inputs), []
@@ -122,19 +129,21 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
         if cook_toom.taps == axis.walk.up == 1:
             pieces, phases = Repeat.of(axis.slots, tap, slot), Repeat.of(1, 0, 0)
         between = (
-            packer.scratch.take(cook_toom.products * tap, c.dtype)
+            packer.scratch.take(cook_toom.products * tap, dtype)
             if cook_toom.products > 1 and number < rank - 1
             else None
         )
         passes.append(AxisPass(cook_toom, "weights", pieces, phases, axis.stride * tap, point, tap, between, tap))
-    peaks, scales = _plan_scales(packer.arena, c, ceil_div(c.outputs, width))
+    scales = weighing = None
+    if not c.problem.is_quantized:
+        peaks, scales = _plan_scales(packer.arena, c, ceil_div(c.outputs, width))
+        weighing = _Weighing(peaks, scales.pitch, table([1] * width, dtype))
     cuts = tuple(map(Cut.of, (c.groups, c.outputs, c.inputs), (1, width, inputs)))
-    job = _Job(cuts, panel, tuple(passes), weights, peaks, scales.pitch, table([1] * width, c.dtype))
-    packer.stages += [
-        Stage(_transform_weights, job, count_blocks(cuts), c.groups * group / 2),
-        Stage(weigh_channels, (peaks, scales), c.groups, c.problem.w.size / (width * c.lanes)),
-    ]
+    job = _Job(cuts, panel, tuple(passes), weights, weighing)
+    packer.stages.append(Stage(_transform_weights, job, count_blocks(cuts), c.groups * group / 2))
+    if scales:
+        packer.stages.append(Stage(weigh_channels, (peaks, scales), c.groups, c.problem.w.size / (width * c.lanes)))
     packer.key.append(
-        (c.dtype, width, c.weights.strides, tuple((axis.cook_toom, axis.stride, axis.walk.taps) for axis in axes))
+        (dtype, width, c.weights.strides, tuple((axis.cook_toom, axis.stride, axis.walk.taps) for axis in axes))
     )
     return Transformed(weights, scales, layout.strides[2 * rank - 1])

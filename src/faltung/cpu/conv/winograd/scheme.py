@@ -16,8 +16,8 @@ from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.scheme import Layout, Scheme
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.conv.direct import ProductScheme
-from faltung.cpu.conv.winograd.filters import Panel, Transformed, plan_transformed
-from faltung.cpu.conv.winograd.screening import Screen
+from faltung.cpu.conv.winograd.filters import Panel, plan_transformed
+from faltung.cpu.conv.winograd.screening import Scales, Screen
 from faltung.cpu.conv.winograd.step import Fallback, Grid, PointProducts, WinogradStep
 from faltung.cpu.conv.winograd.tiling import Nest
 from faltung.cpu.jit import Index, Pointer, ceil_div, maximum, round_up
@@ -56,10 +56,11 @@ class WinogradScheme(Scheme):
         self.grains = [axis.grain for axis in nest.axes]
         self.output_grain, self.run_grain = tile.columns * nest.c.lanes, tile.rows
         self.grids = math.prod(axis.grids for axis in nest.axes)
-        self.channels = round_up(nest.c.inputs, nest.c.lanes)
+        self.sample_lanes = nest.c.lanes * nest.c.dot.terms
+        self.channels = round_up(nest.c.inputs, self.sample_lanes)
 
     def adapt(self, c: Correlation) -> Correlation:
-        return aligned(c)
+        return aligned(super().adapt(c))
 
     @property
     def cache_bytes(self) -> int:
@@ -77,14 +78,14 @@ class WinogradScheme(Scheme):
         read = math.prod(
             run.length // (axis.cook_toom.results * axis.walk.down) * axis.input_phases for run, axis in axes
         )
-        at_point = read * self.channels + entries * self.grids * self.c.phases * outputs
+        at_point = read * self.channels // self.c.dot.terms + entries * self.grids * self.c.phases * outputs
         return int(self.nest.points * at_point * self.c.dtype.itemsize)
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         return groups * self.nest.cycles(self.tile, entries * self.grids, outputs)
 
     def patch_cycles(self, groups: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        screening = math.prod(axis.length for axis in runs) * (0.1 * channels + 4)
+        screening = 0 if self.c.problem.is_quantized else math.prod(axis.length for axis in runs) * (0.1 * channels + 4)
         spreading = self.nest.spreading_cycles(entries * self.grids) * current_machine().vector_cycles
         return super().patch_cycles(groups, channels, entries, runs) + groups * float(screening + spreading)
 
@@ -103,14 +104,13 @@ class WinogradScheme(Scheme):
 
     def _samples(self, arena: Arena, tiles: Sequence[Index]) -> tuple[Pointer, list[_Strides]]:
         """The points are outermost, then come each axis's tiles and phases, then the channels."""
-        c, axes = self.c, self.nest.axes
+        dtype, axes = self.c.dot.operands, self.nest.axes
         shape = [n for a, t in zip(axes, tiles, strict=True) for n in (t + a.pieces - 1, a.grids * a.input_phases)]
-        pitch = self.channels if self.channels <= 2 * c.lanes else padded_pitch(self.channels, c.dtype)
-        inner = Operand.dense([*shape, pitch], c.dtype)
-        outer = Operand.dense([*(axis.cook_toom.products for axis in axes), padded_pitch(inner.size, c.dtype)], c.dtype)
-        return arena.take(outer.size, c.dtype), list(
-            map(_Strides, inner.strides[::2], inner.strides[1::2], outer.strides)
-        )
+        pitch = self.channels if self.channels <= 2 * self.sample_lanes else padded_pitch(self.channels, dtype)
+        inner = Operand.dense([*shape, pitch], dtype)
+        outer = Operand.dense([*(axis.cook_toom.products for axis in axes), padded_pitch(inner.size, dtype)], dtype)
+        strides = map(_Strides, inner.strides[::2], inner.strides[1::2], outer.strides)
+        return arena.take(outer.size, dtype), list(strides)
 
     def _products(self, arena: Arena, tiles: Sequence[Index]) -> tuple[Pointer, list[_Strides]]:
         """Each axis has its tiles, phases and points, so that all that lies inside a point is one flat run."""
@@ -125,7 +125,7 @@ class WinogradScheme(Scheme):
         """Those of one axis, from the patch and to the sums. They share their scratch."""
         c, axis, last = self.c, self.nest.axes[number], number == len(self.nest.axes) - 1
         cook_toom, sample, output = axis.cook_toom, patch.view.strides[1 + number], layout.sums.strides[2 + number]
-        pitch = padded_pitch(maximum(sample, products.point) + c.lanes, c.dtype)
+        pitch = padded_pitch(maximum(sample, products.point) + self.sample_lanes, c.dot.operands)
         between = (
             layout.arena.take(cook_toom.products * pitch, c.dtype) if cook_toom.products > 1 and not last else None
         )
@@ -133,7 +133,8 @@ class WinogradScheme(Scheme):
         apart, length = axis.grids * axis.walk.down * sample, self.channels if last else sample
         tiles = Repeat(0, cook_toom.results * apart, samples.tile)
         phases = Repeat.of(axis.grids * axis.input_phases, sample, samples.phase)
-        spread = AxisPass(cook_toom, "samples", tiles, phases, apart, samples.point, length, between, pitch)
+        narrow = between and between.cast(c.dot.operands)
+        spread = AxisPass(cook_toom, "samples", tiles, phases, apart, samples.point, length, narrow, pitch)
 
         apart = axis.grids * axis.walk.up * output
         tiles = Repeat(0, products.tile, cook_toom.results * apart)
@@ -144,16 +145,16 @@ class WinogradScheme(Scheme):
 
     def _steps(self, slots: Sequence[Any]) -> tuple[Offsets, Offsets, Stride]:
         """For `PointProducts`, given each axis's slots in the samples. Points with the same slots share a list."""
-        axes, inputs = self.nest.axes, self.c.inputs
+        axes, words, terms = self.nest.axes, self.c.words, self.c.dot.terms
         live = [
             [[a.live_slots(n, phase) for phase in range(a.walk.up)] for n in range(a.cook_toom.products)] for a in axes
         ]
         patterns = [pattern for point in itertools.product(*live) for pattern in itertools.product(*point)]
-        in_samples = outer_sum([*slots, np.arange(inputs)])
-        numbers = np.arange(len(in_samples)).reshape(*map(len, slots), inputs)
+        in_samples = outer_sum([*slots, np.arange(words) * terms])
+        numbers = np.arange(len(in_samples)).reshape(*map(len, slots), words)
         lists = {pattern: numbers[np.ix_(*pattern)].ravel() for pattern in dict.fromkeys(patterns)}
         steps, lengths = np.concatenate([*lists.values()]), np.array([len(each) for each in lists.values()])
-        left, right = in_samples[steps], steps * self.output_grain
+        left, right = in_samples[steps], steps * self.output_grain * terms
         stride = unrolled(left, right, (False, True), [n for n in UNROLLINGS if not (lengths % n).any()])
         parts = dict(zip(lists, np.transpose([np.cumsum(lengths) - lengths, lengths]) // stride.steps, strict=True))
         by_point = Offsets.of(*np.transpose([parts[pattern] for pattern in patterns]))
@@ -185,19 +186,19 @@ class WinogradScheme(Scheme):
             points=Offsets.of(*map(outer_sum, zip(*points, *phases, strict=True))),
             weights_per_point=transformed.phase_stride,
             tiles=Positions.plan(arena, counts, [1] * len(axes), rows),
-            outputs=Offsets.of(vectors, vectors),
+            outputs=Offsets.of(vectors * c.dot.terms, vectors),
             steps=steps,
             parts=parts,
             stride=stride,
         )
         grids = tuple(Grid(axis.grain, axis.grids, axis.pieces - 1) for axis in axes)
         spread, collect = zip(*passes, strict=True)
-        fallback = self._fallback(layout, patch, nest, transformed)
+        fallback = transformed.scales and self._fallback(layout, patch, nest, transformed.scales)
         return transformed.weights, WinogradStep(grids, spread, multiply, collect, fallback)
 
-    def _fallback(self, layout: Layout, patch: Patch, nest: Nest, transformed: Transformed) -> Fallback:
+    def _fallback(self, layout: Layout, patch: Patch, nest: Nest, scales: Scales) -> Fallback:
         arena, in_sums = layout.arena, [stride for _, stride in layout.position_strides]
-        screen = Screen.plan(arena, nest, transformed.scales, patch, layout.extents, in_sums)
+        screen = Screen.plan(arena, nest, scales, patch, layout.extents, in_sums)
         panel = Panel.plan(arena, nest, self.output_grain, self.c.inputs)
         step = ProductScheme(self.c, along_channels=True).product_step(layout, Weights(panel.view, self.output_grain))
         return Fallback(screen, panel, step._replace(tile=self.tile))

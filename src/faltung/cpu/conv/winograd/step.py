@@ -66,7 +66,7 @@ class PointProducts(NamedTuple):
 
     def __call__(self, k: Kernel, block: Block, tiles: Sequence[Index]) -> None:
         rows = self.tiles.of_box(k, tiles)
-        columns = self.outputs.part(0, ceil_div(block.outputs, k.lanes(self.samples.dtype)))
+        columns = self.outputs.part(0, ceil_div(block.outputs, k.lanes(self.products.dtype)))
         for point in k.range(self.points.length, nonempty=True):
             in_samples, in_products = self.points.pair(point)
             samples, products = self.samples + in_samples, self.products + in_products
@@ -80,9 +80,13 @@ class WinogradStep(NamedTuple):
     spread: tuple[AxisPass, ...]
     multiply: PointProducts
     collect: tuple[AxisPass, ...]
-    fallback: Fallback
+    fallback: Fallback | None
+    """Integers need none."""
 
     def __call__(self, k: Kernel, block: Block) -> None:
+        if self.fallback is None:
+            self._by_transforms(k, block)
+            return
         screen = self.fallback.screen
         with k.when(block.fresh):
             sort_outputs(k, screen, block.patch.pointer, block.firsts[0], tuple(block.counts))

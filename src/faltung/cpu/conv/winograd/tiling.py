@@ -17,7 +17,7 @@ from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES, weight_traffic
 from faltung.cpu.blocks.correlation import Correlation, Walk
 from faltung.cpu.jit import Index, ceil_div
 from faltung.cpu.machine import current_machine
-from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, CookToom
+from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, MAX_WHOLE_PRODUCTS, CookToom
 from faltung.cpu.micro.product import DEPTH, Tile
 
 # Of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
@@ -102,15 +102,15 @@ class Tiling:
         return (tiles * self.cook_toom.results + self.cook_toom.taps - 1) * self.grids * self.walk.down
 
 
-def _tilings(walk: Walk, longest: int) -> list[Tiling]:
+def _tilings(walk: Walk, longest: int, exact: bool) -> list[Tiling]:
     """No transform, whole filters and pieces. Of tiles that cover a short axis in as many steps, the least."""
-    plain = Tiling(walk, CookToom(1, 1))
+    plain = Tiling(walk, CookToom(1, 1, exact))
     taps, length = plain.phase_taps, ceil_div(walk.positions, plain.grids)
     sizes = [
         n for n in range(2, longest - taps + 2) if n == 2 or walk.loose or ceil_div(length, n) < ceil_div(length, n - 1)
     ]
-    whole = [CookToom(size, taps) for size in sizes if taps > 1]
-    pieces = [CookToom(size, size) for size in range(2, min(taps, (longest + 1) // 2 + 1))]
+    whole = [CookToom(size, taps, exact) for size in sizes if taps > 1]
+    pieces = [CookToom(size, size, exact) for size in range(2, min(taps, (longest + 1) // 2 + 1))]
     return [plain, *(Tiling(walk, each) for each in (*whole, *pieces))]
 
 
@@ -132,7 +132,7 @@ class Nest:
     @cached_property
     def weight_bytes(self) -> int:
         c = self.c
-        return c.groups * c.outputs * self.points * c.phases * self.slots * c.inputs * c.dtype.itemsize
+        return c.groups * c.outputs * self.points * c.phases * self.slots * c.inputs * c.dot.weights.itemsize
 
     @cached_property
     def _passes(self) -> tuple[float, float]:
@@ -158,6 +158,16 @@ class Nest:
         return (2 * tile * (c.inputs + width) + panel) * c.dtype.itemsize
 
     @property
+    def is_accurate(self) -> bool:
+        """In integers it is exact, for as long as the transformed operands fit 16 bits and the sums 32."""
+        problem, cook_tooms = self.c.problem, [axis.cook_toom for axis in self.axes]
+        if problem.sum_bits is None:
+            return self.error <= _MAX_ERROR
+        growth = max(math.prod(each.growth(kind) for each in cook_tooms) for kind in ("samples", "weights"))
+        divisor = math.prod(each.matrices().divisor for each in cook_tooms)
+        return 255 * growth < 2**15 and (divisor & -divisor) << problem.sum_bits <= 2**31
+
+    @property
     def error(self) -> float:
         terms = min(self.slots * self.c.inputs, DEPTH)
         magnification = math.prod(axis.cook_toom.magnification for axis in self.axes)
@@ -165,12 +175,12 @@ class Nest:
 
     def spreading_cycles(self, tiles: int) -> float:
         """To transform one group's samples."""
-        return float(tiles * self._passes[0] * (ceil_div(self.c.inputs, self.c.lanes) + 0.5))
+        return float(tiles * self._passes[0] * (ceil_div(self.c.words, self.c.lanes) + 0.5))
 
     def cycles(self, tile: Tile, tiles: int, outputs: int) -> float:
         """To multiply one group's transformed samples and collect its outputs, with its weights in the cache."""
         c, vectors = self.c, ceil_div(outputs, self.c.lanes)
-        steps = math.prod(axis.mean_slots for axis in self.axes) * c.inputs
+        steps = math.prod(axis.mean_slots for axis in self.axes) * c.words
         products = self.points * c.phases * (tile.cycles(tiles, vectors, steps) + 20 * vectors)
         return float(products + tiles * self._passes[1] * vectors * 1.3)
 
@@ -184,7 +194,7 @@ class Nest:
         return self.c.tiles([axis.grain for axis in self.axes]) * math.prod(axis.grids for axis in self.axes)
 
     def passes_over_weights(self, tiles: float) -> float:
-        samples = self.points * math.prod(axis.input_phases for axis in self.axes) * self.c.inputs
+        samples = self.points * math.prod(axis.input_phases for axis in self.axes) * self.c.words
         shared = min(_TYPICAL_TILES, ceil_div(_TYPICAL_SAMPLE_BYTES, samples * self.c.dtype.itemsize))
         return 1 if tiles < 2 * shared else tiles / shared
 
@@ -202,12 +212,13 @@ class Nest:
 def best_nest(c: Correlation, tile: Tile) -> Nest | None:
     """A quick one that transforms some axis, is accurate enough and fits, found by improving one axis at a time."""
     filtered = sum(walk.taps > walk.up * walk.down for walk in c.walks)
-    options = [_tilings(walk, {1: MAX_PRODUCTS, 2: 8}.get(filtered, 6)) for walk in c.walks]
+    longest = MAX_WHOLE_PRODUCTS if c.problem.is_quantized else {1: MAX_PRODUCTS, 2: 8}.get(filtered, 6)
+    options = [_tilings(walk, longest, c.problem.is_quantized) for walk in c.walks]
 
     @cache
     def cycles(choice: tuple[int, ...]) -> float:
         nest = Nest(c, [tilings[number] for tilings, number in zip(options, choice, strict=True)])
-        allowed = 1 < nest.points <= _MAX_POINTS and nest.error <= _MAX_ERROR and nest.least_bytes <= MAX_SCRATCH_BYTES
+        allowed = 1 < nest.points <= _MAX_POINTS and nest.is_accurate and nest.least_bytes <= MAX_SCRATCH_BYTES
         return nest.rough_cycles(tile) if allowed else math.inf
 
     def nearest(products: float) -> tuple[int, ...]:

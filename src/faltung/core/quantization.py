@@ -1,0 +1,57 @@
+"""The arithmetic of quantised layers, which `conv_quantized` and the graph share so that they give the same bits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.chain import Chain, Ref, Step
+from faltung.core.dtypes import INT8, INT16, DType
+
+CENTRING = Chain(2).then("subtract", Ref(1))
+"""A quantised layer's prologue. Its operand is the zero point, so padding stands for that."""
+
+
+class Grid(NamedTuple):
+    """The bytes from `low` to `high`, which stand for `(byte - zero_point) * scale`."""
+
+    dtype: DType
+    scale: float
+    zero_point: float
+    low: float
+    high: float
+
+    @staticmethod
+    def whole(dtype: DType, scale: float, zero_point: float) -> "Grid":
+        return Grid(dtype, scale, float(zero_point), float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
+
+    def nearest(self, value: float) -> float:
+        with np.errstate(over="ignore"):
+            steps = float(np.rint(np.float32(value) / np.float32(self.scale)))
+        return min(max(steps + self.zero_point, self.low), self.high)
+
+    def clipped(self, low: float, high: float) -> "Grid":
+        """Quantising to it is clipping and then quantising to this one, whose scale is positive."""
+        return self._replace(low=self.nearest(min(low, high)), high=self.nearest(high))
+
+    def step(self, x: Ref) -> Step:
+        return Step("quantize", (x, *self[1:]), self.dtype)
+
+
+def centred(weight: np.ndarray, zero_points: np.ndarray) -> np.ndarray:
+    """The weights less their zero points, in 8 bits if those hold them."""
+    if weight.dtype == INT8 and not zero_points.any():
+        return weight
+    difference = weight.astype(INT16) - zero_points.astype(INT16)
+    return difference.astype(INT8) if -128 <= difference.min() <= difference.max() < 128 else difference
+
+
+def largest_sums(filters: np.ndarray, lowest: int, highest: int) -> np.ndarray:
+    """The largest magnitude of each row's sum, over samples from `lowest`, which is not positive, to `highest`."""
+    positive, net = np.maximum(filters, 0).sum(1, np.int64), filters.sum(1, np.int64)
+    negative = positive - net
+    return np.maximum(positive * highest - negative * lowest, negative * highest - positive * lowest)
+
+
+def sum_bits(largest: int) -> int:
+    """For a `ConvProblem`. No choice tells small sums apart, so all those share their plans."""
+    return max(int(largest).bit_length(), 22)

@@ -1,0 +1,105 @@
+"""Instructions on bytes and 16-bit integers that LLVM does not find by itself. Each gives the same bits everywhere."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from faltung.core.dtypes import INT8, INT16, INT32, INT64, UINT8, DType
+from faltung.core.sizes import clamp
+from faltung.cpu.jit.convert import convert
+from faltung.cpu.jit.target import Target
+from faltung.cpu.jit.values import Pointer, Value, ir_type, join
+
+_LEAST_BYTES = 16
+
+
+def _call(name: str, dtype: DType, lanes: int, *operands: Value) -> Value:
+    k = operands[0].k
+    return Value(k, k.call_intrinsic(name, ir_type(dtype, lanes), *(each.ir for each in operands)), dtype, lanes)
+
+
+def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
+    """Apply it to vectors of one type, in pieces that fill a register. They may be narrower, or several."""
+    lanes, itemsize, target = operands[0].lanes, operands[0].dtype.itemsize, operands[0].k.target
+    widest = 64 if target.has("avx512bw") else 32 if target.has("avx2") else _LEAST_BYTES
+    if lanes & (lanes - 1):
+        filled = [*range(lanes), *[0] * ((1 << lanes.bit_length()) - lanes)]
+        return _by_register(function, *(each.shuffle(filled) for each in operands)).shuffle(range(lanes))
+    if lanes * itemsize > widest:
+        return join([_by_register(function, *half) for half in zip(*(each.halves() for each in operands), strict=True)])
+    if lanes * itemsize < _LEAST_BYTES:
+        return _by_register(function, *(join([each, each]) for each in operands)).halves()[0]
+    return function(*operands)
+
+
+def multiply_pairs(left: Value, right: Value) -> Value:
+    """Each lane holds two signed halves, and gets the sum of their two products. Only x86 has it."""
+
+    def pmaddwd(a: Value, b: Value) -> Value:
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[a.lanes]
+        return _call(f"llvm.x86.{name}", INT32, a.lanes, a.bits(INT16), b.bits(INT16))
+
+    return _by_register(pmaddwd, left, right)
+
+
+def quad_samples(target: Target) -> DType | None:
+    """The type of the bytes that `add_quads` multiplies by signed ones, if the processor can."""
+    if target.has("avx512vnni") or (target.has("avxvnni") and target.register_bytes == 32):
+        return UINT8
+    return INT8 if target.has("dotprod") else None
+
+
+def add_quads(total: Value, samples: Value, weights: Value) -> Value:
+    """Each lane holds four bytes, whose four products are added to its total."""
+
+    def instruction(total: Value, a: Value, b: Value) -> Value:
+        name = "aarch64.neon.sdot.v4i32.v16i8" if a.k.target.is_arm else f"x86.avx512.vpdpbusd.{32 * a.lanes}"
+        return _call(f"llvm.{name}", INT32, a.lanes, total, a.bits(INT8), b.bits(INT8))
+
+    return _by_register(instruction, total, samples, weights)
+
+
+def saturated(value: Value, dtype: DType) -> Value:
+    """An int32 as a byte. The instructions that pack do the clipping, so it is the cheapest way even if none is due."""
+    if value.lanes == 32 and value.k.target.has("avx2") and not value.k.target.has("avx512f"):
+        # Packing works within 16 bytes. LLVM would put the lanes in order after each of the three steps.
+        pairs = (_call("llvm.x86.avx2.packssdw", INT16, 16, *half.halves()) for half in value.halves())
+        packed = _call(f"llvm.x86.avx2.pack{'us' if dtype == UINT8 else 'ss'}wb", dtype, 32, *pairs)
+        return packed.bits(INT32).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).pinned().bits(dtype)
+    return convert(clamp(value, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)), dtype)
+
+
+def spread_table(entries: bytes) -> bytes:
+    """As `look_up` reads them: plain, and then each 16 as their difference from those before, within either half."""
+    parts = np.frombuffer(entries, np.uint8).reshape(2, 8, 16).copy()
+    parts[:, 1:] ^= parts[:, :-1].copy()
+    return entries + parts.tobytes()
+
+
+def look_up(index: Value, table: Pointer) -> Value:
+    """Both are of unsigned bytes."""
+    k = index.k
+
+    def shuffles(index: Value) -> Value:
+        """A shuffle gives 0 for a negative index, so the parts up to the index's own add up to its entry."""
+        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[index.lanes]
+        found, sixteen = [], k.constant(16, UINT8, index.lanes)
+        for start, rest in (256, index), (384, index ^ 0x80):
+            for part in range(start, start + 128, 16):
+                entries = table.vector(part, 16).shuffle([*range(16)] * (index.lanes // 16))
+                found.append(_call(f"llvm.x86.{name}", UINT8, index.lanes, entries, rest))
+                rest = _call(f"llvm.ssub.sat.v{index.lanes}i8", UINT8, index.lanes, rest, sixteen)
+        return reduce(operator.xor, found)
+
+    def quarters(index: Value) -> Value:
+        found = index
+        for start in range(0, 256, 64):
+            entries = (table.vector(part, 16) for part in range(start, start + 64, 16))
+            found = _call("llvm.aarch64.neon.tbx4.v16i8", UINT8, 16, found, *entries, index ^ start)
+        return found
+
+    if index.lanes >= _LEAST_BYTES // 2 and (k.target.has("ssse3") or k.target.is_arm):
+        return _by_register(quarters if k.target.is_arm else shuffles, index)
+    return join([table[convert(index[lane], INT64)] for lane in range(index.lanes)])
