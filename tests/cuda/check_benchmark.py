@@ -1,6 +1,7 @@
 """A rehearsal of `faltung bench --device cuda`: the kernels are interpreted, and PyTorch's CPU stands in for cuDNN."""
 
 import json
+import re
 import time
 
 import pytest
@@ -29,7 +30,7 @@ class HostEvent:
 
 
 @pytest.fixture
-def bench(monkeypatch, capsys):
+def on_the_host(monkeypatch):
     monkeypatch.setattr(cuda_cases, "DEVICE", "cpu")
     monkeypatch.setattr(cuda_cases, "_CLEARED_BYTES", 16)
     monkeypatch.setattr(race, "_PAUSE_SECONDS", 0)
@@ -37,10 +38,14 @@ def bench(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "the interpreter")
     monkeypatch.setattr(torch.cuda, "Event", HostEvent)
 
+
+@pytest.fixture
+def bench(on_the_host, capsys):
     def run(*arguments):
         status = main(["bench", "--device", "cuda", *LAYER, "--rounds", "1", "--slot", "0", *arguments, "--json"])
         printed = capsys.readouterr()
         assert status == 0, printed.err
+        run.text = printed.err
         return json.loads(printed.out)["cases"]
 
     return run
@@ -52,11 +57,12 @@ def test_both_contenders_are_checked_and_timed(bench, mode):
     assert set(case["seconds"]) == {"faltung", "torch"}
 
 
-@pytest.mark.parametrize("mode,more", [("prepared", ["--transposed"]), ("call", []), ("grad_weight", [])])
+@pytest.mark.parametrize("mode,more", [("prepared", ["--transposed"]), ("call", ["--tf32"]), ("grad_weight", [])])
 def test_a_sweep_checks_and_times_each_block_shape(bench, mode, more):
     _, *swept = bench("--sweep", "--mode", mode, *more)
     assert swept
     assert all(set(case["seconds"]) == {"faltung"} for case in swept)
+    assert re.search(r"\(80, '(tf32|float32)'\): \{\(\d+, \d+, \d+\): [\d.]+", bench.text)
 
 
 def test_without_a_gpu_the_command_says_so(monkeypatch, capsys):

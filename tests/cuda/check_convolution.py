@@ -15,6 +15,7 @@ from support import definition, generator
 from support.accuracy import assert_close
 from support.cases import Case
 from support.guarded import Guarded
+from support.quantized import ONE_PER_TILE
 
 each = pytest.mark.parametrize
 rng = np.random.default_rng(0)
@@ -68,7 +69,7 @@ def test_mixed_types(first, second, dtype):
 
 
 @each("function", ["conv", "conv_grad_weight"])
-@each("block", blocks.blocks_for(cuda.gpu_named("cuda"), FLOAT16, FLOAT16), ids=str)
+@each("block", blocks.blocks_for(cuda.gpu_named("cuda"), blocks.Arithmetic(FLOAT16), FLOAT16), ids=str)
 def test_each_block_shape_past_its_edges(block, function, monkeypatch, replanned):
     monkeypatch.setattr(direct, "blocks_for", lambda *_: [block])
     shapes = (1, block.depth, block.rows + 3), (block.columns + 8, block.depth, 3)
@@ -235,3 +236,44 @@ def test_a_stream_equals_the_whole(transposed):
 def test_random_geometry_types_and_strides(seed, monkeypatch):
     monkeypatch.setitem(generator.PRODUCTS, "small", 3000)
     generator.random_case(random.Random(seed)).check()
+
+
+@each("function", PASSES)
+def test_float32_drops_to_tf32_only_when_asked(function):
+    case = small("direct", function)
+    first, second, *_ = case.values
+    rest = () if function == "conv" else (getattr(case, case.roles[2]),)
+    results = (
+        getattr(faltung, function)(first, second, *rest, **case.options, algorithm="direct", tf32=tf32)
+        for tf32 in (False, True)
+    )
+    errors = [np.linalg.norm(result - case.expected[0]) / np.linalg.norm(result) for result in results]
+    assert errors[0] < 1e-6 and 1e-4 < errors[1] < 2e-3
+
+
+@each("function", ["conv", "conv_transpose"])
+def test_a_few_long_sums_are_split_and_still_fused(function, monkeypatch, replanned):
+    monkeypatch.setattr(direct, "LAUNCH_CYCLES", 0)
+    case = Case(function, (1, 520, 5), (8, 520, 3), {"padding": 1}, views=LAST)
+    case = replace(case, w=(520, 8, 3)) if case.transposed else case
+    assert replace(case, bias="vector", residual="sliced", activation="silu").check("direct")
+    assert (
+        faltung.explain(*case.values[:2], transposed=case.transposed, padding=1, algorithm="direct").workspace_bytes > 0
+    )
+
+
+@each("views", [LAST, ("contiguous",) * 2])
+@each("function", PASSES)
+@each("taps,stride,dilation", [(11, 1, 1), (5, 2, 1), (9, 3, 2)])
+def test_a_nan_stays_out_of_the_other_sums_of_its_strip(taps, stride, dilation, function, views):
+    case = Case(function, (1, 4, 38), (4, 1, taps), {"stride": stride, "dilation": dilation, "groups": 4}, views=views)
+    first, second, *_ = case.values
+    (second if function == "conv_grad_weight" else first)[0, np.arange(4), [0, 5, -3, -1]] = np.nan
+    exact = case.sums(first.astype(float), second.astype(float), None, None)
+    np.testing.assert_allclose(case.run("depthwise"), exact, atol=1e-5)
+
+
+@each("number", [0, 3, 4])
+def test_quantised_layers_give_the_bits_of_the_definition(number):
+    case = ONE_PER_TILE[number][1]
+    assert replace(case, x=(1, case.x[1], *[4] * (len(case.x) - 2)), activation="relu6").check()

@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import re
 import subprocess
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -15,8 +17,11 @@ from triton.backends.nvidia import driver
 
 import faltung
 import faltung.cuda
+from faltung.core import borrowing
+from faltung.core.spec import ConvSpec
 from faltung.cuda import program, streams
 from faltung.ops import calls
+from faltung.torch.operands import with_precision
 
 STREAM = 77
 
@@ -47,10 +52,9 @@ def stub(tmp_path_factory):
 
 
 def run_time_arguments(value):
-    """Triton compiles in an integer that is 1."""
     if isinstance(value, tuple):
         return [number for entry in value for number in run_time_arguments(entry)]
-    return [value] if type(value) is int and value != 1 else []
+    return [value] if type(value) is int else []
 
 
 @pytest.fixture
@@ -129,3 +133,36 @@ def test_overlapped_work_forks_from_the_current_stream_and_always_joins_it(monke
         assert [result.name for result in results] == ["first", "second"]
     rest = [] if failing == "second" else ["second kept for main", "first on main"]
     assert events == ["side waits for main", "second on side", *rest, "main waits for side"]
+
+
+def test_foreign_memory_is_held_until_its_stream_has_passed(monkeypatch):
+    event, memory = SimpleNamespace(query=lambda: False), np.ones(3)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=lambda: event))
+    alive = weakref.ref(memory)
+    assert borrowing.borrow(torch, memory).sum() == 3
+    del memory
+    borrowing.give_back()
+    assert alive() is not None
+    event.query = lambda: True
+    borrowing.give_back()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_the_torch_front_follows_the_setting_for_cudnn(allowed):
+    with torch.backends.cudnn.flags(allow_tf32=allowed):
+        assert with_precision(ConvSpec(), SimpleNamespace(is_cpu=False)).tf32 == allowed
+        assert not with_precision(ConvSpec(), torch.ones(1)).tf32
+
+
+def test_new_sizes_seldom_compile(launches, monkeypatch):
+    codes, original = set(), program.Launch.compile
+    monkeypatch.setattr(program.Launch, "compile", lambda *given: codes.add(code := original(*given)) or code)
+    weights = torch.ones(32, 32, 3, 3).half().contiguous(memory_format=torch.channels_last)
+    for algorithm, groups, most in (("depthwise", 32, 2), ("direct", 1, 5)):
+        layer = faltung.Conv(weights[:, : 32 // groups], padding=1, groups=groups, algorithm=algorithm)
+        for batch, height, width in np.random.default_rng(0).integers(2, (9, 70, 70), (200, 3)):
+            layer(torch.empty(batch, height, width, 32).half().movedim(-1, 1))
+        assert len(codes) <= most
+        codes.clear()

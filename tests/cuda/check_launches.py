@@ -56,7 +56,8 @@ def test_a_layer_packs_its_weights_once_for_each_stream_and_always_in_a_graph(ke
 
 def test_channels_last_operands_are_not_copied(kernels):
     x, w = normal(1, 9, 8).transpose(1, 2), normal(4, 2, 8).transpose(1, 2)
-    assert_convolves(faltung.conv(x, w, algorithm="direct"), x, w)
+    x, w = x.half(), w.half()
+    assert_convolves(faltung.conv(x, w, algorithm="direct", dtype="float32"), x, w)
     assert kernels == ["multiply_windows"]
     assert faltung.explain(x, w, algorithm="direct").workspace_bytes == 0
 
@@ -114,3 +115,15 @@ def test_a_layer_serves_another_thread():
     with ThreadPoolExecutor(1) as pool:
         assert_convolves(pool.submit(layer, x).result(), x, w)
     assert_convolves(layer(x), x, w)
+
+
+def test_half_precision_gradients_keep_their_type_under_an_activation(monkeypatch):
+    factors, original = [], program.Launch.__call__
+    monkeypatch.setattr(
+        program.Launch,
+        "__call__",
+        lambda self, arrays: (factors.append(getattr(self.job, "dtype", None)), original(self, arrays)),
+    )
+    x, w = (normal(*shape).half().requires_grad_() for shape in ((1, 8, 9), (8, 8, 2)))
+    torch.autograd.grad(faltung.conv(x, w, activation="silu", algorithm="direct").sum(), (x, w))
+    assert {str(dtype) for dtype in factors} == {"None", "float16"}

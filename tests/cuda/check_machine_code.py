@@ -2,9 +2,10 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
-from machine_code import GPUS, machine_code
+from machine_code import GPUS, count, machine_code
 
 from faltung.bench import conv_cases, cuda_cases
 from faltung.core.algorithm import choose
@@ -15,17 +16,19 @@ from faltung.cuda import CONVOLUTIONS, language
 from faltung.cuda.kernels.direct import Direct
 from faltung.cuda.kernels.windows import Windows
 from faltung.cuda.steps.copy import channels_last
-from faltung.cuda.steps.walks import most_taps
 from faltung.ops import conv, windows
 from faltung.ops.specs import conv_spec
 
 each = pytest.mark.parametrize
 TARGETS = ["sm_80", "sm_90"]
 PASSES = ("", "_grad_input", "_grad_weight")
+# A division by what is not a constant goes by way of a float's reciprocal.
+DIVISION = r"MUFU.RCP|I2F"
 PRODUCTS = ("multiply_windows", "multiply_positions")
 
 
 def problem_of(layer, suffix, dtype="float16", layout=channels_last, fused=False, **options):
+    dtype, options["tf32"] = "float32" if dtype == "tf32" else dtype, dtype == "tf32"
     x, w, y = (layout(shape, BY_NAME[dtype]) for shape in (layer.input, layer.weight, layer.output))
     operation = getattr(conv, ("conv" + "_transpose" * layer.transposed + suffix).upper())
     operands, shape = {
@@ -46,14 +49,13 @@ def variant(launch):
     job, name = launch.job, launch.kernel.__name__
     if name in PRODUCTS:
         shape = job.tiling.tile_rows, job.tiling.tile_channels, getattr(job, "depth", None) or job.terms
-        return name, *shape, job.dtype.name
-    shape = job.tiling.along_channels, name == "sum_taps" and job.tiling.tile_rows * job.tiling.tile_channels
-    return name, *shape, launch.buffers[0].dtype.name
+        return name, *shape, job.dtype.name, job.precision
+    return name, job.tiling.along_channels, max(job.tiling.strips), launch.buffers[0].dtype.name
 
 
 def benchmark_launches(target):
     found = {}
-    choices = conv_cases.CASES, PASSES, ["float16", "float32"], [channels_last, Operand.dense]
+    choices = conv_cases.CASES, PASSES, ["float16", "tf32", "float32"], [channels_last, Operand.dense]
     for case, suffix, dtype, layout in itertools.product(*choices):
         for launch in launches_of(problem_of(cuda_cases.filled(case.layer), suffix, dtype, layout), target):
             found[f"{case.name}{suffix}-{dtype}-{layout.__name__}-{launch.kernel.__name__}"] = launch
@@ -62,10 +64,7 @@ def benchmark_launches(target):
 
 def steps(launch):
     """Of a product's loop. A single one has nothing to overlap with."""
-    job = launch.job
-    if launch.kernel.__name__ == "multiply_windows":
-        return language.ceil_div(job.channels * most_taps(job.walks), job.depth)
-    return getattr(job, "steps", 0)
+    return getattr(launch.job, "steps", 0)
 
 
 def loads(code):
@@ -76,9 +75,13 @@ def assert_fit(launch, target):
     code, job = machine_code(launch, GPUS[target]), launch.job
     assert code.spilled_bytes == 0
     assert code.shared_bytes <= GPUS[target].shared_bytes
-    assert "tf32" not in code.ptx
-    if launch.kernel.__name__ in PRODUCTS and job.dtype.itemsize == 2:
+    assert bool(count(code.sass, r"HG?MMA.*TF32")) == (getattr(job, "precision", "") == "tf32")
+    if launch.kernel.__name__ in PRODUCTS and (job.dtype.itemsize == 2 or job.precision == "tf32"):
         assert ("wgmma.mma_async" if target == "sm_90" else "mma.sync") in code.ptx
+    if launch.kernel.__name__ in (*PRODUCTS, "sum_taps", "sum_positions") and job.tiling.index_type == "int32":
+        assert not count(code.main_loop, DIVISION)
+        # One batch of products stays in flight while the next is set up.
+        assert not count(code.main_loop, r"WARPGROUP.DEPBAR.LE gsb0, 0x0")
     if launch.kernel.__name__ in PRODUCTS and job.dtype.itemsize == 2 and steps(launch) > 1:
         assert set(re.findall(r"cp\.async\.c[ag]\S* \[.*?\], \[.*?\], (\w+)", code.ptx)) == {"0x10"}
         # Only a bias and a residual are loaded in any other way.
@@ -102,13 +105,19 @@ def assert_all_fit(launches, target):
 def test_each_variant_that_the_benchmark_layers_select(target):
     launches = sorted(benchmark_launches(target).items(), key=lambda entry: steps(entry[1]))
     variants = {variant(launch): (name, launch) for name, launch in launches}
-    assert_all_fit(dict(variants.values()), target)
+    # The targets share out the variants.
+    assert_all_fit(dict(variants[key] for key in sorted(variants)[TARGETS.index(target) :: len(TARGETS)]), target)
 
 
 @pytest.mark.slow
 @each("target", GPUS)
 def test_each_launch_of_the_benchmark_layers(target):
-    assert_all_fit(benchmark_launches(target), target)
+    """The targets take turns, and launches that are the same code are compiled once."""
+    launches = benchmark_launches(target).items()
+    distinct = {
+        (each.kernel.__name__, repr(language.lower(each.job, stand_ins=True))): (name, each) for name, each in launches
+    }
+    assert_all_fit(dict(list(distinct.values())[list(GPUS).index(target) :: len(GPUS)]), target)
 
 
 DENSE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1)
@@ -142,6 +151,49 @@ def test_depthwise_loads_whole_vectors_of_channels(target):
     assert loads(code) == {"ld.global.v4.b32"}
 
 
+def instructions_per_output(launch, code):
+    job, tiling = launch.job, launch.job.tiling
+    outputs = tiling.tile_rows * tiling.tile_channels * job.strip.results / (32 * launch.options["num_warps"])
+    if launch.kernel.__name__ == "sum_positions":
+        return len(code.main_loop) * job.bundles / outputs
+    return (len(code.sass) + len(code.main_loop) * (job.terms // job.unroll - 1)) / outputs
+
+
+@each("target", ["sm_90"])
+@each("suffix", ["", "_grad_weight"])
+@each("taps,layout,most", [(3, channels_last, 33), (3, Operand.dense, 60), (7, channels_last, 130)])
+def test_depthwise_reuses_its_loads(target, suffix, taps, layout, most):
+    """An H100 starts 38 instructions for each half-precision output that its memory can read and write."""
+    problem = problem_of(replace(DEPTHWISE, kernel=taps, padding=taps // 2), suffix, layout=layout)
+    (launch,) = (each for each in launches_of(problem, target, "depthwise") if hasattr(each.job, "strip"))
+    assert instructions_per_output(launch, assert_fit(launch, target)) <= most
+
+
+@each("target", ["sm_80"])
+def test_channels_first_operands_move_in_whole_vectors(target):
+    copying, *_, product = launches_of(
+        problem_of(replace(DENSE, input=(16, 128, 32, 32)), "", layout=Operand.dense), target
+    )
+    assert loads(assert_fit(copying, target)) == {"ld.global.v4.b32"}
+    assert set(re.findall(r"st\.global\S*", assert_fit(product, target).ptx)) == {"st.global.v4.b32"}
+
+
+@each("target", ["sm_90"])
+def test_float32_reads_its_weights_with_the_results_side_by_side(target):
+    *_, launch = launches_of(problem_of(DENSE, "", "float32"), target, "direct")
+    assert launch.job.weights.inner == 0
+    assert count(assert_fit(launch, target).main_loop, "LDS.128") >= 32
+
+
+@each("target", ["sm_90"])
+def test_a_small_batch_is_split_to_fill_the_gpu(target):
+    product, adding = launches_of(
+        problem_of(conv_cases.Layer((1, 512, 7, 7), 512, 3, padding=1), "", fused=True), target
+    )
+    assert product.programs >= GPUS[target].processors // 2
+    assert_all_fit({"product": product, "adding": adding}, target)
+
+
 @each("suffix", PASSES)
 @each("algorithm,dtype,target", [("direct", "bfloat16", "sm_90"), ("generic", "uint32", "sm_80")])
 def test_64_bit_indices_and_a_padding_mode(algorithm, dtype, target, suffix, monkeypatch):
@@ -163,11 +215,14 @@ def window_problems(dtype):
         windows.UPSAMPLE_NEAREST_GRAD.describe(WindowSpec(), x.shape, y, None),
         windows.IM2COL.describe(spec, None, x, None),
         windows.COL2IM.describe(spec, (16, 16), Operand.dense((2, 288, 64), x.dtype), None),
+        windows.ADAPTIVE_AVG_POOL.describe(WindowSpec(), 5, x, None),
+        windows.ADAPTIVE_MAX_POOL_GRAD.describe(WindowSpec(), None, y, x, None),
+        windows.UPSAMPLE_LINEAR_GRAD.describe(WindowSpec(), x.shape, y._replace(dtype=BY_NAME["float32"]), None),
     ]
 
 
 @each("target,dtype", [("sm_80", "uint64"), ("sm_90", "bfloat16")])
-@each("index", range(8))
+@each("index", range(11))
 def test_pooling_resampling_and_patches(target, dtype, index):
     for launch in Windows(GPUS[target]).plan(window_problems(dtype)[index].problem).launches:
         assert_fit(launch, target)

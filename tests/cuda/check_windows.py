@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
 import faltung
 from support.windows import FUNCTIONS, WindowCase, random_window_case
@@ -66,3 +68,26 @@ def test_an_empty_batch(function):
 @each("function", FUNCTIONS)
 def test_random_geometry_types_and_strides(function, seed):
     random_window_case(function, seed).check()
+
+
+@each("sizes,counts", [((7, 9), (3, 4)), ((3, 8), (7, 2)), ((1, 5), (4, 1)), ((6,), (6,))])
+@each("kind", ["avg", "max", "linear", "corners"])
+def test_adaptive_pools_and_linear_resizing_with_their_gradients(kind, sizes, counts):
+    x = torch.randn(2, 3, *sizes, dtype=torch.float64, requires_grad=True)
+    if kind in ("avg", "max"):
+        name = f"adaptive_{kind}_pool"
+        ours, theirs = getattr(faltung, name)(x, counts), getattr(F, f"{name}{len(sizes)}d")(x, counts)
+    else:
+        ours = faltung.upsample_linear(x, counts, align_corners=kind == "corners")
+        theirs = F.interpolate(x, counts, mode="bi" * (len(sizes) - 1) + "linear", align_corners=kind == "corners")
+    gradient = torch.randn_like(theirs)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, gradient) for y in (ours, theirs)))
+
+
+@each("scale", [0.37, 1.7, 3.0])
+def test_linear_resizing_by_a_scale(scale):
+    x = torch.randn(1, 2, 11, dtype=torch.float64, requires_grad=True)
+    ours, theirs = faltung.upsample_linear(x, scale=scale), F.interpolate(x, scale_factor=scale, mode="linear")
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, theirs)))

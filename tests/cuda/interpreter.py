@@ -51,8 +51,11 @@ def _cast(builder, source, target, *_rounding):
 
 
 def _dot(builder, left, right, sums, precision, *_):
-    assert precision.name == "IEEE"
-    return Handle(np.matmul(_numbers(left), _numbers(right), dtype=sums.data.dtype) + sums.data, sums.dtype.scalar)
+    factors = _numbers(left), _numbers(right)
+    if precision.name != "IEEE":
+        assert precision.name == "TF32"
+        factors = [(factor.view(np.uint32) & 0xFFFFE000).view(np.float32) for factor in factors]
+    return Handle(np.matmul(*factors, dtype=sums.data.dtype) + sums.data, sums.dtype.scalar)
 
 
 def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):

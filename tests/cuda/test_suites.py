@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from faltung.cli import main
+
 torch = pytest.importorskip("torch")
 if not importlib.util.find_spec("triton"):
     pytest.skip("Triton is not installed", allow_module_level=True)
@@ -33,14 +35,14 @@ def run_pytest(*arguments, device="cpu"):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("file", [*NUMERIC, "cuda/check_benchmark.py"])
+@pytest.mark.parametrize("file", [*NUMERIC, "cuda/check_benchmark.py", "cuda/check_command.py"])
 def test_in_the_interpreter(file):
     run_pytest("-p", "relay", f"tests/{file}")
 
 
 def test_the_commands_for_a_gpu_need_only_numpy_pytorch_triton_and_pytest():
     run_pytest("-p", "bare", "--collect-only", "-m", "gpu", "tests/cuda")
-    files = [f"tests/{file}" for file in (*NUMERIC, "cuda/check_streams.py")]
+    files = [f"tests/{file}" for file in (*NUMERIC, "cuda/check_command.py")]
     run_pytest("-p", "bare", "-p", "relay", "--collect-only", *files)
     run_pytest("-p", "bare", "-p", "relay", "tests/cuda/check_benchmark.py", *files[:1], "-k", "bench or fill")
 
@@ -68,6 +70,17 @@ def test_machine_code_of_every_benchmark_layer():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("file", [*NUMERIC, "cuda/check_streams.py"])
+@pytest.mark.parametrize("file", NUMERIC)
 def test_on_the_gpu(file):
     run_pytest("-p", "relay", f"tests/{file}", device="cuda")
+
+
+@pytest.mark.gpu
+def test_streams_graphs_and_threads_on_the_gpu():
+    assert main(["check", "graph_replay", "no_waiting", "threads", "dlpack", "overlap", "model"]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["check_convolution.py", "check_windows.py", "check_command.py"])
+def test_more_cases_in_the_interpreter(file):
+    run_pytest("-p", "relay", "-m", "slow", f"tests/cuda/{file}")

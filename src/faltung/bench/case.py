@@ -28,6 +28,7 @@ class Settings:
     algorithm: str = "auto"
     peers: tuple[str, ...] = ()
     """The installed peers to race. A trial may offer others; they are left out."""
+    tf32: bool = False
 
     def random(self, shape: tuple[int, ...], seed: int) -> Array:
         """An ndarray of the wanted type and memory layout."""

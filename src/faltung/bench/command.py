@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--suite", choices=SUITES, default="conv", help="the kind of operation (default: conv)")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--sweep", action="store_true", help="with --device cuda: time each block shape of direct")
+    add("--tf32", action="store_true", help="with --device cuda: let float32 use the tensor cores")
     add("--list", action="store_true", help="name the cases, and run nothing")
     add("--mode", choices=MODES, default="prepared", help="a layer object, a one-shot call, or a gradient")
     add("--dtype", choices=TOLERANCE, default="float32")
@@ -116,7 +117,8 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         wanted = filter(peers.is_installed, peers.PEERS if inference and arguments.suite == "conv" else ["torch"])
     elif missing := [package for peer in wanted if not peers.is_installed(peer) for package in peers.PEERS[peer]]:
         raise UnsupportedError(f"those peers need the packages {', '.join(missing)}; install them, or name others")
-    return Settings(arguments.mode, BY_NAME[arguments.dtype], arguments.channels_last, arguments.algorithm, (*wanted,))
+    dtype = BY_NAME[arguments.dtype]
+    return Settings(arguments.mode, dtype, arguments.channels_last, arguments.algorithm, (*wanted,), arguments.tf32)
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
@@ -126,8 +128,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     layer_flags = arguments.mode, arguments.dtype, arguments.device, arguments.channels_last, arguments.kernel
     if _names_models(arguments) and layer_flags != ("prepared", "float32", "cpu", False, None):
         raise UnsupportedError("a model runs as its file says, on the CPU; leave the options of layers away")
-    if arguments.sweep and arguments.device != "cuda":
-        raise UnsupportedError("--sweep needs --device cuda")
+    if (arguments.sweep or arguments.tf32) and arguments.device != "cuda":
+        raise UnsupportedError(f"--{'sweep' if arguments.sweep else 'tf32'} needs --device cuda")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         raise UnsupportedError("--plot needs matplotlib; install it, or the extra `plot`")
     if arguments.plot and arguments.plot.suffix not in (".png", ".svg", ".pdf"):
@@ -174,6 +176,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not outcomes:
         raise UnsupportedError(f"none of these cases has the mode {settings.mode}")
     print(report.summary(outcomes, reference), file=stream)
+    if arguments.sweep:
+        print(cuda_cases.fitted_blocks(list(zip(cases, outcomes, strict=True)), settings), file=stream)
     if len(cases) == 1 and isinstance(cases[0], ModelCase) and peak:
         print("", cases[0].steps(peak * 1e9), sep="\n", file=stream)
     if arguments.json:

@@ -29,6 +29,7 @@ class OurCall:
     x: Array
     w: Array
     y: Array
+    tf32: bool = False
 
     @property
     def _function(self) -> str:
@@ -36,7 +37,7 @@ class OurCall:
         return f"{name}_{self.mode}" if self.mode.startswith("grad") else name
 
     def _arguments(self) -> tuple[tuple[Array, Array], dict[str, Any]]:
-        options = self.layer.options | {"algorithm": self.algorithm}
+        options = self.layer.options | {"algorithm": self.algorithm, "tf32": self.tf32}
         if self.mode == "grad_input":
             return (self.y, self.w), options | {"input_shape": self.layer.input}
         if self.mode == "grad_weight":

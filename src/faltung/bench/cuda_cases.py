@@ -2,18 +2,22 @@
 
 import importlib
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
+from statistics import geometric_mean
 from typing import Any
 
 from faltung.bench import peers
 from faltung.bench.case import OURS, Case, Contender, Run, Settings, Trial
 from faltung.bench.conv_cases import WANTED, ConvCase, OurCall
 from faltung.bench.layer import Layer
+from faltung.bench.race import TF32_TOLERANCE, Outcome
 from faltung.core.algorithm import PackedWeights
 from faltung.core.allocation import allocator
 from faltung.core.arrays import Array
+from faltung.core.dtypes import accumulator_type
 from faltung.core.errors import UnsupportedError
 from faltung.core.problem import Pass
 
@@ -48,14 +52,14 @@ def machine() -> dict[str, Any]:
 
 
 @cache
-def _ballast() -> Array:
+def ballast() -> Array:
     return _torch().empty(_CLEARED_BYTES, dtype=_torch().uint8, device=DEVICE)
 
 
 def device_seconds(run: Run) -> float:
     """The GPU's time for one call, from a cold cache and without the host's share."""
     start, end = (_torch().cuda.Event(enable_timing=True) for _ in range(2))
-    _ballast().zero_()
+    ballast().zero_()
     start.record()
     run()
     end.record()
@@ -84,16 +88,24 @@ def _operands(layer: Layer, settings: Settings) -> tuple[list[Array], Array]:
     return operands, exact.cpu().numpy()
 
 
-def _cudnn(layer: Layer, wanted: str, operands: Sequence[Array]) -> Run:
+def cudnn(layer: Layer, wanted: str, operands: Sequence[Array], tf32: bool) -> Run:
     """In its benchmark mode, and held to the precision that we keep."""
-    cudnn = _torch().backends.cudnn
-    cudnn.benchmark, cudnn.allow_tf32 = True, False
+    settings = _torch().backends.cudnn
+    settings.benchmark, settings.allow_tf32 = True, tf32
     return peers.pytorch(layer, wanted, *operands)
 
 
 def _direct(block: Any = None) -> Any:
     cuda = importlib.import_module("faltung.cuda")
     return importlib.import_module("faltung.cuda.kernels.direct").Direct(cuda.gpu_named(DEVICE), block)
+
+
+def _blocks() -> Any:
+    return importlib.import_module("faltung.cuda.kernels.blocks")
+
+
+def _arithmetic(settings: Settings) -> Any:
+    return _blocks().Arithmetic.of(settings.dtype, settings.dtype, accumulator_type(settings.dtype), settings.tf32)
 
 
 def _with_block(ours: OurCall, block: Any) -> Run:
@@ -121,26 +133,28 @@ class GpuCase:
 
     def trial(self, settings: Settings) -> Trial:
         operands, exact = _operands(self.layer, settings)
-        ours = OurCall(self.layer, settings.mode, settings.algorithm, *operands)
+        x, w, y = operands
+        ours = OurCall(self.layer, settings.mode, settings.algorithm, x, w, y, settings.tf32)
+        tolerance = TF32_TOLERANCE if settings.tf32 else None
         if self.block:
             swept = {OURS: partial(_with_block, ours, self.block)}
-            return Trial(exact, swept, self.layer.flops, lambda: "direct", device_seconds)
+            return Trial(exact, swept, self.layer.flops, lambda: "direct", device_seconds, tolerance=tolerance)
         contenders: dict[str, Contender] = {
             OURS: ours,
-            "torch": partial(_cudnn, self.layer, WANTED[settings.mode], operands),
+            "torch": partial(cudnn, self.layer, WANTED[settings.mode], operands, settings.tf32),
         }
-        return Trial(exact, contenders, self.layer.flops, ours.chosen, device_seconds)
+        return Trial(exact, contenders, self.layer.flops, ours.chosen, device_seconds, tolerance=tolerance)
 
 
 def _swept(case: GpuCase, settings: Settings) -> list[GpuCase]:
     """A row for each block shape that fits. Depthwise layers are not matrix products, and have none."""
-    layer, blocks = case.layer, importlib.import_module("faltung.cuda.kernels.blocks")
+    layer = case.layer
     if layer.groups in (layer.input[1], layer.out_channels) and layer.groups > 1:
         return []
     widest = 2 * max(layer.input[1] // layer.groups, layer.out_channels // layer.groups, 16)
     return [
         replace(case, name=f"  {block.rows}x{block.columns}x{block.depth}", block=block)
-        for block in blocks.blocks_for(_direct().gpu, settings.dtype, settings.dtype)
+        for block in _blocks().blocks_for(_direct().gpu, _arithmetic(settings), settings.dtype)
         if block.columns <= widest
     ]
 
@@ -154,3 +168,22 @@ def cases(chosen: Sequence[Case], settings: Settings, sweep: bool) -> list[Case]
         moved = GpuCase(case.name, case.family, case.layer if case.family == "custom" else filled(case.layer))
         on_gpu += [moved, *(_swept(moved, settings) if sweep else ())]
     return on_gpu
+
+
+def fitted_blocks(timed: Sequence[tuple[Case, Outcome]], settings: Settings) -> str:
+    """An entry of `MEASURED`: each block's time over its estimate, beside that of the others on the same layers."""
+    key, ratios = (_direct().gpu.capability, _arithmetic(settings).name), defaultdict[Layer, dict[Any, float]](dict)
+    for case, outcome in timed:
+        if isinstance(case, GpuCase) and case.block and OURS in outcome.seconds:
+            x, w, y = _operands(case.layer, settings)[0]
+            ours = OurCall(case.layer, settings.mode, "direct", x, w, y, settings.tf32)
+            estimate = _direct(case.block).plan(ours.problem()).cycles / _blocks().MEASURED.get(key, {}).get(
+                case.block[:3], 1
+            )
+            ratios[case.layer][case.block[:3]] = outcome.seconds[OURS] / estimate
+    factors = defaultdict(list)
+    for of_layer in ratios.values():
+        for block, ratio in of_layer.items():
+            factors[block].append(ratio / geometric_mean(of_layer.values()))
+    entry = {block: round(geometric_mean(each), 2) for block, each in factors.items()}
+    return f"For MEASURED in faltung/cuda/kernels/blocks.py:\n    {key}: {entry},"

@@ -10,6 +10,8 @@ import numpy as np
 from faltung.bench.case import OURS, Case, Run, Settings, Trial
 
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
+# Tensor cores cut both factors to 10 bits.
+TF32_TOLERANCE = 2e-3
 # A peer that rounds worse than we promise to stays in the race.
 _PEER_SLACK = 100
 # OpenMP's threads spin for about 30 ms after a call, on the cores that the next contender needs.

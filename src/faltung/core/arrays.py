@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from faltung.core.borrowing import borrow
 from faltung.core.dtypes import BFLOAT16, DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.operand import Operand
@@ -102,7 +103,7 @@ def _view_of(array: Any, name: str) -> Array:
             strides = getattr(array, "strides", None) or ()
             if any(stride < 0 for stride in strides):
                 raise UnsupportedError(f"{name} is on a GPU and has negative strides {strides}; pass {name}.copy()")
-            return _adopt_tensor(_torch_for_gpu(name).from_dlpack(array), name)
+            return _adopt_tensor(borrow(_torch_for_gpu(name), array), name)
         # NumPy's DLPack lacks bfloat16, which `__array__` has.
         if not (hasattr(array, "__array__") and getattr(array, "dtype", None) == BFLOAT16):
             try:

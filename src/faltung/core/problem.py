@@ -61,6 +61,8 @@ class ConvProblem:
     """Whether each result must be accurate beside the sum of its own terms' magnitudes, however large others are."""
     flushes: bool = False
     """Whether subnormal numbers may count as zero."""
+    tf32: bool = False
+    """Whether float32 factors may lose all but 10 bits of their fractions."""
     sum_bits: int | None = None
     """Only a quantised layer has it: without the bias, its sums lie strictly within ±2**sum_bits.
 

@@ -32,6 +32,7 @@ class ConvSpec(NamedTuple):
     weight_layout: str | None = None
     dtype: DType | None = None
     algorithm: str = "auto"
+    tf32: bool = False
     # No public function takes the rest.
     prepared: bool = False
     """As in a `ConvProblem`, like `fill` and `per_element`."""

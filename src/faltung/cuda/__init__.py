@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung.core.algorithm import Explanation, choose
+from faltung.core.borrowing import give_back
 from faltung.core.errors import UnsupportedError
 from faltung.core.problem import ConvProblem
 from faltung.core.sizes import Trace
@@ -62,4 +63,5 @@ def workspace_bytes() -> int:
 
 def release_workspace() -> None:
     """Return the allocator's idle memory, and with it the scratch of earlier calls, to the driver."""
+    give_back()
     importlib.import_module("torch").cuda.empty_cache()

@@ -57,14 +57,20 @@ def _terminated(kind: Any) -> Any:
     return namedtuple(kind.__name__, (*kind._fields, "end"))
 
 
-def lower(value: Any, fixed: bool = False) -> Any:
-    """A description as Triton takes it."""
+def lower(value: Any, fixed: bool = False, stand_ins: bool = False) -> Any:
+    """A description as Triton takes it.
+
+    Triton compiles anew wherever a number is 1 or a multiple of 16, even in a tuple that it is told to leave alone. So
+    a kernel is compiled for `stand_ins`, which are neither, and that code serves all numbers of the same width.
+    """
     if hasattr(value, "_fields"):
         kind: Any = type(value)
-        fields = (lower(field, name in _fixed_fields(kind)) for name, field in value._asdict().items())
+        fields = (lower(field, name in _fixed_fields(kind), stand_ins) for name, field in value._asdict().items())
         return _terminated(kind)(*fields, tl.constexpr(0))
     if isinstance(value, tuple):
-        return tuple(lower(entry, fixed) for entry in value)
+        return tuple(lower(entry, fixed, stand_ins) for entry in value)
     if isinstance(value, np.dtype):
         value = getattr(tl, value.name)
+    if stand_ins and not fixed and type(value) is int:
+        return 3 if -(2**31) <= value < 2**31 else 2**40 + 3
     return tl.constexpr(value) if fixed else value

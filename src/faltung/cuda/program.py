@@ -61,7 +61,8 @@ class Launch:
         self, kernel: Any, programs: int, buffers: Sequence[Buffer | None], job: Any, warps: int, stages: int
     ) -> None:
         self.kernel, self.programs, self.buffers, self.job = kernel, programs, buffers, job
-        self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        # Left to itself, the assembler spills a few registers to fit one more program on a processor.
+        self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True, "maxnreg": 255}
         self.constant = all(buffer is None or buffer.constant for buffer in buffers)
         self._launchers: dict[tuple[bool, ...], Any] = {}
 
@@ -69,14 +70,18 @@ class Launch:
     def lowered(self) -> Any:
         return lower(self.job)
 
+    def compile(self, pointers: Sequence[Any]) -> Any:
+        """Triton keeps the code, and gives it again for any other sizes."""
+        return self.kernel.warmup(*pointers, lower(self.job, stand_ins=True), grid=(1,), **self.options)
+
     def __call__(self, arrays: Sequence[Any]) -> None:
         pointers = [buffer and buffer.pointer(arrays) for buffer in self.buffers]
         # Of all that Triton specialises on, only the pointers' alignment can change between two runs of a plan.
-        aligned = tuple(pointer is None or pointer.data_ptr() % VECTOR_BYTES == 0 for pointer in pointers)
-        if launcher := self._launchers.get(aligned):
-            launcher(*pointers, self.lowered)
-        elif compiled := self.kernel[(self.programs,)](*pointers, self.lowered, **self.options):
-            self._launchers[aligned] = compiled[self.programs, 1, 1]
+        aligned = tuple([pointer is None or pointer.data_ptr() % VECTOR_BYTES == 0 for pointer in pointers])
+        if (launcher := self._launchers.get(aligned)) is None:
+            # The interpreter compiles nothing.
+            launcher = self._launchers[aligned] = (self.compile(pointers) or self.kernel)[self.programs, 1, 1]
+        launcher(*pointers, self.lowered)
 
 
 class Program:

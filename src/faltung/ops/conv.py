@@ -41,11 +41,13 @@ def conv(
     weight_layout: str | None = None,
     dtype: Any = None,
     algorithm: str = "auto",
+    tf32: bool = False,
     out: Array = None,
 ) -> Array:
     """Return `activation(x ⋆ weight + bias + residual)`, a cross-correlation of rank `weight.ndim - 2`.
 
     `x` is (N, C, *spatial) and `weight` is (C_out, C / groups, *kernel), unless the layouts say otherwise.
+    With `tf32`, a GPU may multiply float32 on its tensor cores, which keep 10 bits of each factor.
 
     >>> conv([[1, 2, 3, 4]], [[[1, -1]]], padding="causal")
     array([[-1, -1, -1, -1]])
@@ -61,6 +63,7 @@ def conv(
         weight_layout=weight_layout,
         dtype=dtype,
         algorithm=algorithm,
+        tf32=tf32,
     )
     return invoke(CONV, (x, weight, bias, residual), out, spec)
 
@@ -81,6 +84,7 @@ def conv_transpose(
     weight_layout: str | None = None,
     dtype: Any = None,
     algorithm: str = "auto",
+    tf32: bool = False,
     out: Array = None,
 ) -> Array:
     """The adjoint of `conv`, fused in the same way. `weight` is (C, C_out / groups, *kernel), and `padding` crops.
@@ -99,6 +103,7 @@ def conv_transpose(
         weight_layout=weight_layout,
         dtype=dtype,
         algorithm=algorithm,
+        tf32=tf32,
     )
     return invoke(CONV_TRANSPOSE, (x, weight, bias, residual), out, spec)
 
@@ -117,6 +122,7 @@ def conv_grad_input(
     weight_layout: str | None = None,
     dtype: Any = None,
     algorithm: str = "auto",
+    tf32: bool = False,
     out: Array = None,
 ) -> Array:
     """The gradient of `conv` with respect to its `x`, of shape `input_shape`."""
@@ -130,6 +136,7 @@ def conv_grad_input(
         weight_layout=weight_layout,
         dtype=dtype,
         algorithm=algorithm,
+        tf32=tf32,
     )
     return invoke(
         CONV_GRAD_INPUT, (grad_output, weight, None, None), out, spec, parse_shape(input_shape, "input_shape")
@@ -150,6 +157,7 @@ def conv_grad_weight(
     weight_layout: str | None = None,
     dtype: Any = None,
     algorithm: str = "auto",
+    tf32: bool = False,
     out: Array = None,
 ) -> Array:
     """The gradient of `conv` with respect to its `weight`, of shape `weight_shape`."""
@@ -163,6 +171,7 @@ def conv_grad_weight(
         weight_layout=weight_layout,
         dtype=dtype,
         algorithm=algorithm,
+        tf32=tf32,
     )
     return invoke(CONV_GRAD_WEIGHT, (grad_output, x, None, None), out, spec, parse_shape(weight_shape, "weight_shape"))
 
@@ -181,6 +190,7 @@ def conv_transpose_grad_input(
     weight_layout: str | None = None,
     dtype: Any = None,
     algorithm: str = "auto",
+    tf32: bool = False,
     out: Array = None,
 ) -> Array:
     """The gradient of `conv_transpose` with respect to its `x`, of shape `input_shape`."""
@@ -194,6 +204,7 @@ def conv_transpose_grad_input(
         weight_layout=weight_layout,
         dtype=dtype,
         algorithm=algorithm,
+        tf32=tf32,
     )
     return invoke(
         CONV_TRANSPOSE_GRAD_INPUT, (grad_output, weight, None, None), out, spec, parse_shape(input_shape, "input_shape")
@@ -214,6 +225,7 @@ def conv_transpose_grad_weight(
     weight_layout: str | None = None,
     dtype: Any = None,
     algorithm: str = "auto",
+    tf32: bool = False,
     out: Array = None,
 ) -> Array:
     """The gradient of `conv_transpose` with respect to its `weight`, of shape `weight_shape`."""
@@ -227,6 +239,7 @@ def conv_transpose_grad_weight(
         weight_layout=weight_layout,
         dtype=dtype,
         algorithm=algorithm,
+        tf32=tf32,
     )
     return invoke(
         CONV_TRANSPOSE_GRAD_WEIGHT, (x, grad_output, None, None), out, spec, parse_shape(weight_shape, "weight_shape")

@@ -119,7 +119,7 @@ def _request(
         check_padding_mode(index, axis, spec.padding_mode, bordered=kind is Pass.GRAD_INPUT)
     axes = tuple(replace(axis, dilation=1) if axis.taps == 1 else axis for axis in geometry.axes)
     mode = spec.padding_mode if spec.padding_mode == "zeros" or any(axis.is_padded for axis in axes) else "zeros"
-    fields |= {"fill": spec.fill, "prepared": spec.prepared, "per_element": spec.per_element}
+    fields |= {"fill": spec.fill, "prepared": spec.prepared, "per_element": spec.per_element, "tf32": spec.tf32}
     problem = ConvProblem(kind, x, w, y, axes, spec.groups, padding_mode=mode, **fields)
     return Request(problem, (result,), spec.algorithm if x.shape[0] else "generic")
 

@@ -169,6 +169,7 @@ def conv_quantized(
     weight_layout: str | None = None,
     dtype: Any = None,
     algorithm: str = "auto",
+    tf32: bool = False,
     out: Array = None,
 ) -> Array:
     """`conv` of int8 or uint8 arrays, in which a byte stands for `(byte - zero_point) * scale`.
@@ -181,7 +182,7 @@ def conv_quantized(
     array([[98, 94]], dtype=uint8)
     """
     spec = conv_spec(
-        stride, padding, 0, dilation, groups, padding_mode, activation, layout, weight_layout, dtype, algorithm
+        stride, padding, 0, dilation, groups, padding_mode, activation, layout, weight_layout, dtype, algorithm, tf32
     )
     scales = x_scale, x_zero_point, weight_scale, weight_zero_point, out_scale, out_zero_point
     return _Quantized(weight, bias, spec, *scales)(x, out, None)

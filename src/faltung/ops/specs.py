@@ -59,9 +59,10 @@ def conv_spec(
     weight_layout: Any = None,
     dtype: Any = None,
     algorithm: Any = "auto",
+    tf32: Any = False,
 ) -> ConvSpec:
     geometry = stride, padding, output_padding, dilation, groups, padding_mode
-    return _remembered(_parse_conv, *geometry, activation, layout, weight_layout, dtype, algorithm)
+    return _remembered(_parse_conv, *geometry, activation, layout, weight_layout, dtype, algorithm, tf32)
 
 
 def _parse_conv(*options: Any) -> ConvSpec:
@@ -78,6 +79,7 @@ def _parse_conv(*options: Any) -> ConvSpec:
         weight_layout=_letters(given.weight_layout, "weight_layout"),
         dtype=None if given.dtype is None else parse_dtype(given.dtype, "dtype"),
         algorithm=one_of(given.algorithm, "algorithm", ("auto", "exact", *ALGORITHM_NAMES)),
+        tf32=flag(given.tf32, "tf32"),
     )
 
 

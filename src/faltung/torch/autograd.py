@@ -71,8 +71,8 @@ def differentiate(
     given = [tensor.dtype for tensor in tensors[:2]] if spec.dtype is None else [spec.dtype]
     result = dtypes.promote(*(dtypes.parse_dtype(dtype, "dtype") for dtype in given))
     wide = dtypes.accumulator_type(result)
-    step = Step(operation, spec._replace(activation=None, dtype=wide), shape, packed)
-    return activation_function(activation)(record.apply(step, *tensors)).to(getattr(torch, result.name))  # type: ignore[no-untyped-call]
+    step = Step(operation, spec._replace(activation=None, dtype=wide), shape, packed, getattr(torch, result.name))
+    return activation_function(activation)(record.apply(step, *tensors)).to(step.rounds_to)  # type: ignore[no-untyped-call]
 
 
 fronts.register("torch", fronts.Front(_claims, differentiate))

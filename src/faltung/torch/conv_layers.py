@@ -72,7 +72,7 @@ class Convolution(Layer, kind="torch.Convolution"):
         """Convolve with the weights as they are now."""
         x, weight, bias = operands.autocast(x, weight, bias)
         self.check(x, weight, bias)
-        return self.invoke(formats.CONVOLUTIONS[transposed], (x, weight, bias, None), spec)
+        return self.invoke(formats.CONVOLUTIONS[transposed], (x, weight, bias, None), operands.with_precision(spec, x))
 
     def frozen(self, x: Tensor, transposed: bool, spec: ConvSpec) -> Tensor | None:
         """Convolve with weights that are packed once, or return None where those do not serve."""
@@ -88,7 +88,8 @@ class Convolution(Layer, kind="torch.Convolution"):
         if (frozen := self._snapshots.get(sources, form, self._freeze)) is None:
             return None
         inputs = x, *(frozen.computed or (module.weight, module.bias)), None
-        return self.invoke(formats.CONVOLUTIONS[transposed], inputs, spec._replace(prepared=True), frozen.packed)
+        spec = operands.with_precision(spec, x)._replace(prepared=True)
+        return self.invoke(formats.CONVOLUTIONS[transposed], inputs, spec, frozen.packed)
 
     @torch.no_grad()
     def _freeze(self) -> _Frozen:

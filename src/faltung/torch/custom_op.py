@@ -13,6 +13,7 @@ from faltung.ops.dispatch import invoke
 from faltung.ops.specs import conv_spec
 from faltung.torch import formats
 from faltung.torch.derivatives import FAMILIES
+from faltung.torch.operands import with_precision
 
 
 def _empty(first: Tensor, shape: list[int], channels_last: bool) -> Tensor:
@@ -40,7 +41,7 @@ def convolution(
     """Compute `role`, of `shape`, from the inputs that `FAMILIES` names for it. All have a batch axis."""
     padding = tuple(zip(before, after, strict=True))
     extra, mode = (tuple(output_padding), "zeros") if transposed else (0, padding_mode)
-    spec = conv_spec(tuple(stride), padding, extra, tuple(dilation), groups, mode)
+    spec = with_precision(conv_spec(tuple(stride), padding, extra, tuple(dilation), groups, mode), first)
     result = _empty(first, shape, channels_last)
     told = None if role == "y" else tuple(shape)
     invoke(FAMILIES[transposed][role][0], (first, second, bias, None), result, spec, told, recorded=True)

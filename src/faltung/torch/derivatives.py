@@ -28,6 +28,8 @@ class Step:
     spec: Any
     shape: Shape = None
     packed: PackedWeights | None = None
+    rounds_to: torch.dtype | None = None
+    """The type that its result ends in, if it is computed in a wider one for an activation."""
 
     def __call__(self, *inputs: Any) -> Any:
         return invoke(self.operation, inputs, None, self.spec, self.shape, self.packed)
@@ -72,6 +74,7 @@ class Product(NamedTuple):
             channels = self._channel_axis(at)
             others = [axis for axis in range(gradient.ndim) if axis != channels]
             return gradient.sum(others) if at.shapes[2] else gradient.sum()
+        gradient = gradient if at.step.rounds_to is None else gradient.to(at.step.rounds_to)
         known = dict(zip(self.family[self.role][1], at.kept, strict=True)) | {self.role: gradient}
         wanted = self.family[self.role][1][index]
         operation, operands = self.family[wanted]

@@ -48,7 +48,7 @@ def convolve(
         )
     operation, inputs = formats.CONVOLUTIONS[transposed], (x, weight, bias, None)
     try:
-        result = invoke(operation, inputs, None, spec)
+        result = invoke(operation, inputs, None, spec := operands.with_precision(spec, x))
     except ShapeError as error:
         raise TensorShapeError(*error.args) from None
     if status:

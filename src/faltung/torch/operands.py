@@ -1,10 +1,12 @@
 """Which tensors our kernels take in PyTorch's place, and the casts that autocast makes first."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from faltung.core.spec import ConvSpec
 from faltung.torch import internals
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -27,6 +29,12 @@ def autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Te
         return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
     return cast(x), cast(weight), None if bias is None else cast(bias)
+
+
+def with_precision(spec: ConvSpec, x: Tensor) -> ConvSpec:
+    """On a GPU, float32 follows PyTorch's setting for cuDNN."""
+    cudnn: Any = torch.backends.cudnn
+    return spec if x.is_cpu or cudnn.conv.fp32_precision != "tf32" else spec._replace(tf32=True)
 
 
 def objection(x: Tensor, *others: Tensor | None) -> str | None:

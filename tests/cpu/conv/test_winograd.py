@@ -16,7 +16,7 @@ rng = np.random.default_rng(0)
 @pytest.mark.parametrize("products", range(3, MAX_PRODUCTS + 1))
 def test_the_matrices_give_the_correlation_exactly(products):
     for taps in range(2, products):
-        samples, weights, collect = (np.array(m, object) for m in CookToom(products - taps + 1, taps).matrices())
+        samples, weights, collect = (np.array(m, object) for m in CookToom(products - taps + 1, taps).matrices()[:3])
         x, w = (np.array([Fraction(int(n)) for n in rng.integers(-99, 99, size)]) for size in (products, taps))
         expected = [x[start : start + taps] @ w for start in range(products - taps + 1)]
         assert list(collect @ ((weights @ w) * (samples @ x))) == expected
@@ -26,7 +26,7 @@ def test_the_matrices_give_the_correlation_exactly(products):
 def test_the_stated_magnification_is_that_of_the_matrices(products):
     for taps in range(2, products):
         scheme = CookToom(products - taps + 1, taps)
-        samples, weights, collect = (np.array(matrix, float) for matrix in scheme.matrices())
+        samples, weights, collect = (np.array(matrix, float) for matrix in scheme.matrices()[:3])
         terms = collect * np.linalg.norm(samples, axis=1) * np.linalg.norm(weights, axis=1)
         assert 0.85 <= np.linalg.norm(terms) / np.sqrt(scheme.results * taps) / scheme.magnification <= 1.02
 

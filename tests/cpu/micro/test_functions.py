@@ -49,6 +49,8 @@ EXACT = {name: getattr(np, name) for name in NUMPY_NAMES} | {
 }
 # Their tails are held to the error that rounding the argument of their exponential alone would cause.
 DECAYING = ("gelu", "gelu_tanh")
+# The tests of quantised models hold these to the bits of their definitions.
+OF_BYTES = ("quantize", "dequantize", "lookup")
 
 
 def check(name, arrays, *numbers):
@@ -64,7 +66,7 @@ def check(name, arrays, *numbers):
     assert right.all(), [(*(array[~right][:3] for array in arrays), result[~right][:3], exact[~right][:3])]
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in OF_BYTES])
 def test_a_function_is_accurate_and_follows_ieee(name):
     count = FUNCTIONS[name].arguments
     check(name, [WIDE] if count == 1 else [grid.ravel() for grid in np.meshgrid(*[FEW] * count)])

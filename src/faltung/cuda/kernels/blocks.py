@@ -1,15 +1,45 @@
-"""The type and the block shape of a matrix product."""
+"""The arithmetic and the block shape of a matrix product."""
 
 from typing import NamedTuple
 
-from faltung.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, DType, is_float, promote
+from faltung.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType, is_float, promote
 from faltung.cuda.device import Gpu
 from faltung.cuda.language import ceil_div
 from faltung.cuda.steps.sums import Summation
 
-INT8 = BY_NAME["int8"]
 _CACHE_BYTES_PER_CYCLE = 48
 _STEP_CYCLES = 80
+# A processor starts 128 instructions in a cycle, and finding a vector of a window takes about 30.
+_CYCLES_PER_WINDOW_BYTE = 30 / 128 / 16
+
+MEASURED: dict[tuple[int, str], dict[tuple[int, int, int], float]] = {}
+"""By capability and arithmetic: each block's time over its estimate, as `faltung bench --sweep` prints it."""
+
+
+class Arithmetic(NamedTuple):
+    dtype: DType
+    """Of the factors."""
+    tf32: bool = False
+
+    @staticmethod
+    def of(first: DType, second: DType, accumulator: DType, tf32: bool) -> "Arithmetic | None":
+        """That in which a matrix product multiplies these with no more loss than is allowed, if there is one."""
+        if not is_float(accumulator):
+            # Modulo 256 the sign of a byte does not matter.
+            is_narrow = accumulator.itemsize == 1 or (first == second == INT8 and accumulator.itemsize <= 4)
+            return Arithmetic(INT8) if is_narrow else None
+        if accumulator != FLOAT32 or not (is_float(first) or is_float(second)):
+            return Arithmetic(accumulator)
+        common = promote(first, second)
+        return Arithmetic(common) if common in (FLOAT16, BFLOAT16) else Arithmetic(FLOAT32, tf32)
+
+    @property
+    def name(self) -> str:
+        return "tf32" if self.tf32 else {1: "int8", 2: "half", 4: "float32", 8: "float64"}[self.dtype.itemsize]
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.tf32 or self.dtype.itemsize <= 2
 
 
 class Block(NamedTuple):
@@ -26,25 +56,28 @@ class Block(NamedTuple):
         pipeline = self.stages * (self.rows + self.columns) * self.depth * dtype.itemsize
         return max(pipeline, self.rows * self.columns * max(dtype.itemsize, 4))
 
-    def cycles(self, gpu: Gpu, dtype: DType, terms: int) -> float:
-        """One program's time: its steps wait for the multipliers or for the cache, and it fills the pipeline once."""
-        tensor_cores = 2048 if gpu.capability in (90, 100) else 1024 if gpu.capability == 80 else 512
-        rate = {1: 2 * tensor_cores, 2: tensor_cores, 4: 64, 8: 32}[dtype.itemsize]
-        multiply = self.rows * self.columns * self.depth / rate
-        fetch = (self.rows + self.columns) * self.depth * dtype.itemsize / _CACHE_BYTES_PER_CYCLE
-        return (ceil_div(terms, self.depth) + self.stages) * (
-            max(multiply, fetch) + _STEP_CYCLES
+    def cycles(self, gpu: Gpu, arithmetic: Arithmetic, steps: int) -> float:
+        """One program's time: its steps wait for multipliers, cache or addresses, and it fills the pipeline once."""
+        itemsize, half = arithmetic.dtype.itemsize, {80: 1024, 90: 2048, 100: 2048}.get(gpu.capability, 512)
+        multiply = self.rows * self.columns * self.depth * itemsize / (2 * half if arithmetic.on_tensor_cores else 256)
+        fetch = (self.rows + self.columns) * self.depth * itemsize / _CACHE_BYTES_PER_CYCLE
+        finding = (self.rows + self.columns / 4) * self.depth * itemsize * _CYCLES_PER_WINDOW_BYTE
+        estimate = (steps + self.stages) * (
+            max(multiply, fetch, finding) + _STEP_CYCLES
         ) + self.rows * self.columns / 16
+        return estimate * MEASURED.get((gpu.capability, arithmetic.name), {}).get(self[:3], 1)
 
-    def summation(self, dtype: DType, accumulator: DType, result: DType, steps: int) -> Summation:
+    def summation(self, arithmetic: Arithmetic, accumulator: DType, result: DType, steps: int) -> Summation:
         """Tensor cores round once for 16 terms, but toward zero, which is as bad as rounding four times."""
-        return Summation.of(accumulator, result, steps, self.depth // 4 if dtype.itemsize == 2 else self.depth)
+        roundings = self.depth // 4 if arithmetic.dtype.itemsize == 2 else self.depth
+        return Summation.of(accumulator, FLOAT16 if arithmetic.tf32 else result, steps, roundings)
 
 
-# By the size of a factor. In half precision each thread loads at least 16 bytes of either factor in a step.
+# On tensor cores each thread loads at least 16 bytes of either factor in a step.
 _BLOCKS = {
-    1: (Block(64, 64, 64, 4, 3), Block(64, 32, 32, 4, 3)),
-    2: (
+    "int8": (Block(64, 64, 64, 4, 3), Block(64, 32, 32, 4, 3)),
+    "half": (
+        Block(128, 256, 64, 8, 3),
         Block(128, 128, 64, 8, 3),
         Block(128, 128, 32, 8, 4),
         Block(128, 64, 64, 4, 3),
@@ -54,28 +87,24 @@ _BLOCKS = {
         Block(128, 32, 32, 4, 4),
         Block(128, 16, 64, 4, 3),
     ),
-    4: (Block(64, 64, 16, 8, 3), Block(64, 16, 16, 4, 3)),
-    8: (Block(32, 32, 16, 4, 2),),
+    "tf32": (Block(128, 128, 32, 8, 3), Block(128, 64, 32, 4, 3), Block(64, 64, 32, 4, 4), Block(128, 16, 32, 4, 3)),
+    "float32": (Block(64, 64, 16, 8, 3), Block(64, 16, 16, 4, 3)),
+    "float64": (Block(32, 32, 16, 4, 2),),
 }
 
 
-def blocks_for(gpu: Gpu, dtype: DType, result: DType) -> list[Block]:
-    """Those that fit the GPU. A result wider than half precision has a second set of sums, so its blocks are small."""
-    sums_per_thread = 64 if result.itemsize <= 2 else 32
-    return [
-        block
-        for block in _BLOCKS[dtype.itemsize]
-        if block.shared_bytes(dtype) <= gpu.shared_bytes
-        and block.rows * block.columns <= sums_per_thread * 32 * block.warps
-    ]
+def blocks_for(
+    gpu: Gpu, arithmetic: Arithmetic, result: DType, terms: int = 0, along_channels: bool = True
+) -> list[Block]:
+    """Those that fit the GPU. Long sums take more registers, and so does transposing them for the result."""
 
+    def fits(block: Block) -> bool:
+        steps = ceil_div(terms, block.depth)
+        is_long = not arithmetic.on_tensor_cores or block.summation(arithmetic, FLOAT32, FLOAT16, steps).period
+        most = 32 if result.itemsize > 2 and not arithmetic.tf32 else 64 if is_long or not along_channels else 128
+        return (
+            block.shared_bytes(arithmetic.dtype) <= gpu.shared_bytes
+            and block.rows * block.columns <= most * 32 * block.warps
+        )
 
-def factor_type(first: DType, second: DType, accumulator: DType) -> DType | None:
-    """The type in which a matrix product multiplies these without loss, if there is one."""
-    if not is_float(accumulator):
-        # Modulo 256 the sign of a byte does not matter.
-        return INT8 if accumulator.itemsize == 1 or (first == second == INT8 and accumulator.itemsize <= 4) else None
-    if accumulator == FLOAT32 and (is_float(first) or is_float(second)):
-        common = promote(first, second)
-        return common if common in (FLOAT16, BFLOAT16) else accumulator
-    return accumulator
+    return list(filter(fits, _BLOCKS[arithmetic.name]))

@@ -63,14 +63,16 @@ class Im2col(_Columns):
     kind: ClassVar[Pass] = Pass.FORWARD
 
     def slide(self, program: Program, work: Work) -> None:
-        dtype = self.multiplies_in(work)
+        dtype = self.arithmetic(work).dtype
         weights = _matrix(program, work.factor, dtype)
         batch, _, *counts = work.output.result.shape
         whole = channels_last((batch, work.groups * weights.shape[1], *counts), dtype)
         for first, count, columns in _parts(program, whole):
             unfold(program, work.source.items(first, count), columns, work.walks, work.groups)
             output = work.output.items(first, count)
-            super().slide(program, Work(columns, weights, output, _pointwise(columns), work.groups))
+            super().slide(
+                program, work._replace(source=columns, factor=weights, output=output, walks=_pointwise(columns))
+            )
 
 
 class Col2im(_Columns):
@@ -78,11 +80,11 @@ class Col2im(_Columns):
     kind: ClassVar[Pass] = Pass.GRAD_INPUT
 
     def slide(self, program: Program, work: Work) -> None:
-        dtype, accumulator = self.multiplies_in(work), work.output.accumulator
+        dtype, accumulator = self.arithmetic(work).dtype, work.output.accumulator
         source, weights = vectorised(program, work.source, dtype, work.groups), _matrix(program, work.factor, dtype)
         batch, _, *counts = source.shape
         whole = Operand.dense((batch, work.groups * math.prod(work.factor.shape[1:]), *counts), accumulator)
         for first, count, columns in _parts(program, whole):
             part, sums = source.items(first, count), Output(columns, accumulator)
-            super().slide(program, Work(part, weights, sums, _pointwise(columns), work.groups, transposed=True))
+            super().slide(program, work._replace(source=part, factor=weights, output=sums, walks=_pointwise(columns)))
             fold(program, columns, work.output.items(first, count), work.walks)

@@ -1,6 +1,7 @@
 """What the convolution algorithms share: three passes become two kinds of work."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 from faltung.core.problem import ConvProblem, Pass
@@ -9,6 +10,7 @@ from faltung.cuda.device import Gpu
 from faltung.cuda.program import Buffer, Program
 from faltung.cuda.steps.epilogue import Output
 from faltung.cuda.steps.padding import scratch_like, unpad
+from faltung.cuda.steps.quantization import centred, quantize
 from faltung.cuda.steps.walks import Walk
 
 
@@ -23,6 +25,7 @@ class Work(NamedTuple):
     transposed: bool = False
     """Whether the weights' first axis pairs with the source's channels, and not with the result's."""
     fill: float = 0
+    tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,25 +53,32 @@ class Convolution:
         program = Program(self.gpu, arrays=len(problem.arrays))
         first, second = Buffer(0, problem.first), Buffer(1, problem.second, problem.prepared)
         bias, (chain, operands) = problem.bias and Buffer(2, problem.bias), problem.epilogue
-        # The public functions make the only chains that come here: a residual, an activation, or both in that order.
+        result, axes, mode = Buffer(len(problem.arrays) - 1, problem.result), problem.axes, problem.padding_mode
+        windows, work = tuple(Walk.window(axis, mode) for axis in axes), partial(Work, tf32=problem.tf32)
+        if problem.is_quantized:
+            source = centred(program, first, Buffer(4, problem.prologue.operands[0]))
+            sums = Output(
+                scratch_like(program, result, result.shape[2:], problem.accumulator), problem.accumulator, bias
+            )
+            self.slide(program, work(source, second, sums, windows, problem.groups))
+            quantize(program, sums.result, Buffer(3, operands[0]), result, chain)
+            return program
+        # The public functions make the only other chains: a residual, an activation, or both in that order.
         residual = Buffer(3, operands[0]) if operands else None
         steps = chain.steps[len(operands) :]
         activation = Activation(steps[0].function, *steps[0].arguments[1:]) if steps else None  # type: ignore[arg-type]
-        result = Buffer(len(problem.arrays) - 1, problem.result)
         output = Output(result, problem.accumulator, bias, residual, activation)
-        axes, mode = problem.axes, problem.padding_mode
-        windows = tuple(Walk.window(axis, mode) for axis in axes)
         if problem.kind is Pass.FORWARD:
             fill = problem.fill if mode == "zeros" else 0
-            self.slide(program, Work(first, second, output, windows, problem.groups, fill=fill))
+            self.slide(program, work(first, second, output, windows, problem.groups, fill=fill))
         elif problem.kind is Pass.GRAD_WEIGHT:
-            self.weight_gradient(program, Work(second, first, output, windows, problem.groups))
+            self.weight_gradient(program, work(second, first, output, windows, problem.groups))
         elif mode == "zeros":
-            self.slide(program, Work(first, second, output, tuple(map(Walk.adjoint, axes)), problem.groups, True))
+            self.slide(program, work(first, second, output, tuple(map(Walk.adjoint, axes)), problem.groups, True))
         else:
             whole = [replace(axis, size=axis.before + axis.size + axis.after, before=0, after=0) for axis in axes]
             padded = scratch_like(program, output.result, [axis.size for axis in whole], problem.accumulator)
             walks = tuple(map(Walk.adjoint, whole))
-            self.slide(program, Work(first, second, Output(padded, problem.accumulator), walks, problem.groups, True))
+            self.slide(program, work(first, second, Output(padded, problem.accumulator), walks, problem.groups, True))
             unpad(program, padded, output.result, axes, mode)
         return program

@@ -11,7 +11,7 @@ from faltung.cuda.steps.epilogue import Epilogue, Output, finish
 from faltung.cuda.steps.sums import Summation, carry, settle
 from faltung.cuda.steps.tiling import Tiling, own_tile
 from faltung.cuda.steps.views import View, element, ravel, read, write
-from faltung.cuda.steps.walks import Walk, follow, most_taps, phases_of, tap_of, taps_of
+from faltung.cuda.steps.walks import Walk, follow, most_taps, phases_of, steps_of, tap_of, taps_of
 
 
 class UnfoldJob(NamedTuple):
@@ -60,7 +60,9 @@ def fold_columns(columns: tl.tensor, bias: tl.tensor, residual: tl.tensor, resul
     subtotal = total
     for number in range(taps.total):
         windows, real = follow(job.walks, taps, number, tile.live)
-        entry = tile.channel.to(tl.int64) * job.taps + ravel(tap_of(job.walks, taps, number), job.kernel)
+        entry = tile.channel.to(tl.int64) * job.taps + ravel(
+            tap_of(job.walks, taps, steps_of(job.walks, taps, number)), job.kernel
+        )
         subtotal += read(element(columns, job.columns, tile.item, entry, windows), real).to(total.dtype)
         total, subtotal = carry(total, subtotal, number, job.summation)
     finish(settle(total, subtotal, job.summation), tile, tile.channel, bias, residual, result, job.epilogue)
@@ -71,5 +73,5 @@ def fold(program: Program, columns: Buffer, output: Output, walks: tuple[Walk, .
     result, kernel = output.result, tuple(walk.taps for walk in walks)
     tiling = Tiling.of(result, phases_of(walks, result.shape[2:]))
     summation = Summation.of(output.accumulator, result.dtype, most_taps(walks))
-    job = FoldJob(tiling, walks, View.of(columns), kernel, math.prod(kernel), summation, output.epilogue)
+    job = FoldJob(tiling, walks, View.of(columns), kernel, math.prod(kernel), summation, output.epilogue())
     program.launch(fold_columns, tiling.programs, (columns, *output.buffers), job, tiling.cycles(6 * most_taps(walks)))

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from faltung.core.dtypes import BOOL, BY_NAME, INT64, UINT8, DType, accumulator_type, is_float
 from faltung.core.geometry import Axis
+from faltung.core.windows import WindowProblem
 from faltung.cuda.language import Fixed, index_type, jit
 from faltung.cuda.program import Buffer, Program
 from faltung.cuda.steps.padding import scratch_like
@@ -45,10 +46,16 @@ def find_maxima(x: tl.tensor, y: tl.tensor, indices: tl.tensor, job: MaximumJob)
         write(element(indices, job.indices, tile.item, tile.channel, tile.positions), place, tile.live)
 
 
-def max_pool(program: Program, x: Buffer, y: Buffer | None, indices: Buffer | None, axes: tuple[Axis, ...]) -> None:
+def _walks(problem: WindowProblem, forward: bool) -> tuple[Walk, ...]:
+    if problem.adaptive:
+        return tuple(Walk.adaptive(*(axis.size, axis.count)[:: 1 if forward else -1]) for axis in problem.axes)
+    return tuple(map(Walk.window if forward else Walk.adjoint, problem.axes))
+
+
+def max_pool(program: Program, x: Buffer, y: Buffer | None, indices: Buffer | None, problem: WindowProblem) -> None:
     result = y or indices
     assert result
-    tiling, walks = Tiling.of(result), tuple(map(Walk.window, axes))
+    tiling, walks = Tiling.of(result), _walks(problem, forward=True)
     views = View.of(x), View.of(result), View.of(indices or result)
     job = MaximumJob(tiling, walks, *views, x.shape[2:], UINT8 if x.dtype == BOOL else accumulator_type(x.dtype))
     program.launch(find_maxima, tiling.programs, (x, y, indices), job)
@@ -78,10 +85,10 @@ def route_to_maxima(y: tl.tensor, indices: tl.tensor, x: tl.tensor, job: RouteJo
     write(element(x, job.x, tile.item, tile.channel, tile.positions), settle(total, subtotal, job.summation), tile.live)
 
 
-def max_pool_grad(program: Program, y: Buffer, x: Buffer, result: Buffer, axes: tuple[Axis, ...]) -> None:
+def max_pool_grad(program: Program, y: Buffer, x: Buffer, result: Buffer, problem: WindowProblem) -> None:
     indices = scratch_like(program, x, y.shape[2:], index_type(x.operand.size))
-    max_pool(program, x, None, indices, axes)
-    walks = tuple(map(Walk.adjoint, axes))
+    max_pool(program, x, None, indices, problem)
+    walks = _walks(problem, forward=False)
     tiling = Tiling.of(result, phases_of(walks, result.shape[2:]))
     summation = Summation.of(accumulator_type(result.dtype), result.dtype, most_taps(walks))
     job = RouteJob(tiling, walks, View.of(y), View.of(indices), View.of(result), summation)
@@ -89,7 +96,10 @@ def max_pool_grad(program: Program, y: Buffer, x: Buffer, result: Buffer, axes: 
 
 
 class Counted(NamedTuple):
-    """Along an axis, an average counts the taps that lie in `[low, high)` of the padded samples."""
+    """Along an axis, an average counts the taps that lie in `[low, high)` of the padded samples.
+
+    An adaptive one has a stride of 0, and in place of those two its samples and its windows.
+    """
 
     low: int
     high: int
@@ -119,8 +129,12 @@ def _divisor(counted: tl.tuple, windows: tl.tuple, dtype: tl.constexpr) -> tl.te
     """It is 1 for a window that does not exist."""
     divisor = tl.cast(1, dtype)
     for axis in tl.static_range(len(windows)):
-        below = _taps_below(counted[axis], windows[axis], counted[axis].low)
-        taps = _taps_below(counted[axis], windows[axis], counted[axis].high) - below
+        if counted[axis].stride == 0:
+            whole = windows[axis].to(counted[axis].index_type) * counted[axis].low
+            taps = tl.cdiv(whole + counted[axis].low, counted[axis].high) - whole // counted[axis].high
+        else:
+            below = _taps_below(counted[axis], windows[axis], counted[axis].low)
+            taps = _taps_below(counted[axis], windows[axis], counted[axis].high) - below
         divisor = divisor * tl.maximum(taps, 1).to(dtype)
     return divisor
 
@@ -169,21 +183,21 @@ def spread_averages(y: tl.tensor, x: tl.tensor, job: AverageJob) -> None:
     write(element(x, job.result, tile.item, tile.channel, tile.positions), total, tile.live)
 
 
-def _counted(axis: Axis, include_padding: bool) -> Counted:
+def _counted(axis: Axis, problem: WindowProblem) -> Counted:
+    if problem.adaptive:
+        return Counted(axis.size, axis.count, 0, 0, 0, index_type((axis.size + 1) * (axis.count + 1)))
     end = axis.before + axis.size
-    low, high = (0, end + axis.after) if include_padding else (axis.before, end)
+    low, high = (0, end + axis.after) if problem.count_include_pad else (axis.before, end)
     return Counted(low, high, axis.taps, axis.stride, axis.dilation, index_type(high + axis.extent + axis.stride))
 
 
-def average(
-    program: Program, source: Buffer, result: Buffer, axes: tuple[Axis, ...], include_padding: bool, forward: bool
-) -> None:
-    walks = tuple(Walk.window(axis) if forward else Walk.adjoint(axis) for axis in axes)
+def average(program: Program, source: Buffer, result: Buffer, problem: WindowProblem) -> None:
+    walks = _walks(problem, forward := problem.kind.is_forward)
     tiling, dtype = Tiling.of(result, phases_of(walks, result.shape[2:]), elements=512), result.dtype
     if is_float(dtype):
         summation = Summation.of(accumulator_type(dtype), dtype, most_taps(walks))
     else:
         summation = Summation(dtype if dtype == BY_NAME["uint64"] else INT64, 0)
-    counted = tuple(_counted(axis, include_padding) for axis in axes)
+    counted = tuple(_counted(axis, problem) for axis in problem.axes)
     job = AverageJob(tiling, walks, View.of(source), View.of(result), counted, summation)
     program.launch(average_windows if forward else spread_averages, tiling.programs, (source, result), job)

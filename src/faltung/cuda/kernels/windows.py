@@ -27,7 +27,7 @@ class Windows:
     exact: ClassVar[bool] = True
 
     def declines(self, problem: WindowProblem) -> str | None:
-        return "it has no adaptive pools or linear resampling" if problem.adaptive or problem.coordinates else None
+        return None
 
     def cost(self, problem: WindowProblem) -> float:
         return problem.flops
@@ -40,13 +40,15 @@ class Windows:
         program = Program(self.gpu, arrays=3 if third else 2)
         match kind:
             case WindowPass.MAX_POOL:
-                pooling.max_pool(program, source, second, third and Buffer(2, third), axes)
+                pooling.max_pool(program, source, second, third and Buffer(2, third), problem)
             case WindowPass.MAX_POOL_GRAD:
-                pooling.max_pool_grad(program, source, second, Buffer(2, problem.result), axes)
+                pooling.max_pool_grad(program, source, second, Buffer(2, problem.result), problem)
             case WindowPass.AVG_POOL | WindowPass.AVG_POOL_GRAD:
-                pooling.average(program, source, second, axes, problem.count_include_pad, kind.is_forward)
+                pooling.average(program, source, second, problem)
             case WindowPass.UPSAMPLE | WindowPass.UPSAMPLE_GRAD:
                 resampling.resample(program, source, second, kind.is_forward)
+            case WindowPass.LINEAR | WindowPass.LINEAR_GRAD:
+                resampling.interpolate(program, source, second, problem.coordinates, kind.is_forward)
             case WindowPass.IM2COL:
                 patches.unfold(program, source, _columns(second, len(axes)), tuple(map(Walk.window, axes)))
             case WindowPass.COL2IM:

@@ -1,5 +1,6 @@
 """Copies into scratch, which give an operand the type and the layout that a kernel reads fastest."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from faltung.core.dtypes import DType
 from faltung.core.operand import Operand
 from faltung.cuda.language import VECTOR_BYTES, Fixed, ceil_div, jit, power_of_two
 from faltung.cuda.program import Buffer, Program
-from faltung.cuda.steps.tiling import Tiling, orientation, own_tile, tile_at
+from faltung.cuda.steps.tiling import Tiling, orientation, own_tile, row_lanes, tile_at
 from faltung.cuda.steps.views import View, element, read, write
 
 _TILE_ELEMENTS = 2048
@@ -36,11 +37,21 @@ def copy_tiles(source: tl.tensor, result: tl.tensor, job: CopyJob) -> None:
     write(element(result, job.result, tile.item, channel, tile.positions), values, tile.live)
 
 
+def _flat(buffer: Buffer) -> Buffer | None:
+    """With its positions as one axis, if they are evenly spaced."""
+    shape, strides, _ = buffer.operand
+    if any(strides[axis] != strides[axis + 1] * shape[axis + 1] for axis in range(2, len(shape) - 1)):
+        return None
+    return buffer.viewed((*shape[:2], math.prod(shape[2:])), (*strides[:2], strides[-1]))
+
+
 def copy(program: Program, source: Buffer, result: Buffer, groups: int = 1) -> Buffer:
-    width = min(power_of_two(result.shape[1] // groups), 32)
-    tiling = Tiling.of(result, tile=(_TILE_ELEMENTS // max(width, 4), width), groups=groups)
-    job = CopyJob(tiling, View.of(source), View.of(result), source.shape[1] // groups, orientation(source))
-    program.launch(copy_tiles, tiling.programs, (source, result), job, cycles=tiling.cycles(10))
+    flat = _flat(source), _flat(result)
+    plain, target = (flat[0], flat[1]) if flat[0] and flat[1] else (source, result)
+    width, lanes = min(power_of_two(result.shape[1] // groups), 32), row_lanes(plain)
+    tiling = Tiling.of(target, tile=(_TILE_ELEMENTS // max(width, 4), width), groups=groups, lanes=lanes)
+    job = CopyJob(tiling, View.of(plain, lanes), View.of(target), source.shape[1] // groups, orientation(plain))
+    program.launch(copy_tiles, tiling.programs, (plain, target), job, cycles=tiling.cycles(10 / lanes + 2))
     return result
 
 

@@ -34,11 +34,10 @@ class Output(NamedTuple):
     def buffers(self) -> tuple[Buffer | None, ...]:
         return self.bias, self.residual, self.result
 
-    @property
-    def epilogue(self) -> Epilogue:
+    def epilogue(self, lanes: int = 1) -> Epilogue:
         activation = self.activation or Activation("none")
         stride = self.bias.operand.strides[0] if self.bias else 0
-        views = View.of(self.residual or self.result), View.of(self.result)
+        views = View.of(self.residual or self.result, lanes), View.of(self.result, lanes)
         return Epilogue(stride, *views, self.accumulator, activation.name, float(activation.slope))
 
     def items(self, first: int, count: int) -> "Output":
@@ -67,7 +66,7 @@ def _relu6(x: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _activate(x: tl.tensor, name: tl.constexpr, slope: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, name: tl.constexpr, slope: tl.constexpr) -> tl.tensor:
     if name == "relu":
         x = tl.where(x < 0, 0, x)
     elif name == "relu6":
@@ -106,5 +105,5 @@ def finish(
     if residual is not None:
         addend = read(element(residual, epilogue.residual, tile.item, channel, tile.positions), tile.live)
         total += addend.to(total.dtype)
-    total = _activate(total.to(epilogue.accumulator), epilogue.activation, epilogue.slope)
+    total = activate(total.to(epilogue.accumulator), epilogue.activation, epilogue.slope)
     write(element(result, epilogue.result, tile.item, channel, tile.positions), total, tile.live)

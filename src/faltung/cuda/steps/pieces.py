@@ -1,4 +1,4 @@
-"""A weight gradient's positions are split into pieces, whose sums are added in order: there are no atomics."""
+"""Where a result has too few tiles for the GPU, its sums are split into pieces and added in order, with no atomics."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,9 @@ from faltung.core.dtypes import DType
 from faltung.cuda.language import ceil_div, jit
 from faltung.cuda.program import Buffer, Program
 from faltung.cuda.steps.copy import channels_last
+from faltung.cuda.steps.epilogue import Epilogue, Output, finish
 from faltung.cuda.steps.tiling import Tiling, own_tile
-from faltung.cuda.steps.views import View, element, read, write
+from faltung.cuda.steps.views import View, element, read
 
 # So few add up accurately in a plain loop.
 _MOST_PIECES = 256
@@ -24,7 +25,7 @@ class Pieces(NamedTuple):
 
     @staticmethod
     def of(steps: int, tiles: int, programs: int) -> "Pieces":
-        """Split `steps` so that `tiles` of the gradient make about so many `programs`."""
+        """Split `steps` so that `tiles` of the result make about so many `programs`."""
         each = max(ceil_div(steps, min(max(programs // tiles, 1), _MOST_PIECES)), min(steps, _FEWEST_STEPS), 1)
         return Pieces(max(ceil_div(steps, each), 1), each)
 
@@ -40,23 +41,23 @@ def partial_sums(program: Program, result: Buffer, pieces: Pieces, dtype: DType)
 class AddJob(NamedTuple):
     tiling: Tiling
     partials: View
-    result: View
     pieces: int
+    epilogue: Epilogue
 
 
 @jit
-def add_in_order(partials: tl.tensor, result: tl.tensor, job: AddJob) -> None:
+def add_in_order(partials: tl.tensor, bias: tl.tensor, residual: tl.tensor, result: tl.tensor, job: AddJob) -> None:
     tile = own_tile(job.tiling)
     total = tl.zeros(tile.live.shape, partials.dtype.element_ty)
     for piece in tl.range(job.pieces, loop_unroll_factor=8):
         row = piece * job.tiling.batch + tile.item
         total += read(element(partials, job.partials, row, tile.channel, tile.positions), tile.live)
-    write(element(result, job.result, tile.item, tile.channel, tile.positions), total, tile.live)
+    finish(total, tile, tile.channel, bias, residual, result, job.epilogue)
 
 
-def add_pieces(program: Program, partials: Buffer, result: Buffer) -> None:
-    if partials is not result:
-        pieces = partials.shape[0] // result.shape[0]
-        tiling = Tiling.of(partials.items(0, result.shape[0]), elements=256)
-        job = AddJob(tiling, View.of(partials), View.of(result), pieces)
-        program.launch(add_in_order, tiling.programs, (partials, result), job, cycles=tiling.cycles(4 * pieces))
+def add_pieces(program: Program, partials: Buffer, output: Output) -> None:
+    if partials is not output.result:
+        pieces = partials.shape[0] // output.result.shape[0]
+        tiling = Tiling.of(partials.items(0, output.result.shape[0]), elements=256)
+        job = AddJob(tiling, View.of(partials), pieces, output.epilogue())
+        program.launch(add_in_order, tiling.programs, (partials, *output.buffers), job, tiling.cycles(4 * pieces))

@@ -12,9 +12,9 @@ import triton.language as tl
 
 from faltung.core.dtypes import DType
 from faltung.cuda.device import LANES
-from faltung.cuda.language import THREADS_PREFER_LAST_AXIS, Fixed, ceil_div, index_type, jit, power_of_two
+from faltung.cuda.language import THREADS_PREFER_LAST_AXIS, VECTOR_BYTES, Fixed, ceil_div, index_type, jit, power_of_two
 from faltung.cuda.program import Buffer
-from faltung.cuda.steps.views import lies_along_channels, unravel
+from faltung.cuda.steps.views import Radix, lies_along_channels, split, unravel
 
 # With four warps a thread has eight elements: one 16-byte load of a half type.
 _TILE_ELEMENTS = 1024
@@ -24,9 +24,13 @@ _TILE_CHANNELS = 64
 class Tiling(NamedTuple):
     batch: int
     sizes: tuple[int, ...]
-    places: tuple[int, ...]
-    """The positions of one phase."""
+    places: tuple[Radix, ...]
+    """The strips of one phase. Along the last axis they are counted in vectors of `lanes`."""
     phases: Fixed[tuple[int, ...]]
+    strips: Fixed[tuple[int, ...]]
+    """The neighbours of one phase that a row stands for, along each axis."""
+    lanes: Fixed[int]
+    """So many rows are adjacent in memory and begin at a multiple of that, which lets one instruction move them."""
     groups: Fixed[int]
     channels: Fixed[int]
     """Of one group. No tile spans two."""
@@ -43,23 +47,26 @@ class Tiling(NamedTuple):
         tile: tuple[int, int] | None = None,
         groups: int = 1,
         elements: int = _TILE_ELEMENTS,
+        strips: Sequence[int] | None = None,
+        lanes: int = 1,
     ) -> "Tiling":
         """Without a `tile`, one of so many `elements` is laid along the axis that is innermost in `buffer`."""
         batch, channels, *sizes = buffer.shape
-        phases = phases or [1] * len(sizes)
+        phases, strips = tuple(phases or [1] * len(sizes)), tuple(strips or [1] * len(sizes))
         if tile is None:
             along_channels = lies_along_channels(buffer)
             width = _tile_width(channels // groups) if along_channels else 1
             tile = (elements // width if along_channels else elements // 2), width
-        places = tuple(map(ceil_div, sizes, phases))
-        index = index_type(batch * math.prod(places) * math.prod(phases), channels)
-        return Tiling(
-            batch, tuple(sizes), places, tuple(phases), groups, channels // groups, *tile, orientation(buffer), index
-        )
+        steps = [phase * strip for phase, strip in zip(phases, strips, strict=True)]
+        *outer, last = places = list(map(ceil_div, sizes, steps))
+        index = index_type(batch * math.prod(places) * math.prod(steps), channels)
+        radices = tuple(map(Radix.of, (*outer, last // lanes)))
+        shape = groups, channels // groups, *tile, orientation(buffer), index
+        return Tiling(batch, tuple(sizes), radices, phases, strips, lanes, *shape)
 
     @property
     def rows(self) -> int:
-        return self.batch * math.prod(self.places)
+        return self.batch * math.prod(radix.size for radix in self.places) * self.lanes
 
     @property
     def programs(self) -> int:
@@ -68,12 +75,19 @@ class Tiling(NamedTuple):
 
     def cycles(self, instructions: float) -> float:
         """The time of one program that spends so many instructions on each element."""
-        return self.tile_rows * self.tile_channels * instructions / LANES
+        return self.tile_rows * self.tile_channels * math.prod(self.strips) * instructions / LANES
 
 
 def orientation(buffer: Buffer) -> bool:
     """The `along_channels` under which neighbouring threads meet neighbouring elements of `buffer`."""
     return lies_along_channels(buffer) or not THREADS_PREFER_LAST_AXIS
+
+
+def row_lanes(buffer: Buffer) -> int:
+    """The `lanes` that its last axis allows. Each value is a compilation, so it is a whole vector, half, or 1."""
+    (*_, length), (*outer, step), dtype = buffer.operand
+    lanes = math.gcd(VECTOR_BYTES // dtype.itemsize, length, *outer) if step == 1 else 1
+    return lanes if 2 * lanes * dtype.itemsize >= VECTOR_BYTES else 1
 
 
 def _tile_width(channels: int) -> int:
@@ -107,22 +121,73 @@ def span(block: tl.tensor, size: tl.constexpr, across: tl.constexpr) -> tl.tenso
 
 
 @jit
-def tile_at(tiling: Tiling, program: tl.tensor, along_channels: tl.constexpr) -> Tile:
-    blocks = (tiling.channels + tiling.tile_channels - 1) // tiling.tile_channels
-    rest, column = unravel(tl.cast(program, tiling.index_type), (tiling.groups, blocks))
-    block, phases = unravel(rest, tiling.phases)
+def rows_at(tiling: Tiling, block: tl.tensor, across: tl.constexpr) -> tl.tuple:
+    """The item of each row of a block, and its place along each axis."""
+    rows = span(block, tiling.tile_rows, across)
+    if tiling.lanes > 1:
+        item, indices = split(rows // tiling.lanes, tiling.places)
+    else:
+        item, indices = split(rows, tiling.places)
+    places = ()  # type: tl.tuple
+    for axis in tl.static_range(len(indices)):
+        if tiling.lanes > 1 and axis == len(indices) - 1:
+            places = places + (indices[axis] * tiling.lanes + rows % tiling.lanes,)
+        else:
+            places = places + (indices[axis] * tiling.strips[axis],)
+    return item, places
+
+
+@jit
+def tile_of(tiling: Tiling, block: tl.tensor, column: tl.tuple, phases: tl.tuple, along_channels: tl.constexpr) -> Tile:
+    """`column` has the group, and the block of its channels."""
     channel = span(column[1], tiling.tile_channels, along_channels)
-    item, places = unravel(span(block, tiling.tile_rows, not along_channels), tiling.places)
+    item, places = rows_at(tiling, block, not along_channels)
     live_rows, live_channels = item < tiling.batch, channel < tiling.channels
     positions = ()  # type: tl.tuple
     for axis in tl.static_range(len(places)):
-        positions = positions + (places[axis] * tiling.phases[axis] + phases[axis],)
         if tiling.phases[axis] > 1:
+            positions = positions + (places[axis] * tiling.phases[axis] + phases[axis],)
             live_rows = live_rows & (positions[axis] < tiling.sizes[axis])
+        else:
+            positions = positions + (places[axis],)
     live = live_rows & live_channels
     return Tile(item, column[0], channel, positions, places, phases, live_rows, live_channels, live)
 
 
 @jit
+def tile_at(tiling: Tiling, program: tl.tensor, along_channels: tl.constexpr) -> Tile:
+    blocks = (tiling.channels + tiling.tile_channels - 1) // tiling.tile_channels
+    rest, column = unravel(tl.cast(program, tiling.index_type), (tiling.groups, blocks))
+    block, phases = unravel(rest, tiling.phases)
+    return tile_of(tiling, block, column, phases, along_channels)
+
+
+@jit
+def neighbour(tiling: Tiling, tile: Tile, axis: tl.constexpr, number: tl.constexpr) -> Tile:
+    """The tile that holds this element of each row's strip."""
+    positions, rows = moved(tile.positions, axis, number * tiling.phases[axis]), tile.live_rows
+    if number > 0:
+        rows = rows & (positions[axis] < tiling.sizes[axis])
+    live = rows & tile.live_channels
+    return Tile(
+        tile.item, tile.group, tile.channel, positions, tile.places, tile.phases, rows, tile.live_channels, live
+    )
+
+
+@jit
+def moved(indices: tl.tuple, axis: tl.constexpr, distance: tl.tensor) -> tl.tuple:
+    shifted = ()  # type: tl.tuple
+    for each in tl.static_range(len(indices)):
+        shifted = shifted + (indices[each] + distance if each == axis else indices[each],)
+    return shifted
+
+
+@jit
 def own_tile(tiling: Tiling) -> Tile:
     return tile_at(tiling, tl.program_id(0), tiling.along_channels)
+
+
+@jit
+def in_item(tile: Tile, item: tl.tensor) -> Tile:
+    rows, channels = tile.live_rows, tile.live_channels
+    return Tile(item, tile.group, tile.channel, tile.positions, tile.places, tile.phases, rows, channels, tile.live)

@@ -17,16 +17,17 @@ class View(NamedTuple):
     """In multiples of `unit`."""
     unit: Fixed[int]
     inner: Fixed[int]
-    """The channel axis whose elements are adjacent, or -1."""
+    """The channel axis whose elements are adjacent, or else the last axis if its are, or -1."""
     index_type: Fixed[DType]
 
     @staticmethod
-    def of(buffer: Buffer) -> "View":
+    def of(buffer: Buffer, lanes: int = 1) -> "View":
+        """`lanes` are those of the tiling that runs over it."""
         shape, strides, dtype = buffer.operand
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
-        inner = strides.index(1) if 1 in strides[:2] else -1
+        inner = strides.index(1) if 1 in strides[:2] else len(strides) - 1 if strides[-1] == 1 else -1
         outer = [0 if axis == inner else stride for axis, stride in enumerate(strides)]
-        unit = math.gcd(VECTOR_BYTES // dtype.itemsize, *outer) if inner >= 0 else 1
+        unit = math.gcd(VECTOR_BYTES // dtype.itemsize if inner < 2 else lanes, *outer) if inner >= 0 else 1
         first, last = buffer.operand.byte_span
         return View(
             tuple(stride // unit for stride in outer), unit, inner, index_type((last - first) // dtype.itemsize)
@@ -75,6 +76,34 @@ def unravel(flat: tl.tensor, sizes: tl.tuple) -> tl.tuple:
     for axis in tl.static_range(len(sizes) - 1, -1, -1):
         indices = (flat % sizes[axis],) + indices
         flat = flat // sizes[axis]
+    return flat, indices
+
+
+class Radix(NamedTuple):
+    """A size that is not compiled in. A product and a shift divide by it, where a division takes 20 instructions."""
+
+    size: int
+    multiplier: int
+    shift: int
+
+    @staticmethod
+    def of(size: int) -> "Radix":
+        """For indices below 2**30. One beyond gives a quotient that is no smaller than the true one."""
+        shift = 30 + (size - 1).bit_length()
+        return Radix(size, (1 << shift) // size + 1, shift) if 0 < size < 1 << 30 else Radix(size, 0, 0)
+
+
+@jit
+def split(flat: tl.tensor, radices: tl.tuple) -> tl.tuple:
+    """`unravel` by a `Radix` for each axis."""
+    indices = ()  # type: tl.tuple
+    for axis in tl.static_range(len(radices) - 1, -1, -1):
+        if flat.dtype == tl.int64:
+            quotient = flat // radices[axis].size
+        else:
+            wide = flat.to(tl.uint32).to(tl.uint64) * tl.cast(radices[axis].multiplier, tl.uint32).to(tl.uint64)
+            quotient = (wide >> tl.cast(radices[axis].shift, tl.uint64)).to(tl.int32)
+        flat, indices = quotient, (flat - quotient * radices[axis].size,) + indices
     return flat, indices
 
 

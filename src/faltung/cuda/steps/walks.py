@@ -14,12 +14,12 @@ import triton.language as tl
 from faltung.core.dtypes import DType
 from faltung.core.geometry import Axis
 from faltung.cuda.language import Fixed, ceil_div, index_type, jit
-from faltung.cuda.steps.views import unravel
 
 
 class Walk(NamedTuple):
     sources: int
     origin: int
+    """If the mode is "adaptive": the number of results, whose windows share out the sources."""
     taps: Fixed[int]
     stride: Fixed[int]
     dilation: Fixed[int]
@@ -32,7 +32,8 @@ class Walk(NamedTuple):
 
     @staticmethod
     def window(axis: Axis, mode: str = "zeros") -> "Walk":
-        mode = mode if axis.is_padded else "valid"
+        is_near = max(axis.before, axis.after) < axis.size and mode in ("reflect", "symmetric", "circular")
+        mode = "valid" if not axis.is_padded else f"{mode} once" if is_near else mode
         return Walk(axis.size, -axis.before, axis.taps, axis.stride, axis.dilation, 1, 1, 0, mode, _reach(axis))
 
     @staticmethod
@@ -43,6 +44,22 @@ class Walk(NamedTuple):
         return Walk(
             axis.count, axis.before, axis.taps, 1, -axis.dilation, axis.stride, step, inverse, "zeros", _reach(axis)
         )
+
+    @staticmethod
+    def adaptive(sources: int, results: int) -> "Walk":
+        """Its adjoint is the one with these two exchanged."""
+        longest = sources // results if sources % results == 0 else min(ceil_div(sources, results) + 1, sources)
+        return Walk(sources, results, longest, 1, 1, 1, 1, 0, "adaptive", index_type((sources + 1) * (results + 1)))
+
+    @property
+    def most_taps(self) -> int:
+        """Of any one phase."""
+        return ceil_div(self.taps, self.tap_step)
+
+    @property
+    def hop(self) -> int:
+        """How far apart the sources of a phase's neighbouring taps are."""
+        return self.dilation * self.tap_step // self.phases
 
 
 def _reach(axis: Axis) -> DType:
@@ -57,8 +74,7 @@ def phases_of(walks: Sequence[Walk], sizes: Sequence[int]) -> tuple[int, ...]:
 
 
 def most_taps(walks: Sequence[Walk]) -> int:
-    """Of any one phase."""
-    return math.prod(ceil_div(walk.taps, walk.tap_step) for walk in walks)
+    return math.prod(walk.most_taps for walk in walks)
 
 
 class Taps(NamedTuple):
@@ -68,6 +84,8 @@ class Taps(NamedTuple):
     counts: tl.tuple
     firsts: tl.tuple
     starts: tl.tuple
+    stops: tl.tuple
+    """Of the sources."""
 
 
 @jit
@@ -85,25 +103,38 @@ def _phase_taps(walk: Walk, place: tl.tensor, phase: tl.tensor) -> tl.tuple:
         first = residue // common * walk.inverse % walk.tap_step
         count = tl.where(residue % common == 0, (count - first + walk.tap_step - 1) // walk.tap_step, 0)
         shift = (shift + phase + first * walk.dilation) // walk.phases
-    return count, first, place * tl.cast(walk.stride, walk.index_type) + shift
+    if walk.mode == "adaptive":
+        whole = place.to(walk.index_type) * walk.sources
+        start, stop = whole // walk.origin, tl.minimum(tl.cdiv(whole + walk.sources, walk.origin), walk.sources)
+    else:
+        start, stop = place * tl.cast(walk.stride, walk.index_type) + shift, walk.sources
+    return count, first, start, stop
 
 
 @jit
 def taps_of(walks: tl.tuple, places: tl.tuple, phases: tl.tuple) -> Taps:
     total = 1
-    counts, firsts, starts = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
+    counts, firsts, starts, stops = (), (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple, tl.tuple
     for axis in tl.static_range(len(places)):
-        count, first, start = _phase_taps(walks[axis], places[axis], phases[axis])
+        count, first, start, stop = _phase_taps(walks[axis], places[axis], phases[axis])
         total = total * count
-        # A pipelined loop divides by the counts before it knows whether it runs, so none may be 0.
-        counts, firsts, starts = counts + (tl.maximum(count, 1),), firsts + (first,), starts + (start,)
-    return Taps(total, counts, firsts, starts)
+        counts, firsts, starts, stops = counts + (count,), firsts + (first,), starts + (start,), stops + (stop,)
+    return Taps(total, counts, firsts, starts, stops)
 
 
 @jit
 def resolve(position: tl.tensor, size: tl.tensor, mode: tl.constexpr) -> tl.tensor:
-    """The sample that a position shows under a padding mode, at any distance from the samples."""
-    if mode == "replicate":
+    """The sample that a position shows under a padding mode, at any distance from the samples.
+
+    A mode "once" takes no division. It is right within one length of the samples, and gives some sample beyond that.
+    """
+    if mode == "reflect once":
+        position = size - 1 - tl.abs(size - 1 - tl.abs(position))
+    elif mode == "symmetric once":
+        position = tl.where(position < 0, -1 - position, tl.minimum(position, size - 1 - position + size))
+    elif mode == "circular once":
+        position = tl.where(position < 0, position + size, tl.where(position < size, position, position - size))
+    if mode == "replicate" or mode == "reflect once" or mode == "symmetric once" or mode == "circular once":
         position = tl.minimum(tl.maximum(position, 0), size - 1)
     elif mode == "circular":
         position = _modulo(position, size)
@@ -118,16 +149,21 @@ def resolve(position: tl.tensor, size: tl.tensor, mode: tl.constexpr) -> tl.tens
 
 
 @jit
-def _source(walk: Walk, position: tl.tensor, real: tl.tensor) -> tl.tuple:
-    if walk.mode == "zeros":
-        real = real & (position >= 0) & (position < walk.sources)
-    return resolve(position, walk.sources, walk.mode), real
+def steps_of(walks: tl.tuple, taps: Taps, number: tl.tensor) -> tl.tuple:
+    """Which of each axis's taps a phase's tap by `number` is. Phases differ by one tap, so divisors are constants."""
+    steps = ()  # type: tl.tuple
+    for axis in tl.static_range(len(taps.counts) - 1, -1, -1):
+        rest = number // ((walks[axis].taps + walks[axis].tap_step - 1) // walks[axis].tap_step)
+        if walks[axis].taps % walks[axis].tap_step != 0 and walks[axis].taps > walks[axis].tap_step:
+            fewest = walks[axis].taps // walks[axis].tap_step
+            rest = tl.where(taps.counts[axis] == fewest, number // fewest, rest)
+        number, steps = rest, (number - rest * tl.maximum(taps.counts[axis], 1),) + steps
+    return steps
 
 
 @jit
-def tap_of(walks: tl.tuple, taps: Taps, number: tl.tensor) -> tl.tuple:
-    """The indices in the kernel of a phase's tap by `number`."""
-    _, steps = unravel(number, taps.counts)
+def tap_of(walks: tl.tuple, taps: Taps, steps: tl.tuple) -> tl.tuple:
+    """Its indices in the kernel."""
     indices = ()  # type: tl.tuple
     for axis in tl.static_range(len(steps)):
         indices = indices + (taps.firsts[axis] + steps[axis] * walks[axis].tap_step,)
@@ -135,12 +171,22 @@ def tap_of(walks: tl.tuple, taps: Taps, number: tl.tensor) -> tl.tuple:
 
 
 @jit
-def follow(walks: tl.tuple, taps: Taps, number: tl.tensor, live: tl.tensor) -> tl.tuple:
-    """The indices of the source that a phase's tap by `number` reads, and whether that is a live sample."""
-    _, steps = unravel(number, taps.counts)
+def source_of(
+    walks: tl.tuple, taps: Taps, steps: tl.tuple, live: tl.tensor, along: tl.constexpr, further: tl.constexpr
+) -> tl.tuple:
+    """The indices of the source that lies `further` along an axis from a tap's, and whether that is a live sample."""
     sources = ()  # type: tl.tuple
     for axis in tl.static_range(len(steps)):
-        hop = walks[axis].dilation * walks[axis].tap_step // walks[axis].phases
-        source, live = _source(walks[axis], taps.starts[axis] + steps[axis] * hop, live)
-        sources = sources + (source,)
+        position = taps.starts[axis] + steps[axis] * (walks[axis].dilation * walks[axis].tap_step // walks[axis].phases)
+        if axis == along:
+            position += further
+        if walks[axis].mode == "zeros" or walks[axis].mode == "adaptive":
+            live = live & (position >= 0) & (position < taps.stops[axis])
+        sources = sources + (resolve(position, walks[axis].sources, walks[axis].mode),)
     return sources, live
+
+
+@jit
+def follow(walks: tl.tuple, taps: Taps, number: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """`source_of` a phase's tap by `number`."""
+    return source_of(walks, taps, steps_of(walks, taps, number), live, -1, 0)
