@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_LAYERS := resnet-stem resnet-3x3-56 mobilenet-3x3 whisper-first dcgan-up unet3d-3x3x3 blur-1080p
 
-.PHONY: demo test test-slow lint clean
+.PHONY: demo test test-slow test-platforms lint clean
 
 demo: .venv/installed-onnx
 	$(BIN)/faltung bench $(DEMO_LAYERS) --peers
@@ -14,6 +14,9 @@ test: .venv/installed-test
 
 test-slow: .venv/installed-test
 	$(BIN)/pytest -m "slow and not gpu" $(PYTEST_FLAGS)
+
+test-platforms: .venv/installed-test
+	tests/platforms/run.sh
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -20,7 +20,8 @@ _WINDOW = "stride=1, padding=0, dilation=1"
 _TRANSPOSED = "stride=1, padding=0, output_padding=0, dilation=1, groups=1"
 _FORWARD = f"{_WINDOW}, groups=1, padding_mode='zeros'"
 _FUSION = "activation=None, residual=None"
-_COMMON = "layout=None, weight_layout=None, dtype=None, algorithm='auto', out=None"
+_COMMON = "layout=None, weight_layout=None, dtype=None, algorithm='auto', tf32=False, out=None"
+_SCALES = "x_scale, x_zero_point, weight_scale, weight_zero_point=0, out_scale, out_zero_point"
 _POOL = "stride=None, padding=0, dilation=1, ceil_mode=False"
 _PLACE = "layout=None, out=None"
 
@@ -31,6 +32,8 @@ SIGNATURES = {
     "conv_transpose": f"x, weight, bias=None, *, {_TRANSPOSED}, {_FUSION}, {_COMMON}",
     "conv_transpose_grad_input": f"grad_output, weight, input_shape, *, {_TRANSPOSED}, {_COMMON}",
     "conv_transpose_grad_weight": f"grad_output, x, weight_shape, *, {_TRANSPOSED}, {_COMMON}",
+    "conv_quantized": f"x, weight, bias=None, *, {_SCALES}, {_FORWARD}, activation=None, {_COMMON}",
+    "QuantizedConv": f"weight, bias=None, *, {_SCALES}, **options",
     "Conv": "weight, bias=None, **options",
     "ConvTranspose": "weight, bias=None, **options",
     "explain": "x, weight, bias=None, *, transposed=False, residual=None, **options",
@@ -112,8 +115,23 @@ def test_the_manuals_links_lead_somewhere(page):
     assert not [target for target in targets if not (page.parent / target).exists()]
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_the_readmes_first_example_runs_after_a_clean_install_without_a_compiler(source, tmp_path):
+FIRST_EXAMPLES = {
+    "": "\n".join(python_blocks(ROOT / "README.md")),
+    "onnx": python_blocks(ROOT / "docs/onnx.md")[0],
+    "torch": python_blocks(ROOT / "docs/pytorch.md")[0],
+    "dask": "\n".join(python_blocks(ROOT / "docs/scipy.md")),
+    "plot": "from faltung.cli import main; assert not main('bench sobel-bank --rounds 1 --plot chart.png'.split())",
+    "cuda": "import faltung.cuda.backend, triton",
+}
+INSTALLS = [
+    pytest.param(source, extra, marks=[pytest.mark.slow] * (source == "git" or bool(extra)))
+    for source in ("wheel", "git")
+    for extra in FIRST_EXAMPLES
+]
+
+
+@pytest.mark.parametrize("source,extra", INSTALLS)
+def test_each_extra_runs_its_first_example_after_a_clean_install_without_a_compiler(source, extra, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
     def run(*command, **variables):
@@ -121,14 +139,15 @@ def test_the_readmes_first_example_runs_after_a_clean_install_without_a_compiler
 
     venv.create(tmp_path / "clean", symlinks=True)
     programs, pip = tmp_path / "clean" / "bin", (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
-    package = f"git+{ROOT.as_uri()}"
+    address = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(*pip, "wheel", "--no-deps", ROOT)
-        (package,) = tmp_path.glob("faltung-*-py3-none-any.whl")
-    run(*pip, "--python", programs / "python", "install", "--no-compile", "--only-binary", "numpy,llvmlite", package)
+        (address,) = (wheel.as_uri() for wheel in tmp_path.glob("faltung-*-py3-none-any.whl"))
+    packages = [f"faltung[{extra}] @ {address}", *["torch==2.13.0"] * (extra in ("torch", "cuda"))]
+    run(*pip, "--python", programs / "python", "install", "--no-compile", "--only-binary", "numpy,llvmlite", *packages)
     assert not shutil.which("cc", path=programs)
     assert list(tmp_path.glob("clean/lib/*/site-packages/faltung/py.typed"))
     bare = {"PATH": str(programs), "FALTUNG_CACHE_DIR": str(tmp_path / "cache")}
-    run(programs / "python", "-c", python_blocks(ROOT / "README.md")[0], **bare)
+    run(programs / "python", "-c", FIRST_EXAMPLES[extra], **bare)
     run(programs / "faltung", "--version", **bare)
     shutil.rmtree(tmp_path / "clean")

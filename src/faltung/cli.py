@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from faltung import FaltungError, __version__
-from faltung.bench import check, info
+from faltung.bench import check, info, warm
 from faltung.bench import command as bench
 
 
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="faltung", description="Inspect and measure the convolution engine.")
     parser.add_argument("--version", action="version", version=f"faltung {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in (("info", info), ("bench", bench), ("check", check)):
+    for name, module in (("info", info), ("bench", bench), ("warm", warm), ("check", check)):
         command = commands.add_parser(
             name,
             help=(module.__doc__ or "").partition("\n")[0],

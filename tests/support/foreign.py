@@ -7,11 +7,13 @@ import ctypes
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
 
+from faltung.cpu import machine
 from faltung.cpu.jit import compiler, disk_cache, target
 from faltung.cpu.runtime import program, scheduler, template
 from faltung.cpu.runtime.memory import table
@@ -49,18 +51,24 @@ frame:
 """
 
 
-def _plan_for(name):
-    """Plans and kernels are made for the target, and nothing is loaded."""
-    foreign = target.named_target(name)
+def plan_for(name, **changes):
+    """Plans and kernels are made for the target."""
+    foreign = replace(target.named_target(name), **changes)
     template.replayer()  # Sizing stays on this processor.
     target._host = lambda: foreign
     target.current_target.cache_clear()
+    machine._host.cache_clear()
+
+
+def _plan_for(name, **changes):
+    """Nothing is loaded either."""
+    plan_for(name, **changes)
     compiler.current_target = lambda: None
 
 
-def collect_assembly(name):
+def collect_assembly(name, **changes):
     """Calls compile instead of running, and add each function's assembly to the list that is returned."""
-    _plan_for(name)
+    _plan_for(name, **changes)
     listings, compile_object = [], compiler._compile
 
     def compile_both(symbol, k):

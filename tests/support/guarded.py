@@ -2,21 +2,21 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
 VIEWS = ("contiguous", "channels_last", "sliced", "sliced_last", "permuted", "reversed", "scattered")
 # All ones is NaN in every float type, so a gap that is read shows in the result.
 _POISON = 0xFF
-_PROT_NONE = 0
-
-_mprotect = ctypes.CDLL(None, use_errno=True).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def _protect(memory, access):
-    if _mprotect(memory.ctypes.data, memory.size, access):
-        raise OSError(ctypes.get_errno(), "mprotect failed")
+def _protect(memory, readable=False):
+    start, size = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.size)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(start, size, 2 if readable else 1, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert not ctypes.CDLL(None).mprotect(start, size, mmap.PROT_READ if readable else 0)
 
 
 def view_strides(shape, view, rng):
@@ -50,11 +50,11 @@ class Guarded:
         self._offset = (self._memory.size - span if at_end else 0) - sum(min(reach, 0) for reach in reaches)
         self.array = np.ndarray(values.shape, values.dtype, self._memory, self._offset, strides)
         self.array[...] = values
-        _protect(whole[:page], _PROT_NONE)
-        _protect(whole[-page:], _PROT_NONE)
+        _protect(whole[:page])
+        _protect(whole[-page:])
         if not writable:
             self.array.flags.writeable = False
-            _protect(self._memory, mmap.PROT_READ)
+            _protect(self._memory, readable=True)
 
     def assert_gaps_untouched(self):
         memory, array = self._memory.copy(), self.array

@@ -13,7 +13,7 @@ from faltung.bench import peers
 from faltung.bench.case import OURS, Run, Settings, Trial
 from faltung.core.arrays import Array
 from faltung.core.cache import cached_property
-from faltung.core.dtypes import is_float
+from faltung.core.dtypes import DType, is_float
 from faltung.core.errors import ShapeError
 from faltung.graph.report import tabulate
 
@@ -68,16 +68,22 @@ def _joined(results: Sequence[Any]) -> Array:
     return np.concatenate([np.zeros(0), *(each.ravel() for each in numbers)])
 
 
+def element_type(declared: Any) -> DType:
+    if not declared.type.startswith("tensor("):
+        raise ShapeError(f"input {declared.name!r} is a {declared.type}; give it with --feed")
+    onnx = importlib.import_module("onnx")
+    return onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(declared.type[7:-1].upper()))
+
+
 def _random(declared: Any, shape: tuple[int, ...] | None) -> Array:
     """A free batch is 1. Integers are ones, which most models take as a token, a length or a mask."""
     sizes = shape or [
         1 if axis == 0 and not isinstance(size, int) else size for axis, size in enumerate(declared.shape)
     ]
-    if not declared.type.startswith("tensor(") or not all(isinstance(size, int) for size in sizes):
+    if not all(isinstance(size, int) for size in sizes):
         raise ShapeError(
             f"input {declared.name!r} is a {declared.type} of shape {declared.shape}; "
             "give its shape with --input, or all inputs with --feed"
         )
-    onnx = importlib.import_module("onnx")
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(declared.type[7:-1].upper()))
+    dtype = element_type(declared)
     return np.random.default_rng(0).standard_normal(sizes).astype(dtype) if is_float(dtype) else np.ones(sizes, dtype)

@@ -1,11 +1,14 @@
 """All that planning knows of the processor. A plan may depend on any of it but the number of cores."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from faltung.core.cores import usable_cores
+from faltung.cpu.core_kinds import core_of
 from faltung.cpu.jit.target import Target, current_target
 
 
@@ -30,16 +33,18 @@ class Costs:
 class Machine:
     target: Target
     cores: int
-    way_bytes: int = 4 << 10
-    """Addresses this far apart share a set of the first-level cache."""
-    second_level_bytes: int = 512 << 10
-    last_level_bytes: int = 32 << 20
+    multiplies: int
+    loads: int
+    way_bytes: int
+    second_level_bytes: int
+    last_level_bytes: int
+    """These five are a `Core`'s."""
     costs: Costs = Costs()
 
     @property
-    def vector_cycles(self) -> int:
-        """Estimates count two vector operations in a cycle. Zen 4 does one of 512 bits, in halves."""
-        return 2 if (self.target.cpu, self.target.vector_bytes) == ("znver4", 64) else 1
+    def vector_cycles(self) -> float:
+        """Estimates count two vector operations in a cycle. This many cycles of the core pass for each of theirs."""
+        return 2 / self.multiplies
 
     @property
     def block_bytes(self) -> int:
@@ -73,7 +78,10 @@ def read_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> di
 
 @cache
 def _host() -> Machine:
-    return Machine(current_target(), len(usable_cores()), **read_caches())  # type: ignore[arg-type]
+    """A named target plans alike on every host, so that they can share its kernels."""
+    caches = {} if os.environ.get("FALTUNG_TARGET") else read_caches()
+    figures: dict[str, Any] = core_of(current_target())._asdict() | caches
+    return Machine(current_target(), len(usable_cores()), **figures)
 
 
 def current_machine() -> Machine:

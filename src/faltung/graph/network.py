@@ -73,6 +73,13 @@ class Network:
         run, arrays = self._prepare(arrays)
         return run(arrays, self._packed)
 
+    def compile(self, arrays: Sequence[Array]) -> None:
+        """All that a run on arrays like these needs. It does not read them."""
+        program = self._prepare(arrays)[0].plan.program
+        if not program.is_compiled:
+            program.compile(range(len(program.functions)))
+            program.is_compiled = True
+
     def timed_steps(self, arrays: Sequence[Array]) -> list[StepReport]:
         run, arrays = self._prepare(arrays)
         return list(run.timed_steps(arrays, self._packed))

@@ -29,7 +29,10 @@ QUANTIZED_FORMS = {"QGemm": "Gemm"} | {
 
 # Before the oldest, operators broadcast by other rules. An operator revised after the newest is left to ONNX Runtime.
 _OLDEST_OPSET, _NEWEST_OPSET = 7, 29
-_ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError, ValueError, IndexError)
+_ONNX_ERRORS = (
+    *(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError),
+    *(RuntimeError, ValueError, IndexError, TypeError),
+)
 
 
 @dataclass(eq=False)
@@ -130,8 +133,10 @@ class Model:
         return model
 
     def _nodes(self) -> list[Node]:
-        context = onnx.checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = self.proto.ir_version, (opsets := _opsets(self.proto))
+        context, opsets = onnx.checker.C.CheckerContext(), _opsets(self.proto)
+        if not all(0 <= version < 1 << 31 for version in (self.proto.ir_version, *opsets.values())):
+            raise ModelError(f"the model is damaged: its format is {self.proto.ir_version} and its opsets are {opsets}")
+        context.ir_version, context.opset_imports = self.proto.ir_version, opsets
         nodes: list[Node] = []
         names: set[str] = set()
         for proto in self.proto.graph.node:

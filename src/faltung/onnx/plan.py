@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from faltung.core.cache import BoundedCache
@@ -45,6 +46,14 @@ class Plan:
             stage.run(values, run_options, steps)
             for name in spent:
                 del values[name]
+
+    def compile(self, values: dict[str, Any]) -> None:
+        """A model in pieces tells its inner sizes only by running."""
+        if len(self._stages) == 1 and isinstance(region := self._stages[0].runner, Region):
+            with suppress(Declined):
+                region.compile([values[name] for name in self._stages[0].piece.inputs])
+                return
+        self.run(values)
 
     def steps(self) -> Iterator[StepReport]:
         """Those of the latest run."""

@@ -46,6 +46,10 @@ class Region:
         results = network.run(arrays)
         return [result.astype(dtype, copy=False) for result, dtype in zip(results, self.dtypes, strict=True)]
 
+    def compile(self, values: Sequence[Array]) -> None:
+        network, arrays = self._bind(values)
+        network.compile(arrays)
+
     def build_from_floats(self, graph: Graph, x: Any) -> list[Any]:
         """For a stream, whose chunks are float32."""
         return self.build(graph, graph.quantize(x, 1, 0, self._carried[0]) if self._carried[0] in BYTES else x)

@@ -106,6 +106,11 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
             overridden, self._planned(Model(self._structure, self._weights, overridden))
         )
 
+    def compile(self, input_feed: Mapping[str, Any]) -> None:
+        """Compile the kernels for a feed's sizes. A model that has delegated nodes runs for that."""
+        given = self._checked(input_feed)
+        self._plan_for(frozenset(given.keys() & self._weights))[0].compile(self._absent | given)
+
     def report(self, input_feed: Mapping[str, Any] | None = None) -> Report:
         """The steps of the latest run. Given a feed, it runs that, and times each step."""
         steps: list[StepReport] = []

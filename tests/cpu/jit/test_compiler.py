@@ -42,7 +42,7 @@ def kernel_with_every_relocation(target):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems' linkers add to the names of symbols")
 @pytest.mark.parametrize("triple", SYSTEMS)
-def test_every_relocation_resolves_with_callees_far_away_and_constants_are_pc_relative(triple, monkeypatch):
+def test_every_relocation_resolves_with_callees_far_away_and_constants_in_reach(triple, monkeypatch):
     monkeypatch.setattr(compiler.disk_cache, "write", lambda *_: None)
     target = Target(triple, "", "", 16, 16, False)
     k = kernel_with_every_relocation(target)
@@ -52,8 +52,9 @@ def test_every_relocation_resolves_with_callees_far_away_and_constants_are_pc_re
     with compiler.link(f"{prefix}kernel", image, {f"{prefix}callee": 0x1000, f"{prefix}memset": 0x2000}) as loaded:
         assert loaded[f"{prefix}kernel"] > 1 << 33
     listing = compiler.machine(target).emit_assembly(llvm.parse_assembly(str(k.builder.module)))
-    assert re.search(r"CPI0_0\(%rip\)|adrp\s+x\d+, \S*CPI0_0", listing), listing
-    assert not re.search(r"movabs|movk", listing)
+    # Only on Windows can an object's constants land far from its code.
+    is_near = bool(re.search(r"CPI0_0\(%rip\)|adrp\s+x\d+, \S*CPI0_0", listing))
+    assert is_near != bool(re.search(r"movabs|movk", listing)) and is_near != ("windows" in triple), listing
     if triple == "x86_64-pc-windows-msvc":
         assert "%rcx" in listing
 

@@ -140,7 +140,9 @@ def test_a_folder_that_is_ignored_gives_one_warning_and_a_line_of_info(folder, t
         compiled_and_loaded(folder)
         before = "\n    os.geteuid = lambda: os.getuid() + 1" if reason == "belong to user" else ""
         for path in list(folder.iterdir()):
-            if reason == "other users may write":
+            if reason == "belong to user" and os.getuid() == 0:
+                os.chown(path, 4321, -1)
+            elif reason == "other users may write":
                 path.chmod(0o664)
             elif reason == "another processor (other;":
                 path.rename(folder / path.name.replace(current_target().label, "other"))

@@ -63,9 +63,18 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
+def _is_windows(target: Target) -> bool:
+    return "windows" in target.triple
+
+
 def _object_triple(target: Target) -> str:
-    """On Windows the objects are ELF, with Windows's calling convention: LLVM cannot link a far call in COFF."""
-    return f"{target.triple}-elf" if "windows" in target.triple else target.triple
+    """On Windows the objects are ELF, with Windows's calling convention: COFF has only 32 bits for some addresses.
+
+    So has LLVM's code for Windows on Arm, whose convention is that of a bare processor without the register x18.
+    """
+    if not _is_windows(target):
+        return target.triple
+    return "aarch64-unknown-none-elf" if target.triple.startswith("aarch64") else f"{target.triple}-elf"
 
 
 @cache
@@ -73,7 +82,9 @@ def machine(target: Target, optimise: bool = True) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     family = llvm.Target.from_triple(_object_triple(target))
-    return family.create_target_machine(target.cpu, target.features, opt=2 * optimise, reloc="pic", codemodel="small")
+    reloc, model = ("static", "large") if _is_windows(target) else ("pic", "small")
+    features = target.features + ",+reserve-x18" * ("none" in family.triple)
+    return family.create_target_machine(target.cpu, features, opt=2 * optimise, reloc=reloc, codemodel=model)
 
 
 @cache
@@ -81,9 +92,10 @@ def _engine() -> Any:
     """The small code model reaches 2 GB, and a branch on AArch64 128 MB, while free pages may lie anywhere.
 
     JITLink gives all sections of an object one allocation, and a stub to each call that leaves it. LLVM's older linker
-    allocates each kind of section by itself, and aborts the process when they land too far apart.
+    allocates each kind of section by itself, and aborts the process when they land too far apart. On Windows llvmlite
+    has only that one, so there all addresses have 64 bits.
     """
-    return llvm.create_lljit_compiler(machine(current_target()), use_jit_link=True)
+    return llvm.create_lljit_compiler(machine(current_target()), use_jit_link=not _is_windows(current_target()))
 
 
 def link(symbol: str, image: bytes, callees: Mapping[str, int]) -> Any:
@@ -139,6 +151,9 @@ def _compile(symbol: str, k: Kernel) -> Code:
     module = k.builder.module
     module.triple = _object_triple(k.target)
     k.builder.function.attributes.add("nounwind")
+    if "none" in module.triple:
+        # Windows grows a stack one page at a time. llvmlite's own `add` does not know the attribute.
+        set.add(k.builder.function.attributes, '"probe-stack"="inline-asm"')
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
         image = machine(k.target, k.optimise).emit_object(parsed)
     disk_cache.write(symbol, k.target.label, " ".join(k.callees).encode() + b"\n" + image)

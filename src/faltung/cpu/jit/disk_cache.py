@@ -41,10 +41,10 @@ def _checksum(name: str, payload: bytes) -> bytes:
 
 
 def _distrust(status: os.stat_result) -> str | None:
-    """We execute these files, so nobody else may have been able to write them."""
+    """We execute these files, so nobody else may have been able to write them, but for root, as in an image."""
     if not hasattr(os, "geteuid"):
         return None
-    if status.st_uid != os.geteuid():
+    if status.st_uid not in (0, os.geteuid()):
         return f"it has kernels that belong to user {status.st_uid}, and this process runs as user {os.geteuid()}"
     if status.st_mode & 0o022:
         return f"it has kernels that other users may write to (mode {status.st_mode & 0o777:o})"
@@ -157,6 +157,12 @@ def files() -> list[tuple[Path, os.stat_result]]:
             with suppress(OSError):
                 found.append((path, path.stat()))
     return sorted(found, key=lambda file: -file[1].st_mtime)
+
+
+def publish() -> None:
+    """Let every user read the folder, such as the one who serves from an image that root has built."""
+    for path in (folder(), *(path for path, _ in files())):
+        path.chmod(0o755 if path.is_dir() else 0o644)
 
 
 def trim(limit: int = LIMIT_BYTES) -> None:

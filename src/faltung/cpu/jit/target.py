@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_float
@@ -70,6 +71,7 @@ def named_target(name: str) -> Target:
     """A level of x86 or of Arm, or "host16": this processor, with vectors of 16 floats made from narrower ones."""
     triple = llvm.get_process_triple()
     x86 = triple if triple.startswith("x86_64") else "x86_64-unknown-linux-gnu"
+    arm = triple if triple.startswith(("aarch64", "arm64")) else "aarch64-unknown-linux-gnu"
     avx2 = "+ssse3,+avx,+avx2,+fma,+f16c"
     avx512 = avx2 + ",+avx512f,+avx512bw,+avx512vl"
     host = _host()
@@ -79,8 +81,8 @@ def named_target(name: str) -> Target:
         "avxvnni": _x86(x86, "x86-64-v3", avx2 + ",+avxvnni"),
         "avx512": _x86(x86, "x86-64-v4", avx512),
         "avx512vnni": _x86(x86, "x86-64-v4", avx512 + ",+avx512vnni"),
-        "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, True),
-        "dotprod": Target("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod", 16, 32, True),
+        "neon": Target(arm, "generic", "+neon", 16, 32, True),
+        "dotprod": Target(arm, "generic", "+neon,+dotprod", 16, 32, True),
         "host16": Target(host.triple, host.cpu, host.features, 64, 32, host.converts_half),
     }
     if name not in targets:
@@ -97,6 +99,9 @@ def _host() -> Target:
     if triple.startswith("x86_64"):
         return _x86(triple, cpu, features)
     arm = platform.machine().lower() in ("aarch64", "arm64")
+    # LLVM does not ask the system for this extension, but NumPy does.
+    if arm and "ASIMDDP" in str(np.show_config("dicts").get("SIMD Extensions")):
+        features = f"{features},+dotprod".lstrip(",")
     return Target(triple, cpu, features, 16, 32 if arm else 16, arm)
 
 
@@ -108,6 +113,6 @@ def current_target() -> Target:
         return host
     target = named_target(name)
     wanted = {feature for feature in target.features.split(",") if feature.startswith("+")}
-    if target.triple != host.triple or not wanted <= set(host.features.split(",")):
+    if target.triple != host.triple or not wanted <= {*host.features.split(","), *["+neon"] * host.is_arm}:
         raise UnsupportedError(f"FALTUNG_TARGET is {name!r}, which this processor ({host.cpu}) cannot execute")
     return target

@@ -39,6 +39,7 @@ from faltung.cpu.jit import (
     routine,
     where,
 )
+from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.dot import DotProduct
 from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.offsets import Offsets
@@ -103,7 +104,9 @@ class Tile:
         return float(strips * (whole * self._cycles(steps) + (short and short * self.short._cycles(steps))))
 
     def _cycles(self, steps: float) -> float:
-        """Two multiply-adds and two loads start in a cycle, and a multiply-add takes four."""
+        """In the time of two multiply-adds. The wider a core, the more sums it needs in flight."""
+        machine = current_machine()
+        loads_per_cycle, latency = 2 * machine.loads / machine.multiplies, 2.2 * max(machine.multiplies, 2)
         cells = self.rows * (self.columns - 0.3 * self.ends_in_half)
         # A vector at an arbitrary position straddles two cache lines half of the time.
         loads = {
@@ -113,7 +116,7 @@ class Tile:
         }[self.lanes]
         # Each operand is also an instruction, and a vector is traffic from the second-level cache.
         step = (
-            max(cells / 2, loads / 2, 4.4) * 0.9
+            max(cells / 2, loads / loads_per_cycle, latency) * 0.9
             + 0.09 * self.rows
             + (0.2 if self.channels_in_rows else 0.12) * self.columns
         )

@@ -68,6 +68,12 @@ def _launcher() -> Callable[[bytes], None]:
     return scheduler.launch.compile(table([])).as_function(ctypes.c_char_p)
 
 
+def compile_runtime() -> None:
+    """What any run may need, on any number of threads."""
+    _launcher()
+    threads.workers()
+
+
 @cache
 def _frame_packer(bases: int) -> Callable[..., bytes]:
     return struct.Struct(f"{Frame.BASES + len(Base) + bases}Q").pack

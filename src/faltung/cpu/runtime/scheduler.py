@@ -17,7 +17,7 @@ Frame = IntEnum(
 # What offsets count from. The packed weights follow these, and then the call's arrays.
 Base = IntEnum("Base", "ZERO WORDS SHARED", start=0)
 Step = IntEnum("Step", "ARGUMENTS TASKS SEATS", start=0)
-Team = IntEnum("Team", "GATE BOARD CLAIMED ATTEND YIELD PATIENCE", start=0)
+Team = IntEnum("Team", "GATE BOARD CLAIMED ATTEND YIELD PATIENCE FORK MICROTASK PLACE", start=0)
 Board = IntEnum("Board", "FRAME NUMBER BEGUN SEATS DEADLINE TAKEN ARRIVED", start=0)
 
 # The board has a line for itself, then one for each seat's counter. Two cache lines, since they are fetched in pairs.
@@ -89,6 +89,18 @@ def launch(k: Kernel, frame: Pointer) -> None:
             with k.when(frame[Frame.SEATS] > 1):
                 claimed.value = (team + Team.CLAIMED).compare_and_swap(0, 1)
             _lead(k, board, team, where(claimed.value, 1, 0))
+
+
+@routine
+def fork(k: Kernel, _attend: Value, board: Pointer) -> None:
+    """Stands in for `GOMP_parallel` where the runtime has only `__kmpc_fork_call`, as Intel's has on Windows."""
+    team = k.pointer(k.pointer(board[Board.FRAME], INT64)[Frame.TEAM], INT64)
+    k.call_address(team[Team.FORK], team[Team.PLACE], 1, team[Team.MICROTASK], board.address())
+
+
+@routine
+def microtask(k: Kernel, _thread: Value, _number: Value, board: Pointer) -> None:
+    attend(k, board)
 
 
 @routine

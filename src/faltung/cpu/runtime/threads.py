@@ -40,11 +40,20 @@ class Workers:
         self._team[:] = 0
         self._team[scheduler.Team.ATTEND] = self._code[0].address
         self._team[scheduler.Team.PATIENCE] = scheduler.SPINS_BEFORE_SLEEP
-        self._team[scheduler.Team.YIELD] = _symbol(None, "sched_yield")
+        self._team[scheduler.Team.YIELD] = (
+            _symbol("kernel32", "SwitchToThread") if sys.platform == "win32" else _symbol(None, "sched_yield")
+        )
         self._alarms: list[threading.Lock] = []
         self.address = int(self._team.ctypes.data)
         # Workers may still spin while the interpreter frees its objects.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def forking_by(self, fork: int) -> int:
+        """The address of a routine that starts OpenMP's team through this `__kmpc_fork_call`."""
+        self._code += scheduler.microtask.compile(0, 0, table([])), scheduler.fork.compile(0, table([]))
+        words = [scheduler.Team.FORK, scheduler.Team.MICROTASK, scheduler.Team.PLACE]
+        self._team[words] = fork, self._code[-2].address, ctypes.addressof(_PLACE)
+        return self._code[-1].address
 
     def wake(self, count: int) -> None:
         if len(self._alarms) < count:
@@ -74,14 +83,26 @@ def workers() -> Workers:
     return Workers()
 
 
+class _Place(ctypes.Structure):
+    """What `__kmpc_fork_call` is told of the source code that calls it."""
+
+    _fields_ = (("words", ctypes.c_int32 * 4), ("source", ctypes.c_char_p))
+
+
+_PLACE = _Place((0, 2, 0, 0), b";faltung;launch;0;0;;")
+_LIBRARIES = {"win32": "libiomp5md.dll", "darwin": "libtorch_cpu.dylib"}
+
+
 @cache
 def openmp_entry() -> int:
-    """`GOMP_parallel` of the runtime that PyTorch is linked to, or 0."""
+    """`GOMP_parallel` of the runtime that PyTorch is linked to, or what stands in for it, or 0."""
     torch = sys.modules["torch"]
     if _forked or not torch.backends.openmp.is_available():
         return 0
-    library = Path(str(torch.__file__)).parent / "lib" / f"libtorch_cpu.{'dylib' if sys.platform == 'darwin' else 'so'}"
-    return _symbol(str(library), "GOMP_parallel")
+    library = str(Path(str(torch.__file__)).parent / "lib" / _LIBRARIES.get(sys.platform, "libtorch_cpu.so"))
+    if sys.platform == "win32" and (fork := _symbol(library, "__kmpc_fork_call")):
+        return workers().forking_by(fork)
+    return _symbol(library, "GOMP_parallel")
 
 
 _forked = False

@@ -1,0 +1,44 @@
+"""The kinds of core, by the name that LLVM gives a processor.
+
+Zen 3's and Zen 4's figures are measured. The others are estimates, from their makers' guides.
+"""
+
+from typing import NamedTuple
+
+from faltung.cpu.jit.target import Target
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+class Core(NamedTuple):
+    multiplies: int = 2
+    """The multiply-adds of its widest vectors that start in a cycle. Each takes four."""
+    loads: int = 2
+    """Likewise."""
+    way_bytes: int = 4 * KIB
+    """Addresses this far apart share a set of the first-level cache."""
+    second_level_bytes: int = 512 * KIB
+    """A core's share, like the next where the system does not tell."""
+    last_level_bytes: int = 32 * MIB
+
+
+_INTEL_CLIENT = Core(1, 2, second_level_bytes=512 * KIB, last_level_bytes=12 * MIB)
+_AVX512 = {
+    "znver4": Core(1, 1, second_level_bytes=MIB),
+    "znver5": Core(second_level_bytes=MIB),
+    **dict.fromkeys(("skylake-avx512", "cascadelake", "cooperlake"), Core(second_level_bytes=MIB)),
+    "icelake-server": Core(second_level_bytes=1280 * KIB),
+    **dict.fromkeys(("sapphirerapids", "emeraldrapids", "graniterapids"), Core(second_level_bytes=2 * MIB)),
+    **dict.fromkeys(("icelake-client", "tigerlake", "rocketlake"), _INTEL_CLIENT),
+}
+_ARM = {
+    "neoverse-n": Core(2, 2, 16 * KIB, MIB),
+    "neoverse-v": Core(4, 3, 16 * KIB, MIB),
+    "apple-": Core(4, 3, 16 * KIB, 2 * MIB, 12 * MIB),
+}
+
+
+def core_of(target: Target) -> Core:
+    """Any other counts as Zen 3."""
+    known = _ARM if target.is_arm else _AVX512 if target.vector_bytes == 64 else {}
+    return next((core for name, core in known.items() if target.cpu.startswith(name)), Core())
