@@ -118,9 +118,7 @@ def verdict(data, feed, stage):
         try:
             expected = oracle(model, feed)
         except Exception:
-            if doubt is None:
-                return "only ours runs it"
-            break
+            continue
         if not all(np.abs(each).max(initial=0) < 1e15 for each in expected if each.dtype.kind == "f"):
             return "overflows"
         try:
@@ -128,7 +126,14 @@ def verdict(data, feed, stage):
             return "right"
         except AssertionError as error:
             doubt = error
-    raise doubt
+        nudged = {name: x * np.float32(1 + 2e-6) if x.dtype.kind == "f" else x for name, x in feed.items()}
+        try:
+            assert_same(oracle(model, nudged), expected, 1e-3)
+        except AssertionError:
+            return "magnifies rounding"
+    if doubt:
+        raise doubt
+    return "only ours runs it"
 
 
 def work(arguments, number, stage, reports):

@@ -121,7 +121,7 @@ FIRST_EXAMPLES = {
     "torch": python_blocks(ROOT / "docs/pytorch.md")[0],
     "dask": "\n".join(python_blocks(ROOT / "docs/scipy.md")),
     "plot": "from faltung.cli import main; assert not main('bench sobel-bank --rounds 1 --plot chart.png'.split())",
-    "cuda": "import faltung.cuda.backend, triton",
+    "cuda": "import faltung.cuda.kernels, triton",
 }
 INSTALLS = [
     pytest.param(source, extra, marks=[pytest.mark.slow] * (source == "git" or bool(extra)))

@@ -162,3 +162,12 @@ class TestFiles:
             session_of(parse(f"m (float[1, 4, t] x) => (float[1, 4, u] y) {{ {body} }}", w=normal(4, 4, 3))).run(
                 None, X
             )
+
+
+@pytest.mark.parametrize("declared", ["int8", "bfloat16"])
+def test_an_output_is_never_cast_to_a_type_that_is_wrongly_declared(declared):
+    x, w = normal(1, 2, 5), normal(2, 2, 1)
+    with pytest.raises(faltung.onnx.ModelError, match=f"'y' is declared as {declared}, but is computed as float32"):
+        session_of(parse(f"m (float[1, 2, 5] x) => ({declared}[] y) {{y = Conv(x, w)}}", w=w))
+    returned = parse(f"m (float[1, 2, 5] x) => (float[] y, {declared}[] x) {{c = Conv(x, w) y = Relu(c)}}", w=w)
+    check(returned, {"x": x})

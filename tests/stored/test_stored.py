@@ -25,7 +25,8 @@ def test_a_stored_object_gives_its_result_and_is_stored_again_under_public_names
     stored, x, expected = pickle.loads(file.read_bytes())
     again = pickle.dumps(stored, protocol=2)
     for each in (stored, pickle.loads(again)):
-        torch.testing.assert_close(getattr(each, "push", each)(x), expected, rtol=1e-5, atol=1e-5)
+        result = each.run(None, x) if isinstance(x, dict) else getattr(each, "push", each)(x)
+        torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-5)
     names = {name for op, name, _ in pickletools.genops(again) if op.name == "GLOBAL" and name.startswith("faltung")}
     assert names == {"faltung.torch Conv2d" if file.stem == "module" else "faltung unpickle"}
 

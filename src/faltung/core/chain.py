@@ -47,9 +47,9 @@ class Chain:
     def is_quantized(self) -> bool:
         return any(step.function in ("quantize", "dequantize", "lookup") for step in self.steps)
 
-    def then(self, function: str, *others: Ref | float, dtype: DType | None = None) -> "Chain":
+    def then(self, function: str, *others: Ref | float) -> "Chain":
         """One more step, whose first argument is the result so far."""
-        return Chain(self.inputs, (*self.steps, Step(function, (self.result, *others), dtype)))
+        return Chain(self.inputs, (*self.steps, Step(function, (self.result, *others))))
 
 
 class Fused(NamedTuple):

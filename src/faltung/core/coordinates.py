@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from faltung.core.sizes import Index, maximum
 
-COORDINATE_MODES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn")
+COORDINATE_MODES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 ROUNDING_MODES = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 # Every float32 from 1/64 on is such a fraction, and its terms leave room for 2**30 elements in 64 bits.
 _GREATEST_DENOMINATOR = 2**29
@@ -29,7 +29,7 @@ class Coordinates(NamedTuple):
             return Coordinates(samples, 0, results)
         if mode == "pytorch_half_pixel" and count == 1:
             return Coordinates(0, 0, 1)
-        return Coordinates(2 * samples, samples if mode == "tf_half_pixel_for_nn" else samples - results, 2 * results)
+        return Coordinates(2 * samples, samples - results, 2 * results)
 
     def rounded(self, mode: str) -> "Coordinates":
         """The coordinates whose floor is what one of `ROUNDING_MODES` makes of these."""

@@ -1,5 +1,6 @@
 """The arithmetic of quantised layers, which `conv_quantized` and the graph share so that they give the same bits."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.dtypes import INT8, INT16, DType
 
+CLIPPING = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+"""The activations that only narrow a grid, with their bounds."""
 CENTRING = Chain(2).then("subtract", Ref(1))
 """A quantised layer's prologue. Its operand is the zero point, so padding stands for that."""
 

@@ -94,7 +94,7 @@ def _stored(chain: Chain, out: DType, saturate: bool) -> Chain:
     return chain.then("round").then("clip", float(low), min(float(high), np.nextafter(float(high + 1), 0)))
 
 
-def _extremes(x: DType, out: DType, fill: Any) -> _Way:
+def _extremes(x: DType, fill: Any) -> _Way:
     dtype = FLOAT32 if is_float(x) and x.itemsize == 2 else x
     return _Way(Arithmetic(dtype if holds(dtype, fill) else FLOAT64), fill)
 
@@ -200,7 +200,7 @@ def plan_passes(
     if kind == "weighted":
         way = _weighted(x, dtype, terms, fill, saturate, join, snap)
     else:
-        way = _boxes(x, dtype, terms[0], fill, saturate) if kind == "add" else _extremes(x, dtype, fill)
+        way = _boxes(x, dtype, terms[0], fill, saturate) if kind == "add" else _extremes(x, fill)
     arithmetic, first = way.arithmetic, 2
     parts = [np.array([way.fill, way.factor], arithmetic.dtype), *(each.ravel() for each in way.weights)]
     passes: list[list[FilterPass]] = []

@@ -105,6 +105,7 @@ class Model:
         del model.graph.node[:]
         model.graph.node.extend(node.proto for node in self.nodes)
         _forget_shapes(model.graph)
+        _check_output_types(model)
         try:
             graph, doubt = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph, ""
         except onnx.shape_inference.InferenceError as error:
@@ -229,6 +230,22 @@ def _free_names(graph: onnx.GraphProto) -> list[str]:
     own = {each.name for each in (*graph.input, *graph.initializer, *(s.values for s in graph.sparse_initializer))}
     own.update(name for node in graph.node for name in node.output)
     return [name for name in used if name not in own]
+
+
+def _check_output_types(model: onnx.ModelProto) -> None:
+    """Inference would take the file's word for them, so it is asked without. A returned input keeps its type."""
+    inputs = {each.name: each.type for each in model.graph.input}
+    for output in model.graph.output:
+        if output.name in inputs:
+            output.type.CopyFrom(inputs[output.name])
+    bare = onnx.ModelProto()
+    bare.CopyFrom(model)
+    del bare.graph.output[:]
+    inferred = {each.name: dtype_of(each.type) for each in onnx.shape_inference.infer_shapes(bare).graph.value_info}
+    for output in filter(_typed, model.graph.output):
+        declared, actual = dtype_of(output.type), inferred.get(output.name)
+        if declared is not None and actual is not None and declared != actual:
+            raise ModelError(f"output {output.name!r} is declared as {declared}, but is computed as {actual}")
 
 
 def _forget_shapes(graph: onnx.GraphProto) -> None:

@@ -91,3 +91,8 @@ def weight_layout(given: str | None, data: Layout, transposed: bool) -> Layout:
     if set(spatial) == set(data.spatial_letters):
         spatial = data.spatial_letters
     return Layout(letters, tuple(letters.index(letter) for letter in channels + spatial))
+
+
+def lone_weight_layout(spec: Any, rank: int, transposed: bool) -> Layout:
+    """Of a layer that has not yet seen an input."""
+    return weight_layout(spec.weight_layout, data_layout(spec.layout, rank, (0,) * (rank + 1), "x"), transposed)

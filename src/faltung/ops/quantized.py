@@ -11,7 +11,7 @@ from faltung.core.arrays import Array
 from faltung.core.chain import Chain, Ref
 from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
-from faltung.core.quantization import Grid, centred, largest_sums, sum_bits
+from faltung.core.quantization import CLIPPING, Grid, centred, largest_sums, sum_bits
 from faltung.core.spec import ConvSpec, QuantizedSpec
 from faltung.ops import conv_request, dispatch
 from faltung.ops import layout as layouts
@@ -25,7 +25,6 @@ from faltung.ops.stored import Stored
 CONV_QUANTIZED = Operation(
     "conv_quantized", ("x", "weight", "bias", "multipliers", "zero_point"), conv_request.quantized
 )
-_CLIPPING = {"relu": (0, math.inf), "relu6": (0, 6)}
 
 
 def _on_host(value: Any, name: str) -> np.ndarray:
@@ -84,8 +83,7 @@ class _Quantized:
         self._spec, host = spec, _on_host(weight, "weight")
         dtype = _byte_type(host.dtype, "weight")
         conv_request.check_layer(False, arrays.describe(host, "weight"), None, spec._replace(activation=None))
-        data = layouts.data_layout(spec.layout, host.ndim - 2, (0,) * (host.ndim - 1), "x")
-        self._output_axis: Any = layouts.weight_layout(spec.weight_layout, data, False).order[0]
+        self._output_axis: Any = layouts.lone_weight_layout(spec, host.ndim - 2, False).order[0]
         along = [-1 if axis == self._output_axis else 1 for axis in range(host.ndim)]
         channels = host.shape[along.index(-1)]
         self._filters = centred(host, _integers(weight_zero_point, "weight_zero_point", dtype, channels).reshape(along))
@@ -95,7 +93,7 @@ class _Quantized:
         self._out_scale = _scales(out_scale, "out_scale")[0]
         with np.errstate(over="ignore"):
             multipliers = _scales(x_scale, "x_scale") * _scales(weight_scale, "weight_scale", channels)
-            if not spec.activation or spec.activation.name in _CLIPPING:
+            if not spec.activation or spec.activation.name in CLIPPING:
                 multipliers /= self._out_scale
         if not np.isfinite(multipliers).all():
             raise ShapeError("x_scale * weight_scale / out_scale is too large for float32")
@@ -119,10 +117,10 @@ class _Quantized:
         _integers(self._zero_points[1], "out_zero_point", dtype)
         chain, activation = Chain(2).then("multiply", Ref(1)), self._spec.activation
         grid = Grid.whole(dtype, float(self._out_scale), self._zero_points[1])
-        if activation and activation.name not in _CLIPPING:
+        if activation and activation.name not in CLIPPING:
             chain = activation.after(chain)
         else:
-            grid = (grid.clipped(*_CLIPPING[activation.name]) if activation else grid)._replace(scale=1.0)
+            grid = (grid.clipped(*CLIPPING[activation.name]) if activation else grid)._replace(scale=1.0)
         epilogue = Chain(2, (*chain.steps, grid.step(chain.result)))
         return QuantizedSpec(self._spec._replace(dtype=dtype), epilogue, self._sum_bits(x_type))
 

@@ -321,9 +321,7 @@ class Stream(Stored, kind="Stream"):
 
 def _time_axis(transposed: bool, weight: Operand, spec: Any) -> Axis:
     """The first spatial axis of an endless input. Refuses padding that depends on what has not arrived."""
-    rank = len(weight.shape) - 2
-    data = layouts.data_layout(spec.layout, rank, (0,) * (rank + 1), "x")
-    taps = layouts.weight_layout(spec.weight_layout, data, transposed).canonical(weight).shape[2]
+    taps = layouts.lone_weight_layout(spec, len(weight.shape) - 2, transposed).canonical(weight).shape[2]
     stride, dilation, padding = spec.stride[0], spec.dilation[0], spec.padding[0]
     if transposed:
         return transposed_axis(0, arguments.MAX_INTEGER, taps, stride, dilation, padding, spec.output_padding[0])

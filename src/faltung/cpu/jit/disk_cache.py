@@ -165,9 +165,10 @@ def publish() -> None:
         path.chmod(0o755 if path.is_dir() else 0o644)
 
 
-def trim(limit: int = LIMIT_BYTES) -> None:
-    """Delete the oldest files beyond `limit` bytes."""
+def trim() -> None:
+    """Delete the oldest files beyond the limit."""
+    room = LIMIT_BYTES
     for path, status in files():
-        limit -= status.st_size
-        if limit < 0:
+        room -= status.st_size
+        if room < 0:
             path.unlink(missing_ok=True)

@@ -93,15 +93,13 @@ _BLOCKS = {
 }
 
 
-def blocks_for(
-    gpu: Gpu, arithmetic: Arithmetic, result: DType, terms: int = 0, along_channels: bool = True
-) -> list[Block]:
-    """Those that fit the GPU. Long sums take more registers, and so does transposing them for the result."""
+def blocks_for(gpu: Gpu, arithmetic: Arithmetic, result: DType, terms: int = 0, in_vectors: bool = True) -> list[Block]:
+    """Those that fit the GPU. Long sums take more registers, and so does a result that is not stored in vectors."""
 
     def fits(block: Block) -> bool:
         steps = ceil_div(terms, block.depth)
         is_long = not arithmetic.on_tensor_cores or block.summation(arithmetic, FLOAT32, FLOAT16, steps).period
-        most = 32 if result.itemsize > 2 and not arithmetic.tf32 else 64 if is_long or not along_channels else 128
+        most = 32 if result.itemsize > 2 and not arithmetic.tf32 else 64 if is_long or not in_vectors else 128
         return (
             block.shared_bytes(arithmetic.dtype) <= gpu.shared_bytes
             and block.rows * block.columns <= most * 32 * block.warps

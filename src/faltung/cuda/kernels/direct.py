@@ -190,11 +190,8 @@ class Direct(Convolution):
     ) -> tuple[Block, Pieces, float]:
         """With the cycles of one program. The sums are split where that makes up to so many `programs`."""
         arithmetic, result, options = self.arithmetic(work), work.output.result, []
-        for block in (
-            [self.block]
-            if self.block
-            else blocks_for(self.gpu, arithmetic, result.dtype, terms, lies_along_channels(result))
-        ):
+        in_vectors = lies_along_channels(result) and result.shape[1] % 4 == 0
+        for block in [self.block] if self.block else blocks_for(self.gpu, arithmetic, result.dtype, terms, in_vectors):
             for wanted in (1, programs):
                 pieces = Pieces.of(ceil_div(terms, block.depth), max(tiles(block), 1), wanted)
                 cycles = block.cycles(self.gpu, arithmetic, pieces.steps)

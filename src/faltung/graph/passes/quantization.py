@@ -1,6 +1,5 @@
 """Keeping a quantised network in bytes. What no rule here takes runs as its float definition."""
 
-import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from faltung.core.chain import Chain, Ref, Step, Table
 from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType
 from faltung.core.elementwise import MapProblem
 from faltung.core.operand import Operand
-from faltung.core.quantization import Grid
+from faltung.core.quantization import CLIPPING, Grid
 from faltung.core.windows import WindowPass
 from faltung.graph import shapes
 from faltung.graph.integers import in_integers
@@ -25,7 +24,7 @@ _SCALES = 2.0**-40, 2.0**40
 # Quantisers compute a bias's scale from the other two, each with its own rounding.
 _SAME_SCALE = 3e-7
 _MOST_TABULATED = 24
-_CLIPPING = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0), "clip": ()}
+_CLIPPING = {**CLIPPING, "clip": ()}
 
 
 class _Coded(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.coordinates import ROUNDING_MODES, Coordinates, scaled_size
+from faltung.core.coordinates import COORDINATE_MODES, ROUNDING_MODES, Coordinates, scaled_size
 from faltung.core.dtypes import BYTES
 from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.core.sizes import Index
@@ -15,8 +15,6 @@ from faltung.onnx.operators.rule import Rule
 from faltung.onnx.ratios import pin
 from faltung.onnx.shapes import Call, axes_of
 from faltung.ops.arguments import MAX_RANK
-
-_COORDINATE_MODES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 
 
 def _modes(node: Node) -> tuple[str, str, str]:
@@ -32,7 +30,7 @@ def _takes(node: Node, model: Model) -> bool:
         "stretch",
     )
     kinds = ("nearest",) if model.dtype(node.inputs[0]) in BYTES else ("nearest", "linear")
-    return plain and kind in kinds and coordinates in _COORDINATE_MODES and rounding in ROUNDING_MODES
+    return plain and kind in kinds and coordinates in COORDINATE_MODES and rounding in ROUNDING_MODES
 
 
 def _scaled(size: Index, scale: float) -> Index:
