@@ -114,7 +114,9 @@ def verdict(data, feed, stage):
     except faltung.FaltungError:
         return "refused"
     stage.value, model, doubt = b"oracle", onnx.ModelProto.FromString(data), None
-    for oracle in (by_runtime, by_reference):
+    # The reference evaluator gives Softmax its meaning of opset 13 in earlier ones too.
+    is_recent = all(each.version >= 13 for each in model.opset_import)
+    for oracle in (by_runtime, by_reference)[: 1 + is_recent]:
         try:
             expected = oracle(model, feed)
         except Exception:

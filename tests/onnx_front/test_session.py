@@ -171,3 +171,26 @@ def test_an_output_is_never_cast_to_a_type_that_is_wrongly_declared(declared):
         session_of(parse(f"m (float[1, 2, 5] x) => ({declared}[] y) {{y = Conv(x, w)}}", w=w))
     returned = parse(f"m (float[1, 2, 5] x) => (float[] y, {declared}[] x) {{c = Conv(x, w) y = Relu(c)}}", w=w)
     check(returned, {"x": x})
+
+
+DECLINED = {
+    "a crop into the padding": ("y = Pad(c, pads)", {"pads": np.array([0, 0, -7, 0, 0, 4])}),
+    "a pool that steps over all": (
+        "y = AveragePool <kernel_shape = [2], dilations = [6], pads = [1, 1], count_include_pad = 1> (c)",
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DECLINED)
+def test_a_node_that_the_graph_declines_at_these_sizes_is_delegated(name):
+    line, constants = DECLINED[name]
+    model = parse(f"m (float[1, 2, n] x) => (float[] y) {{c = Conv(x, w) {line}}}", w=normal(2, 2, 1), **constants)
+    check(model, {"x": normal(1, 2, 5)}, oracle=by_runtime, delegated=[model.graph.node[1].op_type])
+
+
+def test_an_unknown_element_type_is_named():
+    model = parse("m (float[2] x) => (float[2] y) {y = Relu(x)}")
+    model.graph.output[0].type.tensor_type.elem_type = 114
+    with pytest.raises(faltung.onnx.ModelError, match="114"):
+        session_of(model)

@@ -31,12 +31,12 @@ windows() {
     from_conda_forge win --platform win-64 python=3.12
     local site=$work/win/Lib/site-packages
     if [ ! -d "$site/torch" ]; then
-        wheels "$site" --platform win_amd64 "${packages[@]}" colorama filelock fsspec jinja2 networkx setuptools sympy
+        wheels "$site" --platform win_amd64 "${packages[@]}" colorama filelock fsspec jinja2 networkx setuptools sympy typing-extensions
         wheels "$site" --platform win_amd64 --no-deps torch==2.13.0
     fi
-    # Wine lacks what this optional module calls, and its own C library lacks the complex functions that NumPy does.
+    # Wine lacks what this optional module and the affinity of OpenMP call, and the complex functions that NumPy does.
     rm -f "$work/win/DLLs/_wmi.pyd"
-    export WINEPREFIX=$work/wine WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n,b
+    export WINEPREFIX=$work/wine WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n,b KMP_AFFINITY=disabled
     wine winecfg -v win10 </dev/null
     PYTHONPATH="Z:$PWD/src;Z:$PWD/tests" wine "$work/win/python.exe" tests/platforms/exercise.py --torch </dev/null 2>&1 | cat
 }

@@ -20,6 +20,7 @@ def blaming(node: object) -> Iterator[None]:
     try:
         yield
     except FaltungError as error:
-        raise type(error)(f"{node}: {error}") from error
+        error.args = (f"{node}: {error}",)
+        raise
     except (ValueError, IndexError, ArithmeticError, MemoryError) as error:
         raise ShapeError(f"{node}: {error}") from error

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from faltung.core.errors import DTypeError, ShapeError
+from faltung.onnx.errors import ModelError
 from faltung.onnx.model import dtype_of, shape_of
 
 
@@ -73,6 +74,8 @@ class Input:
 
 def _spelled(kind: onnx.TypeProto) -> str:
     def element(code: int) -> str:
+        if code not in onnx.TensorProto.DataType.values():
+            raise ModelError(f"the model declares a value of the unknown element type {code}")
         return str(onnx.TensorProto.DataType.Name(code)).lower()
 
     match kind.WhichOneof("value"):

@@ -27,7 +27,7 @@ class Declined(UnsupportedError):
     """A graph cannot take this node at the sizes at hand."""
 
     def __init__(self, node: Node) -> None:
-        super().__init__(f"a graph cannot take {node}")
+        super().__init__("a graph cannot take it")
         self.node = node
 
 
