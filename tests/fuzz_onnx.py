@@ -113,6 +113,8 @@ def verdict(data, feed, stage):
         results = InferenceSession(data, algorithm="exact").run(None, feed)
     except faltung.FaltungError:
         return "refused"
+    except MemoryError:
+        return "needs more than the cap"
     stage.value, model, doubt = b"oracle", onnx.ModelProto.FromString(data), None
     # The reference evaluator gives Softmax its meaning of opset 13 in earlier ones too.
     is_recent = all(each.version >= 13 for each in model.opset_import)

@@ -139,7 +139,7 @@ def test_each_extra_runs_its_first_example_after_a_clean_install_without_a_compi
 
     venv.create(tmp_path / "clean", symlinks=True)
     programs, pip = tmp_path / "clean" / "bin", (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
-    address = f"git+{ROOT.as_uri()}"
+    address = f"git+file://localhost{ROOT}"
     if source == "wheel":
         run(*pip, "wheel", "--no-deps", ROOT)
         (address,) = (wheel.as_uri() for wheel in tmp_path.glob("faltung-*-py3-none-any.whl"))
