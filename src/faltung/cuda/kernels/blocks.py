@@ -93,8 +93,13 @@ _BLOCKS = {
 }
 
 
-def blocks_for(gpu: Gpu, arithmetic: Arithmetic, result: DType, terms: int = 0, in_vectors: bool = True) -> list[Block]:
-    """Those that fit the GPU. Long sums take more registers, and so does a result that is not stored in vectors."""
+def blocks_for(
+    gpu: Gpu, arithmetic: Arithmetic, result: DType, terms: int = 0, in_vectors: bool = True, is_wide: bool = False
+) -> list[Block]:
+    """Those that fit the GPU. Long sums take more registers, and so does a result that is not stored in vectors.
+
+    With 64-bit indices, blocks of more than 64 rows spill their addresses or load two bytes at a time.
+    """
 
     def fits(block: Block) -> bool:
         steps = ceil_div(terms, block.depth)
@@ -103,6 +108,7 @@ def blocks_for(gpu: Gpu, arithmetic: Arithmetic, result: DType, terms: int = 0, 
         return (
             block.shared_bytes(arithmetic.dtype) <= gpu.shared_bytes
             and block.rows * block.columns <= most * 32 * block.warps
+            and not (is_wide and block.rows > 64)
         )
 
     return list(filter(fits, _BLOCKS[arithmetic.name]))

@@ -17,7 +17,7 @@ from faltung.core.problem import ConvProblem, Pass
 from faltung.cuda.device import LAUNCH_CYCLES
 from faltung.cuda.kernels.blocks import Arithmetic, Block, blocks_for
 from faltung.cuda.kernels.convolution import Convolution, Work
-from faltung.cuda.language import NARROW_LIMIT, Fixed, ceil_div, jit
+from faltung.cuda.language import NARROW_LIMIT, Fixed, ceil_div, index_type, jit
 from faltung.cuda.program import Buffer, Program
 from faltung.cuda.steps.copy import channels_last, copy, vectorised
 from faltung.cuda.steps.epilogue import Epilogue, Output, finish
@@ -191,7 +191,9 @@ class Direct(Convolution):
         """With the cycles of one program. The sums are split where that makes up to so many `programs`."""
         arithmetic, result, options = self.arithmetic(work), work.output.result, []
         in_vectors = lies_along_channels(result) and result.shape[1] % 4 == 0
-        for block in [self.block] if self.block else blocks_for(self.gpu, arithmetic, result.dtype, terms, in_vectors):
+        is_wide = index_type(*(each.operand.size for each in (work.source, work.factor, result))).itemsize == 8
+        blocks = blocks_for(self.gpu, arithmetic, result.dtype, terms, in_vectors, is_wide)
+        for block in [self.block] if self.block else blocks:
             for wanted in (1, programs):
                 pieces = Pieces.of(ceil_div(terms, block.depth), max(tiles(block), 1), wanted)
                 cycles = block.cycles(self.gpu, arithmetic, pieces.steps)
