@@ -5,7 +5,6 @@ import re
 from dataclasses import replace
 
 import pytest
-import triton
 from machine_code import GPUS, count, machine_code
 
 from faltung.bench import conv_cases, cuda_cases
@@ -81,8 +80,8 @@ def assert_fit(launch, target):
         assert ("wgmma.mma_async" if target == "sm_90" else "mma.sync") in code.ptx
     if launch.kernel.__name__ in (*PRODUCTS, "sum_taps", "sum_positions") and job.tiling.index_type == "int32":
         assert not count(code.main_loop, DIVISION)
-        # One batch of products stays in flight while the next is set up. Triton 3.6 waits for integers in any kernel.
-        always_waits = triton.__version__.startswith("3.6") and count(code.main_loop, "IGMMA")
+        # One batch of products stays in flight while the next is set up. Triton waits for integers in any kernel.
+        always_waits = count(code.main_loop, "IGMMA")
         assert count(code.main_loop, r"WARPGROUP.DEPBAR.LE gsb0, 0x0") == bool(always_waits)
     if launch.kernel.__name__ in PRODUCTS and job.dtype.itemsize == 2 and steps(launch) > 1:
         assert set(re.findall(r"cp\.async\.c[ag]\S* \[.*?\], \[.*?\], (\w+)", code.ptx)) == {"0x10"}

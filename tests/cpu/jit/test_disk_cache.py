@@ -96,7 +96,7 @@ def test_files_are_private_and_one_that_others_could_write_is_not_used(folder):
 
 
 def test_writing_keeps_the_cache_bounded_and_spares_other_files(folder, monkeypatch):
-    monkeypatch.setattr(disk_cache.trim, "__defaults__", (10_000,))
+    monkeypatch.setattr(disk_cache, "LIMIT_BYTES", 10_000)
     folder.mkdir()
     (folder / "notes.txt").write_bytes(bytes(20_000))
     for number in range(2000):
