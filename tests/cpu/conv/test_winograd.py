@@ -124,3 +124,13 @@ def test_real_activations_keep_the_transforms(kind):
         x[:, :32], weight[:, :32], weight[:, 40] = 0, weight[:, :32] * 1e-30, 0
     result = faltung.conv(x, weight, padding=1, algorithm="winograd")
     assert (result != result.round()).any(axis=1).mean() > 0.97
+
+
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_outputs_that_get_the_defining_sum_pass_the_epilogue_once(with_residual):
+    x, weight = rng.standard_normal((1, 20, 20, 32), np.float32), rng.standard_normal((32, 32, 3, 3), np.float32)
+    x[0, 9, 9, 0] = 1e6
+    options = {"layout": "NHWC", "activation": ("leaky_relu", 0.5), "residual": x[:, 2:, 2:].clip(-1, 1)}
+    options["residual"] = options["residual"] if with_residual else None
+    result, exact = (faltung.conv(x, weight, algorithm=name, **options) for name in ("winograd", "generic"))
+    np.testing.assert_allclose(result, exact, rtol=1e-4, atol=2e-2)

@@ -201,4 +201,4 @@ class WinogradScheme(Scheme):
         screen = Screen.plan(arena, nest, scales, patch, layout.extents, in_sums)
         panel = Panel.plan(arena, nest, self.output_grain, self.c.inputs)
         step = ProductScheme(self.c, along_channels=True).product_step(layout, Weights(panel.view, self.output_grain))
-        return Fallback(screen, panel, step._replace(tile=self.tile))
+        return Fallback(screen, panel, step._replace(tile=self.tile, epilogue=None))
