@@ -5,13 +5,14 @@ one block of the weights, and a second stage adds the pieces in order: no atomic
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from faltung.cpu.blocks.blocking import Cut, EvenCut, locate
 from faltung.cpu.blocks.pack import Patch, pack
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, routine, where
 from faltung.cpu.micro.copy import Route, View, copy
-from faltung.cpu.micro.offsets import Offsets, Positions
+from faltung.cpu.micro.offsets import Offsets, Positions, remember
 from faltung.cpu.micro.product import Lanes, Partial, Product, Stride, Tile, multiply
 
 
@@ -54,12 +55,63 @@ class Job(NamedTuple):
     """The stride and the lowest shift, for each axis."""
     x: Patch
     gradient: Patch
-    positions: Positions
-    row_ends: Positions
+    packed: Pointer
+    """The block and the box that this thread's patches hold, counted from 1."""
+    step: Any
+    """A tree that can be called with the kernel and a `Span`."""
+
+
+class Span(NamedTuple):
+    """Some boxes, whose terms a step sums for one block of the weights."""
+
+    job: Job
+    block: Value
+    first: Value
+    last: Value
+
+    @property
+    def channels(self) -> list[Index]:
+        """The block's groups, outputs and inputs."""
+        return locate(self.block, self.job.output.cuts)[1]
+
+    def load(self, k: Kernel, box: Value) -> list[Index]:
+        """Have a box in the patches, and return its lengths."""
+        with k.when(remember(self.job.packed, [self.block + 1, box])):
+            _pack_box(k, self.job._replace(step=None, totals=None), self.block, box)
+        return locate(box, self.job.boxes)[1]
+
+    def boxes(self, k: Kernel) -> Iterator[tuple[list[Index], Value]]:
+        """Each one's lengths, and 1 if another came before it."""
+        for box in k.range(self.first, self.last, nonempty=True):
+            yield self.load(k, box), minimum(box - self.first, 1)
+
+
+class DefiningSum(NamedTuple):
     tile: Tile
+    positions: Positions
+    row_ends: Positions | None
+    """For those that the last entry of a row of `positions` would overshoot."""
     stride: Stride
     rows: Offsets
     columns: Offsets
+
+    def __call__(self, k: Kernel, span: Span) -> None:
+        x, gradient, sums = span.job.x.view, span.job.gradient.view, span.job.output.sums
+        (groups, outputs, channels), lanes = span.channels, k.lanes(sums.pointer.dtype)
+        rows = self.rows.part(0, channels * math.prod(span.job.output.taps))
+        columns = self.columns.part(0, ceil_div(outputs, lanes) if self.tile.lanes is Lanes.COLUMNS else outputs)
+        for counts, add in span.boxes(k):
+            partial = None
+            if self.row_ends:
+                rest, masked = counts[-1] % self.positions.grains[-1], self.tile.lanes is Lanes.STEPS
+                counts[-1] -= rest
+                ends = self.row_ends.of_box(k, [*counts[:-1], minimum(rest, 1) if masked else rest])
+                shifts = tuple(counts[-1] * stride for stride in self.positions.strides[-1])
+                partial = Partial(ends, shifts, rest if masked else None)
+            steps = self.positions.of_box(k, counts)
+            for n in k.range(0, groups, lanes if self.tile.lanes is Lanes.PRODUCTS else 1, nonempty=True):
+                operands = x.at(n * channels).pointer, gradient.at(n * outputs).pointer, sums.at(n).pointer
+                multiply(k, self.tile, Product(*operands, rows, columns, steps, self.stride, add=add, partial=partial))
 
 
 @routine
@@ -70,8 +122,7 @@ def sum_piece(k: Kernel, task: Value, job: Job) -> None:
     first, last = done + boxes * piece // pieces, done + boxes * (piece + 1) // pieces
     sums = job.output.sums.pointer
     for start in k.range(first, last, job.boxes_per_total, nonempty=True):
-        for box in k.range(start, minimum(start + job.boxes_per_total, last), nonempty=True):
-            _sum_box(k, job, block, box, add=minimum(box - start, 1))
+        job.step(k, Span(job, block, start, minimum(start + job.boxes_per_total, last)))
         if job.totals:
             _add(k, job.totals.of(block, piece), sums, job.totals.size, (start > first) | (done > 0))
         else:
@@ -80,26 +131,15 @@ def sum_piece(k: Kernel, task: Value, job: Job) -> None:
         job.output.store(k, block, job.totals.pointer)
 
 
-def _sum_box(k: Kernel, job: Job, block: Value, box: Value, add: Value) -> None:
+@routine
+def _pack_box(k: Kernel, job: Job, block: Value, box: Value) -> None:
+    k.is_glue()
     (group, output, channel), (groups, outputs, channels) = locate(block, job.output.cuts)
-    starts, counts = locate(box, job.boxes)
+    starts, _ = locate(box, job.boxes)
     origins = [start * down + low for start, (down, low) in zip(starts, job.walks, strict=True)]
     _, all_outputs, all_channels = (cut.size for cut in job.output.cuts)
     pack(k, job.x, group * all_channels + channel, groups * channels, origins)
     pack(k, job.gradient, group * all_outputs + output, groups * outputs, starts)
-    x, gradient, sums, lanes = job.x.view, job.gradient.view, job.output.sums, k.lanes(job.output.sums.pointer.dtype)
-    rest = counts[-1] % job.positions.grains[-1]
-    counts[-1] -= rest
-    masked = job.tile.lanes is Lanes.STEPS
-    ends = job.row_ends.of_box(k, [*counts[:-1], minimum(rest, 1) if masked else rest])
-    shifts = tuple(counts[-1] * stride for stride in job.positions.strides[-1])
-    partial = Partial(ends, shifts, rest if masked else None)
-    steps = job.positions.of_box(k, counts)
-    rows = job.rows.part(0, channels * math.prod(job.output.taps))
-    columns = job.columns.part(0, ceil_div(outputs, lanes) if job.tile.lanes is Lanes.COLUMNS else outputs)
-    for n in k.range(0, groups, lanes if job.tile.lanes is Lanes.PRODUCTS else 1, nonempty=True):
-        operands = x.at(n * channels).pointer, gradient.at(n * outputs).pointer, sums.at(n).pointer
-        multiply(k, job.tile, Product(*operands, rows, columns, steps, job.stride, add=add, partial=partial))
 
 
 @routine

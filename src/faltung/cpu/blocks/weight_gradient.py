@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,8 +26,8 @@ from faltung.cpu.blocks.blocking import (
     traffic,
 )
 from faltung.cpu.blocks.correlation import Correlation, Walk, is_channels_last
-from faltung.cpu.blocks.pack import Runs
-from faltung.cpu.blocks.pieces import Job, Output, Totals, add_pieces, sum_piece
+from faltung.cpu.blocks.pack import Patch, Runs
+from faltung.cpu.blocks.pieces import DefiningSum, Job, Output, Totals, add_pieces, sum_piece
 from faltung.cpu.blocks.source import pack_cycles, plan_source, position_strides, tap_offsets
 from faltung.cpu.jit import Index, Known, ceil_div, clamp, maximum, minimum, round_up
 from faltung.cpu.machine import current_machine
@@ -43,6 +44,13 @@ _ROUND_CYCLES = 300_000_000
 _LONG_TASK = 2_000_000
 
 
+class StepCosts(NamedTuple):
+    box: float
+    span: float
+    """Cycles for each box, and for each span of them."""
+    footprint: float
+
+
 def _gradient_side(c: Correlation) -> Correlation:
     """The output's gradient is packed as the input of a layer with one tap would be."""
     walks = tuple(Walk(size, size) for size in c.positions)
@@ -53,6 +61,9 @@ def _gradient_side(c: Correlation) -> Correlation:
 class WeightGradient:
     """One way to compute a weight gradient: `lanes` run over output channels, positions, or groups."""
 
+    whole_patches = False
+    """Whether a patch holds channels of one group, and all of it is read."""
+
     def __init__(self, c: Correlation, lanes: Lanes, unfold: bool | None = None) -> None:
         self.c, self.lanes, self.unfold = c, lanes, unfold
         self.tile = choose_tile(c.dot, c.inputs * c.taps, self._columns(c.outputs), DEPTH, lanes)
@@ -60,7 +71,8 @@ class WeightGradient:
         # An entry of the list of positions is a vector of them, or a few that are unrolled.
         row = c.positions[-1]
         unroll = 4 if c.walks[-1].loose else min((4, 7), key=lambda steps: row % steps)
-        self.entry = [*self.grains[:-1], c.lanes if lanes is Lanes.STEPS else unroll]
+        self.run = c.lanes if lanes is Lanes.STEPS else unroll
+        self.box_grains = [*self.grains[:-1], self.run]
         self.x_channels_last = lanes is Lanes.PRODUCTS or (lanes is Lanes.COLUMNS and is_channels_last(c.source))
         self.gradient = _gradient_side(c)
         self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
@@ -78,15 +90,13 @@ class WeightGradient:
         x_runs = [walk.runs(n, usual, contiguous=grain > 1, unfold=self.unfold) for walk, n, usual, grain in axes]
         return x_runs, [Runs(1, 1, extent, 1) for extent in extents]
 
-    def _in_pieces(self, whole: Estimate, boxes: int, weights: int) -> Estimate:
-        """Double the pieces for as long as more tasks repay adding up their `weights` totals."""
+    def _in_pieces(self, whole: Estimate, boxes: int, ending: float) -> Estimate:
+        """Double the pieces for as long as more tasks repay the cycles of `ending` each one."""
         problem = self.c.problem
         room = max(MAX_SCRATCH_BYTES, (problem.x.size + problem.y.size) * self.c.dtype.itemsize // 2)
         best, affordable = whole, room // (FLOAT64.itemsize * problem.w.size)
         for pieces in (1 << power for power in range(1, min(boxes, affordable).bit_length())):
-            option = Estimate(
-                whole.cycles + whole.tasks * pieces * weights * 1.2, whole.footprint, whole.tasks * pieces
-            )
+            option = Estimate(whole.cycles + whole.tasks * pieces * ending, whole.footprint, whole.tasks * pieces)
             # The largest team is unlikely, but worth a little, and more where it would otherwise wait for long tasks.
             price = 0 if best.tasks >= LARGEST_TEAM else 0.04 if best.cycles > _LONG_TASK * best.tasks else 0.005
             if best.tasks > LARGEST_TEAM or option.elapsed >= best.elapsed * (1 + price):
@@ -94,28 +104,31 @@ class WeightGradient:
             best = option
         return best
 
+    def _step_costs(self, groups: int, outputs: int, channels: int, extents: Sequence[int]) -> StepCosts:
+        c, steps = self.c, math.prod(map(ceil_div, extents, self.grains))
+        products = ceil_div(groups, c.lanes) if self.lanes is Lanes.PRODUCTS else groups
+        each = self.tile.cycles(channels * c.taps, self._columns(outputs), steps) * current_machine().vector_cycles
+        sums = groups * outputs * channels * c.taps * self._widening(outputs)
+        return StepCosts(products * (40 + each), 0, sums * c.dtype.itemsize + 16 * steps)
+
     def estimate(self, block: Sequence[int]) -> Estimate:
         c, itemsize = self.c, self.c.dtype.itemsize
         groups, outputs, channels, *extents = block
         if groups > 1 and (channels < c.inputs or outputs < c.outputs):
             return IMPOSSIBLE
         x_runs, gradient_runs = self._runs(extents, extents)
-        steps, weights = math.prod(map(ceil_div, extents, self.grains)), groups * outputs * channels * c.taps
-        products = ceil_div(groups, c.lanes) if self.lanes is Lanes.PRODUCTS else groups
-        cycles = 400 + products * (
-            40 + self.tile.cycles(channels * c.taps, self._columns(outputs), steps) * current_machine().vector_cycles
-        )
-        cycles += pack_cycles(c, groups * channels, x_runs, self.x_channels_last)
+        step, weights = self._step_costs(groups, outputs, channels, extents), groups * outputs * channels * c.taps
+        cycles = 400 + step.box + pack_cycles(c, groups * channels, x_runs, self.x_channels_last)
         cycles += pack_cycles(self.gradient, groups * outputs, gradient_runs, self.lanes is not Lanes.STEPS)
         counts = list(map(ceil_div, self.sizes, block))
         blocks, boxes = math.prod(counts[:3]), math.prod(counts[3:])
         cycles *= effective_blocks(self.sizes, block)
         taps = [walk.taps for walk in c.walks]
         storing = traffic([groups, outputs, channels, *taps], c.weights.strides, itemsize) + weights * 0.3
-        cycles += blocks * storing
+        cycles += blocks * (storing + step.span)
         samples = channels * math.prod(axis.samples for axis in x_runs) + outputs * math.prod(extents)
-        footprint = (groups * samples + weights * self._widening(outputs)) * itemsize + 16 * steps
-        return self._in_pieces(Estimate(cycles, footprint, blocks), boxes, weights)
+        whole = Estimate(cycles, groups * samples * itemsize + step.footprint, blocks)
+        return self._in_pieces(whole, boxes, weights * 2.5 + step.span)
 
     @cached_property
     def cost(self) -> float:
@@ -135,30 +148,52 @@ class WeightGradient:
         size = round_up(size, c.lanes)
         return View(arena.take(size, c.dtype), (group, 1, c.taps * row, *(stride * row for stride in taps))), size
 
+    @property
+    def cache_bytes(self) -> int:
+        return current_machine().block_bytes
+
     @cached_property
     def block(self) -> tuple[list[int], Estimate]:
         c, tile = self.c, self.tile
         groups, width = (c.lanes if self.lanes is lanes else 1 for lanes in (Lanes.PRODUCTS, Lanes.COLUMNS))
-        grains = [groups, tile.columns * width, tile.rows // math.gcd(tile.rows, c.taps), *self.entry]
-        return choose_extents(self.sizes, grains, self.smallest, self.estimate, current_machine().block_bytes)
+        grains = [groups, tile.columns * width, tile.rows // math.gcd(tile.rows, c.taps), *self.box_grains]
+        largest = [1 if self.whole_patches else c.groups, *self.sizes[1:]]
+        return choose_extents(largest, grains, self.smallest, self.estimate, self.cache_bytes)
+
+    def _step(
+        self, c: Correlation, arena: Arena, x: Patch, gradient: Patch, sums: View, extents: Sequence[Index]
+    ) -> Any:
+        """The defining sum."""
+        _, outputs, channels, *_ = self.block[0]
+        strides = list(zip(position_strides(c, x), gradient.view.strides[1:], strict=True))
+        by_axis = [tap_offsets(c, x, sums.strides[3:], axis, range(walk.taps)) for axis, walk in enumerate(c.walks)]
+        each_channel = np.arange(channels)
+        each_column = np.arange(0, outputs, c.lanes if self.lanes is Lanes.COLUMNS else 1)
+        entry, unrolls = [*self.grains[:-1], self.run], self.run > 1 and self.lanes is not Lanes.STEPS
+        return DefiningSum(
+            self.tile,
+            Positions.plan(arena, extents, entry, strides),
+            Positions.plan(arena, [*extents[:-1], self.run], self.grains, strides) if self.run > 1 else None,
+            Stride(Known(self.run), *map(Known, strides[-1])) if unrolls else Stride(),
+            rows=Offsets.of(
+                outer_sum([each_channel * x.view.strides[0], *(axis.in_patch for axis in by_axis)]),
+                outer_sum([each_channel * sums.strides[2], *(axis.in_weights for axis in by_axis)]),
+            ),
+            columns=Offsets.of(each_column * gradient.view.strides[0], each_column),
+        )
 
     def _job(self, c: Correlation, scratch: Arena, boxes: tuple[EvenCut, ...]) -> tuple[Job, int]:
         """For all boxes in one piece; and the size of a block's sums."""
         groups, outputs, channels, *usual = self.block[0]
         extents = [cut.extent for cut in boxes]
         x_runs, gradient_runs = self._runs(extents, usual)
-        x = plan_source(scratch, c, groups * channels, x_runs, extents, self.x_channels_last)
-        by_channels = self.lanes is not Lanes.STEPS
-        gradient = plan_source(scratch, _gradient_side(c), groups * outputs, gradient_runs, extents, by_channels)
+        x = plan_source(scratch, c, groups * channels, x_runs, extents, self.x_channels_last, self.whole_patches)
+        form = self.lanes is not Lanes.STEPS, self.whole_patches
+        gradient = plan_source(scratch, _gradient_side(c), groups * outputs, gradient_runs, extents, *form)
         (sums, size), taps = self._sums(scratch, groups, outputs, channels), tuple(walk.taps for walk in c.walks)
         cuts = tuple(map(Cut.of, self.sizes, (groups, outputs, channels)))
         whole = [*(cut.size % cut.extent == 0 for cut in cuts), *[True] * len(taps)]
         route = plan_route((groups, outputs, channels, *taps), (c.weights.strides, sums.strides), whole)
-
-        strides = list(zip(position_strides(c, x), gradient.view.strides[1:], strict=True))
-        by_axis = [tap_offsets(c, x, sums.strides[3:], axis, range(count)) for axis, count in enumerate(taps)]
-        each_channel = np.arange(channels)
-        each_column = np.arange(0, outputs, c.lanes if self.lanes is Lanes.COLUMNS else 1)
         steps = math.prod(map(ceil_div, extents, self.grains))
         return Job(
             output=Output(cuts, taps, sums, c.weights, route),
@@ -169,27 +204,15 @@ class WeightGradient:
             walks=tuple((walk.down, walk.low) for walk in c.walks),
             x=x,
             gradient=gradient,
-            positions=Positions.plan(scratch, extents, self.entry, strides),
-            row_ends=Positions.plan(scratch, [*extents[:-1], self.entry[-1]], self.grains, strides),
-            tile=self.tile,
-            stride=Stride(Known(self.entry[-1]), *map(Known, strides[-1])) if by_channels else Stride(),
-            rows=Offsets.of(
-                outer_sum([each_channel * x.view.strides[0], *(axis.in_patch for axis in by_axis)]),
-                outer_sum([each_channel * sums.strides[2], *(axis.in_weights for axis in by_axis)]),
-            ),
-            columns=Offsets.of(each_column * gradient.view.strides[0], each_column),
+            packed=scratch.take_state(2),
+            step=self._step(c, scratch, x, gradient, sums, extents),
         ), size
 
     def lower(self, c: Correlation, builder: Builder) -> None:
         scratch, (block, estimate) = Arena(Region.SCRATCH), self.block
         typical = list(map(Cut.of, self.c.positions, block[3:]))
-        cuts = fit_blocks(
-            c.positions,
-            typical,
-            self.entry,
-            estimate._replace(tasks=count_blocks(typical)),
-            current_machine().block_bytes,
-        )
+        alone = estimate._replace(tasks=count_blocks(typical))
+        cuts = fit_blocks(c.positions, typical, self.box_grains, alone, self.cache_bytes)
         job, size = self._job(c, scratch, tuple(cuts))
         blocks, boxes = count_blocks(job.output.cuts), count_blocks(job.boxes)
         cycles, most = scaled(estimate.cycles, c.positions, self.c.positions), estimate.tasks // blocks

@@ -133,6 +133,17 @@ class Kernel:
         for start in self.range(0, count, width, nonempty=True):
             yield start if width == 1 else minimum(start, last)
 
+    def lanes_where(self, mask: Value) -> Iterator[Value]:
+        """The numbers of the lanes in which a comparison holds."""
+        packed = self.builder.zext(self.builder.bitcast(mask.ir, ir.IntType(mask.lanes)), ir_type(INT64))
+        left = self.variable(Value(self, packed, INT64))
+        with self.when(left.value != 0):
+            for again in self.loop():
+                yield left.value.like(self.builder.cttz(left.value.ir, self.index(True).ir))
+                left.value &= left.value - 1
+                again.value = left.value != 0
+        self._variables.remove(left)
+
     def cases(self, *conditions: Value | bool) -> Iterator[int]:
         """Give each case's number for its body. The first whose condition holds runs; end with True for "else"."""
         builder, outer = self.builder, list(self._variables)

@@ -41,6 +41,15 @@ class Matrices(NamedTuple):
     divisor: int = 1
     """The results come out this many times too large."""
 
+    # The weights' gradient is taps · ((gradient · dy) ⊙ (samples · x)).
+    @property
+    def gradient(self) -> Matrix:
+        return tuple(zip(*self.collect, strict=True))
+
+    @property
+    def taps(self) -> Matrix:
+        return tuple(zip(*self.weights, strict=True))
+
 
 @dataclass(frozen=True)
 class CookToom:

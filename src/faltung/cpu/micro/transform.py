@@ -36,6 +36,10 @@ class AxisPass(NamedTuple):
     pitch: Index
 
 
+def over(passes: Sequence[AxisPass], tiles: Sequence[Index]) -> tuple[AxisPass, ...]:
+    return tuple(axis._replace(tiles=axis.tiles._replace(times=n)) for axis, n in zip(passes, tiles, strict=True))
+
+
 @routine
 def transform(
     k: Kernel, passes: tuple[AxisPass, ...], source: Pointer, target: Pointer, bias: Pointer | None = None

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from faltung.core.dtypes import is_float
-from faltung.core.problem import Pass
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation
+from faltung.cpu.conv.winograd.gradient import WinogradGradient
 from faltung.cpu.conv.winograd.scheme import WinogradScheme, aligned
 from faltung.cpu.conv.winograd.tiling import best_nest
 from faltung.cpu.jit import ceil_div
@@ -22,8 +22,6 @@ class Winograd(BlockedAlgorithm):
     too_large = "no tile is both accurate enough and small enough for the scratch memory"
 
     def objection(self, c: Correlation) -> str | None:
-        if c.problem.kind is Pass.GRAD_WEIGHT:
-            return "it does not compute weight gradients"
         if not (is_float(c.problem.accumulator) or c.problem.is_quantized):
             return "it is for floats"
         if c.problem.is_quantized and (PAIRS not in c.dots or c.inputs % PAIRS.terms):
@@ -43,3 +41,7 @@ class Winograd(BlockedAlgorithm):
         tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.words)
         tile = replace(tile, shortens=True, streams=True)
         return [WinogradScheme(nest, tile)] if (nest := best_nest(aligned(c), tile)) else []
+
+    def weight_schemes(self, c: Correlation) -> Sequence[WinogradGradient]:
+        tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.words)
+        return [WinogradGradient(nest)] if (nest := best_nest(c, tile)) else []

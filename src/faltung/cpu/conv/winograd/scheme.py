@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,28 +18,16 @@ from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.conv.direct import ProductScheme
 from faltung.cpu.conv.winograd.filters import Panel, plan_transformed
 from faltung.cpu.conv.winograd.screening import Scales, Screen
+from faltung.cpu.conv.winograd.spreading import Spread, Strides
 from faltung.cpu.conv.winograd.step import Fallback, Grid, PointProducts, WinogradStep
-from faltung.cpu.conv.winograd.tiling import Nest
-from faltung.cpu.jit import Index, Pointer, ceil_div, maximum, round_up
+from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest
+from faltung.cpu.jit import Index, Pointer, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import padded_pitch
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.product import UNROLLINGS, Stride, Tile, unrolled
 from faltung.cpu.micro.transform import AxisPass, Repeat
 from faltung.cpu.runtime.memory import Arena
-
-# The estimate of the arithmetic is about this much more hopeful than that of `direct`, by the clock.
-_PREMIUM = 1.08
-# A saving of some microseconds does not repay compiling three times as many routines.
-_WORTHWHILE_CYCLES = 200_000
-
-
-class _Strides(NamedTuple):
-    """Along one axis of the transformed samples or of the products. A phase also stands for one of several grids."""
-
-    tile: Index
-    phase: Index
-    point: Index
 
 
 def aligned(c: Correlation) -> Correlation:
@@ -56,8 +44,7 @@ class WinogradScheme(Scheme):
         self.grains = [axis.grain for axis in nest.axes]
         self.output_grain, self.run_grain = tile.columns * nest.c.lanes, tile.rows
         self.grids = math.prod(axis.grids for axis in nest.axes)
-        self.sample_lanes = nest.c.lanes * nest.c.dot.terms
-        self.channels = round_up(nest.c.inputs, self.sample_lanes)
+        self.channels = round_up(nest.c.inputs, nest.c.lanes * nest.c.dot.terms)
 
     def adapt(self, c: Correlation) -> Correlation:
         return aligned(super().adapt(c))
@@ -97,51 +84,27 @@ class WinogradScheme(Scheme):
     def cost(self) -> float:
         """Blocks hold few tiles, so the weights are read more often than once."""
         traffic = weight_traffic(self.weight_bytes, self.nest.passes_over_weights(self.nest.tiles))
-        return _WORTHWHILE_CYCLES + _PREMIUM * self.arithmetic + traffic
+        return WORTHWHILE_CYCLES + PREMIUM * self.arithmetic + traffic
 
     def packing_cycles(self) -> float:
         return self.nest.packing_cycles
 
-    def _samples(self, arena: Arena, tiles: Sequence[Index]) -> tuple[Pointer, list[_Strides]]:
-        """The points are outermost, then come each axis's tiles and phases, then the channels."""
-        dtype, axes = self.c.dot.operands, self.nest.axes
-        shape = [n for a, t in zip(axes, tiles, strict=True) for n in (t + a.pieces - 1, a.grids * a.input_phases)]
-        pitch = self.channels if self.channels <= 2 * self.sample_lanes else padded_pitch(self.channels, dtype)
-        inner = Operand.dense([*shape, pitch], dtype)
-        outer = Operand.dense([*(axis.cook_toom.products for axis in axes), padded_pitch(inner.size, dtype)], dtype)
-        strides = map(_Strides, inner.strides[::2], inner.strides[1::2], outer.strides)
-        return arena.take(outer.size, dtype), list(strides)
-
-    def _products(self, arena: Arena, tiles: Sequence[Index]) -> tuple[Pointer, list[_Strides]]:
+    def _products(self, arena: Arena, tiles: Sequence[Index]) -> tuple[Pointer, list[Strides]]:
         """Each axis has its tiles, phases and points, so that all that lies inside a point is one flat run."""
         axes = zip(self.nest.axes, tiles, strict=True)
         shape = [n for axis, count in axes for n in (count, axis.grids * axis.walk.up, axis.cook_toom.products)]
         dense = Operand.dense([*shape, self.output_grain], self.c.dtype)
-        return arena.take(dense.size, dense.dtype), list(map(_Strides, *(dense.strides[n::3] for n in range(3))))
+        return arena.take(dense.size, dense.dtype), list(map(Strides, *(dense.strides[n::3] for n in range(3))))
 
-    def _passes(
-        self, layout: Layout, patch: Patch, number: int, samples: _Strides, products: _Strides
-    ) -> tuple[AxisPass, AxisPass]:
-        """Those of one axis, from the patch and to the sums. They share their scratch."""
-        c, axis, last = self.c, self.nest.axes[number], number == len(self.nest.axes) - 1
-        cook_toom, sample, output = axis.cook_toom, patch.view.strides[1 + number], layout.sums.strides[2 + number]
-        pitch = padded_pitch(maximum(sample, products.point) + self.sample_lanes, c.dot.operands)
-        between = (
-            layout.arena.take(cook_toom.products * pitch, c.dtype) if cook_toom.products > 1 and not last else None
-        )
-
-        apart, length = axis.grids * axis.walk.down * sample, self.channels if last else sample
-        tiles = Repeat(0, cook_toom.results * apart, samples.tile)
-        phases = Repeat.of(axis.grids * axis.input_phases, sample, samples.phase)
-        narrow = between and between.cast(c.dot.operands)
-        spread = AxisPass(cook_toom, "samples", tiles, phases, apart, samples.point, length, narrow, pitch)
-
+    def _collecting(self, layout: Layout, number: int, products: Strides) -> AxisPass:
+        axis, output = self.nest.axes[number], layout.sums.strides[2 + number]
+        cook_toom, pitch = axis.cook_toom, padded_pitch(products.point + self.c.lanes, self.c.dtype)
+        is_inner = cook_toom.products > 1 and number < len(self.nest.axes) - 1
+        between = layout.arena.take(cook_toom.results * pitch, self.c.dtype) if is_inner else None
         apart = axis.grids * axis.walk.up * output
         tiles = Repeat(0, products.tile, cook_toom.results * apart)
         phases = Repeat.of(axis.grids * axis.walk.up, products.phase, output)
-        return spread, AxisPass(
-            cook_toom, "collect", tiles, phases, products.point, apart, products.point, between, pitch
-        )
+        return AxisPass(cook_toom, "collect", tiles, phases, products.point, apart, products.point, between, pitch)
 
     def _steps(self, slots: Sequence[Any]) -> tuple[Offsets, Offsets, Stride]:
         """For `PointProducts`, given each axis's slots in the samples. Points with the same slots share a list."""
@@ -166,10 +129,11 @@ class WinogradScheme(Scheme):
         c, axes, arena, patch, width = self.c, self.nest.axes, layout.arena, layout.source, self.output_grain
         assert isinstance(patch, Patch)
         tiles = list(map(ceil_div, layout.extents, self.grains))
-        (samples, in_samples), (products, in_products) = self._samples(arena, tiles), self._products(arena, tiles)
-        passes, rows, points, phases, slots = [], [], [], [], []
+        spread, in_samples = Spread.plan(arena, axes, patch, tiles, c.inputs, "samples")
+        products, in_products = self._products(arena, tiles)
+        collect, rows, points, phases, slots = [], [], [], [], []
         for number, (axis, source, target) in enumerate(zip(axes, in_samples, in_products, strict=True)):
-            passes.append(self._passes(layout, patch, number, source, target))
+            collect.append(self._collecting(layout, number, target))
             rows.append((source.tile // axis.grids, target.tile // axis.grids))
             points.append([np.arange(axis.cook_toom.products) * step for step in (source.point, target.point)])
             # Taps in the order of their samples serve the phases from the last to the first.
@@ -181,7 +145,7 @@ class WinogradScheme(Scheme):
         steps, parts, stride = self._steps(slots)
         multiply = PointProducts(
             tile=self.tile,
-            samples=samples,
+            samples=spread.values,
             products=products,
             points=Offsets.of(*map(outer_sum, zip(*points, *phases, strict=True))),
             weights_per_point=transformed.phase_stride,
@@ -191,10 +155,9 @@ class WinogradScheme(Scheme):
             parts=parts,
             stride=stride,
         )
-        grids = tuple(Grid(axis.grain, axis.grids, axis.pieces - 1) for axis in axes)
-        spread, collect = zip(*passes, strict=True)
+        grids = tuple(Grid(axis.grain, axis.grids) for axis in axes)
         fallback = transformed.scales and self._fallback(layout, patch, nest, transformed.scales)
-        return transformed.weights, WinogradStep(grids, spread, multiply, collect, fallback)
+        return transformed.weights, WinogradStep(grids, spread, multiply, tuple(collect), fallback)
 
     def _fallback(self, layout: Layout, patch: Patch, nest: Nest, scales: Scales) -> Fallback:
         arena, in_sums = layout.arena, [stride for _, stride in layout.position_strides]

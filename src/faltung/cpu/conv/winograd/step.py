@@ -8,10 +8,11 @@ from faltung.cpu.blocks.sweep import Block
 from faltung.cpu.conv.direct import ProductStep
 from faltung.cpu.conv.winograd.filters import Panel
 from faltung.cpu.conv.winograd.screening import Screen, sort_outputs
+from faltung.cpu.conv.winograd.spreading import Spread
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
 from faltung.cpu.micro.offsets import Offsets, Positions
 from faltung.cpu.micro.product import Product, Stride, Tile, multiply
-from faltung.cpu.micro.transform import AxisPass, transform
+from faltung.cpu.micro.transform import AxisPass, over, transform
 
 
 class Fallback(NamedTuple):
@@ -44,8 +45,6 @@ class Grid(NamedTuple):
 
     grain: Index
     interleaved: Index
-    extra: Index
-    """The tiles that the later pieces of a filter read, beyond those with outputs."""
 
 
 class PointProducts(NamedTuple):
@@ -77,7 +76,7 @@ class PointProducts(NamedTuple):
 
 class WinogradStep(NamedTuple):
     grids: tuple[Grid, ...]
-    spread: tuple[AxisPass, ...]
+    spread: Spread
     multiply: PointProducts
     collect: tuple[AxisPass, ...]
     fallback: Fallback | None
@@ -98,13 +97,8 @@ class WinogradStep(NamedTuple):
     def _by_transforms(self, k: Kernel, block: Block) -> None:
         tiles = [ceil_div(count, grid.grain) for count, grid in zip(block.counts, self.grids, strict=True)]
         with k.when(block.fresh):
-            read = [count + grid.extra for count, grid in zip(tiles, self.grids, strict=True)]
-            transform(k, _over(self.spread, read), block.patch.pointer, self.multiply.samples)
+            self.spread(k, block.patch.pointer, tiles)
         self.multiply(k, block, [count * grid.interleaved for count, grid in zip(tiles, self.grids, strict=True)])
-        *outer, last = _over(self.collect, tiles)
+        *outer, last = over(self.collect, tiles)
         collect = *outer, last._replace(length=block.outputs)
         transform(k, collect, self.multiply.products, block.sums.pointer, block.bias and block.bias.pointer)
-
-
-def _over(passes: Sequence[AxisPass], tiles: Sequence[Index]) -> tuple[AxisPass, ...]:
-    return tuple(axis._replace(tiles=axis.tiles._replace(times=n)) for axis, n in zip(passes, tiles, strict=True))

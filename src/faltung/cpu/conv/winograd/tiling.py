@@ -13,6 +13,7 @@ from functools import cache
 import numpy as np
 
 from faltung.core.cache import cached_property
+from faltung.core.problem import Pass
 from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES, weight_traffic
 from faltung.cpu.blocks.correlation import Correlation, Walk
 from faltung.cpu.jit import Index, ceil_div
@@ -20,6 +21,10 @@ from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, MAX_WHOLE_PRODUCTS, CookToom
 from faltung.cpu.micro.product import DEPTH, Tile
 
+# The estimate of the arithmetic is about this much more hopeful than that of `direct`, by the clock.
+PREMIUM = 1.08
+# A saving of some microseconds does not repay compiling three times as many routines.
+WORTHWHILE_CYCLES = 200_000
 # Of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
 _MAX_ERROR = 4.5e-6
 _MAX_POINTS = 256
@@ -135,7 +140,7 @@ class Nest:
         return c.groups * c.outputs * self.points * c.phases * self.slots * c.inputs * c.dot.weights.itemsize
 
     @cached_property
-    def _passes(self) -> tuple[float, float]:
+    def passes(self) -> tuple[float, float]:
         """Cycles for each tile and vector of channels: to transform its samples, and to collect its outputs."""
         samples = outputs = 0.0
         inputs = math.prod(axis.cook_toom.results * axis.walk.down for axis in self.axes)
@@ -169,20 +174,20 @@ class Nest:
 
     @property
     def error(self) -> float:
-        terms = min(self.slots * self.c.inputs, DEPTH)
+        terms = DEPTH if self.c.problem.kind is Pass.GRAD_WEIGHT else min(self.slots * self.c.inputs, DEPTH)
         magnification = math.prod(axis.cook_toom.magnification for axis in self.axes)
         return magnification * float(np.finfo(self.c.dtype).eps) * 0.2 * math.sqrt(terms / 2 + 6)
 
     def spreading_cycles(self, tiles: int) -> float:
         """To transform one group's samples."""
-        return float(tiles * self._passes[0] * (ceil_div(self.c.words, self.c.lanes) + 0.5))
+        return float(tiles * self.passes[0] * (ceil_div(self.c.words, self.c.lanes) + 0.5))
 
     def cycles(self, tile: Tile, tiles: int, outputs: int) -> float:
         """To multiply one group's transformed samples and collect its outputs, with its weights in the cache."""
         c, vectors = self.c, ceil_div(outputs, self.c.lanes)
         steps = math.prod(axis.mean_slots for axis in self.axes) * c.words
         products = self.points * c.phases * (tile.cycles(tiles, vectors, steps) + 20 * vectors)
-        return float(products + tiles * self._passes[1] * vectors * 1.3)
+        return float(products + tiles * self.passes[1] * vectors * 1.3)
 
     @property
     def packing_cycles(self) -> float:

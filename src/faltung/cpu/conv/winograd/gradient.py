@@ -1,0 +1,165 @@
+"""The weight gradient: transform both patches, sum their products at each point, and collect the taps at the end."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.cache import cached_property
+from faltung.core.operand import Operand
+from faltung.core.sizes import concatenate
+from faltung.cpu.blocks.correlation import Correlation, Walk
+from faltung.cpu.blocks.pack import Patch, Runs
+from faltung.cpu.blocks.pieces import DefiningSum, Span
+from faltung.cpu.blocks.weight_gradient import StepCosts, WeightGradient
+from faltung.cpu.conv.winograd.auditing import Audit
+from faltung.cpu.conv.winograd.spreading import Spread, spread_size
+from faltung.cpu.conv.winograd.step import Grid
+from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest, Tiling
+from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up
+from faltung.cpu.machine import current_machine
+from faltung.cpu.micro.copy import View, padded_pitch
+from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
+from faltung.cpu.micro.product import Lanes, Product, multiply
+from faltung.cpu.micro.transform import AxisPass, Repeat, transform
+from faltung.cpu.runtime.memory import Arena
+
+
+class GradientStep(NamedTuple):
+    grids: tuple[Grid, ...]
+    samples: Spread
+    gradients: Spread
+    tiles: Positions
+    products: Pointer
+    points: Offsets
+    """Into the two spreads."""
+    places: Offsets
+    """For each point: into the products, and into `parts`."""
+    parts: Offsets
+    """The first of some `rows`, and how many each channel has."""
+    rows: Offsets
+    collect: tuple[AxisPass, ...]
+    audit: Audit
+    fallback: DefiningSum
+
+    def __call__(self, k: Kernel, span: Span) -> None:
+        job, (_, outputs, channels) = span.job, span.channels
+        columns = self.fallback.columns.part(0, ceil_div(outputs, k.lanes(self.products.dtype)))
+        for counts, add in span.boxes(k):
+            self.audit.weigh(k, span, add)
+            tiles = [ceil_div(count, grid.grain) for count, grid in zip(counts, self.grids, strict=True)]
+            self.samples(k, job.x.view.pointer, tiles)
+            self.gradients(k, job.gradient.view.pointer, tiles)
+            steps = self.tiles.of_box(k, [n * grid.interleaved for n, grid in zip(tiles, self.grids, strict=True)])
+            for point in k.range(self.points.length, nonempty=True):
+                (in_samples, in_gradients), (place, part) = self.points.pair(point), self.places.pair(point)
+                first, slots = self.parts.pair(part)
+                arrays = self.samples.values + in_samples, self.gradients.values + in_gradients, self.products + place
+                rows = self.rows.part(first, slots * channels)
+                multiply(k, self.fallback.tile, Product(*arrays, rows, columns, steps, add=add))
+        transform(k, self.collect, self.products, job.output.sums.pointer)
+        with k.when(~self.audit.passes(k, span, self.fallback)):
+            self.fallback(k, span)
+
+
+class WinogradGradient(WeightGradient):
+    whole_patches = True
+
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest.c, Lanes.COLUMNS, unfold=False)
+        self.nest, self.x_channels_last, self.run = nest, True, 1
+        self.box_grains = [axis.grain for axis in nest.axes]
+        self.smallest[3:] = map(min, self.sizes[3:], self.box_grains)
+        self.gradient_axes = [
+            Tiling(Walk(0, 0, axis.cook_toom.taps, shift_step=axis.grids), axis.cook_toom) for axis in nest.axes
+        ]
+
+    @property
+    def cache_bytes(self) -> int:
+        return max(1280 << 10, current_machine().linear_block_bytes)
+
+    @cached_property
+    def cost(self) -> float:
+        rounding = self.c.tiles(self.box_grains) / math.prod(map(ceil_div, self.c.positions, self.box_grains))
+        return float(WORTHWHILE_CYCLES + PREMIUM * self.block[1].cycles * rounding)
+
+    def _runs(self, extents: Sequence[Index], typical: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
+        x_runs = [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]
+        return x_runs, [Runs(1, 1, length, 1) for length in map(round_up, extents, self.box_grains)]
+
+    def _step_costs(self, groups: int, outputs: int, channels: int, extents: Sequence[int]) -> StepCosts:
+        c, nest, tiles = self.c, self.nest, list(map(ceil_div, extents, self.box_grains))
+        steps, columns = math.prod(tiles) * math.prod(axis.grids for axis in nest.axes), self._columns(outputs)
+        rows = math.ceil(channels * math.prod(axis.mean_slots for axis in nest.axes))
+        box = nest.points * (self.tile.cycles(rows, columns, steps) + 2 * rows * columns + 40)
+        box += steps * (nest.passes[0] * (ceil_div(channels, c.lanes) + 0.5) + nest.passes[1] * (columns + 0.5)) * 1.3
+        products = nest.points * nest.slots * channels * columns
+        size = spread_size(nest.axes, tiles) * round_up(channels, c.lanes)
+        size += (spread_size(self.gradient_axes, tiles) * columns + products) * c.lanes
+        span = 6 * products + 16 * channels * c.taps * columns + 200 * max(channels, outputs)
+        return StepCosts(box * current_machine().vector_cycles, span, size * c.dtype.itemsize)
+
+    def _row(self, outputs: int) -> int:
+        return int(round_up(outputs, self.c.lanes))
+
+    def _sums(self, arena: Arena, groups: int, outputs: int, channels: int) -> tuple[View, int]:
+        """Each axis has its padded taps."""
+        dense = Operand.dense(
+            [*(axis.padded_taps for axis in self.nest.axes), channels, self._row(outputs)], self.c.dtype
+        )
+        return View(arena.take(dense.size, dense.dtype), (0, 1, dense.strides[-2], *dense.strides[:-2])), dense.size
+
+    def _collecting(self, arena: Arena, sums: View, products: Operand, length: int) -> tuple[AxisPass, ...]:
+        passes = []
+        for number, (axis, tap) in enumerate(zip(self.nest.axes, sums.strides[3:], strict=True)):
+            (slot, point), cook_toom = products.strides[2 * number : 2 * number + 2], axis.cook_toom
+            pieces = Repeat.of(axis.pieces, axis.input_phases * slot, cook_toom.taps * axis.stride * tap)
+            phases = Repeat.of(axis.input_phases, slot, tap)
+            if cook_toom.taps == 1:
+                pieces, phases = Repeat.of(axis.slots, slot, tap), Repeat.of(1, 0, 0)
+            is_last = number == len(self.nest.axes) - 1
+            between = arena.take(cook_toom.taps * point, products.dtype) if cook_toom.taps > 1 and not is_last else None
+            inside = length if is_last else point
+            passes.append(AxisPass(cook_toom, "taps", pieces, phases, point, axis.stride * tap, inside, between, point))
+        return tuple(passes)
+
+    def _step(
+        self, c: Correlation, arena: Arena, x: Patch, gradient: Patch, sums: View, extents: Sequence[Index]
+    ) -> GradientStep:
+        (_, outputs, channels, *_), axes, dtype = self.block[0], self.nest.axes, c.dtype
+        tiles, row = list(map(ceil_div, extents, self.box_grains)), self._row(outputs)
+        samples, in_samples = Spread.plan(arena, axes, x, tiles, channels, "samples")
+        gradients, in_gradients = Spread.plan(arena, self.gradient_axes, gradient, tiles, outputs, "gradient")
+        shape = [n for axis in axes for n in (axis.slots, axis.cook_toom.products)]
+        products = Operand.dense([*shape, padded_pitch(channels * row, dtype)], dtype)
+        points = [np.arange(axis.cook_toom.products) for axis in axes]
+
+        def at_points(strides: Sequence[Index]) -> np.ndarray:
+            return outer_sum([numbers * stride for numbers, stride in zip(points, strides, strict=True)])
+
+        # Points whose slots are alike share a list of rows. The slots that it leaves out reach only padded taps.
+        patterns = list(itertools.product(*([a.live_slots(n, 0) for n in range(a.cook_toom.products)] for a in axes)))
+        lists, lefts, places = list(dict.fromkeys(patterns)), [], []
+        for pattern in lists:
+            sides = list(zip(map(np.array, pattern), axes, in_samples, products.strides[::2], strict=False))
+            slots = [n // a.input_phases * s.tile + n % a.input_phases * s.phase for n, a, s, _ in sides]
+            lefts.append(outer_sum([np.arange(channels), *slots]))
+            places.append(outer_sum([np.arange(channels) * row, *(n * stride for n, _, _, stride in sides)]))
+        lengths = np.array(list(map(len, places)))
+        steps = [(s.tile // a.grids, g.tile // a.grids) for a, s, g in zip(axes, in_samples, in_gradients, strict=True)]
+        return GradientStep(
+            tuple(Grid(axis.grain, axis.grids) for axis in axes),
+            samples,
+            gradients,
+            Positions.plan(arena, [n * axis.grids for n, axis in zip(tiles, axes, strict=True)], self.grains, steps),
+            arena.take(products.size, dtype),
+            points=Offsets.of(*(at_points([each.point for each in side]) for side in (in_samples, in_gradients))),
+            places=Offsets.of(at_points(products.strides[1::2]), np.array(list(map(lists.index, patterns)))),
+            parts=Offsets.of(np.cumsum(lengths) - lengths, lengths // channels),
+            rows=Offsets.of(concatenate(lefts), np.concatenate(places)),
+            collect=self._collecting(arena, sums, products, channels * row),
+            audit=Audit.plan(arena, dtype, outputs, channels, c.taps),
+            fallback=super()._step(c, arena, x, gradient, sums, extents),
+        )
