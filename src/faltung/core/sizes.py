@@ -261,6 +261,13 @@ def surely(condition: Index) -> bool:
     return (type(condition) is not Size or type(condition.key) is int) and bool(condition)
 
 
+def identical(a: Sequence[Index], b: Sequence[Index]) -> bool:
+    """Whether they are plainly the same at every size. It leaves no guard, and so may miss that they are."""
+    return len(a) == len(b) and all(
+        x is y or (type(x) is not Size and type(y) is not Size and x == y) for x, y in zip(a, b, strict=True)
+    )
+
+
 def where(condition: Any, a: Index, b: Index) -> Index:
     return condition.select(a, b) if hasattr(condition, "select") else a if condition else b
 

@@ -1,15 +1,18 @@
 """The CPU back end: kernels emitted through LLVM for the processor at hand."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from faltung.core.algorithm import Explanation, choose
 from faltung.core.elementwise import MapProblem, ReduceProblem
 from faltung.core.filters import FilterProblem, PolyphaseProblem
-from faltung.core.problem import ConvProblem, FedProblem
+from faltung.core.problem import ConvProblem, FedProblem, Pass
 from faltung.core.sizes import Index, Trace
 from faltung.core.windows import WindowProblem
+from faltung.cpu.blocks.arrays import Arrays
+from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
+from faltung.cpu.blocks.depth_first import Layer, divide, lower_bands
 from faltung.cpu.blocks.feed import feed
 from faltung.cpu.conv import CONVOLUTIONS
 from faltung.cpu.conv.rewrites import rewritten
@@ -22,7 +25,16 @@ from faltung.cpu.runtime.workspace import held_bytes as workspace_bytes
 from faltung.cpu.runtime.workspace import release as release_workspace
 from faltung.cpu.windows import WINDOWS
 
-__all__ = ["ALGORITHMS", "FEEDS", "FOLLOWS_SIZES", "lower", "plan", "release_workspace", "workspace_bytes"]
+__all__ = [
+    "ALGORITHMS",
+    "FEEDS",
+    "FOLLOWS_SIZES",
+    "lower",
+    "lower_line",
+    "plan",
+    "release_workspace",
+    "workspace_bytes",
+]
 
 ALGORITHMS: dict[type, Sequence[Any]] = {
     ConvProblem: CONVOLUTIONS,
@@ -49,6 +61,30 @@ def lower(problem: Any, pointers: Sequence[Buffer | None], builder: Builder, alg
     best, declined = choose(ALGORITHMS[type(problem)], typical, algorithm)
     best.lower(problem, pointers, builder)
     return Explanation(best.name, 0, problem.flops, declined)
+
+
+def lower_line(
+    line: Sequence[tuple[Any, Sequence[Buffer | None]]], builder: Builder, algorithm: str
+) -> Iterator[list[Explanation]]:
+    """`lower` for problems of which only the next reads each one's result, as its first operand.
+
+    It yields as soon as it has added the stages of a problem, or of several that run depth first.
+    """
+    layers = [_as_layer(problem, algorithm) if len(line) > 1 else None for problem, _ in line]
+    for part, bands in divide(layers):
+        if bands is None:
+            problem, pointers = line[part.start]
+            yield [lower(problem, pointers, builder, algorithm if isinstance(problem, ConvProblem) else "auto")]
+        else:
+            lower_bands(bands, [Arrays.of(*line[number]) for number in part], builder)
+            yield [Explanation(layers[number].algorithm.name, 0, line[number][0].flops, {}) for number in part]  # type: ignore[union-attr]
+
+
+def _as_layer(problem: Any, algorithm: str) -> Layer | None:
+    if not (isinstance(problem, ConvProblem) and problem.kind is Pass.FORWARD):
+        return None
+    best, _ = choose(CONVOLUTIONS, problem.typical, algorithm)
+    return Layer(best, problem.typical) if isinstance(best, BlockedAlgorithm) else None
 
 
 def _in_order(problem: Any) -> list[Buffer | None]:

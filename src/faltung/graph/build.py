@@ -17,7 +17,7 @@ from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.errors import ShapeError
 from faltung.core.functions import FUNCTIONS
 from faltung.core.geometry import Axis, Padding, forward_axis, window_extent
-from faltung.core.sizes import Index, ceil_div, clamp, maximum, where
+from faltung.core.sizes import Index, ceil_div, clamp, identical, maximum, where
 from faltung.core.windows import WindowPass, pooling_axis
 from faltung.graph import nodes, shapes
 from faltung.graph.constants import Constants
@@ -264,7 +264,7 @@ class Graph:
         """One size may be -1."""
         x = self.constant(x)
         shape = shapes.reshaped(x.shape, shape)
-        return x if shapes.identical(x.shape, shape) else self.add(nodes.Reshape((x,), shape))
+        return x if identical(x.shape, shape) else self.add(nodes.Reshape((x,), shape))
 
     def permute(self, x: Value, order: Sequence[int]) -> Node:
         x = self.constant(x)
@@ -282,7 +282,7 @@ class Graph:
             raise ShapeError(f"the shape {tuple(shape)} has a negative size")
         shape = shapes.broadcast([x.shape, tuple(shape)])
         x = self._ranked(x, len(shape))
-        return x if shapes.identical(x.shape, shape) else self.add(nodes.Expand((x,), shape))
+        return x if identical(x.shape, shape) else self.add(nodes.Expand((x,), shape))
 
     def slice(self, x: Value, axis: int, start: Index | None = None, stop: Index | None = None, step: int = 1) -> Node:
         """`x[start:stop:step]` along one axis, by Python's rules."""
@@ -307,7 +307,7 @@ class Graph:
 
     def narrow(self, x: Node, axis: int, start: Index, count: Index, step: int = 1) -> Node:
         """`count` elements from `start` on, all of which x has."""
-        if step == 1 and shapes.identical((start, count), (0, x.shape[axis])):
+        if step == 1 and identical((start, count), (0, x.shape[axis])):
             return x
         return self.add(nodes.Slice((x,), shapes.with_size(x.shape, axis, count), axis, start, step))
 
@@ -337,7 +337,7 @@ class Graph:
                 raise ShapeError(f"axis {axis} is empty, so mode {mode!r} has nothing to repeat")
             added.append((before, after))
         shape = tuple(size + before + after for size, (before, after) in zip(x.shape, added, strict=True))
-        return x if shapes.identical(x.shape, shape) else self.add(nodes.Pad((x,), shape, tuple(added), mode, value))
+        return x if identical(x.shape, shape) else self.add(nodes.Pad((x,), shape, tuple(added), mode, value))
 
     def revised(self, node: N, **changes: Any) -> N:
         """A copy of `node`, with the present names beside its own."""

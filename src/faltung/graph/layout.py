@@ -5,12 +5,15 @@ producer the home that its value must reach: an output, or a part of a concatena
 a copy wherever a value did not come to lie in its home.
 """
 
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from faltung.core.chain import Chain
+from faltung.core.sizes import identical
+from faltung.cpu.runtime.memory import Arena
 from faltung.graph import shapes
 from faltung.graph.constants import Constants, Known
 from faltung.graph.nodes import (
@@ -69,6 +72,18 @@ class Layout:
             )
         for node, output in zip(results, outputs, strict=True):
             self._deliver(node, output)
+
+    def lines(self) -> Iterator[list[Task]]:
+        """The tasks, in runs in which only the next reads each one's result, as a whole and as its first source."""
+        uses = Counter(id(place.buffer.base) for task in self.tasks for place in (*task.sources, task.target))
+        line: list[Task] = []
+        for task in self.tasks:
+            if line and not ("depth first" in self._passes and _hands_on(line[-1].target, task.sources[0], uses)):
+                yield line
+                line = []
+            line.append(task)
+        if line:
+            yield line
 
     def _order(self, node: Node) -> tuple[int, ...]:
         plain = tuple(range(node.ndim))
@@ -179,6 +194,11 @@ class Layout:
         if not source.coincides(target):
             copy = Map((), target.shape, Chain(), names=names, dtype=target.buffer.dtype)
             self.tasks.append(Task(copy, (source,), target))
+
+
+def _hands_on(target: Place, source: Place, uses: Counter[int]) -> bool:
+    is_private = isinstance(target.buffer.base, Arena) and uses[id(target.buffer.base)] == 2
+    return is_private and identical(target.shape, source.shape) and target.coincides(source)
 
 
 def _slots(node: Concat, whole: Place) -> Iterator[tuple[Node, Place]]:

@@ -20,7 +20,7 @@ from faltung.cpu.runtime.program import Executable
 from faltung.graph.constants import Constants
 from faltung.graph.layout import Layout
 from faltung.graph.lower import problem_of
-from faltung.graph.nodes import Convolution, Node
+from faltung.graph.nodes import Node
 from faltung.graph.passes import optimise
 from faltung.graph.report import StepReport, describe
 
@@ -31,6 +31,7 @@ class _Step(NamedTuple):
     report: StepReport
     ndim: int
     stages: range
+    """Steps that run depth first have the same."""
 
 
 class Plan:
@@ -54,14 +55,16 @@ class Plan:
         self.first_step_fact, self.steps, self.constants = len(facts), list[_Step](), layout.constants
         for task in layout.tasks:
             check_fits(", ".join(task.node.names) or "a result", list(map(present, task.target.shape)), task.node.dtype)
-        for task in layout.tasks:
-            (problem, places), first = problem_of(task, algorithm == "exact"), len(builder.stages)
-            wanted = algorithm if isinstance(task.node, Convolution) else "auto"
-            choice = cpu.lower(problem, [place and place.buffer for place in places], builder, wanted)
-            facts += choice.flops, *task.target.shape
-            self.steps.append(
-                _Step(describe(task.node, choice.algorithm), task.node.ndim, range(first, len(builder.stages)))
-            )
+        for line in layout.lines():
+            problems = [problem_of(task, algorithm == "exact") for task in line]
+            pairs = [(problem, [place and place.buffer for place in places]) for problem, places in problems]
+            tasks = iter(line)
+            for choices in cpu.lower_line(pairs, builder, algorithm):
+                stages = range(self.steps[-1].stages.stop if self.steps else 0, len(builder.stages))
+                for choice, task in zip(choices, tasks, strict=False):
+                    facts += choice.flops, *task.target.shape
+                    report = describe(task.node, choice.algorithm, depth_first=len(choices) > 1)
+                    self.steps.append(_Step(report, task.node.ndim, stages))
         self.program = builder.program(facts)
 
     def sized(self, values: Sequence[int], tensor: bool) -> "Run | None":
@@ -98,12 +101,23 @@ class Run:
             yield replace(report, flops=next(facts), shape=tuple(itertools.islice(facts, ndim)))
 
     def timed_steps(self, arrays: Sequence[Array], packed: PackedWeights) -> Iterator[StepReport]:
-        """Each has its median over a few whole runs, in which it finds the caches as the step before has left them."""
+        """Each has its median over a few whole runs, in which it finds the caches as the step before has left them.
+
+        Steps that run depth first share their time as they do their operations.
+        """
         arrays = (*arrays, *itertools.compress(self(arrays, packed), self._is_node))
-        seconds = np.zeros((len(self.plan.steps), _TIMED_RUNS))
-        for turn, (number, step) in itertools.product(range(_TIMED_RUNS), enumerate(self.plan.steps)):
+        pairs = zip(self.plan.steps, self.steps(), strict=True)
+        parts = [
+            (stages, [report for _, report in part])
+            for stages, part in itertools.groupby(pairs, lambda pair: pair[0].stages)
+        ]
+        seconds = np.zeros((len(parts), _TIMED_RUNS))
+        for turn, (number, (stages, _)) in itertools.product(range(_TIMED_RUNS), enumerate(parts)):
             start = time.perf_counter()
-            self.executable.run(arrays, packed, step.stages)
+            self.executable.run(arrays, packed, stages)
             seconds[number, turn] = time.perf_counter() - start
-        for report, times in zip(self.steps(), seconds, strict=True):
-            yield replace(report, seconds=float(np.median(times)))
+        for (_, reports), median in zip(parts, np.median(seconds, axis=1).tolist(), strict=True):
+            flops = sum(report.flops for report in reports)
+            yield from (
+                replace(each, seconds=median * (each.flops / flops if flops else 1 / len(reports))) for each in reports
+            )

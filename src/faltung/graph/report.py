@@ -20,6 +20,8 @@ class StepReport:
     names: tuple[str, ...] = ()
     """Of the model's operators that it does the work of."""
     flops: int = 0
+    depth_first: bool = False
+    """Whether it takes turns with its neighbours, band by band."""
     seconds: float | None = None
 
 
@@ -31,10 +33,10 @@ def _by(numbers: Sequence[int]) -> str:
     return "x".join(map(str, numbers))
 
 
-def describe(node: Node, algorithm: str) -> StepReport:
+def describe(node: Node, algorithm: str, depth_first: bool) -> StepReport:
     """All that does not depend on the sizes."""
     types = dict.fromkeys(each.dtype.name for each in (*node.inputs[:1], node))
-    return replace(_work(node, algorithm), dtype=" to ".join(types))
+    return replace(_work(node, algorithm), dtype=" to ".join(types), depth_first=depth_first)
 
 
 def _work(node: Node, algorithm: str) -> StepReport:
@@ -63,7 +65,8 @@ def tabulate(steps: Sequence[StepReport], peak_flops: float | None = None) -> st
         rate = f"{step.flops / step.seconds / peak_flops:.0%}" if step.flops and step.seconds and peak_flops else ""
         names = ", ".join(step.names[:2]) + f" and {len(step.names) - 2} more" * (len(step.names) > 2)
         shape = "" if step.shape is None else _by(step.shape)
-        rows.append((step.operation, step.algorithm, step.dtype, shape, *times, rate, ", ".join(step.fused), names))
+        algorithm = step.algorithm + ", depth first" * step.depth_first
+        rows.append((step.operation, algorithm, step.dtype, shape, *times, rate, ", ".join(step.fused), names))
     columns = [(column, max(map(len, column))) for column in zip(*rows, strict=True) if any(column[1:])]
     cells = [
         [(str.rjust if column[0] in ("ms", "Share", "Of peak") else str.ljust)(cell, width) for cell in column]

@@ -20,13 +20,6 @@ def same(a: Sequence[Index], b: Sequence[Index]) -> bool:
     return len(a) == len(b) and all(x == y for x, y in zip(a, b, strict=True))
 
 
-def identical(a: Sequence[Index], b: Sequence[Index]) -> bool:
-    """Whether they are plainly the same at every size. It leaves no guard, and so may miss that they are."""
-    return len(a) == len(b) and all(
-        x is y or (type(x) is not Size and type(y) is not Size and x == y) for x, y in zip(a, b, strict=True)
-    )
-
-
 def is_static(sizes: Iterable[Index]) -> bool:
     return not any(type(size) is Size for size in sizes)
 

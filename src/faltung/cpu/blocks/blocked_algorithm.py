@@ -35,9 +35,13 @@ class BlockedAlgorithm:
         choice = _choose(self, problem, current_machine())
         return math.inf if isinstance(choice, str) else choice.cost
 
-    def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
+    def scheme(self, problem: ConvProblem) -> Scheme | WeightGradient:
         choice = _choose(self, problem.typical, current_machine())
         assert not isinstance(choice, str)
+        return choice
+
+    def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
+        choice = self.scheme(problem)
         c = correlation_of(Arrays.of(problem, pointers), choice.c.arrangement)
         if isinstance(choice, Scheme):
             lower_sweep(choice, c, builder)

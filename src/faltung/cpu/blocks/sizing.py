@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from faltung.core.dtypes import INT32
-from faltung.cpu.blocks.blocking import Cut, count_blocks, fit_blocks, scaled
+from faltung.core.problem import Pass
+from faltung.cpu.blocks.blocking import Cut, EvenCut, count_blocks, fit_blocks, scaled
 from faltung.cpu.blocks.border import Border, Ends
 from faltung.cpu.blocks.centring import Centring
 from faltung.cpu.blocks.correlation import Correlation
@@ -12,7 +13,7 @@ from faltung.cpu.blocks.pack import Patch
 from faltung.cpu.blocks.scheme import Layout, Scheme
 from faltung.cpu.blocks.source import plan_source, position_strides
 from faltung.cpu.blocks.store import Store, by_group, plan_store
-from faltung.cpu.blocks.sweep import Destination, Job, sweep
+from faltung.cpu.blocks.sweep import Destination, Job, Written, sweep
 from faltung.cpu.blocks.weights import Packer
 from faltung.cpu.jit import Index, known_if_one
 from faltung.cpu.micro.copy import View
@@ -49,10 +50,26 @@ def _sums_strides(c: Correlation, target: Store | Destination) -> tuple[list[Ind
 def lower_sweep(scheme: Scheme, c: Correlation, builder: Builder) -> None:
     c = scheme.adapt(c)
     scheme, scratch = scheme.allowed_by(c), Arena(Region.SCRATCH)
-    (groups, outputs, channels, *usual), estimate = scheme.block
-    typical = list(map(Cut.of, scheme.c.positions, usual))
+    block, estimate = scheme.block
+    typical = list(map(Cut.of, scheme.c.positions, block[3:]))
     cuts = fit_blocks(c.positions, typical, scheme.block_grains[3:], estimate, scheme.cache_bytes)
-    extents = [cut.extent for cut in cuts]
+    job = plan_job(scheme, c, builder, scratch, block, cuts)
+    writes = Written(c.problem.y, c.result, job.cuts) if c.problem.kind is Pass.FORWARD else None
+    builder.add(
+        Stage(sweep, job, count_blocks(job.cuts), scaled(estimate.cycles, c.positions, scheme.c.positions), writes)
+    )
+
+
+def plan_job(
+    scheme: Scheme,
+    c: Correlation,
+    builder: Builder,
+    scratch: Arena,
+    block: Sequence[int],
+    cuts: Sequence[Cut | EvenCut],
+) -> Job:
+    """For these cuts of the positions, which are about those of the typical `block`. It adds what must run first."""
+    (groups, outputs, channels, *usual), extents = block, [cut.extent for cut in cuts]
     rounded, usual = scheme.rounded(extents), scheme.rounded(usual)
     step = scheme.output_step(groups, outputs, channels, math.prod(usual))
 
@@ -70,7 +87,9 @@ def lower_sweep(scheme: Scheme, c: Correlation, builder: Builder) -> None:
     bias, first = packer.bias(scheme.along_channels, scheme.across_groups), list[Stage]()
     if centring:
         *first, bias = centring.stage(packer, weights, bias)
-    job = Job(
+    c.arrays.pack(builder, packer.packing())
+    builder.add(*first)
+    return Job(
         cuts=(Cut.of(c.groups, groups), *cuts, Cut.of(c.outputs, outputs)),
         last_patch=scratch.take_state(1),
         output_step=step,
@@ -85,6 +104,3 @@ def lower_sweep(scheme: Scheme, c: Correlation, builder: Builder) -> None:
         tile=tile_step,
         control=scratch.take(2, INT32) if c.problem.flushes else None,
     )
-    c.arrays.pack(builder, packer.packing())
-    cycles = scaled(estimate.cycles, c.positions, scheme.c.positions)
-    builder.add(*first, Stage(sweep, job, count_blocks(job.cuts), cycles))

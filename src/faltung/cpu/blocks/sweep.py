@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
+from faltung.core.operand import Operand
 from faltung.cpu.blocks.blocking import Cut, EvenCut, locate
 from faltung.cpu.blocks.border import Border
 from faltung.cpu.blocks.pack import Patch, pack
@@ -69,6 +70,16 @@ class Job(NamedTuple):
     """A tree that can be called with the kernel and a `Block`."""
     control: Pointer | None
     """Scratch for the processor's mode, if subnormal numbers may count as zero."""
+
+
+class Written(NamedTuple):
+    """Each task of a stage writes one block of a forward pass's result."""
+
+    result: Operand
+    view: View
+    """With the axes (channel, batch, *spatial)."""
+    cuts: tuple[Cut | EvenCut, ...]
+    """As in a `Job`."""
 
 
 @routine

@@ -30,6 +30,8 @@ class Stage(NamedTuple):
     tasks: Index
     cycles: Index
     """An estimate for all tasks on one core, which tells how many threads they are worth."""
+    writes: Any = None
+    """What each task writes, for a later problem that would read it while it is in the cache."""
 
 
 class Packing(NamedTuple):

@@ -10,7 +10,7 @@ from faltung.core.dtypes import BOOL, INT64, UINT8, DType
 from faltung.core.sizes import Linear, Size
 from faltung.cpu.jit import Index, Pointer, round_up
 
-STATE_WORDS = 32
+STATE_WORDS = 64
 
 
 class Region(enum.Enum):

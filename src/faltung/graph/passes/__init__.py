@@ -58,7 +58,7 @@ _SWEEPS = (
     (Rule("prologues", Convolution, chains.fuse_prologue),),
 )
 
-LAYOUT_PASSES = frozenset({"layout", "placement"})
+LAYOUT_PASSES = frozenset({"layout", "placement", "depth first"})
 """Those of `faltung.graph.layout`."""
 PASSES = frozenset(rule.name for sweep in _SWEEPS for rule in sweep if rule.name) | LAYOUT_PASSES
 

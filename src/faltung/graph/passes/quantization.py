@@ -10,6 +10,7 @@ from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType
 from faltung.core.elementwise import MapProblem
 from faltung.core.operand import Operand
 from faltung.core.quantization import CLIPPING, Grid
+from faltung.core.sizes import identical
 from faltung.core.windows import WindowPass
 from faltung.graph import shapes
 from faltung.graph.integers import in_integers
@@ -101,7 +102,7 @@ def _viewed(parameter: np.ndarray, view: Node) -> np.ndarray | None:
     parameter = parameter.reshape(parameter.shape if parameter.size > 1 else [1] * len(old))
     if isinstance(view, Permute):
         return parameter.transpose(view.order)
-    if isinstance(view, Reshape) and shapes.identical(view.shape, (*old, *[1] * (view.ndim - len(old)))):
+    if isinstance(view, Reshape) and identical(view.shape, (*old, *[1] * (view.ndim - len(old)))):
         return parameter.reshape(*parameter.shape, *[1] * (view.ndim - len(old)))
     return None
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from faltung.core.sizes import Index
+from faltung.core.sizes import Index, identical
 from faltung.graph import shapes
 from faltung.graph.nodes import GroupNorm, Node, Pad
 from faltung.graph.passes.editor import Editor
@@ -28,7 +28,7 @@ def spell_padding(editor: Editor, node: Pad) -> Node:
     """As a part of a concatenation, the input is written straight into its place."""
     (x,) = node.inputs
     for axis, (before, after) in enumerate(node.amounts):
-        if not shapes.identical((before, after), (0, 0)):
+        if not identical((before, after), (0, 0)):
             x = _padded(editor, node, x, axis, before, after)
     return x
 

@@ -12,6 +12,7 @@ import numpy as np
 from faltung.core.coordinates import Coordinates
 from faltung.core.dtypes import FLOAT32
 from faltung.core.geometry import Axis
+from faltung.core.sizes import identical
 from faltung.core.windows import WindowPass
 from faltung.graph import shapes
 from faltung.graph.nodes import Constant, Convolution, GroupNorm, Map, Node, Pad, Window
@@ -106,7 +107,7 @@ def _shifted(bias: np.ndarray, weight: np.ndarray, shifts: np.ndarray, groups: i
 
 def _has_padding(node: Convolution) -> bool:
     """At some size. It leaves no guard."""
-    return not all(shapes.identical((axis.before, axis.after), (0, 0)) for axis in node.axes)
+    return not all(identical((axis.before, axis.after), (0, 0)) for axis in node.axes)
 
 
 def fold_padding(editor: Editor, node: Convolution) -> Node | None:

@@ -1,0 +1,66 @@
+"""The loop nest of layers that run depth first: a task takes one band of the last layer's positions through them all.
+
+Between two layers lies only a *window* in the thread's scratch, which holds what the band needs. The layers still count
+positions as in the whole array, and so find their padding. Halos are computed again by each band that needs them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from faltung.cpu.blocks.blocking import Cut, locate
+from faltung.cpu.blocks.pack import Patch
+from faltung.cpu.blocks.store import Store
+from faltung.cpu.blocks.sweep import Job, sweep
+from faltung.cpu.jit import Index, Kernel, Known, Value, clamp, minimum, routine
+
+
+class _OneBlock(NamedTuple):
+    """A cut that leaves only this."""
+
+    size: Index
+    start: Index
+    count: Index
+    blocks: Index = Known(1)
+
+    def block(self, number: Index) -> tuple[Index, Index]:
+        return self.start, self.count
+
+
+def _reading_from(job: Job, starts: Sequence[Index]) -> Job:
+    """With its source in a window whose first position is at `starts`."""
+    back = [-start for start in starts]
+    if isinstance(job.source, Patch):
+        return job._replace(source=job.source._replace(source=job.source.source.at(0, *back)))
+    return job._replace(source=job.source.at(0, *back))
+
+
+def _writing_from(job: Job, starts: Sequence[Index]) -> Job:
+    back = [-start for start in starts]
+    if isinstance(job.target, Store):
+        return job._replace(target=job.target._replace(result=job.target.result.at(0, 0, *back)))
+    return job._replace(target=job.target._replace(sums=job.target.sums.at(0, 0, *back)))
+
+
+@routine
+def sweep_band(k: Kernel, task: Value, jobs: tuple[Job, ...]) -> None:
+    """The last job's cuts make the bands. Those of the others give the extents of their windows."""
+    k.is_glue()
+    starts, counts = locate(task, jobs[-1].cuts[1:-1])
+    placed: list[Job] = []
+    for job in reversed(jobs):
+        cuts: Sequence[Cut] = job.cuts[1:-1]  # type: ignore[assignment]
+        if placed:
+            reader = placed[0]
+            if reader.positions.inside:
+                grains = zip(starts, reader.cuts[1:-1], reader.positions.grains, strict=True)
+                starts = [minimum(start, cut.size - grain) for start, cut, grain in grains]
+            axes = zip(starts, reader.walks, cuts, strict=True)
+            starts = [clamp(start * down + low, 0, cut.size - cut.extent) for start, (_, down, low), cut in axes]
+            counts = [cut.extent for cut in cuts]
+            placed[0], job = _reading_from(reader, starts), _writing_from(job, starts)
+        boxes = map(_OneBlock, (cut.size for cut in cuts), starts, counts)
+        placed.insert(0, job._replace(cuts=(job.cuts[0], *boxes, job.cuts[-1])))  # type: ignore[arg-type]
+    for job in placed:
+        job.last_patch[0] = 0
+        for group in k.range(job.cuts[0].blocks, nonempty=True):
+            sweep(k, group, job)

@@ -1,0 +1,197 @@
+"""Choosing the layers that run depth first, and their bands. In a *line* of layers, only the next reads each result."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from faltung.core.functions import chain_cost
+from faltung.core.operand import Operand
+from faltung.core.problem import ConvProblem
+from faltung.cpu.blocks.arrays import Arrays
+from faltung.cpu.blocks.bands import sweep_band
+from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
+from faltung.cpu.blocks.blocking import (
+    MAX_SCRATCH_BYTES,
+    Cut,
+    Estimate,
+    choose_extents,
+    count_blocks,
+    effective_blocks,
+    scaled,
+)
+from faltung.cpu.blocks.correlation import Arrangement, Correlation, correlation_of
+from faltung.cpu.blocks.scheme import Scheme
+from faltung.cpu.blocks.sizing import plan_job
+from faltung.cpu.blocks.sweep import Job, Written
+from faltung.cpu.jit import Index, ceil_div, maximum, minimum, round_up
+from faltung.cpu.machine import Machine, current_machine
+from faltung.cpu.micro.copy import View, padded_pitch
+from faltung.cpu.runtime.builder import Builder, Stage
+from faltung.cpu.runtime.memory import Arena, Region
+
+# With these, the layers' notes fit a thread's STATE_WORDS.
+_MOST_LAYERS, _MOST_AXES = 4, 3
+# Cycles that a byte costs on its way from one layer to the next: through the last-level cache, and through memory.
+_FROM_CACHE, _FROM_MEMORY = 0.2, 0.8
+# Arithmetic that takes this many times as long hides all of that.
+_HIDING = 8
+# Small blocks run this much slower than their estimates say, by the clock.
+_PREMIUM = 1.1
+_SHORTEST_ROW = 14
+
+
+class Layer(NamedTuple):
+    algorithm: BlockedAlgorithm
+    problem: ConvProblem
+    """A typical one."""
+
+
+class Bands(NamedTuple):
+    schemes: Sequence[Scheme]
+    extents: Sequence[int]
+    """Of the last layer's positions."""
+    estimate: Estimate
+    saving: float
+
+
+def _block(scheme: Scheme, extents: Sequence[int]) -> list[int]:
+    return [1 if scheme.whole_patches else scheme.c.groups, scheme.c.outputs, scheme.c.inputs, *extents]
+
+
+def _reads(scheme: Scheme, extents: Sequence[Index], typical: Sequence[int]) -> list[Index]:
+    """The samples that a block spans, along each axis."""
+    runs = scheme.runs(scheme.rounded(list(map(maximum, extents, scheme.grains))), scheme.rounded(typical))
+    return [axis.last + 1 for axis in runs]
+
+
+def _extents(schemes: Sequence[Scheme], last: Sequence[int]) -> list[list[int]]:
+    """Each layer's for one band, at the typical sizes."""
+    found = [list(last)]
+    for reader, writer in zip(schemes[:0:-1], schemes[-2::-1], strict=True):
+        wanted = map(max, _reads(reader, found[0], found[0]), writer.grains)
+        found.insert(0, list(map(min, wanted, writer.c.positions)))
+    return found
+
+
+def _finishing(c: Correlation) -> float:
+    """The epilogue's cycles at each position. A scheme leaves them out, since they are the same for all its blocks."""
+    vectors = c.groups * c.outputs / c.lanes
+    return vectors * chain_cost(c.problem.epilogue.chain) / 2 * current_machine().vector_cycles
+
+
+def _passing_cycles(writer: Scheme, reader: Scheme) -> float:
+    """What it costs that a result leaves the core between two layers."""
+    machine, result = current_machine(), writer.c.problem.result
+    size = result.size * result.dtype.itemsize
+    in_memory = min(max(2 * size / machine.shared_bytes - 0.5, 0), 1)
+    cycles = size * (_FROM_CACHE + (_FROM_MEMORY - _FROM_CACHE) * in_memory)
+    hidden = min((writer.cost + reader.cost) / (_HIDING * cycles), 1) ** 2
+    return cycles * (1 - hidden)
+
+
+def _arrangement(line: Sequence[Layer]) -> Arrangement | None:
+    """The axes that any of the layers has, unmerged."""
+    orders = [[axis for axes in layer.algorithm.scheme(layer.problem).c.arrangement for axis in axes] for layer in line]
+    axes = sorted({axis for order in orders for axis in order})
+    is_plain = len(axes) <= _MOST_AXES and all(order == sorted(order) for order in orders)
+    return tuple((axis,) for axis in axes) if is_plain else None
+
+
+@lru_cache(maxsize=256)
+def _best_bands(line: tuple[Layer, ...], machine: Machine) -> Bands | None:
+    alone: list[Scheme] = [layer.algorithm.scheme(layer.problem) for layer in line]  # type: ignore[misc]
+    passing = list(map(_passing_cycles, alone, alone[1:]))
+    if not (all(passing) and (arrangement := _arrangement(line))):
+        return None
+    schemes = []
+    for algorithm, problem in line:
+        options = algorithm.output_schemes(correlation_of(Arrays.of(problem), arrangement))
+        if not options:
+            return None
+        schemes.append(min(options, key=lambda scheme: scheme.cost))
+    sizes, room = schemes[-1].c.positions, machine.linear_block_bytes
+
+    def estimate(last: Sequence[int]) -> Estimate:
+        cycles = footprint = 0.0
+        for scheme, extents in zip(schemes, _extents(schemes, last), strict=True):
+            c, whole = scheme.c, scheme.estimate(_block(scheme, extents))
+            cycles += whole.cycles / effective_blocks(c.positions, extents) + _finishing(c) * math.prod(extents)
+            footprint += whole.footprint
+            if scheme is not schemes[0] and not scheme.reads_in_place:
+                window = _window(c, _reads(scheme, extents, extents))
+                footprint += window.size * window.dtype.itemsize
+        bands, spilt = effective_blocks(sizes, last), max(1 - room / footprint, 0)
+        cycles = (cycles + machine.costs.task * len(schemes)) * bands + spilt * sum(passing)
+        return Estimate(cycles, footprint, math.prod(map(ceil_div, sizes, last)), bands)
+
+    grains = [*schemes[-1].grains[:-1], round_up(_SHORTEST_ROW, schemes[-1].grains[-1])]
+    extents, best = choose_extents(sizes, grains, list(map(min, sizes, grains)), estimate, room)
+    apart = sum(each.block[1].elapsed + _finishing(each.c) * math.prod(each.c.positions) for each in alone)
+    saving = apart + sum(passing) - _PREMIUM * best.elapsed
+    return Bands(schemes, extents, best, saving) if saving > 0 and best.footprint <= MAX_SCRATCH_BYTES / 2 else None
+
+
+def _may_join(writer: Layer | None, reader: Layer | None) -> bool:
+    """A mirrored sample could lie outside the window."""
+    if not (writer and reader and reader.problem.padding_mode == "zeros"):
+        return False
+    result = writer.problem.result
+    return result.is_channels_last and 4 * result.size * result.dtype.itemsize >= current_machine().second_level_bytes
+
+
+def divide(line: Sequence[Layer | None]) -> list[tuple[range, Bands | None]]:
+    """Into the parts that save most. A layer that is None runs alone."""
+    best: list[tuple[float, list[tuple[range, Bands | None]]]] = [(0, [])]
+    for end in range(1, len(line) + 1):
+        options = [(best[-1][0], [*best[-1][1], (range(end - 1, end), None)])]
+        for start in reversed(range(max(end - _MOST_LAYERS, 0), end - 1)):
+            if not _may_join(line[start], line[start + 1]):
+                break
+            if bands := _best_bands(tuple(line[start:end]), current_machine()):
+                options.append((best[start][0] + bands.saving, [*best[start][1], (range(start, end), bands)]))
+        best.append(max(options, key=lambda option: option[0]))
+    return best[-1][1]
+
+
+def _window(c: Correlation, extents: Sequence[int]) -> Operand:
+    """For the source, with the axes (channel, batch, *spatial)."""
+    channels, dtype = c.groups * c.inputs, c.source.pointer.dtype
+    pitch = padded_pitch(channels, dtype) if channels * dtype.itemsize % 1024 == 0 else channels
+    return Operand.dense([pitch, *extents], dtype, [*range(1, len(extents) + 1), 0])
+
+
+def lower_bands(bands: Bands, layers: Sequence[Arrays], builder: Builder) -> None:
+    """A window has room for the typical band, and no band is larger."""
+    scratch, jobs = Arena(Region.SCRATCH), list[Job]()
+    arrangement = bands.schemes[0].c.arrangement
+    most, target = list(bands.extents), None
+    last = correlation_of(layers[-1], arrangement)
+    sizes = last.positions
+    cuts = [
+        Cut.of(size, round_up(ceil_div(size, ceil_div(size, extent)), math.gcd(extent, grain)))
+        for size, extent, grain in zip(sizes, most, bands.schemes[-1].grains, strict=True)
+    ]
+    for number, usual in reversed(list(enumerate(_extents(bands.schemes, most)))):
+        scheme = bands.schemes[number]
+        c = scheme.adapt(correlation_of(layers[number], arrangement))
+        c = replace(c, result=target or c.result)
+        scheme, own_cuts = scheme.allowed_by(c), cuts
+        if number:
+            grains = bands.schemes[number - 1].grains
+            most, extents = (
+                list(map(maximum, _reads(scheme, each, usual), grains)) for each in (most, [cut.extent for cut in cuts])
+            )
+            most = [
+                n if type(walk.samples) is not int else min(n, walk.samples)
+                for n, walk in zip(most, c.walks, strict=True)
+            ]
+            cuts = [Cut.of(walk.samples, minimum(n, walk.samples)) for n, walk in zip(extents, c.walks, strict=True)]
+            window = _window(c, most)
+            target = View(scratch.take(window.size, window.dtype), window.strides)
+            c = replace(c, source=target)
+        jobs.insert(0, plan_job(scheme, c, builder, scratch, _block(scheme, usual), own_cuts))
+    cycles = scaled(bands.estimate.cycles, sizes, bands.schemes[-1].c.positions)
+    writes = Written(last.problem.y, last.result, (Cut.of(last.groups, last.groups), *jobs[-1].cuts[1:]))
+    builder.add(Stage(sweep_band, tuple(jobs), count_blocks(writes.cuts), cycles, writes))
