@@ -50,9 +50,8 @@ class NetworkCase(ModelCase):
         return replace(trial, contenders={**trial.contenders, "compile": compiled})
 
 
-def export(name, folder):
+def export(name, model, x, folder):
     """The model, and the files that hold it and its input."""
-    model, x = models.build(name, train=False)
     model, path, feed = FirstOutput(model).eval(), Path(folder, f"{name}.onnx"), Path(folder, "feed.npz")
     torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False)
     np.savez(feed, x=x.numpy())
@@ -60,7 +59,7 @@ def export(name, folder):
 
 
 def measure(name, folder):
-    model, path, feed = export(name, folder)
+    model, path, feed = export(name, *models.build(name, train=False), folder)
     outcome = race(NetworkCase(path, None, feed, "auto", model), Settings(peers=(*ENGINES, "compile")), 5, 0.4)
     if outcome.failures:
         raise SystemExit(f"{name}: {outcome.failures}")

@@ -2,8 +2,9 @@
 
     python benchmarks/quantized.py [names]
 
-The networks are those of `models.py`, quantised by ONNX Runtime's tools. An error is the distance from the float
-network's result, relative to its norm. "As defined" is that of the file's own arithmetic, done in floats.
+The networks are `microsoft/resnet-50` on a photo, and those of `models.py`, quantised by ONNX Runtime's tools. An
+error is the distance from the float network's result, relative to its norm. "As defined" is that of the file's own
+arithmetic, done in floats.
 """
 
 import argparse
@@ -12,15 +13,20 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import models
 import networks
 import numpy as np
 import onnxruntime
+import skimage
+import torch
+import transformers
 from onnxruntime import quantization
 
 from faltung.bench.case import OURS, Settings
 from faltung.bench.model import ModelCase
 from faltung.bench.race import race
 
+TRAINED = "trained-resnet-50"
 CONTENDERS = (*networks.ENGINES, OURS)
 
 
@@ -48,8 +54,16 @@ class QuantizedCase(ModelCase):
         return replace(super().trial(settings), exact=self.exact, tolerance=np.inf)
 
 
+def build(name):
+    if name != TRAINED:
+        return models.build(name, train=False)
+    photo = (skimage.transform.resize(skimage.data.chelsea(), (224, 224)) - 0.45) / 0.225
+    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    return model, torch.tensor(photo, dtype=torch.float32).permute(2, 0, 1)[None].contiguous()
+
+
 def measure(name, folder):
-    _, path, feed_file = networks.export(name, folder)
+    _, path, feed_file = networks.export(name, *build(name), folder)
     feed = dict(np.load(feed_file))
     exact = unoptimised(path, feed)
     quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
@@ -62,7 +76,7 @@ def measure(name, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=["resnet-50", "mobilenet-v2", "regnet-y", "hifi-gan"])
+    parser.add_argument("names", nargs="*", default=[TRAINED, "mobilenet-v2", "regnet-y"])
     logging.disable(logging.WARNING)
     print("| Network | ONNX Runtime | OpenVINO | faltung | Speed-up | Errors, in that order | As defined |")
     print("|---" + "|--:" * 6 + "|")

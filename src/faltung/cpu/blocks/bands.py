@@ -48,7 +48,7 @@ def sweep_band(k: Kernel, task: Value, jobs: tuple[Job, ...]) -> None:
     starts, counts = locate(task, jobs[-1].cuts[1:-1])
     placed: list[Job] = []
     for job in reversed(jobs):
-        cuts: Sequence[Cut] = job.cuts[1:-1]  # type: ignore[assignment]
+        cuts: Sequence[Cut] = job.cuts[1:-1]
         if placed:
             reader = placed[0]
             if reader.positions.inside:
@@ -59,7 +59,7 @@ def sweep_band(k: Kernel, task: Value, jobs: tuple[Job, ...]) -> None:
             counts = [cut.extent for cut in cuts]
             placed[0], job = _reading_from(reader, starts), _writing_from(job, starts)
         boxes = map(_OneBlock, (cut.size for cut in cuts), starts, counts)
-        placed.insert(0, job._replace(cuts=(job.cuts[0], *boxes, job.cuts[-1])))  # type: ignore[arg-type]
+        placed.insert(0, job._replace(cuts=(job.cuts[0], *boxes, job.cuts[-1])))
     for job in placed:
         job.last_patch[0] = 0
         for group in k.range(job.cuts[0].blocks, nonempty=True):
