@@ -72,10 +72,11 @@ LARGE = {
 }
 
 
+@pytest.mark.parametrize(("cache", "multiplies"), [(512 << 10, 2), (1 << 20, 1), (2 << 20, 2)])
 @pytest.mark.parametrize("suffix", PASSES)
 @pytest.mark.parametrize("layer", LARGE)
-def test_a_large_layer_has_a_task_for_each_of_128_cores(layer, suffix, become):
-    become(cores=128)
+def test_a_large_layer_has_a_task_for_each_of_128_cores(layer, suffix, cache, multiplies, become):
+    become(cores=128, second_level_bytes=cache, multiplies=multiplies, loads=multiplies)
     function, *geometry = LARGE[layer]
     problem, builder = problem_of(Case(function + suffix, *geometry)), Builder()
     lower(problem, [each and array_buffer(0, each.dtype) for each in problem.arrays], builder)

@@ -150,9 +150,17 @@ def _add(k: Kernel, totals: Pointer, sums: Pointer, size: Index, keep: Value) ->
 
 
 @routine
-def add_pieces(k: Kernel, block: Value, job: tuple[Totals, Output]) -> None:
+def add_pieces(k: Kernel, task: Value, job: tuple[Totals, Cut]) -> None:
+    """One slice of a block, into its first piece."""
+    k.is_glue()
+    totals, slices = job
+    block, (start, length) = task // slices.blocks, slices.block(task % slices.blocks)
+    for piece in k.range(1, totals.pieces):
+        _add(k, totals.of(block, 0) + start, totals.of(block, piece) + start, length, piece > 0)
+
+
+@routine
+def store_total(k: Kernel, block: Value, job: tuple[Totals, Output]) -> None:
     k.is_glue()
     totals, output = job
-    for piece in k.range(1, totals.pieces):
-        _add(k, totals.of(block, 0), totals.of(block, piece), totals.size, piece > 0)
     output.store(k, block, totals.of(block, 0))

@@ -27,7 +27,7 @@ from faltung.cpu.blocks.blocking import (
 )
 from faltung.cpu.blocks.correlation import Correlation, Walk, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.pieces import DefiningSum, Job, Output, Totals, add_pieces, sum_piece
+from faltung.cpu.blocks.pieces import DefiningSum, Job, Output, Totals, add_pieces, store_total, sum_piece
 from faltung.cpu.blocks.source import pack_cycles, plan_source, position_strides, tap_offsets
 from faltung.cpu.jit import Index, Known, ceil_div, clamp, maximum, minimum, round_up
 from faltung.cpu.machine import current_machine
@@ -42,6 +42,10 @@ _MAX_ADDITIONS = 96
 # Ctrl-C waits for the end of a task.
 _ROUND_CYCLES = 300_000_000
 _LONG_TASK = 2_000_000
+# From this many cycles on, a layer has work for the largest team.
+_LARGE_LAYER = LARGEST_TEAM * _LONG_TASK // 2
+# The sums that one task adds over all pieces. They stay in the first-level cache.
+_SLICE = 2048
 
 
 class StepCosts(NamedTuple):
@@ -56,6 +60,12 @@ def _gradient_side(c: Correlation) -> Correlation:
     walks = tuple(Walk(size, size) for size in c.positions)
     plain = c.arrays._replace(problem=replace(c.problem, padding_mode="zeros"))
     return replace(c, walks=walks, source=c.result, inputs=c.outputs, arrays=plain)
+
+
+def _with_idle_cores(estimate: Estimate) -> Estimate:
+    """A large layer counts as slower for each halving of the largest team that its tasks would force."""
+    halvings = math.log2(max(LARGEST_TEAM / estimate.tasks, 1)) if estimate.cycles > _LARGE_LAYER else 0
+    return estimate._replace(cycles=estimate.cycles * 1.12**halvings)
 
 
 class WeightGradient:
@@ -99,7 +109,8 @@ class WeightGradient:
             option = Estimate(whole.cycles + whole.tasks * pieces * ending, whole.footprint, whole.tasks * pieces)
             # The largest team is unlikely, but worth a little, and more where it would otherwise wait for long tasks.
             price = 0 if best.tasks >= LARGEST_TEAM else 0.04 if best.cycles > _LONG_TASK * best.tasks else 0.005
-            if best.tasks > LARGEST_TEAM or option.elapsed >= best.elapsed * (1 + price):
+            before, after = (_with_idle_cores(each).elapsed for each in (best, option))
+            if best.tasks > LARGEST_TEAM or after >= before * (1 + price):
                 break
             best = option
         return best
@@ -158,7 +169,10 @@ class WeightGradient:
         groups, width = (c.lanes if self.lanes is lanes else 1 for lanes in (Lanes.PRODUCTS, Lanes.COLUMNS))
         grains = [groups, tile.columns * width, tile.rows // math.gcd(tile.rows, c.taps), *self.box_grains]
         largest = [1 if self.whole_patches else c.groups, *self.sizes[1:]]
-        return choose_extents(largest, grains, self.smallest, self.estimate, self.cache_bytes)
+        block, _ = choose_extents(
+            largest, grains, self.smallest, lambda block: _with_idle_cores(self.estimate(block)), self.cache_bytes
+        )
+        return block, self.estimate(block)
 
     def _step(
         self, c: Correlation, arena: Arena, x: Patch, gradient: Patch, sums: View, extents: Sequence[Index]
@@ -225,4 +239,6 @@ class WeightGradient:
         for first, last in itertools.pairwise(boxes * number // rounds for number in range(rounds + 1)):
             builder.add(Stage(sum_piece, job._replace(round=(first, last - first)), blocks * pieces, cycles // rounds))
         if job.totals and not job.totals.private:
-            builder.add(Stage(add_pieces, (job.totals, job.output), blocks, blocks * pieces * size))
+            slices = Cut.of(size, _SLICE)
+            builder.add(Stage(add_pieces, (job.totals, slices), blocks * slices.blocks, blocks * pieces * size))
+            builder.add(Stage(store_total, (job.totals, job.output), blocks, blocks * size))
