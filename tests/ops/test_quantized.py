@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import faltung
+from faltung.cpu.conv.direct import MatrixScheme
 from support import definition
 from support.cases import Case
 from support.quantized import ONE_PER_TILE, QuantizedCase, quantize, random_quantized_case
@@ -18,6 +19,22 @@ PLAIN = {"x_scale": 0.5, "x_zero_point": 3, "weight_scale": 0.25, "out_scale": 0
 @each("algorithm,case", [*ONE_PER_TILE, ("generic", ONE_PER_TILE[3][1]), ("im2col", ONE_PER_TILE[2][1])], ids=str)
 def test_each_tile_gives_the_bits_of_the_definition(algorithm, case):
     assert case.check(algorithm)
+
+
+@each(
+    "case",
+    [
+        QuantizedCase((1, 64, 20, 37), (80, 64, 3, 3), {"padding": 1}, extreme=True),
+        QuantizedCase((3, 23, 7, 7), (9, 23, 1, 1), types=("int8", "int8", "int8"), prepared=False),
+        QuantizedCase((2, 96, 61), (34, 48, 5), {"groups": 2, "stride": 2, "dilation": 3}, views=("contiguous",) * 3),
+        QuantizedCase((1, 6144, 3, 50), (32, 6144, 3, 3), {"padding": 1, "padding_mode": "reflect"}),
+    ],
+    ids=str,
+)
+def test_layers_that_suit_matrix_registers(case, monkeypatch):
+    """Where the processor has none, the vector tiles must give the same."""
+    monkeypatch.setattr(MatrixScheme, "cost", 0)
+    assert case.check("direct")
 
 
 @each("seed", range(8))

@@ -1,6 +1,6 @@
 """The kinds of core, by the name that LLVM gives a processor.
 
-Zen 3's and Zen 4's figures are measured. The others are estimates, from their makers' guides.
+Those of Zen 3, Zen 4 and Emerald Rapids are measured. The others are estimates, from their makers' guides.
 """
 
 from typing import NamedTuple

@@ -81,6 +81,19 @@ def test_bytes_take_one_instruction_for_four_products(level, instruction):
     assert int(processes.run(script, FALTUNG_TARGET=None)) >= 32
 
 
+def test_large_layers_of_bytes_take_matrix_registers():
+    script = """
+        from support import foreign
+        listings = foreign.collect_assembly("amx")
+        import faltung
+        faltung.cpu.conv.direct.has_matrices = lambda target: True
+        faltung.conv(np.ones((1, 28, 28, 64), "u1"), np.ones((64, 64, 3, 3), "i1"), dtype="i4", layout="NHWC")
+        loops = [loop for listing in listings for loop in foreign.innermost_loops(listing)]
+        print(max((str(loop).count("tdpbusd"), str(loop).count("tileloadd")) for loop in loops))
+    """
+    assert processes.run(script, FALTUNG_TARGET=None).strip() == "(4, 4)"
+
+
 @pytest.mark.parametrize(
     ("level", "fma", "spill"),
     [

@@ -15,10 +15,12 @@ from faltung.cpu.blocks.scheme import Layout, Scheme
 from faltung.cpu.blocks.sweep import Block
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.blocks.weights import Packer, Weights, reads_rows_in_place
-from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
+from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, current_target
+from faltung.cpu.jit.matrix_unit import MOST_ROWS, has_matrices
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.epilogue import Epilogue
+from faltung.cpu.micro.matrices import SIDE, Matrices, multiply_matrices
 from faltung.cpu.micro.offsets import Offsets, outer_sum
 from faltung.cpu.micro.product import (
     DEPTH,
@@ -38,6 +40,7 @@ from faltung.cpu.runtime.memory import table
 _MAX_CHANNELS_PER_SET = 16
 # From this many positions on, the tile is the same, and so are the packed weights.
 _MANY_POSITIONS = 4
+_LEAST_MATRIX_WORDS = 3
 
 
 class ProductStep(NamedTuple):
@@ -49,6 +52,7 @@ class ProductStep(NamedTuple):
     """For each: its first step, its taps, and its offset in the sums."""
     phase_count: Index
     epilogue: Epilogue | None
+    matrices: Matrices | None = None
 
     def __call__(self, k: Kernel, block: Block) -> None:
         order, lanes = (1, 1) if self.tile.channels_in_rows else (-1, k.lanes(self.tile.dot.total))
@@ -62,8 +66,11 @@ class ProductStep(NamedTuple):
             product = Product(left, right, block.sums.at(group).pointer + place, rows, columns, steps, self.stride)
             bias = block.bias and block.bias.at(group).pointer
             operands = tuple(operand.at(group).pointer + place for operand in block.operands)
-            product = product._replace(epilogue=self.epilogue, operands=operands)
-            multiply(k, self.tile, product._replace(bias=bias, add=block.add))
+            product = product._replace(bias=bias, add=block.add, epilogue=self.epilogue, operands=operands)
+            if self.matrices:
+                multiply_matrices(k, self.tile, product, self.matrices)
+            else:
+                multiply(k, self.tile, product)
 
 
 def _is_crowded(c: Correlation) -> bool:
@@ -174,6 +181,39 @@ class ProductScheme(Scheme):
         return ProductStep(tile, outputs, steps, stride, table(phases), c.phases, epilogue)
 
 
+def _matrix_words(c: Correlation) -> int:
+    """The lanes of channels that one product of matrices takes, or 0 if there is none."""
+    depths = (words for words in range(MOST_ROWS, _LEAST_MATRIX_WORDS - 1, -1) if c.words % words == 0)
+    return next((words for words in depths if c.dot.takes_bytes and has_matrices(current_target())), 0)
+
+
+class MatrixScheme(ProductScheme):
+    """Along channels, with a run of positions in each register. A run may pass a row's end, so it stays in scratch."""
+
+    def __init__(self, c: Correlation, unfold: bool | None) -> None:
+        super().__init__(c, True, unfold)
+        row, self.words = c.walks[-1], _matrix_words(c)
+        self.run = MOST_ROWS if row.loose else ceil_div(row.positions, ceil_div(row.positions, MOST_ROWS))
+        self.grains = [*self.grains[:-1], self.run]
+        self.tile = Tile(c.dot, SIDE, min(SIDE, ceil_div(c.outputs, c.lanes)))
+        self.output_grain, self.run_grain = self.tile.columns * c.lanes, SIDE
+        self.channel_grain, self.can_finish = self.words * c.dot.terms, False
+
+    def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
+        return False
+
+    def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        """Loads set the pace: most rows come from the second-level cache."""
+        steps, columns = ceil_div(channels, self.channel_grain) * self.c.taps, self.tile.columns
+        step = max(1.6 * (SIDE * self.run + columns * self.words), SIDE * columns * MOST_ROWS)
+        tiles = ceil_div(outputs, self.output_grain) * (entries + entries % SIDE / 2) / SIDE
+        return float(groups * (300 + tiles * (steps * step + 3 * SIDE * columns * self.run + 50)))
+
+    def product_step(self, layout: Layout, weights: Weights) -> ProductStep:
+        matrices = Matrices.of(self.run, self.words, *layout.position_strides[-1])
+        return super().product_step(layout, weights)._replace(matrices=matrices)
+
+
 class Direct(BlockedAlgorithm):
     name = "direct"
     unfold: bool | None = None
@@ -185,6 +225,7 @@ class Direct(BlockedAlgorithm):
         return [
             ProductScheme(c, False, self.unfold),
             *(each for each in along_channels if 2 * c.outputs * each.c.dot.terms >= c.lanes),
+            *(MatrixScheme(each.c, self.unfold) for each in along_channels if _matrix_words(each.c)),
         ]
 
     def weight_schemes(self, c: Correlation) -> Sequence[WeightGradient]:

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from faltung.core.dtypes import INT8, INT16, INT32, INT64, UINT8, DType
-from faltung.core.sizes import clamp
+from faltung.core.sizes import clamp, round_up
 from faltung.cpu.jit.convert import convert
 from faltung.cpu.jit.target import Target
 from faltung.cpu.jit.values import Pointer, Value, ir_type, join
@@ -93,6 +93,15 @@ def look_up(index: Value, table: Pointer) -> Value:
                 rest = _call(f"llvm.ssub.sat.v{index.lanes}i8", UINT8, index.lanes, rest, sixteen)
         return reduce(operator.xor, found)
 
+    def halves(index: Value) -> Value:
+        low, high = (
+            _call(
+                "llvm.x86.avx512.vpermi2var.qi.512", UINT8, 64, table.vector(at, 64), index, table.vector(at + 64, 64)
+            )
+            for at in (0, 128)
+        )
+        return (index < 128).select(low, high)
+
     def quarters(index: Value) -> Value:
         found = index
         for start in range(0, 256, 64):
@@ -100,6 +109,9 @@ def look_up(index: Value, table: Pointer) -> Value:
             found = _call("llvm.aarch64.neon.tbx4.v16i8", UINT8, 16, found, *entries, index ^ start)
         return found
 
+    if index.lanes >= _LEAST_BYTES and k.target.has("avx512vbmi"):
+        whole = index.shuffle([lane % index.lanes for lane in range(round_up(index.lanes, 64))])
+        return _by_register(halves, whole).shuffle(range(index.lanes))
     if index.lanes >= _LEAST_BYTES // 2 and (k.target.has("ssse3") or k.target.is_arm):
         return _by_register(quarters if k.target.is_arm else shuffles, index)
     return join([table[convert(index[lane], INT64)] for lane in range(index.lanes)])

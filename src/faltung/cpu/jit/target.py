@@ -81,6 +81,7 @@ def named_target(name: str) -> Target:
         "avxvnni": _x86(x86, "x86-64-v3", avx2 + ",+avxvnni"),
         "avx512": _x86(x86, "x86-64-v4", avx512),
         "avx512vnni": _x86(x86, "x86-64-v4", avx512 + ",+avx512vnni"),
+        "amx": _x86(x86, "x86-64-v4", avx512 + ",+avx512vnni,+avx512vbmi,+amx-tile,+amx-int8"),
         "neon": Target(arm, "generic", "+neon", 16, 32, True),
         "dotprod": Target(arm, "generic", "+neon,+dotprod", 16, 32, True),
         "host16": Target(host.triple, host.cpu, host.features, 64, 32, host.converts_half),

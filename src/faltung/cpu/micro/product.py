@@ -191,7 +191,7 @@ class Side(NamedTuple):
     """In the sums."""
 
 
-def _sides(k: Kernel, operand: Pointer, offsets: Offsets, size: int, start: Index, stop: Index) -> Iterator[Side]:
+def sides(k: Kernel, operand: Pointer, offsets: Offsets, size: int, start: Index, stop: Index) -> Iterator[Side]:
     """A tile that reaches past the end repeats the last row or column, and stores it again."""
     last = offsets.length - 1
     for first in k.range(start, stop, size):
@@ -204,18 +204,17 @@ def _along_positions(
     k: Kernel, tile: Tile, operand: Pointer, offsets: Offsets, edge: Index
 ) -> Iterator[tuple[Tile, Side]]:
     """Whole tiles up to `edge`, and short ones from there on."""
-    yield from ((tile, side) for side in _sides(k, operand, offsets, tile.length, 0, edge))
+    yield from ((tile, side) for side in sides(k, operand, offsets, tile.length, 0, edge))
     if tile.shortens and tile.short.length < tile.length:
-        yield from ((tile.short, side) for side in _sides(k, operand, offsets, tile.short.length, edge, offsets.length))
+        yield from ((tile.short, side) for side in sides(k, operand, offsets, tile.short.length, edge, offsets.length))
 
 
 @routine
 def multiply(k: Kernel, tile: Tile, product: Product) -> None:
-    sides = [(product.left, product.rows), (product.right, product.columns)]
     order, width = (1, tile.rows) if tile.channels_in_rows else (-1, tile.columns)
-    outer, inner = sides[::order]
+    outer, inner = [(product.left, product.rows), (product.right, product.columns)][::order]
     edge = tile.split(inner[1].length)[0] * tile.length if tile.shortens else inner[1].length
-    for channels in _sides(k, *outer, width, 0, outer[1].length):
+    for channels in sides(k, *outer, width, 0, outer[1].length):
         for first, part in _parts(k, product):
             ahead = NextPanel.of(k, tile, part, channels.operands[0]) if tile.streams else None
             for shape, others in _along_positions(k, tile, *inner, edge):
@@ -262,12 +261,12 @@ class NextPanel(NamedTuple):
     per_entry: int
 
     @staticmethod
-    def of(k: Kernel, tile: Tile, part: Product, panel: Pointer) -> "NextPanel":
+    def of(k: Kernel, tile: Tile, part: Product, panel: Pointer, most: int | None = None) -> "NextPanel":
+        """With at `most` so many lines for an entry of the steps: by default, one for twelve multiply-adds."""
+        most = most or part.stride.steps * tile.rows * tile.columns // 12 + 1
         entry = part.stride.steps * tile.columns * k.lanes(panel.dtype)
         start, size = panel + part.steps.pair(0)[1] + part.steps.length * entry, entry * panel.dtype.itemsize
-        per_entry = min(
-            ceil_div(size, _LINE_BYTES * _FEWEST_TILES), part.stride.steps * tile.rows * tile.columns // 12 + 1
-        )
+        per_entry = min(ceil_div(size, _LINE_BYTES * _FEWEST_TILES), most)
         pace = minimum(ceil_div(k.index(size), per_entry * ceil_div(part.rows.length, tile.rows)), _LINE_BYTES)
         return NextPanel(k.variable(start.address()), pace, per_entry)
 

@@ -1,0 +1,65 @@
+"""Intel's AMX: eight registers that each hold a matrix, and an exact product of bytes on them."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from faltung.core.arrays import Array
+from faltung.core.dtypes import INT8
+from faltung.core.sizes import Index
+from faltung.cpu.jit.kernel import Kernel
+from faltung.cpu.jit.target import Target
+from faltung.cpu.jit.values import Pointer
+
+MOST_ROWS, ROW_BYTES = 16, 64
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+
+
+@cache
+def has_matrices(target: Target) -> bool:
+    """Linux wants to be asked first, and may refuse. Other systems have not been tried."""
+    if not (target.has("amx-int8") and "linux" in target.triple):
+        return False
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))) == 0)
+
+
+def shapes(rows: Sequence[int], row_bytes: Sequence[int]) -> Array:
+    """What `configure` reads, for the eight registers."""
+    return np.frombuffer(struct.pack("<B15x8H16x8B8x", 1, *row_bytes, *rows), np.uint8)
+
+
+def configure(k: Kernel, shapes: Pointer) -> None:
+    k.call_intrinsic("llvm.x86.ldtilecfg", ir.VoidType(), shapes.ir)
+
+
+def release(k: Kernel) -> None:
+    """So that the system need not save the registers, and other libraries find them as a new thread would."""
+    k.call_intrinsic("llvm.x86.tilerelease", ir.VoidType())
+
+
+class Matrix(NamedTuple):
+    """A register. In memory its rows lie `stride` elements apart."""
+
+    k: Kernel
+    number: int
+
+    def _emit(self, name: str, *operands: object) -> None:
+        self.k.call_intrinsic(f"llvm.x86.{name}", ir.VoidType(), self.k.constant(self.number, INT8).ir, *operands)
+
+    def clear(self) -> None:
+        self._emit("tilezero")
+
+    def load(self, start: Pointer, stride: Index) -> None:
+        self._emit("tileloadd64", start.ir, self.k.index(stride * start.dtype.itemsize).ir)
+
+    def store(self, start: Pointer, stride: Index) -> None:
+        self._emit("tilestored64", start.ir, self.k.index(stride * start.dtype.itemsize).ir)
+
+    def add_product(self, samples: "Matrix", weights: "Matrix") -> None:
+        """Of unsigned bytes by signed ones. A row of `weights` has four for each of the sums' columns."""
+        self._emit("tdpbusd", *(self.k.constant(each.number, INT8).ir for each in (samples, weights)))
