@@ -52,6 +52,8 @@ class Axis:
         if self.stride > 1 or self.extent < _WIDE_WINDOW or self.count.typical or self.count > 4 * self.extent:
             return None
         step = max(self.dilation, ceil_div(self.extent, 4))
+        while step > 4 and 2 * self.count <= step:
+            step = ceil_div(step, 2)
         return int(ceil_div(self.count, step)) * step
 
     def typical(self, count: int, loose: bool, exact_padding: bool) -> "Axis":

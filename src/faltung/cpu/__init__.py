@@ -56,7 +56,7 @@ def lower(problem: Any, pointers: Sequence[Buffer | None], builder: Builder, alg
         return explanation
     if isinstance(problem, ConvProblem) and algorithm in ("auto", "exact") and (pieces := rewritten(problem, pointers)):
         choices = [lower(*piece, builder, algorithm) for piece in pieces]
-        return replace(max(choices, key=lambda choice: choice.algorithm != "map"), flops=problem.flops)
+        return replace(choices[0], flops=problem.flops)
     typical = problem.typical if isinstance(problem, ConvProblem) else problem
     best, declined = choose(ALGORITHMS[type(problem)], typical, algorithm)
     best.lower(problem, pointers, builder)

@@ -33,11 +33,13 @@ def by_pytorch(name, x, w, bias=None, **options):
         ("conv_transpose", (2, 5, 7, 1), (5, 3, 2, 9), {"dilation": 2, "padding": 1}),
         ("conv_transpose", (2, 5, 7, 3), (5, 1, 2, 40), {}),
         ("conv_transpose", (2, 4, 2, 7), (4, 2, 17, 2), {"stride": 2, "groups": 2}),
+        ("conv_transpose", (3, 20, 2, 2), (20, 18, 4, 4), {}),
+        ("conv_transpose", (3, 20, 1, 1), (20, 9, 5, 5), {"groups": 2, "padding": 1}),
     ],
 )
-@pytest.mark.parametrize("fused", [False, True])
-def test_an_odd_shape_gives_the_defining_sum(name, x, w, options, fused):
-    x, w = guarded(normal(*x), "contiguous", True), guarded(normal(*w), "contiguous", False)
+@pytest.mark.parametrize(("fused", "view"), [(False, "contiguous"), (True, "contiguous"), (True, "channels_last")])
+def test_an_odd_shape_gives_the_defining_sum(name, x, w, options, fused, view):
+    x, w = guarded(normal(*x), view, True), guarded(normal(*w), view, False)
     exact = by_pytorch(name, x, w, **options)
     if fused:
         bias, residual = normal(exact.shape[1]), normal(*exact.shape)

@@ -1,5 +1,6 @@
 """Odd shapes, said again as problems that fill a tile. Each rewrite gives those with their arrays, or nothing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -11,18 +12,24 @@ from faltung.core.geometry import Axis
 from faltung.core.operand import Operand
 from faltung.core.problem import ConvProblem, Pass
 from faltung.core.sizes import Index, ceil_div, maximum, minimum
-from faltung.cpu.runtime.memory import Arena, Region, table
+from faltung.core.windows import WindowPass, WindowProblem
+from faltung.cpu.runtime.memory import Arena, Buffer, Region
 
 Pieces: TypeAlias = list[tuple[Any, Sequence[Any]]]
 
 _LONG_STRIDE = 16
-_FEW_SAMPLES, _MANY_TAPS = 8, 16
+# The columns may be this many times as large as the operands, and this many elements more.
+_MOST_GROWTH, _ALLOWANCE = 6, 1 << 21
 
 
 def _resized(operand: Operand, axis: int, size: Index, stride: Index = None) -> Operand:
     shape, strides = list(operand.shape), list(operand.strides)
     shape[axis], strides[axis] = size, strides[axis] if stride is None else stride
     return Operand(tuple(shape), tuple(strides), operand.dtype)
+
+
+def _shared(operand: Operand) -> Buffer:
+    return Arena(Region.SHARED).take(operand.size, operand.dtype)
 
 
 def _with_axis(problem: ConvProblem, number: int, axis: Axis, **changes: Any) -> ConvProblem:
@@ -58,7 +65,7 @@ def _phases_as_channels(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces
     taps, x, w = axis.taps // hop, problem.x, problem.w
     frames = axis.count + taps - 1
     whole = Operand.dense((*x.shape[:-1], frames * hop), problem.accumulator)
-    buffer = Arena(Region.SHARED).take(whole.size, whole.dtype)
+    buffer = _shared(whole)
     framed = _with_axis(
         problem,
         number,
@@ -76,29 +83,48 @@ def _phases_as_channels(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces
     ]
 
 
-def _sample_by_sample(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
-    """A few samples under a long kernel are mostly padding. Alone, each adds its kernel to a part of the result."""
-    x, y = problem.x, problem.y
-    for number, axis in enumerate(problem.axes):
-        if axis.taps < _MANY_TAPS or problem.epilogue.chain.steps or problem.bias or problem.prologue.chain.steps:
-            continue
-        if not 1 < axis.count <= min(_FEW_SAMPLES, axis.taps // (4 * axis.stride)) or axis.before or axis.after:
-            continue
-        zeros = x._replace(strides=(0,) * len(x.shape))
-        pieces: Pieces = [(MapProblem(Chain(), (zeros,), x), [table([0], x.dtype), pointers[-1]])]
-        part, adding = _resized(x, 2 + number, axis.extent), Chain(2).then("add", Ref(1))
-        changes: Any = {
-            "x": part,
-            "y": _resized(y, 2 + number, 1),
-            "epilogue": Fused(adding, (part,)),
-            "in_place": True,
-        }
-        lone = _with_axis(problem, number, replace(axis, size=axis.extent, count=1), **changes)
-        for sample in range(axis.count):
-            target = pointers[-1] + sample * axis.stride * x.strides[2 + number]
-            pieces.append((lone, [pointers[0] + sample * y.strides[2 + number], pointers[1], None, target, target]))
-        return pieces
-    return []
+def _is_mostly_padding(problem: ConvProblem) -> bool:
+    """A lone window meets none, since its taps are phases. It only counts if packing those is most of the work."""
+
+    def doubles(axes: Sequence[Axis]) -> bool:
+        return bool(math.prod(axis.size for axis in axes) >= 2 * math.prod(axis.count * axis.stride for axis in axes))
+
+    if not doubles(problem.axes):
+        return False
+    if doubles([axis for axis in problem.axes if axis.count > 1]):
+        return True
+    channels = problem.y.shape[1]
+    return not problem.prepared and bool(3 * (problem.y.size // channels) <= channels)
+
+
+def _through_columns(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
+    """A few samples under a wide kernel are mostly padding. So each is multiplied alone, and the windows added up."""
+    x, w, y, count = problem.x, problem.w, problem.y, len(problem.epilogue.operands)
+    counts, entries = y.shape[2:], math.prod(w.shape[1:])
+    if entries == w.shape[1] or not _is_mostly_padding(problem):
+        return []
+    order = sorted(range(len(w.shape) - 1), key=lambda axis: -w.strides[1 + axis])
+    within = Operand.dense(w.shape[1:], w.dtype, order if problem.groups == 1 else None).strides
+    columns = Operand.dense((y.shape[0], problem.groups * entries, *counts), x.dtype)
+    is_dense = all(size == 1 or a == b for size, a, b in zip(w.shape[1:], within, w.strides[1:], strict=True))
+    if not is_dense or columns.size > _MOST_GROWTH * (x.size + w.size + y.size) + _ALLOWANCE:
+        return []
+    flat = Operand((w.shape[0], entries, *[1] * len(counts)), (w.strides[0], *[1] * (1 + len(counts))), w.dtype)
+    axes, source = tuple(Axis(n, n) for n in counts), _shared(columns)
+    product = replace(problem, x=columns, w=flat, axes=axes, bias=None, epilogue=Fused())
+    pieces: Pieces = [(product, [*pointers[:2], None, None, *pointers[3 + (count or 1) : -1], source])]
+    item, entry, *inner = columns.strides
+    strides = item, *(entry * stride for stride in within), *inner
+    windows, sums = Operand((*x.shape[:2], *w.shape[2:], *counts), strides, x.dtype), Operand.dense(x.shape, x.dtype)
+    maps = [(problem.epilogue, pointers[3 : 3 + count])] if problem.epilogue.chain.steps else []
+    if problem.bias:
+        bias = Operand(x.shape, (0, *problem.bias.strides, *[0] * len(counts)), problem.bias.dtype)
+        maps.insert(0, (Fused(Chain(2).then("add", Ref(1)), (bias,)), [pointers[2]]))
+    (operand, target), *later = *((sums, _shared(sums)) for _ in maps), (x, pointers[-1])
+    pieces.append((WindowProblem(WindowPass.COL2IM, operand, windows, problem.axes), [source, target]))
+    for (fused, others), (result, place) in zip(maps, later, strict=True):
+        pieces.append((MapProblem(fused.chain, (sums, *fused.operands), result), [pieces[-1][1][-1], *others, place]))
+    return pieces
 
 
 def rewritten(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
@@ -113,4 +139,4 @@ def rewritten(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
         or not is_float(problem.x.dtype)
     ):
         return pieces
-    return ([] if problem.in_place else _phases_as_channels(problem, pointers)) or _sample_by_sample(problem, pointers)
+    return [] if problem.in_place else _phases_as_channels(problem, pointers) or _through_columns(problem, pointers)

@@ -93,7 +93,7 @@ class WinogradGradient(WeightGradient):
         c, nest, tiles = self.c, self.nest, list(map(ceil_div, extents, self.box_grains))
         steps, columns = math.prod(tiles) * math.prod(axis.grids for axis in nest.axes), self._columns(outputs)
         rows = math.ceil(channels * math.prod(axis.mean_slots for axis in nest.axes))
-        box = nest.points * (self.tile.cycles(rows, columns, steps) + 2 * rows * columns + 40)
+        box = nest.points * (self.tile.cycles(rows, columns, steps) * nest.thin_premium + 2 * rows * columns + 40)
         box += steps * (nest.passes[0] * (ceil_div(channels, c.lanes) + 0.5) + nest.passes[1] * (columns + 0.5)) * 1.3
         products = nest.points * nest.slots * channels * columns
         size = spread_size(nest.axes, tiles) * round_up(channels, c.lanes)

@@ -182,11 +182,18 @@ class Nest:
         """To transform one group's samples."""
         return float(tiles * self.passes[0] * (ceil_div(self.c.words, self.c.lanes) + 0.5))
 
+    @cached_property
+    def thin_premium(self) -> float:
+        """Samples lie in whole vectors. With few channels, the broadcasts wait for lines from the second level."""
+        c = self.c
+        lines = max(c.lanes / c.words - 1, 0) * c.dtype.itemsize / 64
+        return 1 + lines / current_machine().vector_cycles
+
     def cycles(self, tile: Tile, tiles: int, outputs: int) -> float:
         """To multiply one group's transformed samples and collect its outputs, with its weights in the cache."""
         c, vectors = self.c, ceil_div(outputs, self.c.lanes)
         steps = math.prod(axis.mean_slots for axis in self.axes) * c.words
-        products = self.points * c.phases * (tile.cycles(tiles, vectors, steps) + 20 * vectors)
+        products = self.points * c.phases * (tile.cycles(tiles, vectors, steps) * self.thin_premium + 20 * vectors)
         return float(products + tiles * self.passes[1] * vectors * 1.3)
 
     @property
