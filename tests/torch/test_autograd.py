@@ -57,6 +57,8 @@ def test_fused_results_have_derivatives_and_the_values_of_the_kernels(activation
     [
         (partial(faltung.max_pool, kernel=3, stride=2, padding=1), [(2, 2, 7)]),
         (partial(faltung.max_pool, kernel=(2, 2), layout="HWC"), [(4, 5, 2)]),
+        (partial(faltung.max_pool, kernel=5, stride=1, padding=2), [(2, 2, 4, 6)]),
+        (partial(faltung.max_pool, kernel=(4, 7), stride=1, layout="HWC"), [(5, 9, 2)]),
         (lambda x: faltung.max_pool(x, 2, return_indices=True)[0], [(2, 2, 7)]),
         (partial(faltung.max_pool_grad, kernel=2), [(2, 2, 3), (2, 2, 7)]),
         (partial(faltung.avg_pool, kernel=(3, 2), padding=1, count_include_pad=False), [(2, 5, 4)]),
@@ -134,6 +136,18 @@ def test_writing_to_a_saved_input_is_noticed():
     hidden.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@each("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_overlapping_pools_keep_their_indices(memory_format):
+    x = leaves((2, 3, 6, 7))[0].detach().round().contiguous(memory_format=memory_format).requires_grad_()
+    pool, exact = partial(faltung.max_pool, kernel=5, stride=1, padding=2), functional.max_pool2d(x, 5, 1, 2)
+    weights, y = torch.rand_like(exact), pool(x)
+    assert [each.dtype for each in y.grad_fn.saved_tensors] == [x.dtype, torch.int64]
+    (gradient,) = torch.autograd.grad(y, x, weights)
+    assert_close((y, gradient), (exact, *torch.autograd.grad(exact, x, weights)), check_stride=True)
+    by_item = torch.vmap(torch.func.grad(lambda x, weights: (pool(x[None])[0] * weights).sum()))
+    assert_close(by_item(x, weights), gradient)
 
 
 def test_vmap_takes_pooling():

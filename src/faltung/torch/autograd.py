@@ -18,7 +18,7 @@ from faltung.ops import fronts
 from faltung.ops.calls import Operation, Shape, backend_for
 from faltung.ops.dispatch import invoke, needs_gradient
 from faltung.torch import internals
-from faltung.torch.derivatives import RULES, Point, Product, Step
+from faltung.torch.derivatives import RULES, Point, Product, Step, keeps_indices
 
 
 def is_recorded(inputs: Sequence[Any]) -> bool:
@@ -65,6 +65,8 @@ def differentiate(
     tensors = [*map(_as_tensor, inputs[:2], operation.inputs), *inputs[2:]]
     record = _Transformable if internals.is_transforming() else _Recorded
     activation = getattr(spec, "activation", None)
+    if keeps_indices(Step(operation, spec), tensors[0]) and not spec.return_indices:
+        return record.apply(Step(operation, spec._replace(return_indices=True)), *tensors)[0]  # type: ignore[no-untyped-call]
     if activation is None:
         return record.apply(Step(operation, spec, shape, packed), *tensors)  # type: ignore[no-untyped-call]
     # An activation's derivative needs its argument, so PyTorch applies it, before the one rounding.
@@ -92,12 +94,13 @@ def _as_tensor(array: Any, name: str) -> Tensor:
 
 
 def _remember(ctx: Any, step: Step, inputs: Sequence[Any], result: Any) -> None:
+    kept = inputs[: RULES[step.operation.name].keeps]
     if isinstance(result, tuple):
         result, indices = result
         ctx.mark_non_differentiable(indices)
+        kept = (*kept, indices) if keeps_indices(step, inputs[0]) else kept
     ctx.step, ctx.dtype, ctx.device = step, result.dtype, result.device
     ctx.shapes = [getattr(array, "shape", ()) for array in (*inputs, result)]
-    kept = inputs[: RULES[step.operation.name].keeps]
     ctx.save_for_backward(*kept)
     ctx.save_for_forward(*kept)
 

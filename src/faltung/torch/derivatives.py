@@ -1,5 +1,6 @@
 """The derivative of each operation, written with the operations themselves, so that it has a derivative too."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -15,6 +16,9 @@ from faltung.ops.calls import Operation, Shape
 from faltung.ops.dispatch import invoke
 from faltung.ops.layout import Layout, data_layout
 from faltung.ops.window_request import spatial_rank
+
+# The windows over a sample from which kept indices win, by the clock.
+_MUCH_OVERLAP = 25
 
 Family: TypeAlias = dict[str, tuple[Operation, str]]
 """For each of the roles x, w and y, the operation that computes it and the roles of its two inputs."""
@@ -40,7 +44,7 @@ class Point(NamedTuple):
 
     step: Step
     kept: Sequence[Tensor]
-    """As many of the first inputs as the rule keeps."""
+    """As many of the first inputs as the rule keeps, and a pool's indices if it keeps those."""
     shapes: Sequence[tuple[int, ...]]
     """Of all inputs, then of the result."""
     dtype: torch.dtype
@@ -149,11 +153,39 @@ def _at_maxima(at: Point, x: Tensor, values: Tensor) -> Tensor:
     return picked.reshape(indices.shape).permute([order.index(axis) for axis in range(len(order))])
 
 
+def keeps_indices(step: Step, x: Tensor) -> bool:
+    """Whether windows overlap so much that finding their maxima again would cost more than storing the places.
+
+    PyTorch then adds up the gradient, which it does in a fixed order only on the CPU, and in the tensor's own type.
+    """
+    if step.operation is not windows.MAX_POOL or x.device.type != "cpu" or x.itemsize < 4:
+        return False
+    rank = spatial_rank(x.ndim, step.spec, None)
+    taps, steps = (math.prod(n) if isinstance(n, tuple) else n**rank for n in (step.spec.kernel, step.spec.stride))
+    return bool(taps >= _MUCH_OVERLAP * steps)
+
+
+def _to_maxima(at: Point, x: Tensor, indices: Tensor, gradient: Tensor) -> Tensor:
+    """The adjoint of `_at_maxima`, in the memory format of x."""
+    layout = _image_layout(at)
+    spatial = [layout.letters.index(letter) for letter in layout.spatial_letters]
+    others = [axis for axis in range(x.ndim) if axis not in spatial]
+    inner = [axis for axis in others if x.stride(axis) == 1 < x.shape[axis]]
+    order = [*(axis for axis in others if axis not in inner), *spatial, *inner]
+    first, last = order.index(spatial[0]), order.index(spatial[-1])
+    zeros = gradient.new_zeros(x.permute(order).shape)
+    terms = (each.permute(order).flatten(first, last) for each in (indices, gradient))
+    sums: Tensor = zeros.flatten(first, last).scatter_add(first, *terms)
+    return sums.reshape(zeros.shape).permute([order.index(axis) for axis in range(x.ndim)])
+
+
 class MaxPool(NamedTuple):
     adjoint: Operation
     keeps: int = 1
 
     def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
+        if keeps_indices(at.step, at.kept[0]):
+            return _to_maxima(at, at.kept[0], at.kept[1], gradient)
         step = Step(self.adjoint, at.step.spec._replace(return_indices=False, layout=_image_layout(at).letters))
         return step(gradient, at.kept[0].detach())
 
