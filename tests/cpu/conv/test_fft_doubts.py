@@ -36,6 +36,24 @@ def test_a_window_of_zeros_gives_exactly_zero(geometry, data, algorithm):
         assert Case(*geometry, data=data, seed=seed).check(algorithm)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("corner", [(0, 0), (0, -1), (-1, 0), (-1, -1)])
+def test_the_fewest_zeros_that_blank_a_window_with_the_padding(corner, stride):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((1, 2, 41, 45), np.float32), rng.standard_normal((3, 2, 9, 11), np.float32)
+    x[0, :, slice(-5, None) if corner[0] else slice(5), slice(-6, None) if corner[1] else slice(6)] = 0
+    y = faltung.conv(x, w, padding=(4, 5), stride=stride, algorithm="fft")
+    assert (y[0, :, *corner] == 0).all()
+    assert (y == 0).sum() == 3
+
+
+def test_every_output_channel_of_a_half_blank_block_keeps_its_zeros():
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((16, 2, 900), np.float32), rng.standard_normal((8, 2, 100), np.float32)
+    x[..., 200:700] = 0
+    assert (faltung.conv(x, w, algorithm="fft")[..., 200:601] == 0).all()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("kernel", ["disk", "bell", "edge"])
 @pytest.mark.parametrize("data", KINDS)

@@ -17,7 +17,7 @@ from faltung.core.dtypes import FLOAT64, UINT8
 from faltung.cpu.conv.fft import outliers
 from faltung.cpu.conv.fft.job import Job, Note, pack_source
 from faltung.cpu.conv.fft.transform import backward, forward, multiply
-from faltung.cpu.conv.fft.weights import Fact, gain, lay_out
+from faltung.cpu.conv.fft.weights import PROBES, Fact, gain, lay_out
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, routine, where
 from faltung.cpu.micro.copy import fill
 
@@ -46,6 +46,19 @@ def _limit(job: Job, sink: Sink) -> Value:
     return where(tolerance > 0, noise / tolerance + noise, noise)
 
 
+def _shows_a_term(k: Kernel, job: Job, sink: Sink, at: Value) -> Value:
+    """Which of a vector of outputs cannot be blank, because a probed weight meets a sample that is not zero.
+
+    It looks at the last source, which the patch still holds. Where each element counts, that settles nothing.
+    """
+    patch, pair = job.patch.view.pointer, job.pair(sink.corner, job.weights.sources - 1, sink.number)
+    seen = k.variable(k.constant(0, patch.dtype, k.lanes(patch.dtype)))
+    with k.when((job.tolerance[0] == 0) & (job.weights.facts_of(pair)[Fact.ENERGY] > 0)):
+        for probe in k.range(PROBES, nonempty=True):
+            seen.value += abs(patch.vector(at - job.weights.probed[pair * PROBES + probe]))
+    return seen.value > 0
+
+
 @routine
 def _mark(k: Kernel, job: Job, sink: Sink) -> None:
     block, terms, lanes = job.weights.block, job.terms_of(sink.number), k.lanes(job.spectrum.dtype)
@@ -63,7 +76,7 @@ def _mark(k: Kernel, job: Job, sink: Sink) -> None:
                     small = abs(block.vector(at)) < scaled_limit
                 with k.when(small.any()):
                     is_output = k.constant(range(lanes)) < start + length - at
-                    job.marks[at] = convert(small & is_output, UINT8)
+                    job.marks[at] = convert(small & is_output & ~_shows_a_term(k, job, sink, at), UINT8)
 
 
 def _marked(k: Kernel, job: Job) -> Iterator[Value]:
@@ -107,6 +120,7 @@ def _turn(k: Kernel, job: Job, sink: Sink, counts: Value) -> None:
         forward(k, transform, weights.block, patch)
         job.forget_padding()
         multiply(k, transform, sums, job.spectrum, patch, add=source > 0)
+    fill(k, patch, transform.size, zero)  # The next sink must not take this spectrum for samples.
     backward(k, transform, sums, weights.block)
     points, limit, lanes = convert(transform.points, FLOAT64), _limit(job, sink), k.lanes(FLOAT64)
     for start in _marked(k, job):

@@ -10,7 +10,20 @@ from faltung.cpu.conv.fft import doubts, outliers
 from faltung.cpu.conv.fft.job import Job, Note, pack_source
 from faltung.cpu.conv.fft.transform import backward, forward, multiply
 from faltung.cpu.conv.fft.weights import PROBES, Fact, lay_out
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, dot, maximum, minimum, routine, where
+from faltung.cpu.jit import (
+    Index,
+    Kernel,
+    Pointer,
+    Value,
+    ceil_div,
+    clamp,
+    convert,
+    dot,
+    maximum,
+    minimum,
+    routine,
+    where,
+)
 from faltung.cpu.micro.copy import View, copy, fill
 
 
@@ -40,6 +53,17 @@ def _is_at_edge(job: Job, starts: Sequence[Index], box: outliers.Box) -> Value:
         found += [(first > 0) & ((first - 1) * step >= low), (end < runs.length) & (end * step < high)]
     at_edge: Value = reduce(Value.__or__, found)
     return at_edge
+
+
+def _most_zeros(k: Kernel, job: Job, lengths: Sequence[Index], box: outliers.Box, nonzero: Value) -> Value:
+    """In any one output's window: the padding that the outermost ones meet, and every zero within the box."""
+    spans, inside, met = [axis.covered[0] + 1 for axis in job.weights.axes], [], []
+    for span, length, runs, (low, high, step) in zip(spans, lengths, job.patch.runs[1:], box.bounds, strict=True):
+        first, end = (clamp(ceil_div(edge, step), 0, runs.length) for edge in (low, high))
+        inside.append(end - first)
+        met.append(maximum(minimum(*(minimum(end, at + span) - maximum(first, at) for at in (0, length - 1))), 0))
+    places = k.index(math.prod(spans) - math.prod(met) + math.prod(inside))
+    return convert(places, FLOAT64) - convert(nonzero, FLOAT64)
 
 
 def _add_terms(
@@ -86,7 +110,7 @@ def _add_source(
     with k.when(counts):
         forward(k, transform, block, job.spectrum)
     mean_square = convert(verdict.kept.energy, FLOAT64) / convert(transform.size, FLOAT64)
-    zeros = convert(job.wanted[1], FLOAT64) - convert(verdict.kept.nonzero, FLOAT64)
+    zeros = _most_zeros(k, job, lengths, box, verdict.kept.nonzero)
     at_edge = _is_at_edge(job, corner[3:], box)
     for sink in k.range(sinks, nonempty=True):
         pair, notes = job.pair(corner, source, sink), job.notes_of(sink)

@@ -233,9 +233,14 @@ def backward(k: Kernel, transform: Transform, spectrum: Pointer, block: Pointer)
 
 
 def multiply(k: Kernel, transform: Transform, target: Pointer, a: Pointer, b: Pointer, add: Value) -> None:
-    """Set the spectrum `target`, which may be `a`, to the product of two; or add that to it."""
+    """Set the spectrum `target`, which may be `a`, to the product of two; or add that to it.
+
+    The spectra of many channels' weights come from memory, one after another, so the one behind `b` is asked for.
+    """
     sums, first, second = map(transform.planes, (target, a, b))
     for case in k.cases(add, True):
         for at in k.range(0, transform.points, k.lanes(target.dtype), nonempty=True):
+            for plane in second:
+                plane.prefetch(at + transform.spectrum_size)
             product = first.load(at) * second.load(at)
             sums.store(at, sums.load(at) + product if case == 0 else product)
