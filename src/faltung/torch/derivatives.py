@@ -184,7 +184,7 @@ class MaxPool(NamedTuple):
     keeps: int = 1
 
     def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
-        if keeps_indices(at.step, at.kept[0]):
+        if len(at.kept) > self.keeps:
             return _to_maxima(at, at.kept[0], at.kept[1], gradient)
         step = Step(self.adjoint, at.step.spec._replace(return_indices=False, layout=_image_layout(at).letters))
         return step(gradient, at.kept[0].detach())
