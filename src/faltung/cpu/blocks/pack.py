@@ -190,7 +190,7 @@ def _write_padding(k: Kernel, patch: Patch, state: Pointer, origins: Sequence[In
         with k.when(remember(state + axis, [where(is_inside, 2, 2 * origin + 1)]) & ~(is_inside | is_new)):
             counts, strides = (patch.planes, rows), (patch.view.strides[0], runs.number * patch.run_strides[axis])
             for run in k.times(runs.number):
-                first, last = _samples_of(origin + run * runs.spacing, runs, size)
+                first, last = samples_of(origin + run * runs.spacing, runs, size)
                 for low, high in (0, first), (last, runs.length):
                     start = patch.view.pointer + (run * patch.run_strides[axis] + low * stride)
                     _fill_rows(k, View(start, strides), counts, (high - low) * stride, patch.fill[0])
@@ -204,7 +204,7 @@ def _fill_rows(k: Kernel, target: View, counts: tuple[Index, Index], length: Ind
             fill.emit(k, target.at(*indices).pointer, length, value)
 
 
-def _samples_of(origin: Index, runs: Runs, size: Index) -> tuple[Index, Index]:
+def samples_of(origin: Index, runs: Runs, size: Index) -> tuple[Index, Index]:
     """The places of a run that are not padding: the first, and the one past the last."""
     first, last = (clamp(ceil_div(end - origin, runs.step), 0, runs.length) for end in (0, size))
     return first, last
@@ -225,7 +225,7 @@ def _segments(k: Kernel, patch: Patch, origins: Sequence[Index], axis: int = 0) 
 
 def _run_segments(k: Kernel, origin: Index, runs: Runs, size: Index, mode: str) -> Iterator[_Segment]:
     if mode == "zeros":
-        first, last = _samples_of(origin, runs, size)
+        first, last = samples_of(origin, runs, size)
         with k.when(first < last):
             yield _Segment(first, last - first, origin + first * runs.step, runs.step)
         return

@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from faltung.cpu.blocks.blocking import Cut
-from faltung.cpu.blocks.pack import Patch, pack
+from faltung.cpu.blocks.pack import Patch, pack, samples_of
 from faltung.cpu.conv.fft import outliers
 from faltung.cpu.conv.fft.weights import Weights
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, where
@@ -93,9 +93,8 @@ def pack_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value) -> 
     pack(k, patch, group * job.channels[0] + channel, 1, [item, *origins])
     used = job.wanted[1]
     fill(k, patch.view.pointer + used, job.weights.transform.size - used, k.constant(0, patch.fill.dtype))
-    everything = job.padding_has_terms != 0
-    bounds = [
-        (where(everything, 0, -origin), where(everything, runs.length * runs.step, size - origin), runs.step)
-        for origin, (*_, runs, size) in zip(origins, axes, strict=True)
-    ]
+    everything, bounds = job.padding_has_terms != 0, []
+    for origin, (*_, runs, size) in zip(origins, axes, strict=True):
+        low, high = samples_of(origin, runs, size)
+        bounds.append((where(everything, 0, low), where(everything, runs.length, high)))
     return outliers.Box(tuple(bounds), job.weights.strides)

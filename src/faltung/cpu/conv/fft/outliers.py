@@ -123,15 +123,15 @@ class Taps(NamedTuple):
 
 
 class Box(NamedTuple):
-    """The part of a block whose index along each axis, times `step`, lies from `low` up to `high`."""
+    """The part of a block whose index along each axis lies from `low` up to `high`."""
 
-    bounds: tuple[tuple[Index, Index, Index], ...]
+    bounds: tuple[tuple[Index, Index], ...]
     strides: tuple[Index, ...]
 
     def holds(self, at: Value) -> Index:
         inside: Index = True
-        for (low, high, step), stride in zip(self.bounds, self.strides, strict=True):
-            position, at = at // stride * step, at % stride
+        for (low, high), stride in zip(self.bounds, self.strides, strict=True):
+            position, at = at // stride, at % stride
             inside = (position >= low) & (position < high) & inside
         return inside
 

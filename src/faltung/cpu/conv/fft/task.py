@@ -10,20 +10,7 @@ from faltung.cpu.conv.fft import doubts, outliers
 from faltung.cpu.conv.fft.job import Job, Note, pack_source
 from faltung.cpu.conv.fft.transform import backward, forward, multiply
 from faltung.cpu.conv.fft.weights import PROBES, Fact, lay_out
-from faltung.cpu.jit import (
-    Index,
-    Kernel,
-    Pointer,
-    Value,
-    ceil_div,
-    clamp,
-    convert,
-    dot,
-    maximum,
-    minimum,
-    routine,
-    where,
-)
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, dot, maximum, minimum, routine, where
 from faltung.cpu.micro.copy import View, copy, fill
 
 
@@ -46,23 +33,19 @@ def _mean_square(k: Kernel, job: Job, block: Pointer, lags: Pointer | None = Non
 def _is_at_edge(job: Job, starts: Sequence[Index], box: outliers.Box) -> Value:
     """Whether the block has samples that miss some weight in every output of the result."""
     found = []
-    for axis, start, runs, (low, high, step) in zip(
-        job.weights.axes, starts, job.patch.runs[1:], box.bounds, strict=True
-    ):
+    for axis, start, (low, high) in zip(job.weights.axes, starts, box.bounds, strict=True):
         first, end = (place - start for place in axis.covered)
-        found += [(first > 0) & ((first - 1) * step >= low), (end < runs.length) & (end * step < high)]
+        found += [first > low, end < high]
     at_edge: Value = reduce(Value.__or__, found)
     return at_edge
 
 
 def _most_zeros(k: Kernel, job: Job, lengths: Sequence[Index], box: outliers.Box, nonzero: Value) -> Value:
     """In any one output's window: the padding that the outermost ones meet, and every zero within the box."""
-    spans, inside, met = [axis.covered[0] + 1 for axis in job.weights.axes], [], []
-    for span, length, runs, (low, high, step) in zip(spans, lengths, job.patch.runs[1:], box.bounds, strict=True):
-        first, end = (clamp(ceil_div(edge, step), 0, runs.length) for edge in (low, high))
-        inside.append(end - first)
-        met.append(maximum(minimum(*(minimum(end, at + span) - maximum(first, at) for at in (0, length - 1))), 0))
-    places = k.index(math.prod(spans) - math.prod(met) + math.prod(inside))
+    spans, met = [axis.covered[0] + 1 for axis in job.weights.axes], []
+    for span, length, (low, high) in zip(spans, lengths, box.bounds, strict=True):
+        met.append(maximum(minimum(*(minimum(high, at + span) - maximum(low, at) for at in (0, length - 1))), 0))
+    places = k.index(math.prod(spans) - math.prod(met) + math.prod(high - low for low, high in box.bounds))
     return convert(places, FLOAT64) - convert(nonzero, FLOAT64)
 
 
