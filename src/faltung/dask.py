@@ -21,8 +21,8 @@ from faltung.core.arrays import Array
 from faltung.core.dtypes import DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.geometry import Axis
-from faltung.core.operand import Operand
 from faltung.core.spec import ConvSpec
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.runtime import threads
 from faltung.filters.correlation import as_numbers, correlate_into
 from faltung.filters.layout import Window
@@ -155,7 +155,7 @@ def check(x: Array, out: Any, name: str) -> None:
         raise ShapeError(f"the array has shape {x.shape}, which is not known; call compute_chunk_sizes() on it")
 
 
-def _whole(array: Any, name: str) -> tuple[Any, Operand | None]:
+def _whole(array: Any, name: str) -> tuple[Any, TensorDesc | None]:
     """An array that every task takes entire, as one node of the graph; and its description."""
     if array is None:
         return None, None
@@ -174,8 +174,8 @@ def _as_numpy(array: Any, name: str) -> Array:
     return arrays.as_numpy(array) if arrays.is_tensor(array) else array
 
 
-def _described(array: Array, name: str) -> Operand:
-    return Operand.dense(array.shape, parse_dtype(array.dtype, name))
+def _described(array: Array, name: str) -> TensorDesc:
+    return TensorDesc.dense(array.shape, parse_dtype(array.dtype, name))
 
 
 def _convolve_block(

@@ -197,7 +197,7 @@ FIRST_ORDER, LAST_ORDER = (0, 1, 2, 3), (0, 2, 3, 1)
 
 
 def laid_out(values, order, gap):
-    strides = faltung.core.operand.Operand.dense(values.shape, BY_NAME["float32"], order).strides
+    strides = faltung.core.tensor.TensorDesc.dense(values.shape, BY_NAME["float32"], order).strides
     return Guarded(values.astype(np.float32), [stride * gap for stride in strides], writable=True)
 
 

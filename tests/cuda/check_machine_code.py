@@ -10,8 +10,8 @@ from machine_code import GPUS, count, machine_code
 from faltung.bench import conv_cases, cuda_cases
 from faltung.core.algorithm import choose
 from faltung.core.dtypes import BY_NAME
-from faltung.core.operand import Operand
 from faltung.core.spec import WindowSpec
+from faltung.core.tensor import TensorDesc
 from faltung.cuda import CONVOLUTIONS, language
 from faltung.cuda.kernels.direct import Direct
 from faltung.cuda.kernels.windows import Windows
@@ -36,7 +36,7 @@ def problem_of(layer, suffix, dtype="float16", layout=channels_last, fused=False
         "_grad_input": ((y, w), layer.input),
         "_grad_weight": ((x, y) if layer.transposed else (y, x), layer.weight),
     }[suffix]
-    addends = (Operand.dense(layer.output[1:2], y.dtype), y) if fused else (None, None)
+    addends = (TensorDesc.dense(layer.output[1:2], y.dtype), y) if fused else (None, None)
     return operation.describe(conv_spec(**layer.options, **options), shape, *operands, *addends, None).problem
 
 
@@ -55,7 +55,7 @@ def variant(launch):
 
 def benchmark_launches(target):
     found = {}
-    choices = conv_cases.CASES, PASSES, ["float16", "tf32", "float32"], [channels_last, Operand.dense]
+    choices = conv_cases.CASES, PASSES, ["float16", "tf32", "float32"], [channels_last, TensorDesc.dense]
     for case, suffix, dtype, layout in itertools.product(*choices):
         for launch in launches_of(problem_of(cuda_cases.filled(case.layer), suffix, dtype, layout), target):
             found[f"{case.name}{suffix}-{dtype}-{layout.__name__}-{launch.kernel.__name__}"] = launch
@@ -162,7 +162,7 @@ def instructions_per_output(launch, code):
 
 @each("target", ["sm_90"])
 @each("suffix", ["", "_grad_weight"])
-@each("taps,layout,most", [(3, channels_last, 33), (3, Operand.dense, 60), (7, channels_last, 130)])
+@each("taps,layout,most", [(3, channels_last, 33), (3, TensorDesc.dense, 60), (7, channels_last, 130)])
 def test_depthwise_reuses_its_loads(target, suffix, taps, layout, most):
     """An H100 starts 38 instructions for each half-precision output that its memory can read and write."""
     problem = problem_of(replace(DEPTHWISE, kernel=taps, padding=taps // 2), suffix, layout=layout)
@@ -173,7 +173,7 @@ def test_depthwise_reuses_its_loads(target, suffix, taps, layout, most):
 @each("target", ["sm_80"])
 def test_channels_first_operands_move_in_whole_vectors(target):
     copying, *_, product = launches_of(
-        problem_of(replace(DENSE, input=(16, 128, 32, 32)), "", layout=Operand.dense), target
+        problem_of(replace(DENSE, input=(16, 128, 32, 32)), "", layout=TensorDesc.dense), target
     )
     assert loads(assert_fit(copying, target)) == {"ld.global.v4.b32"}
     assert set(re.findall(r"st\.global\S*", assert_fit(product, target).ptx)) == {"st.global.v4.b32"}
@@ -215,7 +215,7 @@ def window_problems(dtype):
         windows.UPSAMPLE_NEAREST.describe(WindowSpec(), 16, y, None),
         windows.UPSAMPLE_NEAREST_GRAD.describe(WindowSpec(), x.shape, y, None),
         windows.IM2COL.describe(spec, None, x, None),
-        windows.COL2IM.describe(spec, (16, 16), Operand.dense((2, 288, 64), x.dtype), None),
+        windows.COL2IM.describe(spec, (16, 16), TensorDesc.dense((2, 288, 64), x.dtype), None),
         windows.ADAPTIVE_AVG_POOL.describe(WindowSpec(), 5, x, None),
         windows.ADAPTIVE_MAX_POOL_GRAD.describe(WindowSpec(), None, y, x, None),
         windows.UPSAMPLE_LINEAR_GRAD.describe(WindowSpec(), x.shape, y._replace(dtype=BY_NAME["float32"]), None),

@@ -9,7 +9,7 @@ import pytest
 import faltung
 from faltung import cpu, ndimage, signal
 from faltung.core.settings import state
-from faltung.core.sizes import Trace, maximum, size_class, where
+from faltung.core.symbolic import ShapeEnv, bucket_of, maximum, where
 from faltung.cpu.runtime.template import Template
 from faltung.ops import calls
 from support.layers import ONE_PER_PASS, case_of
@@ -29,7 +29,7 @@ def test_a_trace_gives_the_numbers_of_plain_arithmetic_wherever_its_guards_hold(
         longer = a if a > b else b
         return [longer * b - 7, (b - 3 * a) // 4, (b - 3 * a) % 5, maximum(a, 9), where(b < 6, a, -b), int(a // 8)]
 
-    trace = Trace([17, 4])
+    trace = ShapeEnv([17, 4])
     template = Template(trace)
     first = template.add(numbers(*trace.inputs))
     template.close()
@@ -41,7 +41,7 @@ def test_a_trace_gives_the_numbers_of_plain_arithmetic_wherever_its_guards_hold(
 
 
 def test_a_trace_refuses_arithmetic_beyond_64_bits():
-    trace = Trace([3])
+    trace = ShapeEnv([3])
     template = Template(trace)
     template.add([trace.inputs[0] * trace.inputs[0]])
     template.close()
@@ -49,8 +49,8 @@ def test_a_trace_refuses_arithmetic_beyond_64_bits():
 
 
 def test_all_sizes_fall_into_a_few_classes():
-    lengths = {size_class([1, *Trace([int(length)]).inputs]) for length in np.geomspace(2, 1e9, 500)}
-    photos = {size_class([1, *Trace([h, w]).inputs]) for h in range(100, 3000, 97) for w in range(100, 3000, 89)}
+    lengths = {bucket_of([1, *ShapeEnv([int(length)]).inputs]) for length in np.geomspace(2, 1e9, 500)}
+    photos = {bucket_of([1, *ShapeEnv([h, w]).inputs]) for h in range(100, 3000, 97) for w in range(100, 3000, 89)}
     assert len(lengths) <= 7 and len(photos) <= 9
 
 

@@ -2,7 +2,7 @@
 
 from faltung import cpu
 from faltung.core.dtypes import FLOAT32
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.conv import CONVOLUTIONS
 from faltung.ops import conv_request
 from faltung.ops.specs import conv_spec
@@ -30,7 +30,7 @@ def case_of(name, suffix="", **fields):
     return Case(function + suffix, x, w, options, **fields)
 
 
-def problem_of(case, dtype=FLOAT32, layout=Operand.dense):
+def problem_of(case, dtype=FLOAT32, layout=TensorDesc.dense):
     """The case's geometry, without its types and views."""
     first, second, result = (getattr(case, role) for role in case.roles)
     operands = [layout(shape, dtype) for shape in (first, second)]

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from faltung.core.cache import BoundedCache
 from faltung.core.errors import UnsupportedError
-from faltung.core.sizes import Index, Trace
+from faltung.core.symbolic import Index, ShapeEnv
 
 ALGORITHM_NAMES = ("generic", "direct", "depthwise", "im2col", "col2im", "winograd", "fft")
 
@@ -83,12 +83,12 @@ class Backend(Protocol):
     """The module `faltung.cpu` or `faltung.cuda`."""
 
     FOLLOWS_SIZES: bool
-    """Whether it takes a trace, and problems with a `Size` in place of any size or stride of their data."""
+    """Whether it takes a trace, and problems with a `SymInt` in place of any size or stride of their data."""
     FEEDS: bool
     """Whether it takes a `FedProblem`."""
 
     def plan(
-        self, problem: Any, algorithm: str, device: str, trace: Trace | None, facts: Sequence[Index]
+        self, problem: Any, algorithm: str, device: str, shape_env: ShapeEnv | None, facts: Sequence[Index]
     ) -> tuple[Plan, "Explanation"]: ...
 
     def workspace_bytes(self) -> int: ...

@@ -12,7 +12,7 @@ import numpy as np
 from faltung.core.arrays import Array, as_tensor, numpy_address
 from faltung.core.dtypes import DType
 from faltung.core.errors import ShapeError
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 
 ALIGNMENT = 64
 # A vector store that straddles cache lines costs double, which outweighs aligning from about here on.
@@ -54,7 +54,7 @@ def _tensor_maker(dtype: DType, device: str) -> Any:
     return partial(torch.empty_strided, dtype=getattr(torch, dtype.name), device=torch.device(device))
 
 
-def allocator(result: Operand, device: str, tensor: bool) -> Callable[[], Array]:
+def allocator(result: TensorDesc, device: str, tensor: bool) -> Callable[[], Array]:
     """Return a function that makes a new, uninitialised array as the dense `result` describes it."""
     shape, strides, dtype = result
     size = math.prod(shape) * dtype.itemsize

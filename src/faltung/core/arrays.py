@@ -14,7 +14,7 @@ import numpy as np
 from faltung.core.borrowing import borrow
 from faltung.core.dtypes import BFLOAT16, DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 
 Array: TypeAlias = Any
 
@@ -46,11 +46,11 @@ def device_of(array: Array) -> str:
     return "cpu" if isinstance(array, np.ndarray) else str(array.device)
 
 
-def describe(array: Array, name: str) -> Operand:
+def describe(array: Array, name: str) -> TensorDesc:
     dtype = parse_dtype(array.dtype, name)
     if isinstance(array, np.ndarray):
-        return Operand(array.shape, tuple(stride // dtype.itemsize for stride in array.strides), dtype)
-    return Operand(tuple(array.shape), array.stride(), dtype)
+        return TensorDesc(array.shape, tuple(stride // dtype.itemsize for stride in array.strides), dtype)
+    return TensorDesc(tuple(array.shape), array.stride(), dtype)
 
 
 def signature(array: Array) -> Hashable:

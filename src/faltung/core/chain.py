@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from faltung.core.dtypes import DType
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "hardswish", "sigmoid", "tanh")
 
@@ -56,5 +56,5 @@ class Fused(NamedTuple):
     """A chain that runs inside a convolution. Its first input is the convolution's own value."""
 
     chain: Chain = Chain()
-    operands: tuple[Operand, ...] = ()
+    operands: tuple[TensorDesc, ...] = ()
     """Its other inputs, in that value's shape: one that is broadcast has strides of 0."""

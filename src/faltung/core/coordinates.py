@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from faltung.core.sizes import Index, maximum
+from faltung.core.symbolic import Index, maximum
 
 COORDINATE_MODES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 ROUNDING_MODES = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
@@ -44,7 +44,7 @@ def _ratio(scale: float) -> tuple[int, int]:
 
 
 def scaled_size(size: Index, scale: float) -> Index:
-    """`floor(size * scale)` as float64 has it. Where that product is exact, a `Size` stays free."""
+    """`floor(size * scale)` as float64 has it. Where that product is exact, a `SymInt` stays free."""
     numerator, denominator = scale.as_integer_ratio()
     if numerator < 2**24 and size < 2**29:
         return size * numerator // denominator

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from faltung.core.chain import Chain
-from faltung.core.operand import Operand
-from faltung.core.sizes import Index
+from faltung.core.symbolic import Index
+from faltung.core.tensor import TensorDesc
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,12 @@ class MapProblem:
     """`result = chain(*inputs)`. Without steps it is a copy."""
 
     chain: Chain
-    inputs: tuple[Operand, ...]
+    inputs: tuple[TensorDesc, ...]
     """At least one, in the result's shape: one that is broadcast has strides of 0."""
-    result: Operand
+    result: TensorDesc
 
     @property
-    def arrays(self) -> tuple[Operand, ...]:
+    def arrays(self) -> tuple[TensorDesc, ...]:
         return *self.inputs, self.result
 
     @property
@@ -37,8 +37,8 @@ class ReduceProblem:
     """
 
     kind: Literal["sum", "mean", "max", "min", "moments"]
-    x: Operand
-    result: Operand
+    x: TensorDesc
+    result: TensorDesc
     axes: tuple[int, ...]
 
     @property

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from faltung.core.chain import Chain
 from faltung.core.dtypes import DType
-from faltung.core.operand import Operand
-from faltung.core.sizes import Index
+from faltung.core.symbolic import Index
+from faltung.core.tensor import TensorDesc
 
 
 class FilterPass(NamedTuple):
@@ -43,17 +43,17 @@ class FilterProblem:
     The input is padded once, and each term runs its passes on that. All terms reach equally far along each axis.
     """
 
-    x: Operand
-    numbers: Operand
-    scale: Operand
-    result: Operand
+    x: TensorDesc
+    numbers: TensorDesc
+    scale: TensorDesc
+    result: TensorDesc
     before: tuple[int, ...]
     modes: tuple[str, ...]
     terms: tuple[tuple[FilterPass, ...], ...]
     arithmetic: Arithmetic
 
     @property
-    def arrays(self) -> tuple[Operand, ...]:
+    def arrays(self) -> tuple[TensorDesc, ...]:
         return self.x, self.numbers, self.scale, self.result
 
     @property
@@ -68,15 +68,15 @@ class PolyphaseProblem:
     The result has whole periods of `up` outputs, and x has every sample that they need and `down` more.
     """
 
-    x: Operand
-    weights: Operand
-    result: Operand
+    x: TensorDesc
+    weights: TensorDesc
+    result: TensorDesc
     up: int
     down: int
     shift: int
 
     @property
-    def arrays(self) -> tuple[Operand, ...]:
+    def arrays(self) -> tuple[TensorDesc, ...]:
         return self.x, self.weights, self.result
 
     @property

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from faltung.core.errors import ShapeError
-from faltung.core.sizes import Index, Size, ceil_div, maximum, round_up
+from faltung.core.symbolic import Index, SymInt, ceil_div, maximum, round_up
 
 Padding: TypeAlias = int | str | tuple[int, int]
 """Of one axis: the amount on both sides, a name, or the amounts before and after."""
@@ -45,25 +45,25 @@ class Axis:
     @property
     def varies(self) -> bool:
         """Whether a trace follows its size. One sample or one window is a case of its own, whose size is then fixed."""
-        return type(self.size) is Size and bool(self.size > 1) and bool(self.count > 1)
+        return type(self.size) is SymInt and bool(self.size > 1) and bool(self.count > 1)
 
     def narrow_class(self) -> int | None:
         """Its windows, rounded up a little, if they are wide and few. One tile more or less then counts for much."""
-        if self.stride > 1 or self.extent < _WIDE_WINDOW or self.count.typical or self.count > 4 * self.extent:
+        if self.stride > 1 or self.extent < _WIDE_WINDOW or self.count.representative or self.count > 4 * self.extent:
             return None
         step = max(self.dilation, ceil_div(self.extent, 4))
         while step > 4 and 2 * self.count <= step:
             step = ceil_div(step, 2)
         return int(ceil_div(self.count, step)) * step
 
-    def typical(self, count: int, loose: bool, exact_padding: bool) -> "Axis":
+    def representative(self, count: int, loose: bool, exact_padding: bool) -> "Axis":
         """In plain ints, with about `count` windows if it varies."""
         if not self.varies:
             return replace(
                 self, size=int(self.size), count=int(self.count), before=int(self.before), after=int(self.after)
             )
         before, after = self.before, self.after
-        if not (exact_padding or self.taps == 1) and Size in (type(before), type(after)):
+        if not (exact_padding or self.taps == 1) and SymInt in (type(before), type(after)):
             before = after = self.extent // 2
         before, after = int(before), int(after)
         size = round_up(max((count - 1) * self.stride + self.extent - before - after, 2), self.stride)

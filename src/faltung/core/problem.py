@@ -8,8 +8,8 @@ from faltung.core.cache import cached_property
 from faltung.core.chain import Fused
 from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.geometry import Axis
-from faltung.core.operand import Operand
-from faltung.core.sizes import Index, size_class
+from faltung.core.symbolic import Index, bucket_of
+from faltung.core.tensor import TensorDesc
 
 _NOTHING = Fused()
 
@@ -37,9 +37,9 @@ class ConvProblem:
     """
 
     kind: Pass
-    x: Operand
-    w: Operand
-    y: Operand
+    x: TensorDesc
+    w: TensorDesc
+    y: TensorDesc
     axes: tuple[Axis, ...]
     groups: int
     accumulator: DType
@@ -47,7 +47,7 @@ class ConvProblem:
     padding_mode: str = "zeros"
     fill: float = 0
     """What the mode "zeros" pads with. Only the forward pass has another value than 0."""
-    bias: Operand | None = None
+    bias: TensorDesc | None = None
     """One value for each channel of the result; a scalar has stride 0."""
     epilogue: Fused = _NOTHING
     """What is done to the sum and the bias on their way to the result."""
@@ -79,19 +79,19 @@ class ConvProblem:
         return FLOAT32 if self.is_quantized else self.accumulator
 
     @property
-    def first(self) -> Operand:
+    def first(self) -> TensorDesc:
         return self.x if self.kind is Pass.FORWARD else self.y
 
     @property
-    def second(self) -> Operand:
+    def second(self) -> TensorDesc:
         return self.x if self.kind is Pass.GRAD_WEIGHT else self.w
 
     @property
-    def result(self) -> Operand:
+    def result(self) -> TensorDesc:
         return self.y if self.kind is Pass.FORWARD else self.x if self.kind is Pass.GRAD_INPUT else self.w
 
     @property
-    def arrays(self) -> tuple[Operand | None, ...]:
+    def arrays(self) -> tuple[TensorDesc | None, ...]:
         """The fourth is the residual's place, which is empty if the epilogue has no operand."""
         operands = self.epilogue.operands or (None,)
         return self.first, self.second, self.bias, *operands, *self.prologue.operands, self.result
@@ -102,13 +102,13 @@ class ConvProblem:
         return 2 * self.w.size * self.y.shape[0] * math.prod(self.y.shape[2:])
 
     @cached_property
-    def typical(self) -> "ConvProblem":
+    def representative(self) -> "ConvProblem":
         """The member of its class of sizes, in plain ints, for which every choice is made."""
         narrow = [axis.narrow_class() if axis.varies and len(self.axes) > 1 else None for axis in self.axes]
         given = (count or (a.count if a.varies else int(a.count)) for a, count in zip(self.axes, narrow, strict=True))
-        (batch, *counts), transposed = size_class([self.x.shape[0], *given]), self.kind is Pass.GRAD_INPUT
+        (batch, *counts), transposed = bucket_of([self.x.shape[0], *given]), self.kind is Pass.GRAD_INPUT
         axes = tuple(
-            axis.typical(count, exact is None, transposed)
+            axis.representative(count, exact is None, transposed)
             for axis, count, exact in zip(self.axes, counts, narrow, strict=True)
         )
         w = self.w.fixed()
@@ -129,13 +129,13 @@ class FedProblem:
     is still needed to the start of `joined`."""
 
     layer: ConvProblem
-    joined: Operand
-    chunk: Operand
+    joined: TensorDesc
+    chunk: TensorDesc
     time: int
     """The axis that the stream runs along."""
 
     @property
-    def arrays(self) -> tuple[Operand | None, ...]:
+    def arrays(self) -> tuple[TensorDesc | None, ...]:
         return *self.layer.arrays[:-1], self.joined, self.chunk, self.layer.result
 
     @property

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from faltung.core.coordinates import Coordinates
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import Axis, Padding, forward_axis, resolve_padding, same_total, window_extent
-from faltung.core.operand import Operand
-from faltung.core.sizes import Index, maximum
+from faltung.core.symbolic import Index, maximum
+from faltung.core.tensor import TensorDesc
 
 
 class WindowPass(enum.Enum):
@@ -55,13 +55,13 @@ class WindowProblem:
     """
 
     kind: WindowPass
-    x: Operand
-    y: Operand
+    x: TensorDesc
+    y: TensorDesc
     axes: tuple[Axis, ...]
     """For resampling only `size` and `count` matter: element i of y shows element `i * size // count` of x."""
-    indices: Operand | None = None
+    indices: TensorDesc | None = None
     """Shaped like `y`: the place of each maximum, as an int64 that is flat over the sizes."""
-    grad_x: Operand | None = None
+    grad_x: TensorDesc | None = None
     """Shaped like `x`. Its type is the promotion of those of `x` and `y`; in all other passes these two are equal."""
     count_include_pad: bool = True
     """Whether an average divides by the number of taps in `[-before, size + after)`, or else in `[0, size)`."""
@@ -73,11 +73,11 @@ class WindowProblem:
     them, UPSAMPLE shows the sample at or before each place."""
 
     @property
-    def result(self) -> Operand:
+    def result(self) -> TensorDesc:
         return self.grad_x or (self.y if self.kind.is_forward else self.x)
 
     @property
-    def arrays(self) -> tuple[Operand, ...]:
+    def arrays(self) -> tuple[TensorDesc, ...]:
         if self.kind.is_forward:
             return (self.x, self.y, self.indices) if self.indices else (self.x, self.y)
         return (self.y, self.x, self.grad_x) if self.grad_x else (self.y, self.x)

@@ -8,7 +8,7 @@ from faltung.core.algorithm import Explanation, choose
 from faltung.core.elementwise import MapProblem, ReduceProblem
 from faltung.core.filters import FilterProblem, PolyphaseProblem
 from faltung.core.problem import ConvProblem, FedProblem, Pass
-from faltung.core.sizes import Index, Trace
+from faltung.core.symbolic import Index, ShapeEnv
 from faltung.core.windows import WindowProblem
 from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
@@ -57,8 +57,8 @@ def lower(problem: Any, pointers: Sequence[Buffer | None], builder: Builder, alg
     if isinstance(problem, ConvProblem) and algorithm in ("auto", "exact") and (pieces := rewritten(problem, pointers)):
         choices = [lower(*piece, builder, algorithm) for piece in pieces]
         return replace(choices[0], flops=problem.flops)
-    typical = problem.typical if isinstance(problem, ConvProblem) else problem
-    best, declined = choose(ALGORITHMS[type(problem)], typical, algorithm)
+    representative = problem.representative if isinstance(problem, ConvProblem) else problem
+    best, declined = choose(ALGORITHMS[type(problem)], representative, algorithm)
     best.lower(problem, pointers, builder)
     return Explanation(best.name, 0, problem.flops, declined)
 
@@ -83,8 +83,8 @@ def lower_line(
 def _as_layer(problem: Any, algorithm: str) -> Layer | None:
     if not (isinstance(problem, ConvProblem) and problem.kind is Pass.FORWARD):
         return None
-    best, _ = choose(CONVOLUTIONS, problem.typical, algorithm)
-    return Layer(best, problem.typical) if isinstance(best, BlockedAlgorithm) else None
+    best, _ = choose(CONVOLUTIONS, problem.representative, algorithm)
+    return Layer(best, problem.representative) if isinstance(best, BlockedAlgorithm) else None
 
 
 def _in_order(problem: Any) -> list[Buffer | None]:
@@ -92,8 +92,8 @@ def _in_order(problem: Any) -> list[Buffer | None]:
 
 
 def plan(
-    problem: Any, algorithm: str, device: str, trace: Trace | None, facts: Sequence[Index]
+    problem: Any, algorithm: str, device: str, shape_env: ShapeEnv | None, facts: Sequence[Index]
 ) -> tuple[Program, Explanation]:
-    builder = Builder(trace)
+    builder = Builder(shape_env)
     explanation = lower(problem, _in_order(problem), builder, algorithm)
     return builder.program(facts), explanation

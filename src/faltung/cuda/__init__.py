@@ -8,7 +8,7 @@ from faltung.core.algorithm import Explanation, choose
 from faltung.core.borrowing import give_back
 from faltung.core.errors import UnsupportedError
 from faltung.core.problem import ConvProblem
-from faltung.core.sizes import Trace
+from faltung.core.symbolic import ShapeEnv
 
 try:
     _installed = importlib.import_module("triton").__version__
@@ -48,7 +48,7 @@ def algorithms_for(problem: Any, device: str) -> Sequence[Any]:
 
 
 def plan(
-    problem: Any, algorithm: str, device: str, trace: Trace | None, facts: Sequence[int]
+    problem: Any, algorithm: str, device: str, shape_env: ShapeEnv | None, facts: Sequence[int]
 ) -> tuple[Program, Explanation]:
     best, declined = choose(algorithms_for(problem, device), problem, algorithm)
     program: Program = best.plan(problem)

@@ -10,7 +10,7 @@ from faltung.core.algorithm import PackedWeights
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import DType
 from faltung.core.errors import UnsupportedError
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.cuda import streams
 from faltung.cuda.device import LAUNCH_CYCLES, MAX_PROGRAMS, Gpu
 from faltung.cuda.language import VECTOR_BYTES, lower
@@ -23,7 +23,7 @@ class Buffer(NamedTuple):
     """A view of one of the call's arrays or, in the slots after those, of scratch."""
 
     slot: int
-    operand: Operand
+    operand: TensorDesc
     constant: bool = False
     """Whether it follows from a prepared layer's weights alone."""
     start: int = 0
@@ -41,7 +41,7 @@ class Buffer(NamedTuple):
         return self.operand.size * self.dtype.itemsize
 
     def viewed(self, shape: Sequence[int], strides: Sequence[int]) -> "Buffer":
-        return self._replace(operand=Operand(tuple(shape), tuple(strides), self.dtype))
+        return self._replace(operand=TensorDesc(tuple(shape), tuple(strides), self.dtype))
 
     def permuted(self, order: Sequence[int | None]) -> "Buffer":
         return self._replace(operand=self.operand.permute(order))
@@ -100,7 +100,7 @@ class Program:
         self._scratch: list[Buffer] = []
         self._packing = ""
 
-    def scratch(self, operand: Operand, constant: bool = False) -> Buffer:
+    def scratch(self, operand: TensorDesc, constant: bool = False) -> Buffer:
         self._scratch.append(Buffer(self._arrays + len(self._scratch), operand, constant))
         return self._scratch[-1]
 
@@ -164,7 +164,7 @@ class Program:
         return packed.get(self._packing) or packed.remember(self._packing, {}, size), streams.current_stream(device)
 
 
-def _allocate(operand: Operand, device: torch.device) -> torch.Tensor:
+def _allocate(operand: TensorDesc, device: torch.device) -> torch.Tensor:
     return torch.empty(operand.size, dtype=getattr(torch, operand.dtype.name), device=device)
 
 

@@ -8,9 +8,9 @@ from faltung.core.arrays import Array
 from faltung.core.chain import Chain, Fused
 from faltung.core.dtypes import FLOAT64, DType
 from faltung.core.errors import ShapeError
-from faltung.core.operand import Operand
-from faltung.core.sizes import Index
 from faltung.core.spec import ConvSpec
+from faltung.core.symbolic import Index
+from faltung.core.tensor import TensorDesc
 from faltung.ops.arguments import MAX_RANK
 from faltung.ops.calls import Operation, Request
 from faltung.ops.conv import CONV
@@ -75,14 +75,14 @@ def _merged(axes: Sequence[_Axis]) -> list[_Axis]:
 def _describe(
     spec: tuple[Window, DType],
     _shape: None,
-    x: Operand,
-    weights: Operand,
+    x: TensorDesc,
+    weights: TensorDesc,
     _bias: None,
     _residual: None,
-    out: Operand | None,
+    out: TensorDesc | None,
 ) -> Request:
     window, dtype = spec
-    result = out or Operand.dense(window.result_shape(x.shape, weights.shape), dtype)
+    result = out or TensorDesc.dense(window.result_shape(x.shape, weights.shape), dtype)
     shapes, strides = zip(*((each.shape, each.strides) for each in (x, result, weights)), strict=True)
     spatial = _merged(list(map(_Axis, *shapes, window.padding, strides[0], strides[2], strides[1])))
     has_colour = len(spatial) > 1 and not spatial[-1].is_filtered and spatial[-1].size <= _MOST_CHANNELS
@@ -98,11 +98,11 @@ def _describe(
     problem, _, algorithm = CONV.describe(
         conv._replace(fill=window.fill, per_element=window.per_element and window.snap is None, any_padding=True),
         None,
-        Operand(sizes, source_strides, x.dtype),
-        Operand((channels, *taps[1:]), (0, 0, *tap_strides[2:]), weights.dtype),
+        TensorDesc(sizes, source_strides, x.dtype),
+        TensorDesc((channels, *taps[1:]), (0, 0, *tap_strides[2:]), weights.dtype),
         None,
         None,
-        Operand(counts, result_strides, sums),
+        TensorDesc(counts, result_strides, sums),
     )
     if window.snap is not None:
         problem = replace(problem, y=problem.y._replace(dtype=dtype), epilogue=Fused(Chain().then("snap", window.snap)))

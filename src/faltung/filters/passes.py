@@ -10,7 +10,7 @@ from faltung.core.arrays import Array
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, UINT16, DType, is_float
 from faltung.core.filters import Arithmetic, FilterPass, FilterProblem
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.ops.calls import Operation, Request
 from faltung.ops.dispatch import invoke
 
@@ -38,9 +38,11 @@ class Border(NamedTuple):
     fill: Any = 0
 
 
-def _describe(spec: Any, shape: Any, x: Operand, numbers: Operand, scale: Operand, out: Operand | None) -> Request:
+def _describe(
+    spec: Any, shape: Any, x: TensorDesc, numbers: TensorDesc, scale: TensorDesc, out: TensorDesc | None
+) -> Request:
     dtype, *options = spec
-    out = out or Operand.dense(shape, dtype)
+    out = out or TensorDesc.dense(shape, dtype)
     return Request(FilterProblem(x, numbers, scale, out, *options), (out,))
 
 

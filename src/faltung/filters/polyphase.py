@@ -9,12 +9,12 @@ import numpy as np
 from faltung.core.allocation import check_fits, new_array
 from faltung.core.arrays import Array
 from faltung.core.filters import PolyphaseProblem
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.ops.calls import Operation, Request
 from faltung.ops.dispatch import invoke
 
 
-def _describe(spec: Any, _shape: None, x: Operand, weights: Operand, out: Operand) -> Request:
+def _describe(spec: Any, _shape: None, x: TensorDesc, weights: TensorDesc, out: TensorDesc) -> Request:
     return Request(PolyphaseProblem(x, weights, out, *spec), (out,))
 
 

@@ -1,6 +1,6 @@
 """What a front calls to describe a network: NumPy's and PyTorch's operations, each with its shape rule.
 
-Every size, amount and position may be an int or a `Size`. Axes may be negative. In place of a node, an operand may
+Every size, amount and position may be an int or a `SymInt`. Axes may be negative. In place of a node, an operand may
 be a NumPy array or a number. What does not fit raises a `ShapeError`, to which the front adds its operator's name.
 """
 
@@ -17,7 +17,7 @@ from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.errors import ShapeError
 from faltung.core.functions import FUNCTIONS
 from faltung.core.geometry import Axis, Padding, forward_axis, window_extent
-from faltung.core.sizes import Index, ceil_div, clamp, identical, maximum, where
+from faltung.core.symbolic import Index, ceil_div, clamp, identical, maximum, where
 from faltung.core.windows import WindowPass, pooling_axis
 from faltung.graph import nodes, shapes
 from faltung.graph.constants import Constants

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung.core.chain import Chain
-from faltung.core.sizes import identical
+from faltung.core.symbolic import identical
 from faltung.cpu.runtime.memory import Arena
 from faltung.graph import shapes
 from faltung.graph.constants import Constants, Known

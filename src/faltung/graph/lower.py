@@ -6,8 +6,8 @@ from typing import Any
 from faltung.core.chain import Chain, Fused
 from faltung.core.dtypes import FLOAT32, INT32
 from faltung.core.elementwise import MapProblem, ReduceProblem
-from faltung.core.operand import Operand
 from faltung.core.problem import ConvProblem, Pass
+from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowProblem
 from faltung.graph import shapes
 from faltung.graph.layout import Task
@@ -40,7 +40,7 @@ def _fused(chain: Chain, operands: Sequence[Place], like: Place) -> Fused:
     return Fused(chain, tuple(each.expanded(like.shape).operand for each in operands))
 
 
-def _image(place: Place) -> Operand:
+def _image(place: Place) -> TensorDesc:
     return place.operand._replace(shape=shapes.with_size(place.shape, 1, int(place.shape[1])))
 
 

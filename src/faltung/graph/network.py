@@ -12,7 +12,7 @@ from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import Array, as_numpy, memory_order, signature
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import FLOAT32, DType, parse_dtype
-from faltung.core.sizes import Index, Trace
+from faltung.core.symbolic import Index, ShapeEnv
 from faltung.graph.build import Graph
 from faltung.graph.constants import Constants
 from faltung.graph.nodes import Input
@@ -29,7 +29,7 @@ class _Marker(enum.Enum):
 
 
 BY_VALUE = _Marker.BY_VALUE
-"""Declares an input of a few integers, which the description gets as an array of ints and `Size`s."""
+"""Declares an input of a few integers, which the description gets as an array of ints and `SymInt`s."""
 
 Declared: TypeAlias = tuple[int | None, ...] | _Marker | None
 """An input's shape, with None for each size that may change; None if all may."""
@@ -109,8 +109,8 @@ class Network:
             if key[0] == forms and (run := plan.sized(values, tensor)):
                 self._plans.remember(key, plan, plan.program.bytes)
                 return run
-        trace = Trace(values) if values else None
-        plan = self._plan(forms, trace.inputs if trace else (), trace)
+        shape_env = ShapeEnv(values) if values else None
+        plan = self._plan(forms, shape_env.inputs if shape_env else (), shape_env)
         if run := plan.sized(values, tensor):
             self._plans.remember((forms, plan), plan, plan.program.bytes)
             return run
@@ -119,16 +119,18 @@ class Network:
         assert run
         return run
 
-    def _plan(self, forms: Sequence[_Form], values: Sequence[Index], trace: Trace | None) -> Plan:
+    def _plan(self, forms: Sequence[_Form], values: Sequence[Index], shape_env: ShapeEnv | None) -> Plan:
         from faltung.graph.plan import Plan  # It needs LLVM, which a machine that uses only its GPU may lack.
 
         graph, numbers = Graph(self._constants), iter(values)
-        results = self._build(graph, *(_input(form, position, numbers, trace) for position, form in enumerate(forms)))
+        results = self._build(
+            graph, *(_input(form, position, numbers, shape_env) for position, form in enumerate(forms))
+        )
         results = [
             graph.constant(each) if isinstance(each, np.ndarray) and each.dtype.kind not in "iO" else each
             for each in results
         ]
-        plan = Plan(results, len(forms), trace, self._constants, self._algorithm, self._passes)
+        plan = Plan(results, len(forms), shape_env, self._constants, self._algorithm, self._passes)
         room = PackedWeights(sum(known.array.nbytes for known in set(plan.constants))).capacity
         self._packed.capacity = max(self._packed.capacity, room)
         return plan
@@ -153,12 +155,12 @@ def _form(array: Array, declared: Declared) -> tuple[_Form | None, list[int]]:
     return None if order in (None, False) else _Form(numbers, order, dtype=parse_dtype(array.dtype, "input")), values
 
 
-def _input(form: _Form, position: int, values: Iterator[Index], trace: Trace | None) -> Any:
+def _input(form: _Form, position: int, values: Iterator[Index], shape_env: ShapeEnv | None) -> Any:
     numbers = [next(values) if number is None else number for number in form.numbers]
-    if trace and form.shape is None:
-        trace.classify(numbers if len(numbers) > 1 else [1, *numbers])
-    for number in numbers if trace and form.shape is not None else ():
-        trace.classify([1, number])  # type: ignore[union-attr]
+    if shape_env and form.shape is None:
+        shape_env.classify(numbers if len(numbers) > 1 else [1, *numbers])
+    for number in numbers if shape_env and form.shape is not None else ():
+        shape_env.classify([1, number])  # type: ignore[union-attr]
     if form.shape is None:
         return Input((), tuple(numbers), position, form.order, dtype=form.dtype)
     return np.array(numbers, object if None in form.numbers else np.int64).reshape(form.shape)

@@ -1,4 +1,4 @@
-"""The kinds of node. Each stands for one array, and its sizes are ints or `Size`s."""
+"""The kinds of node. Each stands for one array, and its sizes are ints or `SymInt`s."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from faltung.core.chain import Chain
 from faltung.core.coordinates import Coordinates
 from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.geometry import Axis
-from faltung.core.sizes import Index
+from faltung.core.symbolic import Index
 from faltung.core.windows import WindowPass
 from faltung.graph.constants import Known
 

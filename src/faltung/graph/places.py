@@ -9,8 +9,8 @@ import numpy as np
 
 from faltung.core.arrays import memory_order
 from faltung.core.dtypes import DType
-from faltung.core.operand import Operand
-from faltung.core.sizes import Index
+from faltung.core.symbolic import Index
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.runtime.memory import Arena, Buffer, Region, array_buffer, table
 from faltung.graph import shapes
 from faltung.graph.nodes import Shape
@@ -48,8 +48,8 @@ class Place(NamedTuple):
         return Place(Arena(Region.SHARED).take(math.prod(room), dtype), shape, _strides(room, order))
 
     @property
-    def operand(self) -> Operand:
-        return Operand(self.shape, self.strides, self.buffer.dtype)
+    def operand(self) -> TensorDesc:
+        return TensorDesc(self.shape, self.strides, self.buffer.dtype)
 
     def permuted(self, order: Sequence[int]) -> "Place":
         return Place(self.buffer, *self.operand.permute(order)[:2])

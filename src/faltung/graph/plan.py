@@ -13,8 +13,8 @@ from faltung.core.algorithm import PackedWeights
 from faltung.core.allocation import allocator, check_fits
 from faltung.core.arrays import Array
 from faltung.core.dtypes import INT64, UINT8
-from faltung.core.operand import Operand
-from faltung.core.sizes import Index, Trace, present
+from faltung.core.symbolic import Index, ShapeEnv, hint
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.runtime.builder import Builder
 from faltung.cpu.runtime.program import Executable
 from faltung.graph.constants import Constants
@@ -41,20 +41,20 @@ class Plan:
         self,
         results: Sequence[Any],
         inputs: int,
-        trace: Trace | None,
+        shape_env: ShapeEnv | None,
         constants: Constants,
         algorithm: str,
         passes: Container[str],
     ) -> None:
         nodes = optimise([each for each in results if isinstance(each, Node)], constants, passes)
-        layout, builder, facts = Layout(nodes, inputs, constants, passes), Builder(trace), list[Index]()
+        layout, builder, facts = Layout(nodes, inputs, constants, passes), Builder(shape_env), list[Index]()
         for each in results:
             facts += each.shape if isinstance(each, Node) else each.ravel().tolist()
         self.forms = [(each.ndim, each.dtype) if isinstance(each, Node) else (each.shape, INT64) for each in results]
         """A node's number of axes, or the shape of some integers; and the type."""
         self.first_step_fact, self.steps, self.constants = len(facts), list[_Step](), layout.constants
         for task in layout.tasks:
-            check_fits(", ".join(task.node.names) or "a result", list(map(present, task.target.shape)), task.node.dtype)
+            check_fits(", ".join(task.node.names) or "a result", list(map(hint, task.target.shape)), task.node.dtype)
         for line in layout.lines():
             problems = [problem_of(task, algorithm == "exact") for task in line]
             pairs = [(problem, [place and place.buffer for place in places]) for problem, places in problems]
@@ -84,7 +84,7 @@ class Run:
             if isinstance(form, int):
                 shape = tuple(itertools.islice(facts, form))
                 check_fits("a result", shape, dtype)
-                self._makers.append(allocator(Operand.dense(shape, dtype), "cpu", tensor))
+                self._makers.append(allocator(TensorDesc.dense(shape, dtype), "cpu", tensor))
             else:
                 self._makers.append(np.fromiter(facts, INT64, np.prod(form, dtype=int)).reshape(form).copy)
         check_fits("the bytes of all activations", (executable.shared_bytes,), UINT8)

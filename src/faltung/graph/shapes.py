@@ -1,4 +1,4 @@
-"""Rules about shapes whose sizes are ints or `Size`s. Comparing two sizes leaves a guard, unless a rule says not."""
+"""Rules about shapes whose sizes are ints or `SymInt`s. Comparing two sizes leaves a guard, unless a rule says not."""
 
 import math
 import operator
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import Axis
-from faltung.core.sizes import Index, Size
+from faltung.core.symbolic import Index, SymInt
 from faltung.graph.nodes import Constant, Node, Shape
 from faltung.ops import arguments
 
@@ -21,7 +21,7 @@ def same(a: Sequence[Index], b: Sequence[Index]) -> bool:
 
 
 def is_static(sizes: Iterable[Index]) -> bool:
-    return not any(type(size) is Size for size in sizes)
+    return not any(type(size) is SymInt for size in sizes)
 
 
 def is_empty(node: Node) -> bool:
@@ -30,7 +30,7 @@ def is_empty(node: Node) -> bool:
 
 def is_one(size: Index) -> bool:
     """At every size, and so without a guard."""
-    return type(size) is not Size and size == 1
+    return type(size) is not SymInt and size == 1
 
 
 def is_number(node: Node) -> bool:
@@ -74,7 +74,7 @@ def sorted_axes(given: Sequence[Index], rank: int) -> tuple[int, ...]:
 
 
 def _plain(size: Index) -> Index:
-    return size if type(size) is Size else operator.index(size)
+    return size if type(size) is SymInt else operator.index(size)
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:

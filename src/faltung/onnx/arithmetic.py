@@ -1,6 +1,6 @@
 """Operators in NumPy, for folding constants and for the arithmetic on shapes that exporters write.
 
-While a region is traced, an array that depends on its sizes has type `object` and holds `Size`s or `Ratio`s.
+While a region is traced, an array that depends on its sizes has type `object` and holds `SymInt`s or `Ratio`s.
 """
 
 import math
@@ -16,7 +16,7 @@ from faltung.core.allocation import check_fits
 from faltung.core.arrays import Array
 from faltung.core.dtypes import BOOL, BY_NAME, DType, is_float
 from faltung.core.errors import ShapeError
-from faltung.core.sizes import Size, maximum, minimum, where
+from faltung.core.symbolic import SymInt, maximum, minimum, where
 from faltung.graph.shapes import axis as axis_of
 from faltung.onnx import ratios, shapes
 from faltung.onnx.model import Model, Node
@@ -47,8 +47,8 @@ def pinned(array: Array, dtype: Any) -> Array:
 
 
 def _settled(result: Any, dtype: DType) -> Array:
-    array = np.asarray(result, object if isinstance(result, (Size, Ratio)) else None)
-    if array.dtype == object and any(isinstance(each, (Size, Ratio)) for each in array.flat):
+    array = np.asarray(result, object if isinstance(result, (SymInt, Ratio)) else None)
+    if array.dtype == object and any(isinstance(each, (SymInt, Ratio)) for each in array.flat):
         return array
     return array.astype(dtype, copy=False)
 
@@ -58,7 +58,7 @@ def _each(function: Callable[..., Any], *arrays: Array) -> Any:
 
 
 def _elementwise(plain: Callable[..., Any], whole: Any = None, real: Any = None) -> Callable[[Call, DType], Any]:
-    """`plain` works on arrays. `whole` works on `Size`s and `real` on `Ratio`s; without them, those are pinned."""
+    """`plain` works on arrays. `whole` works on `SymInt`s and `real` on `Ratio`s; without them, those are pinned."""
 
     def rule(call: Call, dtype: DType) -> Any:
         arrays = call.values
@@ -114,11 +114,11 @@ def _cast(call: Call, dtype: DType) -> Any:
             return x
         if isinstance(x, Ratio) and dtype.kind == "i":
             x = x.truncate()
-        if type(x) is Size and dtype == BOOL:
+        if type(x) is SymInt and dtype == BOOL:
             return x != 0
-        if type(x) is Size and is_float(dtype):
+        if type(x) is SymInt and is_float(dtype):
             return ratios.as_float(x, dtype)
-        if type(x) is Size and dtype.kind == "i" and abs(x) <= np.iinfo(dtype).max:
+        if type(x) is SymInt and dtype.kind == "i" and abs(x) <= np.iinfo(dtype).max:
             return x
         return np.array(pin(x)).astype(dtype).item()
 

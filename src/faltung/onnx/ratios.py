@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from faltung.core.dtypes import DType
-from faltung.core.sizes import Index, Size
+from faltung.core.symbolic import Index, SymInt
 
 # Terms stay this many bits inside the significand, so that the rounding of a quotient and of a few sums after it
 # cannot carry a value across a whole number.
@@ -18,7 +18,7 @@ _SPARE_BITS = 2
 
 @dataclass(frozen=True, eq=False)
 class Ratio:
-    """A float of `dtype` that rounds to whole numbers as `top / bottom` does, which keeps a `Size` free."""
+    """A float of `dtype` that rounds to whole numbers as `top / bottom` does, which keeps a `SymInt` free."""
 
     top: Index
     bottom: int
@@ -41,7 +41,7 @@ class Ratio:
 
 
 def pin(number: Any) -> Any:
-    return number.pinned() if isinstance(number, Ratio) else int(number) if type(number) is Size else number
+    return number.pinned() if isinstance(number, Ratio) else int(number) if type(number) is SymInt else number
 
 
 def as_float(whole: Index, dtype: DType) -> Any:
@@ -77,4 +77,4 @@ def _is_small(ratio: Ratio) -> bool:
 
 
 def _checked(ratio: Ratio) -> Any:
-    return ratio if type(ratio.top) is Size and _is_small(ratio) else ratio.pinned()
+    return ratio if type(ratio.top) is SymInt and _is_small(ratio) else ratio.pinned()

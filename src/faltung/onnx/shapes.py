@@ -1,11 +1,11 @@
-"""What the specification says of axes, slices and new shapes. Sizes are ints or `Size`s."""
+"""What the specification says of axes, slices and new shapes. Sizes are ints or `SymInt`s."""
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from faltung.core.errors import ShapeError
-from faltung.core.sizes import Index, ceil_div, maximum, minimum
+from faltung.core.symbolic import Index, ceil_div, maximum, minimum
 from faltung.graph import shapes as graph_shapes
 from faltung.graph.shapes import axis as axis_of
 from faltung.onnx.model import Node

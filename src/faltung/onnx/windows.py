@@ -5,7 +5,7 @@ from typing import Any
 
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import window_extent
-from faltung.core.sizes import Index, maximum
+from faltung.core.symbolic import Index, maximum
 from faltung.onnx.model import Node
 
 _AUTO_PADS = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}

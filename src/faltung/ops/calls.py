@@ -18,8 +18,8 @@ from faltung.core.allocation import allocator
 from faltung.core.arrays import Array, signature
 from faltung.core.cache import BoundedCache, cached_property
 from faltung.core.errors import UnsupportedError
-from faltung.core.operand import SHORT_STRIDE, Operand
-from faltung.core.sizes import Index, Size, Trace
+from faltung.core.symbolic import Index, ShapeEnv, SymInt
+from faltung.core.tensor import SHORT_STRIDE, TensorDesc
 
 Shape: TypeAlias = tuple[Index, ...] | int | None
 """The argument that tells the size of a result, where the inputs do not."""
@@ -35,7 +35,7 @@ class Request(NamedTuple):
     """A problem, and its results in the caller's order of axes."""
 
     problem: Any
-    results: tuple[Operand, ...]
+    results: tuple[TensorDesc, ...]
     algorithm: str = "auto"
 
 
@@ -59,7 +59,7 @@ class Call(NamedTuple):
     """All that is known about a call before its data is."""
 
     executable: Executable
-    results: Sequence[Operand]
+    results: Sequence[TensorDesc]
     """Those that it allocates: all but `out`."""
     allocators: Sequence[Callable[[], Array]]
     spans: Sequence[int]
@@ -86,7 +86,7 @@ class _Family(NamedTuple):
             return None
         facts, at, results, allocators = executable.facts, 1, [], []
         for axes, dtype in self.results:
-            results.append(Operand(tuple(facts[at : at + axes]), tuple(facts[at + axes : at + 2 * axes]), dtype))
+            results.append(TensorDesc(tuple(facts[at : at + axes]), tuple(facts[at + axes : at + 2 * axes]), dtype))
             allocators.append(allocator(results[-1], self.device, self.tensor))
             at += 2 * axes
         return Call(executable, results, allocators, facts[at:], self.choice)
@@ -154,14 +154,14 @@ def call_for(
     place = _common_device(named, operation.inputs[operation.leader]), arrays.is_tensor(inputs[operation.leader])
     if False not in key[4:] and backend_for(place[0]).FOLLOWS_SIZES:
         kind, values = _family_of(key)
-        trace = Trace(values)
-        numbers = iter(trace.inputs)
+        shape_env = ShapeEnv(values)
+        numbers = iter(shape_env.inputs)
         followed = tuple(_sizes(numbers, len(shape))) if isinstance(shape, tuple) else shape
         data = [
             _followed(operand, array, numbers) if operand and is_data else operand
             for operand, array, is_data in zip(operands, named.values(), operation.is_data, strict=True)
         ]
-        family = _plan(operation.describe(spec, followed, *data), data, in_place, trace, *place)
+        family = _plan(operation.describe(spec, followed, *data), data, in_place, shape_env, *place)
         # A trace serves none whose arithmetic outgrows 64 bits.
         if call := family.call(values):
             _keep(kind, family, _cache.get(kind, ()))
@@ -172,23 +172,28 @@ def call_for(
     return call if False in key[4:] else _cache.remember(key, call, family.plan.bytes + _CALL_BYTES)
 
 
-def _sizes(numbers: Iterator[Size], count: int) -> list[Index]:
+def _sizes(numbers: Iterator[SymInt], count: int) -> list[Index]:
     """An axis with one element or none makes a family of its own."""
     return [size if size > 1 else int(size) for size in itertools.islice(numbers, count)]
 
 
-def _followed(operand: Operand, array: Array, numbers: Iterator[Size]) -> Operand:
+def _followed(operand: TensorDesc, array: Array, numbers: Iterator[SymInt]) -> TensorDesc:
     shape, unit = _sizes(numbers, len(operand.shape)), operand.dtype.itemsize if type(array) is np.ndarray else 1
     strides = []
     for stride in itertools.islice(numbers, len(shape)):
         step, rest = divmod(stride, unit)
         # The guard on `rest` keeps out strides that split elements, which need a copy.
         strides.append(int(step) if rest or abs(step) <= SHORT_STRIDE else step)
-    return Operand(tuple(shape), tuple(strides), operand.dtype)
+    return TensorDesc(tuple(shape), tuple(strides), operand.dtype)
 
 
 def _plan(
-    request: Request, operands: Sequence[Operand | None], in_place: bool, trace: Trace | None, device: str, tensor: bool
+    request: Request,
+    operands: Sequence[TensorDesc | None],
+    in_place: bool,
+    shape_env: ShapeEnv | None,
+    device: str,
+    tensor: bool,
 ) -> _Family:
     problem, results, algorithm = request
     results, facts = results[1:] if operands[-1] else results, [problem.flops]
@@ -197,7 +202,7 @@ def _plan(
     for operand in operands if operands[-1] else ():
         facts += operand.byte_span if operand else (0, 0)
     problem = replace(problem, in_place=True) if in_place else problem
-    plan, choice = backend_for(device).plan(problem, algorithm, device, trace, facts)
+    plan, choice = backend_for(device).plan(problem, algorithm, device, shape_env, facts)
     forms = [(len(result.shape), result.dtype) for result in results]
     return _Family(plan, replace(choice, flops=0), forms, device, tensor)
 

@@ -8,11 +8,11 @@ from faltung.core.chain import Chain, Fused, Ref
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.core.geometry import Axis, check_padding_mode, forward_axis, transposed_axis
-from faltung.core.operand import Operand
 from faltung.core.problem import ConvProblem, Pass
 from faltung.core.quantization import CENTRING
-from faltung.core.sizes import Index
 from faltung.core.spec import Activation, ConvSpec, QuantizedSpec
+from faltung.core.symbolic import Index
+from faltung.core.tensor import TensorDesc
 from faltung.ops import arguments
 from faltung.ops import layout as layouts
 from faltung.ops.calls import Request
@@ -35,8 +35,8 @@ class Geometry:
         self.transposed, self.spec, self.groups = transposed, spec, spec.groups
         self.data = layouts.data_layout(spec.layout, rank, x_shape, "x")
         self.weights = layouts.weight_layout(spec.weight_layout, self.data, transposed)
-        batch, channels, *sizes = self.data.canonical(Operand.dense(x_shape, dtypes.BOOL)).shape
-        leading, per_group, *kernel = self.weights.canonical(Operand.dense(weight_shape, dtypes.BOOL)).shape
+        batch, channels, *sizes = self.data.canonical(TensorDesc.dense(x_shape, dtypes.BOOL)).shape
+        leading, per_group, *kernel = self.weights.canonical(TensorDesc.dense(weight_shape, dtypes.BOOL)).shape
         if 0 in (*weight_shape, channels, *sizes):
             raise ShapeError(f"x has shape {x_shape} and weight {weight_shape}, but only the batch may be empty")
         self._check_channels(x_shape, channels, leading, per_group)
@@ -67,7 +67,7 @@ class Geometry:
                 f"{expected} ({expected // self.groups} per group, groups={self.groups}).{hint}"
             )
 
-    def like_output(self, operand: Operand, name: str) -> Operand:
+    def like_output(self, operand: TensorDesc, name: str) -> TensorDesc:
         """Check that `operand` has the output's shape, and return it in canonical order."""
         expected = self.data.shape(self.output_shape)
         if operand.shape != expected:
@@ -75,7 +75,7 @@ class Geometry:
         return self.data.canonical(operand)
 
 
-def _types(first: Operand, second: Operand, dtype: DType | None) -> tuple[DType, DType]:
+def _types(first: TensorDesc, second: TensorDesc, dtype: DType | None) -> tuple[DType, DType]:
     """The types of the result and of the sums."""
     result = dtypes.promote(first.dtype, second.dtype) if dtype is None else dtype
     if result == dtypes.BOOL:
@@ -85,20 +85,20 @@ def _types(first: Operand, second: Operand, dtype: DType | None) -> tuple[DType,
     return result, dtypes.accumulator_type(first.dtype, second.dtype, result)
 
 
-def _check_fits(result: DType, name: str, operand: Operand | None) -> None:
+def _check_fits(result: DType, name: str, operand: TensorDesc | None) -> None:
     if operand is not None and dtypes.is_float(operand.dtype) and not dtypes.is_float(result):
         raise DTypeError(f"the result has type {result} but {name} has type {operand.dtype}; pass a float dtype=")
 
 
-def _bias(bias: Operand | None, channels: int) -> Operand | None:
+def _bias(bias: TensorDesc | None, channels: int) -> TensorDesc | None:
     if bias is None or bias.shape == (channels,):
         return bias
     if bias.shape:
         raise ShapeError(f"bias has shape {bias.shape} but must be a scalar or have shape ({channels},)")
-    return Operand((channels,), (0,), bias.dtype)
+    return TensorDesc((channels,), (0,), bias.dtype)
 
 
-def _epilogue(residual: Operand | None, activation: Activation | None, result: DType) -> Fused:
+def _epilogue(residual: TensorDesc | None, activation: Activation | None, result: DType) -> Fused:
     if activation and not dtypes.is_float(result) and activation.name not in ("relu", "relu6"):
         raise DTypeError(
             f"a result of type {result} takes only relu and relu6, not {activation.name!r}; pass a float dtype="
@@ -108,7 +108,11 @@ def _epilogue(residual: Operand | None, activation: Activation | None, result: D
 
 
 def _request(
-    geometry: Geometry, kind: Pass, operands: tuple[Operand, Operand, Operand], result: Operand, **fields: Any
+    geometry: Geometry,
+    kind: Pass,
+    operands: tuple[TensorDesc, TensorDesc, TensorDesc],
+    result: TensorDesc,
+    **fields: Any,
 ) -> Request:
     """`kind` and `operands` (input, weight, output) are as the caller sees them; a transposed layer swaps the ends."""
     (x, w, y), spec = operands, geometry.spec
@@ -128,11 +132,11 @@ def forward(
     transposed: bool,
     spec: ConvSpec,
     _shape: None,
-    x: Operand,
-    weight: Operand,
-    bias: Operand | None,
-    residual: Operand | None,
-    out: Operand | None,
+    x: TensorDesc,
+    weight: TensorDesc,
+    bias: TensorDesc | None,
+    residual: TensorDesc | None,
+    out: TensorDesc | None,
 ) -> Request:
     geometry = Geometry(x.shape, weight.shape, transposed, spec)
     data, (dtype, accumulator) = geometry.data, _types(x, weight, spec.dtype)
@@ -148,12 +152,12 @@ def forward(
 def quantized(
     spec: QuantizedSpec,
     _shape: None,
-    x: Operand,
-    weight: Operand,
-    bias: Operand | None,
-    multipliers: Operand,
-    zero_point: Operand,
-    out: Operand | None,
+    x: TensorDesc,
+    weight: TensorDesc,
+    bias: TensorDesc | None,
+    multipliers: TensorDesc,
+    zero_point: TensorDesc,
+    out: TensorDesc | None,
 ) -> Request:
     geometry = Geometry(x.shape, weight.shape, False, spec.conv)
     data, shape = geometry.data, geometry.output_shape
@@ -161,12 +165,12 @@ def quantized(
     y = check_out(out, data.new(shape, spec.conv.dtype, not out and data.keeps_channels_last(x)))
     operands = data.canonical(x), geometry.weights.canonical(weight), data.canonical(y)
     nowhere = (0,) * len(shape)
-    per_channel = Operand(shape, (0, int(multipliers.strides[0]), *nowhere[2:]), multipliers.dtype)
+    per_channel = TensorDesc(shape, (0, int(multipliers.strides[0]), *nowhere[2:]), multipliers.dtype)
     fields = {
         "accumulator": dtypes.INT32,
         "bias": _bias(bias, shape[1]),
         "epilogue": Fused(spec.epilogue, (per_channel,)),
-        "prologue": Fused(CENTRING, (Operand(operands[0].shape, nowhere, zero_point.dtype),)),
+        "prologue": Fused(CENTRING, (TensorDesc(operands[0].shape, nowhere, zero_point.dtype),)),
     }
     return _request(geometry, Pass.FORWARD, operands, y, sum_bits=spec.sum_bits, **fields)
 
@@ -175,16 +179,16 @@ def grad_input(
     transposed: bool,
     spec: ConvSpec,
     shape: tuple[Index, ...],
-    grad_output: Operand,
-    weight: Operand,
+    grad_output: TensorDesc,
+    weight: TensorDesc,
     _bias: None,
     _residual: None,
-    out: Operand | None,
+    out: TensorDesc | None,
 ) -> Request:
     geometry = Geometry(shape, weight.shape, transposed, spec)
     data, y = geometry.data, geometry.like_output(grad_output, "grad_output")
     dtype, accumulator = _types(grad_output, weight, spec.dtype)
-    canonical_shape = data.canonical(Operand.dense(shape, dtype)).shape
+    canonical_shape = data.canonical(TensorDesc.dense(shape, dtype)).shape
     x = check_out(out, data.new(canonical_shape, dtype, data.keeps_channels_last(grad_output)))
     operands = data.canonical(x), geometry.weights.canonical(weight), y
     return _request(geometry, Pass.GRAD_INPUT, operands, x, accumulator=accumulator)
@@ -194,28 +198,28 @@ def grad_weight(
     transposed: bool,
     spec: ConvSpec,
     shape: tuple[Index, ...],
-    first: Operand,
-    second: Operand,
+    first: TensorDesc,
+    second: TensorDesc,
     _bias: None,
     _residual: None,
-    out: Operand | None,
+    out: TensorDesc | None,
 ) -> Request:
     (grad_output, x), shape = (second, first) if transposed else (first, second), tuple(map(int, shape))
     geometry = Geometry(x.shape, shape, transposed, spec)
     weights, y = geometry.weights, geometry.like_output(grad_output, "grad_output")
     dtype, accumulator = _types(grad_output, x, spec.dtype)
-    canonical_shape = weights.canonical(Operand.dense(shape, dtype)).shape
+    canonical_shape = weights.canonical(TensorDesc.dense(shape, dtype)).shape
     w = check_out(out and out.fixed(), weights.new(canonical_shape, dtype, geometry.data.keeps_channels_last(x)))
     operands = geometry.data.canonical(x), weights.canonical(w), y
     return _request(geometry, Pass.GRAD_WEIGHT, operands, w, accumulator=accumulator)
 
 
-def check_layer(transposed: bool, weight: Operand, bias: Operand | None, spec: ConvSpec) -> None:
+def check_layer(transposed: bool, weight: TensorDesc, bias: TensorDesc | None, spec: ConvSpec) -> None:
     """Raise the errors that every input would meet, by describing an empty batch that the layer fits."""
     rank = _rank(weight.shape)
     data = layouts.data_layout(spec.layout, rank, (0,) * (rank + 1), "x")
     leading, per_group, *_ = layouts.weight_layout(spec.weight_layout, data, transposed).canonical(weight).shape
-    x = Operand.dense(
+    x = TensorDesc.dense(
         (0, leading if transposed else per_group * spec.groups, *[arguments.MAX_INTEGER] * rank), dtypes.BOOL
     )
     spec = spec._replace(layout="NC" + data.spatial_letters, dtype=dtypes.FLOAT64 if spec.dtype is None else spec.dtype)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 
 _MAX_BYTES = 2**62
 
@@ -19,27 +19,27 @@ class Layout(NamedTuple):
     def spatial_letters(self) -> str:
         return "".join(self.letters[axis] for axis in self.order[2:] if axis is not None)
 
-    def canonical(self, operand: Operand) -> Operand:
+    def canonical(self, operand: TensorDesc) -> TensorDesc:
         return operand.permute(self.order)
 
     def shape(self, canonical_shape: Sequence[int]) -> tuple[int, ...]:
         """The shape as the caller sees it."""
         return tuple(canonical_shape[self.order.index(axis)] for axis in range(len(self.letters)))
 
-    def keeps_channels_last(self, operand: Operand) -> bool:
+    def keeps_channels_last(self, operand: TensorDesc) -> bool:
         """Whether results that follow the caller's `operand` are channels-last in memory instead of contiguous."""
         return self.canonical(operand).is_channels_last and not operand.is_contiguous
 
-    def new(self, canonical_shape: Sequence[int], dtype: DType, channels_last: bool) -> Operand:
+    def new(self, canonical_shape: Sequence[int], dtype: DType, channels_last: bool) -> TensorDesc:
         """A new result, in the caller's order."""
         memory = [axis for axis in (self.order[0], *self.order[2:], self.order[1]) if axis is not None]
-        result = Operand.dense(self.shape(canonical_shape), dtype, memory if channels_last else None)
+        result = TensorDesc.dense(self.shape(canonical_shape), dtype, memory if channels_last else None)
         if result.size * dtype.itemsize > _MAX_BYTES:
             raise ShapeError(f"the result would have shape {result.shape}, which no memory can hold")
         return result
 
 
-def check_out(out: Operand | None, result: Operand) -> Operand:
+def check_out(out: TensorDesc | None, result: TensorDesc) -> TensorDesc:
     """Return where the result goes: `out` if there is one and it fits."""
     if out is None:
         return result

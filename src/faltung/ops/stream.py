@@ -18,9 +18,9 @@ from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.geometry import Axis, forward_axis, transposed_axis
-from faltung.core.operand import Operand
 from faltung.core.problem import FedProblem
 from faltung.core.spec import ConvSpec
+from faltung.core.tensor import TensorDesc
 from faltung.ops import arguments, calls, conv, dispatch
 from faltung.ops import layout as layouts
 from faltung.ops.calls import Operation, Request
@@ -117,7 +117,7 @@ class _Form(NamedTuple):
     memory_order: tuple[int, ...] | None
     """The axes from outermost to innermost, if that is channels-last and not their own order."""
     frame: _Frame
-    result: Operand
+    result: TensorDesc
     """Of a long input."""
 
     def padding(self, length: int) -> Array:
@@ -139,7 +139,7 @@ class _Form(NamedTuple):
         return permute(joined, [order.index(axis) for axis in range(len(order))])
 
 
-def _describe_fed(layer: Operation, spec: ConvSpec, time: int, *operands: Operand) -> Request:
+def _describe_fed(layer: Operation, spec: ConvSpec, time: int, *operands: TensorDesc) -> Request:
     *inputs, joined, chunk, out = operands
     request = layer.describe(spec, None, *inputs, out)
     return request._replace(problem=FedProblem(request.problem, joined, chunk, time))
@@ -307,7 +307,9 @@ class Stream(Stored, kind="Stream"):
         constants = (
             None if array is None else arrays.describe(array, "weight") for array in (self._weight, self._bias)
         )
-        request = self._operation.describe(self._spec, None, Operand.dense(long, operand.dtype), *constants, None, None)
+        request = self._operation.describe(
+            self._spec, None, TensorDesc.dense(long, operand.dtype), *constants, None, None
+        )
         order = tuple(axis for axis in (data.order[0], *data.order[2:], data.order[1]) if axis is not None)
         form = _Form(
             operand.shape[time],
@@ -319,7 +321,7 @@ class Stream(Stored, kind="Stream"):
         return self._forms.remember(key, form) if (key := arrays.signature(chunk)) else form
 
 
-def _time_axis(transposed: bool, weight: Operand, spec: Any) -> Axis:
+def _time_axis(transposed: bool, weight: TensorDesc, spec: Any) -> Axis:
     """The first spatial axis of an endless input. Refuses padding that depends on what has not arrived."""
     taps = layouts.lone_weight_layout(spec, len(weight.shape) - 2, transposed).canonical(weight).shape[2]
     stride, dilation, padding = spec.stride[0], spec.dilation[0], spec.padding[0]

@@ -10,9 +10,9 @@ from faltung.core import dtypes
 from faltung.core.coordinates import Coordinates, scaled_size
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.core.geometry import Axis, forward_axis
-from faltung.core.operand import Operand
-from faltung.core.sizes import Index, ceil_div
 from faltung.core.spec import WindowSpec
+from faltung.core.symbolic import Index, ceil_div
+from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowPass, WindowProblem, pooling_axis
 from faltung.ops import arguments
 from faltung.ops.calls import Request, Shape
@@ -37,7 +37,7 @@ def _image(
 ) -> tuple[Layout, tuple[Index, ...]]:
     """An array's layout and its canonical shape."""
     data = data_layout(spec.layout, spatial_rank(len(shape), spec, sizes), shape, name)
-    canonical = data.canonical(Operand.dense(shape, dtypes.BOOL)).shape
+    canonical = data.canonical(TensorDesc.dense(shape, dtypes.BOOL)).shape
     if 0 in canonical[1:]:
         raise ShapeError(f"{name} has shape {shape} but only the batch may be empty")
     return data, canonical
@@ -60,17 +60,19 @@ def _pooling(
     return data, canonical, (*canonical[:2], *(axis.count for axis in axes)), axes
 
 
-def _check_numeric(operand: Operand, name: str) -> None:
+def _check_numeric(operand: TensorDesc, name: str) -> None:
     if operand.dtype == dtypes.BOOL:
         raise DTypeError(f"{name} has type bool, which cannot be summed; convert it to a numeric type")
 
 
-def _result(data: Layout, shape: Sequence[int], leader: Operand, out: Operand | None, dtype: Any = None) -> Operand:
+def _result(
+    data: Layout, shape: Sequence[int], leader: TensorDesc, out: TensorDesc | None, dtype: Any = None
+) -> TensorDesc:
     dtype = leader.dtype if dtype is None else dtype
     return check_out(out, data.new(shape, dtype, data.keeps_channels_last(leader)))
 
 
-def _gradient(grad_output: Operand, data: Layout, shape: Sequence[int]) -> Operand:
+def _gradient(grad_output: TensorDesc, data: Layout, shape: Sequence[int]) -> TensorDesc:
     """Check `grad_output` against the canonical shape of the forward result, and return it in that order."""
     _check_numeric(grad_output, "grad_output")
     if grad_output.shape != data.shape(shape):
@@ -78,19 +80,21 @@ def _gradient(grad_output: Operand, data: Layout, shape: Sequence[int]) -> Opera
     return data.canonical(grad_output)
 
 
-def max_pool(spec: WindowSpec, _shape: None, x: Operand, out: Operand | None) -> Request:
+def max_pool(spec: WindowSpec, _shape: None, x: TensorDesc, out: TensorDesc | None) -> Request:
     data, _, pooled, axes = _pooling(x.shape, "x", spec)
     y = _result(data, pooled, x, out)
     problem = WindowProblem(WindowPass.MAX_POOL, data.canonical(x), data.canonical(y), axes)
     return _with_indices(problem, data, x, y) if spec.return_indices else Request(problem, (y,))
 
 
-def _with_indices(problem: WindowProblem, data: Layout, x: Operand, y: Operand) -> Request:
+def _with_indices(problem: WindowProblem, data: Layout, x: TensorDesc, y: TensorDesc) -> Request:
     indices = _result(data, problem.y.shape, x, None, dtypes.INT64)
     return Request(replace(problem, indices=data.canonical(indices)), (y, indices))
 
 
-def max_pool_grad(spec: WindowSpec, _shape: None, grad_output: Operand, x: Operand, out: Operand | None) -> Request:
+def max_pool_grad(
+    spec: WindowSpec, _shape: None, grad_output: TensorDesc, x: TensorDesc, out: TensorDesc | None
+) -> Request:
     data, shape, pooled, axes = _pooling(x.shape, "x", spec)
     y = _gradient(grad_output, data, pooled)
     result = _result(data, shape, grad_output, out, dtypes.promote(grad_output.dtype, x.dtype))
@@ -98,13 +102,13 @@ def max_pool_grad(spec: WindowSpec, _shape: None, grad_output: Operand, x: Opera
     return Request(problem, (result,))
 
 
-def _average(kind: WindowPass, x: Operand, y: Operand, axes: tuple[Axis, ...], include: bool) -> WindowProblem:
+def _average(kind: WindowPass, x: TensorDesc, y: TensorDesc, axes: tuple[Axis, ...], include: bool) -> WindowProblem:
     if not dtypes.is_float(x.dtype) and (taps := math.prod(axis.taps for axis in axes)) >= 2**31:
         raise ShapeError(f"the window has {taps} taps but an integer average takes fewer than 2**31; use a float type")
     return WindowProblem(kind, x, y, axes, count_include_pad=include)
 
 
-def avg_pool(spec: WindowSpec, _shape: None, x: Operand, out: Operand | None) -> Request:
+def avg_pool(spec: WindowSpec, _shape: None, x: TensorDesc, out: TensorDesc | None) -> Request:
     _check_numeric(x, "x")
     data, _, pooled, axes = _pooling(x.shape, "x", spec)
     y = _result(data, pooled, x, out)
@@ -114,7 +118,7 @@ def avg_pool(spec: WindowSpec, _shape: None, x: Operand, out: Operand | None) ->
 
 
 def avg_pool_grad(
-    spec: WindowSpec, input_shape: tuple[Index, ...], grad_output: Operand, out: Operand | None
+    spec: WindowSpec, input_shape: tuple[Index, ...], grad_output: TensorDesc, out: TensorDesc | None
 ) -> Request:
     data, shape, pooled, axes = _pooling(input_shape, "input_shape", spec)
     y = _gradient(grad_output, data, pooled)
@@ -139,7 +143,7 @@ def _resampled_axes(sizes: Sequence[int], counts: Sequence[int]) -> tuple[Axis, 
     return tuple(map(Axis, sizes, counts))
 
 
-def _resampling(kind: WindowPass, spec: WindowSpec, x: Operand, y: Operand) -> WindowProblem:
+def _resampling(kind: WindowPass, spec: WindowSpec, x: TensorDesc, y: TensorDesc) -> WindowProblem:
     """Of arrays in the canonical order."""
     axes, name = _resampled_axes(x.shape[2:], y.shape[2:]), "x" if kind.is_forward else "grad_output"
     if kind in (WindowPass.UPSAMPLE, WindowPass.UPSAMPLE_GRAD):
@@ -166,7 +170,7 @@ def _resampling(kind: WindowPass, spec: WindowSpec, x: Operand, y: Operand) -> W
     return WindowProblem(kind, x, y, axes, coordinates=places)
 
 
-def resample(kind: WindowPass, spec: WindowSpec, size: Shape, x: Operand, out: Operand | None) -> Request:
+def resample(kind: WindowPass, spec: WindowSpec, size: Shape, x: TensorDesc, out: TensorDesc | None) -> Request:
     """For resampling and adaptive pools, which are told the size of their result."""
     data, (batch, channels, *sizes) = _image(x.shape, "x", spec, size)
     shape = (
@@ -179,7 +183,7 @@ def resample(kind: WindowPass, spec: WindowSpec, size: Shape, x: Operand, out: O
     return _with_indices(problem, data, x, y) if spec.return_indices else Request(problem, (y,))
 
 
-def _resampled_gradient(spec: WindowSpec, shape: tuple[Index, ...], name: str, grad_output: Operand) -> Any:
+def _resampled_gradient(spec: WindowSpec, shape: tuple[Index, ...], name: str, grad_output: TensorDesc) -> Any:
     """The layout, the canonical shape of the forward input, and `grad_output` in that order."""
     data, shape = _image(shape, name, spec)
     if len(grad_output.shape) != len(data.letters):
@@ -189,7 +193,7 @@ def _resampled_gradient(spec: WindowSpec, shape: tuple[Index, ...], name: str, g
 
 
 def resample_grad(
-    kind: WindowPass, spec: WindowSpec, input_shape: tuple[Index, ...], grad_output: Operand, out: Operand | None
+    kind: WindowPass, spec: WindowSpec, input_shape: tuple[Index, ...], grad_output: TensorDesc, out: TensorDesc | None
 ) -> Request:
     data, shape, y = _resampled_gradient(spec, input_shape, "input_shape", grad_output)
     x = _result(data, shape, grad_output, out)
@@ -197,7 +201,7 @@ def resample_grad(
 
 
 def adaptive_max_pool_grad(
-    spec: WindowSpec, _shape: None, grad_output: Operand, x: Operand, out: Operand | None
+    spec: WindowSpec, _shape: None, grad_output: TensorDesc, x: TensorDesc, out: TensorDesc | None
 ) -> Request:
     data, shape, y = _resampled_gradient(spec, x.shape, "x", grad_output)
     result = _result(data, shape, grad_output, out, dtypes.promote(grad_output.dtype, x.dtype))
@@ -210,17 +214,17 @@ def _column_letters(data: Layout) -> str:
     return "".join(letter for letter in data.letters if letter not in data.spatial_letters[1:])
 
 
-def _unfolded(columns: Operand, axes: Sequence[Axis]) -> Operand:
+def _unfolded(columns: TensorDesc, axes: Sequence[Axis]) -> TensorDesc:
     """(N, C * taps, positions) as (N, C, *taps, *counts)."""
     taps, counts = [axis.taps for axis in axes], [axis.count for axis in axes]
     shape, strides = [columns.shape[0]], [columns.strides[0]]
     for stride, parts in zip(columns.strides[1:], ([columns.shape[1] // math.prod(taps), *taps], counts), strict=True):
         shape += parts
-        strides += [stride * step for step in Operand.dense(parts, columns.dtype).strides]
-    return Operand(tuple(shape), tuple(strides), columns.dtype)
+        strides += [stride * step for step in TensorDesc.dense(parts, columns.dtype).strides]
+    return TensorDesc(tuple(shape), tuple(strides), columns.dtype)
 
 
-def im2col(spec: WindowSpec, _shape: None, x: Operand, out: Operand | None) -> Request:
+def im2col(spec: WindowSpec, _shape: None, x: TensorDesc, out: TensorDesc | None) -> Request:
     data, (batch, channels, *sizes) = _image(x.shape, "x", spec)
     axes = _axes(forward_axis, sizes, spec)
     flat = data_layout(letters := _column_letters(data), 1, (0,) * len(letters), "the result")
@@ -229,7 +233,7 @@ def im2col(spec: WindowSpec, _shape: None, x: Operand, out: Operand | None) -> R
     return Request(WindowProblem(WindowPass.IM2COL, data.canonical(x), _unfolded(flat.canonical(y), axes), axes), (y,))
 
 
-def col2im(spec: WindowSpec, output_size: Shape, columns: Operand, out: Operand | None) -> Request:
+def col2im(spec: WindowSpec, output_size: Shape, columns: TensorDesc, out: TensorDesc | None) -> Request:
     _check_numeric(columns, "columns")
     rank = spatial_rank(len(columns.shape), spec, output_size)
     if len(columns.shape) not in (2, 3):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from faltung.core.dtypes import FLOAT32, FLOAT64
-from faltung.core.operand import Operand
 from faltung.core.spec import ConvSpec
+from faltung.core.tensor import TensorDesc
 from faltung.ops import conv
 from faltung.ops.calls import Operation, Request
 
@@ -42,13 +42,13 @@ def gives_channels_last(
 
 
 def _describe(
-    operation: Operation, spec: ConvSpec, shape: None, x: Operand, w: Operand, *others: Operand | None
+    operation: Operation, spec: ConvSpec, shape: None, x: TensorDesc, w: TensorDesc, *others: TensorDesc | None
 ) -> Request:
     (result,) = operation.describe(spec, shape, x, w, *others).results
     order = list(range(len(result.shape)))
     if gives_channels_last(x.shape, x.strides, w.shape, w.strides):
         order.append(order.pop(len(result.shape) - len(w.shape) + 1))
-    return operation.describe(spec, shape, x, w, *others[:-1], Operand.dense(result.shape, result.dtype, order))
+    return operation.describe(spec, shape, x, w, *others[:-1], TensorDesc.dense(result.shape, result.dtype, order))
 
 
 CONVOLUTIONS = tuple(replace(each, describe=partial(_describe, each)) for each in (conv.CONV, conv.CONV_TRANSPOSE))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import parse_dtype
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.torch import internals
 
 V = TypeVar("V")
@@ -75,7 +75,9 @@ def _leading_bytes(tensor: Tensor) -> int:
 
 def borrowed(tensor: Tensor) -> np.ndarray:
     """Its memory as an array that does not own it, for a value that `Snapshots` keeps."""
-    shape, strides, dtype = operand = Operand(tuple(tensor.shape), tensor.stride(), parse_dtype(tensor.dtype, "weight"))
+    shape, strides, dtype = operand = TensorDesc(
+        tuple(tensor.shape), tensor.stride(), parse_dtype(tensor.dtype, "weight")
+    )
     return np.ndarray(shape, dtype, _memory(tensor, operand.byte_span[1]), 0, [n * dtype.itemsize for n in strides])
 
 

@@ -25,10 +25,10 @@ def test_the_matrices_give_the_correlation_exactly(products):
 @pytest.mark.parametrize("products", range(3, MAX_PRODUCTS + 1))
 def test_the_stated_magnification_is_that_of_the_matrices(products):
     for taps in range(2, products):
-        scheme = CookToom(products - taps + 1, taps)
-        samples, weights, collect = (np.array(matrix, float) for matrix in scheme.matrices()[:3])
+        schedule = CookToom(products - taps + 1, taps)
+        samples, weights, collect = (np.array(matrix, float) for matrix in schedule.matrices()[:3])
         terms = collect * np.linalg.norm(samples, axis=1) * np.linalg.norm(weights, axis=1)
-        assert 0.85 <= np.linalg.norm(terms) / np.sqrt(scheme.results * taps) / scheme.magnification <= 1.02
+        assert 0.85 <= np.linalg.norm(terms) / np.sqrt(schedule.results * taps) / schedule.magnification <= 1.02
 
 
 @pytest.mark.parametrize("seed", [0, 1])

@@ -9,8 +9,8 @@ import pytest
 
 import faltung
 from faltung.core.dtypes import FLOAT32, FLOAT64
-from faltung.core.operand import Operand
 from faltung.core.settings import state
+from faltung.core.tensor import TensorDesc
 from support import processes
 from support.cases import ALGORITHMS, Case
 from support.layers import ONE_PER_PASS, PASSES, TAKEN, case_of, planned, problem_of, registered
@@ -70,14 +70,14 @@ HUGE_WINDOWS = {
 
 
 def channels_last(shape, dtype):
-    return Operand.dense(shape, dtype, (0, *range(2, len(shape)), 1))
+    return TensorDesc.dense(shape, dtype, (0, *range(2, len(shape)), 1))
 
 
 @pytest.mark.parametrize("suffix", PASSES)
 @pytest.mark.parametrize("layer", HUGE_WINDOWS)
 def test_a_threads_scratch_stays_below_16_mib_however_large_the_window(layer, suffix):
     function, *geometry = HUGE_WINDOWS[layer]
-    for dtype, layout in itertools.product((FLOAT32, FLOAT64), (Operand.dense, channels_last)):
+    for dtype, layout in itertools.product((FLOAT32, FLOAT64), (TensorDesc.dense, channels_last)):
         problem = problem_of(Case(function + suffix, *geometry), dtype, layout)
         plans = {name: planned(problem, name) for name in ALGORITHMS if registered(name, problem)}
         assert plans

@@ -6,7 +6,7 @@ import pytest
 import faltung
 from faltung.core.dtypes import FLOAT16
 from faltung.core.geometry import Axis
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowPass, WindowProblem
 from faltung.cpu import windows
 from faltung.cpu.jit import disk_cache
@@ -144,8 +144,8 @@ def test_indices_beyond_32_bits():
 def test_other_processors_can_compile_it(kind, target, monkeypatch):
     """The code is emitted and never run."""
     monkeypatch.setattr(disk_cache, "read", lambda *_: None)
-    x, y = (Operand.dense((1, 2, size), FLOAT16) for size in (71, 36))
-    columns = Operand.dense((1, 2, 3, 36), FLOAT16)
+    x, y = (TensorDesc.dense((1, 2, size), FLOAT16) for size in (71, 36))
+    columns = TensorDesc.dense((1, 2, 3, 36), FLOAT16)
     grad_x = x if kind is WindowPass.MAX_POOL_GRAD else None
     problem = WindowProblem(
         kind, x, columns if kind is WindowPass.COL2IM else y, (Axis(71, 36, 3, 2, 1, 1, 1),), grad_x=grad_x

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.cpu.blocks.blocking import Cut, locate
+from faltung.cpu.blocks.macrokernel import Job, sweep
 from faltung.cpu.blocks.pack import Patch
 from faltung.cpu.blocks.store import Store
-from faltung.cpu.blocks.sweep import Job, sweep
 from faltung.cpu.jit import Index, Kernel, Known, Value, clamp, minimum, routine
 
 

@@ -8,7 +8,7 @@ from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES
 from faltung.cpu.blocks.correlation import Correlation, correlation_of
-from faltung.cpu.blocks.scheme import Scheme
+from faltung.cpu.blocks.schedule import Schedule
 from faltung.cpu.blocks.sizing import lower_sweep
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.jit import Pointer
@@ -35,15 +35,15 @@ class BlockedAlgorithm:
         choice = _choose(self, problem, current_machine())
         return math.inf if isinstance(choice, str) else choice.cost
 
-    def scheme(self, problem: ConvProblem) -> Scheme | WeightGradient:
-        choice = _choose(self, problem.typical, current_machine())
+    def schedule(self, problem: ConvProblem) -> Schedule | WeightGradient:
+        choice = _choose(self, problem.representative, current_machine())
         assert not isinstance(choice, str)
         return choice
 
     def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
-        choice = self.scheme(problem)
+        choice = self.schedule(problem)
         c = correlation_of(Arrays.of(problem, pointers), choice.c.arrangement)
-        if isinstance(choice, Scheme):
+        if isinstance(choice, Schedule):
             lower_sweep(choice, c, builder)
         else:
             choice.lower(c, builder)
@@ -51,15 +51,15 @@ class BlockedAlgorithm:
     def objection(self, c: Correlation) -> str | None:
         return None
 
-    def output_schemes(self, c: Correlation) -> Sequence[Scheme]:
+    def output_schedules(self, c: Correlation) -> Sequence[Schedule]:
         raise NotImplementedError
 
-    def weight_schemes(self, c: Correlation) -> Sequence[WeightGradient]:
+    def weight_schedules(self, c: Correlation) -> Sequence[WeightGradient]:
         raise NotImplementedError
 
 
 @lru_cache(maxsize=256)
-def _choose(algorithm: BlockedAlgorithm, problem: ConvProblem, machine: Machine) -> Scheme | WeightGradient | str:
+def _choose(algorithm: BlockedAlgorithm, problem: ConvProblem, machine: Machine) -> Schedule | WeightGradient | str:
     """The cheapest scheme that fits, or why there is none."""
     c = correlation_of(Arrays.of(problem))
     if any(sum(walk.border) > _MAX_BORDER for walk in c.walks):
@@ -70,7 +70,7 @@ def _choose(algorithm: BlockedAlgorithm, problem: ConvProblem, machine: Machine)
         return f"the kernel has more than {_MAX_TAPS} taps"
     if reason := algorithm.objection(c):
         return reason
-    schemes: Sequence[Scheme | WeightGradient]
-    schemes = algorithm.weight_schemes(c) if problem.kind is Pass.GRAD_WEIGHT else algorithm.output_schemes(c)
-    fitting = [each for each in schemes if each.estimate(each.smallest).footprint <= MAX_SCRATCH_BYTES]
-    return min(fitting, key=lambda scheme: scheme.cost) if fitting else algorithm.too_large
+    schedules: Sequence[Schedule | WeightGradient]
+    schedules = algorithm.weight_schedules(c) if problem.kind is Pass.GRAD_WEIGHT else algorithm.output_schedules(c)
+    fitting = [each for each in schedules if each.estimate(each.smallest).footprint <= MAX_SCRATCH_BYTES]
+    return min(fitting, key=lambda schedule: schedule.cost) if fitting else algorithm.too_large

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from faltung.core.sizes import Size, surely
+from faltung.core.symbolic import SymInt, surely
 from faltung.cpu.jit import Index, ceil_div, clamp, minimum, round_up
 from faltung.cpu.machine import current_machine
 
@@ -151,22 +151,25 @@ def choose_extents(
 
 
 def fit_blocks(
-    sizes: Sequence[Index], typical: Sequence[Cut], grains: Sequence[int], estimate: Estimate, cache_bytes: int
+    sizes: Sequence[Index], representative: Sequence[Cut], grains: Sequence[int], estimate: Estimate, cache_bytes: int
 ) -> list[EvenCut]:
     """Even blocks over `sizes`, about as large as the typical ones. Longer rows make fewer of them."""
-    footprint, others = estimate.footprint, estimate.tasks // count_blocks(typical)
+    footprint, others = estimate.footprint, estimate.tasks // count_blocks(representative)
     # Unless the channels' blocks come in pairs, those of one axis do, so that the usual team ends together.
-    paired = next((cut for cut in typical if cut.blocks > 1 and cut.extent > 1), None)
+    paired = next((cut for cut in representative if cut.blocks > 1 and cut.extent > 1), None)
     slack = min(max(cache_bytes / footprint, _SLACK), _MOST_SLACK)
-    growth = max(MAX_SCRATCH_BYTES / footprint, 1) ** (1 / max(sum(type(size) is Size for size in sizes), 1))
+    growth = max(MAX_SCRATCH_BYTES / footprint, 1) ** (1 / max(sum(type(size) is SymInt for size in sizes), 1))
     cuts: list[EvenCut] = []
-    for size, cut, grain in reversed(list(zip(sizes, typical, grains, strict=True))):
-        usual, inner = (math.prod(each.extent for each in part) for part in (typical[len(typical) - len(cuts) :], cuts))
+    for size, cut, grain in reversed(list(zip(sizes, representative, grains, strict=True))):
+        usual, inner = (
+            math.prod(each.extent for each in part)
+            for part in (representative[len(representative) - len(cuts) :], cuts)
+        )
         team = USUAL_TEAM if cut is paired and others % USUAL_TEAM else 1
         if cut.size == 1 or (cut.blocks > 1 and cut.extent <= grain):
             cuts.insert(0, EvenCut.fixed(size, cut.extent))
             continue
-        if type(size) is not Size and size == cut.size and surely(inner <= usual):
+        if type(size) is not SymInt and size == cut.size and surely(inner <= usual):
             cuts.insert(0, EvenCut.of(size, round_up(cut.blocks, team), grain))
             continue
         # Rows that the typical block spans are worth keeping whole, and a copy joins short ones if it knows they are.
@@ -178,9 +181,9 @@ def fit_blocks(
     return cuts
 
 
-def scaled(cycles: float, sizes: Sequence[Index], typical: Sequence[int]) -> Index:
+def scaled(cycles: float, sizes: Sequence[Index], representative: Sequence[int]) -> Index:
     """The cycles for `sizes`, given those for the typical ones."""
-    return math.ceil(8 * cycles / max(math.prod(typical), 1)) * math.prod(sizes) // 8
+    return math.ceil(8 * cycles / max(math.prod(representative), 1)) * math.prod(sizes) // 8
 
 
 def weight_traffic(all_bytes: float, passes: float) -> float:

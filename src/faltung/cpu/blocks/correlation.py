@@ -116,15 +116,15 @@ class Walk:
             self.taps == self.up == self.down == 1 and self.samples == self.results == self.size and not self.is_padded
         )
 
-    def runs(self, extent: Index, typical: int, *, contiguous: bool = False, unfold: bool | None = None) -> Runs:
+    def runs(self, extent: Index, representative: int, *, contiguous: bool = False, unfold: bool | None = None) -> Runs:
         """What a patch holds for `extent` positions: the span of their windows, or a run for each tap.
 
         If neighbouring positions must be `contiguous`, the span is dealt out into a run for each step of the stride.
-        With `unfold` left open, the form wins that is smaller for the `typical` extent, which bounds the patch under
-        any stride and dilation.
+        With `unfold` left open, the form wins that is smaller for the `representative` extent, which bounds the patch
+        under any stride and dilation.
         """
         if self.up == 1 and (
-            unfold or (unfold is None and self.taps * typical < self._span(typical, contiguous).samples)
+            unfold or (unfold is None and self.taps * representative < self._span(representative, contiguous).samples)
         ):
             return Runs(self.taps, abs(self.shift_step), extent, self.down)
         return self._span(extent, contiguous)

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from faltung.core.functions import chain_cost
-from faltung.core.operand import Operand
 from faltung.core.problem import ConvProblem
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.bands import sweep_band
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
@@ -22,9 +22,9 @@ from faltung.cpu.blocks.blocking import (
     scaled,
 )
 from faltung.cpu.blocks.correlation import Arrangement, Correlation, correlation_of
-from faltung.cpu.blocks.scheme import Scheme
+from faltung.cpu.blocks.macrokernel import Job, Written
+from faltung.cpu.blocks.schedule import Schedule
 from faltung.cpu.blocks.sizing import plan_job
-from faltung.cpu.blocks.sweep import Job, Written
 from faltung.cpu.jit import Index, ceil_div, maximum, minimum, round_up
 from faltung.cpu.machine import Machine, current_machine
 from faltung.cpu.micro.copy import View, padded_pitch
@@ -49,27 +49,29 @@ class Layer(NamedTuple):
 
 
 class Bands(NamedTuple):
-    schemes: Sequence[Scheme]
+    schedules: Sequence[Schedule]
     extents: Sequence[int]
     """Of the last layer's positions."""
     estimate: Estimate
     saving: float
 
 
-def _block(scheme: Scheme, extents: Sequence[int]) -> list[int]:
-    return [1 if scheme.whole_patches else scheme.c.groups, scheme.c.outputs, scheme.c.inputs, *extents]
+def _block(schedule: Schedule, extents: Sequence[int]) -> list[int]:
+    return [1 if schedule.whole_patches else schedule.c.groups, schedule.c.outputs, schedule.c.inputs, *extents]
 
 
-def _reads(scheme: Scheme, extents: Sequence[Index], typical: Sequence[int]) -> list[Index]:
+def _reads(schedule: Schedule, extents: Sequence[Index], representative: Sequence[int]) -> list[Index]:
     """The samples that a block spans, along each axis."""
-    runs = scheme.runs(scheme.rounded(list(map(maximum, extents, scheme.grains))), scheme.rounded(typical))
+    runs = schedule.runs(
+        schedule.rounded(list(map(maximum, extents, schedule.grains))), schedule.rounded(representative)
+    )
     return [axis.last + 1 for axis in runs]
 
 
-def _extents(schemes: Sequence[Scheme], last: Sequence[int]) -> list[list[int]]:
+def _extents(schedules: Sequence[Schedule], last: Sequence[int]) -> list[list[int]]:
     """Each layer's for one band, at the typical sizes."""
     found = [list(last)]
-    for reader, writer in zip(schemes[:0:-1], schemes[-2::-1], strict=True):
+    for reader, writer in zip(schedules[:0:-1], schedules[-2::-1], strict=True):
         wanted = map(max, _reads(reader, found[0], found[0]), writer.grains)
         found.insert(0, list(map(min, wanted, writer.c.positions)))
     return found
@@ -81,7 +83,7 @@ def _finishing(c: Correlation) -> float:
     return vectors * chain_cost(c.problem.epilogue.chain) / 2 * current_machine().vector_cycles
 
 
-def _passing_cycles(writer: Scheme, reader: Scheme) -> float:
+def _passing_cycles(writer: Schedule, reader: Schedule) -> float:
     """What it costs that a result leaves the core between two layers."""
     machine, result = current_machine(), writer.c.problem.result
     size = result.size * result.dtype.itemsize
@@ -93,7 +95,9 @@ def _passing_cycles(writer: Scheme, reader: Scheme) -> float:
 
 def _arrangement(line: Sequence[Layer]) -> Arrangement | None:
     """The axes that any of the layers has, unmerged."""
-    orders = [[axis for axes in layer.algorithm.scheme(layer.problem).c.arrangement for axis in axes] for layer in line]
+    orders = [
+        [axis for axes in layer.algorithm.schedule(layer.problem).c.arrangement for axis in axes] for layer in line
+    ]
     axes = sorted({axis for order in orders for axis in order})
     is_plain = len(axes) <= _MOST_AXES and all(order == sorted(order) for order in orders)
     return tuple((axis,) for axis in axes) if is_plain else None
@@ -101,36 +105,36 @@ def _arrangement(line: Sequence[Layer]) -> Arrangement | None:
 
 @lru_cache(maxsize=256)
 def _best_bands(line: tuple[Layer, ...], machine: Machine) -> Bands | None:
-    alone: list[Scheme] = [layer.algorithm.scheme(layer.problem) for layer in line]  # type: ignore[misc]
+    alone: list[Schedule] = [layer.algorithm.schedule(layer.problem) for layer in line]  # type: ignore[misc]
     passing = list(map(_passing_cycles, alone, alone[1:]))
     if not (all(passing) and (arrangement := _arrangement(line))):
         return None
-    schemes = []
+    schedules = []
     for algorithm, problem in line:
-        options = algorithm.output_schemes(correlation_of(Arrays.of(problem), arrangement))
+        options = algorithm.output_schedules(correlation_of(Arrays.of(problem), arrangement))
         if not options:
             return None
-        schemes.append(min(options, key=lambda scheme: scheme.cost))
-    sizes, room = schemes[-1].c.positions, machine.linear_block_bytes
+        schedules.append(min(options, key=lambda schedule: schedule.cost))
+    sizes, room = schedules[-1].c.positions, machine.linear_block_bytes
 
     def estimate(last: Sequence[int]) -> Estimate:
         cycles = footprint = 0.0
-        for scheme, extents in zip(schemes, _extents(schemes, last), strict=True):
-            c, whole = scheme.c, scheme.estimate(_block(scheme, extents))
+        for schedule, extents in zip(schedules, _extents(schedules, last), strict=True):
+            c, whole = schedule.c, schedule.estimate(_block(schedule, extents))
             cycles += whole.cycles / effective_blocks(c.positions, extents) + _finishing(c) * math.prod(extents)
             footprint += whole.footprint
-            if scheme is not schemes[0] and not scheme.reads_in_place:
-                window = _window(c, _reads(scheme, extents, extents))
+            if schedule is not schedules[0] and not schedule.reads_in_place:
+                window = _window(c, _reads(schedule, extents, extents))
                 footprint += window.size * window.dtype.itemsize
         bands, spilt = effective_blocks(sizes, last), max(1 - room / footprint, 0)
-        cycles = (cycles + machine.costs.task * len(schemes)) * bands + spilt * sum(passing)
+        cycles = (cycles + machine.costs.task * len(schedules)) * bands + spilt * sum(passing)
         return Estimate(cycles, footprint, math.prod(map(ceil_div, sizes, last)), bands)
 
-    grains = [*schemes[-1].grains[:-1], round_up(_SHORTEST_ROW, schemes[-1].grains[-1])]
+    grains = [*schedules[-1].grains[:-1], round_up(_SHORTEST_ROW, schedules[-1].grains[-1])]
     extents, best = choose_extents(sizes, grains, list(map(min, sizes, grains)), estimate, room)
     apart = sum(each.block[1].elapsed + _finishing(each.c) * math.prod(each.c.positions) for each in alone)
     saving = apart + sum(passing) - _PREMIUM * best.elapsed
-    return Bands(schemes, extents, best, saving) if saving > 0 and best.footprint <= MAX_SCRATCH_BYTES / 2 else None
+    return Bands(schedules, extents, best, saving) if saving > 0 and best.footprint <= MAX_SCRATCH_BYTES / 2 else None
 
 
 def _may_join(writer: Layer | None, reader: Layer | None) -> bool:
@@ -155,33 +159,34 @@ def divide(line: Sequence[Layer | None]) -> list[tuple[range, Bands | None]]:
     return best[-1][1]
 
 
-def _window(c: Correlation, extents: Sequence[int]) -> Operand:
+def _window(c: Correlation, extents: Sequence[int]) -> TensorDesc:
     """For the source, with the axes (channel, batch, *spatial)."""
     channels, dtype = c.groups * c.inputs, c.source.pointer.dtype
     pitch = padded_pitch(channels, dtype) if channels * dtype.itemsize % 1024 == 0 else channels
-    return Operand.dense([pitch, *extents], dtype, [*range(1, len(extents) + 1), 0])
+    return TensorDesc.dense([pitch, *extents], dtype, [*range(1, len(extents) + 1), 0])
 
 
 def lower_bands(bands: Bands, layers: Sequence[Arrays], builder: Builder) -> None:
     """A window has room for the typical band, and no band is larger."""
     scratch, jobs = Arena(Region.SCRATCH), list[Job]()
-    arrangement = bands.schemes[0].c.arrangement
+    arrangement = bands.schedules[0].c.arrangement
     most, target = list(bands.extents), None
     last = correlation_of(layers[-1], arrangement)
     sizes = last.positions
     cuts = [
         Cut.of(size, round_up(ceil_div(size, ceil_div(size, extent)), math.gcd(extent, grain)))
-        for size, extent, grain in zip(sizes, most, bands.schemes[-1].grains, strict=True)
+        for size, extent, grain in zip(sizes, most, bands.schedules[-1].grains, strict=True)
     ]
-    for number, usual in reversed(list(enumerate(_extents(bands.schemes, most)))):
-        scheme = bands.schemes[number]
-        c = scheme.adapt(correlation_of(layers[number], arrangement))
+    for number, usual in reversed(list(enumerate(_extents(bands.schedules, most)))):
+        schedule = bands.schedules[number]
+        c = schedule.adapt(correlation_of(layers[number], arrangement))
         c = replace(c, result=target or c.result)
-        scheme, own_cuts = scheme.allowed_by(c), cuts
+        schedule, own_cuts = schedule.allowed_by(c), cuts
         if number:
-            grains = bands.schemes[number - 1].grains
+            grains = bands.schedules[number - 1].grains
             most, extents = (
-                list(map(maximum, _reads(scheme, each, usual), grains)) for each in (most, [cut.extent for cut in cuts])
+                list(map(maximum, _reads(schedule, each, usual), grains))
+                for each in (most, [cut.extent for cut in cuts])
             )
             most = [
                 n if type(walk.samples) is not int else min(n, walk.samples)
@@ -191,7 +196,7 @@ def lower_bands(bands: Bands, layers: Sequence[Arrays], builder: Builder) -> Non
             window = _window(c, most)
             target = View(scratch.take(window.size, window.dtype), window.strides)
             c = replace(c, source=target)
-        jobs.insert(0, plan_job(scheme, c, builder, scratch, _block(scheme, usual), own_cuts))
-    cycles = scaled(bands.estimate.cycles, sizes, bands.schemes[-1].c.positions)
+        jobs.insert(0, plan_job(schedule, c, builder, scratch, _block(schedule, usual), own_cuts))
+    cycles = scaled(bands.estimate.cycles, sizes, bands.schedules[-1].c.positions)
     writes = Written(last.problem.y, last.result, (Cut.of(last.groups, last.groups), *jobs[-1].cuts[1:]))
     builder.add(Stage(sweep_band, tuple(jobs), count_blocks(writes.cuts), cycles, writes))

@@ -12,8 +12,8 @@ from faltung.cpu.blocks.blocking import Cut, EvenCut, locate
 from faltung.cpu.blocks.pack import Patch, pack
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, routine, where
 from faltung.cpu.micro.copy import Route, View, copy
+from faltung.cpu.micro.gemm import Lanes, Partial, Product, Stride, Tile, multiply
 from faltung.cpu.micro.offsets import Offsets, Positions, remember
-from faltung.cpu.micro.product import Lanes, Partial, Product, Stride, Tile, multiply
 
 
 class Totals(NamedTuple):

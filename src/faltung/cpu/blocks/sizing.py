@@ -9,11 +9,11 @@ from faltung.cpu.blocks.blocking import Cut, EvenCut, count_blocks, fit_blocks, 
 from faltung.cpu.blocks.border import Border, Ends
 from faltung.cpu.blocks.centring import Centring
 from faltung.cpu.blocks.correlation import Correlation
+from faltung.cpu.blocks.macrokernel import Destination, Job, Written, sweep
 from faltung.cpu.blocks.pack import Patch
-from faltung.cpu.blocks.scheme import Layout, Scheme
+from faltung.cpu.blocks.schedule import Layout, Schedule
 from faltung.cpu.blocks.source import plan_source, position_strides
 from faltung.cpu.blocks.store import Store, by_group, plan_store
-from faltung.cpu.blocks.sweep import Destination, Job, Written, sweep
 from faltung.cpu.blocks.weights import Packer
 from faltung.cpu.jit import Index, known_if_one
 from faltung.cpu.micro.copy import View
@@ -23,12 +23,12 @@ from faltung.cpu.runtime.memory import Arena, Region
 
 
 def _target(
-    scheme: Scheme, c: Correlation, arena: Arena, groups: int, outputs: int, extents: Sequence[Index]
+    schedule: Schedule, c: Correlation, arena: Arena, groups: int, outputs: int, extents: Sequence[Index]
 ) -> Store | Destination:
-    if scheme.writes_in_place:
+    if schedule.writes_in_place:
         return Destination(by_group(c.result, c.outputs), tuple(by_group(each, c.outputs) for each in c.operands))
     spans = [extent * walk.up for extent, walk in zip(extents, c.walks, strict=True)]
-    return plan_store(arena, c, groups, outputs, spans, scheme.along_channels, scheme.across_groups)
+    return plan_store(arena, c, groups, outputs, spans, schedule.along_channels, schedule.across_groups)
 
 
 def _border(c: Correlation, target: Store | Destination) -> Border | None:
@@ -47,21 +47,21 @@ def _sums_strides(c: Correlation, target: Store | Destination) -> tuple[list[Ind
     return positions, phases
 
 
-def lower_sweep(scheme: Scheme, c: Correlation, builder: Builder) -> None:
-    c = scheme.adapt(c)
-    scheme, scratch = scheme.allowed_by(c), Arena(Region.SCRATCH)
-    block, estimate = scheme.block
-    typical = list(map(Cut.of, scheme.c.positions, block[3:]))
-    cuts = fit_blocks(c.positions, typical, scheme.block_grains[3:], estimate, scheme.cache_bytes)
-    job = plan_job(scheme, c, builder, scratch, block, cuts)
+def lower_sweep(schedule: Schedule, c: Correlation, builder: Builder) -> None:
+    c = schedule.adapt(c)
+    schedule, scratch = schedule.allowed_by(c), Arena(Region.SCRATCH)
+    block, estimate = schedule.block
+    representative = list(map(Cut.of, schedule.c.positions, block[3:]))
+    cuts = fit_blocks(c.positions, representative, schedule.block_grains[3:], estimate, schedule.cache_bytes)
+    job = plan_job(schedule, c, builder, scratch, block, cuts)
     writes = Written(c.problem.y, c.result, job.cuts) if c.problem.kind is Pass.FORWARD else None
     builder.add(
-        Stage(sweep, job, count_blocks(job.cuts), scaled(estimate.cycles, c.positions, scheme.c.positions), writes)
+        Stage(sweep, job, count_blocks(job.cuts), scaled(estimate.cycles, c.positions, schedule.c.positions), writes)
     )
 
 
 def plan_job(
-    scheme: Scheme,
+    schedule: Schedule,
     c: Correlation,
     builder: Builder,
     scratch: Arena,
@@ -70,21 +70,21 @@ def plan_job(
 ) -> Job:
     """For these cuts of the positions, which are about those of the typical `block`. It adds what must run first."""
     (groups, outputs, channels, *usual), extents = block, [cut.extent for cut in cuts]
-    rounded, usual = scheme.rounded(extents), scheme.rounded(usual)
-    step = scheme.output_step(groups, outputs, channels, math.prod(usual))
+    rounded, usual = schedule.rounded(extents), schedule.rounded(usual)
+    step = schedule.output_step(groups, outputs, channels, math.prod(usual))
 
     source: Patch | View = c.source
     centring = Centring.of(c)
-    if not scheme.reads_in_place:
-        form = scheme.patch_channels_last, scheme.whole_patches, centring.fill if centring else None
-        source = plan_source(scratch, c, groups * channels, scheme.runs(rounded, usual), rounded, *form)
-    target = _target(scheme, c, scratch, groups, step, rounded)
+    if not schedule.reads_in_place:
+        form = schedule.patch_channels_last, schedule.whole_patches, centring.fill if centring else None
+        source = plan_source(scratch, c, groups * channels, schedule.runs(rounded, usual), rounded, *form)
+    target = _target(schedule, c, scratch, groups, step, rounded)
     in_sums, phase_strides = _sums_strides(c, target)
     strides = tuple(zip(position_strides(c, source), in_sums, strict=True))
     packer = Packer(c, scratch)
     layout = Layout(c, source, target.sums, tuple(phase_strides), strides, step, channels, extents, scratch)
-    weights, tile_step = scheme.tile_step(layout, packer)
-    bias, first = packer.bias(scheme.along_channels, scheme.across_groups), list[Stage]()
+    weights, tile_step = schedule.tile_step(layout, packer)
+    bias, first = packer.bias(schedule.along_channels, schedule.across_groups), list[Stage]()
     if centring:
         *first, bias = centring.stage(packer, weights, bias)
     c.arrays.pack(builder, packer.packing())
@@ -100,7 +100,7 @@ def plan_job(
         bias=bias,
         target=target,
         border=_border(c, target),
-        positions=Positions.plan(scratch, extents, scheme.grains, strides, scheme.writes_in_place),
+        positions=Positions.plan(scratch, extents, schedule.grains, strides, schedule.writes_in_place),
         tile=tile_step,
         control=scratch.take(2, INT32) if c.problem.flushes else None,
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung.core.sizes import Index, surely
+from faltung.core.symbolic import Index, surely
 from faltung.cpu.blocks.blocking import traffic
 from faltung.cpu.blocks.correlation import Correlation, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs, plan_patch

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from faltung.core.sizes import surely
+from faltung.core.symbolic import surely
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.jit import Index, Kernel, ceil_div, maximum, minimum, round_up, where
 from faltung.cpu.micro.copy import Route, View, any_strides_route, copy, padded_pitch, plan_route

@@ -10,7 +10,7 @@ import numpy as np
 
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import FLOAT64, INT64, is_float
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import (
     IMPOSSIBLE,
     LARGEST_TEAM,
@@ -32,8 +32,8 @@ from faltung.cpu.blocks.source import pack_cycles, plan_source, position_strides
 from faltung.cpu.jit import Index, Known, ceil_div, clamp, maximum, minimum, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch, plan_route
+from faltung.cpu.micro.gemm import DEPTH, Lanes, Stride, choose_tile
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
-from faltung.cpu.micro.product import DEPTH, Lanes, Stride, choose_tile
 from faltung.cpu.runtime.builder import Builder, Stage
 from faltung.cpu.runtime.memory import Arena, Region
 
@@ -95,8 +95,8 @@ class WeightGradient:
     def _widening(self, outputs: int) -> float:
         return self.c.lanes * self._columns(outputs) / outputs if self.lanes is Lanes.COLUMNS else 1
 
-    def _runs(self, extents: Sequence[Index], typical: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
-        axes = zip(self.c.walks, extents, typical, self.grains, strict=True)
+    def _runs(self, extents: Sequence[Index], representative: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
+        axes = zip(self.c.walks, extents, representative, self.grains, strict=True)
         x_runs = [walk.runs(n, usual, contiguous=grain > 1, unfold=self.unfold) for walk, n, usual, grain in axes]
         return x_runs, [Runs(1, 1, extent, 1) for extent in extents]
 
@@ -152,7 +152,7 @@ class WeightGradient:
         row = round_up(groups, c.lanes) if self.lanes is Lanes.PRODUCTS else outputs
         if self.lanes is Lanes.COLUMNS:
             row = round_up(row, c.lanes) if row <= 2 * c.lanes else padded_pitch(row, c.dtype)
-        taps = Operand.dense([walk.taps for walk in c.walks], c.dtype).strides
+        taps = TensorDesc.dense([walk.taps for walk in c.walks], c.dtype).strides
         group, size = channels * c.taps * row, channels * c.taps * row * groups
         if self.lanes is Lanes.PRODUCTS:
             group, size = 1, group
@@ -224,9 +224,9 @@ class WeightGradient:
 
     def lower(self, c: Correlation, builder: Builder) -> None:
         scratch, (block, estimate) = Arena(Region.SCRATCH), self.block
-        typical = list(map(Cut.of, self.c.positions, block[3:]))
-        alone = estimate._replace(tasks=count_blocks(typical))
-        cuts = fit_blocks(c.positions, typical, self.box_grains, alone, self.cache_bytes)
+        representative = list(map(Cut.of, self.c.positions, block[3:]))
+        alone = estimate._replace(tasks=count_blocks(representative))
+        cuts = fit_blocks(c.positions, representative, self.box_grains, alone, self.cache_bytes)
         job, size = self._job(c, scratch, tuple(cuts))
         blocks, boxes = count_blocks(job.output.cuts), count_blocks(job.boxes)
         cycles, most = scaled(estimate.cycles, c.positions, self.c.positions), estimate.tasks // blocks

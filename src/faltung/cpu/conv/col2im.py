@@ -12,18 +12,18 @@ import numpy as np
 
 from faltung.core.dtypes import DType
 from faltung.core.problem import Pass
-from faltung.core.sizes import concatenate
+from faltung.core.symbolic import concatenate
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation
+from faltung.cpu.blocks.macrokernel import Block
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.scheme import Layout, Scheme
-from faltung.cpu.blocks.sweep import Block
+from faltung.cpu.blocks.schedule import Layout, Schedule
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
 from faltung.cpu.micro.copy import padded_pitch
 from faltung.cpu.micro.dot import PLAIN
+from faltung.cpu.micro.gemm import Product, Tile, choose_tile, multiply
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
-from faltung.cpu.micro.product import Product, Tile, choose_tile, multiply
 from faltung.cpu.runtime.memory import table
 
 
@@ -62,7 +62,7 @@ class ColumnStep(NamedTuple):
                 multiply(k, _gathering(sums.dtype), product._replace(bias=bias, add=block.add))
 
 
-class ColumnScheme(Scheme):
+class ColumnSchedule(Schedule):
     along_channels = False
     can_finish = False
 
@@ -122,5 +122,5 @@ class Col2im(BlockedAlgorithm):
             return "it is for transposed convolutions and input gradients"
         return None
 
-    def output_schemes(self, c: Correlation) -> Sequence[Scheme]:
-        return [ColumnScheme(c)]
+    def output_schedules(self, c: Correlation) -> Sequence[Schedule]:
+        return [ColumnSchedule(c)]

@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 from faltung.core.dtypes import BYTES, INT64
 from faltung.core.problem import Pass
-from faltung.core.sizes import concatenate
+from faltung.core.symbolic import concatenate
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation, Walk
+from faltung.cpu.blocks.macrokernel import Block
 from faltung.cpu.blocks.pack import Runs
-from faltung.cpu.blocks.scheme import Layout, Scheme
-from faltung.cpu.blocks.sweep import Block
+from faltung.cpu.blocks.schedule import Layout, Schedule
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, ceil_div, current_target, known_if_one, maximum
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.epilogue import Epilogue
+from faltung.cpu.micro.gemm import DEPTH, Lanes
 from faltung.cpu.micro.offsets import Offsets, outer_sum
-from faltung.cpu.micro.product import DEPTH, Lanes
 from faltung.cpu.micro.rows import Reach, Rows, RowTile, apply_rows
 from faltung.cpu.micro.stencil import Line, Stencil, apply_stencil
 from faltung.cpu.runtime.memory import table
@@ -90,7 +90,7 @@ class Chains(NamedTuple):
         return lengths
 
 
-class StencilScheme(Scheme):
+class StencilSchedule(Schedule):
     """A tile is `vectors` vectors in a line along `axis`."""
 
     def __init__(self, c: Correlation, along_channels: bool, axis: int, vectors: int) -> None:
@@ -170,7 +170,7 @@ class RowStep(NamedTuple):
         apply_rows(k, self.tile, Rows._make((*arrays, *box, *self[1:])))
 
 
-class RowScheme(Scheme):
+class RowSchedule(Schedule):
     """A channels-last forward pass with no pack and no store."""
 
     along_channels = across_groups = True
@@ -197,7 +197,7 @@ class RowScheme(Scheme):
     def takes_operand(self, c: Correlation, operand: View) -> bool:
         return bool(operand.strides[0] == 1)
 
-    def allowed_by(self, c: Correlation) -> Scheme:
+    def allowed_by(self, c: Correlation) -> Schedule:
         return self if super().allowed_by(c) is self else _best_line(self.c, along_channels=True).allowed_by(c)
 
     def _row_cycles(self, width: int) -> float:
@@ -241,23 +241,23 @@ class Depthwise(BlockedAlgorithm):
         side = "output" if c.problem.kind is Pass.GRAD_INPUT else "input"
         return f"each group sums over {c.inputs} channels, and it takes one ({side} channels / groups)"
 
-    def output_schemes(self, c: Correlation) -> Sequence[Scheme]:
-        if c.outputs == 1 and RowScheme.suits(c) and (scheme := RowScheme(c)).reads_in_place:
-            return [scheme]
+    def output_schedules(self, c: Correlation) -> Sequence[Schedule]:
+        if c.outputs == 1 and RowSchedule.suits(c) and (schedule := RowSchedule(c)).reads_in_place:
+            return [schedule]
         return [_best_line(c, along_channels) for along_channels in (False, True)[: 1 + _fills_lanes(c)]]
 
-    def weight_schemes(self, c: Correlation) -> Sequence[WeightGradient]:
+    def weight_schedules(self, c: Correlation) -> Sequence[WeightGradient]:
         return [
             WeightGradient(c, lanes) for lanes in (Lanes.STEPS, Lanes.PRODUCTS if _fills_lanes(c) else Lanes.COLUMNS)
         ]
 
 
-def _best_line(c: Correlation, along_channels: bool) -> StencilScheme:
+def _best_line(c: Correlation, along_channels: bool) -> StencilSchedule:
     """Lines run down the columns or along the rows. Strided layers wait for memory, which delivers rows best."""
     last, row = len(c.walks) - 1, c.walks[-1]
     axes = [last] if last == 1 or (along_channels and row.up * row.down > 1) else [last - 1, last]
-    schemes = (StencilScheme(c, along_channels, axis, vectors) for axis in axes for vectors in _LINE_VECTORS)
-    return min(schemes, key=lambda scheme: scheme.rank)
+    schedules = (StencilSchedule(c, along_channels, axis, vectors) for axis in axes for vectors in _LINE_VECTORS)
+    return min(schedules, key=lambda schedule: schedule.rank)
 
 
 def _fills_lanes(c: Correlation) -> bool:

@@ -7,22 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung.core.sizes import concatenate
+from faltung.core.symbolic import concatenate
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation, is_channels_last
+from faltung.cpu.blocks.macrokernel import Block
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.scheme import Layout, Scheme
-from faltung.cpu.blocks.sweep import Block
+from faltung.cpu.blocks.schedule import Layout, Schedule
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.blocks.weights import Packer, Weights, reads_rows_in_place
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, current_target
 from faltung.cpu.jit.matrix_unit import MOST_ROWS, has_matrices
 from faltung.cpu.machine import current_machine
+from faltung.cpu.micro.amx import SIDE, Matrices, multiply_matrices
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.epilogue import Epilogue
-from faltung.cpu.micro.matrices import SIDE, Matrices, multiply_matrices
-from faltung.cpu.micro.offsets import Offsets, outer_sum
-from faltung.cpu.micro.product import (
+from faltung.cpu.micro.gemm import (
     DEPTH,
     LONG_SIDE,
     UNROLLINGS,
@@ -34,6 +33,7 @@ from faltung.cpu.micro.product import (
     multiply,
     unrolled,
 )
+from faltung.cpu.micro.offsets import Offsets, outer_sum
 from faltung.cpu.runtime.memory import table
 
 # With 32 channels in one set of the first-level cache, packing wins (on Zen 3).
@@ -83,7 +83,7 @@ def _is_crowded(c: Correlation) -> bool:
     return len(c.problem.axes) == 1 or bool(c.source.strides[0] * c.dtype.itemsize % harmful == 0)
 
 
-class ProductScheme(Scheme):
+class GemmSchedule(Schedule):
     """Vectors run along positions, with the weights broadcast as they lie, or along output channels."""
 
     def __init__(self, c: Correlation, along_channels: bool, unfold: bool | None = None) -> None:
@@ -187,7 +187,7 @@ def _matrix_words(c: Correlation) -> int:
     return next((words for words in depths if c.dot.takes_bytes and has_matrices(current_target())), 0)
 
 
-class MatrixScheme(ProductScheme):
+class AmxSchedule(GemmSchedule):
     """Along channels, with a run of positions in each register. A run may pass a row's end, so it stays in scratch."""
 
     def __init__(self, c: Correlation, unfold: bool | None) -> None:
@@ -218,15 +218,15 @@ class Direct(BlockedAlgorithm):
     name = "direct"
     unfold: bool | None = None
 
-    def output_schemes(self, c: Correlation) -> Sequence[Scheme]:
+    def output_schedules(self, c: Correlation) -> Sequence[Schedule]:
         # With bytes, each phase would need a bias of its own.
         dots = [dot for dot in c.dots if not (dot.takes_bytes and (c.phases > 1 or c.has_border))]
-        along_channels = [ProductScheme(c.with_dot(dot), True, self.unfold) for dot in dots]
+        along_channels = [GemmSchedule(c.with_dot(dot), True, self.unfold) for dot in dots]
         return [
-            ProductScheme(c, False, self.unfold),
+            GemmSchedule(c, False, self.unfold),
             *(each for each in along_channels if 2 * c.outputs * each.c.dot.terms >= c.lanes),
-            *(MatrixScheme(each.c, self.unfold) for each in along_channels if _matrix_words(each.c)),
+            *(AmxSchedule(each.c, self.unfold) for each in along_channels if _matrix_words(each.c)),
         ]
 
-    def weight_schemes(self, c: Correlation) -> Sequence[WeightGradient]:
+    def weight_schedules(self, c: Correlation) -> Sequence[WeightGradient]:
         return [WeightGradient(c, lanes, self.unfold) for lanes in (Lanes.COLUMNS, Lanes.STEPS)]

@@ -173,11 +173,15 @@ class Generic:
         return float(_CYCLES_PER_TERM * (terms + 4 * problem.result.size))
 
     def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
-        elements, usual, cycles = problem.result.size, problem.typical.result.size, self.cost(problem.typical)
+        elements, usual, cycles = (
+            problem.result.size,
+            problem.representative.result.size,
+            self.cost(problem.representative),
+        )
         per_task = max(1, int(_TERMS_PER_TASK * _CYCLES_PER_TERM * usual / max(cycles, 1)))
-        sizes, typical = (
+        sizes, representative = (
             each.y.shape if problem.kind is Pass.GRAD_WEIGHT else each.result.shape
-            for each in (problem, problem.typical)
+            for each in (problem, problem.representative)
         )
         dtype = FLOAT64 if is_float(problem.accumulator) else INT64
         job = Job(
@@ -195,4 +199,4 @@ class Generic:
             Epilogue.of(problem.epilogue.chain, problem.finishing),
             Epilogue.of(problem.prologue.chain, problem.accumulator),
         )
-        builder.add(Stage(sum_elements, job, ceil_div(elements, per_task), scaled(cycles, sizes, typical)))
+        builder.add(Stage(sum_elements, job, ceil_div(elements, per_task), scaled(cycles, sizes, representative)))

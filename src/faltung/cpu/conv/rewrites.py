@@ -9,9 +9,9 @@ from faltung.core.chain import Chain, Fused, Ref
 from faltung.core.dtypes import is_float
 from faltung.core.elementwise import MapProblem
 from faltung.core.geometry import Axis
-from faltung.core.operand import Operand
 from faltung.core.problem import ConvProblem, Pass
-from faltung.core.sizes import Index, ceil_div, maximum, minimum
+from faltung.core.symbolic import Index, ceil_div, maximum, minimum
+from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowPass, WindowProblem
 from faltung.cpu.runtime.memory import Arena, Buffer, Region
 
@@ -22,13 +22,13 @@ _LONG_STRIDE = 16
 _MOST_GROWTH, _ALLOWANCE = 6, 1 << 21
 
 
-def _resized(operand: Operand, axis: int, size: Index, stride: Index = None) -> Operand:
+def _resized(operand: TensorDesc, axis: int, size: Index, stride: Index = None) -> TensorDesc:
     shape, strides = list(operand.shape), list(operand.strides)
     shape[axis], strides[axis] = size, strides[axis] if stride is None else stride
-    return Operand(tuple(shape), tuple(strides), operand.dtype)
+    return TensorDesc(tuple(shape), tuple(strides), operand.dtype)
 
 
-def _shared(operand: Operand) -> Buffer:
+def _shared(operand: TensorDesc) -> Buffer:
     return Arena(Region.SHARED).take(operand.size, operand.dtype)
 
 
@@ -64,7 +64,7 @@ def _phases_as_channels(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces
         return []
     taps, x, w = axis.taps // hop, problem.x, problem.w
     frames = axis.count + taps - 1
-    whole = Operand.dense((*x.shape[:-1], frames * hop), problem.accumulator)
+    whole = TensorDesc.dense((*x.shape[:-1], frames * hop), problem.accumulator)
     buffer = _shared(whole)
     framed = _with_axis(
         problem,
@@ -104,21 +104,24 @@ def _through_columns(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
     if entries == w.shape[1] or not _is_mostly_padding(problem):
         return []
     order = sorted(range(len(w.shape) - 1), key=lambda axis: -w.strides[1 + axis])
-    within = Operand.dense(w.shape[1:], w.dtype, order if problem.groups == 1 else None).strides
-    columns = Operand.dense((y.shape[0], problem.groups * entries, *counts), x.dtype)
+    within = TensorDesc.dense(w.shape[1:], w.dtype, order if problem.groups == 1 else None).strides
+    columns = TensorDesc.dense((y.shape[0], problem.groups * entries, *counts), x.dtype)
     is_dense = all(size == 1 or a == b for size, a, b in zip(w.shape[1:], within, w.strides[1:], strict=True))
     if not is_dense or columns.size > _MOST_GROWTH * (x.size + w.size + y.size) + _ALLOWANCE:
         return []
-    flat = Operand((w.shape[0], entries, *[1] * len(counts)), (w.strides[0], *[1] * (1 + len(counts))), w.dtype)
+    flat = TensorDesc((w.shape[0], entries, *[1] * len(counts)), (w.strides[0], *[1] * (1 + len(counts))), w.dtype)
     axes, source = tuple(Axis(n, n) for n in counts), _shared(columns)
     product = replace(problem, x=columns, w=flat, axes=axes, bias=None, epilogue=Fused())
     pieces: Pieces = [(product, [*pointers[:2], None, None, *pointers[3 + (count or 1) : -1], source])]
     item, entry, *inner = columns.strides
     strides = item, *(entry * stride for stride in within), *inner
-    windows, sums = Operand((*x.shape[:2], *w.shape[2:], *counts), strides, x.dtype), Operand.dense(x.shape, x.dtype)
+    windows, sums = (
+        TensorDesc((*x.shape[:2], *w.shape[2:], *counts), strides, x.dtype),
+        TensorDesc.dense(x.shape, x.dtype),
+    )
     maps = [(problem.epilogue, pointers[3 : 3 + count])] if problem.epilogue.chain.steps else []
     if problem.bias:
-        bias = Operand(x.shape, (0, *problem.bias.strides, *[0] * len(counts)), problem.bias.dtype)
+        bias = TensorDesc(x.shape, (0, *problem.bias.strides, *[0] * len(counts)), problem.bias.dtype)
         maps.insert(0, (Fused(Chain(2).then("add", Ref(1)), (bias,)), [pointers[2]]))
     (operand, target), *later = *((sums, _shared(sums)) for _ in maps), (x, pointers[-1])
     pieces.append((WindowProblem(WindowPass.COL2IM, operand, windows, problem.axes), [source, target]))

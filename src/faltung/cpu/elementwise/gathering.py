@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.core.elementwise import ReduceProblem
-from faltung.core.sizes import Index, identical
+from faltung.core.symbolic import Index, identical
 from faltung.cpu.blocks.blocking import Cut, EvenCut, count_blocks, locate, unravel
-from faltung.cpu.blocks.sweep import Written
+from faltung.cpu.blocks.macrokernel import Written
 from faltung.cpu.elementwise.folding import Fold, Job, fold_terms
 from faltung.cpu.jit import Kernel, Known, Pointer, Routine, Value, current_target, routine
 from faltung.cpu.micro.copy import View

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from faltung.core.operand import Operand
-from faltung.core.sizes import Index, Size, surely
+from faltung.core.symbolic import Index, SymInt, surely
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import Cut
 from faltung.cpu.jit import ceil_div, round_up
 
@@ -22,7 +22,7 @@ class Loop(NamedTuple):
     """One for each array."""
 
 
-def loops_over(axes: Iterable[int], operands: Sequence[Operand]) -> list[Loop]:
+def loops_over(axes: Iterable[int], operands: Sequence[TensorDesc]) -> list[Loop]:
     """Outermost first, as the first operand lies in memory. There is at least one."""
     shape, loops = operands[0].shape, list[Loop]()
     for axis in sorted((axis for axis in axes if shape[axis] > 1), key=lambda axis: -abs(operands[0].strides[axis])):
@@ -37,7 +37,7 @@ def cut_loops(loops: Sequence[Loop], tasks: Index) -> tuple[Cut, ...]:
     cuts = []
     for number, (length, strides) in enumerate(loops):
         inner = math.prod(loop.length for loop in loops[number:])
-        if number and type(inner) is not Size and inner <= _UNCUT:
+        if number and type(inner) is not SymInt and inner <= _UNCUT:
             cuts.append(Cut(length, length, 1))
             continue
         grain = _LINE if any(surely(stride == 1) for stride in strides) else 1

@@ -7,7 +7,7 @@ from faltung.core.algorithm import Sole
 from faltung.core.dtypes import FLOAT32
 from faltung.core.elementwise import MapProblem
 from faltung.core.functions import chain_cost
-from faltung.core.sizes import surely
+from faltung.core.symbolic import surely
 from faltung.cpu.blocks.blocking import Cut, count_blocks, locate
 from faltung.cpu.elementwise.loops import CYCLES_PER_TASK, cut_loops, loops_over
 from faltung.cpu.jit import Kernel, Pointer, Value, ceil_div, routine

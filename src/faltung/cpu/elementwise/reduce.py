@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from faltung.core.algorithm import Sole
 from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.core.elementwise import ReduceProblem
-from faltung.core.operand import Operand
-from faltung.core.sizes import size_class
+from faltung.core.symbolic import bucket_of
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import LARGEST_TEAM, EvenCut, count_blocks
 from faltung.cpu.elementwise.folding import Fold, Job, fold_terms
 from faltung.cpu.elementwise.gathering import gathered
@@ -75,7 +75,7 @@ def _joining(
     kind: str, kept: Sequence[Loop], states: Sequence[Pointer], pieces: Index, targets: Sequence[View], terms: Index
 ) -> Stage:
     """Each piece has left a state for each result, in the order of `kept`."""
-    dense = Operand.dense([loop.length for loop in kept], FLOAT64)
+    dense = TensorDesc.dense([loop.length for loop in kept], FLOAT64)
     loops = [Loop(length, (stride,)) for length, stride in zip(dense.shape, dense.strides, strict=True)]
     return _stage(kind, loops, [Loop(pieces, (dense.size,))], states, targets, 1, terms)
 
@@ -92,12 +92,12 @@ class Reducing(Sole):
         if partial := gathered(problem, source, len(results), builder):
             builder.add(_joining(problem.kind, kept, *partial, targets, terms))
             return
-        usual_count, usual_terms = (size_class((1, size))[1] for size in (count, terms))
+        usual_count, usual_terms = (bucket_of((1, size))[1] for size in (count, terms))
         if usual_count >= _MANY_RESULTS or usual_count * usual_terms < 2 * _TERMS_PER_CYCLE * CYCLES_PER_TASK:
             builder.add(_stage(problem.kind, kept, summed, [source], targets, 1, terms))
             return
         wanted = clamp(x.size // (_TERMS_PER_CYCLE * CYCLES_PER_TASK), 1, 2 * LARGEST_TEAM)
-        arena, dense = Arena(Region.SHARED), Operand.dense([loop.length for loop in kept], FLOAT64).strides
+        arena, dense = Arena(Region.SHARED), TensorDesc.dense([loop.length for loop in kept], FLOAT64).strides
         states = [arena.take(wanted * count, FLOAT64) for _ in results]
         first = _stage(problem.kind, kept, summed, [source], [View(at, (count, *dense)) for at in states], wanted, None)
         builder.add(first, _joining(problem.kind, kept, states, first.job.pieces.blocks, targets, terms))

@@ -13,7 +13,7 @@ import numpy as np
 from faltung.core.algorithm import Sole
 from faltung.core.dtypes import INT64
 from faltung.core.filters import FilterPass, FilterProblem
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import EvenCut, count_blocks, locate
 from faltung.cpu.filters import passes
 from faltung.cpu.filters.passes import FEW_TAPS, TILE
@@ -178,7 +178,7 @@ class Filtering(Sole):
         band = window * ceil_div(TILE, window) if _slides(terms[0][0][0]) else TILE
         cuts = _cuts(box, channels, machine.second_level_bytes * 3 // 8 // dtype.itemsize, band)
         spans = [cut.extent + axis.halo for cut, axis in zip(cuts, box, strict=True)]
-        *strides, _ = Operand.dense([*spans[:-1], padded_pitch(spans[-1] * channels, dtype)], dtype).strides
+        *strides, _ = TensorDesc.dense([*spans[:-1], padded_pitch(spans[-1] * channels, dtype)], dtype).strides
         strides.append(channels)
         band = minimum(band, cuts[0].extent)
         # Tiles reach beyond a box, along any axis that they run down.

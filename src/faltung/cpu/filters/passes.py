@@ -15,8 +15,8 @@ from faltung.core.filters import FilterPass
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, minimum, routine
 from faltung.cpu.micro.dot import PLAIN
 from faltung.cpu.micro.functions import evaluate
+from faltung.cpu.micro.gemm import DEPTH
 from faltung.cpu.micro.offsets import Offsets, outer_sum
-from faltung.cpu.micro.product import DEPTH
 from faltung.cpu.micro.stencil import Line, Stencil, sum_tile
 from faltung.cpu.runtime.memory import table
 

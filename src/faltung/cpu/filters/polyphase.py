@@ -16,8 +16,8 @@ from faltung.cpu.jit import Index, Kernel, Pointer, Value, clamp, routine
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import Route, View, copy, fill, padded_pitch, plan_route
 from faltung.cpu.micro.dot import PLAIN
+from faltung.cpu.micro.gemm import DEPTH
 from faltung.cpu.micro.offsets import Offsets
-from faltung.cpu.micro.product import DEPTH
 from faltung.cpu.micro.stencil import Line, Stencil, sum_tile
 from faltung.cpu.runtime.builder import Builder, Stage
 from faltung.cpu.runtime.memory import Arena, Region

@@ -1,6 +1,6 @@
 """The vocabulary in which kernels are written, and the compiler behind it."""
 
-from faltung.core.sizes import Index, ceil_div, clamp, dot, maximum, minimum, round_up, where
+from faltung.core.symbolic import Index, ceil_div, clamp, dot, maximum, minimum, round_up, where
 from faltung.cpu.jit.convert import convert
 from faltung.cpu.jit.kernel import Kernel, Sums, Variable
 from faltung.cpu.jit.routine import Known, Routine, known_if_one, routine

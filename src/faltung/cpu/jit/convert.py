@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from faltung.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT16, UINT32, DType, is_float
-from faltung.core.sizes import where
+from faltung.core.symbolic import where
 from faltung.cpu.jit.values import Value, ir_type
 
 _HALVES = (FLOAT16, BFLOAT16)

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 
 from faltung.core.dtypes import BOOL, INT64, DType
-from faltung.core.sizes import Index, minimum
+from faltung.core.symbolic import Index, minimum
 from faltung.cpu.jit.target import Target
 from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
 

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from faltung.core.arrays import Array
 from faltung.core.dtypes import INT8
-from faltung.core.sizes import Index
+from faltung.core.symbolic import Index
 from faltung.cpu.jit.kernel import Kernel
 from faltung.cpu.jit.target import Target
 from faltung.cpu.jit.values import Pointer

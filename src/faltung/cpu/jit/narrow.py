@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from faltung.core.dtypes import INT8, INT16, INT32, INT64, UINT8, DType
-from faltung.core.sizes import clamp, round_up
+from faltung.core.symbolic import clamp, round_up
 from faltung.cpu.jit.convert import convert
 from faltung.cpu.jit.target import Target
 from faltung.cpu.jit.values import Pointer, Value, ir_type, join

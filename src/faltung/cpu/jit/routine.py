@@ -1,7 +1,7 @@
 """Routines: Python functions that emit a native function, compiled once for each set of constants.
 
 One rule tells a routine's constants from its run-time arguments. Tuples, named ones too, are looked into. Every
-int, `Size`, `Value` and `Pointer` found that way is passed at run time. All else (None, bools, strings, types, enums,
+int, `SymInt`, `Value` and `Pointer` found that way is passed at run time. All else (None, bools, strings, types, enums,
 `Known` ints, and frozen dataclasses whatever they hold) is a constant, and must have a `repr` that tells it apart.
 """
 
@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import BY_NAME
-from faltung.core.sizes import Size
+from faltung.core.symbolic import SymInt
 from faltung.cpu.jit import compiler
 from faltung.cpu.jit.kernel import Kernel
 from faltung.cpu.jit.target import Target, current_target
@@ -39,7 +39,7 @@ def known_if_one(number: int) -> int:
 
 def flatten(tree: Any, leaves: list[Any]) -> Hashable:
     """Move the run-time arguments to `leaves`, and return the form that is left."""
-    if type(tree) is int or type(tree) is Size:
+    if type(tree) is int or type(tree) is SymInt:
         leaves.append(tree)
         return _INDEX
     if isinstance(tree, tuple):

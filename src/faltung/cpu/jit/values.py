@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from llvmlite import ir
 
 from faltung.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
-from faltung.core.sizes import Index, maximum
+from faltung.core.symbolic import Index, maximum
 
 if TYPE_CHECKING:
     from faltung.cpu.jit.kernel import Kernel

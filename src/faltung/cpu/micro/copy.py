@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from faltung.core.dtypes import BYTES, DType
 from faltung.core.functions import chain_cost
-from faltung.core.operand import SHORT_STRIDE
-from faltung.core.sizes import Size, surely
+from faltung.core.symbolic import SymInt, surely
+from faltung.core.tensor import SHORT_STRIDE
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, current_target, dot, join, routine, working_type
 from faltung.cpu.micro.epilogue import Epilogue, finish, finish_together
 
@@ -83,7 +83,7 @@ def plan_route(
     target, *sources = ([side[loop[-1]] for loop in loops] for side in strides)
     lengths = [math.prod(limits[axis] for axis in loop) for loop in loops]
     column, *outer = sorted(range(len(loops)), key=lambda loop: abs(target[loop]))
-    fixed = all(whole[axis] for axis in loops[column]) and type(lengths[column]) is not Size
+    fixed = all(whole[axis] for axis in loops[column]) and type(lengths[column]) is not SymInt
     if outer and target[column] == 1 and fixed and target[outer[0]] == lengths[column] < 2 * _NARROW_LANES:
         accesses = (Access(lengths[column]), *(_access(side[outer[0]]) for side in sources))
         return Route(tuple(loops), Moves(outer[0], column, accesses, weave=lengths[column]))
@@ -101,7 +101,7 @@ def plan_route(
 def _widths(length: Index, whole: bool) -> tuple[int, ...]:
     """A length that follows the input's size gets them all, so that none compiles anything new."""
     usable = [width for width in _WIDTHS if width <= max(current_target().vector_bytes // 4, _NARROW_LANES)]
-    if type(length) is Size:
+    if type(length) is SymInt:
         return tuple(usable)
     # Padding can take a few samples off a row that is not whole.
     return (next((width for width in usable if width <= length - 2 * (not whole)), _NARROW_LANES),)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.dtypes import INT64
-from faltung.core.sizes import Linear
+from faltung.core.symbolic import SymArray
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, known_if_one, minimum, routine
 from faltung.cpu.runtime.memory import Arena, table
 
@@ -20,7 +20,7 @@ class Offsets(NamedTuple):
 
     @staticmethod
     def of(first: Any, second: Any) -> "Offsets":
-        pairs = Linear.combine(lambda *sides: np.stack(sides, 1), first, second)
+        pairs = SymArray.combine(lambda *sides: np.stack(sides, 1), first, second)
         return Offsets(table(pairs), len(pairs))
 
     def pair(self, number: Index) -> tuple[Value, Value]:
@@ -39,7 +39,7 @@ def outer_sum(parts: Sequence[Any]) -> Any:
     """All sums of one offset from each part, the last part varying fastest."""
     total = np.zeros(1, INT64)
     for part in parts:
-        total = Linear.combine(lambda sums, offsets: np.add.outer(sums, offsets).ravel(), total, part)
+        total = SymArray.combine(lambda sums, offsets: np.add.outer(sums, offsets).ravel(), total, part)
     return total
 
 

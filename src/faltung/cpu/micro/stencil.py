@@ -11,8 +11,8 @@ from faltung.cpu.jit import Index, Kernel, Pointer, Sums, Value, minimum, routin
 from faltung.cpu.micro.copy import strided
 from faltung.cpu.micro.dot import DotProduct
 from faltung.cpu.micro.epilogue import Epilogue, finish
+from faltung.cpu.micro.gemm import DEPTH
 from faltung.cpu.micro.offsets import Offsets
-from faltung.cpu.micro.product import DEPTH
 
 
 @dataclass(frozen=True)

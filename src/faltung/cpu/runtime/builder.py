@@ -10,7 +10,7 @@ import numpy as np
 
 from faltung.core.arrays import numpy_address
 from faltung.core.dtypes import INT64, DType
-from faltung.core.sizes import Index, Trace, maximum, minimum
+from faltung.core.symbolic import Index, ShapeEnv, maximum, minimum
 from faltung.cpu.jit import Kernel, Pointer, Routine, Value, routine
 from faltung.cpu.jit.routine import flatten, unflatten
 from faltung.cpu.machine import current_machine
@@ -80,8 +80,8 @@ def _is_scratch(buffer: Buffer) -> bool:
 class Builder:
     """Stages run in the order in which they are added. With a trace, all their numbers may follow its sizes."""
 
-    def __init__(self, trace: Trace | None = None) -> None:
-        self.trace = trace
+    def __init__(self, shape_env: ShapeEnv | None = None) -> None:
+        self.shape_env = shape_env
         self.stages: list[Stage] = []
         self._packings: list[Packing] = []
 
@@ -104,7 +104,7 @@ class Builder:
         leaves: list[list[Any]] = [[] for _ in stages]
         trees = [flatten(stage.job, found) for stage, found in zip(stages, leaves, strict=True)]
         buffers = [[leaf for leaf in found if type(leaf) is Buffer] for found in leaves]
-        linker = _Linker(self.trace, buffers, [packing.arena for packing in self._packings])
+        linker = _Linker(self.shape_env, buffers, [packing.arena for packing in self._packings])
         steps, seats, share = [], 1, current_machine().costs.share
         for stage, found in zip(stages, leaves, strict=True):
             width = maximum(
@@ -143,8 +143,8 @@ def _name(base: Any) -> Hashable:
 class _Linker:
     """Turns a buffer into words: its offset, and unless it is scratch, which of the frame's bases that counts from."""
 
-    def __init__(self, trace: Trace | None, buffers: Sequence[Sequence[Buffer]], kept: Sequence[Arena]) -> None:
-        self.template = Template(trace)
+    def __init__(self, shape_env: ShapeEnv | None, buffers: Sequence[Sequence[Buffer]], kept: Sequence[Arena]) -> None:
+        self.template = Template(shape_env)
         self.constants: list[Any] = []
         self.scratch_bytes: Index = 0
         self._first_array = len(Base) + len(kept)

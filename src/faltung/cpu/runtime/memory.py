@@ -7,7 +7,7 @@ import numpy as np
 
 from faltung.core.allocation import ALIGNMENT
 from faltung.core.dtypes import BOOL, INT64, UINT8, DType
-from faltung.core.sizes import Linear, Size
+from faltung.core.symbolic import SymArray, SymInt
 from faltung.cpu.jit import Index, Pointer, round_up
 
 STATE_WORDS = 64
@@ -39,8 +39,8 @@ def array_buffer(position: int, dtype: DType) -> Buffer:
 
 
 def table(values: Any, dtype: DType = INT64) -> Buffer:
-    """Constants that the plan keeps. Integers may follow the size, as a `Linear` or in a flat list."""
-    if isinstance(values, Linear) or (isinstance(values, list) and Size in map(type, values)):
+    """Constants that the plan keeps. Integers may follow the size, as a `SymArray` or in a flat list."""
+    if isinstance(values, SymArray) or (isinstance(values, list) and SymInt in map(type, values)):
         return Buffer(values, INT64)
     return Buffer(np.ascontiguousarray(values, dtype), dtype)
 

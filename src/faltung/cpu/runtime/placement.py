@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from faltung.core.sizes import Index, maximum, present
+from faltung.core.symbolic import Index, hint, maximum
 
 
 class Need(NamedTuple):
@@ -22,8 +22,8 @@ def place(needs: Sequence[Need]) -> tuple[list[Index], Index]:
     where those below it end, which is sound for any other sizes.
     """
     spans: dict[int, tuple[int, int]] = {}
-    for number in sorted(range(len(needs)), key=lambda number: -present(needs[number].size)):
-        start, size = 0, present(needs[number].size)
+    for number in sorted(range(len(needs)), key=lambda number: -hint(needs[number].size)):
+        start, size = 0, hint(needs[number].size)
         for low, high in sorted(span for other, span in spans.items() if needs[number].meets(needs[other])):
             if low - start >= size:
                 break

@@ -10,7 +10,7 @@ import numpy as np
 from faltung.core.coordinates import Coordinates
 from faltung.core.dtypes import BOOL, INT32, INT64, UINT8, DType, is_float
 from faltung.core.geometry import Axis
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowPass, WindowProblem
 from faltung.cpu.blocks.blocking import Cut, count_blocks
 from faltung.cpu.jit import Index, Known, Pointer, ceil_div, current_target, where, working_type
@@ -36,7 +36,7 @@ _CYCLES_PER_TASK = 30_000
 
 class _Array(NamedTuple):
     pointer: Pointer
-    operand: Operand
+    operand: TensorDesc
 
 
 class _Work(NamedTuple):
@@ -69,7 +69,7 @@ class Gather:
             return
         problem = split_blocks(merge_whole_axes(even_windows(problem)), MAX_PHASES)
         arrays = list(map(_Array, pointers, problem.arrays))  # type: ignore[arg-type]
-        pitches = (*Operand.dense(problem.x.shape[2:], INT64).strides[:-1], Known(1))
+        pitches = (*TensorDesc.dense(problem.x.shape[2:], INT64).strides[:-1], Known(1))
         builder.add(*(_stage(work, pitches) for work in _PASSES[problem.kind](problem, arrays)))
 
 
@@ -110,7 +110,8 @@ def _max_pool_grad(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Wo
     assert isinstance(maximum, ArgMaximum)
     order = (0, *range(2, len(problem.y.shape)), 1) if problem.x.is_channels_last else None
     places = _Array(
-        Arena(Region.SHARED).take(problem.y.size, maximum.place), Operand.dense(problem.y.shape, maximum.place, order)
+        Arena(Region.SHARED).take(problem.y.size, maximum.place),
+        TensorDesc.dense(problem.y.shape, maximum.place, order),
     )
     return [
         _Work(maximum, _windows(problem), [x], [places]),
@@ -237,7 +238,7 @@ def _choose_tile(work: _Work, channels_last: bool) -> tuple[Tile, Interior | Non
     return Tile(Along.CHANNELS, lanes, vectors), None
 
 
-def _has_channels_innermost(operand: Operand) -> bool:
+def _has_channels_innermost(operand: TensorDesc) -> bool:
     steps = [abs(stride) for size, stride in zip(operand.shape[2:], operand.strides[2:], strict=True) if size > 1]
     # In columns only the taps may lie between one channel and the next.
     return operand.shape[1] > 1 and (not steps or 0 < abs(operand.strides[1]) < steps[-1])

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from faltung.core.geometry import Axis
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowPass, WindowProblem
 
 
-def _regrouped(problem: WindowProblem, axes: tuple[Axis, ...], change: Callable[[Operand], Operand]) -> WindowProblem:
+def _regrouped(
+    problem: WindowProblem, axes: tuple[Axis, ...], change: Callable[[TensorDesc], TensorDesc]
+) -> WindowProblem:
     indices, grad_x = (operand and change(operand) for operand in (problem.indices, problem.grad_x))
     return replace(problem, axes=axes, x=change(problem.x), y=change(problem.y), indices=indices, grad_x=grad_x)
 
@@ -42,9 +44,9 @@ def merge_whole_axes(problem: WindowProblem) -> WindowProblem:
     if any(image and image.strides[-2] != image.strides[-1] * image.shape[-1] for image in (problem.x, problem.grad_x)):
         return problem
 
-    def merged(image: Operand) -> Operand:
+    def merged(image: TensorDesc) -> TensorDesc:
         shape = (*image.shape[:-2], image.shape[-2] * image.shape[-1])
-        return Operand(shape, (*image.strides[:-2], image.strides[-1]), image.dtype)
+        return TensorDesc(shape, (*image.strides[:-2], image.strides[-1]), image.dtype)
 
     size = merged(problem.x).shape[-1]
     return merge_whole_axes(_regrouped(problem, (*problem.axes[:-2], Axis(size, 1, size)), merged))
@@ -62,9 +64,9 @@ def split_blocks(problem: WindowProblem, above: int) -> WindowProblem:
     if blocks == 1 or max(inner.size, inner.count) <= above:
         return problem
 
-    def split(image: Operand) -> Operand:
+    def split(image: TensorDesc) -> TensorDesc:
         length, step = image.shape[-1] // blocks, image.strides[-1]
-        return Operand((*image.shape[:-1], blocks, length), (*image.strides[:-1], length * step, step), image.dtype)
+        return TensorDesc((*image.shape[:-1], blocks, length), (*image.strides[:-1], length * step, step), image.dtype)
 
     return _regrouped(problem, (*outer, Axis(blocks, blocks), inner), split)
 

@@ -7,7 +7,7 @@ In the runs of linear resampling, a tap is how far the place of an element lies 
 from typing import NamedTuple
 
 from faltung.core.coordinates import Coordinates
-from faltung.core.sizes import Size
+from faltung.core.symbolic import SymInt
 from faltung.cpu.jit import Index, Known, ceil_div, clamp, maximum, minimum, where
 from faltung.cpu.windows.sources import MAX_PHASES, NO_PERIOD, Period, Run, Span
 
@@ -112,7 +112,7 @@ class Blend(NamedTuple):
         return 2
 
     def period(self) -> Period:
-        is_plain = Size not in map(type, self.places) and self.places.step > 0
+        is_plain = SymInt not in map(type, self.places) and self.places.step > 0
         return _lowest_terms(self.places.divisor, self.places.step) if is_plain else NO_PERIOD
 
     def pattern(self) -> "Blend":

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from faltung.core.geometry import Axis
-from faltung.core.sizes import Size, surely
+from faltung.core.symbolic import SymInt, surely
 from faltung.cpu.jit import Index, Known, ceil_div, maximum, minimum, where
 
 MAX_KNOWN = 16
@@ -20,7 +20,7 @@ ENDLESS = 1 << 60
 
 def known(number: Index) -> Index:
     """Small numbers belong to the layer. Large ones may follow the input's length, as a global window does."""
-    return Known(number) if type(number) is not Size and abs(number) <= MAX_KNOWN else number
+    return Known(number) if type(number) is not SymInt and abs(number) <= MAX_KNOWN else number
 
 
 class Run(NamedTuple):
@@ -52,7 +52,7 @@ class Span(NamedTuple):
 
 def _may_be_clipped(axis: Axis) -> bool:
     """For all the sizes that a plan serves."""
-    if type(axis.count) is not Size:
+    if type(axis.count) is not SymInt:
         return axis.is_padded
     return not (surely(axis.before == 0) and surely(axis.count == (axis.size - axis.extent) // axis.stride + 1))
 

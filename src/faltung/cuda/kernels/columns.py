@@ -9,8 +9,8 @@ from typing import ClassVar
 
 from faltung.core.dtypes import DType
 from faltung.core.geometry import Axis
-from faltung.core.operand import Operand
 from faltung.core.problem import ConvProblem, Pass
+from faltung.core.tensor import TensorDesc
 from faltung.cuda.kernels.convolution import Work
 from faltung.cuda.kernels.direct import Direct
 from faltung.cuda.kernels.patches import fold, unfold
@@ -26,16 +26,16 @@ def _matrix(program: Program, weights: Buffer, dtype: DType) -> Buffer:
     """The weights as those of a kernel of one tap, whose channels are a column's entries."""
     outputs, *entries = weights.shape
     if not weights.operand.is_contiguous:
-        weights = copy(program, weights, program.scratch(Operand.dense(weights.shape, dtype), weights.constant))
+        weights = copy(program, weights, program.scratch(TensorDesc.dense(weights.shape, dtype), weights.constant))
     shape = outputs, math.prod(entries), *[1] * (len(entries) - 1)
-    return vectorised(program, weights.viewed(shape, Operand.dense(shape, dtype).strides), dtype)
+    return vectorised(program, weights.viewed(shape, TensorDesc.dense(shape, dtype).strides), dtype)
 
 
 def _pointwise(columns: Buffer) -> tuple[Walk, ...]:
     return tuple(Walk.window(Axis(size, size)) for size in columns.shape[2:])
 
 
-def _parts(program: Program, whole: Operand) -> Iterator[tuple[int, int, Buffer]]:
+def _parts(program: Program, whole: TensorDesc) -> Iterator[tuple[int, int, Buffer]]:
     """Ranges of the batch, and the columns of each. All use the same scratch, one after the other."""
     batch, *item = whole.shape
     step = max(min(MOST_COLUMN_BYTES // (math.prod(item) * whole.dtype.itemsize), batch), 1)
@@ -83,7 +83,7 @@ class Col2im(_Columns):
         dtype, accumulator = self.arithmetic(work).dtype, work.output.accumulator
         source, weights = vectorised(program, work.source, dtype, work.groups), _matrix(program, work.factor, dtype)
         batch, _, *counts = source.shape
-        whole = Operand.dense((batch, work.groups * math.prod(work.factor.shape[1:]), *counts), accumulator)
+        whole = TensorDesc.dense((batch, work.groups * math.prod(work.factor.shape[1:]), *counts), accumulator)
         for first, count, columns in _parts(program, whole):
             part, sums = source.items(first, count), Output(columns, accumulator)
             super().slide(program, work._replace(source=part, factor=weights, output=sums, walks=_pointwise(columns)))

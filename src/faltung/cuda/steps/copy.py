@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from faltung.core.dtypes import DType
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.cuda.language import VECTOR_BYTES, Fixed, ceil_div, jit, power_of_two
 from faltung.cuda.program import Buffer, Program
 from faltung.cuda.steps.tiling import Tiling, orientation, own_tile, row_lanes, tile_at
@@ -55,8 +55,8 @@ def copy(program: Program, source: Buffer, result: Buffer, groups: int = 1) -> B
     return result
 
 
-def channels_last(shape: Sequence[int], dtype: DType) -> Operand:
-    return Operand.dense(shape, dtype, (0, *range(2, len(shape)), 1))
+def channels_last(shape: Sequence[int], dtype: DType) -> TensorDesc:
+    return TensorDesc.dense(shape, dtype, (0, *range(2, len(shape)), 1))
 
 
 def whole_vectors(channels: int, dtype: DType) -> int:

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from faltung.core.dtypes import DType
 from faltung.core.geometry import Axis
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.cuda.language import Fixed, jit
 from faltung.cuda.program import Buffer, Program
 from faltung.cuda.steps.copy import channels_last
@@ -53,7 +53,7 @@ def unpad_axis(padded: tl.tensor, result: tl.tensor, job: UnpadJob) -> None:
 
 def scratch_like(program: Program, model: Buffer, sizes: Sequence[int], dtype: DType) -> Buffer:
     """Scratch with the batch, the channels and the orientation of `model`."""
-    layout = channels_last if lies_along_channels(model) else Operand.dense
+    layout = channels_last if lies_along_channels(model) else TensorDesc.dense
     return program.scratch(layout((*model.shape[:2], *sizes), dtype))
 
 

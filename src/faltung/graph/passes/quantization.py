@@ -8,9 +8,9 @@ import numpy as np
 from faltung.core.chain import Chain, Ref, Step, Table
 from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType
 from faltung.core.elementwise import MapProblem
-from faltung.core.operand import Operand
 from faltung.core.quantization import CLIPPING, Grid
-from faltung.core.sizes import identical
+from faltung.core.symbolic import identical
+from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowPass
 from faltung.graph import shapes
 from faltung.graph.integers import in_integers
@@ -170,7 +170,7 @@ def tabulate(editor: Editor, node: Map) -> Node | None:
 def _table(chain: Chain, source: DType, target: DType) -> Table:
     """By the kernels that would otherwise compute each element."""
     arrays = np.arange(256, dtype=np.uint8).view(source), np.empty(256, target)
-    problem = MapProblem(chain, (Operand.dense([256], source),), Operand.dense([256], target))
+    problem = MapProblem(chain, (TensorDesc.dense([256], source),), TensorDesc.dense([256], target))
     backend_for("cpu").plan(problem, "auto", "cpu", None, ())[0].sized(()).run(arrays, None)  # type: ignore[union-attr]
     return Table(arrays[1].tobytes())
 

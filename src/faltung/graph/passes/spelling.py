@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from faltung.core.sizes import Index, identical
+from faltung.core.symbolic import Index, identical
 from faltung.graph import shapes
 from faltung.graph.nodes import GroupNorm, Node, Pad
 from faltung.graph.passes.editor import Editor

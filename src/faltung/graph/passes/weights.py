@@ -12,7 +12,7 @@ import numpy as np
 from faltung.core.coordinates import Coordinates
 from faltung.core.dtypes import FLOAT32
 from faltung.core.geometry import Axis
-from faltung.core.sizes import identical
+from faltung.core.symbolic import identical
 from faltung.core.windows import WindowPass
 from faltung.graph import shapes
 from faltung.graph.nodes import Constant, Convolution, GroupNorm, Map, Node, Pad, Window

@@ -1,6 +1,6 @@
 """How each kind of node moves along the streamed axis.
 
-A pace relates a node's outputs to the samples of its first input. Counts are ints, `Size`s, or arrays of them.
+A pace relates a node's outputs to the samples of its first input. Counts are ints, `SymInt`s, or arrays of them.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import Any
 from faltung.core.coordinates import Coordinates
 from faltung.core.errors import UnsupportedError
 from faltung.core.geometry import Axis
-from faltung.core.sizes import Index, ceil_div, maximum, minimum, where
+from faltung.core.symbolic import Index, ceil_div, maximum, minimum, where
 from faltung.core.windows import WindowPass
 from faltung.graph import shapes
 from faltung.graph.build import Graph

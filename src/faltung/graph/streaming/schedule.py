@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.errors import ShapeError, UnsupportedError
-from faltung.core.sizes import Index, Size, Trace, maximum, minimum, present, where
+from faltung.core.symbolic import Index, ShapeEnv, SymInt, hint, maximum, minimum, where
 from faltung.graph import shapes
 from faltung.graph.build import Graph
 from faltung.graph.constants import Constants
@@ -58,13 +58,13 @@ class Schedule:
             results = optimise([graph.constant(result)], graph.constants, allowed(PASSES, algorithm), pads=True)
             return list(in_order(results))
 
-        trace = Trace([_LONG])
-        traced = described(trace.inputs[0])
-        self.nodes = _with_numbers(traced, present)
+        shape_env = ShapeEnv([_LONG])
+        traced = described(shape_env.inputs[0])
+        self.nodes = _with_numbers(traced, hint)
         self.members = _members(self.nodes, axis)
         if self.nodes[-1] not in self.members:
             raise UnsupportedError("this network cannot stream: its result does not follow the streamed axis")
-        replays = {length: trace.replayed([length]) for length in _OTHER_LENGTHS}
+        replays = {length: shape_env.replayed([length]) for length in _OTHER_LENGTHS}
         for value in filter(None, replays.values()):
             self._check_alike(_with_numbers(traced, value), axis)
         # A length that fails a guard must be one that the network refuses.
@@ -169,7 +169,7 @@ def _outline(node: Node, member: Member | None) -> Any:
 
 
 def _with_numbers(nodes: Sequence[Node], value: Callable[[Index], int]) -> list[Node]:
-    """Copies with an int for each `Size`."""
+    """Copies with an int for each `SymInt`."""
     copies: dict[Node, Node] = {}
 
     def copied(thing: Any) -> Any:
@@ -179,7 +179,7 @@ def _with_numbers(nodes: Sequence[Node], value: Callable[[Index], int]) -> list[
             return tuple.__new__(type(thing), map(copied, thing))
         if is_dataclass(thing) and not isinstance(thing, type):
             return replace(thing, **{field.name: copied(getattr(thing, field.name)) for field in fields(thing)})
-        return value(thing) if type(thing) is Size else thing
+        return value(thing) if type(thing) is SymInt else thing
 
     for node in nodes:
         copies[node] = copied(node)

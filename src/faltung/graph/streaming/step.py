@@ -7,7 +7,7 @@ import numpy as np
 
 from faltung.core.chain import Chain
 from faltung.core.dtypes import DType
-from faltung.core.sizes import Index, maximum
+from faltung.core.symbolic import Index, maximum
 from faltung.graph import shapes
 from faltung.graph.build import Graph
 from faltung.graph.nodes import Input, Map, Node, Shape

@@ -8,7 +8,7 @@ import numpy as np
 from faltung.core.coordinates import COORDINATE_MODES, ROUNDING_MODES, Coordinates, scaled_size
 from faltung.core.dtypes import BYTES
 from faltung.core.errors import ShapeError, UnsupportedError
-from faltung.core.sizes import Index
+from faltung.core.symbolic import Index
 from faltung.graph import Graph
 from faltung.onnx.model import Model, Node
 from faltung.onnx.operators.rule import Rule

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from faltung.core.errors import UnsupportedError
-from faltung.core.sizes import maximum, minimum
+from faltung.core.symbolic import maximum, minimum
 from faltung.graph import Graph, Node
 
 _SAME_NAME = "abs reciprocal sqrt exp log erf sin cos floor ceil sigmoid tanh relu relu6 silu hardswish mish"

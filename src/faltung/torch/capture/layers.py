@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from faltung.core.coordinates import Coordinates, scaled_size
-from faltung.core.sizes import Index
+from faltung.core.symbolic import Index
 from faltung.graph import Graph, Node
 from faltung.graph.shapes import axis as axis_of
 from faltung.torch.capture.elementwise import require

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from faltung.core.sizes import Index, Size, ceil_div, minimum
+from faltung.core.symbolic import Index, SymInt, ceil_div, minimum
 from faltung.graph import Graph, Node
 from faltung.graph.shapes import axis as axis_of
 from faltung.torch.capture.elementwise import require
@@ -14,7 +14,7 @@ from faltung.torch.capture.elementwise import require
 def _listed(numbers: Sequence[Any]) -> list[Index]:
     """Given one by one, or as one sequence."""
     found = list(numbers[0] if len(numbers) == 1 and isinstance(numbers[0], (tuple, list)) else numbers)
-    require(all(type(each) in (int, Size) for each in found), "integers as sizes")
+    require(all(type(each) in (int, SymInt) for each in found), "integers as sizes")
     return found
 
 

@@ -152,11 +152,11 @@ class FFT:
 
     def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
         """One stage does nearly all. Later ones take what it leaves: in float64, and then in short tasks."""
-        arrays, blocks = Arrays.of(problem, pointers), choose_blocks(problem.typical, current_machine())
+        arrays, blocks = Arrays.of(problem, pointers), choose_blocks(problem.representative, current_machine())
         results = [replace(split, axis=axis).results for split, axis in zip(blocks.splits, problem.axes, strict=True)]
         sizes = problem.groups, problem.x.shape[0], blocks.sinks, *results
         cuts = tuple(map(Cut.of, sizes, (1, 1, blocks.sinks_per_task, *blocks.extents)))
-        cycles = scaled(blocks.estimate.cycles, problem.result.shape, problem.typical.result.shape)
+        cycles = scaled(blocks.estimate.cycles, problem.result.shape, problem.representative.result.shape)
         whole, slices = tuple(map(Cut.of, blocks.extents, blocks.extents)), _slices(problem, blocks)
 
         count = count_blocks(cuts)

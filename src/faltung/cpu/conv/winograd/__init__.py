@@ -7,11 +7,11 @@ from faltung.core.dtypes import is_float
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.conv.winograd.gradient import WinogradGradient
-from faltung.cpu.conv.winograd.scheme import WinogradScheme, aligned
+from faltung.cpu.conv.winograd.schedule import WinogradSchedule, aligned
 from faltung.cpu.conv.winograd.tiling import best_nest
 from faltung.cpu.jit import ceil_div
 from faltung.cpu.micro.dot import PAIRS
-from faltung.cpu.micro.product import LONG_SIDE, choose_tile
+from faltung.cpu.micro.gemm import LONG_SIDE, choose_tile
 
 _MAX_RANK = 3
 
@@ -36,12 +36,12 @@ class Winograd(BlockedAlgorithm):
             return "the windows do not overlap, so there is nothing to save"
         return None
 
-    def output_schemes(self, c: Correlation) -> Sequence[WinogradScheme]:
+    def output_schedules(self, c: Correlation) -> Sequence[WinogradSchedule]:
         c = c.with_dot(PAIRS) if c.problem.is_quantized else c
         tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.words)
         tile = replace(tile, shortens=True, streams=True)
-        return [WinogradScheme(nest, tile)] if (nest := best_nest(aligned(c), tile)) else []
+        return [WinogradSchedule(nest, tile)] if (nest := best_nest(aligned(c), tile)) else []
 
-    def weight_schemes(self, c: Correlation) -> Sequence[WinogradGradient]:
+    def weight_schedules(self, c: Correlation) -> Sequence[WinogradGradient]:
         tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.words)
         return [WinogradGradient(nest)] if (nest := best_nest(c, tile)) else []

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from faltung.core.dtypes import INT64
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import Cut, count_blocks, locate, unravel
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.weights import Packer, Weights, by_lanes
@@ -38,7 +38,7 @@ class Panel(NamedTuple):
     @staticmethod
     def plan(arena: Arena, nest: Nest, width: int, inputs: int) -> "Panel":
         c, taps = nest.c, tuple(walk.taps for walk in nest.c.walks)
-        dense = Operand.dense([*(axis.padded_taps for axis in nest.axes), inputs, width], c.dot.weights)
+        dense = TensorDesc.dense([*(axis.padded_taps for axis in nest.axes), inputs, width], c.dot.weights)
         start, strides, offset, terms = arena.take(dense.size, dense.dtype), [], 0, c.dot.terms
         for axis, stride in zip(nest.axes, dense.strides, strict=False):
             strides.append(axis.tap_places.step * stride)
@@ -115,7 +115,7 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
         c.inputs,
         width,
     ]
-    layout = Operand.dense(shape, dtype := c.dot.weights)
+    layout = TensorDesc.dense(shape, dtype := c.dot.weights)
     group = ceil_div(c.outputs, width) * layout.size
     weights = Weights(View(packer.arena.take(c.groups * group, dtype), (group, c.dot.terms, width)), width, layout.size)
     grain = max(8, c.lanes)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung.core.cache import cached_property
-from faltung.core.operand import Operand
-from faltung.core.sizes import concatenate
+from faltung.core.symbolic import concatenate
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.correlation import Correlation, Walk
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.pieces import DefiningSum, Span
@@ -21,8 +21,8 @@ from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest, T
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch
+from faltung.cpu.micro.gemm import Lanes, Product, multiply
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
-from faltung.cpu.micro.product import Lanes, Product, multiply
 from faltung.cpu.micro.transform import AxisPass, Repeat, transform
 from faltung.cpu.runtime.memory import Arena
 
@@ -85,7 +85,7 @@ class WinogradGradient(WeightGradient):
         rounding = self.c.tiles(self.box_grains) / math.prod(map(ceil_div, self.c.positions, self.box_grains))
         return float(WORTHWHILE_CYCLES + PREMIUM * self.block[1].cycles * rounding)
 
-    def _runs(self, extents: Sequence[Index], typical: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
+    def _runs(self, extents: Sequence[Index], representative: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
         x_runs = [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]
         return x_runs, [Runs(1, 1, length, 1) for length in map(round_up, extents, self.box_grains)]
 
@@ -106,12 +106,12 @@ class WinogradGradient(WeightGradient):
 
     def _sums(self, arena: Arena, groups: int, outputs: int, channels: int) -> tuple[View, int]:
         """Each axis has its padded taps."""
-        dense = Operand.dense(
+        dense = TensorDesc.dense(
             [*(axis.padded_taps for axis in self.nest.axes), channels, self._row(outputs)], self.c.dtype
         )
         return View(arena.take(dense.size, dense.dtype), (0, 1, dense.strides[-2], *dense.strides[:-2])), dense.size
 
-    def _collecting(self, arena: Arena, sums: View, products: Operand, length: int) -> tuple[AxisPass, ...]:
+    def _collecting(self, arena: Arena, sums: View, products: TensorDesc, length: int) -> tuple[AxisPass, ...]:
         passes = []
         for number, (axis, tap) in enumerate(zip(self.nest.axes, sums.strides[3:], strict=True)):
             (slot, point), cook_toom = products.strides[2 * number : 2 * number + 2], axis.cook_toom
@@ -133,7 +133,7 @@ class WinogradGradient(WeightGradient):
         samples, in_samples = Spread.plan(arena, axes, x, tiles, channels, "samples")
         gradients, in_gradients = Spread.plan(arena, self.gradient_axes, gradient, tiles, outputs, "gradient")
         shape = [n for axis in axes for n in (axis.slots, axis.cook_toom.products)]
-        products = Operand.dense([*shape, padded_pitch(channels * row, dtype)], dtype)
+        products = TensorDesc.dense([*shape, padded_pitch(channels * row, dtype)], dtype)
         points = [np.arange(axis.cook_toom.products) for axis in axes]
 
         def at_points(strides: Sequence[Index]) -> np.ndarray:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.pack import Patch
 from faltung.cpu.conv.winograd.tiling import Tiling
 from faltung.cpu.jit import Index, Kernel, Pointer, current_target, round_up
@@ -37,8 +37,8 @@ class Spread(NamedTuple):
         lanes = current_target().lanes(dtype)
         channels = round_up(channels, lanes)
         shape = [n for a, t in zip(axes, tiles, strict=True) for n in (t + a.pieces - 1, a.grids * a.input_phases)]
-        inner = Operand.dense([*shape, channels if channels <= 2 * lanes else padded_pitch(channels, dtype)], dtype)
-        outer = Operand.dense([*(axis.cook_toom.products for axis in axes), padded_pitch(inner.size, dtype)], dtype)
+        inner = TensorDesc.dense([*shape, channels if channels <= 2 * lanes else padded_pitch(channels, dtype)], dtype)
+        outer = TensorDesc.dense([*(axis.cook_toom.products for axis in axes), padded_pitch(inner.size, dtype)], dtype)
         strides, passes = list(map(Strides, inner.strides[::2], inner.strides[1::2], outer.strides)), []
         for number, (axis, sample, target) in enumerate(zip(axes, patch.view.strides[1:], strides, strict=True)):
             cook_toom, is_last = axis.cook_toom, number == len(axes) - 1

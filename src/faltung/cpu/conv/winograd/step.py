@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from faltung.cpu.blocks.sweep import Block
+from faltung.cpu.blocks.macrokernel import Block
 from faltung.cpu.conv.direct import ProductStep
 from faltung.cpu.conv.winograd.filters import Panel
 from faltung.cpu.conv.winograd.screening import Screen, sort_outputs
 from faltung.cpu.conv.winograd.spreading import Spread
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
+from faltung.cpu.micro.gemm import Product, Stride, Tile, multiply
 from faltung.cpu.micro.offsets import Offsets, Positions
-from faltung.cpu.micro.product import Product, Stride, Tile, multiply
 from faltung.cpu.micro.transform import AxisPass, over, transform
 
 

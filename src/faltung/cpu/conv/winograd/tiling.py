@@ -19,7 +19,7 @@ from faltung.cpu.blocks.correlation import Correlation, Walk
 from faltung.cpu.jit import Index, ceil_div
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, MAX_WHOLE_PRODUCTS, CookToom
-from faltung.cpu.micro.product import DEPTH, Tile
+from faltung.cpu.micro.gemm import DEPTH, Tile
 
 # The estimate of the arithmetic is about this much more hopeful than that of `direct`, by the clock.
 PREMIUM = 1.08

@@ -22,7 +22,7 @@ import numpy as np
 
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import UINT8
-from faltung.core.sizes import Linear, Size
+from faltung.core.symbolic import SymArray, SymInt
 from faltung.cpu.jit import (
     Index,
     Kernel,
@@ -366,7 +366,9 @@ def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, colu
 
 def _is_even(offsets: Any, size: int) -> bool:
     """Whether all runs of `size` offsets have one and the same step, at any size of the input."""
-    parts = [offsets.constant, *(part for _, part in offsets.terms.values())] if type(offsets) is Linear else [offsets]
+    parts = (
+        [offsets.constant, *(part for _, part in offsets.terms.values())] if type(offsets) is SymArray else [offsets]
+    )
     return all((np.diff(part.reshape(-1, size)) == part[1] - part[0]).all() for part in parts)
 
 
@@ -374,8 +376,8 @@ def unrolled(left: Any, right: Any, known: tuple[bool, bool], sizes: Sequence[in
     """The first of `sizes` in which these offsets come in evenly spaced runs. Short distances are always known."""
 
     def distance(offsets: Any, fixed: bool) -> Index:
-        gap = Linear.combine(lambda part: part[1] - part[0], offsets)
-        return gap if type(gap) is Size else Known(gap) if fixed or abs(gap) <= 8 else int(gap)
+        gap = SymArray.combine(lambda part: part[1] - part[0], offsets)
+        return gap if type(gap) is SymInt else Known(gap) if fixed or abs(gap) <= 8 else int(gap)
 
     for size in sizes:
         if len(left) and len(left) % size == 0 and _is_even(left, size) and _is_even(right, size):

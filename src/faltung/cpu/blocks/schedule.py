@@ -24,7 +24,7 @@ from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import Index, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View
-from faltung.cpu.micro.product import DEPTH
+from faltung.cpu.micro.gemm import DEPTH
 from faltung.cpu.runtime.memory import Arena
 
 # Sums of about this size are finished and stored before the next begin, while they are still in the cache.
@@ -56,7 +56,7 @@ class Layout(NamedTuple):
             yield sum(offset for offset, _ in choice), [taps for _, taps in choice]
 
 
-class Scheme:
+class Schedule:
     """One way to do the tile step of a correlation. Subclasses set the attributes and add the first two methods."""
 
     along_channels: bool
@@ -122,8 +122,8 @@ class Scheme:
         """As tiles read them."""
         return self.c.problem.w.size * self.c.dot.weights.itemsize
 
-    def runs(self, extents: Sequence[Index], typical: Sequence[int]) -> list[Runs]:
-        last, axes = len(extents) - 1, zip(self.c.walks, extents, typical, self.unfold, strict=True)
+    def runs(self, extents: Sequence[Index], representative: Sequence[int]) -> list[Runs]:
+        last, axes = len(extents) - 1, zip(self.c.walks, extents, representative, self.unfold, strict=True)
         return [
             walk.runs(extent, usual, contiguous=axis == last and not self.along_channels, unfold=unfold)
             for axis, (walk, extent, usual, unfold) in enumerate(axes)
@@ -156,7 +156,7 @@ class Scheme:
         """Whether tiles read the input itself, with no pack step."""
         return self.can_read_in_place(self.c, self.writes_in_place)
 
-    def allowed_by(self, c: Correlation) -> "Scheme":
+    def allowed_by(self, c: Correlation) -> "Schedule":
         """The same, with a pack or a store if the sizes at hand need one that the typical ones do not."""
         writes = self.writes_in_place and self._can_write_in_place(c)
         reads = self.reads_in_place and self.can_read_in_place(c, writes)

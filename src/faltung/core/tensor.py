@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.core.dtypes import DType
-from faltung.core.sizes import Index, maximum, minimum
+from faltung.core.symbolic import Index, maximum, minimum
 
 # A stride up to this is part of a plan's choice, as that of a colour's plane in a photo is.
 SHORT_STRIDE = 4
 
 
-class Operand(NamedTuple):
+class TensorDesc(NamedTuple):
     """Strides count elements, and may be zero or negative."""
 
     shape: tuple[Index, ...]
@@ -19,23 +19,23 @@ class Operand(NamedTuple):
     dtype: DType
 
     @staticmethod
-    def dense(shape: Sequence[Index], dtype: DType, order: Sequence[int] | None = None) -> "Operand":
+    def dense(shape: Sequence[Index], dtype: DType, order: Sequence[int] | None = None) -> "TensorDesc":
         """An array without gaps, whose axes lie in memory in `order`, outermost first."""
         strides, step = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = step
             step *= shape[axis] or 1
-        return Operand(tuple(shape), tuple(strides), dtype)
+        return TensorDesc(tuple(shape), tuple(strides), dtype)
 
     @property
     def size(self) -> Index:
         return math.prod(self.shape)
 
-    def fixed(self) -> "Operand":
+    def fixed(self) -> "TensorDesc":
         """In plain ints."""
-        return Operand(tuple(map(int, self.shape)), tuple(map(int, self.strides)), self.dtype)
+        return TensorDesc(tuple(map(int, self.shape)), tuple(map(int, self.strides)), self.dtype)
 
-    def resized(self, shape: Sequence[int]) -> "Operand":
+    def resized(self, shape: Sequence[int]) -> "TensorDesc":
         """In plain ints and another shape, with the same order in memory, directions, and places of gaps."""
         steps = [abs(stride) for stride in self.strides]
         strides = [int(stride) if step <= SHORT_STRIDE else 0 for stride, step in zip(self.strides, steps, strict=True)]
@@ -47,16 +47,16 @@ class Operand(NamedTuple):
             old_reach, reach, gap = steps[axis] * self.shape[axis], step * shape[axis], 3 * step
         for axis in set(range(len(shape))) - set(moving):
             strides[axis] = reach if steps[axis] > SHORT_STRIDE else strides[axis]
-        return Operand(tuple(shape), tuple(strides), self.dtype)
+        return TensorDesc(tuple(shape), tuple(strides), self.dtype)
 
-    def permute(self, order: Sequence[int | None]) -> "Operand":
+    def permute(self, order: Sequence[int | None]) -> "TensorDesc":
         """Reorder the axes; None stands for a new axis of length 1."""
         shape = tuple(1 if axis is None else self.shape[axis] for axis in order)
-        return Operand(shape, tuple(0 if axis is None else self.strides[axis] for axis in order), self.dtype)
+        return TensorDesc(shape, tuple(0 if axis is None else self.strides[axis] for axis in order), self.dtype)
 
     @property
     def is_contiguous(self) -> bool:
-        dense = Operand.dense(self.shape, self.dtype).strides
+        dense = TensorDesc.dense(self.shape, self.dtype).strides
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, dense, strict=True))
 
     @property

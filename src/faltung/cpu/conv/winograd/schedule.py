@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from faltung.core.cache import cached_property
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import weight_traffic
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.scheme import Layout, Scheme
+from faltung.cpu.blocks.schedule import Layout, Schedule
 from faltung.cpu.blocks.weights import Packer, Weights
-from faltung.cpu.conv.direct import ProductScheme
+from faltung.cpu.conv.direct import GemmSchedule
 from faltung.cpu.conv.winograd.filters import Panel, plan_transformed
 from faltung.cpu.conv.winograd.screening import Scales, Screen
 from faltung.cpu.conv.winograd.spreading import Spread, Strides
@@ -24,8 +24,8 @@ from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest
 from faltung.cpu.jit import Index, Pointer, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import padded_pitch
+from faltung.cpu.micro.gemm import UNROLLINGS, Stride, Tile, unrolled
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
-from faltung.cpu.micro.product import UNROLLINGS, Stride, Tile, unrolled
 from faltung.cpu.micro.transform import AxisPass, Repeat
 from faltung.cpu.runtime.memory import Arena
 
@@ -34,7 +34,7 @@ def aligned(c: Correlation) -> Correlation:
     return replace(c, walks=tuple(walk.aligned() for walk in c.walks))
 
 
-class WinogradScheme(Scheme):
+class WinogradSchedule(Schedule):
     along_channels = patch_channels_last = whole_patches = True
     can_finish = False
 
@@ -54,7 +54,7 @@ class WinogradScheme(Scheme):
         """Everything is read in long runs, which the last-level cache delivers as fast as they are used (on Zen 3)."""
         return max(1280 << 10, current_machine().linear_block_bytes)
 
-    def runs(self, extents: Sequence[Index], typical: Sequence[int]) -> list[Runs]:
+    def runs(self, extents: Sequence[Index], representative: Sequence[int]) -> list[Runs]:
         return [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]
 
     def output_step(self, groups: int, outputs: int, channels: int, positions: int) -> int:
@@ -93,7 +93,7 @@ class WinogradScheme(Scheme):
         """Each axis has its tiles, phases and points, so that all that lies inside a point is one flat run."""
         axes = zip(self.nest.axes, tiles, strict=True)
         shape = [n for axis, count in axes for n in (count, axis.grids * axis.walk.up, axis.cook_toom.products)]
-        dense = Operand.dense([*shape, self.output_grain], self.c.dtype)
+        dense = TensorDesc.dense([*shape, self.output_grain], self.c.dtype)
         return arena.take(dense.size, dense.dtype), list(map(Strides, *(dense.strides[n::3] for n in range(3))))
 
     def _collecting(self, layout: Layout, number: int, products: Strides) -> AxisPass:
@@ -163,5 +163,5 @@ class WinogradScheme(Scheme):
         arena, in_sums = layout.arena, [stride for _, stride in layout.position_strides]
         screen = Screen.plan(arena, nest, scales, patch, layout.extents, in_sums)
         panel = Panel.plan(arena, nest, self.output_grain, self.c.inputs)
-        step = ProductScheme(self.c, along_channels=True).product_step(layout, Weights(panel.view, self.output_grain))
+        step = GemmSchedule(self.c, along_channels=True).product_step(layout, Weights(panel.view, self.output_grain))
         return Fallback(screen, panel, step._replace(tile=self.tile, epilogue=None))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from faltung.cpu.jit import Index, Kernel, Pointer, routine
 from faltung.cpu.jit.matrix_unit import ROW_BYTES, Matrix, configure, release, shapes
-from faltung.cpu.micro.product import NextPanel, Product, Side, Tile, sides
+from faltung.cpu.micro.gemm import NextPanel, Product, Side, Tile, sides
 from faltung.cpu.runtime.memory import table
 
 SIDE = 2

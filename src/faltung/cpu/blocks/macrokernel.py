@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
-from faltung.core.operand import Operand
+from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import Cut, EvenCut, locate
 from faltung.cpu.blocks.border import Border
 from faltung.cpu.blocks.pack import Patch, pack
@@ -75,7 +75,7 @@ class Job(NamedTuple):
 class Written(NamedTuple):
     """Each task of a stage writes one block of a forward pass's result."""
 
-    result: Operand
+    result: TensorDesc
     view: View
     """With the axes (channel, batch, *spatial)."""
     cuts: tuple[Cut | EvenCut, ...]
