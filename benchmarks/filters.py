@@ -20,7 +20,7 @@ import scipy.signal
 import faltung
 from faltung import ndimage, signal
 
-# Beyond this many products, SciPy's defining sums take seconds and cannot win.
+# Beyond this many products, SciPy's direct sums take seconds and cannot win.
 DIRECT_PRODUCTS = 1e9
 BORDER = {"borderType": cv2.BORDER_REFLECT}
 rng = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""Whole networks in inference: both of our fronts against the faster of ONNX Runtime and OpenVINO.
+"""Whole networks in inference: both of our front ends against the faster of ONNX Runtime and OpenVINO.
 
     python benchmarks/networks.py [--plot docs/images/networks.png] [names]
 

@@ -72,7 +72,7 @@ def measure(layer, settings, hopeless, slot):
     auto = OurCall(layer, settings.mode, "auto", *operands)
     problem, chosen, costs = auto.problem(), auto.chosen(), {}
     for algorithm in CONVOLUTIONS:
-        if not algorithm.declines(problem):
+        if not algorithm.why_unsupported(problem):
             costs[algorithm.name] = min(algorithm.cost(problem), costs.get(algorithm.name, math.inf))
     hopeful = [name for name, cost in costs.items() if cost <= hopeless * min(costs.values())]
     runs = {name: OurCall(layer, settings.mode, name, *operands)() for name in hopeful}

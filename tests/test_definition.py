@@ -1,4 +1,4 @@
-"""The defining sums that the other tests trust, held to PyTorch; and the guards, shown to work."""
+"""The direct summations that the other tests trust, held to PyTorch; and the guards, shown to work."""
 
 import random
 from dataclasses import replace

@@ -26,7 +26,7 @@ from faltung.core.tensor import TensorDesc
 from faltung.cpu.runtime import threads
 from faltung.filters.correlation import as_numbers, correlate_into
 from faltung.filters.layout import Window
-from faltung.ops import fronts
+from faltung.ops import front_ends
 from faltung.ops.calls import Operation
 from faltung.ops.conv import CONV, CONV_TRANSPOSE
 from faltung.ops.dispatch import invoke
@@ -227,7 +227,7 @@ def apply(operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, *_: 
     return _chunked_like(_map(task, splits, chunks, result.dtype, x, weight, bias, residual), inputs[0])
 
 
-fronts.register("dask", fronts.Front(lambda inputs: fronts.is_lazy(inputs[0]), apply))
+front_ends.register("dask", front_ends.FrontEnd(lambda inputs: front_ends.is_lazy(inputs[0]), apply))
 
 
 def _correlate_block(window: Window, dtype: DType, parts: dict[int, _Part], x: Array, weights: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Each convolution kernel against the defining sum. Run with the plug-in `relay`."""
+"""Each convolution kernel against direct summation. Run with the plug-in `relay`."""
 
 import random
 from dataclasses import replace

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import faltung
-from faltung.cpu.conv.direct import MatrixScheme
+from faltung.cpu.conv.direct import AmxSchedule
 from support import definition
 from support.cases import Case
 from support.quantized import ONE_PER_TILE, QuantizedCase, quantize, random_quantized_case
@@ -33,7 +33,7 @@ def test_each_tile_gives_the_bits_of_the_definition(algorithm, case):
 )
 def test_layers_that_suit_matrix_registers(case, monkeypatch):
     """Where the processor has none, the vector tiles must give the same."""
-    monkeypatch.setattr(MatrixScheme, "cost", 0)
+    monkeypatch.setattr(AmxSchedule, "cost", 0)
     assert case.check("direct")
 
 

@@ -1,1 +1,1 @@
-"""What the tests share: the defining sums, guarded memory, and random cases."""
+"""What the tests share: direct summation, guarded memory, and random cases."""

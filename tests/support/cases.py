@@ -1,4 +1,4 @@
-"""A convolution call as a printable value, and its check against the defining sum."""
+"""A convolution call as a printable value, and its check against direct summation."""
 
 import math
 from dataclasses import dataclass, field, fields
@@ -107,7 +107,7 @@ class Case:
         return values
 
     def sums(self, first, second, bias, residual):
-        """The defining sum, before the activation."""
+        """Direct summation, before the activation."""
         function = getattr(definition, self.function)
         if self.roles == "xwy":
             return function(first, second, bias, residual=residual, **self.options)
@@ -177,7 +177,7 @@ class Case:
         return result
 
     def check(self, algorithm="auto", *, may_decline=False):
-        """Hold the result to the defining sum. An algorithm that declines fails, or with `may_decline` gives False."""
+        """Hold the result to direct summation. An algorithm that declines fails, or with `may_decline` gives False."""
         try:
             result = self.run(algorithm)
         except faltung.UnsupportedError:

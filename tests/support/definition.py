@@ -1,4 +1,4 @@
-"""The six convolution functions as their defining sums, in NumPy alone and in the default layouts.
+"""The six convolution functions by direct summation, in NumPy alone and in the default layouts.
 
 Floats are summed in float64 and integers modulo 2**64, and nothing is rounded. No geometry comes from the library.
 """

@@ -47,7 +47,11 @@ def planned(problem, algorithm="auto"):
 
 def registered(algorithm, problem):
     """The algorithms of this name that take the problem."""
-    return [candidate for candidate in CONVOLUTIONS if candidate.name == algorithm and not candidate.declines(problem)]
+    return [
+        candidate
+        for candidate in CONVOLUTIONS
+        if candidate.name == algorithm and not candidate.why_unsupported(problem)
+    ]
 
 
 def takes(algorithm, case):

@@ -7,7 +7,7 @@
 
 Every contender gets the same operands and thread count. They take turns for several rounds, and each
 keeps the median of its best round. ONNX Runtime, OpenVINO and ncnn race only prepared, channels-first
-float32 layers. GFLOP/s counts the defining sum, so Winograd and FFT can pass 100% of the peak.
+float32 layers. GFLOP/s counts direct summation, so Winograd and FFT can pass 100% of the peak.
 """
 
 import argparse

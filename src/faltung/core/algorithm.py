@@ -70,9 +70,9 @@ class Algorithm(Protocol[P]):
 
     @property
     def exact(self) -> bool:
-        """Whether it computes the defining sum."""
+        """Whether it uses direct summation."""
 
-    def declines(self, problem: P) -> str | None:
+    def why_unsupported(self, problem: P) -> str | None:
         """The reason why it cannot take the problem, if there is one."""
 
     def cost(self, problem: P) -> float:
@@ -117,8 +117,8 @@ def choose(candidates: Sequence[A], problem: Problem, wanted: str) -> tuple[A, d
         if wanted not in ("auto", "exact", candidate.name):
             declined[candidate.name] = f"{wanted} is forced"
         elif wanted == "exact" and not candidate.exact:
-            declined[candidate.name] = "it does not compute the defining sum"
-        elif reason := candidate.declines(problem):
+            declined[candidate.name] = "it does not use direct summation"
+        elif reason := candidate.why_unsupported(problem):
             declined[candidate.name] = reason
         else:
             costs[candidate] = candidate.cost(problem)
@@ -137,7 +137,7 @@ class Sole:
 
     exact = True
 
-    def declines(self, problem: Any) -> str | None:
+    def why_unsupported(self, problem: Any) -> str | None:
         return None
 
     def cost(self, problem: Any) -> float:

@@ -66,7 +66,7 @@ class ConvProblem:
     sum_bits: int | None = None
     """Only a quantised layer has it: without the bias, its sums lie strictly within ±2**sum_bits.
 
-    Its samples are bytes, its prologue is `CENTRING`, its weights lie within ±255, and its epilogue is in float32.
+    Its samples are bytes, its prologue is `SUBTRACT_ZERO_POINT`, and its weights lie within ±255.
     """
 
     @property
@@ -98,7 +98,7 @@ class ConvProblem:
 
     @property
     def flops(self) -> Index:
-        """Multiplications and additions in the defining sum."""
+        """Multiplications and additions in direct summation."""
         return 2 * self.w.size * self.y.shape[0] * math.prod(self.y.shape[2:])
 
     @cached_property

@@ -10,11 +10,11 @@ from faltung.core.dtypes import INT8, INT16, DType
 
 CLIPPING = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 """The activations that only narrow a grid, with their bounds."""
-CENTRING = Chain(2).then("subtract", Ref(1))
+SUBTRACT_ZERO_POINT = Chain(2).then("subtract", Ref(1))
 """A quantised layer's prologue. Its operand is the zero point, so padding stands for that."""
 
 
-class Grid(NamedTuple):
+class QuantParams(NamedTuple):
     """The bytes from `low` to `high`, which stand for `(byte - zero_point) * scale`."""
 
     dtype: DType
@@ -24,15 +24,15 @@ class Grid(NamedTuple):
     high: float
 
     @staticmethod
-    def whole(dtype: DType, scale: float, zero_point: float) -> "Grid":
-        return Grid(dtype, scale, float(zero_point), float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
+    def whole(dtype: DType, scale: float, zero_point: float) -> "QuantParams":
+        return QuantParams(dtype, scale, float(zero_point), float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
 
     def nearest(self, value: float) -> float:
         with np.errstate(over="ignore"):
             steps = float(np.rint(np.float32(value) / np.float32(self.scale)))
         return min(max(steps + self.zero_point, self.low), self.high)
 
-    def clipped(self, low: float, high: float) -> "Grid":
+    def clipped(self, low: float, high: float) -> "QuantParams":
         """Quantising to it is clipping and then quantising to this one, whose scale is positive."""
         return self._replace(low=self.nearest(min(low, high)), high=self.nearest(high))
 
@@ -40,7 +40,7 @@ class Grid(NamedTuple):
         return Step("quantize", (x, *self[1:]), self.dtype)
 
 
-def centred(weight: np.ndarray, zero_points: np.ndarray) -> np.ndarray:
+def minus_zero_points(weight: np.ndarray, zero_points: np.ndarray) -> np.ndarray:
     """The weights less their zero points, in 8 bits if those hold them."""
     if weight.dtype == INT8 and not zero_points.any():
         return weight

@@ -12,7 +12,7 @@ from faltung.core.symbolic import Index, ShapeEnv
 from faltung.core.windows import WindowProblem
 from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
-from faltung.cpu.blocks.depth_first import Layer, divide, lower_bands
+from faltung.cpu.blocks.depth_first import BlockedLayer, divide, lower_bands
 from faltung.cpu.blocks.feed import feed
 from faltung.cpu.conv import CONVOLUTIONS
 from faltung.cpu.conv.rewrites import rewritten
@@ -80,11 +80,11 @@ def lower_line(
             yield [Explanation(layers[number].algorithm.name, 0, line[number][0].flops, {}) for number in part]  # type: ignore[union-attr]
 
 
-def _as_layer(problem: Any, algorithm: str) -> Layer | None:
+def _as_layer(problem: Any, algorithm: str) -> BlockedLayer | None:
     if not (isinstance(problem, ConvProblem) and problem.kind is Pass.FORWARD):
         return None
     best, _ = choose(CONVOLUTIONS, problem.representative, algorithm)
-    return Layer(best, problem.representative) if isinstance(best, BlockedAlgorithm) else None
+    return BlockedLayer(best, problem.representative) if isinstance(best, BlockedAlgorithm) else None
 
 
 def _in_order(problem: Any) -> list[Buffer | None]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from faltung.core.dtypes import BYTES, INT16, INT32
-from faltung.core.quantization import CENTRING, centred, largest_sums, sum_bits
+from faltung.core.quantization import SUBTRACT_ZERO_POINT, largest_sums, minus_zero_points, sum_bits
 from faltung.graph.build import Graph
 from faltung.graph.nodes import Constant, Convolution, Node
 
@@ -20,13 +20,15 @@ def in_integers(
 ) -> tuple[Convolution, np.ndarray]:
     """With the geometry of `layer`, and no bias. Also return the largest sum that each channel can have."""
     given = weight.value.compute()
-    values, (lowest, highest) = centred(given, zero_points), (-255, 255)
+    values, (lowest, highest) = minus_zero_points(given, zero_points), (-255, 255)
     if values is not given:
-        weight = graph.derived(weight.shape, centred, weight, graph.constant(zero_points), dtype=values.dtype)  # type: ignore[assignment]
+        weight = graph.derived(weight.shape, minus_zero_points, weight, graph.constant(zero_points), dtype=values.dtype)  # type: ignore[assignment]
     if not isinstance(zero_point, Node):
         lowest, highest = np.iinfo(x.dtype).min - int(zero_point), np.iinfo(x.dtype).max - int(zero_point)
         zero_point = graph.constant(np.full([1] * x.ndim, zero_point, INT16))
     assert x.dtype in BYTES and lowest <= 0 <= highest
     sums = largest_sums(_filters(values, layer), lowest, highest)
     inputs = x, weight, graph.constant(np.zeros(len(sums), INT32)), graph.reshape(zero_point, [1] * x.ndim)
-    return graph.revised(layer, inputs=inputs, prologue=CENTRING, sum_bits=sum_bits(sums.max()), dtype=INT32), sums
+    return graph.revised(
+        layer, inputs=inputs, prologue=SUBTRACT_ZERO_POINT, sum_bits=sum_bits(sums.max()), dtype=INT32
+    ), sums

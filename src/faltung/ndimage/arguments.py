@@ -14,7 +14,7 @@ from faltung.core.arrays import Array
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.filters.correlation import as_numbers, check_type
-from faltung.ops.fronts import is_lazy
+from faltung.ops.front_ends import is_lazy
 
 _PADDING_MODES = {
     "reflect": "symmetric",

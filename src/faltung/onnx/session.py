@@ -31,7 +31,7 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
     """Runs an ONNX model, given as a path or as bytes. Threads may share it.
 
     `sess_options` and `run_options` apply to the nodes that are delegated to ONNX Runtime. `algorithm` is "auto", or
-    "exact" for convolutions that compute the defining sum.
+    "exact" for convolutions that use direct summation.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.core.geometry import Axis, check_padding_mode, forward_axis, transposed_axis
 from faltung.core.problem import ConvProblem, Pass
-from faltung.core.quantization import CENTRING
+from faltung.core.quantization import SUBTRACT_ZERO_POINT
 from faltung.core.spec import Activation, ConvSpec, QuantizedSpec
 from faltung.core.symbolic import Index
 from faltung.core.tensor import TensorDesc
@@ -170,7 +170,7 @@ def quantized(
         "accumulator": dtypes.INT32,
         "bias": _bias(bias, shape[1]),
         "epilogue": Fused(spec.epilogue, (per_channel,)),
-        "prologue": Fused(CENTRING, (TensorDesc(operands[0].shape, nowhere, zero_point.dtype),)),
+        "prologue": Fused(SUBTRACT_ZERO_POINT, (TensorDesc(operands[0].shape, nowhere, zero_point.dtype),)),
     }
     return _request(geometry, Pass.FORWARD, operands, y, sum_bits=spec.sum_bits, **fields)
 

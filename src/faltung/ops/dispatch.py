@@ -11,7 +11,7 @@ from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import Array
 from faltung.core.errors import DTypeError
 from faltung.ops.calls import Call, Operation, Shape, call_for, known
-from faltung.ops.fronts import front_of, is_lazy
+from faltung.ops.front_ends import front_end_of, is_lazy
 
 
 def invoke(
@@ -28,7 +28,7 @@ def invoke(
         for array in inputs:
             if array is not None and type(array) is not np.ndarray:
                 if is_tracked(inputs):
-                    return front_of("torch").invoke(operation, inputs, out, spec, shape, packed)
+                    return front_end_of("torch").invoke(operation, inputs, out, spec, shape, packed)
                 break
     if out is None:
         if call := known(operation, inputs, None, spec, shape):
@@ -39,7 +39,7 @@ def invoke(
             call.executable.run((*inputs, out), packed)
             return out
     if is_lazy(inputs[0]):
-        return front_of("dask").invoke(operation, inputs, out, spec, shape, packed)
+        return front_end_of("dask").invoke(operation, inputs, out, spec, shape, packed)
     adopted = _adopt(operation, inputs)
     if out is not None:
         return _run_into(operation, adopted, out, spec, shape, packed)
@@ -73,7 +73,7 @@ def is_tracked(inputs: Sequence[Any]) -> bool:
         return False
     for array in inputs:
         if isinstance(array, torch.Tensor):
-            return bool(torch.compiler.is_dynamo_compiling()) or front_of("torch").claims(inputs)
+            return bool(torch.compiler.is_dynamo_compiling()) or front_end_of("torch").claims(inputs)
     return False
 
 

@@ -11,14 +11,14 @@ from faltung.core.arrays import Array
 from faltung.core.chain import Chain, Ref
 from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
-from faltung.core.quantization import CLIPPING, Grid, centred, largest_sums, sum_bits
+from faltung.core.quantization import CLIPPING, QuantParams, largest_sums, minus_zero_points, sum_bits
 from faltung.core.spec import ConvSpec, QuantizedSpec
 from faltung.ops import conv_request, dispatch
 from faltung.ops import layout as layouts
 from faltung.ops.arguments import ActivationArgument, PaddingArgument, PerAxis, frozen
 from faltung.ops.calls import Operation
 from faltung.ops.conv import layer_spec
-from faltung.ops.fronts import is_lazy
+from faltung.ops.front_ends import is_lazy
 from faltung.ops.specs import conv_spec
 from faltung.ops.stored import Stored
 
@@ -86,7 +86,9 @@ class _Quantized:
         self._output_axis: Any = layouts.lone_weight_layout(spec, host.ndim - 2, False).order[0]
         along = [-1 if axis == self._output_axis else 1 for axis in range(host.ndim)]
         channels = host.shape[along.index(-1)]
-        self._filters = centred(host, _integers(weight_zero_point, "weight_zero_point", dtype, channels).reshape(along))
+        self._filters = minus_zero_points(
+            host, _integers(weight_zero_point, "weight_zero_point", dtype, channels).reshape(along)
+        )
         self._bias = _integers(0 if bias is None else bias, "bias", INT32, channels)
         named = (x_zero_point, "x_zero_point"), (out_zero_point, "out_zero_point")
         self._zero_points = [int(_integers(value, name, INT16)[0]) for value, name in named]
@@ -116,12 +118,12 @@ class _Quantized:
         _integers(self._zero_points[0], "x_zero_point", x_type)
         _integers(self._zero_points[1], "out_zero_point", dtype)
         chain, activation = Chain(2).then("multiply", Ref(1)), self._spec.activation
-        grid = Grid.whole(dtype, float(self._out_scale), self._zero_points[1])
+        qparams = QuantParams.whole(dtype, float(self._out_scale), self._zero_points[1])
         if activation and activation.name not in CLIPPING:
             chain = activation.after(chain)
         else:
-            grid = (grid.clipped(*CLIPPING[activation.name]) if activation else grid)._replace(scale=1.0)
-        epilogue = Chain(2, (*chain.steps, grid.step(chain.result)))
+            qparams = (qparams.clipped(*CLIPPING[activation.name]) if activation else qparams)._replace(scale=1.0)
+        epilogue = Chain(2, (*chain.steps, qparams.step(chain.result)))
         return QuantizedSpec(self._spec._replace(dtype=dtype), epilogue, self._sum_bits(x_type))
 
     def _sum_bits(self, x_type: DType) -> int:

@@ -13,7 +13,7 @@ from faltung.core.errors import ShapeError
 from faltung.filters.correlation import as_numbers, check_type, correlated
 from faltung.filters.layout import Window
 from faltung.ops.arguments import one_of
-from faltung.ops.fronts import is_lazy
+from faltung.ops.front_ends import is_lazy
 
 _BOUNDARIES = {"fill": "zeros", "pad": "zeros", "wrap": "circular", "circular": "circular"}
 _BOUNDARIES |= {"symm": "symmetric", "symmetric": "symmetric"}
@@ -27,7 +27,7 @@ def convolve(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -
     """Convolve two arrays of equal rank, with zeros beyond their edges.
 
     `mode` is "full", "same" (the middle of that, in the shape of `in1`) or "valid" (where one array covers the other).
-    `method="direct"` computes the defining sums; "auto" and "fft" take whichever algorithm is quickest.
+    `method="direct"` uses direct summation; "auto" and "fft" take whichever algorithm is quickest.
 
     >>> convolve([1, 2, 3], [1, 10])
     array([ 1, 12, 23, 30])

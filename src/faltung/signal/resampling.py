@@ -15,7 +15,7 @@ from faltung.core.errors import ShapeError
 from faltung.filters.correlation import as_numbers
 from faltung.filters.polyphase import resample
 from faltung.ops.arguments import one_of
-from faltung.ops.fronts import is_lazy
+from faltung.ops.front_ends import is_lazy
 from faltung.signal.convolution import samples
 
 _MODES = "constant", "edge", "wrap", "symmetric", "reflect", "antisymmetric", "antireflect", "smooth", "line"

@@ -28,7 +28,7 @@ def accelerate(
     With `freeze`, calls that need no gradient use weights that are packed once. With `fuse`, which follows `freeze`
     unless given, such calls run as captured graphs, in which convolutions take in the work around them.
     Layers on a GPU are ours only with `cuda`. With `algorithm="exact"` every convolution, and each of its gradients,
-    computes the defining sum.
+    uses direct summation.
     """
     return _install(
         model, Settings(freeze, cuda, algorithm), _gains_by_capture if (freeze if fuse is None else fuse) else None

@@ -14,7 +14,7 @@ from faltung.core import arrays, dtypes
 from faltung.core.algorithm import PackedWeights
 from faltung.core.errors import DTypeError, UnsupportedError
 from faltung.core.spec import Activation
-from faltung.ops import fronts
+from faltung.ops import front_ends
 from faltung.ops.calls import Operation, Shape, backend_for
 from faltung.ops.dispatch import invoke, needs_gradient
 from faltung.torch import internals
@@ -77,7 +77,7 @@ def differentiate(
     return activation_function(activation)(record.apply(step, *tensors)).to(step.rounds_to)  # type: ignore[no-untyped-call]
 
 
-fronts.register("torch", fronts.Front(_claims, differentiate))
+front_ends.register("torch", front_ends.FrontEnd(_claims, differentiate))
 
 
 def activation_function(activation: Activation) -> Callable[[Tensor], Tensor]:

@@ -109,7 +109,7 @@ def test_a_loud_sample_under_a_tap_that_ignores_its_channel_drowns_nothing():
 
 @pytest.mark.parametrize("kind", ["relu", "sparse", "holes", "loud", "uneven", "dead"])
 def test_real_activations_keep_the_transforms(kind):
-    """The defining sum of whole numbers is exact, and that of the transforms seldom is."""
+    """Direct summation of whole numbers is exact, and that of the transforms seldom is."""
     rng = np.random.default_rng(0)
     x = np.maximum(rng.integers(-40, 40, (1, 64, 24, 24)), 0).astype(np.float32)
     weight = rng.integers(-9, 10, (32, 64, 3, 3)).astype(np.float32)

@@ -81,7 +81,7 @@ def test_constant_data_keeps_the_bound(case):
 
 @pytest.mark.parametrize("kind", ["relu", "sparse", "uneven", "dead", "heavy-tailed"])
 def test_real_activations_and_gradients_keep_the_transforms(kind):
-    """The defining sum of whole numbers is exact, and that of the transforms seldom is."""
+    """Direct summation of whole numbers is exact, and that of the transforms seldom is."""
     case, rng = GEOMETRIES["3x3"], np.random.default_rng(0)
     x, gradient = np.maximum(rng.integers(-40, 40, case.x), 0), rng.integers(-9, 10, case.y)
     if kind == "sparse":

@@ -7,8 +7,8 @@ positions as in the whole array, and so find their padding. Halos are computed a
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from faltung.cpu.blocks.blocking import Cut, locate
-from faltung.cpu.blocks.macrokernel import Job, sweep
+from faltung.cpu.blocks.blocking import Split, locate
+from faltung.cpu.blocks.macrokernel import MacrokernelJob, macrokernel
 from faltung.cpu.blocks.pack import Patch
 from faltung.cpu.blocks.store import Store
 from faltung.cpu.jit import Index, Kernel, Known, Value, clamp, minimum, routine
@@ -26,7 +26,7 @@ class _OneBlock(NamedTuple):
         return self.start, self.count
 
 
-def _reading_from(job: Job, starts: Sequence[Index]) -> Job:
+def _reading_from(job: MacrokernelJob, starts: Sequence[Index]) -> MacrokernelJob:
     """With its source in a window whose first position is at `starts`."""
     back = [-start for start in starts]
     if isinstance(job.source, Patch):
@@ -34,7 +34,7 @@ def _reading_from(job: Job, starts: Sequence[Index]) -> Job:
     return job._replace(source=job.source.at(0, *back))
 
 
-def _writing_from(job: Job, starts: Sequence[Index]) -> Job:
+def _writing_from(job: MacrokernelJob, starts: Sequence[Index]) -> MacrokernelJob:
     back = [-start for start in starts]
     if isinstance(job.target, Store):
         return job._replace(target=job.target._replace(result=job.target.result.at(0, 0, *back)))
@@ -42,25 +42,25 @@ def _writing_from(job: Job, starts: Sequence[Index]) -> Job:
 
 
 @routine
-def sweep_band(k: Kernel, task: Value, jobs: tuple[Job, ...]) -> None:
+def band_macrokernel(k: Kernel, task: Value, jobs: tuple[MacrokernelJob, ...]) -> None:
     """The last job's cuts make the bands. Those of the others give the extents of their windows."""
     k.is_glue()
-    starts, counts = locate(task, jobs[-1].cuts[1:-1])
-    placed: list[Job] = []
+    starts, counts = locate(task, jobs[-1].splits[1:-1])
+    placed: list[MacrokernelJob] = []
     for job in reversed(jobs):
-        cuts: Sequence[Cut] = job.cuts[1:-1]
+        splits: Sequence[Split] = job.splits[1:-1]
         if placed:
             reader = placed[0]
             if reader.positions.inside:
-                grains = zip(starts, reader.cuts[1:-1], reader.positions.grains, strict=True)
-                starts = [minimum(start, cut.size - grain) for start, cut, grain in grains]
-            axes = zip(starts, reader.walks, cuts, strict=True)
-            starts = [clamp(start * down + low, 0, cut.size - cut.extent) for start, (_, down, low), cut in axes]
-            counts = [cut.extent for cut in cuts]
+                multiples = zip(starts, reader.splits[1:-1], reader.positions.multiples, strict=True)
+                starts = [minimum(start, split.size - multiple) for start, split, multiple in multiples]
+            axes = zip(starts, reader.dims, splits, strict=True)
+            starts = [clamp(start * down + low, 0, split.size - split.extent) for start, (_, down, low), split in axes]
+            counts = [split.extent for split in splits]
             placed[0], job = _reading_from(reader, starts), _writing_from(job, starts)
-        boxes = map(_OneBlock, (cut.size for cut in cuts), starts, counts)
-        placed.insert(0, job._replace(cuts=(job.cuts[0], *boxes, job.cuts[-1])))
+        boxes = map(_OneBlock, (split.size for split in splits), starts, counts)
+        placed.insert(0, job._replace(splits=(job.splits[0], *boxes, job.splits[-1])))
     for job in placed:
         job.last_patch[0] = 0
-        for group in k.range(job.cuts[0].blocks, nonempty=True):
-            sweep(k, group, job)
+        for group in k.range(job.splits[0].blocks, nonempty=True):
+            macrokernel(k, group, job)

@@ -9,7 +9,7 @@ from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES
 from faltung.cpu.blocks.correlation import Correlation, correlation_of
 from faltung.cpu.blocks.schedule import Schedule
-from faltung.cpu.blocks.sizing import lower_sweep
+from faltung.cpu.blocks.sizing import lower_macrokernel
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.jit import Pointer
 from faltung.cpu.machine import Machine, current_machine
@@ -27,7 +27,7 @@ class BlockedAlgorithm:
     exact = True
     too_large = "its smallest block would outgrow the scratch memory"
 
-    def declines(self, problem: ConvProblem) -> str | None:
+    def why_unsupported(self, problem: ConvProblem) -> str | None:
         choice = _choose(self, problem, current_machine())
         return choice if isinstance(choice, str) else None
 
@@ -44,11 +44,11 @@ class BlockedAlgorithm:
         choice = self.schedule(problem)
         c = correlation_of(Arrays.of(problem, pointers), choice.c.arrangement)
         if isinstance(choice, Schedule):
-            lower_sweep(choice, c, builder)
+            lower_macrokernel(choice, c, builder)
         else:
             choice.lower(c, builder)
 
-    def objection(self, c: Correlation) -> str | None:
+    def why_unsuitable(self, c: Correlation) -> str | None:
         return None
 
     def output_schedules(self, c: Correlation) -> Sequence[Schedule]:
@@ -62,13 +62,13 @@ class BlockedAlgorithm:
 def _choose(algorithm: BlockedAlgorithm, problem: ConvProblem, machine: Machine) -> Schedule | WeightGradient | str:
     """The cheapest scheme that fits, or why there is none."""
     c = correlation_of(Arrays.of(problem))
-    if any(sum(walk.border) > _MAX_BORDER for walk in c.walks):
+    if any(sum(dim.border) > _MAX_BORDER for dim in c.dims):
         return f"an axis has more than {_MAX_BORDER} samples of padding to add back"
     if c.phases > _MAX_PHASES:
         return f"the stride has more than {_MAX_PHASES} phases"
     if c.taps > _MAX_TAPS:
         return f"the kernel has more than {_MAX_TAPS} taps"
-    if reason := algorithm.objection(c):
+    if reason := algorithm.why_unsuitable(c):
         return reason
     schedules: Sequence[Schedule | WeightGradient]
     schedules = algorithm.weight_schedules(c) if problem.kind is Pass.GRAD_WEIGHT else algorithm.output_schedules(c)

@@ -30,7 +30,7 @@ def unravel(number: Index, counts: Sequence[Index]) -> list[Index]:
     return [number, *reversed(indices)]
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     """An axis of `size`, cut into `blocks` blocks of `extent`; the last may be shorter."""
 
     size: Index
@@ -38,8 +38,8 @@ class Cut(NamedTuple):
     blocks: Index
 
     @staticmethod
-    def of(size: Index, extent: Index) -> "Cut":
-        return Cut(size, extent, ceil_div(size, extent))
+    def of(size: Index, extent: Index) -> "Split":
+        return Split(size, extent, ceil_div(size, extent))
 
     def block(self, number: Index) -> tuple[Index, Index]:
         """A block's start and length."""
@@ -47,38 +47,41 @@ class Cut(NamedTuple):
         return start, minimum(self.extent, self.size - start)
 
 
-class EvenCut(NamedTuple):
-    """An axis of `size`, whose `grains` of `grain` are dealt out evenly among `blocks` blocks of up to `extent`."""
+class EvenSplit(NamedTuple):
+    """An axis of `size`, in `units` of length `multiple` that are dealt evenly to `blocks` blocks of up to `extent`."""
 
     size: Index
     extent: Index
     blocks: Index
-    grains: Index
-    grain: Index
+    units: Index
+    multiple: Index
 
     @staticmethod
-    def of(size: Index, blocks: Index, grain: int) -> "EvenCut":
-        grains = ceil_div(size, grain)
-        blocks = 1 if surely(blocks == 1) else minimum(blocks, grains)
-        extent = size if surely(blocks == 1) else minimum(ceil_div(grains, blocks) * grain, size)
-        return EvenCut(size, extent, blocks, grains, grain)
+    def of(size: Index, blocks: Index, multiple: int) -> "EvenSplit":
+        units = ceil_div(size, multiple)
+        blocks = 1 if surely(blocks == 1) else minimum(blocks, units)
+        extent = size if surely(blocks == 1) else minimum(ceil_div(units, blocks) * multiple, size)
+        return EvenSplit(size, extent, blocks, units, multiple)
 
     @staticmethod
-    def fixed(size: Index, extent: int) -> "EvenCut":
-        return EvenCut(size, extent, ceil_div(size, extent), ceil_div(size, extent), extent)
+    def fixed(size: Index, extent: int) -> "EvenSplit":
+        return EvenSplit(size, extent, ceil_div(size, extent), ceil_div(size, extent), extent)
 
     def block(self, number: Index) -> tuple[Index, Index]:
-        start, end = (each * self.grains // self.blocks * self.grain for each in (number, number + 1))
+        start, end = (each * self.units // self.blocks * self.multiple for each in (number, number + 1))
         return start, minimum(end, self.size) - start
 
 
-def count_blocks(cuts: Sequence[Cut | EvenCut]) -> Index:
-    return math.prod(cut.blocks for cut in cuts)
+def count_blocks(splits: Sequence[Split | EvenSplit]) -> Index:
+    return math.prod(split.blocks for split in splits)
 
 
-def locate(task: Index, cuts: Sequence[Cut | EvenCut]) -> tuple[list[Index], list[Index]]:
+def locate(task: Index, splits: Sequence[Split | EvenSplit]) -> tuple[list[Index], list[Index]]:
     """The starts and the lengths of a task's block."""
-    blocks = [cut.block(number) for cut, number in zip(cuts, unravel(task, [cut.blocks for cut in cuts]), strict=True)]
+    blocks = [
+        split.block(number)
+        for split, number in zip(splits, unravel(task, [split.blocks for split in splits]), strict=True)
+    ]
     return [start for start, _ in blocks], [length for _, length in blocks]
 
 
@@ -117,14 +120,14 @@ def effective_blocks(sizes: Sequence[int], extents: Sequence[int]) -> float:
 
 def choose_extents(
     sizes: Sequence[int],
-    grains: Sequence[int],
+    multiples: Sequence[int],
     smallest: Sequence[int],
     estimate: Callable[[Sequence[int]], Estimate],
     cache_bytes: int,
 ) -> tuple[list[int], Estimate]:
     """Halve whichever axis that harms least, until a block fits the cache and smaller ones are no quicker.
 
-    Extents are multiples of `grains`, or whole axes. The `smallest` block is the last resort, and must fit.
+    Extents are multiples of `multiples`, or whole axes. The `smallest` block is the last resort, and must fit.
     """
 
     def penalised(option: Estimate) -> float:
@@ -134,10 +137,10 @@ def choose_extents(
 
     def improved(extents: list[int], best: Estimate, parts: int) -> tuple[list[int], Estimate] | None:
         options = []
-        for axis, (size, grain) in enumerate(zip(sizes, grains, strict=True)):
+        for axis, (size, multiple) in enumerate(zip(sizes, multiples, strict=True)):
             # Far from fitting, large steps save time and lose nothing.
-            factor = 8 if best.footprint > 8 * MAX_SCRATCH_BYTES and extents[axis] > 256 * grain else parts
-            extent = round_up(ceil_div(size, factor * ceil_div(size, extents[axis])), grain)
+            factor = 8 if best.footprint > 8 * MAX_SCRATCH_BYTES and extents[axis] > 256 * multiple else parts
+            extent = round_up(ceil_div(size, factor * ceil_div(size, extents[axis])), multiple)
             if extent < extents[axis]:
                 trial = [*extents[:axis], extent, *extents[axis + 1 :]]
                 options.append((penalised(option := estimate(trial)), axis, trial, option))
@@ -151,34 +154,38 @@ def choose_extents(
 
 
 def fit_blocks(
-    sizes: Sequence[Index], representative: Sequence[Cut], grains: Sequence[int], estimate: Estimate, cache_bytes: int
-) -> list[EvenCut]:
+    sizes: Sequence[Index],
+    representative: Sequence[Split],
+    multiples: Sequence[int],
+    estimate: Estimate,
+    cache_bytes: int,
+) -> list[EvenSplit]:
     """Even blocks over `sizes`, about as large as the typical ones. Longer rows make fewer of them."""
     footprint, others = estimate.footprint, estimate.tasks // count_blocks(representative)
     # Unless the channels' blocks come in pairs, those of one axis do, so that the usual team ends together.
-    paired = next((cut for cut in representative if cut.blocks > 1 and cut.extent > 1), None)
+    paired = next((split for split in representative if split.blocks > 1 and split.extent > 1), None)
     slack = min(max(cache_bytes / footprint, _SLACK), _MOST_SLACK)
     growth = max(MAX_SCRATCH_BYTES / footprint, 1) ** (1 / max(sum(type(size) is SymInt for size in sizes), 1))
-    cuts: list[EvenCut] = []
-    for size, cut, grain in reversed(list(zip(sizes, representative, grains, strict=True))):
+    splits: list[EvenSplit] = []
+    for size, split, multiple in reversed(list(zip(sizes, representative, multiples, strict=True))):
         usual, inner = (
             math.prod(each.extent for each in part)
-            for part in (representative[len(representative) - len(cuts) :], cuts)
+            for part in (representative[len(representative) - len(splits) :], splits)
         )
-        team = USUAL_TEAM if cut is paired and others % USUAL_TEAM else 1
-        if cut.size == 1 or (cut.blocks > 1 and cut.extent <= grain):
-            cuts.insert(0, EvenCut.fixed(size, cut.extent))
+        team = USUAL_TEAM if split is paired and others % USUAL_TEAM else 1
+        if split.size == 1 or (split.blocks > 1 and split.extent <= multiple):
+            splits.insert(0, EvenSplit.fixed(size, split.extent))
             continue
-        if type(size) is not SymInt and size == cut.size and surely(inner <= usual):
-            cuts.insert(0, EvenCut.of(size, round_up(cut.blocks, team), grain))
+        if type(size) is not SymInt and size == split.size and surely(inner <= usual):
+            splits.insert(0, EvenSplit.of(size, round_up(split.blocks, team), multiple))
             continue
         # Rows that the typical block spans are worth keeping whole, and a copy joins short ones if it knows they are.
-        is_row = cut.blocks == 1 and not cuts
-        fitting = math.ceil((max(slack, 2) if is_row else slack) * cut.extent * usual) // inner
-        most = clamp(fitting // grain, 1, ceil_div(int(growth * cut.extent), grain)) * grain
+        is_row = split.blocks == 1 and not splits
+        fitting = math.ceil((max(slack, 2) if is_row else slack) * split.extent * usual) // inner
+        most = clamp(fitting // multiple, 1, ceil_div(int(growth * split.extent), multiple)) * multiple
         blocks = round_up(ceil_div(size, most), team)
-        cuts.insert(0, EvenCut.of(size, 1 if is_row and cut.size < 32 and size <= most else blocks, grain))
-    return cuts
+        splits.insert(0, EvenSplit.of(size, 1 if is_row and split.size < 32 and size <= most else blocks, multiple))
+    return splits
 
 
 def scaled(cycles: float, sizes: Sequence[Index], representative: Sequence[int]) -> Index:

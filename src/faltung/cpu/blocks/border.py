@@ -13,7 +13,7 @@ from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.padding import resolve
 
 
-class Ends(NamedTuple):
+class BorderAxis(NamedTuple):
     """One axis, counted in outputs: `size` samples from `lead` on, with padding before and after them."""
 
     lead: Index
@@ -23,7 +23,7 @@ class Ends(NamedTuple):
     up: Index
 
 
-class Slice(NamedTuple):
+class BorderSlice(NamedTuple):
     """Along one axis: the positions to compute, and which of their outputs go where in the block."""
 
     start: Index
@@ -34,9 +34,9 @@ class Slice(NamedTuple):
     foreign: Index
 
 
-class Border(NamedTuple):
+class GradientBorder(NamedTuple):
     mode: str
-    axes: tuple[Ends, ...]
+    axes: tuple[BorderAxis, ...]
     spare: Index
     """How far after the block's sums those of a foreign slice lie."""
     period: Index
@@ -48,7 +48,7 @@ class Border(NamedTuple):
             found &= (start < axis.lead + axis.size) & (start + span > axis.lead)
         return found
 
-    def _padding(self, axis: Ends, turn: Value, start: Index, span: Index) -> tuple[Value, Value, Value, Value]:
+    def _padding(self, axis: BorderAxis, turn: Value, start: Index, span: Index) -> tuple[Value, Value, Value, Value]:
         """The place of padding number `turn`, from 1 on, and of the sample that it shows; which is in the block."""
         position = where(turn <= axis.before, -turn, axis.size + turn - axis.before - 1)
         place, sample = (axis.lead + at - start for at in (position, resolve(position, axis.size, self.mode).index))
@@ -56,7 +56,7 @@ class Border(NamedTuple):
 
     def slices(
         self, k: Kernel, corner: Sequence[Index], spans: Sequence[Index], number: int = 0
-    ) -> Iterator[list[Slice]]:
+    ) -> Iterator[list[BorderSlice]]:
         """The block itself, and then every other combination of its own range and foreign padding on each axis."""
         if number == len(self.axes):
             yield []
@@ -66,13 +66,15 @@ class Border(NamedTuple):
             place, sample, has_place, has_sample = self._padding(axis, turn, start, span)
             foreign = (turn > 0) & has_sample & ~has_place
             with k.when((turn == 0) | foreign):
-                own = Slice(start // axis.up, span // axis.up, 0, 0, span, False)
-                other = Slice((start + place) // axis.up, 1, (start + place) % axis.up, sample, 1, foreign)
-                here = Slice._make([*map(partial(where, foreign), other[:-1], own[:-1]), foreign])
+                own = BorderSlice(start // axis.up, span // axis.up, 0, 0, span, False)
+                other = BorderSlice((start + place) // axis.up, 1, (start + place) % axis.up, sample, 1, foreign)
+                here = BorderSlice._make([*map(partial(where, foreign), other[:-1], own[:-1]), foreign])
                 for inner in self.slices(k, corner, spans, number + 1):
                     yield [here, *inner]
 
-    def add(self, k: Kernel, sums: View, channels: Sequence[Index], slices: Sequence[Slice], distance: Index) -> None:
+    def add(
+        self, k: Kernel, sums: View, channels: Sequence[Index], slices: Sequence[BorderSlice], distance: Index
+    ) -> None:
         """Add the slices' outputs, whose sums lie `distance` after the block's, to the block."""
 
         def place(indices: list[Index]) -> View:
@@ -88,12 +90,12 @@ class Border(NamedTuple):
         self, k: Kernel, sums: View, channels: Sequence[Index], corner: Sequence[Index], spans: Sequence[Index]
     ) -> None:
         """Add the padding that lies in the block, axis by axis, so that corners arrive by way of edges."""
-        whole = [Slice(None, None, 0, 0, span, False) for span in spans]
+        whole = [BorderSlice(None, None, 0, 0, span, False) for span in spans]
         for number, axis in list(enumerate(self.axes))[1:]:
             for turn in k.range(1, 1 + axis.before + axis.after):
                 place, sample, has_place, has_sample = self._padding(axis, turn, corner[number], spans[number])
                 with k.when(has_place & has_sample):
-                    slices = [*whole[:number], Slice(None, None, place, sample, 1, False), *whole[number + 1 :]]
+                    slices = [*whole[:number], BorderSlice(None, None, place, sample, 1, False), *whole[number + 1 :]]
                     self.add(k, sums, channels, slices, 0)
 
 

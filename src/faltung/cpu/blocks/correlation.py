@@ -29,7 +29,7 @@ Arrangement: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
-class Walk:
+class CorrelationDim:
     """One axis of a correlation."""
 
     samples: Index
@@ -48,22 +48,26 @@ class Walk:
     """As in an `Axis`."""
 
     @staticmethod
-    def of(axis: Axis, transposed: bool, bordered: bool) -> "Walk":
+    def of(axis: Axis, transposed: bool, bordered: bool) -> "CorrelationDim":
         if not transposed:
             down = axis.stride if axis.count > 1 else 1
-            return Walk(axis.size, axis.count, axis.taps, 1, down, -axis.before, axis.dilation, loose=axis.loose)
+            return CorrelationDim(
+                axis.size, axis.count, axis.taps, 1, down, -axis.before, axis.dilation, loose=axis.loose
+            )
         # A lone sample has no stride. With one as long as its window, no tap multiplies padding.
         up = axis.extent if axis.count == 1 and axis.stride < axis.extent <= _MOST_LONE_PHASES else axis.stride
-        walk = Walk(axis.count, axis.size, axis.taps, up, 1, int(axis.before), -axis.dilation, loose=axis.loose)
+        dim = CorrelationDim(
+            axis.count, axis.size, axis.taps, up, 1, int(axis.before), -axis.dilation, loose=axis.loose
+        )
         if not bordered:
-            return walk
+            return dim
         before, after = int(axis.before), int(axis.after)
         lead = round_up(before, up)
         return replace(
-            walk, results=lead + axis.size + after, first_shift=before - lead, lead=lead, border=(before, after)
+            dim, results=lead + axis.size + after, first_shift=before - lead, lead=lead, border=(before, after)
         )
 
-    def aligned(self) -> "Walk":
+    def aligned(self) -> "CorrelationDim":
         """The same, begun so much earlier that the first tap serves the first phase."""
         lead = self.first_shift % self.up
         return replace(self, results=self.results + lead, first_shift=self.first_shift - lead, lead=self.lead + lead)
@@ -73,9 +77,13 @@ class Walk:
         """How many values q takes."""
         return ceil_div(self.results, self.up)
 
-    def tiles(self, grain: int) -> float:
-        """How many of `grain` positions cover it; for a class of sizes, in the mean."""
-        return max((self.positions + (grain - 1) / 2) / grain, 1) if self.loose else ceil_div(self.positions, grain)
+    def tiles(self, multiple: int) -> float:
+        """How many of `multiple` positions cover it; for a class of sizes, in the mean."""
+        return (
+            max((self.positions + (multiple - 1) / 2) / multiple, 1)
+            if self.loose
+            else ceil_div(self.positions, multiple)
+        )
 
     @property
     def size(self) -> Index:
@@ -142,7 +150,7 @@ class Correlation:
     The batch is one more axis of positions, with one tap.
     """
 
-    walks: tuple[Walk, ...]
+    dims: tuple[CorrelationDim, ...]
     groups: int
     inputs: int
     outputs: int
@@ -175,9 +183,9 @@ class Correlation:
         return current_target().lanes(self.dtype)
 
     @property
-    def words(self) -> int:
+    def input_packs(self) -> int:
         """The lanes that a group's inputs fill."""
-        return -(-self.inputs // self.dot.terms)
+        return -(-self.inputs // self.dot.k_pack)
 
     def with_dot(self, dot: DotProduct) -> "Correlation":
         if dot == self.dot:
@@ -190,27 +198,27 @@ class Correlation:
 
     @cached_property
     def taps(self) -> int:
-        return math.prod(walk.taps for walk in self.walks)
+        return math.prod(dim.taps for dim in self.dims)
 
     @cached_property
     def phase_taps(self) -> int:
         """The most taps that a phase has."""
-        return math.prod(-(-walk.taps * math.gcd(walk.up, walk.shift_step) // walk.up) for walk in self.walks)
+        return math.prod(-(-dim.taps * math.gcd(dim.up, dim.shift_step) // dim.up) for dim in self.dims)
 
     @cached_property
     def phases(self) -> int:
-        return math.prod(walk.up for walk in self.walks)
+        return math.prod(dim.up for dim in self.dims)
 
     @cached_property
     def positions(self) -> tuple[Index, ...]:
-        return tuple(walk.positions for walk in self.walks)
+        return tuple(dim.positions for dim in self.dims)
 
     @cached_property
     def is_padded(self) -> bool:
-        return any(walk.is_padded for walk in self.walks)
+        return any(dim.is_padded for dim in self.dims)
 
-    def tiles(self, grains: Sequence[int]) -> float:
-        return math.prod(walk.tiles(grain) for walk, grain in zip(self.walks, grains, strict=True))
+    def tiles(self, multiples: Sequence[int]) -> float:
+        return math.prod(dim.tiles(multiple) for dim, multiple in zip(self.dims, multiples, strict=True))
 
     @property
     def has_border(self) -> bool:
@@ -247,18 +255,22 @@ def correlation_of(arrays: Arrays, arrangement: Arrangement | None = None) -> Co
     if transposed:
         outputs, inputs, channel_strides = inputs, outputs, channel_strides[::-1]
     batch = problem.x.shape[0]
-    axes = [_Axis(Walk(batch, batch), 0, tuple(view.strides[0] for view in data))]
+    axes = [_StridedDim(CorrelationDim(batch, batch), 0, tuple(view.strides[0] for view in data))]
     for number, axis in enumerate(problem.axes, 2):
         axes.append(
-            _Axis(Walk.of(axis, transposed, bordered), w.strides[number], tuple(view.strides[number] for view in data))
+            _StridedDim(
+                CorrelationDim.of(axis, transposed, bordered),
+                w.strides[number],
+                tuple(view.strides[number] for view in data),
+            )
         )
-    terms = problem.w.size // (groups * outputs * math.prod(axis.walk.up for axis in axes))
+    terms = problem.w.size // (groups * outputs * math.prod(axis.dim.up for axis in axes))
     dots = dot_products(problem, 0 if problem.kind is Pass.GRAD_WEIGHT else terms)
     arrangement = arrangement or _arrange(axes[1:], current_target().lanes(dots[0].total))
     axes = [axes[0], *(_merged([axes[1 + number] for number in numbers]) for numbers in arrangement)]
     views = [View(view.pointer, (view.strides[1], *(axis.strides[n] for axis in axes))) for n, view in enumerate(data)]
     return Correlation(
-        tuple(axis.walk for axis in axes),
+        tuple(axis.dim for axis in axes),
         groups,
         inputs,
         outputs,
@@ -276,32 +288,32 @@ def correlation_of(arrays: Arrays, arrangement: Arrangement | None = None) -> Co
 
 
 @dataclass(frozen=True)
-class _Axis:
-    walk: Walk
+class _StridedDim:
+    dim: CorrelationDim
     tap_stride: int
     strides: tuple[Index, ...]
     """The source's, the result's, and each operand's."""
 
 
-def _merged(axes: Sequence[_Axis]) -> _Axis:
+def _merged(axes: Sequence[_StridedDim]) -> _StridedDim:
     if len(axes) == 1:
         return axes[0]
-    size = math.prod(axis.walk.results for axis in axes)
-    return replace(axes[-1], walk=Walk(size, size, loose=any(axis.walk.loose for axis in axes)))
+    size = math.prod(axis.dim.results for axis in axes)
+    return replace(axes[-1], dim=CorrelationDim(size, size, loose=any(axis.dim.loose for axis in axes)))
 
 
-def _arrange(axes: Sequence[_Axis], lanes: int) -> Arrangement:
+def _arrange(axes: Sequence[_StridedDim], lanes: int) -> Arrangement:
     """Order the spatial axes as the result lies in memory, and merge neighbours that have nothing to tell apart."""
 
-    def adjoin(outer: _Axis, inner: _Axis) -> bool:
-        steps = tuple(stride * inner.walk.results for stride in inner.strides)
-        return outer.walk.is_pointwise and inner.walk.is_pointwise and outer.strides == steps
+    def adjoin(outer: _StridedDim, inner: _StridedDim) -> bool:
+        steps = tuple(stride * inner.dim.results for stride in inner.strides)
+        return outer.dim.is_pointwise and inner.dim.is_pointwise and outer.strides == steps
 
-    kept = [number for number, axis in enumerate(axes) if not (axis.walk.is_pointwise and axis.walk.results == 1)]
+    kept = [number for number, axis in enumerate(axes) if not (axis.dim.is_pointwise and axis.dim.results == 1)]
     found: list[tuple[int, ...]] = []
     for number in sorted(kept or [len(axes) - 1], key=lambda number: -abs(axes[number].strides[1])):
         found.append((*found.pop(), number) if found and adjoin(axes[found[-1][-1]], axes[number]) else (number,))
-    lengths = [math.prod(axes[number].walk.positions for number in numbers) for numbers in found]
+    lengths = [math.prod(axes[number].dim.positions for number in numbers) for numbers in found]
     if 2 * lengths[-1] <= lanes <= ceil_div(max(lengths), 2):
         found.append(
             found.pop(lengths.index(max(lengths)))

@@ -10,19 +10,19 @@ from faltung.core.functions import chain_cost
 from faltung.core.problem import ConvProblem
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.arrays import Arrays
-from faltung.cpu.blocks.bands import sweep_band
+from faltung.cpu.blocks.bands import band_macrokernel
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.blocking import (
     MAX_SCRATCH_BYTES,
-    Cut,
     Estimate,
+    Split,
     choose_extents,
     count_blocks,
     effective_blocks,
     scaled,
 )
 from faltung.cpu.blocks.correlation import Arrangement, Correlation, correlation_of
-from faltung.cpu.blocks.macrokernel import Job, Written
+from faltung.cpu.blocks.macrokernel import MacrokernelJob, Written
 from faltung.cpu.blocks.schedule import Schedule
 from faltung.cpu.blocks.sizing import plan_job
 from faltung.cpu.jit import Index, ceil_div, maximum, minimum, round_up
@@ -42,7 +42,7 @@ _PREMIUM = 1.1
 _SHORTEST_ROW = 14
 
 
-class Layer(NamedTuple):
+class BlockedLayer(NamedTuple):
     algorithm: BlockedAlgorithm
     problem: ConvProblem
     """A typical one."""
@@ -63,7 +63,7 @@ def _block(schedule: Schedule, extents: Sequence[int]) -> list[int]:
 def _reads(schedule: Schedule, extents: Sequence[Index], representative: Sequence[int]) -> list[Index]:
     """The samples that a block spans, along each axis."""
     runs = schedule.runs(
-        schedule.rounded(list(map(maximum, extents, schedule.grains))), schedule.rounded(representative)
+        schedule.rounded(list(map(maximum, extents, schedule.multiples))), schedule.rounded(representative)
     )
     return [axis.last + 1 for axis in runs]
 
@@ -72,7 +72,7 @@ def _extents(schedules: Sequence[Schedule], last: Sequence[int]) -> list[list[in
     """Each layer's for one band, at the typical sizes."""
     found = [list(last)]
     for reader, writer in zip(schedules[:0:-1], schedules[-2::-1], strict=True):
-        wanted = map(max, _reads(reader, found[0], found[0]), writer.grains)
+        wanted = map(max, _reads(reader, found[0], found[0]), writer.multiples)
         found.insert(0, list(map(min, wanted, writer.c.positions)))
     return found
 
@@ -93,7 +93,7 @@ def _passing_cycles(writer: Schedule, reader: Schedule) -> float:
     return cycles * (1 - hidden)
 
 
-def _arrangement(line: Sequence[Layer]) -> Arrangement | None:
+def _arrangement(line: Sequence[BlockedLayer]) -> Arrangement | None:
     """The axes that any of the layers has, unmerged."""
     orders = [
         [axis for axes in layer.algorithm.schedule(layer.problem).c.arrangement for axis in axes] for layer in line
@@ -104,7 +104,7 @@ def _arrangement(line: Sequence[Layer]) -> Arrangement | None:
 
 
 @lru_cache(maxsize=256)
-def _best_bands(line: tuple[Layer, ...], machine: Machine) -> Bands | None:
+def _best_bands(line: tuple[BlockedLayer, ...], machine: Machine) -> Bands | None:
     alone: list[Schedule] = [layer.algorithm.schedule(layer.problem) for layer in line]  # type: ignore[misc]
     passing = list(map(_passing_cycles, alone, alone[1:]))
     if not (all(passing) and (arrangement := _arrangement(line))):
@@ -130,14 +130,14 @@ def _best_bands(line: tuple[Layer, ...], machine: Machine) -> Bands | None:
         cycles = (cycles + machine.costs.task * len(schedules)) * bands + spilt * sum(passing)
         return Estimate(cycles, footprint, math.prod(map(ceil_div, sizes, last)), bands)
 
-    grains = [*schedules[-1].grains[:-1], round_up(_SHORTEST_ROW, schedules[-1].grains[-1])]
-    extents, best = choose_extents(sizes, grains, list(map(min, sizes, grains)), estimate, room)
+    multiples = [*schedules[-1].multiples[:-1], round_up(_SHORTEST_ROW, schedules[-1].multiples[-1])]
+    extents, best = choose_extents(sizes, multiples, list(map(min, sizes, multiples)), estimate, room)
     apart = sum(each.block[1].elapsed + _finishing(each.c) * math.prod(each.c.positions) for each in alone)
     saving = apart + sum(passing) - _PREMIUM * best.elapsed
     return Bands(schedules, extents, best, saving) if saving > 0 and best.footprint <= MAX_SCRATCH_BYTES / 2 else None
 
 
-def _may_join(writer: Layer | None, reader: Layer | None) -> bool:
+def _may_join(writer: BlockedLayer | None, reader: BlockedLayer | None) -> bool:
     """A mirrored sample could lie outside the window."""
     if not (writer and reader and reader.problem.padding_mode == "zeros"):
         return False
@@ -145,7 +145,7 @@ def _may_join(writer: Layer | None, reader: Layer | None) -> bool:
     return result.is_channels_last and 4 * result.size * result.dtype.itemsize >= current_machine().second_level_bytes
 
 
-def divide(line: Sequence[Layer | None]) -> list[tuple[range, Bands | None]]:
+def divide(line: Sequence[BlockedLayer | None]) -> list[tuple[range, Bands | None]]:
     """Into the parts that save most. A layer that is None runs alone."""
     best: list[tuple[float, list[tuple[range, Bands | None]]]] = [(0, [])]
     for end in range(1, len(line) + 1):
@@ -168,35 +168,34 @@ def _window(c: Correlation, extents: Sequence[int]) -> TensorDesc:
 
 def lower_bands(bands: Bands, layers: Sequence[Arrays], builder: Builder) -> None:
     """A window has room for the typical band, and no band is larger."""
-    scratch, jobs = Arena(Region.SCRATCH), list[Job]()
+    scratch, jobs = Arena(Region.SCRATCH), list[MacrokernelJob]()
     arrangement = bands.schedules[0].c.arrangement
     most, target = list(bands.extents), None
     last = correlation_of(layers[-1], arrangement)
     sizes = last.positions
-    cuts = [
-        Cut.of(size, round_up(ceil_div(size, ceil_div(size, extent)), math.gcd(extent, grain)))
-        for size, extent, grain in zip(sizes, most, bands.schedules[-1].grains, strict=True)
+    splits = [
+        Split.of(size, round_up(ceil_div(size, ceil_div(size, extent)), math.gcd(extent, multiple)))
+        for size, extent, multiple in zip(sizes, most, bands.schedules[-1].multiples, strict=True)
     ]
     for number, usual in reversed(list(enumerate(_extents(bands.schedules, most)))):
         schedule = bands.schedules[number]
         c = schedule.adapt(correlation_of(layers[number], arrangement))
         c = replace(c, result=target or c.result)
-        schedule, own_cuts = schedule.allowed_by(c), cuts
+        schedule, own_splits = schedule.allowed_by(c), splits
         if number:
-            grains = bands.schedules[number - 1].grains
+            multiples = bands.schedules[number - 1].multiples
             most, extents = (
-                list(map(maximum, _reads(schedule, each, usual), grains))
-                for each in (most, [cut.extent for cut in cuts])
+                list(map(maximum, _reads(schedule, each, usual), multiples))
+                for each in (most, [split.extent for split in splits])
             )
             most = [
-                n if type(walk.samples) is not int else min(n, walk.samples)
-                for n, walk in zip(most, c.walks, strict=True)
+                n if type(dim.samples) is not int else min(n, dim.samples) for n, dim in zip(most, c.dims, strict=True)
             ]
-            cuts = [Cut.of(walk.samples, minimum(n, walk.samples)) for n, walk in zip(extents, c.walks, strict=True)]
+            splits = [Split.of(dim.samples, minimum(n, dim.samples)) for n, dim in zip(extents, c.dims, strict=True)]
             window = _window(c, most)
             target = View(scratch.take(window.size, window.dtype), window.strides)
             c = replace(c, source=target)
-        jobs.insert(0, plan_job(schedule, c, builder, scratch, _block(schedule, usual), own_cuts))
+        jobs.insert(0, plan_job(schedule, c, builder, scratch, _block(schedule, usual), own_splits))
     cycles = scaled(bands.estimate.cycles, sizes, bands.schedules[-1].c.positions)
-    writes = Written(last.problem.y, last.result, (Cut.of(last.groups, last.groups), *jobs[-1].cuts[1:]))
-    builder.add(Stage(sweep_band, tuple(jobs), count_blocks(writes.cuts), cycles, writes))
+    writes = Written(last.problem.y, last.result, (Split.of(last.groups, last.groups), *jobs[-1].splits[1:]))
+    builder.add(Stage(band_macrokernel, tuple(jobs), count_blocks(writes.splits), cycles, writes))

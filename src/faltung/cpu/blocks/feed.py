@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.core.problem import FedProblem
-from faltung.cpu.blocks.blocking import Cut
+from faltung.cpu.blocks.blocking import Split
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up, routine
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import Route, View, copy, plan_route
@@ -18,7 +18,7 @@ from faltung.cpu.runtime.builder import Builder, Stage
 class _Move(NamedTuple):
     """Its first axis is time."""
 
-    times: Cut
+    times: Split
     counts: tuple[Index, ...]
     target: View
     source: View
@@ -33,7 +33,7 @@ def _move(k: Kernel, task: Value, job: _Move) -> None:
 
 
 def _stage(shape: Sequence[int], target: View, source: View, tasks: int, cycles: Index) -> Stage:
-    times = Cut.of(shape[0], min(shape[0], round_up(ceil_div(shape[0], tasks), 16)))
+    times = Split.of(shape[0], min(shape[0], round_up(ceil_div(shape[0], tasks), 16)))
     route = plan_route((times.extent, *shape[1:]), (target.strides, source.strides), [False, *[True] * len(shape[1:])])
     return Stage(_move, _Move(times, tuple(shape[1:]), target, source, route), times.blocks, cycles)
 

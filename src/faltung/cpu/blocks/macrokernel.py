@@ -7,8 +7,8 @@ from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.blocks.blocking import Cut, EvenCut, locate
-from faltung.cpu.blocks.border import Border
+from faltung.cpu.blocks.blocking import EvenSplit, Split, locate
+from faltung.cpu.blocks.border import GradientBorder
 from faltung.cpu.blocks.pack import Patch, pack
 from faltung.cpu.blocks.store import Store
 from faltung.cpu.blocks.weights import Weights
@@ -37,8 +37,8 @@ class Block(NamedTuple):
     counts: Sequence[Index]
     positions: Offsets
     """Into the patch and into the sums."""
-    add: Index
-    """As in a `Product`; None if the sums are the result itself."""
+    beta: Index
+    """As in a `GemmArgs`; None if the sums are the result itself."""
     fresh: Value
     """False if the last block had the same patch."""
 
@@ -50,21 +50,21 @@ class Destination(NamedTuple):
     operands: tuple[View, ...] = ()
 
 
-class Job(NamedTuple):
-    cuts: tuple[Cut | EvenCut, ...]
+class MacrokernelJob(NamedTuple):
+    splits: tuple[Split | EvenSplit, ...]
     """Of the groups, each axis of positions, and a group's outputs. So tasks that share a patch are neighbours."""
     last_patch: Pointer
     """Which one this thread holds, counted from 1."""
     output_step: Index
-    chunks: Cut
+    chunks: Split
     """Of a group's inputs."""
-    walks: tuple[tuple[Index, Index, Index], ...]
+    dims: tuple[tuple[Index, Index, Index], ...]
     """Up, down and the lowest shift, for each axis."""
     source: Patch | View
     weights: Weights
     bias: View | None
     target: Store | Destination
-    border: Border | None
+    border: GradientBorder | None
     positions: Positions
     tile: Any
     """A tree that can be called with the kernel and a `Block`."""
@@ -78,25 +78,25 @@ class Written(NamedTuple):
     result: TensorDesc
     view: View
     """With the axes (channel, batch, *spatial)."""
-    cuts: tuple[Cut | EvenCut, ...]
-    """As in a `Job`."""
+    splits: tuple[Split | EvenSplit, ...]
+    """As in a `MacrokernelJob`."""
 
 
 @routine
-def sweep(k: Kernel, task: Value, job: Job) -> None:
+def macrokernel(k: Kernel, task: Value, job: MacrokernelJob) -> None:
     k.is_glue()
     with k.flushing(job.control) if job.control else nullcontext():
-        _sweep(k, task, job)
+        _macrokernel(k, task, job)
 
 
-def _sweep(k: Kernel, task: Value, job: Job) -> None:
-    (group, *starts, first_output), (groups, *counts, all_outputs) = locate(task, job.cuts)
-    is_new = remember(job.last_patch, [task // job.cuts[-1].blocks + 1])
+def _macrokernel(k: Kernel, task: Value, job: MacrokernelJob) -> None:
+    (group, *starts, first_output), (groups, *counts, all_outputs) = locate(task, job.splits)
+    is_new = remember(job.last_patch, [task // job.splits[-1].blocks + 1])
     if job.positions.inside:
         # A block smaller than a tile grows backwards, and computes some of its neighbour's outputs to the same bits.
-        for axis, (cut, grain) in enumerate(zip(job.cuts[1:-1], job.positions.grains, strict=True)):
-            starts[axis], counts[axis] = minimum(starts[axis], cut.size - grain), maximum(counts[axis], grain)
-    corner, spans = ([n * up for n, (up, _, _) in zip(values, job.walks, strict=True)] for values in (starts, counts))
+        for axis, (split, multiple) in enumerate(zip(job.splits[1:-1], job.positions.multiples, strict=True)):
+            starts[axis], counts[axis] = minimum(starts[axis], split.size - multiple), maximum(counts[axis], multiple)
+    corner, spans = ([n * up for n, (up, _, _) in zip(values, job.dims, strict=True)] for values in (starts, counts))
     with k.when(job.border is None or job.border.has_samples(corner, spans)):
         for output in k.range(first_output, first_output + all_outputs, job.output_step, nonempty=True):
             firsts, channels = (group, output), (groups, minimum(job.output_step, first_output + all_outputs - output))
@@ -116,7 +116,7 @@ def _sweep(k: Kernel, task: Value, job: Job) -> None:
 
 def _sum_block(
     k: Kernel,
-    job: Job,
+    job: MacrokernelJob,
     target: Destination,
     firsts: Pair,
     channels: Pair,
@@ -125,7 +125,7 @@ def _sum_block(
     repack: Index,
 ) -> None:
     positions = job.positions.of_box(k, counts)
-    origins = [start * down + low for start, (_, down, low) in zip(starts, job.walks, strict=True)]
+    origins = [start * down + low for start, (_, down, low) in zip(starts, job.dims, strict=True)]
     for chunk in k.range(job.chunks.blocks, nonempty=True):
         first_input, inputs = job.chunks.block(chunk)
         fresh, channel = (job.chunks.blocks > 1) | repack, firsts[0] * job.chunks.size + first_input
@@ -136,15 +136,21 @@ def _sum_block(
         else:
             patch = job.source.at(channel, *origins)
         weights = View(job.weights.at(*firsts, first_input), job.weights.view.strides)
-        add = minimum(chunk, 1) if isinstance(job.target, Store) else None
+        beta = minimum(chunk, 1) if isinstance(job.target, Store) else None
         bias = job.bias and job.bias.at(*firsts)
         job.tile(
-            k, Block(patch, weights, bias, *target, firsts, *channels, inputs, origins, counts, positions, add, fresh)
+            k, Block(patch, weights, bias, *target, firsts, *channels, inputs, origins, counts, positions, beta, fresh)
         )
 
 
 def _sum_with_border(
-    k: Kernel, job: Job, border: Border, firsts: Pair, channels: Pair, corner: Sequence[Index], spans: Sequence[Index]
+    k: Kernel,
+    job: MacrokernelJob,
+    border: GradientBorder,
+    firsts: Pair,
+    channels: Pair,
+    corner: Sequence[Index],
+    spans: Sequence[Index],
 ) -> None:
     sums = job.target.sums
     for slices in border.slices(k, corner, spans):

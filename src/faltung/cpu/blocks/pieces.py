@@ -8,11 +8,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from faltung.cpu.blocks.blocking import Cut, EvenCut, locate
+from faltung.cpu.blocks.blocking import EvenSplit, Split, locate
 from faltung.cpu.blocks.pack import Patch, pack
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, routine, where
 from faltung.cpu.micro.copy import Route, View, copy
-from faltung.cpu.micro.gemm import Lanes, Partial, Product, Stride, Tile, multiply
+from faltung.cpu.micro.gemm import GemmArgs, KTail, Lanes, Tile, Unroll, gemm_microkernel
 from faltung.cpu.micro.offsets import Offsets, Positions, remember
 
 
@@ -30,41 +30,41 @@ class Totals(NamedTuple):
         return View(self.pointer, (self.pieces * self.size, self.size)).at(block, piece).pointer
 
 
-class Output(NamedTuple):
+class GradientOutput(NamedTuple):
     """Its views have the axes (group, output, input, *taps)."""
 
-    cuts: tuple[Cut, ...]
+    splits: tuple[Split, ...]
     taps: tuple[Index, ...]
     sums: View
     result: View
     route: Route
 
     def store(self, k: Kernel, block: Index, sums: Pointer) -> None:
-        starts, counts = locate(block, self.cuts)
+        starts, counts = locate(block, self.splits)
         copy(k, self.route, (*counts, *self.taps), self.result.at(*starts), View(sums, self.sums.strides))
 
 
-class Job(NamedTuple):
-    output: Output
+class WeightGradientJob(NamedTuple):
+    output: GradientOutput
     totals: Totals | None
-    boxes: tuple[EvenCut, ...]
+    boxes: tuple[EvenSplit, ...]
     round: tuple[Index, Index]
     """The first box and the number of boxes of this stage. A stage is short enough for Ctrl-C to wait for it."""
     boxes_per_total: Index
-    walks: tuple[tuple[Index, Index], ...]
+    dims: tuple[tuple[Index, Index], ...]
     """The stride and the lowest shift, for each axis."""
     x: Patch
     gradient: Patch
     packed: Pointer
     """The block and the box that this thread's patches hold, counted from 1."""
     step: Any
-    """A tree that can be called with the kernel and a `Span`."""
+    """A tree that can be called with the kernel and a `BoxRange`."""
 
 
-class Span(NamedTuple):
+class BoxRange(NamedTuple):
     """Some boxes, whose terms a step sums for one block of the weights."""
 
-    job: Job
+    job: WeightGradientJob
     block: Value
     first: Value
     last: Value
@@ -72,7 +72,7 @@ class Span(NamedTuple):
     @property
     def channels(self) -> list[Index]:
         """The block's groups, outputs and inputs."""
-        return locate(self.block, self.job.output.cuts)[1]
+        return locate(self.block, self.job.output.splits)[1]
 
     def load(self, k: Kernel, box: Value) -> list[Index]:
         """Have a box in the patches, and return its lengths."""
@@ -86,43 +86,45 @@ class Span(NamedTuple):
             yield self.load(k, box), minimum(box - self.first, 1)
 
 
-class DefiningSum(NamedTuple):
+class DirectSummation(NamedTuple):
     tile: Tile
     positions: Positions
     row_ends: Positions | None
     """For those that the last entry of a row of `positions` would overshoot."""
-    stride: Stride
+    stride: Unroll
     rows: Offsets
     columns: Offsets
 
-    def __call__(self, k: Kernel, span: Span) -> None:
+    def __call__(self, k: Kernel, span: BoxRange) -> None:
         x, gradient, sums = span.job.x.view, span.job.gradient.view, span.job.output.sums
         (groups, outputs, channels), lanes = span.channels, k.lanes(sums.pointer.dtype)
         rows = self.rows.part(0, channels * math.prod(span.job.output.taps))
         columns = self.columns.part(0, ceil_div(outputs, lanes) if self.tile.lanes is Lanes.COLUMNS else outputs)
-        for counts, add in span.boxes(k):
-            partial = None
+        for counts, beta in span.boxes(k):
+            k_tail = None
             if self.row_ends:
-                rest, masked = counts[-1] % self.positions.grains[-1], self.tile.lanes is Lanes.STEPS
+                rest, masked = counts[-1] % self.positions.multiples[-1], self.tile.lanes is Lanes.K
                 counts[-1] -= rest
                 ends = self.row_ends.of_box(k, [*counts[:-1], minimum(rest, 1) if masked else rest])
                 shifts = tuple(counts[-1] * stride for stride in self.positions.strides[-1])
-                partial = Partial(ends, shifts, rest if masked else None)
+                k_tail = KTail(ends, shifts, rest if masked else None)
             steps = self.positions.of_box(k, counts)
-            for n in k.range(0, groups, lanes if self.tile.lanes is Lanes.PRODUCTS else 1, nonempty=True):
+            for n in k.range(0, groups, lanes if self.tile.lanes is Lanes.BATCH else 1, nonempty=True):
                 operands = x.at(n * channels).pointer, gradient.at(n * outputs).pointer, sums.at(n).pointer
-                multiply(k, self.tile, Product(*operands, rows, columns, steps, self.stride, add=add, partial=partial))
+                gemm_microkernel(
+                    k, self.tile, GemmArgs(*operands, rows, columns, steps, self.stride, beta=beta, k_tail=k_tail)
+                )
 
 
 @routine
-def sum_piece(k: Kernel, task: Value, job: Job) -> None:
+def sum_piece(k: Kernel, task: Value, job: WeightGradientJob) -> None:
     k.is_glue()
     (done, boxes), pieces = job.round, job.totals.pieces if job.totals else 1
     block, piece = task // pieces, task % pieces
     first, last = done + boxes * piece // pieces, done + boxes * (piece + 1) // pieces
     sums = job.output.sums.pointer
     for start in k.range(first, last, job.boxes_per_total, nonempty=True):
-        job.step(k, Span(job, block, start, minimum(start + job.boxes_per_total, last)))
+        job.step(k, BoxRange(job, block, start, minimum(start + job.boxes_per_total, last)))
         if job.totals:
             _add(k, job.totals.of(block, piece), sums, job.totals.size, (start > first) | (done > 0))
         else:
@@ -132,12 +134,12 @@ def sum_piece(k: Kernel, task: Value, job: Job) -> None:
 
 
 @routine
-def _pack_box(k: Kernel, job: Job, block: Value, box: Value) -> None:
+def _pack_box(k: Kernel, job: WeightGradientJob, block: Value, box: Value) -> None:
     k.is_glue()
-    (group, output, channel), (groups, outputs, channels) = locate(block, job.output.cuts)
+    (group, output, channel), (groups, outputs, channels) = locate(block, job.output.splits)
     starts, _ = locate(box, job.boxes)
-    origins = [start * down + low for start, (down, low) in zip(starts, job.walks, strict=True)]
-    _, all_outputs, all_channels = (cut.size for cut in job.output.cuts)
+    origins = [start * down + low for start, (down, low) in zip(starts, job.dims, strict=True)]
+    _, all_outputs, all_channels = (split.size for split in job.output.splits)
     pack(k, job.x, group * all_channels + channel, groups * channels, origins)
     pack(k, job.gradient, group * all_outputs + output, groups * outputs, starts)
 
@@ -150,7 +152,7 @@ def _add(k: Kernel, totals: Pointer, sums: Pointer, size: Index, keep: Value) ->
 
 
 @routine
-def add_pieces(k: Kernel, task: Value, job: tuple[Totals, Cut]) -> None:
+def add_pieces(k: Kernel, task: Value, job: tuple[Totals, Split]) -> None:
     """One slice of a block, into its first piece."""
     k.is_glue()
     totals, slices = job
@@ -160,7 +162,7 @@ def add_pieces(k: Kernel, task: Value, job: tuple[Totals, Cut]) -> None:
 
 
 @routine
-def store_total(k: Kernel, block: Value, job: tuple[Totals, Output]) -> None:
+def store_total(k: Kernel, block: Value, job: tuple[Totals, GradientOutput]) -> None:
     k.is_glue()
     totals, output = job
     output.store(k, block, totals.of(block, 0))

@@ -24,7 +24,7 @@ from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import Index, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View
-from faltung.cpu.micro.gemm import DEPTH
+from faltung.cpu.micro.gemm import KC
 from faltung.cpu.runtime.memory import Arena
 
 # Sums of about this size are finished and stored before the next begin, while they are still in the cache.
@@ -33,7 +33,7 @@ _SUMS_BYTES = 64 << 10
 _STEP_CYCLES = 1500
 
 
-class Layout(NamedTuple):
+class BlockLayout(NamedTuple):
     """Where a tile step finds things, and the largest block, for planning its tables. Its sizes are those at hand."""
 
     c: Correlation
@@ -49,8 +49,8 @@ class Layout(NamedTuple):
     def phases(self, weights: Weights) -> Iterator[tuple[Index, Sequence[Taps]]]:
         """For each phase: its offset in the sums, and its taps along each axis."""
         axes, tap_strides = [], weights.view.strides[3:]
-        for axis, walk in enumerate(self.c.walks):
-            taps = (tap_offsets(self.c, self.source, tap_strides, axis, walk.phase_taps(n)) for n in range(walk.up))
+        for axis, dim in enumerate(self.c.dims):
+            taps = (tap_offsets(self.c, self.source, tap_strides, axis, dim.phase_taps(n)) for n in range(dim.up))
             axes.append([(phase * self.phase_strides[axis], each) for phase, each in enumerate(taps)])
         for choice in itertools.product(*axes):
             yield sum(offset for offset, _ in choice), [taps for _, taps in choice]
@@ -63,12 +63,12 @@ class Schedule:
     """Whether vectors run along output channels, or along the last axis of positions."""
     across_groups = False
     """Whether those channels belong to different groups, of one output each."""
-    grains: Sequence[int]
+    multiples: Sequence[int]
     """The positions, along each axis, that one entry of the list of positions stands for."""
-    group_grain = 1
-    output_grain = 1
-    channel_grain = 1
-    run_grain = 1
+    group_multiple = 1
+    output_multiple = 1
+    channel_multiple = 1
+    entry_multiple = 1
     """The entries of that list that a tile takes."""
     can_finish = True
     """Whether one pass makes whole sums, in whole vectors."""
@@ -80,14 +80,14 @@ class Schedule:
 
     def __init__(self, c: Correlation) -> None:
         self.c = c
-        self.unfold: Sequence[bool | None] = [None] * len(c.walks)
+        self.unfold: Sequence[bool | None] = [None] * len(c.dims)
         self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         """Of the tile step on one block, whose list of positions has `entries` entries."""
         raise NotImplementedError
 
-    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, Any]:
+    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, Any]:
         """The weights as it reads them, and the tile step."""
         raise NotImplementedError
 
@@ -123,10 +123,10 @@ class Schedule:
         return self.c.problem.w.size * self.c.dot.weights.itemsize
 
     def runs(self, extents: Sequence[Index], representative: Sequence[int]) -> list[Runs]:
-        last, axes = len(extents) - 1, zip(self.c.walks, extents, representative, self.unfold, strict=True)
+        last, axes = len(extents) - 1, zip(self.c.dims, extents, representative, self.unfold, strict=True)
         return [
-            walk.runs(extent, usual, contiguous=axis == last and not self.along_channels, unfold=unfold)
-            for axis, (walk, extent, usual, unfold) in enumerate(axes)
+            dim.runs(extent, usual, contiguous=axis == last and not self.along_channels, unfold=unfold)
+            for axis, (dim, extent, usual, unfold) in enumerate(axes)
         ]
 
     def output_step(self, groups: int, outputs: int, channels: int, positions: int) -> int:
@@ -134,17 +134,17 @@ class Schedule:
             return outputs
         fitting = _SUMS_BYTES // (groups * positions * self.c.phases * self.c.dtype.itemsize)
         # Channels-last results are written in whole cache lines.
-        grain = math.lcm(self.output_grain, 16) if is_channels_last(self.c.result) else self.output_grain
-        return min(outputs, max(fitting // grain, 1) * grain)
+        multiple = math.lcm(self.output_multiple, 16) if is_channels_last(self.c.result) else self.output_multiple
+        return min(outputs, max(fitting // multiple, 1) * multiple)
 
     def _can_write_in_place(self, c: Correlation) -> bool:
         plain = self.can_finish and not c.has_border and chain_cost(c.problem.epilogue.chain) <= self.most_cost_in_tile
         plain = plain and all(self.takes_operand(c, operand) for operand in c.operands)
         step = c.result.strides[0 if self.along_channels else -1]
-        if not (plain and step == 1 and (self.along_channels or c.walks[-1].up == 1)):
+        if not (plain and step == 1 and (self.along_channels or c.dims[-1].up == 1)):
             return False
-        axes = zip(c.walks, self.grains, strict=True)
-        return all(walk.results % walk.up == 0 and walk.positions >= grain for walk, grain in axes)
+        axes = zip(c.dims, self.multiples, strict=True)
+        return all(dim.results % dim.up == 0 and dim.positions >= multiple for dim, multiple in axes)
 
     @cached_property
     def writes_in_place(self) -> bool:
@@ -168,7 +168,7 @@ class Schedule:
         return variant
 
     def rounded(self, extents: Sequence[Index]) -> list[Index]:
-        return list(extents if self.writes_in_place else map(round_up, extents, self.grains))
+        return list(extents if self.writes_in_place else map(round_up, extents, self.multiples))
 
     def estimate(self, block: Sequence[int]) -> Estimate:
         """For blocks of (groups, outputs, channels, *positions)."""
@@ -176,11 +176,11 @@ class Schedule:
         groups, outputs, channels, *extents = block
         if channels < c.inputs and (groups > 1 or self.writes_in_place or self.whole_patches):
             return IMPOSSIBLE
-        rounded, entries = self.rounded(extents), math.prod(map(ceil_div, extents, self.grains))
+        rounded, entries = self.rounded(extents), math.prod(map(ceil_div, extents, self.multiples))
         runs, positions, chunks = self.runs(rounded, rounded), math.prod(rounded), c.inputs / channels
         step, samples = self.output_step(groups, outputs, channels, positions), [axis.samples for axis in runs]
-        sizes, cut = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
-        tasks = math.prod(map(ceil_div, sizes, cut))
+        sizes, split = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
+        tasks = math.prod(map(ceil_div, sizes, split))
         cycles = chunks * self.cycles(groups, outputs, channels, entries, runs) * current_machine().vector_cycles
         if self.reads_in_place:
             cycles += traffic([groups * c.inputs, *samples], c.source.strides, c.source.pointer.dtype.itemsize) / 2
@@ -193,26 +193,26 @@ class Schedule:
         footprint += 16 * entries + self.scratch_bytes(step, entries, runs)
         if not self.writes_in_place:
             footprint += groups * step * positions * c.phases * itemsize * (1 + c.problem.in_place + c.has_border)
-        whole_tasks = effective_blocks(sizes, cut)
+        whole_tasks = effective_blocks(sizes, split)
         cycles *= whole_tasks
         cycles += weight_traffic(self.weight_bytes, math.prod(map(ceil_div, c.positions, extents)))
         return Estimate(cycles, footprint, tasks, whole_tasks)
 
     def _store_cycles(self, channels: int, extents: Sequence[int]) -> float:
         c = self.c
-        counts = [channels, *(extent * walk.up for extent, walk in zip(extents, c.walks, strict=True))]
+        counts = [channels, *(extent * dim.up for extent, dim in zip(extents, c.dims, strict=True))]
         itemsize = c.result.pointer.dtype.itemsize
         moving = traffic(counts, c.result.strides, itemsize, c.problem.result.size * itemsize)
         if self.writes_in_place:
             return moving / 2
-        weaves = not self.along_channels and c.walks[-1].up > 1
+        weaves = not self.along_channels and c.dims[-1].up > 1
         shuffles = weaves or self.along_channels != is_channels_last(c.result)
         return moving + math.prod(counts) / c.lanes * (2 if shuffles else 0.5)
 
     @cached_property
     def arithmetic(self) -> float:
         """Cycles, but for reading the weights. All is taken as one block, which ranks schemes well enough."""
-        rounding = self.c.tiles(self.grains) / math.prod(map(ceil_div, self.c.positions, self.grains))
+        rounding = self.c.tiles(self.multiples) / math.prod(map(ceil_div, self.c.positions, self.multiples))
         cycles = self.estimate(self.sizes).cycles - weight_traffic(self.weight_bytes, 1)
         steps = 1 + (not self.reads_in_place) + (not self.writes_in_place)
         return float(cycles * rounding + self.packing_cycles() + steps * _STEP_CYCLES)
@@ -223,18 +223,18 @@ class Schedule:
 
     @property
     def smallest(self) -> list[int]:
-        channels = self.c.inputs if self.whole_patches or self.writes_in_place else self.channel_grain
-        return list(map(min, self.sizes, [self.group_grain, self.output_grain, channels, *self.grains]))
+        channels = self.c.inputs if self.whole_patches or self.writes_in_place else self.channel_multiple
+        return list(map(min, self.sizes, [self.group_multiple, self.output_multiple, channels, *self.multiples]))
 
     @property
-    def block_grains(self) -> list[int]:
+    def block_multiples(self) -> list[int]:
         c = self.c
-        channel_grain = math.lcm(self.channel_grain, 16 if c.inputs >= 32 and c.taps <= DEPTH else 1)
-        grains = [self.group_grain, self.output_grain, channel_grain, *self.grains]
-        grains[-1] *= self.run_grain if len(c.walks) == 2 else 1
-        return grains
+        channel_multiple = math.lcm(self.channel_multiple, 16 if c.inputs >= 32 and c.taps <= KC else 1)
+        multiples = [self.group_multiple, self.output_multiple, channel_multiple, *self.multiples]
+        multiples[-1] *= self.entry_multiple if len(c.dims) == 2 else 1
+        return multiples
 
     @cached_property
     def block(self) -> tuple[list[int], Estimate]:
         largest = [1 if self.whole_patches else self.c.groups, *self.sizes[1:]]
-        return choose_extents(largest, self.block_grains, self.smallest, self.estimate, self.cache_bytes)
+        return choose_extents(largest, self.block_multiples, self.smallest, self.estimate, self.cache_bytes)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from faltung.core.dtypes import INT32
 from faltung.core.problem import Pass
-from faltung.cpu.blocks.blocking import Cut, EvenCut, count_blocks, fit_blocks, scaled
-from faltung.cpu.blocks.border import Border, Ends
-from faltung.cpu.blocks.centring import Centring
+from faltung.cpu.blocks.blocking import EvenSplit, Split, count_blocks, fit_blocks, scaled
+from faltung.cpu.blocks.border import BorderAxis, GradientBorder
+from faltung.cpu.blocks.compensation import ZeroPointCompensation
 from faltung.cpu.blocks.correlation import Correlation
-from faltung.cpu.blocks.macrokernel import Destination, Job, Written, sweep
+from faltung.cpu.blocks.macrokernel import Destination, MacrokernelJob, Written, macrokernel
 from faltung.cpu.blocks.pack import Patch
-from faltung.cpu.blocks.schedule import Layout, Schedule
+from faltung.cpu.blocks.schedule import BlockLayout, Schedule
 from faltung.cpu.blocks.source import plan_source, position_strides
 from faltung.cpu.blocks.store import Store, by_group, plan_store
 from faltung.cpu.blocks.weights import Packer
@@ -27,36 +27,42 @@ def _target(
 ) -> Store | Destination:
     if schedule.writes_in_place:
         return Destination(by_group(c.result, c.outputs), tuple(by_group(each, c.outputs) for each in c.operands))
-    spans = [extent * walk.up for extent, walk in zip(extents, c.walks, strict=True)]
+    spans = [extent * dim.up for extent, dim in zip(extents, c.dims, strict=True)]
     return plan_store(arena, c, groups, outputs, spans, schedule.along_channels, schedule.across_groups)
 
 
-def _border(c: Correlation, target: Store | Destination) -> Border | None:
+def _border(c: Correlation, target: Store | Destination) -> GradientBorder | None:
     if not (c.has_border and isinstance(target, Store)):
         return None
-    ends = tuple(Ends(walk.lead, walk.border[0], walk.size, walk.border[1], walk.up) for walk in c.walks)
-    return Border(c.problem.padding_mode, ends, target.size, target.period)
+    ends = tuple(BorderAxis(dim.lead, dim.border[0], dim.size, dim.border[1], dim.up) for dim in c.dims)
+    return GradientBorder(c.problem.padding_mode, ends, target.size, target.period)
 
 
 def _sums_strides(c: Correlation, target: Store | Destination) -> tuple[list[Index], list[Index]]:
     """Along each axis: between neighbouring positions, and between neighbouring phases."""
     phases = list(target.sums.strides[2:-1])
-    positions = [stride * walk.up for stride, walk in zip(phases, c.walks, strict=True)]
+    positions = [stride * dim.up for stride, dim in zip(phases, c.dims, strict=True)]
     if isinstance(target, Store) and target.period > 1:
         positions[-1], phases[-1] = target.sums.strides[-2:]
     return positions, phases
 
 
-def lower_sweep(schedule: Schedule, c: Correlation, builder: Builder) -> None:
+def lower_macrokernel(schedule: Schedule, c: Correlation, builder: Builder) -> None:
     c = schedule.adapt(c)
     schedule, scratch = schedule.allowed_by(c), Arena(Region.SCRATCH)
     block, estimate = schedule.block
-    representative = list(map(Cut.of, schedule.c.positions, block[3:]))
-    cuts = fit_blocks(c.positions, representative, schedule.block_grains[3:], estimate, schedule.cache_bytes)
-    job = plan_job(schedule, c, builder, scratch, block, cuts)
-    writes = Written(c.problem.y, c.result, job.cuts) if c.problem.kind is Pass.FORWARD else None
+    representative = list(map(Split.of, schedule.c.positions, block[3:]))
+    splits = fit_blocks(c.positions, representative, schedule.block_multiples[3:], estimate, schedule.cache_bytes)
+    job = plan_job(schedule, c, builder, scratch, block, splits)
+    writes = Written(c.problem.y, c.result, job.splits) if c.problem.kind is Pass.FORWARD else None
     builder.add(
-        Stage(sweep, job, count_blocks(job.cuts), scaled(estimate.cycles, c.positions, schedule.c.positions), writes)
+        Stage(
+            macrokernel,
+            job,
+            count_blocks(job.splits),
+            scaled(estimate.cycles, c.positions, schedule.c.positions),
+            writes,
+        )
     )
 
 
@@ -66,41 +72,41 @@ def plan_job(
     builder: Builder,
     scratch: Arena,
     block: Sequence[int],
-    cuts: Sequence[Cut | EvenCut],
-) -> Job:
+    splits: Sequence[Split | EvenSplit],
+) -> MacrokernelJob:
     """For these cuts of the positions, which are about those of the typical `block`. It adds what must run first."""
-    (groups, outputs, channels, *usual), extents = block, [cut.extent for cut in cuts]
+    (groups, outputs, channels, *usual), extents = block, [split.extent for split in splits]
     rounded, usual = schedule.rounded(extents), schedule.rounded(usual)
     step = schedule.output_step(groups, outputs, channels, math.prod(usual))
 
     source: Patch | View = c.source
-    centring = Centring.of(c)
+    compensation = ZeroPointCompensation.of(c)
     if not schedule.reads_in_place:
-        form = schedule.patch_channels_last, schedule.whole_patches, centring.fill if centring else None
+        form = schedule.patch_channels_last, schedule.whole_patches, compensation.fill if compensation else None
         source = plan_source(scratch, c, groups * channels, schedule.runs(rounded, usual), rounded, *form)
     target = _target(schedule, c, scratch, groups, step, rounded)
     in_sums, phase_strides = _sums_strides(c, target)
     strides = tuple(zip(position_strides(c, source), in_sums, strict=True))
     packer = Packer(c, scratch)
-    layout = Layout(c, source, target.sums, tuple(phase_strides), strides, step, channels, extents, scratch)
+    layout = BlockLayout(c, source, target.sums, tuple(phase_strides), strides, step, channels, extents, scratch)
     weights, tile_step = schedule.tile_step(layout, packer)
     bias, first = packer.bias(schedule.along_channels, schedule.across_groups), list[Stage]()
-    if centring:
-        *first, bias = centring.stage(packer, weights, bias)
+    if compensation:
+        *first, bias = compensation.stage(packer, weights, bias)
     c.arrays.pack(builder, packer.packing())
     builder.add(*first)
-    return Job(
-        cuts=(Cut.of(c.groups, groups), *cuts, Cut.of(c.outputs, outputs)),
+    return MacrokernelJob(
+        splits=(Split.of(c.groups, groups), *splits, Split.of(c.outputs, outputs)),
         last_patch=scratch.take_state(1),
         output_step=step,
-        chunks=Cut.of(c.inputs, channels),
-        walks=tuple((known_if_one(walk.up), known_if_one(walk.down), walk.low) for walk in c.walks),
+        chunks=Split.of(c.inputs, channels),
+        dims=tuple((known_if_one(dim.up), known_if_one(dim.down), dim.low) for dim in c.dims),
         source=source,
         weights=weights,
         bias=bias,
         target=target,
         border=_border(c, target),
-        positions=Positions.plan(scratch, extents, schedule.grains, strides, schedule.writes_in_place),
+        positions=Positions.plan(scratch, extents, schedule.multiples, strides, schedule.writes_in_place),
         tile=tile_step,
         control=scratch.take(2, INT32) if c.problem.flushes else None,
     )

@@ -24,8 +24,8 @@ class Taps(NamedTuple):
 
 
 def tap_offsets(c: Correlation, source: Patch | View, tap_strides: Sequence[int], axis: int, taps: range) -> Taps:
-    walk, numbers = c.walks[axis], np.arange(taps.start, taps.stop, taps.step)
-    shifts = walk.offset(numbers)
+    dim, numbers = c.dims[axis], np.arange(taps.start, taps.stop, taps.step)
+    shifts = dim.offset(numbers)
     in_patch = source.offsets(axis, shifts) if isinstance(source, Patch) else shifts * source.strides[axis + 1]
     return Taps(taps, numbers * tap_strides[axis], in_patch)
 
@@ -33,8 +33,8 @@ def tap_offsets(c: Correlation, source: Patch | View, tap_strides: Sequence[int]
 def position_strides(c: Correlation, source: Patch | View) -> list[Index]:
     """How far apart neighbouring positions lie in the patch, along each axis."""
     if isinstance(source, View):
-        return [stride * walk.down for stride, walk in zip(source.strides[1:], c.walks, strict=True)]
-    steps = (walk.down // runs.step for walk, runs in zip(c.walks, source.runs, strict=True))
+        return [stride * dim.down for stride, dim in zip(source.strides[1:], c.dims, strict=True)]
+    steps = (dim.down // runs.step for dim, runs in zip(c.dims, source.runs, strict=True))
     return [stride * step for stride, step in zip(source.view.strides[1:], steps, strict=True)]
 
 
@@ -50,13 +50,13 @@ def plan_source(
 ) -> Patch:
     """With `defined`, samples beyond the input are padding even where no output needs them."""
     whole = [
-        surely(extent >= walk.positions) and surely(walk.low >= 0) and bool(walk.low < walk.samples - axis.last)
-        for walk, extent, axis in zip(c.walks, extents, runs, strict=True)
+        surely(extent >= dim.positions) and surely(dim.low >= 0) and bool(dim.low < dim.samples - axis.last)
+        for dim, extent, axis in zip(c.dims, extents, runs, strict=True)
     ]
     return plan_patch(
         arena,
         c.source,
-        [walk.samples for walk in c.walks],
+        [dim.samples for dim in c.dims],
         channels,
         runs,
         c.dot.operands,
@@ -72,7 +72,7 @@ def plan_source(
 
 def pack_cycles(c: Correlation, channels: int, runs: Sequence[Runs], channels_last: bool) -> float:
     samples = channels * math.prod(axis.samples for axis in runs)
-    spans = [min(axis.samples, walk.samples) for axis, walk in zip(runs, c.walks, strict=True)]
+    spans = [min(axis.samples, dim.samples) for axis, dim in zip(runs, c.dims, strict=True)]
     gathers = channels_last != is_channels_last(c.source) or (not channels_last and runs[-1].step > 1)
     rows, copies = samples / (channels if channels_last else runs[-1].length), math.prod(axis.number for axis in runs)
     moving = traffic([channels, *spans], c.source.strides, c.source.pointer.dtype.itemsize)

@@ -87,17 +87,17 @@ def plan_store(
     across_groups: bool,
 ) -> Store:
     """For blocks of `groups` by `outputs` channels and `extents` outputs, in which whole vectors may be written."""
-    period = 1 if along_channels else c.walks[-1].up
+    period = 1 if along_channels else c.dims[-1].up
     counts = [groups, outputs, *extents[:-1], ceil_div(extents[-1], period), period]
     strides, size = _sums_layout(c, counts, along_channels, across_groups)
     sums = View(arena.take(size * (1 + c.has_border), c.dtype), strides)
-    sizes = [walk.size for walk in c.walks]
-    ranges = tuple((walk.lead or None, size) for walk, size in zip(c.walks, sizes, strict=True))
+    sizes = [dim.size for dim in c.dims]
+    ranges = tuple((dim.lead or None, size) for dim, size in zip(c.dims, sizes, strict=True))
     *outer, last = (
         1 if surely(extent == 1) else minimum(extent, size) for extent, size in zip(extents, sizes, strict=True)
     )
     limits = [groups, outputs, *outer, last if period == 1 else maximum(last // period, 1), period]
-    spanned = (surely(extent >= walk.results) for extent, walk in zip(extents, c.walks, strict=True))
+    spanned = (surely(extent >= dim.results) for extent, dim in zip(extents, c.dims, strict=True))
     whole = [c.groups % groups == 0, outputs == c.outputs, *spanned, True]
     result = by_group(c.result, c.outputs, period)
     operands = tuple(by_group(operand, c.outputs, period) for operand in c.operands)

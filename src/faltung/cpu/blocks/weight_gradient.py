@@ -15,9 +15,9 @@ from faltung.cpu.blocks.blocking import (
     IMPOSSIBLE,
     LARGEST_TEAM,
     MAX_SCRATCH_BYTES,
-    Cut,
     Estimate,
-    EvenCut,
+    EvenSplit,
+    Split,
     choose_extents,
     count_blocks,
     effective_blocks,
@@ -25,14 +25,22 @@ from faltung.cpu.blocks.blocking import (
     scaled,
     traffic,
 )
-from faltung.cpu.blocks.correlation import Correlation, Walk, is_channels_last
+from faltung.cpu.blocks.correlation import Correlation, CorrelationDim, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.pieces import DefiningSum, Job, Output, Totals, add_pieces, store_total, sum_piece
+from faltung.cpu.blocks.pieces import (
+    DirectSummation,
+    GradientOutput,
+    Totals,
+    WeightGradientJob,
+    add_pieces,
+    store_total,
+    sum_piece,
+)
 from faltung.cpu.blocks.source import pack_cycles, plan_source, position_strides, tap_offsets
 from faltung.cpu.jit import Index, Known, ceil_div, clamp, maximum, minimum, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch, plan_route
-from faltung.cpu.micro.gemm import DEPTH, Lanes, Stride, choose_tile
+from faltung.cpu.micro.gemm import KC, Lanes, Unroll, choose_tile
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.runtime.builder import Builder, Stage
 from faltung.cpu.runtime.memory import Arena, Region
@@ -57,9 +65,9 @@ class StepCosts(NamedTuple):
 
 def _gradient_side(c: Correlation) -> Correlation:
     """The output's gradient is packed as the input of a layer with one tap would be."""
-    walks = tuple(Walk(size, size) for size in c.positions)
+    dims = tuple(CorrelationDim(size, size) for size in c.positions)
     plain = c.arrays._replace(problem=replace(c.problem, padding_mode="zeros"))
-    return replace(c, walks=walks, source=c.result, inputs=c.outputs, arrays=plain)
+    return replace(c, dims=dims, source=c.result, inputs=c.outputs, arrays=plain)
 
 
 def _with_idle_cores(estimate: Estimate) -> Estimate:
@@ -76,17 +84,17 @@ class WeightGradient:
 
     def __init__(self, c: Correlation, lanes: Lanes, unfold: bool | None = None) -> None:
         self.c, self.lanes, self.unfold = c, lanes, unfold
-        self.tile = choose_tile(c.dot, c.inputs * c.taps, self._columns(c.outputs), DEPTH, lanes)
-        self.grains = [*[1] * (len(c.walks) - 1), c.lanes if lanes is Lanes.STEPS else 1]
+        self.tile = choose_tile(c.dot, c.inputs * c.taps, self._columns(c.outputs), KC, lanes)
+        self.multiples = [*[1] * (len(c.dims) - 1), c.lanes if lanes is Lanes.K else 1]
         # An entry of the list of positions is a vector of them, or a few that are unrolled.
         row = c.positions[-1]
-        unroll = 4 if c.walks[-1].loose else min((4, 7), key=lambda steps: row % steps)
-        self.run = c.lanes if lanes is Lanes.STEPS else unroll
-        self.box_grains = [*self.grains[:-1], self.run]
-        self.x_channels_last = lanes is Lanes.PRODUCTS or (lanes is Lanes.COLUMNS and is_channels_last(c.source))
+        unroll = 4 if c.dims[-1].loose else min((4, 7), key=lambda steps: row % steps)
+        self.run = c.lanes if lanes is Lanes.K else unroll
+        self.box_multiples = [*self.multiples[:-1], self.run]
+        self.x_channels_last = lanes is Lanes.BATCH or (lanes is Lanes.COLUMNS and is_channels_last(c.source))
         self.gradient = _gradient_side(c)
         self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
-        least = [c.lanes if lanes is Lanes.PRODUCTS else 1, c.lanes if lanes is Lanes.COLUMNS else 1, 1, *self.grains]
+        least = [c.lanes if lanes is Lanes.BATCH else 1, c.lanes if lanes is Lanes.COLUMNS else 1, 1, *self.multiples]
         self.smallest = list(map(min, self.sizes, least))
 
     def _columns(self, outputs: int) -> int:
@@ -96,8 +104,8 @@ class WeightGradient:
         return self.c.lanes * self._columns(outputs) / outputs if self.lanes is Lanes.COLUMNS else 1
 
     def _runs(self, extents: Sequence[Index], representative: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
-        axes = zip(self.c.walks, extents, representative, self.grains, strict=True)
-        x_runs = [walk.runs(n, usual, contiguous=grain > 1, unfold=self.unfold) for walk, n, usual, grain in axes]
+        axes = zip(self.c.dims, extents, representative, self.multiples, strict=True)
+        x_runs = [dim.runs(n, usual, contiguous=multiple > 1, unfold=self.unfold) for dim, n, usual, multiple in axes]
         return x_runs, [Runs(1, 1, extent, 1) for extent in extents]
 
     def _in_pieces(self, whole: Estimate, boxes: int, ending: float) -> Estimate:
@@ -116,8 +124,8 @@ class WeightGradient:
         return best
 
     def _step_costs(self, groups: int, outputs: int, channels: int, extents: Sequence[int]) -> StepCosts:
-        c, steps = self.c, math.prod(map(ceil_div, extents, self.grains))
-        products = ceil_div(groups, c.lanes) if self.lanes is Lanes.PRODUCTS else groups
+        c, steps = self.c, math.prod(map(ceil_div, extents, self.multiples))
+        products = ceil_div(groups, c.lanes) if self.lanes is Lanes.BATCH else groups
         each = self.tile.cycles(channels * c.taps, self._columns(outputs), steps) * current_machine().vector_cycles
         sums = groups * outputs * channels * c.taps * self._widening(outputs)
         return StepCosts(products * (40 + each), 0, sums * c.dtype.itemsize + 16 * steps)
@@ -130,11 +138,11 @@ class WeightGradient:
         x_runs, gradient_runs = self._runs(extents, extents)
         step, weights = self._step_costs(groups, outputs, channels, extents), groups * outputs * channels * c.taps
         cycles = 400 + step.box + pack_cycles(c, groups * channels, x_runs, self.x_channels_last)
-        cycles += pack_cycles(self.gradient, groups * outputs, gradient_runs, self.lanes is not Lanes.STEPS)
+        cycles += pack_cycles(self.gradient, groups * outputs, gradient_runs, self.lanes is not Lanes.K)
         counts = list(map(ceil_div, self.sizes, block))
         blocks, boxes = math.prod(counts[:3]), math.prod(counts[3:])
         cycles *= effective_blocks(self.sizes, block)
-        taps = [walk.taps for walk in c.walks]
+        taps = [dim.taps for dim in c.dims]
         storing = traffic([groups, outputs, channels, *taps], c.weights.strides, itemsize) + weights * 0.3
         cycles += blocks * (storing + step.span)
         samples = channels * math.prod(axis.samples for axis in x_runs) + outputs * math.prod(extents)
@@ -143,18 +151,18 @@ class WeightGradient:
 
     @cached_property
     def cost(self) -> float:
-        rounding = self.c.tiles(self.grains) / math.prod(map(ceil_div, self.c.positions, self.grains))
+        rounding = self.c.tiles(self.multiples) / math.prod(map(ceil_div, self.c.positions, self.multiples))
         return float(self.estimate(self.sizes).cycles * rounding + 2000)
 
     def _sums(self, arena: Arena, groups: int, outputs: int, channels: int) -> tuple[View, int]:
         """With the axes (group, output, input, *taps), and their size."""
         c = self.c
-        row = round_up(groups, c.lanes) if self.lanes is Lanes.PRODUCTS else outputs
+        row = round_up(groups, c.lanes) if self.lanes is Lanes.BATCH else outputs
         if self.lanes is Lanes.COLUMNS:
             row = round_up(row, c.lanes) if row <= 2 * c.lanes else padded_pitch(row, c.dtype)
-        taps = TensorDesc.dense([walk.taps for walk in c.walks], c.dtype).strides
+        taps = TensorDesc.dense([dim.taps for dim in c.dims], c.dtype).strides
         group, size = channels * c.taps * row, channels * c.taps * row * groups
-        if self.lanes is Lanes.PRODUCTS:
+        if self.lanes is Lanes.BATCH:
             group, size = 1, group
         size = round_up(size, c.lanes)
         return View(arena.take(size, c.dtype), (group, 1, c.taps * row, *(stride * row for stride in taps))), size
@@ -166,29 +174,29 @@ class WeightGradient:
     @cached_property
     def block(self) -> tuple[list[int], Estimate]:
         c, tile = self.c, self.tile
-        groups, width = (c.lanes if self.lanes is lanes else 1 for lanes in (Lanes.PRODUCTS, Lanes.COLUMNS))
-        grains = [groups, tile.columns * width, tile.rows // math.gcd(tile.rows, c.taps), *self.box_grains]
+        groups, width = (c.lanes if self.lanes is lanes else 1 for lanes in (Lanes.BATCH, Lanes.COLUMNS))
+        multiples = [groups, tile.columns * width, tile.rows // math.gcd(tile.rows, c.taps), *self.box_multiples]
         largest = [1 if self.whole_patches else c.groups, *self.sizes[1:]]
         block, _ = choose_extents(
-            largest, grains, self.smallest, lambda block: _with_idle_cores(self.estimate(block)), self.cache_bytes
+            largest, multiples, self.smallest, lambda block: _with_idle_cores(self.estimate(block)), self.cache_bytes
         )
         return block, self.estimate(block)
 
     def _step(
         self, c: Correlation, arena: Arena, x: Patch, gradient: Patch, sums: View, extents: Sequence[Index]
     ) -> Any:
-        """The defining sum."""
+        """Direct summation."""
         _, outputs, channels, *_ = self.block[0]
         strides = list(zip(position_strides(c, x), gradient.view.strides[1:], strict=True))
-        by_axis = [tap_offsets(c, x, sums.strides[3:], axis, range(walk.taps)) for axis, walk in enumerate(c.walks)]
+        by_axis = [tap_offsets(c, x, sums.strides[3:], axis, range(dim.taps)) for axis, dim in enumerate(c.dims)]
         each_channel = np.arange(channels)
         each_column = np.arange(0, outputs, c.lanes if self.lanes is Lanes.COLUMNS else 1)
-        entry, unrolls = [*self.grains[:-1], self.run], self.run > 1 and self.lanes is not Lanes.STEPS
-        return DefiningSum(
+        entry, unrolls = [*self.multiples[:-1], self.run], self.run > 1 and self.lanes is not Lanes.K
+        return DirectSummation(
             self.tile,
             Positions.plan(arena, extents, entry, strides),
-            Positions.plan(arena, [*extents[:-1], self.run], self.grains, strides) if self.run > 1 else None,
-            Stride(Known(self.run), *map(Known, strides[-1])) if unrolls else Stride(),
+            Positions.plan(arena, [*extents[:-1], self.run], self.multiples, strides) if self.run > 1 else None,
+            Unroll(Known(self.run), *map(Known, strides[-1])) if unrolls else Unroll(),
             rows=Offsets.of(
                 outer_sum([each_channel * x.view.strides[0], *(axis.in_patch for axis in by_axis)]),
                 outer_sum([each_channel * sums.strides[2], *(axis.in_weights for axis in by_axis)]),
@@ -196,26 +204,26 @@ class WeightGradient:
             columns=Offsets.of(each_column * gradient.view.strides[0], each_column),
         )
 
-    def _job(self, c: Correlation, scratch: Arena, boxes: tuple[EvenCut, ...]) -> tuple[Job, int]:
+    def _job(self, c: Correlation, scratch: Arena, boxes: tuple[EvenSplit, ...]) -> tuple[WeightGradientJob, int]:
         """For all boxes in one piece; and the size of a block's sums."""
         groups, outputs, channels, *usual = self.block[0]
-        extents = [cut.extent for cut in boxes]
+        extents = [split.extent for split in boxes]
         x_runs, gradient_runs = self._runs(extents, usual)
         x = plan_source(scratch, c, groups * channels, x_runs, extents, self.x_channels_last, self.whole_patches)
-        form = self.lanes is not Lanes.STEPS, self.whole_patches
+        form = self.lanes is not Lanes.K, self.whole_patches
         gradient = plan_source(scratch, _gradient_side(c), groups * outputs, gradient_runs, extents, *form)
-        (sums, size), taps = self._sums(scratch, groups, outputs, channels), tuple(walk.taps for walk in c.walks)
-        cuts = tuple(map(Cut.of, self.sizes, (groups, outputs, channels)))
-        whole = [*(cut.size % cut.extent == 0 for cut in cuts), *[True] * len(taps)]
+        (sums, size), taps = self._sums(scratch, groups, outputs, channels), tuple(dim.taps for dim in c.dims)
+        splits = tuple(map(Split.of, self.sizes, (groups, outputs, channels)))
+        whole = [*(split.size % split.extent == 0 for split in splits), *[True] * len(taps)]
         route = plan_route((groups, outputs, channels, *taps), (c.weights.strides, sums.strides), whole)
-        steps = math.prod(map(ceil_div, extents, self.grains))
-        return Job(
-            output=Output(cuts, taps, sums, c.weights, route),
+        steps = math.prod(map(ceil_div, extents, self.multiples))
+        return WeightGradientJob(
+            output=GradientOutput(splits, taps, sums, c.weights, route),
             totals=None,
             boxes=boxes,
             round=(0, count_blocks(boxes)),
-            boxes_per_total=maximum(_MAX_ADDITIONS // ceil_div(steps, DEPTH), 1),
-            walks=tuple((walk.down, walk.low) for walk in c.walks),
+            boxes_per_total=maximum(_MAX_ADDITIONS // ceil_div(steps, KC), 1),
+            dims=tuple((dim.down, dim.low) for dim in c.dims),
             x=x,
             gradient=gradient,
             packed=scratch.take_state(2),
@@ -224,11 +232,11 @@ class WeightGradient:
 
     def lower(self, c: Correlation, builder: Builder) -> None:
         scratch, (block, estimate) = Arena(Region.SCRATCH), self.block
-        representative = list(map(Cut.of, self.c.positions, block[3:]))
+        representative = list(map(Split.of, self.c.positions, block[3:]))
         alone = estimate._replace(tasks=count_blocks(representative))
-        cuts = fit_blocks(c.positions, representative, self.box_grains, alone, self.cache_bytes)
-        job, size = self._job(c, scratch, tuple(cuts))
-        blocks, boxes = count_blocks(job.output.cuts), count_blocks(job.boxes)
+        splits = fit_blocks(c.positions, representative, self.box_multiples, alone, self.cache_bytes)
+        job, size = self._job(c, scratch, tuple(splits))
+        blocks, boxes = count_blocks(job.output.splits), count_blocks(job.boxes)
         cycles, most = scaled(estimate.cycles, c.positions, self.c.positions), estimate.tasks // blocks
         pieces = minimum(most, boxes) if most > 1 else 1
         rounds = int(clamp(ceil_div(cycles // (blocks * pieces), _ROUND_CYCLES), 1, boxes // pieces))
@@ -239,6 +247,6 @@ class WeightGradient:
         for first, last in itertools.pairwise(boxes * number // rounds for number in range(rounds + 1)):
             builder.add(Stage(sum_piece, job._replace(round=(first, last - first)), blocks * pieces, cycles // rounds))
         if job.totals and not job.totals.private:
-            slices = Cut.of(size, _SLICE)
+            slices = Split.of(size, _SLICE)
             builder.add(Stage(add_pieces, (job.totals, slices), blocks * slices.blocks, blocks * pieces * size))
             builder.add(Stage(store_total, (job.totals, job.output), blocks, blocks * size))

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from faltung.core.dtypes import DType
-from faltung.cpu.blocks.blocking import Cut, count_blocks, locate
+from faltung.cpu.blocks.blocking import Split, count_blocks, locate
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up, routine
 from faltung.cpu.machine import current_machine
@@ -36,7 +36,7 @@ class Weights(NamedTuple):
 
 
 class _Repack(NamedTuple):
-    cuts: tuple[Cut, ...]
+    splits: tuple[Split, ...]
     taps: tuple[Index, ...]
     source: View
     target: View
@@ -46,12 +46,12 @@ class _Repack(NamedTuple):
 @routine
 def _repack(k: Kernel, task: Value, job: _Repack) -> None:
     k.is_glue()
-    starts, counts = locate(task, job.cuts)
+    starts, counts = locate(task, job.splits)
     copy(k, job.route, (*counts, *job.taps), job.target.at(*starts), job.source.at(*starts))
 
 
 @routine
-def _clear(k: Kernel, task: Value, job: tuple[Pointer, Cut]) -> None:
+def _clear(k: Kernel, task: Value, job: tuple[Pointer, Split]) -> None:
     k.is_glue()
     start, count = job[1].block(task)
     fill(k, job[0] + start, count, k.constant(0, job[0].dtype))
@@ -84,7 +84,7 @@ class Packer:
     def in_panels(self, width: int) -> Weights:
         """`width` outputs side by side for each input and tap, to be read as vectors."""
         c = self.correlation
-        terms, panel = c.dot.terms, c.words * c.dot.terms * c.taps * width
+        terms, panel = c.dot.k_pack, c.input_packs * c.dot.k_pack * c.taps * width
         group, (word, *taps) = ceil_div(c.outputs, width) * panel, self._step_strides(width * terms)
         gaps = bool(c.outputs % c.lanes or c.inputs % terms)
         return self._packed((group, terms, word // terms, *taps), width, panel, c.groups * group, gaps)
@@ -112,18 +112,18 @@ class Packer:
     def _step_strides(self, unit: int) -> list[int]:
         """The inputs' stride, then the taps'. Each phase reads only some taps, so then those are outermost."""
         c = self.correlation
-        step, strides = unit * c.words if c.phases > 1 else unit, list[int]()
-        for walk in reversed(c.walks):
+        step, strides = unit * c.input_packs if c.phases > 1 else unit, list[int]()
+        for dim in reversed(c.dims):
             strides.insert(0, step)
-            step *= walk.taps
+            step *= dim.taps
         return [unit if c.phases > 1 else step, *strides]
 
     def _take(self, size: int, gaps: bool, dtype: DType) -> Pointer:
         buffer = self.arena.take(size, dtype)
         # The end of a lane is multiplied. Other gaps' products are dropped, but stale subnormal numbers are slow.
         if gaps:
-            cut = Cut.of(size, _WEIGHTS_PER_TASK)
-            self.stages.append(Stage(_clear, (buffer, cut), cut.blocks, size / 8))
+            split = Split.of(size, _WEIGHTS_PER_TASK)
+            self.stages.append(Stage(_clear, (buffer, split), split.blocks, size / 8))
         return buffer
 
     def _packed(
@@ -131,10 +131,10 @@ class Packer:
     ) -> Weights:
         c = self.correlation
         target = Weights(View(self._take(size, gaps, c.dot.weights), strides), width, panel_stride)
-        taps, (words, rest) = tuple(walk.taps for walk in c.walks), divmod(c.inputs, c.dot.terms)
-        for first, count, terms in (0, words, c.dot.terms), (c.inputs - rest, 1, rest):
+        taps, (words, rest) = tuple(dim.taps for dim in c.dims), divmod(c.inputs, c.dot.k_pack)
+        for first, count, terms in (0, words, c.dot.k_pack), (c.inputs - rest, 1, rest):
             if count and terms:
-                source, packed = by_lanes(c.weights.at(0, 0, first), target.view.at(0, 0, first), c.dot.terms)
+                source, packed = by_lanes(c.weights.at(0, 0, first), target.view.at(0, 0, first), c.dot.k_pack)
                 self._add_copy(source, target._replace(view=packed), (c.groups, c.outputs, count), (*taps, terms))
         return target
 
@@ -155,32 +155,34 @@ class Packer:
 def by_lanes(plain: View, packed: View, terms: int) -> tuple[View, View]:
     """Both with whole lanes in place of inputs, and a last axis for the inputs of a lane."""
 
-    def split(view: View, within: Index) -> View:
+    def packed_view(view: View, within: Index) -> View:
         group, output, channel, *taps = view.strides
         return View(view.pointer, (group, output, channel * terms, *taps, within))
 
-    return split(plain, plain.strides[2]), split(packed, 1)
+    return packed_view(plain, plain.strides[2]), packed_view(packed, 1)
 
 
 def _copy_stage(sizes: Sequence[int], target: View, source: View) -> Stage:
     """For the axes (group, panel, output, input, *taps). A task takes long runs of the source."""
     extents = list(sizes)
     for axis in sorted((0, 1, 3), key=lambda axis: -abs(source.strides[axis])):
-        grain = 16 if 1 in (abs(source.strides[axis]), target.strides[axis]) else 8 if axis == 3 else 1
-        extents[axis] = min(sizes[axis], round_up(ceil_div(_WEIGHTS_PER_TASK * sizes[axis], math.prod(extents)), grain))
-    cuts, whole = (
-        tuple(map(Cut.of, sizes[:4], extents)),
+        multiple = 16 if 1 in (abs(source.strides[axis]), target.strides[axis]) else 8 if axis == 3 else 1
+        extents[axis] = min(
+            sizes[axis], round_up(ceil_div(_WEIGHTS_PER_TASK * sizes[axis], math.prod(extents)), multiple)
+        )
+    splits, whole = (
+        tuple(map(Split.of, sizes[:4], extents)),
         [size % extent == 0 for size, extent in zip(sizes, extents, strict=True)],
     )
     route = plan_route(extents, (target.strides, source.strides), whole, follow=1)
-    job = _Repack(cuts, tuple(sizes[4:]), source, target, route)
-    return Stage(_repack, job, count_blocks(cuts), current_machine().costs.packed_weight * math.prod(sizes))
+    job = _Repack(splits, tuple(sizes[4:]), source, target, route)
+    return Stage(_repack, job, count_blocks(splits), current_machine().costs.packed_weight * math.prod(sizes))
 
 
 def reads_rows_in_place(c: Correlation) -> bool:
     """Whether an output's weights are close enough together to be broadcast from where they lie."""
     if c.weights.pointer.dtype != c.dot.weights:
         return False
-    span = sum(abs(stride) * (walk.taps - 1) for stride, walk in zip(c.weights.strides[3:], c.walks, strict=True))
+    span = sum(abs(stride) * (dim.taps - 1) for stride, dim in zip(c.weights.strides[3:], c.dims, strict=True))
     span += abs(c.weights.strides[2]) * (c.inputs - 1)
     return bool(span <= max(2 * c.inputs * c.taps // c.phases, 4096))

@@ -17,12 +17,12 @@ from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.macrokernel import Block
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.schedule import Layout, Schedule
+from faltung.cpu.blocks.schedule import BlockLayout, Schedule
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
 from faltung.cpu.micro.copy import padded_pitch
 from faltung.cpu.micro.dot import PLAIN
-from faltung.cpu.micro.gemm import Product, Tile, choose_tile, multiply
+from faltung.cpu.micro.gemm import GemmArgs, Tile, choose_tile, gemm_microkernel
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.runtime.memory import table
 
@@ -53,13 +53,13 @@ class ColumnStep(NamedTuple):
         samples = self.samples.of_box(k, [self.sample_count])
         for group in k.range(block.groups, nonempty=True):
             patch, weights = block.patch.at(group * block.channels).pointer, block.weights.at(group).pointer
-            multiply(k, self.tile, Product(weights, patch, self.columns, rows, samples, channels, add=0))
+            gemm_microkernel(k, self.tile, GemmArgs(weights, patch, self.columns, rows, samples, channels, beta=0))
             for output, number in k.grid([block.outputs, self.phase_count]):
                 phase, columns = self.phases + 3 * number, self.columns + output * self.output_stride
                 sums, terms = block.sums.at(group, output).pointer + phase[2], self.terms.part(phase[0], phase[1])
                 bias = block.bias and block.bias.at(group, output).pointer
-                product = Product(self.one, columns, sums, self.origin, block.positions, terms)
-                multiply(k, _gathering(sums.dtype), product._replace(bias=bias, add=block.add))
+                product = GemmArgs(self.one, columns, sums, self.origin, block.positions, terms)
+                gemm_microkernel(k, _gathering(sums.dtype), product._replace(bias=bias, beta=block.beta))
 
 
 class ColumnSchedule(Schedule):
@@ -68,7 +68,7 @@ class ColumnSchedule(Schedule):
 
     def __init__(self, c: Correlation) -> None:
         super().__init__(c)
-        self.grains, self.unfold = [*[1] * (len(c.walks) - 1), c.lanes], [False] * len(c.walks)
+        self.multiples, self.unfold = [*[1] * (len(c.dims) - 1), c.lanes], [False] * len(c.dims)
         self.tile = choose_tile(c.dot, c.outputs * c.taps, 1000, c.inputs, channels_in_rows=True)
 
     def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
@@ -82,14 +82,14 @@ class ColumnSchedule(Schedule):
             1.15 * self.tile.cycles(outputs * c.taps, vectors, channels) + gathering + 2 * outputs * c.taps * vectors
         )
 
-    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, ColumnStep]:
+    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, ColumnStep]:
         c, patch, weights = self.c, layout.source, packer.in_rows()
         assert isinstance(patch, Patch)
         samples = math.prod(axis.samples for axis in patch.runs)
         pitch = padded_pitch(samples, c.dtype)
-        taps = [np.arange(walk.taps) * stride for walk, stride in zip(c.walks, weights.view.strides[3:], strict=True)]
+        taps = [np.arange(dim.taps) * stride for dim, stride in zip(c.dims, weights.view.strides[3:], strict=True)]
         in_weights = outer_sum([weights.output_offset(np.arange(layout.outputs)), *taps])
-        column_strides = [pitch * math.prod(walk.taps for walk in c.walks[axis + 1 :]) for axis in range(len(c.walks))]
+        column_strides = [pitch * math.prod(dim.taps for dim in c.dims[axis + 1 :]) for axis in range(len(c.dims))]
         terms, phases, first = [], list[Index](), 0
         for phase, axes in layout.phases(weights):
             pairs = zip(axes, column_strides, strict=True)
@@ -117,7 +117,7 @@ class ColumnSchedule(Schedule):
 class Col2im(BlockedAlgorithm):
     name = "col2im"
 
-    def objection(self, c: Correlation) -> str | None:
+    def why_unsuitable(self, c: Correlation) -> str | None:
         if c.problem.kind is not Pass.GRAD_INPUT:
             return "it is for transposed convolutions and input gradients"
         return None

@@ -9,20 +9,20 @@ from faltung.core.dtypes import BYTES, INT64
 from faltung.core.problem import Pass
 from faltung.core.symbolic import concatenate
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
-from faltung.cpu.blocks.correlation import Correlation, Walk
+from faltung.cpu.blocks.correlation import Correlation, CorrelationDim
 from faltung.cpu.blocks.macrokernel import Block
 from faltung.cpu.blocks.pack import Runs
-from faltung.cpu.blocks.schedule import Layout, Schedule
+from faltung.cpu.blocks.schedule import BlockLayout, Schedule
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, ceil_div, current_target, known_if_one, maximum
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.epilogue import Epilogue
-from faltung.cpu.micro.gemm import DEPTH, Lanes
+from faltung.cpu.micro.gemm import KC, Lanes
 from faltung.cpu.micro.offsets import Offsets, outer_sum
-from faltung.cpu.micro.rows import Reach, Rows, RowTile, apply_rows
-from faltung.cpu.micro.stencil import Line, Stencil, apply_stencil
+from faltung.cpu.micro.rows import OuterAxis, RowArgs, RowTile, row_microkernel
+from faltung.cpu.micro.stencil import StencilArgs, StencilTile, stencil_microkernel
 from faltung.cpu.runtime.memory import table
 
 _LINE_VECTORS = (12, 10, 8, 7, 4, 1)
@@ -33,7 +33,7 @@ _MULTIPLIER_PREMIUM = 1.3
 
 
 class StencilStep(NamedTuple):
-    line: Line
+    line: StencilTile
     spacing: tuple[Index, Index]
     tap_stride: Index
     chains: Offsets
@@ -50,42 +50,44 @@ class StencilStep(NamedTuple):
             chains = tuple(self.chains.part(phase[1 + 2 * n], phase[2 + 2 * n]) for n in range(len(self.line.chains)))
             weights, bias = block.weights.at(0, output).pointer, block.bias and block.bias.at(0, output).pointer
             arrays = block.patch.pointer, weights, bias, block.sums.at(0, output).pointer + phase[0]
-            stencil = Stencil(*arrays, block.groups, strides, block.positions, self.spacing, chains, self.tap_stride)
-            apply_stencil(k, self.line, stencil._replace(epilogue=self.epilogue))
+            stencil = StencilArgs(
+                *arrays, block.groups, strides, block.positions, self.spacing, chains, self.tap_stride
+            )
+            stencil_microkernel(k, self.line, stencil._replace(epilogue=self.epilogue))
 
 
 class Chains(NamedTuple):
     """How the taps of one axis fall into chains, for a tile whose outputs are `spacing` positions apart."""
 
-    walk: Walk
+    dim: CorrelationDim
     spacing: int
     longest: int
 
     @property
     def skip(self) -> int:
         """How many of a phase's taps lie between neighbours in a chain, plus one; 0 if none are neighbours."""
-        step = abs(self.walk.shift_step) // math.gcd(self.walk.up, self.walk.shift_step)
-        return self.spacing * self.walk.down // step if self.spacing * self.walk.down % step == 0 else 0
+        step = abs(self.dim.shift_step) // math.gcd(self.dim.up, self.dim.shift_step)
+        return self.spacing * self.dim.down // step if self.spacing * self.dim.down % step == 0 else 0
 
-    def cut(self, taps: int) -> list[tuple[range, int]]:
+    def chains_of(self, taps: int) -> list[tuple[range, int]]:
         """For `taps` taps in the order of their samples: the first taps of some chains, and their length."""
         if not 0 < self.skip < taps:
             return [(range(taps), 1)] if taps else []
-        cuts = []
+        found = []
         for start in range(self.skip):
             count = ceil_div(taps - start, self.skip)
             pieces = ceil_div(count, self.longest)
             length, longer = divmod(count, pieces)
             middle = start + longer * (length + 1) * self.skip
-            cuts.append((range(start, middle, (length + 1) * self.skip), length + 1))
-            cuts.append((range(middle, taps, length * self.skip), length))
-        return [cut for cut in cuts if cut[0]]
+            found.append((range(start, middle, (length + 1) * self.skip), length + 1))
+            found.append((range(middle, taps, length * self.skip), length))
+        return [chains_of for chains_of in found if chains_of[0]]
 
     def census(self) -> Counter[int]:
         """How many chains of each length all phases have."""
         lengths: Counter[int] = Counter()
-        for phase in range(self.walk.up):
-            for firsts, length in self.cut(len(self.walk.phase_taps(phase))):
+        for phase in range(self.dim.up):
+            for firsts, length in self.chains_of(len(self.dim.phase_taps(phase))):
                 lengths[length] += len(firsts)
         return lengths
 
@@ -97,16 +99,16 @@ class StencilSchedule(Schedule):
         super().__init__(c)
         self.along_channels = self.across_groups = self.patch_channels_last = along_channels
         self.axis, self.vectors = axis, vectors
-        grains = [*[1] * (len(c.walks) - 1), 1 if along_channels else c.lanes]
+        multiples = [*[1] * (len(c.dims) - 1), 1 if along_channels else c.lanes]
         self.chains = Chains(
-            c.walks[axis], grains[axis], min(_MAX_CHAIN, current_target().registers - vectors - 1 - c.dot.by_halves)
+            c.dims[axis], multiples[axis], min(_MAX_CHAIN, current_target().registers - vectors - 1 - c.dot.by_halves)
         )
         self.census = self.chains.census()
-        grains[axis] *= vectors
-        self.grains, self.group_grain = grains, c.lanes if along_channels else 1
-        self.unfold = [False if number == axis and max(self.census) > 1 else None for number in range(len(grains))]
+        multiples[axis] *= vectors
+        self.multiples, self.group_multiple = multiples, c.lanes if along_channels else 1
+        self.unfold = [False if number == axis and max(self.census) > 1 else None for number in range(len(multiples))]
         self.can_finish = not (along_channels and c.groups % c.lanes)
-        self.tile_cycles = c.phases * (8 + 1.2 * vectors) + c.taps / c.walks[axis].taps * sum(
+        self.tile_cycles = c.phases * (8 + 1.2 * vectors) + c.taps / c.dims[axis].taps * sum(
             count * self._chain_cycles(length) for length, count in self.census.items()
         )
 
@@ -119,23 +121,23 @@ class StencilSchedule(Schedule):
     @property
     def rank(self) -> float:
         """Cycles for each channel."""
-        return self.c.tiles(self.grains) * self.tile_cycles
+        return self.c.tiles(self.multiples) * self.tile_cycles
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        each = 50 * self.c.phases + ceil_div(groups, self.group_grain) * (entries * self.tile_cycles + 8)
+        each = 50 * self.c.phases + ceil_div(groups, self.group_multiple) * (entries * self.tile_cycles + 8)
         return float(outputs * each * (_MULTIPLIER_PREMIUM if self.c.outputs > 1 else 1))
 
-    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, StencilStep]:
+    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, StencilStep]:
         weights = packer.across_groups() if self.along_channels else packer.in_rows()
         c, lengths = self.c, tuple(sorted(self.census, reverse=True))
-        direction = 1 if c.walks[self.axis].shift_step > 0 else -1
+        direction = 1 if c.dims[self.axis].shift_step > 0 else -1
         in_weights, in_patch, phases, first = [], [], [], 0
         for offset, taps in layout.phases(weights):
             phases.append(offset)
             along, others = taps[self.axis], [*taps[: self.axis], *taps[self.axis + 1 :]]
-            cuts = self.chains.cut(len(along.numbers))
+            found = self.chains.chains_of(len(along.numbers))
             for length in lengths:
-                heads = [head for firsts, size in cuts if size == length for head in firsts]
+                heads = [head for firsts, size in found if size == length for head in firsts]
                 in_weights.append(
                     outer_sum([along.in_weights[::direction][heads], *(axis.in_weights for axis in others)])
                 )
@@ -143,19 +145,19 @@ class StencilSchedule(Schedule):
                 phases += [first, len(in_patch[-1])]
                 first += len(in_patch[-1])
         epilogue = c.epilogue if self.writes_in_place else None
-        line = Line(c.dot, self.vectors, lengths, self.along_channels, c.phase_taps > 2 * DEPTH)
+        line = StencilTile(c.dot, self.vectors, lengths, self.along_channels, c.phase_taps > 2 * KC)
         in_source, in_sums = (stride * self.chains.spacing for stride in layout.position_strides[self.axis])
-        tap_step = direction * self.chains.skip * c.walks[self.axis].phase_taps(0).step
+        tap_step = direction * self.chains.skip * c.dims[self.axis].phase_taps(0).step
         tap_stride = tap_step * weights.view.strides[3 + self.axis]
         chains = Offsets.of(concatenate(in_weights), concatenate(in_patch))
         # The distance between rows follows the input's size, and would compile a tile for each.
-        spacing = Known(in_source) if self.axis == len(c.walks) - 1 else in_source, in_sums
+        spacing = Known(in_source) if self.axis == len(c.dims) - 1 else in_source, in_sums
         return weights, StencilStep(line, spacing, Known(tap_stride), chains, table(phases), c.phases, epilogue)
 
 
 class RowStep(NamedTuple):
     tile: RowTile
-    outer: tuple[Reach, ...]
+    outer: tuple[OuterAxis, ...]
     row_samples: Index
     room: Pointer
     blank: Pointer
@@ -167,7 +169,7 @@ class RowStep(NamedTuple):
         targets = tuple(View(view.pointer, view.strides[2:-1]) for view in (block.sums, *block.operands))
         arrays = source, View(weights.pointer, weights.strides[3:]), block.bias and block.bias.pointer, targets
         box = block.groups, tuple(block.origins), tuple(block.counts)
-        apply_rows(k, self.tile, Rows._make((*arrays, *box, *self[1:])))
+        row_microkernel(k, self.tile, RowArgs._make((*arrays, *box, *self[1:])))
 
 
 class RowSchedule(Schedule):
@@ -178,17 +180,17 @@ class RowSchedule(Schedule):
 
     def __init__(self, c: Correlation) -> None:
         super().__init__(c)
-        row, self.grains, self.group_grain = c.walks[-1], [1] * len(c.walks), c.lanes
+        row, self.multiples, self.group_multiple = c.dims[-1], [1] * len(c.dims), c.lanes
         most = current_target().registers - row.taps - 1 - c.dot.by_halves - c.problem.is_quantized
         self.width = min((n for n in _ROW_OUTPUTS if n <= most), key=self._row_cycles)
-        self.run_grain = self.width
+        self.entry_multiple = self.width
 
     @staticmethod
     def suits(c: Correlation) -> bool:
-        row, plain = c.walks[-1], c.problem.padding_mode == "zeros" and not c.problem.fill
+        row, plain = c.dims[-1], c.problem.padding_mode == "zeros" and not c.problem.fill
         is_ready = c.problem.is_quantized or (c.source.pointer.dtype in (c.dtype, *BYTES) and not c.prologue)
         is_dense = is_ready and c.source.strides[0] == 1 and c.groups % c.lanes == 0
-        is_short = row.shift_step == 1 and row.down <= row.taps <= _MAX_CHAIN and c.taps <= DEPTH
+        is_short = row.shift_step == 1 and row.down <= row.taps <= _MAX_CHAIN and c.taps <= KC
         return bool(c.problem.kind is Pass.FORWARD and plain and is_dense and is_short and not c.problem.in_place)
 
     def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
@@ -202,7 +204,7 @@ class RowSchedule(Schedule):
 
     def _row_cycles(self, width: int) -> float:
         """For one row of outputs and one vector of channels."""
-        c, row = self.c, self.c.walks[-1]
+        c, row = self.c, self.c.dims[-1]
         if row.positions < width:
             return math.inf if width > min(_ROW_OUTPUTS) else row.positions * c.taps * 4.0
         loads = (width - 1) * row.down + 2 * row.taps
@@ -214,20 +216,20 @@ class RowSchedule(Schedule):
         return premium * groups / self.c.lanes * self._row_cycles(self.width) * entries / self.c.positions[-1]
 
     @property
-    def block_grains(self) -> list[int]:
-        return [*super().block_grains[:-1], 8 * self.width]
+    def block_multiples(self) -> list[int]:
+        return [*super().block_multiples[:-1], 8 * self.width]
 
     @property
     def cache_bytes(self) -> int:
         """Only a few rows are in use at a time."""
         return 4 * current_machine().second_level_bytes
 
-    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, RowStep]:
-        c, (*outer, row) = layout.c, layout.c.walks
+    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, RowStep]:
+        c, (*outer, row) = layout.c, layout.c.dims
         lacking = maximum(-row.low, (row.positions - 1) * row.down + row.low + row.reach - row.samples)
         padding = row.taps // 2 if lacking <= row.taps // 2 else self.width * row.down + row.taps
         tile = RowTile(c.dot, self.width, row.taps, row.down, padding)
-        reaches = tuple(Reach(known_if_one(w.taps), w.down, known_if_one(w.shift_step), w.samples) for w in outer)
+        reaches = tuple(OuterAxis(known_if_one(w.taps), w.down, known_if_one(w.shift_step), w.samples) for w in outer)
         room, blank = layout.arena.take(2 * c.taps, INT64), layout.arena.take(c.lanes, c.source.pointer.dtype)
         return packer.across_groups(), RowStep(tile, reaches, row.samples, room, blank, c.zero_point, c.epilogue)
 
@@ -235,7 +237,7 @@ class RowSchedule(Schedule):
 class Depthwise(BlockedAlgorithm):
     name = "depthwise"
 
-    def objection(self, c: Correlation) -> str | None:
+    def why_unsuitable(self, c: Correlation) -> str | None:
         if c.inputs == 1:
             return None
         side = "output" if c.problem.kind is Pass.GRAD_INPUT else "input"
@@ -247,14 +249,12 @@ class Depthwise(BlockedAlgorithm):
         return [_best_line(c, along_channels) for along_channels in (False, True)[: 1 + _fills_lanes(c)]]
 
     def weight_schedules(self, c: Correlation) -> Sequence[WeightGradient]:
-        return [
-            WeightGradient(c, lanes) for lanes in (Lanes.STEPS, Lanes.PRODUCTS if _fills_lanes(c) else Lanes.COLUMNS)
-        ]
+        return [WeightGradient(c, lanes) for lanes in (Lanes.K, Lanes.BATCH if _fills_lanes(c) else Lanes.COLUMNS)]
 
 
 def _best_line(c: Correlation, along_channels: bool) -> StencilSchedule:
     """Lines run down the columns or along the rows. Strided layers wait for memory, which delivers rows best."""
-    last, row = len(c.walks) - 1, c.walks[-1]
+    last, row = len(c.dims) - 1, c.dims[-1]
     axes = [last] if last == 1 or (along_channels and row.up * row.down > 1) else [last - 1, last]
     schedules = (StencilSchedule(c, along_channels, axis, vectors) for axis in axes for vectors in _LINE_VECTORS)
     return min(schedules, key=lambda schedule: schedule.rank)

@@ -12,25 +12,25 @@ from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation, is_channels_last
 from faltung.cpu.blocks.macrokernel import Block
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.schedule import Layout, Schedule
+from faltung.cpu.blocks.schedule import BlockLayout, Schedule
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.blocks.weights import Packer, Weights, reads_rows_in_place
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, current_target
 from faltung.cpu.jit.matrix_unit import MOST_ROWS, has_matrices
 from faltung.cpu.machine import current_machine
-from faltung.cpu.micro.amx import SIDE, Matrices, multiply_matrices
+from faltung.cpu.micro.amx import SIDE, AmxConfig, amx_microkernel
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.epilogue import Epilogue
 from faltung.cpu.micro.gemm import (
-    DEPTH,
+    KC,
     LONG_SIDE,
     UNROLLINGS,
+    GemmArgs,
     Lanes,
-    Product,
-    Stride,
     Tile,
+    Unroll,
     choose_tile,
-    multiply,
+    gemm_microkernel,
     unrolled,
 )
 from faltung.cpu.micro.offsets import Offsets, outer_sum
@@ -43,16 +43,16 @@ _MANY_POSITIONS = 4
 _LEAST_MATRIX_WORDS = 3
 
 
-class ProductStep(NamedTuple):
+class GemmStep(NamedTuple):
     tile: Tile
     outputs: Offsets
     steps: Offsets
-    stride: Stride
+    unroll: Unroll
     phases: Pointer
     """For each: its first step, its taps, and its offset in the sums."""
     phase_count: Index
     epilogue: Epilogue | None
-    matrices: Matrices | None = None
+    amx: AmxConfig | None = None
 
     def __call__(self, k: Kernel, block: Block) -> None:
         order, lanes = (1, 1) if self.tile.channels_in_rows else (-1, k.lanes(self.tile.dot.total))
@@ -61,23 +61,23 @@ class ProductStep(NamedTuple):
             first_step, taps, place = (self.phases[3 * number + n] for n in range(3))
             left, right = (block.weights.at(group).pointer, block.patch.at(group * block.channels).pointer)[::order]
             steps = self.steps.part(
-                first_step, taps * ceil_div(block.channels, self.tile.dot.terms) // self.stride.steps
+                first_step, taps * ceil_div(block.channels, self.tile.dot.k_pack) // self.unroll.factor
             )
-            product = Product(left, right, block.sums.at(group).pointer + place, rows, columns, steps, self.stride)
+            product = GemmArgs(left, right, block.sums.at(group).pointer + place, rows, columns, steps, self.unroll)
             bias = block.bias and block.bias.at(group).pointer
             operands = tuple(operand.at(group).pointer + place for operand in block.operands)
-            product = product._replace(bias=bias, add=block.add, epilogue=self.epilogue, operands=operands)
-            if self.matrices:
-                multiply_matrices(k, self.tile, product, self.matrices)
+            product = product._replace(bias=bias, beta=block.beta, epilogue=self.epilogue, operands=operands)
+            if self.amx:
+                amx_microkernel(k, self.tile, product, self.amx)
             else:
-                multiply(k, self.tile, product)
+                gemm_microkernel(k, self.tile, product)
 
 
 def _is_crowded(c: Correlation) -> bool:
     """Whether the input's channels fall into a few sets of the cache. A class of images is taken to be lucky."""
     way = current_machine().way_bytes
     harmful = 1 << (_MAX_CHANNELS_PER_SET * way // c.inputs).bit_length()
-    if harmful > way or (len(c.problem.axes) > 1 and any(walk.loose for walk in c.walks)):
+    if harmful > way or (len(c.problem.axes) > 1 and any(dim.loose for dim in c.dims)):
         return False
     # A signal's length changes from call to call, and with it the stride. The worst is assumed.
     return len(c.problem.axes) == 1 or bool(c.source.strides[0] * c.dtype.itemsize % harmful == 0)
@@ -88,31 +88,31 @@ class GemmSchedule(Schedule):
 
     def __init__(self, c: Correlation, along_channels: bool, unfold: bool | None = None) -> None:
         super().__init__(c)
-        self.along_channels, self.unfold = along_channels, [unfold] * len(c.walks)
-        self.grains = [*[1] * (len(c.walks) - 1), 1 if along_channels else c.lanes]
-        entries, steps = math.prod(map(ceil_div, c.positions, self.grains)), c.words * c.taps / c.phases
+        self.along_channels, self.unfold = along_channels, [unfold] * len(c.dims)
+        self.multiples = [*[1] * (len(c.dims) - 1), 1 if along_channels else c.lanes]
+        entries, steps = math.prod(map(ceil_div, c.positions, self.multiples)), c.input_packs * c.taps / c.phases
         sides = self._sides(c.outputs, entries if entries < _MANY_POSITIONS else LONG_SIDE)
         self.tile = replace(choose_tile(c.dot, *sides, steps, channels_in_rows=not along_channels), shortens=True)
         fills_half = along_channels and 2 * (c.outputs % c.lanes) == c.lanes > 2 and self.tile.columns == sides[1]
         self.tile = replace(self.tile, ends_in_half=fills_half)
-        self.output_grain = self.tile.columns * c.lanes if along_channels else self.tile.rows
-        self.run_grain = self.tile.length
-        longest = c.words * c.phase_taps
-        self.can_finish = longest <= 2 * DEPTH and (fills_half or not (along_channels and c.outputs % c.lanes))
+        self.output_multiple = self.tile.columns * c.lanes if along_channels else self.tile.rows
+        self.entry_multiple = self.tile.length
+        longest = c.input_packs * c.phase_taps
+        self.can_finish = longest <= 2 * KC and (fills_half or not (along_channels and c.outputs % c.lanes))
         is_deep = is_channels_last(c.source) or c.inputs >= 2 * c.lanes
-        self.patch_channels_last = along_channels and (is_deep or c.dot.terms > 1)
+        self.patch_channels_last = along_channels and (is_deep or c.dot.k_pack > 1)
         # Unrolled steps are cheapest along what is contiguous in the patch: its channels, or else a row's taps.
-        row = c.walks[-1]
+        row = c.dims[-1]
         neighbours = row.up == 1 and (along_channels or row.down == 1) and any(row.taps % n == 0 for n in (3, 4, 5, 7))
-        self.channel_grain = c.dot.terms
-        if (self.patch_channels_last and (c.dot.terms == 1 or c.words > 2)) or unfold or not neighbours:
-            self.channel_grain *= next((n for n in UNROLLINGS if c.words % n == 0), 1)
+        self.channel_multiple = c.dot.k_pack
+        if (self.patch_channels_last and (c.dot.k_pack == 1 or c.input_packs > 2)) or unfold or not neighbours:
+            self.channel_multiple *= next((n for n in UNROLLINGS if c.input_packs % n == 0), 1)
 
     def takes_operand(self, c: Correlation, operand: View) -> bool:
         # Tiles along positions overlap at the ends of rows, so they could read a residual that they have overwritten.
         if operand.pointer.dtype != c.dtype or (c.problem.in_place and not self.along_channels):
             return False
-        sizes = c.groups * c.outputs, *(walk.results for walk in c.walks)
+        sizes = c.groups * c.outputs, *(dim.results for dim in c.dims)
         return all(size == 1 or a == b for size, a, b in zip(sizes, operand.strides, c.result.strides, strict=True))
 
     @property
@@ -121,11 +121,11 @@ class GemmSchedule(Schedule):
         return machine.linear_block_bytes if self.patch_channels_last else machine.block_bytes
 
     def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
-        source, row = c.source, c.walks[-1]
+        source, row = c.source, c.dims[-1]
         if source.pointer.dtype != c.dot.operands or any(self.unfold) or c.prologue or c.is_padded:
             return False
-        if c.dot.terms > 1:
-            return is_channels_last(source) and c.inputs % c.dot.terms == 0
+        if c.dot.k_pack > 1:
+            return is_channels_last(source) and c.inputs % c.dot.k_pack == 0
         if self.along_channels:
             # Broadcasts take any strides, but without a pack to gather them the steps must follow each other in memory.
             return is_channels_last(source) or bool(row.reach == row.taps >= 8 and source.strides[-1] == 1)
@@ -137,23 +137,26 @@ class GemmSchedule(Schedule):
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         c = self.c
-        cycles = self.tile.cycles(*self._sides(outputs, entries), ceil_div(channels, c.dot.terms) * c.taps / c.phases)
+        cycles = self.tile.cycles(*self._sides(outputs, entries), ceil_div(channels, c.dot.k_pack) * c.taps / c.phases)
         return groups * c.phases * (40 + cycles)
 
     def packing_cycles(self) -> float:
         free = self.c.problem.prepared or (not self.along_channels and reads_rows_in_place(self.c))
         return 0 if free else 300 + current_machine().costs.packed_weight * self.c.problem.w.size
 
-    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, ProductStep]:
-        weights = packer.in_panels(self.output_grain) if self.along_channels else packer.in_rows()
-        return weights, self.product_step(layout, weights)
+    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, GemmStep]:
+        weights = packer.in_panels(self.output_multiple) if self.along_channels else packer.in_rows()
+        return weights, self.gemm_step(layout, weights)
 
-    def product_step(self, layout: Layout, weights: Weights) -> ProductStep:
+    def gemm_step(self, layout: BlockLayout, weights: Weights) -> GemmStep:
         c, order = self.c, -1 if self.along_channels else 1
         patch = layout.source.view if isinstance(layout.source, Patch) else layout.source
         # A few channels at a time are innermost, to be unrolled. The steps for fewer channels are a prefix of the list.
-        channels = np.arange(0, layout.channels, self.channel_grain), np.arange(0, self.channel_grain, c.dot.terms)
-        words, inner = ceil_div(layout.channels, c.dot.terms), len(channels[1])
+        channels = (
+            np.arange(0, layout.channels, self.channel_multiple),
+            np.arange(0, self.channel_multiple, c.dot.k_pack),
+        )
+        words, inner = ceil_div(layout.channels, c.dot.k_pack), len(channels[1])
 
         def listed(channel_stride: Index, taps: list[Any]) -> Any:
             return outer_sum([channels[0] * channel_stride, *taps, channels[1] * channel_stride])
@@ -166,8 +169,8 @@ class GemmSchedule(Schedule):
         counts = np.array([len(offsets) // words for offsets in in_patch])
         sizes = [inner] if inner > 1 else [n for n in UNROLLINGS if not (counts % n).any()]
         left, right = (concatenate(in_weights), concatenate(in_patch))[::order]
-        stride = unrolled(left, right, (not self.along_channels, self.along_channels), sizes)
-        firsts = (np.cumsum(counts) - counts) * words // stride.steps
+        unroll = unrolled(left, right, (not self.along_channels, self.along_channels), sizes)
+        firsts = (np.cumsum(counts) - counts) * words // unroll.factor
         each = np.arange(0, layout.outputs, c.lanes if self.along_channels else 1)
         outputs = Offsets.of(weights.output_offset(each), each * layout.sums.strides[1])
         streams = (
@@ -176,14 +179,14 @@ class GemmSchedule(Schedule):
             and (c.problem.prepared or self.weight_bytes > current_machine().block_bytes)
         )
         tile, epilogue = replace(self.tile, streams=streams), c.epilogue if self.writes_in_place else None
-        steps = Offsets.of(left[:: stride.steps], right[:: stride.steps])
+        steps = Offsets.of(left[:: unroll.factor], right[:: unroll.factor])
         phases = [word for row in zip(firsts.tolist(), counts.tolist(), places, strict=True) for word in row]
-        return ProductStep(tile, outputs, steps, stride, table(phases), c.phases, epilogue)
+        return GemmStep(tile, outputs, steps, unroll, table(phases), c.phases, epilogue)
 
 
 def _matrix_words(c: Correlation) -> int:
     """The lanes of channels that one product of matrices takes, or 0 if there is none."""
-    depths = (words for words in range(MOST_ROWS, _LEAST_MATRIX_WORDS - 1, -1) if c.words % words == 0)
+    depths = (words for words in range(MOST_ROWS, _LEAST_MATRIX_WORDS - 1, -1) if c.input_packs % words == 0)
     return next((words for words in depths if c.dot.takes_bytes and has_matrices(current_target())), 0)
 
 
@@ -192,26 +195,26 @@ class AmxSchedule(GemmSchedule):
 
     def __init__(self, c: Correlation, unfold: bool | None) -> None:
         super().__init__(c, True, unfold)
-        row, self.words = c.walks[-1], _matrix_words(c)
+        row, self.words = c.dims[-1], _matrix_words(c)
         self.run = MOST_ROWS if row.loose else ceil_div(row.positions, ceil_div(row.positions, MOST_ROWS))
-        self.grains = [*self.grains[:-1], self.run]
+        self.multiples = [*self.multiples[:-1], self.run]
         self.tile = Tile(c.dot, SIDE, min(SIDE, ceil_div(c.outputs, c.lanes)))
-        self.output_grain, self.run_grain = self.tile.columns * c.lanes, SIDE
-        self.channel_grain, self.can_finish = self.words * c.dot.terms, False
+        self.output_multiple, self.entry_multiple = self.tile.columns * c.lanes, SIDE
+        self.channel_multiple, self.can_finish = self.words * c.dot.k_pack, False
 
     def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
         return False
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         """Loads set the pace: most rows come from the second-level cache."""
-        steps, columns = ceil_div(channels, self.channel_grain) * self.c.taps, self.tile.columns
+        steps, columns = ceil_div(channels, self.channel_multiple) * self.c.taps, self.tile.columns
         step = max(1.6 * (SIDE * self.run + columns * self.words), SIDE * columns * MOST_ROWS)
-        tiles = ceil_div(outputs, self.output_grain) * (entries + entries % SIDE / 2) / SIDE
+        tiles = ceil_div(outputs, self.output_multiple) * (entries + entries % SIDE / 2) / SIDE
         return float(groups * (300 + tiles * (steps * step + 3 * SIDE * columns * self.run + 50)))
 
-    def product_step(self, layout: Layout, weights: Weights) -> ProductStep:
-        matrices = Matrices.of(self.run, self.words, *layout.position_strides[-1])
-        return super().product_step(layout, weights)._replace(matrices=matrices)
+    def gemm_step(self, layout: BlockLayout, weights: Weights) -> GemmStep:
+        amx = AmxConfig.of(self.run, self.words, *layout.position_strides[-1])
+        return super().gemm_step(layout, weights)._replace(amx=amx)
 
 
 class Direct(BlockedAlgorithm):
@@ -224,9 +227,9 @@ class Direct(BlockedAlgorithm):
         along_channels = [GemmSchedule(c.with_dot(dot), True, self.unfold) for dot in dots]
         return [
             GemmSchedule(c, False, self.unfold),
-            *(each for each in along_channels if 2 * c.outputs * each.c.dot.terms >= c.lanes),
+            *(each for each in along_channels if 2 * c.outputs * each.c.dot.k_pack >= c.lanes),
             *(AmxSchedule(each.c, self.unfold) for each in along_channels if _matrix_words(each.c)),
         ]
 
     def weight_schedules(self, c: Correlation) -> Sequence[WeightGradient]:
-        return [WeightGradient(c, lanes, self.unfold) for lanes in (Lanes.COLUMNS, Lanes.STEPS)]
+        return [WeightGradient(c, lanes, self.unfold) for lanes in (Lanes.COLUMNS, Lanes.K)]

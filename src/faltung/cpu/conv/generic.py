@@ -23,7 +23,7 @@ _TERMS_PER_TASK = 20_000
 _TERMS_PER_SUBTOTAL = 4096
 
 
-class Window(NamedTuple):
+class GenericAxis(NamedTuple):
     size: Index
     positions: Index
     taps: Index
@@ -33,10 +33,10 @@ class Window(NamedTuple):
     after: Index
 
 
-class Job(NamedTuple):
+class GenericJob(NamedTuple):
     kind: Pass
     mode: str
-    windows: tuple[Window, ...]
+    windows: tuple[GenericAxis, ...]
     batch: Index
     group_inputs: Index
     group_outputs: Index
@@ -54,7 +54,7 @@ class Job(NamedTuple):
     prologue: Epilogue | None
 
 
-class Term(NamedTuple):
+class FactorIndices(NamedTuple):
     """Along one axis: where the two factors lie, and whether the sample is real and not padding."""
 
     first: Index
@@ -62,13 +62,13 @@ class Term(NamedTuple):
     real: Index = True
 
 
-def _sample(position: Value, window: Window, mode: str) -> tuple[Index, Index]:
+def _sample(position: Value, window: GenericAxis, mode: str) -> tuple[Index, Index]:
     if mode == "zeros":
         return clamp(position, 0, window.size - 1), (position >= 0) & (position < window.size)
     return resolve(position, window.size, mode).index, True
 
 
-def _aliases(k: Kernel, sample: Value, window: Window, mode: str) -> Iterator[Value]:
+def _aliases(k: Kernel, sample: Value, window: GenericAxis, mode: str) -> Iterator[Value]:
     """The positions of the padded input that show `sample`: its own, and any in the padding."""
     if mode == "zeros":
         yield sample
@@ -79,14 +79,14 @@ def _aliases(k: Kernel, sample: Value, window: Window, mode: str) -> Iterator[Va
             yield position
 
 
-def _axis_terms(k: Kernel, job: Job, window: Window, index: Value) -> Iterator[Term]:
+def _axis_terms(k: Kernel, job: GenericJob, window: GenericAxis, index: Value) -> Iterator[FactorIndices]:
     if job.kind is Pass.FORWARD:
         for tap in k.range(window.taps):
             sample, real = _sample(index * window.stride + tap * window.dilation - window.before, window, job.mode)
-            yield Term(sample, tap, real)
+            yield FactorIndices(sample, tap, real)
     elif job.kind is Pass.GRAD_WEIGHT:
         for place in k.range(window.positions):
-            yield Term(
+            yield FactorIndices(
                 place, *_sample(place * window.stride + index * window.dilation - window.before, window, job.mode)
             )
     else:
@@ -95,7 +95,7 @@ def _axis_terms(k: Kernel, job: Job, window: Window, index: Value) -> Iterator[T
                 start = position + window.before - tap * window.dilation
                 place = start // window.stride
                 with k.when((start >= 0) & (start % window.stride == 0) & (place < window.positions)):
-                    yield Term(place, tap)
+                    yield FactorIndices(place, tap)
 
 
 class _Planes(NamedTuple):
@@ -107,7 +107,7 @@ class _Planes(NamedTuple):
 
 
 def _terms(
-    k: Kernel, job: Job, indices: Sequence[Value], at: _Planes, axis: int = 0, real: Index = True
+    k: Kernel, job: GenericJob, indices: Sequence[Value], at: _Planes, axis: int = 0, real: Index = True
 ) -> Iterator[Value]:
     """The products over the spatial axes from `axis` on."""
     if axis == len(indices):
@@ -120,7 +120,7 @@ def _terms(
         yield from _terms(k, job, indices, moved, axis + 1, real & term.real)
 
 
-def _factors(k: Kernel, job: Job, outer: Value, inner: Value) -> Iterator[_Planes]:
+def _factors(k: Kernel, job: GenericJob, outer: Value, inner: Value) -> Iterator[_Planes]:
     """For the result's first two indices: the pairs of planes whose products are summed."""
 
     def planes(first: tuple[Index, Index], second: tuple[Index, Index]) -> _Planes:
@@ -140,7 +140,7 @@ def _factors(k: Kernel, job: Job, outer: Value, inner: Value) -> Iterator[_Plane
 
 
 @routine
-def sum_elements(k: Kernel, task: Value, job: Job) -> None:
+def sum_elements(k: Kernel, task: Value, job: GenericJob) -> None:
     start, zero = task * job.elements_per_task, k.constant(0, job.fill.dtype)
     for element in k.range(start, minimum(start + job.elements_per_task, math.prod(job.shape))):
         indices = unravel(element, job.shape)
@@ -163,7 +163,7 @@ class Generic:
     name = "generic"
     exact = True
 
-    def declines(self, problem: ConvProblem) -> str | None:
+    def why_unsupported(self, problem: ConvProblem) -> str | None:
         return None
 
     def cost(self, problem: ConvProblem) -> float:
@@ -184,10 +184,10 @@ class Generic:
             for each in (problem, problem.representative)
         )
         dtype = FLOAT64 if is_float(problem.accumulator) else INT64
-        job = Job(
+        job = GenericJob(
             problem.kind,
             problem.padding_mode,
-            tuple(Window(a.size, a.count, a.taps, a.stride, a.dilation, a.before, a.after) for a in problem.axes),
+            tuple(GenericAxis(a.size, a.count, a.taps, a.stride, a.dilation, a.before, a.after) for a in problem.axes),
             problem.x.shape[0],
             problem.w.shape[1],
             problem.w.shape[0] // problem.groups,

@@ -9,5 +9,5 @@ class Im2col(Direct):
     name = "im2col"
     unfold = True
 
-    def objection(self, c: Correlation) -> str | None:
+    def why_unsuitable(self, c: Correlation) -> str | None:
         return "a transposed convolution sums columns, as col2im does" if c.problem.kind is Pass.GRAD_INPUT else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from faltung.core.dtypes import FLOAT64, INT32
-from faltung.cpu.blocks.blocking import Cut, EvenCut, count_blocks, locate
+from faltung.cpu.blocks.blocking import EvenSplit, Split, count_blocks, locate
 from faltung.cpu.jit import Index, Kernel, Value, convert, maximum, minimum, routine, where
 from faltung.cpu.micro.copy import View, load_strided, store_strided
 
@@ -39,11 +39,11 @@ class Fold:
 
 class Job(NamedTuple):
     fold: Fold
-    pieces: EvenCut
+    pieces: EvenSplit
     """Of the outermost loop over terms."""
     inner: tuple[Index, ...]
     """The lengths of the other loops over terms."""
-    kept: tuple[Cut, ...]
+    kept: tuple[Split, ...]
     """Of the loops over results. If the fold is across, the last counts vectors."""
     last_vector: Index
     sources: tuple[View, ...]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.core.elementwise import ReduceProblem
 from faltung.core.symbolic import Index, identical
-from faltung.cpu.blocks.blocking import Cut, EvenCut, count_blocks, locate, unravel
+from faltung.cpu.blocks.blocking import EvenSplit, Split, count_blocks, locate, unravel
 from faltung.cpu.blocks.macrokernel import Written
 from faltung.cpu.elementwise.folding import Fold, Job, fold_terms
 from faltung.cpu.jit import Kernel, Known, Pointer, Routine, Value, current_target, routine
@@ -21,7 +21,7 @@ _FEWEST_LANES = 8
 class _Gathering(NamedTuple):
     task: Routine[...]
     job: Any
-    cuts: tuple[Cut | EvenCut, ...]
+    splits: tuple[Split | EvenSplit, ...]
     fold: Fold
     source: View
     """Along the batch, the channels and the spatial axes."""
@@ -33,20 +33,22 @@ class _Gathering(NamedTuple):
 def _write_and_fold(k: Kernel, task: Value, job: _Gathering) -> None:
     k.is_glue()
     job.task(k, task, job.job)
-    (group, item, *starts, output), (groups, items, *counts, outputs) = locate(task, job.cuts)
+    (group, item, *starts, output), (groups, items, *counts, outputs) = locate(task, job.splits)
     piece: Index = 0
-    for number, cut in list(zip(unravel(task, [cut.blocks for cut in job.cuts]), job.cuts, strict=True))[2:-1]:
-        piece = piece * cut.blocks + number
-    channel, channels, one = group * job.cuts[-1].size + output, groups * outputs, Known(1)
-    kept = Cut(items, items, one), Cut(channels // job.fold.lanes, channels, one)
+    for number, split in list(zip(unravel(task, [split.blocks for split in job.splits]), job.splits, strict=True))[
+        2:-1
+    ]:
+        piece = piece * split.blocks + number
+    channel, channels, one = group * job.splits[-1].size + output, groups * outputs, Known(1)
+    kept = Split(items, items, one), Split(channels // job.fold.lanes, channels, one)
     source, states = job.source.at(item, channel, *starts), tuple(each.at(piece, item, channel) for each in job.states)
-    rows = EvenCut(counts[0], counts[0], one, counts[0], one)
+    rows = EvenSplit(counts[0], counts[0], one, counts[0], one)
     fold_terms(k, k.index(0), Job(job.fold, rows, tuple(counts[1:]), kept, channels, (source,), states, None))
 
 
 def _lanes(problem: ReduceProblem, source: Any, writes: Written) -> int:
     """Those that divide every block's channels, or 0 if the blocks are not the problem's terms."""
-    x, (groups, *_, outputs), at = problem.x, writes.cuts, writes.view.pointer
+    x, (groups, *_, outputs), at = problem.x, writes.splits, writes.view.pointer
     is_same = at.base is source.base and identical([at.offset], [source.offset])  # type: ignore[attr-defined]
     if not (is_same and identical((*x.shape, *x.strides), (*writes.result.shape, *writes.result.strides))):
         return 0
@@ -65,11 +67,11 @@ def gathered(
     stage = builder.stages[-1] if builder.stages else None
     if not (stage and stage.writes and (lanes := _lanes(problem, source, stage.writes)) >= _FEWEST_LANES):
         return None
-    (batch, channels), (_, view, cuts) = problem.x.shape[:2], stage.writes
-    arena, pieces = Arena(Region.SHARED), count_blocks(cuts[2:-1])
+    (batch, channels), (_, view, splits) = problem.x.shape[:2], stage.writes
+    arena, pieces = Arena(Region.SHARED), count_blocks(splits[2:-1])
     states = [arena.take(pieces * batch * channels, FLOAT64) for _ in range(count)]
     by_item = View(view.pointer, (view.strides[1], Known(1), *view.strides[2:]))
     views = tuple(View(at, (batch * channels, channels, Known(1))) for at in states)
-    job = _Gathering(stage.task, stage.job, cuts, Fold(problem.kind, lanes, across=True), by_item, views)
+    job = _Gathering(stage.task, stage.job, splits, Fold(problem.kind, lanes, across=True), by_item, views)
     builder.stages[-1] = stage._replace(task=_write_and_fold, job=job, writes=None)
     return states, pieces

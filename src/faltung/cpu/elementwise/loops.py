@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from faltung.core.symbolic import Index, SymInt, surely
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.blocks.blocking import Cut
+from faltung.cpu.blocks.blocking import Split
 from faltung.cpu.jit import ceil_div, round_up
 
 # A task's fixed cost is about 2 % of this.
@@ -32,16 +32,16 @@ def loops_over(axes: Iterable[int], operands: Sequence[TensorDesc]) -> list[Loop
     return loops or [Loop(1, (0,) * len(operands))]
 
 
-def cut_loops(loops: Sequence[Loop], tasks: Index) -> tuple[Cut, ...]:
+def split_loops(loops: Sequence[Loop], tasks: Index) -> tuple[Split, ...]:
     """The outermost first, so that a task's memory is in one piece; and never within a cache line of any array."""
-    cuts = []
+    splits = []
     for number, (length, strides) in enumerate(loops):
         inner = math.prod(loop.length for loop in loops[number:])
         if number and type(inner) is not SymInt and inner <= _UNCUT:
-            cuts.append(Cut(length, length, 1))
+            splits.append(Split(length, length, 1))
             continue
-        grain = _LINE if any(surely(stride == 1) for stride in strides) else 1
-        cuts.append(Cut.of(length, round_up(ceil_div(length, tasks), grain)))
-        tasks = (tasks + cuts[-1].blocks // 2) // cuts[-1].blocks
+        multiple = _LINE if any(surely(stride == 1) for stride in strides) else 1
+        splits.append(Split.of(length, round_up(ceil_div(length, tasks), multiple)))
+        tasks = (tasks + splits[-1].blocks // 2) // splits[-1].blocks
         tasks += tasks == 0
-    return tuple(cuts)
+    return tuple(splits)

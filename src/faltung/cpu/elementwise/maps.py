@@ -8,8 +8,8 @@ from faltung.core.dtypes import FLOAT32
 from faltung.core.elementwise import MapProblem
 from faltung.core.functions import chain_cost
 from faltung.core.symbolic import surely
-from faltung.cpu.blocks.blocking import Cut, count_blocks, locate
-from faltung.cpu.elementwise.loops import CYCLES_PER_TASK, cut_loops, loops_over
+from faltung.cpu.blocks.blocking import Split, count_blocks, locate
+from faltung.cpu.elementwise.loops import CYCLES_PER_TASK, loops_over, split_loops
 from faltung.cpu.jit import Kernel, Pointer, Value, ceil_div, routine
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import Route, View, copy, plan_route
@@ -18,7 +18,7 @@ from faltung.cpu.runtime.builder import Builder, Stage
 
 
 class _Job(NamedTuple):
-    cuts: tuple[Cut, ...]
+    splits: tuple[Split, ...]
     views: tuple[View, ...]
     """The result's, then the inputs'."""
     route: Route
@@ -28,7 +28,7 @@ class _Job(NamedTuple):
 @routine
 def _map(k: Kernel, task: Value, job: _Job) -> None:
     k.is_glue()
-    starts, counts = locate(task, job.cuts)
+    starts, counts = locate(task, job.splits)
     copy(k, job.route, counts, *(view.at(*starts) for view in job.views), epilogue=job.epilogue)
 
 
@@ -42,8 +42,8 @@ class Mapping(Sole):
         sides = list(zip(*(loop.strides for loop in loops), strict=True))
         moving = result.size * result.dtype.itemsize * min(len(sides), 3) // machine.costs.bytes_per_cycle
         cycles = moving + result.size * chain_cost(problem.chain) // (2 * machine.target.lanes(dtype))
-        cuts = cut_loops(loops, ceil_div(cycles + 1, CYCLES_PER_TASK))
-        route = plan_route([loop.length for loop in loops], sides, [surely(cut.blocks == 1) for cut in cuts])
+        splits = split_loops(loops, ceil_div(cycles + 1, CYCLES_PER_TASK))
+        route = plan_route([loop.length for loop in loops], sides, [surely(split.blocks == 1) for split in splits])
         views = tuple(map(View, (pointers[-1], *pointers[:-1]), sides))
-        job = _Job(cuts, views, route, Epilogue.of(problem.chain, dtype))
-        builder.add(Stage(_map, job, count_blocks(cuts), cycles))
+        job = _Job(splits, views, route, Epilogue.of(problem.chain, dtype))
+        builder.add(Stage(_map, job, count_blocks(splits), cycles))

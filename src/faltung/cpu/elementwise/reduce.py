@@ -12,10 +12,10 @@ from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.core.elementwise import ReduceProblem
 from faltung.core.symbolic import bucket_of
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.blocks.blocking import LARGEST_TEAM, EvenCut, count_blocks
+from faltung.cpu.blocks.blocking import LARGEST_TEAM, EvenSplit, count_blocks
 from faltung.cpu.elementwise.folding import Fold, Job, fold_terms
 from faltung.cpu.elementwise.gathering import gathered
-from faltung.cpu.elementwise.loops import CYCLES_PER_TASK, Loop, cut_loops, loops_over
+from faltung.cpu.elementwise.loops import CYCLES_PER_TASK, Loop, loops_over, split_loops
 from faltung.cpu.jit import Index, Pointer, ceil_div, clamp, current_target, known_if_one
 from faltung.cpu.micro.copy import View
 from faltung.cpu.runtime.builder import Builder, Stage
@@ -60,9 +60,9 @@ def _stage(
         counted[-1] = Loop(ceil_div(kept[-1].length, fold.lanes), ())
     job = Job(
         fold,
-        EvenCut.of(summed[0].length, pieces, 1 if fold.across or len(summed) > 1 else fold.lanes),
+        EvenSplit.of(summed[0].length, pieces, 1 if fold.across or len(summed) > 1 else fold.lanes),
         tuple(loop.length for loop in summed[1:]),
-        cut_loops(counted, ceil_div(cycles + 1, CYCLES_PER_TASK * pieces)),
+        split_loops(counted, ceil_div(cycles + 1, CYCLES_PER_TASK * pieces)),
         kept[-1].length - fold.lanes,
         tuple(View(pointer, tuple(strides)) for pointer in sources),
         tuple(View(view.pointer, (*view.strides[:-1], known_if_one(view.strides[-1]))) for view in targets),

@@ -14,7 +14,7 @@ from faltung.core.algorithm import Sole
 from faltung.core.dtypes import INT64
 from faltung.core.filters import FilterPass, FilterProblem
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.blocks.blocking import EvenCut, count_blocks, locate
+from faltung.cpu.blocks.blocking import EvenSplit, count_blocks, locate
 from faltung.cpu.filters import passes
 from faltung.cpu.filters.passes import FEW_TAPS, TILE
 from faltung.cpu.filters.patch import Rows, pack_rows
@@ -69,9 +69,9 @@ class _Step(NamedTuple):
 
 
 class _Job(NamedTuple):
-    batch: tuple[EvenCut, ...]
+    batch: tuple[EvenSplit, ...]
     batch_strides: tuple[tuple[Index, ...], tuple[Index, ...]]
-    cuts: tuple[EvenCut, ...]
+    splits: tuple[EvenSplit, ...]
     reaches: tuple[tuple[Index, Index], ...]
     """The padding before, and the halo."""
     rows: Rows
@@ -89,7 +89,7 @@ class _Job(NamedTuple):
 @routine
 def _filter_block(k: Kernel, task: Value, job: _Job) -> None:
     k.is_glue()
-    (starts, counts), items, patch = locate(task, job.batch + job.cuts), len(job.batch), job.rows.target
+    (starts, counts), items, patch = locate(task, job.batch + job.splits), len(job.batch), job.rows.target
     source, result = (
         view.pointer + dot(starts[:items], strides)
         for view, strides in zip((job.rows.source, job.result), job.batch_strides, strict=True)
@@ -140,7 +140,7 @@ def _axes(problem: FilterProblem) -> tuple[list[_Axis], list[_Axis], _Axis]:
     return [axis for axis in outer if not any(axis is each for each in box)], [*box, row], pixel
 
 
-def _cuts(box: Sequence[_Axis], channels: int, room: int, band: int) -> list[EvenCut]:
+def _cuts(box: Sequence[_Axis], channels: int, room: int, band: int) -> list[EvenSplit]:
     """`room` is the elements that a patch should have."""
     lengths = [max(_PER_HALO * axis.halo // max(len(box) - 1 - n, 1), _LEAST_ROWS) for n, axis in enumerate(box[:-1])]
     lengths[0] = round_up(lengths[0], band) if box[0].halo else 1
@@ -148,13 +148,13 @@ def _cuts(box: Sequence[_Axis], channels: int, room: int, band: int) -> list[Eve
     row = maximum(room // (math.prod(spans) * channels) - box[-1].halo, max(_PER_HALO * box[-1].halo, _LEAST_ROW))
     row = minimum(row, max(room // (TILE * channels), _PER_HALO * box[-1].halo))
     inner = [
-        EvenCut.of(a.outputs, ceil_div(a.outputs, n), 16 if a is box[-1] else TILE)
+        EvenSplit.of(a.outputs, ceil_div(a.outputs, n), 16 if a is box[-1] else TILE)
         for a, n in zip(box[1:], [*lengths[1:], row], strict=True)
     ]
-    slab = math.prod(cut.extent + axis.halo for cut, axis in zip(inner, box[1:], strict=True)) * channels
+    slab = math.prod(split.extent + axis.halo for split, axis in zip(inner, box[1:], strict=True)) * channels
     rows = clamp(ceil_div(box[0].outputs, _LEAST_BLOCKS), lengths[0], maximum(room // slab - box[0].halo, lengths[0]))
     return [
-        EvenCut.of(box[0].outputs, ceil_div(box[0].outputs, maximum(rows, 4096 // slab)), band if box[0].halo else 1),
+        EvenSplit.of(box[0].outputs, ceil_div(box[0].outputs, maximum(rows, 4096 // slab)), band if box[0].halo else 1),
         *inner,
     ]
 
@@ -176,11 +176,11 @@ class Filtering(Sole):
         ]
         window = terms[0][0][0].taps[0]
         band = window * ceil_div(TILE, window) if _slides(terms[0][0][0]) else TILE
-        cuts = _cuts(box, channels, machine.second_level_bytes * 3 // 8 // dtype.itemsize, band)
-        spans = [cut.extent + axis.halo for cut, axis in zip(cuts, box, strict=True)]
+        splits = _cuts(box, channels, machine.second_level_bytes * 3 // 8 // dtype.itemsize, band)
+        spans = [split.extent + axis.halo for split, axis in zip(splits, box, strict=True)]
         *strides, _ = TensorDesc.dense([*spans[:-1], padded_pitch(spans[-1] * channels, dtype)], dtype).strides
         strides.append(channels)
-        band = minimum(band, cuts[0].extent)
+        band = minimum(band, splits[0].extent)
         # Tiles reach beyond a box, along any axis that they run down.
         slack = TILE * (strides[0] if box[0].halo else 0) + (TILE + 2) * lanes + 32 * channels
         pitch, size = (round_up(rows * strides[0] + slack, lanes) for rows in (band, spans[0]))
@@ -205,11 +205,11 @@ class Filtering(Sole):
         )
         inputs = [View(plan.buffer(number), (*strides, 1)) for number in range(len(terms))]
         inputs += [View(scale, (0,) * len(target))] * (arithmetic.epilogue.inputs - len(terms))
-        limits = [band, *(cut.extent for cut in cuts[1:]), channels]
+        limits = [band, *(split.extent for split in splits[1:]), channels]
         job = _Job(
-            tuple(EvenCut.fixed(axis.size, 1) for axis in batch),
+            tuple(EvenSplit.fixed(axis.size, 1) for axis in batch),
             (tuple(axis.strides[0] for axis in batch), tuple(axis.strides[1] for axis in batch)),
-            tuple(cuts),
+            tuple(splits),
             tuple((axis.before, axis.halo) for axis in box),
             rows,
             band,
@@ -224,7 +224,7 @@ class Filtering(Sole):
         )
         taps = sum(12 if _slides(each) else math.prod(each.taps) for term in terms for each, _ in term)
         builder.add(
-            Stage(_filter_block, job, count_blocks(job.batch + job.cuts), problem.result.size * (taps + 16) // lanes)
+            Stage(_filter_block, job, count_blocks(job.batch + job.splits), problem.result.size * (taps + 16) // lanes)
         )
 
 

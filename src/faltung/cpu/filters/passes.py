@@ -15,9 +15,9 @@ from faltung.core.filters import FilterPass
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, minimum, routine
 from faltung.cpu.micro.dot import PLAIN
 from faltung.cpu.micro.functions import evaluate
-from faltung.cpu.micro.gemm import DEPTH
+from faltung.cpu.micro.gemm import KC
 from faltung.cpu.micro.offsets import Offsets, outer_sum
-from faltung.cpu.micro.stencil import Line, Stencil, sum_tile
+from faltung.cpu.micro.stencil import StencilArgs, StencilTile, sum_tile
 from faltung.cpu.runtime.memory import table
 
 TILE = 8
@@ -29,7 +29,7 @@ _RADIX, _WIDEST_PARTIAL = 4, 16
 
 
 class Weighted(NamedTuple):
-    line: Line
+    line: StencilTile
     weights: Pointer
     chains: tuple[Offsets, ...]
     tap_stride: Index
@@ -44,7 +44,7 @@ class Weighted(NamedTuple):
 def _weigh(k: Kernel, job: Weighted, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
     lanes = k.lanes(source.dtype)
     spacing = lanes if job.step is None else job.step
-    stencil = Stencil(
+    stencil = StencilArgs(
         source, job.weights, None, target, 1, (0,) * 4, job.chains[0], (spacing,) * 2, job.chains, job.tap_stride
     )
     for row in [0] if job.step is None else k.range(0, rows, TILE, nonempty=True):
@@ -74,7 +74,7 @@ def weighted(
     chains = tuple(
         Offsets.of(order.ravel()[np.array(each, int)], places[np.array(each, int)]) for each in heads.values()
     )
-    tile = Line(PLAIN[weights.dtype], TILE, _CHAINS, along_channels=False, subtotals=bool(counts.sum() > 2 * DEPTH))
+    tile = StencilTile(PLAIN[weights.dtype], TILE, _CHAINS, along_channels=False, subtotals=bool(counts.sum() > 2 * KC))
     tap_stride = skip * int(np.diff(order, axis=axis).max(initial=0))
     return Weighted(tile, weights, chains, tap_stride, None if is_last else strides[axis])
 

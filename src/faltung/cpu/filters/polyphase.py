@@ -11,14 +11,14 @@ import numpy as np
 
 from faltung.core.algorithm import Sole
 from faltung.core.filters import PolyphaseProblem
-from faltung.cpu.blocks.blocking import Cut, count_blocks, locate
+from faltung.cpu.blocks.blocking import Split, count_blocks, locate
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, clamp, routine
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import Route, View, copy, fill, padded_pitch, plan_route
 from faltung.cpu.micro.dot import PLAIN
-from faltung.cpu.micro.gemm import DEPTH
+from faltung.cpu.micro.gemm import KC
 from faltung.cpu.micro.offsets import Offsets
-from faltung.cpu.micro.stencil import Line, Stencil, sum_tile
+from faltung.cpu.micro.stencil import StencilArgs, StencilTile, sum_tile
 from faltung.cpu.runtime.builder import Builder, Stage
 from faltung.cpu.runtime.memory import Arena, Region
 
@@ -28,7 +28,7 @@ _BLOCK_BYTES, _TILE = 64 << 10, 8
 class _Job(NamedTuple):
     """Its views have the axes (place in the period, period); the arrays' also have rows."""
 
-    cuts: tuple[Cut, Cut]
+    splits: tuple[Split, Split]
     x: View
     patch: View
     sums: View
@@ -37,7 +37,7 @@ class _Job(NamedTuple):
     places: tuple[Index, Index]
     """In a period of samples, and in one of outputs."""
     halo: Index
-    line: Line
+    line: StencilTile
     weights: Pointer
     taps: Offsets
     phases: Offsets
@@ -49,7 +49,7 @@ def _sum_phases(k: Kernel, job: _Job, periods: Index) -> None:
     lanes = k.lanes(job.weights.dtype)
     for phase in k.range(job.places[1], nonempty=True):
         taps, sums = job.taps.part(*job.phases.pair(phase)), job.sums.at(phase).pointer
-        stencil = Stencil(job.patch.pointer, job.weights, None, sums, 1, (0,) * 4, taps, (lanes, lanes), (taps,), 0)
+        stencil = StencilArgs(job.patch.pointer, job.weights, None, sums, 1, (0,) * 4, taps, (lanes, lanes), (taps,), 0)
         for at in k.range(0, periods, lanes * job.line.vectors, nonempty=True):
             sum_tile(k, job.line, stencil, [0] * 4, at, at)
 
@@ -57,9 +57,9 @@ def _sum_phases(k: Kernel, job: _Job, periods: Index) -> None:
 @routine
 def _resample(k: Kernel, task: Value, job: _Job) -> None:
     k.is_glue()
-    (row, first), (_, periods) = locate(task, job.cuts)
+    (row, first), (_, periods) = locate(task, job.splits)
     x, result = (View(view.at(row, 0, first).pointer, view.strides[1:]) for view in (job.x, job.result))
-    with k.when(periods < job.cuts[1].extent):  # Stale subnormal numbers would slow the spare lanes down.
+    with k.when(periods < job.splits[1].extent):  # Stale subnormal numbers would slow the spare lanes down.
         fill(k, job.patch.pointer, job.places[0] * job.patch.strides[0], k.constant(0, job.weights.dtype))
     copy(k, job.routes[0], (job.places[0], periods + job.halo), job.patch, x)
     _sum_phases(k, job, periods)
@@ -89,7 +89,7 @@ class Polyphase(Sole):
         )
         rows, periods = problem.result.shape[0], problem.result.shape[1] // up
         job = _Job(
-            (Cut.of(rows, 1), Cut.of(periods, extent)),
+            (Split.of(rows, 1), Split.of(periods, extent)),
             View(x, (problem.x.strides[0], 1, down)),
             patch,
             sums,
@@ -100,9 +100,9 @@ class Polyphase(Sole):
             ),
             (down, up),
             halo,
-            Line(PLAIN[dtype], vectors, (1,), along_channels=False, subtotals=bool(counts.max() > 2 * DEPTH)),
+            StencilTile(PLAIN[dtype], vectors, (1,), along_channels=False, subtotals=bool(counts.max() > 2 * KC)),
             weights,
             Offsets.of(first_tap[phase] + back * up, place * pitches[0] + period),
             Offsets.of(firsts, counts),
         )
-        builder.add(Stage(_resample, job, count_blocks(job.cuts), problem.flops // lanes + problem.x.size))
+        builder.add(Stage(_resample, job, count_blocks(job.splits), problem.flops // lanes + problem.x.size))

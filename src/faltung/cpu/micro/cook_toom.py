@@ -29,7 +29,7 @@ _POINTS = {
 }
 # Whole numbers, whose matrices have no fractions. With more, transformed bytes would outgrow 16 bits.
 _WHOLE_POINTS = {3: ((), (1,)), 4: ((1,), ()), 5: ((1,), (2,)), 6: ((1, 2), ())}
-# By the number of products: the norm of all terms of an output over that of the defining sum's.
+# By the number of products: the norm of all terms of an output over that of direct summation's.
 _MAGNIFICATION = {3: 1.45, 4: 1.35, 5: 2.0, 6: 2.2, 7: 3.7, 8: 4.5, 9: 8.4, 10: 11.1, 11: 20.3, 12: 28.0}
 MAX_PRODUCTS, MAX_WHOLE_PRODUCTS = max(_POINTS), max(_WHOLE_POINTS)
 
@@ -74,7 +74,7 @@ class CookToom:
 
     @property
     def magnification(self) -> float:
-        """How many times the defining sum's rounding error to expect, on random data."""
+        """How many times direct summation's rounding error to expect, on random data."""
         return _MAGNIFICATION.get(self.products, 1) * (
             1.15 if 2 in (self.results, self.taps) and self.products > 4 else 1
         )

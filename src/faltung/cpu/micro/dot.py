@@ -14,7 +14,7 @@ class DotProduct:
     operands: DType
     """The type of patches."""
     total: DType
-    terms: int = 1
+    k_pack: int = 1
     """The neighbouring channels that lie in one lane, and whose products one instruction adds to it."""
     longest: int | None = None
     """The most terms that it sums within the promised accuracy, if there is a limit."""
@@ -36,14 +36,14 @@ class DotProduct:
         if self.takes_bytes:
             return add_quads(total, left, right).pinned()
         if self.by_halves:
-            return (total + multiply_pairs(left if self.terms > 1 else left & 0xFFFF, right)).pinned()
+            return (total + multiply_pairs(left if self.k_pack > 1 else left & 0xFFFF, right)).pinned()
         if self.operands == UINT16:
             return (total + convert((convert(left, UINT32) * convert(right, UINT32)) >> 16, UINT16)).pinned()
         return (total + left * right).pinned()
 
     def add_each(self, terms: Sequence[tuple[Value, Value, Value]]) -> list[Value]:
         """`add` for a row of a tile. Zen 3 keeps a tenth more of its pipes busy if the products all come first."""
-        if self.terms != 2 or terms[0][0].k.target.has("avx512vnni") or terms[0][0].k.target.has("avxvnni"):
+        if self.k_pack != 2 or terms[0][0].k.target.has("avx512vnni") or terms[0][0].k.target.has("avxvnni"):
             return [self.add(*each) for each in terms]
         products = [multiply_pairs(left, right).pinned() for _, left, right in terms]
         return [(each[0] + product).pinned() for each, product in zip(terms, products, strict=True)]

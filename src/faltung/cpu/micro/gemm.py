@@ -46,7 +46,7 @@ from faltung.cpu.micro.offsets import Offsets
 
 # Steps summed in registers before they are added to the sums in memory. It keeps one side's operands in the
 # first-level cache, and float32's rounding error within 1e-5 even where all terms have one sign.
-DEPTH = 256
+KC = 256
 # Each row and each column holds a pointer in a general register, of which x86 has 16.
 _MAX_POINTERS = 10
 UNROLLINGS = (4, 3, 5, 2, 7)
@@ -61,8 +61,8 @@ class Lanes(enum.Enum):
     """What the lanes of a vector run over."""
 
     COLUMNS = "neighbouring columns; the left operand is broadcast"
-    STEPS = "neighbouring steps; the lanes are added up at the end"
-    PRODUCTS = "separate products"
+    K = "neighbouring steps; the lanes are added up at the end"
+    BATCH = "separate products"
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Tile:
         side = {"columns": length} if self.channels_in_rows else {"rows": length}
         return replace(self, shortens=False, **side)  # type: ignore[arg-type]
 
-    def split(self, positions: Index) -> tuple[Index, Index]:
+    def counts(self, positions: Index) -> tuple[Index, Index]:
         """How many whole tiles and how many short ones take this many positions."""
         tiles, less = ceil_div(positions, self.length), self.length - self.short.length
         short = minimum((tiles * self.length - positions) // less, tiles) if self.shortens and less else 0
@@ -99,7 +99,7 @@ class Tile:
 
     def cycles(self, rows: int, columns: int, steps: float) -> float:
         positions, channels = (columns, rows) if self.channels_in_rows else (rows, columns)
-        whole, short = self.split(positions)
+        whole, short = self.counts(positions)
         strips = ceil_div(channels, self.rows if self.channels_in_rows else self.columns)
         return float(strips * (whole * self._cycles(steps) + (short and short * self.short._cycles(steps))))
 
@@ -111,8 +111,8 @@ class Tile:
         # A vector at an arbitrary position straddles two cache lines half of the time.
         loads = {
             Lanes.COLUMNS: self.rows + self.columns * (1.4 if self.channels_in_rows else 1),
-            Lanes.STEPS: 1.5 * self.rows + self.columns,
-            Lanes.PRODUCTS: self.rows + self.columns,
+            Lanes.K: 1.5 * self.rows + self.columns,
+            Lanes.BATCH: self.rows + self.columns,
         }[self.lanes]
         # Each operand is also an instruction, and a vector is traffic from the second-level cache.
         step = (
@@ -120,14 +120,14 @@ class Tile:
             + 0.09 * self.rows
             + (0.2 if self.channels_in_rows else 0.12) * self.columns
         )
-        finishing = 16 + cells * (4 if self.lanes is Lanes.STEPS else 1.5)
-        return steps * step + finishing * max(steps / DEPTH, 1)
+        finishing = 16 + cells * (4 if self.lanes is Lanes.K else 1.5)
+        return steps * step + finishing * max(steps / KC, 1)
 
 
 @cache
 def _tiles(dot: DotProduct, lanes: Lanes, channels_in_rows: bool, registers: int) -> list[Tile]:
     """Beside its sums a tile holds the shorter side's operands, and one of the other's."""
-    spare = 1 + (lanes is Lanes.STEPS) + dot.by_halves * (2 * dot.terms - 1)
+    spare = 1 + (lanes is Lanes.K) + dot.by_halves * (2 * dot.k_pack - 1)
     shapes = [(rows, columns) for rows in range(1, _MAX_POINTERS) for columns in range(1, _MAX_POINTERS + 1 - rows)]
     fitting = [shape for shape in shapes if 7 <= shape[0] * shape[1] <= registers - min(shape) - spare]
     return [Tile(dot, rows, columns, lanes, channels_in_rows) for rows, columns in fitting]
@@ -141,19 +141,19 @@ def choose_tile(
     return min(tiles, key=lambda tile: tile.cycles(rows, columns, steps))
 
 
-class Stride(NamedTuple):
+class Unroll(NamedTuple):
     """Each entry of a list of steps stands for `steps` of them, this far apart in the two operands.
 
     They are unrolled, which takes up to a fifth of the inner loop's instructions away. That counts where two threads
     share a core.
     """
 
-    steps: int = Known(1)
+    factor: int = Known(1)
     left: Index = Known(0)
     right: Index = Known(0)
 
 
-class Partial(NamedTuple):
+class KTail(NamedTuple):
     """More steps, for the ends of rows: the operands lie `shifts` further on, and only the first `lanes` count."""
 
     steps: Offsets
@@ -161,7 +161,7 @@ class Partial(NamedTuple):
     lanes: Index | None
 
 
-class Product(NamedTuple):
+class GemmArgs(NamedTuple):
     left: Pointer
     right: Pointer
     sums: Pointer
@@ -171,15 +171,15 @@ class Product(NamedTuple):
     """Into `right` and into `sums`."""
     steps: Offsets
     """Into `left` and into `right`."""
-    stride: Stride = Stride()
+    unroll: Unroll = Unroll()
     bias: Pointer | None = None
-    add: Index = None
+    beta: Index = None
     """1 to add to what `sums` holds and 0 to overwrite it. With None, the steps run in one go, the epilogue
     applies, and so sums that overlap each other come out right."""
     epilogue: Epilogue | None = None
     operands: tuple[Pointer, ...] = ()
-    """The epilogue's, laid out as the sums are. Only where `add` is None."""
-    partial: Partial | None = None
+    """The epilogue's, laid out as the sums are. Only where `beta` is None."""
+    k_tail: KTail | None = None
 
 
 class Side(NamedTuple):
@@ -210,47 +210,47 @@ def _along_positions(
 
 
 @routine
-def multiply(k: Kernel, tile: Tile, product: Product) -> None:
+def gemm_microkernel(k: Kernel, tile: Tile, args: GemmArgs) -> None:
     order, width = (1, tile.rows) if tile.channels_in_rows else (-1, tile.columns)
-    outer, inner = [(product.left, product.rows), (product.right, product.columns)][::order]
-    edge = tile.split(inner[1].length)[0] * tile.length if tile.shortens else inner[1].length
+    outer, inner = [(args.left, args.rows), (args.right, args.columns)][::order]
+    edge = tile.counts(inner[1].length)[0] * tile.length if tile.shortens else inner[1].length
     for channels in sides(k, *outer, width, 0, outer[1].length):
-        for first, part in _parts(k, product):
+        for first, part in _parts(k, args):
             ahead = NextPanel.of(k, tile, part, channels.operands[0]) if tile.streams else None
             for shape, others in _along_positions(k, tile, *inner, edge):
                 rows, columns = (channels, others)[::order]
                 sums = k.zeros(shape.rows, shape.columns, tile.dot.total)
                 for row in range(shape.rows * shape.ends_in_half):
                     sums[row, shape.columns - 1] = sums[row, shape.columns - 1].halves()[0]
-                if product.operands and not tile.channels_in_rows:
-                    _fetch_ends(k, product, rows, columns)
-                accumulate(k, shape, sums, rows.operands, columns.operands, part.steps, part.stride, ahead)
-                if part.partial:
-                    _accumulate_row_ends(k, shape, sums, rows, columns, part.partial)
-                _store(k, shape, product, sums, rows, columns, first)
+                if args.operands and not tile.channels_in_rows:
+                    _fetch_ends(k, args, rows, columns)
+                accumulate(k, shape, sums, rows.operands, columns.operands, part.steps, part.unroll, ahead)
+                if part.k_tail:
+                    _accumulate_row_ends(k, shape, sums, rows, columns, part.k_tail)
+                _store(k, shape, args, sums, rows, columns, first)
 
 
-def _fetch_ends(k: Kernel, product: Product, rows: Side, columns: Side) -> None:
+def _fetch_ends(k: Kernel, args: GemmArgs, rows: Side, columns: Side) -> None:
     """Ask for the lines that the tile will end with, so that they arrive during its arithmetic."""
-    for array in (product.sums, *product.operands):
+    for array in (args.sums, *args.operands):
         for row, column in itertools.product(
             rows.places, columns.places[:: max(_LINE_BYTES // k.target.vector_bytes, 1)]
         ):
             (array + row).prefetch(column)
 
 
-def _parts(k: Kernel, product: Product) -> Iterator[tuple[Index, Product]]:
+def _parts(k: Kernel, args: GemmArgs) -> Iterator[tuple[Index, GemmArgs]]:
     """The steps, at most DEPTH at a time, each with whether the sums start with it."""
-    if product.add is None:
-        yield True, product
+    if args.beta is None:
+        yield True, args
         return
-    lists = [product.steps] if product.partial is None else [product.steps, product.partial.steps]
+    lists = [args.steps] if args.k_tail is None else [args.steps, args.k_tail.steps]
     longest = maximum(maximum(lists[0].length, lists[-1].length), 1)
-    depth = ceil_div(longest, ceil_div(longest, DEPTH // product.stride.steps))
+    depth = ceil_div(longest, ceil_div(longest, KC // args.unroll.factor))
     for start in k.range(0, longest, depth, nonempty=True):
         parts = [offsets.part(start, minimum(depth, offsets.length - start)) for offsets in lists]
-        partial = product.partial and product.partial._replace(steps=parts[1])
-        yield (start + product.add) == 0, product._replace(steps=parts[0], partial=partial)
+        k_tail = args.k_tail and args.k_tail._replace(steps=parts[1])
+        yield (start + args.beta) == 0, args._replace(steps=parts[0], k_tail=k_tail)
 
 
 class NextPanel(NamedTuple):
@@ -261,10 +261,10 @@ class NextPanel(NamedTuple):
     per_entry: int
 
     @staticmethod
-    def of(k: Kernel, tile: Tile, part: Product, panel: Pointer, most: int | None = None) -> "NextPanel":
+    def of(k: Kernel, tile: Tile, part: GemmArgs, panel: Pointer, most: int | None = None) -> "NextPanel":
         """With at `most` so many lines for an entry of the steps: by default, one for twelve multiply-adds."""
-        most = most or part.stride.steps * tile.rows * tile.columns // 12 + 1
-        entry = part.stride.steps * tile.columns * k.lanes(panel.dtype)
+        most = most or part.unroll.factor * tile.rows * tile.columns // 12 + 1
+        entry = part.unroll.factor * tile.columns * k.lanes(panel.dtype)
         start, size = panel + part.steps.pair(0)[1] + part.steps.length * entry, entry * panel.dtype.itemsize
         per_entry = min(ceil_div(size, _LINE_BYTES * _FEWEST_TILES), most)
         pace = minimum(ceil_div(k.index(size), per_entry * ceil_div(part.rows.length, tile.rows)), _LINE_BYTES)
@@ -283,14 +283,14 @@ def accumulate(
     lefts: list[Pointer],
     rights: list[Pointer],
     steps: Offsets,
-    stride: Stride,
+    unroll: Unroll,
     ahead: NextPanel | None = None,
     mask: Value | None = None,
 ) -> None:
     """The inner loop. The operands of the tile's shorter side stay in registers while the other's pass by."""
     dot = tile.dot
     order = sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1])
-    size = min(tile.rows, tile.columns) if dot.terms == 2 else 1
+    size = min(tile.rows, tile.columns) if dot.k_pack == 2 else 1
     lines = [order[n : n + size] for n in range(0, len(order), size)]
 
     @cache
@@ -303,10 +303,10 @@ def accumulate(
 
     for left_offset, right_offset in steps.each(k):
         left_places, right_places = (
-            _places(lefts, left_offset, stride.left),
-            _places(rights, right_offset, stride.right),
+            _places(lefts, left_offset, unroll.left),
+            _places(rights, right_offset, unroll.right),
         )
-        for step in range(stride.steps):
+        for step in range(unroll.factor):
             left, right = next(left_places), next(right_places)
             for cells in lines:
                 terms = []
@@ -317,30 +317,28 @@ def accumulate(
                 for cell, total in zip(cells, dot.add_each(terms), strict=True):
                     sums[cell] = total
             if ahead:
-                ahead.advance(k, step, stride.steps)
+                ahead.advance(k, step, unroll.factor)
 
 
-def _places(operands: list[Pointer], offset: Value, stride: Index) -> Iterator[list[Pointer]]:
+def _places(operands: list[Pointer], offset: Value, unroll: Index) -> Iterator[list[Pointer]]:
     """Where the operands lie, step after step. A known stride becomes part of each load, and costs nothing."""
     for step in itertools.count():
-        yield [operand + offset + (step * stride if isinstance(stride, Known) else 0) for operand in operands]
-        offset = offset if isinstance(stride, Known) else offset + stride
+        yield [operand + offset + (step * unroll if isinstance(unroll, Known) else 0) for operand in operands]
+        offset = offset if isinstance(unroll, Known) else offset + unroll
 
 
-def _accumulate_row_ends(k: Kernel, tile: Tile, sums: Sums, rows: Side, columns: Side, partial: Partial) -> None:
+def _accumulate_row_ends(k: Kernel, tile: Tile, sums: Sums, rows: Side, columns: Side, k_tail: KTail) -> None:
     """Both factors are masked: what lies beyond a row may be NaN, and belongs to no sum."""
     dtype = sums[0, 0].dtype
-    counted = (
-        None if partial.lanes is None else k.constant(range(k.lanes(dtype)), dtype) < convert(partial.lanes, dtype)
-    )
+    counted = None if k_tail.lanes is None else k.constant(range(k.lanes(dtype)), dtype) < convert(k_tail.lanes, dtype)
     lefts, rights = (
-        [at + shift for at in side.operands] for side, shift in zip((rows, columns), partial.shifts, strict=True)
+        [at + shift for at in side.operands] for side, shift in zip((rows, columns), k_tail.shifts, strict=True)
     )
-    accumulate(k, tile, sums, lefts, rights, partial.steps, Stride(), mask=counted)
+    accumulate(k, tile, sums, lefts, rights, k_tail.steps, Unroll(), mask=counted)
 
 
-def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, columns: Side, first: Index) -> None:
-    totals = {cell: sums[cell].sum() if tile.lanes is Lanes.STEPS else sums[cell] for cell in sums}
+def _store(k: Kernel, tile: Tile, args: GemmArgs, sums: Sums, rows: Side, columns: Side, first: Index) -> None:
+    totals = {cell: sums[cell].sum() if tile.lanes is Lanes.K else sums[cell] for cell in sums}
     lanes = [totals[0, column].lanes for column in range(tile.columns)]
 
     def load(array: Pointer) -> dict[tuple[int, int], Value]:
@@ -348,20 +346,19 @@ def _store(k: Kernel, tile: Tile, product: Product, sums: Sums, rows: Side, colu
         return {(row, column): starts[row].vector(columns.places[column], lanes[column]) for row, column in totals}
 
     for case in k.cases(first, True):
-        values = {cell: totals[cell] + held for cell, held in load(product.sums).items()} if case else totals
-        if product.bias and not case and tile.channels_in_rows:
-            bias = [product.bias.broadcast(number) for number in rows.numbers]
+        values = {cell: totals[cell] + held for cell, held in load(args.sums).items()} if case else totals
+        if args.bias and not case and tile.channels_in_rows:
+            bias = [args.bias.broadcast(number) for number in rows.numbers]
             values = {(row, column): value + bias[row] for (row, column), value in values.items()}
-        elif product.bias and not case:
+        elif args.bias and not case:
             bias = [
-                product.bias.vector(n * k.lanes(product.bias.dtype), m)
-                for n, m in zip(columns.numbers, lanes, strict=True)
+                args.bias.vector(n * k.lanes(args.bias.dtype), m) for n, m in zip(columns.numbers, lanes, strict=True)
             ]
             values = {(row, column): value + bias[column] for (row, column), value in values.items()}
-        operands, starts = list(map(load, product.operands)), [product.sums + place for place in rows.places]
+        operands, starts = list(map(load, args.operands)), [args.sums + place for place in rows.places]
         for (row, column), value in values.items():
             others = [operand[row, column] for operand in operands]
-            starts[row][columns.places[column]] = finish(value, product.epilogue, product.sums.dtype, others)
+            starts[row][columns.places[column]] = finish(value, args.epilogue, args.sums.dtype, others)
 
 
 def _is_even(offsets: Any, size: int) -> bool:
@@ -372,7 +369,7 @@ def _is_even(offsets: Any, size: int) -> bool:
     return all((np.diff(part.reshape(-1, size)) == part[1] - part[0]).all() for part in parts)
 
 
-def unrolled(left: Any, right: Any, known: tuple[bool, bool], sizes: Sequence[int] = UNROLLINGS) -> Stride:
+def unrolled(left: Any, right: Any, known: tuple[bool, bool], sizes: Sequence[int] = UNROLLINGS) -> Unroll:
     """The first of `sizes` in which these offsets come in evenly spaced runs. Short distances are always known."""
 
     def distance(offsets: Any, fixed: bool) -> Index:
@@ -381,5 +378,5 @@ def unrolled(left: Any, right: Any, known: tuple[bool, bool], sizes: Sequence[in
 
     for size in sizes:
         if len(left) and len(left) % size == 0 and _is_even(left, size) and _is_even(right, size):
-            return Stride(Known(size), *map(distance, (left, right), known))
-    return Stride()
+            return Unroll(Known(size), *map(distance, (left, right), known))
+    return Unroll()

@@ -44,11 +44,11 @@ def outer_sum(parts: Sequence[Any]) -> Any:
 
 
 class Positions(NamedTuple):
-    """The offsets of a box's positions, taken `grains` at a time. A thread lists them anew when the box changes."""
+    """The offsets of a box's positions, taken `multiples` at a time. A thread lists them anew when the box changes."""
 
     pairs: Pointer
     listed: Pointer
-    grains: tuple[Index, ...]
+    multiples: tuple[Index, ...]
     strides: tuple[tuple[Index, Index], ...]
     inside: bool
     """Whether the last grain of an axis moves back to end with the box, or reaches beyond it."""
@@ -57,18 +57,18 @@ class Positions(NamedTuple):
     def plan(
         arena: Arena,
         extents: Sequence[Index],
-        grains: Sequence[int],
+        multiples: Sequence[int],
         strides: Iterable[tuple[Index, Index]],
         inside: bool = False,
     ) -> "Positions":
-        pairs = arena.take(2 * math.prod(map(ceil_div, extents, grains)), INT64)
+        pairs = arena.take(2 * math.prod(map(ceil_div, extents, multiples)), INT64)
         return Positions(
-            pairs, arena.take_state(len(extents)), tuple(map(known_if_one, grains)), tuple(strides), inside
+            pairs, arena.take_state(len(extents)), tuple(map(known_if_one, multiples)), tuple(strides), inside
         )
 
     def of_box(self, k: Kernel, counts: Sequence[Index]) -> Offsets:
         _list_positions(k, self, tuple(counts))
-        return Offsets(self.pairs, math.prod(map(ceil_div, counts, self.grains)))
+        return Offsets(self.pairs, math.prod(map(ceil_div, counts, self.multiples)))
 
 
 @routine
@@ -96,7 +96,7 @@ def _walk(
     if axis == len(counts):
         yield first, second
         return
-    grain, strides = positions.grains[axis], positions.strides[axis]
-    for start in k.range(0, counts[axis], grain):
-        at = minimum(start, counts[axis] - grain) if positions.inside else start
+    multiple, strides = positions.multiples[axis], positions.strides[axis]
+    for start in k.range(0, counts[axis], multiple):
+        at = minimum(start, counts[axis] - multiple) if positions.inside else start
         yield from _walk(k, positions, counts, axis + 1, first + at * strides[0], second + at * strides[1])

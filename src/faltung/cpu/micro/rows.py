@@ -27,7 +27,7 @@ class RowTile:
     """The most samples that a row lacks at either end."""
 
 
-class Reach(NamedTuple):
+class OuterAxis(NamedTuple):
     """How the taps of an outer axis lie."""
 
     taps: Index
@@ -36,7 +36,7 @@ class Reach(NamedTuple):
     samples: Index
 
 
-class Rows(NamedTuple):
+class RowArgs(NamedTuple):
     """Its views have the axes of positions, and their channels side by side."""
 
     source: View
@@ -47,7 +47,7 @@ class Rows(NamedTuple):
     channels: Index
     origins: tuple[Index, ...]
     counts: tuple[Index, ...]
-    outer: tuple[Reach, ...]
+    outer: tuple[OuterAxis, ...]
     row_samples: Index
     room: Pointer
     """For a list of the rows of taps."""
@@ -58,7 +58,7 @@ class Rows(NamedTuple):
 
 
 @routine
-def apply_rows(k: Kernel, tile: RowTile, rows: Rows) -> None:
+def row_microkernel(k: Kernel, tile: RowTile, rows: RowArgs) -> None:
     *counts, count = rows.counts
     zero = rows.zero_point[0] if rows.zero_point else k.constant(0, rows.blank.dtype)
     rows.blank[0] = convert(zero, rows.blank.dtype).broadcast(k.lanes(tile.dot.total))
@@ -75,7 +75,7 @@ def apply_rows(k: Kernel, tile: RowTile, rows: Rows) -> None:
 
 
 def _lines(
-    k: Kernel, rows: Rows, position: Sequence[Index], taps: Sequence[Index] = ()
+    k: Kernel, rows: RowArgs, position: Sequence[Index], taps: Sequence[Index] = ()
 ) -> Iterator[tuple[Index, Index]]:
     """The offsets of each row of taps that lies on samples: into the source and into the weights."""
     axis = len(taps)
@@ -95,7 +95,7 @@ def _lines(
 def _tile(
     k: Kernel,
     tile: RowTile,
-    rows: Rows,
+    rows: RowArgs,
     width: int,
     lines: Offsets,
     source: Pointer,

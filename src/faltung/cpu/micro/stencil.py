@@ -11,12 +11,12 @@ from faltung.cpu.jit import Index, Kernel, Pointer, Sums, Value, minimum, routin
 from faltung.cpu.micro.copy import strided
 from faltung.cpu.micro.dot import DotProduct
 from faltung.cpu.micro.epilogue import Epilogue, finish
-from faltung.cpu.micro.gemm import DEPTH
+from faltung.cpu.micro.gemm import KC
 from faltung.cpu.micro.offsets import Offsets
 
 
 @dataclass(frozen=True)
-class Line:
+class StencilTile:
     dot: DotProduct
     vectors: int
     chains: tuple[int, ...]
@@ -27,7 +27,7 @@ class Line:
     """Whether there are so many taps that float32 needs them summed in parts."""
 
 
-class Stencil(NamedTuple):
+class StencilArgs(NamedTuple):
     patch: Pointer
     weights: Pointer
     bias: Pointer | None
@@ -47,7 +47,7 @@ class Stencil(NamedTuple):
 
 
 @routine
-def apply_stencil(k: Kernel, line: Line, stencil: Stencil) -> None:
+def stencil_microkernel(k: Kernel, line: StencilTile, stencil: StencilArgs) -> None:
     if line.along_channels:
         for in_patch, in_sums in stencil.positions.each(k):
             for channel in k.range(0, stencil.channels, k.lanes(stencil.patch.dtype), nonempty=True):
@@ -59,17 +59,19 @@ def apply_stencil(k: Kernel, line: Line, stencil: Stencil) -> None:
                 sum_tile(k, line, stencil, offsets, in_patch, in_sums)
 
 
-def sum_tile(k: Kernel, line: Line, stencil: Stencil, offsets: list[Index], in_patch: Index, in_sums: Index) -> None:
+def sum_tile(
+    k: Kernel, line: StencilTile, stencil: StencilArgs, offsets: list[Index], in_patch: Index, in_sums: Index
+) -> None:
     patch, weights, dtype = stencil.patch + offsets[0] + in_patch, stencil.weights + offsets[1], stencil.patch.dtype
     totals = k.zeros(line.vectors, 1, dtype)
     for length, chains in zip(line.chains, stencil.chains, strict=True):
         if not line.subtotals:
             _add_chains(k, line, stencil, totals, patch, weights, chains, length)
             continue
-        for first in k.range(0, chains.length, DEPTH // length):
+        for first in k.range(0, chains.length, KC // length):
             sums, part = (
                 k.zeros(line.vectors, 1, dtype),
-                chains.part(first, minimum(DEPTH // length, chains.length - first)),
+                chains.part(first, minimum(KC // length, chains.length - first)),
             )
             _add_chains(k, line, stencil, sums, patch, weights, part, length)
             for cell in sums:
@@ -81,7 +83,14 @@ def sum_tile(k: Kernel, line: Line, stencil: Stencil, offsets: list[Index], in_p
 
 
 def _add_chains(
-    k: Kernel, line: Line, stencil: Stencil, sums: Sums, patch: Pointer, weights: Pointer, chains: Offsets, length: int
+    k: Kernel,
+    line: StencilTile,
+    stencil: StencilArgs,
+    sums: Sums,
+    patch: Pointer,
+    weights: Pointer,
+    chains: Offsets,
+    length: int,
 ) -> None:
     for in_weights, in_patch in chains.each(k):
         taps = [_load(line, tap) for tap in strided(weights + in_weights, stencil.tap_stride, length)]
@@ -92,5 +101,5 @@ def _add_chains(
                     sums[place - tap, 0] = line.dot.add(sums[place - tap, 0], weight, sample)
 
 
-def _load(line: Line, pointer: Pointer) -> Value:
+def _load(line: StencilTile, pointer: Pointer) -> Value:
     return pointer.vector() if line.along_channels else pointer.broadcast()

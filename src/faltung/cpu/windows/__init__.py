@@ -12,17 +12,17 @@ from faltung.core.dtypes import BOOL, INT32, INT64, UINT8, DType, is_float
 from faltung.core.geometry import Axis
 from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowPass, WindowProblem
-from faltung.cpu.blocks.blocking import Cut, count_blocks
+from faltung.cpu.blocks.blocking import Split, count_blocks
 from faltung.cpu.jit import Index, Known, Pointer, ceil_div, current_target, where, working_type
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import MAX_SHUFFLED_STEP, View
 from faltung.cpu.runtime.builder import Builder, Stage
 from faltung.cpu.runtime.memory import Arena, Region
-from faltung.cpu.windows.gather import Along, Interior, Job, Rule, Tile, gather
+from faltung.cpu.windows.gather import Along, GatherJob, GatherTile, Interior, SourceRule, gather
 from faltung.cpu.windows.reductions import ArgMaximum, Copy, Maximum, Reduction, summation
 from faltung.cpu.windows.regroup import even_windows, merge_whole_axes, split_blocks
 from faltung.cpu.windows.resampling import Blend, Blended, Nearest, Repeats
-from faltung.cpu.windows.sources import MAX_PHASES, Adaptive, Cover, Run, Span, Window, known
+from faltung.cpu.windows.sources import MAX_PHASES, Adaptive, Cover, IndexRange, SlidingWindow, SourceRun, known
 
 # With fewer lanes than this a vector gains too little, and with more its shuffles take too long to compile.
 _MIN_LANES, _MAX_LANES = 4, 16
@@ -43,18 +43,18 @@ class _Work(NamedTuple):
     """One gather, before its vectors and blocks are chosen."""
 
     reduction: Reduction
-    rules: tuple[Rule, ...]
+    rules: tuple[SourceRule, ...]
     inputs: Sequence[_Array]
     results: Sequence[_Array]
-    divisors: tuple[Rule, ...] = ()
-    term_divisors: tuple[Rule, ...] = ()
+    divisors: tuple[SourceRule, ...] = ()
+    term_divisors: tuple[SourceRule, ...] = ()
 
 
 class Gather:
     name = "gather"
     exact = True
 
-    def declines(self, problem: WindowProblem) -> str | None:
+    def why_unsupported(self, problem: WindowProblem) -> str | None:
         if not problem.kind.is_forward and any(
             a.count > 1 and a.dilation > 1 and a.stride >= 2**31 for a in problem.axes
         ):
@@ -76,14 +76,14 @@ class Gather:
 WINDOWS = (Gather(),)
 
 
-def _windows(problem: WindowProblem) -> tuple[Rule, ...]:
+def _windows(problem: WindowProblem) -> tuple[SourceRule, ...]:
     return tuple(
-        Adaptive(axis.size, axis.count) if problem.adaptive and axis.size % axis.count else Window.of(axis)
+        Adaptive(axis.size, axis.count) if problem.adaptive and axis.size % axis.count else SlidingWindow.of(axis)
         for axis in problem.axes
     )
 
 
-def _covers(problem: WindowProblem) -> tuple[Rule, ...]:
+def _covers(problem: WindowProblem) -> tuple[SourceRule, ...]:
     pairs = zip(_windows(problem), problem.axes, strict=True)
     return tuple(Adaptive(*rule[::-1]) if isinstance(rule, Adaptive) else Cover.of(axis) for rule, axis in pairs)
 
@@ -94,7 +94,7 @@ def _maximum(problem: WindowProblem, places: bool) -> Maximum:
     return ArgMaximum(dtype, INT32 if math.prod(problem.x.shape[2:]) < 2**31 else INT64) if places else Maximum(dtype)
 
 
-def _sum(rules: Sequence[Rule], dtype: DType, exact_mean: bool = False) -> Reduction:
+def _sum(rules: Sequence[SourceRule], dtype: DType, exact_mean: bool = False) -> Reduction:
     return summation(dtype, math.prod(rule.longest() for rule in rules), exact_mean)
 
 
@@ -119,7 +119,7 @@ def _max_pool_grad(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Wo
     ]
 
 
-def _divisors(problem: WindowProblem) -> tuple[Rule, ...]:
+def _divisors(problem: WindowProblem) -> tuple[SourceRule, ...]:
     def with_padding(axis: Axis) -> Axis:
         return replace(axis, size=axis.before + axis.size + axis.after, before=0, after=0)
 
@@ -140,12 +140,12 @@ def _adjoint(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
     return [_Work(_sum(rules, problem.x.dtype), rules, [y], [x], term_divisors=divisors)]
 
 
-def _repeats(axis: Axis) -> Rule:
+def _repeats(axis: Axis) -> SourceRule:
     """At a whole factor they are windows, which need no division."""
     if axis.count % axis.size:
         return Repeats(axis.count, axis.size)
     factor = int(axis.count // axis.size)
-    return Window.of(Axis(axis.count, axis.size, factor, factor))._replace(clipped=False)
+    return SlidingWindow.of(Axis(axis.count, axis.size, factor, factor))._replace(clipped=False)
 
 
 def _copy(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
@@ -161,7 +161,7 @@ def _copy(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
 
 def _linear(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
     blends = [Blend.of(a.size, a.count, places) for a, places in zip(problem.axes, problem.coordinates, strict=True)]
-    rules: tuple[Rule, ...] = tuple(blends) if problem.kind.is_forward else tuple(map(Blended, blends))
+    rules: tuple[SourceRule, ...] = tuple(blends) if problem.kind.is_forward else tuple(map(Blended, blends))
     return [_Work(_sum(rules, problem.x.dtype), rules, arrays[:1], arrays[1:])]
 
 
@@ -188,7 +188,7 @@ def _interior(work: _Work) -> Interior | None:
     span = rule.interior()
     if isinstance(rule, Cover) and not columns and rule.window.windows == 1 and not rule.window.clipped:
         if (rule.window.taps, rule.window.dilation) == (rule.window.size, 1):
-            advance, span = 0, Span(0, rule.window.size)
+            advance, span = 0, IndexRange(0, rule.window.size)
     elif isinstance(rule, Cover) and work.term_divisors:
         span = rule.interior(work.term_divisors[-1].interior())  # type: ignore[union-attr]
     if span.stop - span.start < results * _MIN_LANES:
@@ -203,7 +203,7 @@ def _interior(work: _Work) -> Interior | None:
         origin,
         (span.stop - span.start) // results,
         known(advance),
-        tuple(Run(*map(known, run[:-1])) for run in phases),
+        tuple(SourceRun(*map(known, run[:-1])) for run in phases),
     )
 
 
@@ -212,30 +212,30 @@ def _narrowed(lanes: int, count: Index) -> int:
     return _narrowed(lanes // 2, count) if count < lanes else lanes
 
 
-def _choose_tile(work: _Work, channels_last: bool) -> tuple[Tile, Interior | None]:
+def _choose_tile(work: _Work, channels_last: bool) -> tuple[GatherTile, Interior | None]:
     target, reduction, rule = current_target(), work.reduction, work.rules[-1]
     source, channels = work.inputs[0].operand, int(work.results[0].operand.shape[1])
     lanes = min(max(target.lanes(reduction.widest), _MIN_LANES), _MAX_LANES)
     if not (channels_last and channels >= _MIN_LANES):
         interior = _interior(work)
         sparse = interior is None or interior.advance > MAX_SHUFFLED_STEP
-        contiguous = isinstance(rule, Window) and not rule.clipped and rule.dilation == 1 == source.strides[-1]
+        contiguous = isinstance(rule, SlidingWindow) and not rule.clipped and rule.dilation == 1 == source.strides[-1]
         if sparse and contiguous and rule.longest() >= _MIN_LANES and not isinstance(reduction, Copy):
             chains = _CHAINS if reduction.adds and rule.longest() >= 4 * _CHAINS * lanes else 1
-            return Tile(Along.TAPS, _narrowed(lanes * chains, rule.longest())), None
+            return GatherTile(Along.TAPS, _narrowed(lanes * chains, rule.longest())), None
         if interior:
             unrolled = sum(run.length if isinstance(run.length, Known) else 1 for run in interior.phases)
             small = (
                 unrolled <= _CHAINS and _CHAINS * len(interior.phases) * reduction.registers <= target.registers // 2
             )
             vectors = _CHAINS if small and 2 * interior.periods >= 3 * _CHAINS * lanes else 1
-            return Tile(Along.PIXELS, _narrowed(lanes, interior.periods), vectors), interior
+            return GatherTile(Along.PIXELS, _narrowed(lanes, interior.periods), vectors), interior
     lanes = _narrowed(lanes, channels)
     dense = all(array.operand.strides[1] == 1 for array in (*work.inputs, *work.results))
     most = min(8, target.registers // 2 // reduction.registers) if dense else 2 if channels_last else 1
     options = range(1, min(most, channels // lanes) + 1)
     vectors = min(options, key=lambda n: ceil_div(channels, n * lanes) * (n + _TILE_OVERHEAD))
-    return Tile(Along.CHANNELS, lanes, vectors), None
+    return GatherTile(Along.CHANNELS, lanes, vectors), None
 
 
 def _has_channels_innermost(operand: TensorDesc) -> bool:
@@ -261,12 +261,12 @@ def _stage(work: _Work, pitches: tuple[Index, ...]) -> Stage:
     moved = sum(array.operand.size * array.operand.dtype.itemsize for array in arrays)
     arithmetic = (terms + 1) * work.reduction.registers * math.prod(shape) // tile.lanes
     cycles = moved // current_machine().costs.bytes_per_cycle + arithmetic
-    cuts = _cuts([counts[axis] for axis in order], ceil_div(cycles + 1, _CYCLES_PER_TASK))
-    job = Job(
+    splits = _splits([counts[axis] for axis in order], ceil_div(cycles + 1, _CYCLES_PER_TASK))
+    job = GatherJob(
         work.reduction,
         tile,
         tuple(map(Known, order)),
-        cuts,
+        splits,
         work.rules,
         interior,
         shape[1],
@@ -277,7 +277,7 @@ def _stage(work: _Work, pitches: tuple[Index, ...]) -> Stage:
         work.divisors,
         work.term_divisors,
     )
-    return Stage(gather, job, count_blocks(cuts), cycles)
+    return Stage(gather, job, count_blocks(splits), cycles)
 
 
 def _view(array: _Array, lane_axis: int, rank: int) -> View:
@@ -289,10 +289,10 @@ def _view(array: _Array, lane_axis: int, rank: int) -> View:
     return View(array.pointer, tuple(strides))
 
 
-def _cuts(counts: Sequence[Index], tasks: Index) -> tuple[Cut, ...]:
+def _splits(counts: Sequence[Index], tasks: Index) -> tuple[Split, ...]:
     """Cut the outermost loops first, so that a task's memory is in one piece."""
-    cuts = []
+    splits = []
     for count in counts:
-        cuts.append(Cut.of(count, ceil_div(count, tasks)))
-        tasks = where(cuts[-1].extent == 1, ceil_div(tasks, cuts[-1].blocks), 1)
-    return tuple(cuts)
+        splits.append(Split.of(count, ceil_div(count, tasks)))
+        tasks = where(splits[-1].extent == 1, ceil_div(tasks, splits[-1].blocks), 1)
+    return tuple(splits)

@@ -14,14 +14,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from faltung.cpu.blocks.blocking import Cut, locate
+from faltung.cpu.blocks.blocking import Split, locate
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, Variable, clamp, convert, dot, join, minimum, routine, where
 from faltung.cpu.micro.copy import MAX_SHUFFLED_STEP, View, load_strided, strided
 from faltung.cpu.windows.reductions import Cell, Places, Reduction, State, Term
 from faltung.cpu.windows.resampling import Blend, Blended, Nearest, Repeats
-from faltung.cpu.windows.sources import Adaptive, Cover, Run, Window
+from faltung.cpu.windows.sources import Adaptive, Cover, SlidingWindow, SourceRun
 
-Rule: TypeAlias = Window | Cover | Adaptive | Nearest | Repeats | Blend | Blended
+SourceRule: TypeAlias = SlidingWindow | Cover | Adaptive | Nearest | Repeats | Blend | Blended
 
 _CHANNEL_AXIS = 1
 
@@ -33,7 +33,7 @@ class Along(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Tile:
+class GatherTile:
     along: Along
     lanes: int
     vectors: int = 1
@@ -43,7 +43,7 @@ class Tile:
         return self.lanes * self.vectors
 
 
-_ONE_ELEMENT = Tile(Along.CHANNELS, 1)
+_ONE_ELEMENT = GatherTile(Along.CHANNELS, 1)
 
 
 class Interior(NamedTuple):
@@ -54,20 +54,20 @@ class Interior(NamedTuple):
     periods: Index
     advance: Index
     """The sources that a period moves on by."""
-    phases: tuple[Run, ...]
+    phases: tuple[SourceRun, ...]
     """The run of each result in the first period, counted from `origin`."""
 
 
-class Job(NamedTuple):
+class GatherJob(NamedTuple):
     """Views are (N, C, *spatial). Those of columns have an axis for each axis's taps before the spatial ones."""
 
     reduction: Reduction
-    tile: Tile
+    tile: GatherTile
     order: tuple[Index, ...]
     """The result's axes, outermost loop first."""
-    cuts: tuple[Cut, ...]
+    splits: tuple[Split, ...]
     """Of these loops. The one that vectors run along counts tiles."""
-    rules: tuple[Rule, ...]
+    rules: tuple[SourceRule, ...]
     interior: Interior | None
     channels: Index
     pitches: tuple[Index, ...]
@@ -89,7 +89,7 @@ class _Corner(NamedTuple):
     """At the first source."""
     results: Sequence[Pointer]
     indices: dict[int, Value]
-    runs: dict[int, Run]
+    runs: dict[int, SourceRun]
     place: Index = 0
     source_place: Index = 0
     divisor: Index = 1
@@ -107,8 +107,8 @@ class _Source(NamedTuple):
 
 
 @routine
-def gather(k: Kernel, task: Value, job: Job) -> None:
-    starts, lengths = locate(task, job.cuts)
+def gather(k: Kernel, task: Value, job: GatherJob) -> None:
+    starts, lengths = locate(task, job.splits)
     loops = list(zip(job.order, starts, lengths, strict=True))
     origin = _Corner([view.pointer for view in job.inputs], [view.pointer for view in job.results], {}, {})
     if job.interior is None:
@@ -122,7 +122,7 @@ def gather(k: Kernel, task: Value, job: Job) -> None:
             _borders(k, job, job.interior, row)
 
 
-def _walk(k: Kernel, job: Job, corner: _Corner, loops: Sequence[tuple[int, Index, Index]]) -> Iterator[_Corner]:
+def _walk(k: Kernel, job: GatherJob, corner: _Corner, loops: Sequence[tuple[int, Index, Index]]) -> Iterator[_Corner]:
     if not loops:
         yield corner
         return
@@ -133,7 +133,7 @@ def _walk(k: Kernel, job: Job, corner: _Corner, loops: Sequence[tuple[int, Index
         yield from _walk(k, job, inner, loops[1:])
 
 
-def _enter(job: Job, corner: _Corner, axis: int, index: Value, run: Run | None = None) -> _Corner:
+def _enter(job: GatherJob, corner: _Corner, axis: int, index: Value, run: SourceRun | None = None) -> _Corner:
     """Move to `index` on an axis of the result. That settles a run, in columns once its tap is known as well."""
     corner = corner._replace(
         results=_moved(corner.results, job.results, axis, index), indices=corner.indices | {axis: index}
@@ -159,40 +159,40 @@ def _moved(pointers: Sequence[Pointer], views: Sequence[View], axis: int, count:
     return [pointer + dot([count], [view.strides[axis]]) for pointer, view in zip(pointers, views, strict=True)]
 
 
-def _stepped(job: Job, inputs: Sequence[Pointer], spatial: int, samples: Index, taps: Index) -> list[Pointer]:
+def _stepped(job: GatherJob, inputs: Sequence[Pointer], spatial: int, samples: Index, taps: Index) -> list[Pointer]:
     """Move along a spatial axis of the inputs, and along its taps if they are columns."""
     if len(job.inputs[0].strides) > 2 + len(job.rules):
         inputs = _moved(inputs, job.inputs, 2 + spatial, taps)
     return _moved(inputs, job.inputs, spatial - len(job.rules), samples)
 
 
-def _tile_start(number: Value, tile: Tile, size: Index) -> Index:
+def _tile_start(number: Value, tile: GatherTile, size: Index) -> Index:
     """The last tile moves back to fit, and stores some elements again."""
     return number if tile.width == 1 else minimum(number * tile.width, size - tile.width)
 
 
-def _borders(k: Kernel, job: Job, interior: Interior, row: _Corner) -> None:
+def _borders(k: Kernel, job: GatherJob, interior: Interior, row: _Corner) -> None:
     """The ends of a row, an element at a time."""
     inside, job = interior.periods * len(interior.phases), job._replace(tile=_ONE_ELEMENT, interior=None)
     for number in k.range(job.row - inside):
         _tile(k, job, _enter(job, row, job.order[-1], where(number < interior.first, number, number + inside)))
 
 
-def _periods(k: Kernel, job: Job, interior: Interior, row: _Corner, number: Value) -> None:
+def _periods(k: Kernel, job: GatherJob, interior: Interior, row: _Corner, number: Value) -> None:
     """Tile `number` of a row's interior, where no window is clipped."""
     period, rule = _tile_start(number, job.tile, interior.periods), job.rules[-1]
     origin = interior.origin + period * interior.advance
-    if isinstance(rule, Window) and len(job.order) > 2 + len(job.rules):
+    if isinstance(rule, SlidingWindow) and len(job.order) > 2 + len(job.rules):
         origin += row.indices[1 + len(job.rules)] * rule.dilation
     job = job._replace(divisors=_unclipped(job.divisors), term_divisors=_unclipped(job.term_divisors))
-    _tile(k, job, _enter(job, row, job.order[-1], interior.first + period * len(interior.phases), Run(origin, 1)))
+    _tile(k, job, _enter(job, row, job.order[-1], interior.first + period * len(interior.phases), SourceRun(origin, 1)))
 
 
-def _unclipped(windows: tuple[Window, ...]) -> tuple[Window, ...]:
+def _unclipped(windows: tuple[SlidingWindow, ...]) -> tuple[SlidingWindow, ...]:
     return (*windows[:-1], windows[-1]._replace(clipped=False)) if windows else ()
 
 
-def _tile(k: Kernel, job: Job, corner: _Corner) -> None:
+def _tile(k: Kernel, job: GatherJob, corner: _Corner) -> None:
     """Compute and store one tile: `tile.vectors` cells for each phase, with their states in registers."""
     reduction, tile, last = job.reduction, job.tile, len(job.rules) - 1
     phases = job.interior.phases if job.interior else [corner.runs[last]]
@@ -220,7 +220,7 @@ def _values(variables: Sequence[Variable]) -> State:
     return [variable.value for variable in variables]
 
 
-def _cell(k: Kernel, job: Job, corner: _Corner, phase: int, vector: int) -> Cell:
+def _cell(k: Kernel, job: GatherJob, corner: _Corner, phase: int, vector: int) -> Cell:
     if job.interior is None:
         result_step, source_step = 0, int(job.tile.along is Along.TAPS)
     else:
@@ -230,7 +230,9 @@ def _cell(k: Kernel, job: Job, corner: _Corner, phase: int, vector: int) -> Cell
     return Cell(k, job.tile.lanes, places, Places(corner.source_place, lane * source_step, source_step))
 
 
-def _along(k: Kernel, job: Job, start: _Source, spatial: int, run: Run, unroll: bool = False) -> Iterator[_Source]:
+def _along(
+    k: Kernel, job: GatherJob, start: _Source, spatial: int, run: SourceRun, unroll: bool = False
+) -> Iterator[_Source]:
     """The sources of a run that begins at `start`."""
     rule = job.rules[spatial]
     unroll = unroll or (isinstance(rule, Blend) and spatial >= len(job.rules) - 2)
@@ -250,7 +252,9 @@ def _along(k: Kernel, job: Job, start: _Source, spatial: int, run: Run, unroll: 
         yield _Source(pointers, start.distance + offset * job.pitches[spatial], divisor, weight)
 
 
-def _outer_sources(k: Kernel, job: Job, start: _Source, runs: dict[int, Run], axes: int) -> Iterator[_Source]:
+def _outer_sources(
+    k: Kernel, job: GatherJob, start: _Source, runs: dict[int, SourceRun], axes: int
+) -> Iterator[_Source]:
     """Every combination of the runs of the first `axes` spatial axes, in row-major order."""
     if not axes:
         yield start
@@ -259,7 +263,7 @@ def _outer_sources(k: Kernel, job: Job, start: _Source, runs: dict[int, Run], ax
         yield from _along(k, job, outer, axes - 1, runs[axes - 1])
 
 
-def _last_sources(k: Kernel, job: Job, start: _Source, run: Run) -> Iterator[_Source]:
+def _last_sources(k: Kernel, job: GatherJob, start: _Source, run: SourceRun) -> Iterator[_Source]:
     last = len(job.rules) - 1
     if job.tile.along is Along.TAPS:
         return _strips(k, job, start, run.length)
@@ -268,7 +272,7 @@ def _last_sources(k: Kernel, job: Job, start: _Source, run: Run) -> Iterator[_So
     return _along(k, job, start, last, run, unroll=job.interior is not None)
 
 
-def _strips(k: Kernel, job: Job, start: _Source, length: Index) -> Iterator[_Source]:
+def _strips(k: Kernel, job: GatherJob, start: _Source, length: Index) -> Iterator[_Source]:
     """Vectors that cover a contiguous run. The last moves back to fit."""
     lanes, (pointer,) = job.tile.lanes, start.pointers
     for offset in k.range(0, length - lanes, lanes):
@@ -278,7 +282,7 @@ def _strips(k: Kernel, job: Job, start: _Source, length: Index) -> Iterator[_Sou
     yield _Source([pointer + (length - lanes)], start.distance + (length - lanes), fresh=fresh)
 
 
-def _load(job: Job, source: _Source, vector: int) -> list[Value]:
+def _load(job: GatherJob, source: _Source, vector: int) -> list[Value]:
     lanes, values = job.tile.lanes, []
     for pointer, view in zip(source.pointers, job.inputs, strict=True):
         if job.interior is None:
@@ -291,7 +295,7 @@ def _load(job: Job, source: _Source, vector: int) -> list[Value]:
     return values
 
 
-def _finish(job: Job, state: State, cell: Cell, divisor: Index) -> State:
+def _finish(job: GatherJob, state: State, cell: Cell, divisor: Index) -> State:
     state = job.reduction.settle(state, cell)
     while job.tile.along is Along.TAPS and state[0].lanes > 1:
         low, high = zip(*(value.halves() for value in state), strict=True)

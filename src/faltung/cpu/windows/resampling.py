@@ -9,7 +9,7 @@ from typing import NamedTuple
 from faltung.core.coordinates import Coordinates
 from faltung.core.symbolic import SymInt
 from faltung.cpu.jit import Index, Known, ceil_div, clamp, maximum, minimum, where
-from faltung.cpu.windows.sources import MAX_PHASES, NO_PERIOD, Period, Run, Span
+from faltung.cpu.windows.sources import MAX_PHASES, NO_PERIOD, IndexRange, Period, SourceRun
 
 # Longer than any pattern that planning looks at.
 _LONG = 1 << 40
@@ -39,9 +39,9 @@ class Nearest(NamedTuple):
             places = Coordinates(sources, int(places.offset * phases // places.divisor), phases)
         return Nearest(size, results, places)
 
-    def run(self, index: Index) -> Run:
+    def run(self, index: Index) -> SourceRun:
         step, offset, divisor = self.places
-        return Run(clamp((index * step + offset) // divisor, 0, self.size - 1), 1)
+        return SourceRun(clamp((index * step + offset) // divisor, 0, self.size - 1), 1)
 
     def longest(self) -> Index:
         return 1
@@ -52,11 +52,11 @@ class Nearest(NamedTuple):
     def pattern(self) -> "Nearest":
         return self._replace(size=_LONG)
 
-    def interior(self) -> Span:
+    def interior(self) -> IndexRange:
         step, offset, divisor = self.places
         if not step:
-            return Span(0, self.results if 0 <= offset < self.size * divisor else 0)
-        return Span(
+            return IndexRange(0, self.results if 0 <= offset < self.size * divisor else 0)
+        return IndexRange(
             ceil_div(max(-offset, 0), step), minimum(ceil_div(self.size * divisor - offset, step), self.results)
         )
 
@@ -67,9 +67,9 @@ class Repeats(NamedTuple):
     size: Index
     results: Index
 
-    def run(self, sample: Index) -> Run:
+    def run(self, sample: Index) -> SourceRun:
         first, end = (ceil_div(index * self.size, self.results) for index in (sample, sample + 1))
-        return Run(first, end - first)
+        return SourceRun(first, end - first)
 
     def longest(self) -> Index:
         return ceil_div(self.size, self.results)
@@ -81,8 +81,8 @@ class Repeats(NamedTuple):
         results, sources = self.period()
         return Repeats(sources, results)
 
-    def interior(self) -> Span:
-        return Span(0, self.results)
+    def interior(self) -> IndexRange:
+        return IndexRange(0, self.results)
 
 
 class Blend(NamedTuple):
@@ -101,12 +101,12 @@ class Blend(NamedTuple):
             return Blend(size, results, Coordinates(2 * sources, offset, 2 * phases))
         return Blend(size, results, Coordinates(*(2 * number for number in places)))
 
-    def run(self, index: Index) -> Run:
+    def run(self, index: Index) -> SourceRun:
         step, offset, divisor = self.places
         place = clamp(index * step + offset, 0, (self.size - 1) * divisor)
         first = place // divisor
         rest = place - first * divisor
-        return Run(first, Known(2), where(rest == 0, 0, 1), where(rest == 0, divisor // 2, rest), -divisor)
+        return SourceRun(first, Known(2), where(rest == 0, 0, 1), where(rest == 0, divisor // 2, rest), -divisor)
 
     def longest(self) -> Index:
         return 2
@@ -118,10 +118,10 @@ class Blend(NamedTuple):
     def pattern(self) -> "Blend":
         return self._replace(size=_LONG)
 
-    def interior(self) -> Span:
+    def interior(self) -> IndexRange:
         step, offset, divisor = self.places
         last = ((self.size - 1) * divisor - offset) // step
-        return Span(ceil_div(max(-offset, 0), step), minimum(last + 1, self.results))
+        return IndexRange(ceil_div(max(-offset, 0), step), minimum(last + 1, self.results))
 
 
 class Blended(NamedTuple):
@@ -133,7 +133,7 @@ class Blended(NamedTuple):
     def places(self) -> Coordinates:
         return self.blend.places
 
-    def run(self, sample: Index) -> Run:
+    def run(self, sample: Index) -> SourceRun:
         size, count, (step, offset, divisor) = self.blend
         here = sample * divisor - offset
         first, end = (
@@ -142,7 +142,7 @@ class Blended(NamedTuple):
         )
         first, end = where(sample == 0, 0, first), where(sample == size - 1, count, end)
         ends = -sample * divisor, (size - 1 - sample) * divisor
-        return Run(first, end - first, 1, first * step - here, step, ends)
+        return SourceRun(first, end - first, 1, first * step - here, step, ends)
 
     def longest(self) -> Index:
         size, count, (step, _, divisor) = self.blend
@@ -155,6 +155,8 @@ class Blended(NamedTuple):
     def pattern(self) -> "Blended":
         return Blended(self.blend._replace(size=_LONG, results=_LONG))
 
-    def interior(self) -> Span:
+    def interior(self) -> IndexRange:
         size, count, (step, offset, divisor) = self.blend
-        return Span(ceil_div(max(offset - step, 0), divisor) + 1, minimum((count * step + offset) // divisor, size - 1))
+        return IndexRange(
+            ceil_div(max(offset - step, 0), divisor) + 1, minimum((count * step + offset) // divisor, size - 1)
+        )

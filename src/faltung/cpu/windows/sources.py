@@ -1,8 +1,8 @@
 """Along one axis: which elements of a source make one element of a result.
 
-In every window operation they are evenly spaced, so one `Run` names them. A rule's `run` takes an int while planning
-and a `Value` while emitting. Its `period` and `interior` say where runs repeat, so that a vector can hold several,
-and `pattern` is a rule that has the same runs there but does not follow the input's size.
+In every window operation they are evenly spaced, so one `SourceRun` names them. A rule's `run` takes an int while
+planning and a `Value` while emitting. Its `period` and `interior` say where runs repeat, so that a vector can hold
+several, and `pattern` is a rule that has the same runs there but does not follow the input's size.
 """
 
 import math
@@ -23,7 +23,7 @@ def known(number: Index) -> Index:
     return Known(number) if type(number) is not SymInt and abs(number) <= MAX_KNOWN else number
 
 
-class Run(NamedTuple):
+class SourceRun(NamedTuple):
     """Source j, for j below `length`, is element `first + j * step`, and meets tap `tap + j * tap_step`."""
 
     first: Index
@@ -45,7 +45,7 @@ class Period(NamedTuple):
 NO_PERIOD = Period(MAX_PHASES + 1, 0)
 
 
-class Span(NamedTuple):
+class IndexRange(NamedTuple):
     start: Index
     stop: Index
 
@@ -57,7 +57,7 @@ def _may_be_clipped(axis: Axis) -> bool:
     return not (surely(axis.before == 0) and surely(axis.count == (axis.size - axis.extent) // axis.stride + 1))
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """The samples under a window."""
 
     size: Index
@@ -69,20 +69,20 @@ class Window(NamedTuple):
     clipped: bool
 
     @staticmethod
-    def of(axis: Axis) -> "Window":
+    def of(axis: Axis) -> "SlidingWindow":
         taps, stride, dilation = map(known, (axis.taps, axis.stride if axis.count > 1 else 1, axis.dilation))
-        return Window(axis.size, axis.count, taps, stride, dilation, axis.before, _may_be_clipped(axis))
+        return SlidingWindow(axis.size, axis.count, taps, stride, dilation, axis.before, _may_be_clipped(axis))
 
-    def only(self, tap: Index) -> "Window":
+    def only(self, tap: Index) -> "SlidingWindow":
         return self._replace(taps=1, dilation=1, before=self.before - tap * self.dilation)
 
-    def run(self, window: Index) -> Run:
+    def run(self, window: Index) -> SourceRun:
         start = window * self.stride - self.before
         if not self.clipped:
-            return Run(start, self.taps, self.dilation)
+            return SourceRun(start, self.taps, self.dilation)
         skipped = ceil_div(maximum(-start, 0), self.dilation)
         end = minimum(ceil_div(maximum(self.size - start, 0), self.dilation), self.taps)
-        return Run(start + skipped * self.dilation, end - skipped, self.dilation)
+        return SourceRun(start + skipped * self.dilation, end - skipped, self.dilation)
 
     def longest(self) -> Index:
         return self.taps
@@ -90,18 +90,18 @@ class Window(NamedTuple):
     def period(self) -> Period:
         return Period(1, self.stride)
 
-    def pattern(self) -> "Window":
+    def pattern(self) -> "SlidingWindow":
         return self._replace(clipped=False)
 
-    def interior(self) -> Span:
+    def interior(self) -> IndexRange:
         last = (self.size + self.before - self.dilation * (self.taps - 1) - 1) // self.stride
-        return Span(ceil_div(self.before, self.stride), minimum(last + 1, self.windows))
+        return IndexRange(ceil_div(self.before, self.stride), minimum(last + 1, self.windows))
 
 
 class Cover(NamedTuple):
-    """The windows over a sample: the adjoint of `Window`."""
+    """The windows over a sample: the adjoint of `SlidingWindow`."""
 
-    window: Window
+    window: SlidingWindow
     common: Index
     """The greatest common divisor of stride and dilation. Only its multiples lie under a tap."""
     tap_step: Index
@@ -111,12 +111,12 @@ class Cover(NamedTuple):
 
     @staticmethod
     def of(axis: Axis) -> "Cover":
-        window = Window.of(axis)._replace(before=int(axis.before))
+        window = SlidingWindow.of(axis)._replace(before=int(axis.before))
         common = math.gcd(window.stride, window.dilation)
         tap_step, window_step = window.stride // common, window.dilation // common
         return Cover(window, *map(known, (common, tap_step, window_step, pow(window_step, -1, tap_step))))
 
-    def run(self, sample: Index) -> Run:
+    def run(self, sample: Index) -> SourceRun:
         window, place = self.window, sample + self.window.before
         tap = place // self.common % self.tap_step
         if not (isinstance(self.inverse, int) and self.inverse <= 1):
@@ -125,7 +125,7 @@ class Cover(NamedTuple):
         skipped = ceil_div(maximum(last + 1 - window.windows, 0), self.window_step)
         end = minimum(ceil_div(window.taps - tap, self.tap_step), ceil_div(maximum(last + 1, 0), self.window_step))
         length = where(place % self.common == 0, end - skipped, 0)
-        return Run(
+        return SourceRun(
             last - skipped * self.window_step, length, -self.window_step, tap + skipped * self.tap_step, self.tap_step
         )
 
@@ -138,12 +138,12 @@ class Cover(NamedTuple):
     def pattern(self) -> "Cover":
         return self._replace(window=self.window._replace(windows=ENDLESS))
 
-    def interior(self, windows: Span | None = None) -> Span:
+    def interior(self, windows: IndexRange | None = None) -> IndexRange:
         """The samples that lack none of their windows, and have none but these."""
         size, count, taps, stride, dilation, before, _ = self.window
-        windows = Span(0, count) if windows is None else windows
+        windows = IndexRange(0, count) if windows is None else windows
         first = (windows.start - 1) * stride + dilation * (taps - 1) + 1
-        return Span(int(maximum(first - before, 0)), minimum(windows.stop * stride - before, size))
+        return IndexRange(int(maximum(first - before, 0)), minimum(windows.stop * stride - before, size))
 
 
 class Adaptive(NamedTuple):
@@ -152,9 +152,9 @@ class Adaptive(NamedTuple):
     size: Index
     results: Index
 
-    def run(self, window: Index) -> Run:
+    def run(self, window: Index) -> SourceRun:
         first = window * self.size // self.results
-        return Run(first, ceil_div((window + 1) * self.size, self.results) - first)
+        return SourceRun(first, ceil_div((window + 1) * self.size, self.results) - first)
 
     def longest(self) -> Index:
         return ceil_div(self.size, self.results) + 1

@@ -9,7 +9,7 @@ from faltung.cuda.kernels.convolution import Convolution
 class _Absent(Convolution):
     exact: ClassVar[bool] = False
 
-    def declines(self, problem: ConvProblem) -> str | None:
+    def why_unsupported(self, problem: ConvProblem) -> str | None:
         return "it runs on the CPU only"
 
 

@@ -48,14 +48,14 @@ def _parts(program: Program, whole: TensorDesc) -> Iterator[tuple[int, int, Buff
 class _Columns(Direct):
     kind: ClassVar[Pass]
 
-    def declines(self, problem: ConvProblem) -> str | None:
+    def why_unsupported(self, problem: ConvProblem) -> str | None:
         if problem.kind is not self.kind:
             return f"it computes only the pass {self.kind.value}"
         entries = problem.groups * whole_vectors(math.prod(problem.w.shape[1:]), problem.first.dtype)
         size = entries * math.prod(problem.y.shape[2:]) * problem.accumulator.itemsize
         if size > MOST_COLUMN_BYTES:
             return f"the columns of one item of the batch take up to {size} bytes, more than {MOST_COLUMN_BYTES}"
-        return super().declines(problem)
+        return super().why_unsupported(problem)
 
 
 class Im2col(_Columns):

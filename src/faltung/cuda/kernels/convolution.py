@@ -43,7 +43,7 @@ class Convolution:
     def weight_gradient(self, program: Program, work: Work) -> None:
         raise NotImplementedError
 
-    def declines(self, problem: ConvProblem) -> str | None:
+    def why_unsupported(self, problem: ConvProblem) -> str | None:
         return None
 
     def cost(self, problem: ConvProblem) -> float:

@@ -14,7 +14,7 @@ from faltung.cuda.program import Program
 class Depthwise(Convolution):
     name: ClassVar[str] = "depthwise"
 
-    def declines(self, problem: ConvProblem) -> str | None:
+    def why_unsupported(self, problem: ConvProblem) -> str | None:
         outputs, inputs = problem.w.shape[0] // problem.groups, problem.w.shape[1]
         if inputs > 1 and outputs > 1:
             return f"each group joins {inputs} channels with {outputs}, and one of the two must be 1"

@@ -167,7 +167,7 @@ class Direct(Convolution):
     block: Block | None = None
     """Overrides the choice by estimated cost."""
 
-    def declines(self, problem: ConvProblem) -> str | None:
+    def why_unsupported(self, problem: ConvProblem) -> str | None:
         arithmetic = Arithmetic.of(problem.first.dtype, problem.second.dtype, problem.accumulator, problem.tf32)
         terms = problem.w.size // (problem.w.shape[0] if problem.kind is Pass.FORWARD else problem.x.shape[1])
         if arithmetic is None or problem.is_quantized:

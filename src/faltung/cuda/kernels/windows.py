@@ -26,7 +26,7 @@ class Windows:
     name: ClassVar[str] = "generic"
     exact: ClassVar[bool] = True
 
-    def declines(self, problem: WindowProblem) -> str | None:
+    def why_unsupported(self, problem: WindowProblem) -> str | None:
         return None
 
     def cost(self, problem: WindowProblem) -> float:

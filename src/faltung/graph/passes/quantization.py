@@ -8,7 +8,7 @@ import numpy as np
 from faltung.core.chain import Chain, Ref, Step, Table
 from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType
 from faltung.core.elementwise import MapProblem
-from faltung.core.quantization import CLIPPING, Grid
+from faltung.core.quantization import CLIPPING, QuantParams
 from faltung.core.symbolic import identical
 from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowPass
@@ -63,15 +63,15 @@ def _coded_bytes(node: Node) -> _Coded | None:
     return coded if coded and fills(coded.source, node) and coded.source.dtype in BYTES else None
 
 
-def _grid(node: Map) -> Grid | None:
+def _qparams(node: Map) -> QuantParams | None:
     """What it quantises to, if that is the same for all elements."""
     given = operands(node, "quantize")
     is_plain = given and fills(given[0], node) and not any(isinstance(each, Node) for each in given[1:])
-    return Grid(node.dtype, *given[1:]) if is_plain and _is_tame(given[1]) else None
+    return QuantParams(node.dtype, *given[1:]) if is_plain and _is_tame(given[1]) else None
 
 
-def _quantized(editor: Editor, x: Node, grid: Grid) -> Node:
-    return editor.apply("quantize", x, *grid[1:], dtype=grid.dtype)
+def _quantized(editor: Editor, x: Node, qparams: QuantParams) -> Node:
+    return editor.apply("quantize", x, *qparams[1:], dtype=qparams.dtype)
 
 
 def fold_parameters(editor: Editor, node: Node) -> Node | None:
@@ -157,8 +157,12 @@ def tabulate(editor: Editor, node: Map) -> Node | None:
             sources.add(each)
     if pending or len(sources) > 1 or (x := sources.pop()).dtype not in BYTES or not fills(x, node):
         return None
-    grid, coded = _grid(node), _coded(node.inputs[0])
-    if coded and coded.source is x and grid == Grid.whole(x.dtype, coded.scale.item(), coded.zero_point.item()):
+    qparams, coded = _qparams(node), _coded(node.inputs[0])
+    if (
+        coded
+        and coded.source is x
+        and qparams == QuantParams.whole(x.dtype, coded.scale.item(), coded.zero_point.item())
+    ):
         return x
     ordered: list[Any] = list(in_order([node], [x]))
     editor.names = tuple(name for each in ordered for name in each.names)
@@ -177,20 +181,20 @@ def _table(chain: Chain, source: DType, target: DType) -> Table:
 
 def quantize_earlier(editor: Editor, node: Map) -> Node | None:
     """In place of a clip, for each part of a concatenation, before views, and together with the scaling of sums."""
-    if not (grid := _grid(node)):
+    if not (qparams := _qparams(node)):
         return None
     (x,) = node.inputs
     editor.names = (*x.names, *node.names)
     for function, bounds in _CLIPPING.items():
         given = operands(x, function)
         if given and fills(given[0], x) and not any(isinstance(each, Node) for each in given[1:]):
-            return _quantized(editor, given[0], grid.clipped(*bounds, *given[1:]))
+            return _quantized(editor, given[0], qparams.clipped(*bounds, *given[1:]))
     if not editor.is_private(x):
         return None
     if isinstance(x, Concat):
-        return editor.revised(x, inputs=tuple(_quantized(editor, part, grid) for part in x.inputs))
+        return editor.revised(x, inputs=tuple(_quantized(editor, part, qparams) for part in x.inputs))
     sums, scales = operands(x, "multiply") or (None, None)
-    if isinstance(sums, Convolution) and sums.dtype == INT32 and grid.scale != 1:
-        multipliers = _array(scales).astype(FLOAT32) / np.float32(grid.scale)  # type: ignore[union-attr]
-        return _quantized(editor, editor.apply("multiply", sums, multipliers), grid._replace(scale=1.0))
+    if isinstance(sums, Convolution) and sums.dtype == INT32 and qparams.scale != 1:
+        multipliers = _array(scales).astype(FLOAT32) / np.float32(qparams.scale)  # type: ignore[union-attr]
+        return _quantized(editor, editor.apply("multiply", sums, multipliers), qparams._replace(scale=1.0))
     return views.hoist_over_views(editor, node)

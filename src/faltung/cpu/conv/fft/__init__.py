@@ -13,7 +13,7 @@ from dataclasses import replace
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT64, UINT8, DType, is_float
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.blocks.arrays import Arrays
-from faltung.cpu.blocks.blocking import Cut, count_blocks, scaled
+from faltung.cpu.blocks.blocking import Split, count_blocks, scaled
 from faltung.cpu.blocks.pack import Patch, Runs, by_channel, plan_patch
 from faltung.cpu.conv.fft.blocks import Blocks, choose_blocks, is_in_proportion
 from faltung.cpu.conv.fft.doubts import STRETCH, TAP_CYCLES, TURN_CYCLES
@@ -28,7 +28,7 @@ from faltung.cpu.micro.epilogue import Epilogue
 from faltung.cpu.runtime.builder import Builder, Stage
 from faltung.cpu.runtime.memory import Arena, Region, table
 
-# Below this many taps the defining sum costs less than the transforms alone, so no blocks are planned to find that out.
+# Below this many taps direct summation costs less than the transforms alone, so no blocks are planned to find that out.
 _WORTH_ESTIMATING_TAPS = 24
 # The estimate is about this much more hopeful than that of `direct`, by the clock.
 _PREMIUM = 1.35
@@ -45,8 +45,8 @@ _MOST_MARKS = 4 << 20
 
 def _plan_patch(arrays: Arrays, blocks: Blocks, dtype: DType, scratch: Arena) -> Patch:
     problem, runs = arrays.problem, [Runs(1, 1, 1, 1)]
-    for split, extent in zip(blocks.splits, blocks.extents, strict=True):
-        runs.append(Runs(1, 1, extent + split.span - 1, split.axis.stride if split.forward else 1))
+    for partition, extent in zip(blocks.partitions, blocks.extents, strict=True):
+        runs.append(Runs(1, 1, extent + partition.span - 1, partition.axis.stride if partition.forward else 1))
     patch = plan_patch(
         Arena(Region.SCRATCH),
         by_channel(arrays.first),
@@ -68,7 +68,10 @@ def _plan_patch(arrays: Arrays, blocks: Blocks, dtype: DType, scratch: Arena) ->
 
 
 def _plan_store(arrays: Arrays, blocks: Blocks, strides: tuple[int, ...]) -> Store:
-    problem, steps = arrays.problem, tuple(1 if split.forward else split.axis.stride for split in blocks.splits)
+    problem, steps = (
+        arrays.problem,
+        tuple(1 if partition.forward else partition.axis.stride for partition in blocks.partitions),
+    )
     result, *operands = (times(view.strides[2:], steps) for view in (arrays.result, *arrays.operands))
     return Store(
         arrays.result,
@@ -83,7 +86,7 @@ def _plan_store(arrays: Arrays, blocks: Blocks, strides: tuple[int, ...]) -> Sto
 
 
 def _job(
-    arrays: Arrays, blocks: Blocks, dtype: DType, cuts: tuple[Cut, ...], attempt: Attempt, builder: Builder
+    arrays: Arrays, blocks: Blocks, dtype: DType, splits: tuple[Split, ...], attempt: Attempt, builder: Builder
 ) -> Job:
     """For transforms in `dtype`. The stages that transform the weights go to `builder`."""
     problem, scratch, held = arrays.problem, Arena(Region.SCRATCH), blocks.sinks_per_task
@@ -94,10 +97,10 @@ def _job(
     spectrum = scratch.take(weights.transform.spectrum_size, dtype)
     is_double = problem.result.dtype.itemsize > 4
     return Job(
-        cuts=cuts,
+        splits=splits,
         attempt=attempt,
         channels=(problem.first.shape[1] // problem.groups, problem.result.shape[1] // problem.groups),
-        wanted=(dot([split.span - 1 for split in blocks.splits], strides), patch.view.strides[1]),
+        wanted=(dot([partition.span - 1 for partition in blocks.partitions], strides), patch.view.strides[1]),
         patch=patch,
         padding_has_terms=int(problem.padding_mode != "zeros" or problem.fill != 0),
         weights=weights,
@@ -112,22 +115,24 @@ def _job(
     )
 
 
-def _slices(problem: ConvProblem, blocks: Blocks) -> tuple[Cut, ...]:
+def _slices(problem: ConvProblem, blocks: Blocks) -> tuple[Split, ...]:
     """Of a block's outputs, each short enough for a task to add all its terms one by one."""
-    lengths = [extent + split.span - 1 for extent, split in zip(blocks.extents, blocks.splits, strict=True)]
+    lengths = [extent + partition.span - 1 for extent, partition in zip(blocks.extents, blocks.partitions, strict=True)]
     terms = ceil_div(problem.w.size, problem.groups * blocks.sinks) * blocks.sinks_per_task
-    cuts, room = list[Cut](), max(_TERMS_PER_TASK // terms, STRETCH)
+    splits, room = list[Split](), max(_TERMS_PER_TASK // terms, STRETCH)
     for axis, extent in enumerate(blocks.extents):
-        is_cut = all(cut.extent == 1 for cut in cuts)
-        cuts.append(Cut.of(extent, min(max(room // math.prod(lengths[axis + 1 :]), 1), extent) if is_cut else extent))
-    return tuple(cuts)
+        is_split = all(split.extent == 1 for split in splits)
+        splits.append(
+            Split.of(extent, min(max(room // math.prod(lengths[axis + 1 :]), 1), extent) if is_split else extent)
+        )
+    return tuple(splits)
 
 
 class FFT:
     name = "fft"
     exact = False
 
-    def declines(self, problem: ConvProblem) -> str | None:
+    def why_unsupported(self, problem: ConvProblem) -> str | None:
         if problem.kind is Pass.GRAD_WEIGHT:
             return "it does not compute weight gradients"
         if not is_float(problem.accumulator):
@@ -153,22 +158,25 @@ class FFT:
     def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
         """One stage does nearly all. Later ones take what it leaves: in float64, and then in short tasks."""
         arrays, blocks = Arrays.of(problem, pointers), choose_blocks(problem.representative, current_machine())
-        results = [replace(split, axis=axis).results for split, axis in zip(blocks.splits, problem.axes, strict=True)]
+        results = [
+            replace(partition, axis=axis).results
+            for partition, axis in zip(blocks.partitions, problem.axes, strict=True)
+        ]
         sizes = problem.groups, problem.x.shape[0], blocks.sinks, *results
-        cuts = tuple(map(Cut.of, sizes, (1, 1, blocks.sinks_per_task, *blocks.extents)))
+        splits = tuple(map(Split.of, sizes, (1, 1, blocks.sinks_per_task, *blocks.extents)))
         cycles = scaled(blocks.estimate.cycles, problem.result.shape, problem.representative.result.shape)
-        whole, slices = tuple(map(Cut.of, blocks.extents, blocks.extents)), _slices(problem, blocks)
+        whole, slices = tuple(map(Split.of, blocks.extents, blocks.extents)), _slices(problem, blocks)
 
-        count = count_blocks(cuts)
+        count = count_blocks(splits)
         rounds = int(clamp(ceil_div(count * blocks.sinks_per_task, _MOST_MARKS), 1, count))
         left = Arena(Region.SHARED).take(ceil_div(count, rounds) * blocks.sinks_per_task, UINT8)
         most = _TERMS_PER_TASK // blocks.sinks_per_task
         attempt, jobs = Attempt(0, left, 0, 0, whole, most, most * TAP_CYCLES // STRETCH), []
         if problem.per_element and problem.accumulator == FLOAT32:
             narrow = attempt._replace(most_cycles=2 * TURN_CYCLES * blocks.size * blocks.sources)
-            jobs.append(_job(arrays, blocks, FLOAT32, cuts, narrow, builder))
+            jobs.append(_job(arrays, blocks, FLOAT32, splits, narrow, builder))
         jobs.append(
-            _job(arrays, blocks, FLOAT64 if problem.per_element else problem.accumulator, cuts, attempt, builder)
+            _job(arrays, blocks, FLOAT64 if problem.per_element else problem.accumulator, splits, attempt, builder)
         )
         if slices != whole:
             jobs.append(jobs[-1]._replace(attempt=attempt._replace(slices=slices)))

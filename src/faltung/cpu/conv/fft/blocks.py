@@ -50,14 +50,14 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
+class Partition:
     axis: Axis
     forward: bool
     span: int
 
     @staticmethod
-    def of(axis: Axis, forward: bool) -> "Split":
-        whole = Split(axis, forward, 1)
+    def of(axis: Axis, forward: bool) -> "Partition":
+        whole = Partition(axis, forward, 1)
         return replace(whole, span=whole.reach)
 
     @property
@@ -139,7 +139,7 @@ class Split:
 
 
 class Blocks(NamedTuple):
-    splits: tuple[Split, ...]
+    partitions: tuple[Partition, ...]
     size: int
     """The numbers in a block, which holds a patch of any rank as one flat row."""
     extents: tuple[int, ...]
@@ -158,13 +158,16 @@ def is_in_proportion(problem: ConvProblem, blocks: Blocks) -> bool:
     return bool(spectra <= 3 * (problem.x.size + problem.w.size + problem.y.size) + _FEW_NUMBERS)
 
 
-def _split_axes(problem: ConvProblem, largest: int) -> tuple[Split, ...]:
+def _partitions(problem: ConvProblem, largest: int) -> tuple[Partition, ...]:
     """Halve the longest span until a block has room for outputs that are worth its transform."""
-    splits = [Split.of(axis, problem.kind is Pass.FORWARD) for axis in problem.axes]
-    while math.prod(split.span + min(split.span // 2, split.results - 1) for split in splits) > largest:
-        longest = max(range(len(splits)), key=lambda number: splits[number].span)
-        splits[longest] = replace(splits[longest], span=ceil_div(splits[longest].span, 2))
-    return tuple(splits)
+    partitions = [Partition.of(axis, problem.kind is Pass.FORWARD) for axis in problem.axes]
+    while (
+        math.prod(partition.span + min(partition.span // 2, partition.results - 1) for partition in partitions)
+        > largest
+    ):
+        longest = max(range(len(partitions)), key=lambda number: partitions[number].span)
+        partitions[longest] = replace(partitions[longest], span=ceil_div(partitions[longest].span, 2))
+    return tuple(partitions)
 
 
 class _Need(NamedTuple):
@@ -196,19 +199,19 @@ def _extent_options(needs: Sequence[_Need], room: int) -> Iterator[dict[int, int
 
 
 def _estimates(
-    problem: ConvProblem, splits: tuple[Split, ...], size: int, extents: tuple[int, ...]
+    problem: ConvProblem, partitions: tuple[Partition, ...], size: int, extents: tuple[int, ...]
 ) -> Iterator[Blocks]:
     """With ever fewer sinks in a task. Each task transforms all sources, but few blocks would leave cores idle."""
     itemsize, groups, machine = problem.accumulator.itemsize, problem.groups, current_machine()
-    sources = problem.first.shape[1] // groups * math.prod(split.sources for split in splits)
-    sinks = problem.result.shape[1] // groups * math.prod(split.sinks for split in splits)
-    blocks = problem.x.shape[0] * groups * math.prod(map(Split.blocks, splits, extents))
+    sources = problem.first.shape[1] // groups * math.prod(partition.sources for partition in partitions)
+    sinks = problem.result.shape[1] // groups * math.prod(partition.sinks for partition in partitions)
+    blocks = problem.x.shape[0] * groups * math.prod(map(Partition.blocks, partitions, extents))
 
     footprint = 4 * size * itemsize
     vectors = size * itemsize / machine.target.vector_bytes * machine.vector_cycles
     vectors *= 1 + _BEYOND_CACHE / machine.vector_cycles * math.log2(max(footprint / machine.block_bytes, 1))
     transform = _CALL_CYCLES + vectors * (_LEVEL_CYCLES * math.log2(size / 2) + _TRANSPOSE_CYCLES + _COPY_CYCLES)
-    rows = math.prod(extent + split.span - 1 for extent, split in zip(extents[:-1], splits, strict=False))
+    rows = math.prod(extent + partition.span - 1 for extent, partition in zip(extents[:-1], partitions, strict=False))
     source = transform + vectors * 2 * _SURVEY_CYCLES + rows * _ROW_CYCLES
     sink = transform + vectors * _COPY_CYCLES + math.prod(extents[:-1]) * _ROW_CYCLES
     cached = groups * sources * sinks * size * itemsize <= machine.shared_bytes * 0.4
@@ -220,23 +223,23 @@ def _estimates(
         turns = ceil_div(sinks, per_task)
         cycles = blocks * (turns * sources * source + sinks * sink + sources * sinks * product)
         estimate = Estimate(cycles, footprint, max(round(blocks * turns), 1))
-        yield Blocks(splits, size, extents, sources, sinks, per_task, weight_cycles, estimate)
+        yield Blocks(partitions, size, extents, sources, sinks, per_task, weight_cycles, estimate)
 
 
 @lru_cache(maxsize=64)
 def choose_blocks(problem: ConvProblem, machine: Machine) -> Blocks:
     """Double the size from the least that holds the kernel, for as long as that pays."""
     largest = _MAX_BLOCK_BYTES // (FLOAT64 if problem.per_element else problem.accumulator).itemsize
-    splits = _split_axes(problem, largest)
+    partitions = _partitions(problem, largest)
     needs = [
         _Need(
-            split.span - 1 + _ROW_SAMPLES * (axis == len(splits) - 1),
-            split.span - 1,
-            split.results,
+            partition.span - 1 + _ROW_SAMPLES * (axis == len(partitions) - 1),
+            partition.span - 1,
+            partition.results,
             axis,
-            split.axis.loose,
+            partition.axis.loose,
         )
-        for axis, split in enumerate(splits)
+        for axis, partition in enumerate(partitions)
     ]
     # An axis that one block covers leaves room to those after it.
     needs.sort(key=lambda need: need.results / need.overhead if need.overhead else math.inf)
@@ -245,13 +248,16 @@ def choose_blocks(problem: ConvProblem, machine: Machine) -> Blocks:
         weights = Estimate(blocks.weight_cycles, 0, problem.groups * blocks.sources * blocks.sinks)
         return blocks.estimate.elapsed + (0 if problem.prepared else weights.elapsed)
 
-    size = max(1 << (math.prod(split.span for split in splits) - 1).bit_length(), smallest_size(problem.accumulator))
+    size = max(
+        1 << (math.prod(partition.span for partition in partitions) - 1).bit_length(),
+        smallest_size(problem.accumulator),
+    )
     found: list[Blocks] = []
     while size <= largest and (len(found) < 3 or elapsed(found[-1]) < elapsed(found[-3])):
-        options = {tuple(option[axis] for axis in range(len(splits))) for option in _extent_options(needs, size)}
+        options = {tuple(option[axis] for axis in range(len(partitions))) for option in _extent_options(needs, size)}
         found.append(
             min(
-                (each for extents in sorted(options) for each in _estimates(problem, splits, size, extents)),
+                (each for extents in sorted(options) for each in _estimates(problem, partitions, size, extents)),
                 key=elapsed,
             )
         )

@@ -6,7 +6,7 @@ Each step is taken only if it costs less than the last one would:
 
 1. The convolution of where the samples and the weights are not zero counts each output's terms. With none, it is zero.
 2. The convolution of their magnitudes is what the tolerance is measured against. Mostly it is large enough.
-3. What is left gets the defining sum, unless a later stage can try wider numbers.
+3. What is left gets direct summation, unless a later stage can try wider numbers.
 """
 
 import math
@@ -22,7 +22,7 @@ from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, routine
 from faltung.cpu.micro.copy import fill
 
 STRETCH = 32
-"""The outputs that get their defining sums together."""
+"""The outputs that are summed directly together."""
 TAP_CYCLES = 6
 """For one tap of a stretch."""
 TURN_CYCLES = 4

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from faltung.cpu.blocks.blocking import Cut
+from faltung.cpu.blocks.blocking import Split
 from faltung.cpu.blocks.pack import Patch, pack, samples_of
 from faltung.cpu.conv.fft import outliers
 from faltung.cpu.conv.fft.weights import Weights
@@ -37,16 +37,16 @@ class Attempt(NamedTuple):
     """A byte for each block and sink: whether it is still to do."""
     is_first: Index
     is_last: Index
-    slices: tuple[Cut, ...]
+    slices: tuple[Split, ...]
     """Of a block's outputs. Each is a task."""
     most_terms: Index
     """That a task adds one by one for outliers, unless the stage is the last."""
     most_cycles: Index
-    """That it spends on the defining sums of doubtful outputs, likewise."""
+    """That it spends on direct summation of doubtful outputs, likewise."""
 
 
 class Job(NamedTuple):
-    cuts: tuple[Cut, ...]
+    splits: tuple[Split, ...]
     """Of the groups, the batch, the sinks, and the outputs along each axis."""
     attempt: Attempt
     channels: tuple[Index, Index]
@@ -86,7 +86,7 @@ class Job(NamedTuple):
 
 
 def pack_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value) -> outliers.Box:
-    """Fill the block with a patch, and return the part of it whose terms the defining sum holds."""
+    """Fill the block with a patch, and return the part of it whose terms the outputs hold."""
     patch, (group, item, _, *starts), (channel, *sources) = job.patch, corner, job.weights.source(source)
     axes = list(zip(job.weights.axes, sources, starts, patch.runs[1:], patch.sizes[1:], strict=True))
     origins = [axis.origins[source] + start * runs.step for axis, source, start, runs, _ in axes]

@@ -1,7 +1,7 @@
 """The samples that a transform must not see.
 
 A transform spreads each sample's rounding error, and its NaN, over the whole block. So samples that are not finite,
-or that tower over their block, are set aside, and their terms of the defining sum are added one by one.
+or that tower over their block, are set aside, and their terms are added one by one.
 """
 
 from collections.abc import Iterator

@@ -185,8 +185,8 @@ def _convolve(
 @routine
 def convolve_block(k: Kernel, task: Value, job: Job) -> None:
     attempt, slices = job.attempt, count_blocks(job.attempt.slices)
-    (group, item, first_sink, *starts), (_, _, sinks, *lengths) = locate(attempt.first + task // slices, job.cuts)
-    left, is_due = attempt.left + task // slices * job.cuts[2].extent, k.variable(False)
+    (group, item, first_sink, *starts), (_, _, sinks, *lengths) = locate(attempt.first + task // slices, job.splits)
+    left, is_due = attempt.left + task // slices * job.splits[2].extent, k.variable(False)
     for sink in k.range(sinks, nonempty=True):
         with k.when(attempt.is_first != 0):
             left[sink] = k.constant(1, UINT8)

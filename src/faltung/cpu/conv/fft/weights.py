@@ -30,7 +30,7 @@ Fact = IntEnum("Fact", "UNSAFE ENERGY GAIN TAPS NONZERO", start=0)
 
 
 class Phases(NamedTuple):
-    """A `Split`, as tasks see it."""
+    """A `Partition`, as tasks see it."""
 
     sources: Index
     sinks: Index
@@ -153,21 +153,21 @@ def plan_weights(
     arrays: Arrays, blocks: Blocks, dtype: DType, strides: tuple[int, ...], scratch: Arena
 ) -> tuple[Weights, Packing]:
     problem = arrays.problem
-    splits, packed = blocks.splits, Arena(Region.PACKED)
+    partitions, packed = blocks.partitions, Arena(Region.PACKED)
     outputs, inputs, *taps = problem.w.strides
     channels = (outputs, inputs) if problem.kind is Pass.FORWARD else (inputs, outputs)
     view = View(arrays.second.pointer, (outputs * (problem.w.shape[0] // problem.groups), *channels, *taps))
     axes = tuple(
         Phases(
-            split.sources,
-            split.sinks,
-            table([split.origin(source, axis.before) for source in range(split.sources)]),
-            table(split.pieces),
-            split.tap_step,
-            split.spacing,
-            (split.span - 1, replace(split, axis=axis).results - (split.sinks > 1)),
+            partition.sources,
+            partition.sinks,
+            table([partition.origin(source, axis.before) for source in range(partition.sources)]),
+            table(partition.pieces),
+            partition.tap_step,
+            partition.spacing,
+            (partition.span - 1, replace(partition, axis=axis).results - (partition.sinks > 1)),
         )
-        for split, axis in zip(splits, problem.axes, strict=True)
+        for partition, axis in zip(partitions, problem.axes, strict=True)
     )
     sides = times(strides, [axis.spacing for axis in axes]), times(taps, [axis.tap_step for axis in axes])
     transform, pairs = plan_transform(blocks.size, dtype), problem.groups * blocks.sinks * blocks.sources
@@ -185,5 +185,5 @@ def plan_weights(
         scratch.take(blocks.size + SPARE, dtype),
         scratch.take(len(outliers.Survey._fields), dtype),
     )
-    key = "fft", dtype, blocks.size, strides, tuple(split.pieces for split in splits)
+    key = "fft", dtype, blocks.size, strides, tuple(partition.pieces for partition in partitions)
     return weights, Packing(key, [Stage(transform_weights, weights, pairs, blocks.weight_cycles)], packed)

@@ -1,4 +1,4 @@
-"""`winograd`: fewer multiplications than the defining sum, by Cook-Toom transforms nested over the axes."""
+"""`winograd`: fewer multiplications than direct summation, by Cook-Toom transforms nested over the axes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,27 +21,27 @@ class Winograd(BlockedAlgorithm):
     exact = False
     too_large = "no tile is both accurate enough and small enough for the scratch memory"
 
-    def objection(self, c: Correlation) -> str | None:
+    def why_unsuitable(self, c: Correlation) -> str | None:
         if not (is_float(c.problem.accumulator) or c.problem.is_quantized):
             return "it is for floats"
-        if c.problem.is_quantized and (PAIRS not in c.dots or c.inputs % PAIRS.terms):
+        if c.problem.is_quantized and (PAIRS not in c.dots or c.inputs % PAIRS.k_pack):
             return "it needs pairs of channels, and an instruction that multiplies them"
         if c.problem.per_element:
             return "it does not bound the error of each element"
         if len(c.problem.axes) > _MAX_RANK:
             return f"it takes up to {_MAX_RANK} spatial axes"
-        if any(walk.up * walk.down > 1 and abs(walk.shift_step) > 1 for walk in c.walks):
+        if any(dim.up * dim.down > 1 and abs(dim.shift_step) > 1 for dim in c.dims):
             return "an axis has both a stride and a dilation"
-        if all(walk.taps <= walk.up * walk.down for walk in c.walks):
+        if all(dim.taps <= dim.up * dim.down for dim in c.dims):
             return "the windows do not overlap, so there is nothing to save"
         return None
 
     def output_schedules(self, c: Correlation) -> Sequence[WinogradSchedule]:
         c = c.with_dot(PAIRS) if c.problem.is_quantized else c
-        tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.words)
+        tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.input_packs)
         tile = replace(tile, shortens=True, streams=True)
         return [WinogradSchedule(nest, tile)] if (nest := best_nest(aligned(c), tile)) else []
 
     def weight_schedules(self, c: Correlation) -> Sequence[WinogradGradient]:
-        tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.words)
+        tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.input_packs)
         return [WinogradGradient(nest)] if (nest := best_nest(c, tile)) else []

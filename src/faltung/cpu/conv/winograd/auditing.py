@@ -3,7 +3,7 @@
 A transform mixes a tile's samples, so a result's error follows its *level*: the product of two norms, one for its
 input channel and one for its output channel. That is harmless if the magnitudes of its own terms add up to as much.
 Results that are small beside their level, and a few others as spot checks, are therefore summed term by term, until
-their magnitudes clear them or their defining sum is complete.
+their magnitudes clear them or their direct summation is complete.
 """
 
 import math
@@ -15,7 +15,7 @@ import numpy as np
 
 from faltung.core.dtypes import FLOAT64, INT64, DType
 from faltung.cpu.blocks.pack import Patch
-from faltung.cpu.blocks.pieces import DefiningSum, Span
+from faltung.cpu.blocks.pieces import BoxRange, DirectSummation
 from faltung.cpu.jit import (
     Index,
     Kernel,
@@ -40,7 +40,7 @@ _PEAK_SAMPLES = 8
 _FAINTEST = {4: -58, 8: -200}
 # The parts of its level that the magnitudes of any result's terms must reach, and those of a spot check.
 _ANY, _SPOT = 1 / 256, 1 / 4
-# Summing more than one result in so many term by term could take longer than the defining sum of all.
+# Summing more than one result in so many term by term could take longer than direct summation of all.
 _RESULTS_PER_DOUBT = 32
 # The errors that the spot checks may find, beside their magnitudes, in units of the type's precision.
 _TOLERATED = 24
@@ -65,7 +65,7 @@ class Audit(NamedTuple):
         capacity = 2 * max(sizes) + outputs * channels * taps // _RESULTS_PER_DOUBT
         return Audit(powers, norms, arena.take(capacity * len(_Word), INT64), capacity, arena.take(2, INT64))  # type: ignore[arg-type]
 
-    def weigh(self, k: Kernel, span: Span, add: Value) -> None:
+    def weigh(self, k: Kernel, span: BoxRange, add: Value) -> None:
         """Count the box that is in the patches."""
         _, outputs, channels = span.channels
         patches: tuple[Patch, Patch] = span.job.x, span.job.gradient
@@ -75,7 +75,7 @@ class Audit(NamedTuple):
                 fill(k, powers, round_up(count, k.lanes(patch.view.pointer.dtype)), k.constant(0, FLOAT64))
             _add_powers(k, powers, count, patch.view.pointer, samples, patch.view.strides[-1])
 
-    def passes(self, k: Kernel, span: Span, terms: DefiningSum) -> Value:
+    def passes(self, k: Kernel, span: BoxRange, terms: DirectSummation) -> Value:
         """Mend the sums, or tell that they need doing again."""
         job, (_, outputs, channels) = span.job, span.channels
         sums, taps = job.output.sums.pointer, math.prod(job.output.taps)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from faltung.core.dtypes import INT64
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.blocks.blocking import Cut, count_blocks, locate, unravel
+from faltung.cpu.blocks.blocking import Split, count_blocks, locate, unravel
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.weights import Packer, Weights, by_lanes
 from faltung.cpu.conv.winograd.screening import Peaks, Scales, weigh_channels
@@ -37,9 +37,9 @@ class Panel(NamedTuple):
 
     @staticmethod
     def plan(arena: Arena, nest: Nest, width: int, inputs: int) -> "Panel":
-        c, taps = nest.c, tuple(walk.taps for walk in nest.c.walks)
+        c, taps = nest.c, tuple(dim.taps for dim in nest.c.dims)
         dense = TensorDesc.dense([*(axis.padded_taps for axis in nest.axes), inputs, width], c.dot.weights)
-        start, strides, offset, terms = arena.take(dense.size, dense.dtype), [], 0, c.dot.terms
+        start, strides, offset, terms = arena.take(dense.size, dense.dtype), [], 0, c.dot.k_pack
         for axis, stride in zip(nest.axes, dense.strides, strict=False):
             strides.append(axis.tap_places.step * stride)
             offset += axis.tap_places.start * stride
@@ -72,7 +72,7 @@ class _Weighing(NamedTuple):
 
 
 class _Job(NamedTuple):
-    cuts: tuple[Cut, ...]
+    splits: tuple[Split, ...]
     panel: Panel
     passes: tuple[AxisPass, ...]
     target: Weights
@@ -90,7 +90,7 @@ def _note_peaks(k: Kernel, job: _Job, weighing: _Weighing, starts: list[Index], 
 @routine
 def _transform_weights(k: Kernel, task: Value, job: _Job) -> None:
     k.is_glue()
-    starts, counts = locate(task, job.cuts)
+    starts, counts = locate(task, job.splits)
     job.panel.load(k, starts, counts)
     if job.weighing:
         _note_peaks(k, job, job.weighing, starts, counts[2])
@@ -110,23 +110,25 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
     rank, plain = len(axes), math.prod(axis.padded_taps for axis in axes) * width
     shape = [
         *(a.cook_toom.products for a in axes),
-        *(a.walk.up for a in axes),
+        *(a.dim.up for a in axes),
         *(a.slots for a in axes),
         c.inputs,
         width,
     ]
     layout = TensorDesc.dense(shape, dtype := c.dot.weights)
     group = ceil_div(c.outputs, width) * layout.size
-    weights = Weights(View(packer.arena.take(c.groups * group, dtype), (group, c.dot.terms, width)), width, layout.size)
-    grain = max(8, c.lanes)
-    inputs = min(c.inputs, max(_CHUNK_BYTES // (plain * c.dtype.itemsize) // grain, 1) * grain)
+    weights = Weights(
+        View(packer.arena.take(c.groups * group, dtype), (group, c.dot.k_pack, width)), width, layout.size
+    )
+    multiple = max(8, c.lanes)
+    inputs = min(c.inputs, max(_CHUNK_BYTES // (plain * c.dtype.itemsize) // multiple, 1) * multiple)
     panel, passes = Panel.plan(packer.scratch, nest, width, inputs), []
     for number, axis in enumerate(axes):
         tap, cook_toom = abs(panel.view.strides[3 + number]), axis.cook_toom
         point, phase, slot = layout.strides[number::rank][:3]
         pieces = Repeat.of(axis.pieces, cook_toom.taps * axis.stride * tap, axis.input_phases * slot)
-        phases = Repeat.of(axis.input_phases, tap, slot) if axis.walk.up == 1 else Repeat.of(axis.walk.up, tap, phase)
-        if cook_toom.taps == axis.walk.up == 1:
+        phases = Repeat.of(axis.input_phases, tap, slot) if axis.dim.up == 1 else Repeat.of(axis.dim.up, tap, phase)
+        if cook_toom.taps == axis.dim.up == 1:
             pieces, phases = Repeat.of(axis.slots, tap, slot), Repeat.of(1, 0, 0)
         between = (
             packer.scratch.take(cook_toom.products * tap, dtype)
@@ -138,12 +140,12 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
     if not c.problem.is_quantized:
         peaks, scales = _plan_scales(packer.arena, c, ceil_div(c.outputs, width))
         weighing = _Weighing(peaks, scales.pitch, table([1] * width, dtype))
-    cuts = tuple(map(Cut.of, (c.groups, c.outputs, c.inputs), (1, width, inputs)))
-    job = _Job(cuts, panel, tuple(passes), weights, weighing)
-    packer.stages.append(Stage(_transform_weights, job, count_blocks(cuts), c.groups * group / 2))
+    splits = tuple(map(Split.of, (c.groups, c.outputs, c.inputs), (1, width, inputs)))
+    job = _Job(splits, panel, tuple(passes), weights, weighing)
+    packer.stages.append(Stage(_transform_weights, job, count_blocks(splits), c.groups * group / 2))
     if scales:
         packer.stages.append(Stage(weigh_channels, (peaks, scales), c.groups, c.problem.w.size / (width * c.lanes)))
     packer.key.append(
-        (dtype, width, c.weights.strides, tuple((axis.cook_toom, axis.stride, axis.walk.taps) for axis in axes))
+        (dtype, width, c.weights.strides, tuple((axis.cook_toom, axis.stride, axis.dim.taps) for axis in axes))
     )
     return Transformed(weights, scales, layout.strides[2 * rank - 1])

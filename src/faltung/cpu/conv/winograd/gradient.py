@@ -10,9 +10,9 @@ import numpy as np
 from faltung.core.cache import cached_property
 from faltung.core.symbolic import concatenate
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.blocks.correlation import Correlation, Walk
+from faltung.cpu.blocks.correlation import Correlation, CorrelationDim
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.pieces import DefiningSum, Span
+from faltung.cpu.blocks.pieces import BoxRange, DirectSummation
 from faltung.cpu.blocks.weight_gradient import StepCosts, WeightGradient
 from faltung.cpu.conv.winograd.auditing import Audit
 from faltung.cpu.conv.winograd.spreading import Spread, spread_size
@@ -21,7 +21,7 @@ from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest, T
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch
-from faltung.cpu.micro.gemm import Lanes, Product, multiply
+from faltung.cpu.micro.gemm import GemmArgs, Lanes, gemm_microkernel
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.transform import AxisPass, Repeat, transform
 from faltung.cpu.runtime.memory import Arena
@@ -42,14 +42,14 @@ class GradientStep(NamedTuple):
     rows: Offsets
     collect: tuple[AxisPass, ...]
     audit: Audit
-    fallback: DefiningSum
+    fallback: DirectSummation
 
-    def __call__(self, k: Kernel, span: Span) -> None:
+    def __call__(self, k: Kernel, span: BoxRange) -> None:
         job, (_, outputs, channels) = span.job, span.channels
         columns = self.fallback.columns.part(0, ceil_div(outputs, k.lanes(self.products.dtype)))
-        for counts, add in span.boxes(k):
-            self.audit.weigh(k, span, add)
-            tiles = [ceil_div(count, grid.grain) for count, grid in zip(counts, self.grids, strict=True)]
+        for counts, beta in span.boxes(k):
+            self.audit.weigh(k, span, beta)
+            tiles = [ceil_div(count, grid.multiple) for count, grid in zip(counts, self.grids, strict=True)]
             self.samples(k, job.x.view.pointer, tiles)
             self.gradients(k, job.gradient.view.pointer, tiles)
             steps = self.tiles.of_box(k, [n * grid.interleaved for n, grid in zip(tiles, self.grids, strict=True)])
@@ -58,7 +58,7 @@ class GradientStep(NamedTuple):
                 first, slots = self.parts.pair(part)
                 arrays = self.samples.values + in_samples, self.gradients.values + in_gradients, self.products + place
                 rows = self.rows.part(first, slots * channels)
-                multiply(k, self.fallback.tile, Product(*arrays, rows, columns, steps, add=add))
+                gemm_microkernel(k, self.fallback.tile, GemmArgs(*arrays, rows, columns, steps, beta=beta))
         transform(k, self.collect, self.products, job.output.sums.pointer)
         with k.when(~self.audit.passes(k, span, self.fallback)):
             self.fallback(k, span)
@@ -70,10 +70,11 @@ class WinogradGradient(WeightGradient):
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest.c, Lanes.COLUMNS, unfold=False)
         self.nest, self.x_channels_last, self.run = nest, True, 1
-        self.box_grains = [axis.grain for axis in nest.axes]
-        self.smallest[3:] = map(min, self.sizes[3:], self.box_grains)
+        self.box_multiples = [axis.multiple for axis in nest.axes]
+        self.smallest[3:] = map(min, self.sizes[3:], self.box_multiples)
         self.gradient_axes = [
-            Tiling(Walk(0, 0, axis.cook_toom.taps, shift_step=axis.grids), axis.cook_toom) for axis in nest.axes
+            Tiling(CorrelationDim(0, 0, axis.cook_toom.taps, shift_step=axis.grids), axis.cook_toom)
+            for axis in nest.axes
         ]
 
     @property
@@ -82,15 +83,15 @@ class WinogradGradient(WeightGradient):
 
     @cached_property
     def cost(self) -> float:
-        rounding = self.c.tiles(self.box_grains) / math.prod(map(ceil_div, self.c.positions, self.box_grains))
+        rounding = self.c.tiles(self.box_multiples) / math.prod(map(ceil_div, self.c.positions, self.box_multiples))
         return float(WORTHWHILE_CYCLES + PREMIUM * self.block[1].cycles * rounding)
 
     def _runs(self, extents: Sequence[Index], representative: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
         x_runs = [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]
-        return x_runs, [Runs(1, 1, length, 1) for length in map(round_up, extents, self.box_grains)]
+        return x_runs, [Runs(1, 1, length, 1) for length in map(round_up, extents, self.box_multiples)]
 
     def _step_costs(self, groups: int, outputs: int, channels: int, extents: Sequence[int]) -> StepCosts:
-        c, nest, tiles = self.c, self.nest, list(map(ceil_div, extents, self.box_grains))
+        c, nest, tiles = self.c, self.nest, list(map(ceil_div, extents, self.box_multiples))
         steps, columns = math.prod(tiles) * math.prod(axis.grids for axis in nest.axes), self._columns(outputs)
         rows = math.ceil(channels * math.prod(axis.mean_slots for axis in nest.axes))
         box = nest.points * (self.tile.cycles(rows, columns, steps) * nest.thin_premium + 2 * rows * columns + 40)
@@ -129,7 +130,7 @@ class WinogradGradient(WeightGradient):
         self, c: Correlation, arena: Arena, x: Patch, gradient: Patch, sums: View, extents: Sequence[Index]
     ) -> GradientStep:
         (_, outputs, channels, *_), axes, dtype = self.block[0], self.nest.axes, c.dtype
-        tiles, row = list(map(ceil_div, extents, self.box_grains)), self._row(outputs)
+        tiles, row = list(map(ceil_div, extents, self.box_multiples)), self._row(outputs)
         samples, in_samples = Spread.plan(arena, axes, x, tiles, channels, "samples")
         gradients, in_gradients = Spread.plan(arena, self.gradient_axes, gradient, tiles, outputs, "gradient")
         shape = [n for axis in axes for n in (axis.slots, axis.cook_toom.products)]
@@ -150,10 +151,10 @@ class WinogradGradient(WeightGradient):
         lengths = np.array(list(map(len, places)))
         steps = [(s.tile // a.grids, g.tile // a.grids) for a, s, g in zip(axes, in_samples, in_gradients, strict=True)]
         return GradientStep(
-            tuple(Grid(axis.grain, axis.grids) for axis in axes),
+            tuple(Grid(axis.multiple, axis.grids) for axis in axes),
             samples,
             gradients,
-            Positions.plan(arena, [n * axis.grids for n, axis in zip(tiles, axes, strict=True)], self.grains, steps),
+            Positions.plan(arena, [n * axis.grids for n, axis in zip(tiles, axes, strict=True)], self.multiples, steps),
             arena.take(products.size, dtype),
             points=Offsets.of(*(at_points([each.point for each in side]) for side in (in_samples, in_gradients))),
             places=Offsets.of(at_points(products.strides[1::2]), np.array(list(map(lists.index, patterns)))),

@@ -13,7 +13,7 @@ from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import weight_traffic
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.schedule import Layout, Schedule
+from faltung.cpu.blocks.schedule import BlockLayout, Schedule
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.conv.direct import GemmSchedule
 from faltung.cpu.conv.winograd.filters import Panel, plan_transformed
@@ -24,14 +24,14 @@ from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest
 from faltung.cpu.jit import Index, Pointer, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import padded_pitch
-from faltung.cpu.micro.gemm import UNROLLINGS, Stride, Tile, unrolled
+from faltung.cpu.micro.gemm import UNROLLINGS, Tile, Unroll, unrolled
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.transform import AxisPass, Repeat
 from faltung.cpu.runtime.memory import Arena
 
 
 def aligned(c: Correlation) -> Correlation:
-    return replace(c, walks=tuple(walk.aligned() for walk in c.walks))
+    return replace(c, dims=tuple(dim.aligned() for dim in c.dims))
 
 
 class WinogradSchedule(Schedule):
@@ -41,10 +41,10 @@ class WinogradSchedule(Schedule):
     def __init__(self, nest: Nest, tile: Tile) -> None:
         super().__init__(nest.c)
         self.nest, self.tile = nest, tile
-        self.grains = [axis.grain for axis in nest.axes]
-        self.output_grain, self.run_grain = tile.columns * nest.c.lanes, tile.rows
+        self.multiples = [axis.multiple for axis in nest.axes]
+        self.output_multiple, self.entry_multiple = tile.columns * nest.c.lanes, tile.rows
         self.grids = math.prod(axis.grids for axis in nest.axes)
-        self.channels = round_up(nest.c.inputs, nest.c.lanes * nest.c.dot.terms)
+        self.channels = round_up(nest.c.inputs, nest.c.lanes * nest.c.dot.k_pack)
 
     def adapt(self, c: Correlation) -> Correlation:
         return aligned(super().adapt(c))
@@ -58,14 +58,14 @@ class WinogradSchedule(Schedule):
         return [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]
 
     def output_step(self, groups: int, outputs: int, channels: int, positions: int) -> int:
-        return min(outputs, self.output_grain)
+        return min(outputs, self.output_multiple)
 
     def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
         axes = zip(runs, self.nest.axes, strict=True)
         read = math.prod(
-            run.length // (axis.cook_toom.results * axis.walk.down) * axis.input_phases for run, axis in axes
+            run.length // (axis.cook_toom.results * axis.dim.down) * axis.input_phases for run, axis in axes
         )
-        at_point = read * self.channels // self.c.dot.terms + entries * self.grids * self.c.phases * outputs
+        at_point = read * self.channels // self.c.dot.k_pack + entries * self.grids * self.c.phases * outputs
         return int(self.nest.points * at_point * self.c.dtype.itemsize)
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
@@ -92,43 +92,43 @@ class WinogradSchedule(Schedule):
     def _products(self, arena: Arena, tiles: Sequence[Index]) -> tuple[Pointer, list[Strides]]:
         """Each axis has its tiles, phases and points, so that all that lies inside a point is one flat run."""
         axes = zip(self.nest.axes, tiles, strict=True)
-        shape = [n for axis, count in axes for n in (count, axis.grids * axis.walk.up, axis.cook_toom.products)]
-        dense = TensorDesc.dense([*shape, self.output_grain], self.c.dtype)
+        shape = [n for axis, count in axes for n in (count, axis.grids * axis.dim.up, axis.cook_toom.products)]
+        dense = TensorDesc.dense([*shape, self.output_multiple], self.c.dtype)
         return arena.take(dense.size, dense.dtype), list(map(Strides, *(dense.strides[n::3] for n in range(3))))
 
-    def _collecting(self, layout: Layout, number: int, products: Strides) -> AxisPass:
+    def _collecting(self, layout: BlockLayout, number: int, products: Strides) -> AxisPass:
         axis, output = self.nest.axes[number], layout.sums.strides[2 + number]
         cook_toom, pitch = axis.cook_toom, padded_pitch(products.point + self.c.lanes, self.c.dtype)
         is_inner = cook_toom.products > 1 and number < len(self.nest.axes) - 1
         between = layout.arena.take(cook_toom.results * pitch, self.c.dtype) if is_inner else None
-        apart = axis.grids * axis.walk.up * output
+        apart = axis.grids * axis.dim.up * output
         tiles = Repeat(0, products.tile, cook_toom.results * apart)
-        phases = Repeat.of(axis.grids * axis.walk.up, products.phase, output)
+        phases = Repeat.of(axis.grids * axis.dim.up, products.phase, output)
         return AxisPass(cook_toom, "collect", tiles, phases, products.point, apart, products.point, between, pitch)
 
-    def _steps(self, slots: Sequence[Any]) -> tuple[Offsets, Offsets, Stride]:
+    def _steps(self, slots: Sequence[Any]) -> tuple[Offsets, Offsets, Unroll]:
         """For `PointProducts`, given each axis's slots in the samples. Points with the same slots share a list."""
-        axes, words, terms = self.nest.axes, self.c.words, self.c.dot.terms
+        axes, words, terms = self.nest.axes, self.c.input_packs, self.c.dot.k_pack
         live = [
-            [[a.live_slots(n, phase) for phase in range(a.walk.up)] for n in range(a.cook_toom.products)] for a in axes
+            [[a.live_slots(n, phase) for phase in range(a.dim.up)] for n in range(a.cook_toom.products)] for a in axes
         ]
         patterns = [pattern for point in itertools.product(*live) for pattern in itertools.product(*point)]
         in_samples = outer_sum([*slots, np.arange(words) * terms])
         numbers = np.arange(len(in_samples)).reshape(*map(len, slots), words)
         lists = {pattern: numbers[np.ix_(*pattern)].ravel() for pattern in dict.fromkeys(patterns)}
         steps, lengths = np.concatenate([*lists.values()]), np.array([len(each) for each in lists.values()])
-        left, right = in_samples[steps], steps * self.output_grain * terms
+        left, right = in_samples[steps], steps * self.output_multiple * terms
         stride = unrolled(left, right, (False, True), [n for n in UNROLLINGS if not (lengths % n).any()])
-        parts = dict(zip(lists, np.transpose([np.cumsum(lengths) - lengths, lengths]) // stride.steps, strict=True))
+        parts = dict(zip(lists, np.transpose([np.cumsum(lengths) - lengths, lengths]) // stride.factor, strict=True))
         by_point = Offsets.of(*np.transpose([parts[pattern] for pattern in patterns]))
-        return Offsets.of(left[:: stride.steps], right[:: stride.steps]), by_point, stride
+        return Offsets.of(left[:: stride.factor], right[:: stride.factor]), by_point, stride
 
-    def tile_step(self, layout: Layout, packer: Packer) -> tuple[Weights, WinogradStep]:
+    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, WinogradStep]:
         nest = replace(self.nest, c=layout.c)
-        transformed = plan_transformed(packer, nest, self.output_grain)
-        c, axes, arena, patch, width = self.c, self.nest.axes, layout.arena, layout.source, self.output_grain
+        transformed = plan_transformed(packer, nest, self.output_multiple)
+        c, axes, arena, patch, width = self.c, self.nest.axes, layout.arena, layout.source, self.output_multiple
         assert isinstance(patch, Patch)
-        tiles = list(map(ceil_div, layout.extents, self.grains))
+        tiles = list(map(ceil_div, layout.extents, self.multiples))
         spread, in_samples = Spread.plan(arena, axes, patch, tiles, c.inputs, "samples")
         products, in_products = self._products(arena, tiles)
         collect, rows, points, phases, slots = [], [], [], [], []
@@ -137,7 +137,7 @@ class WinogradSchedule(Schedule):
             rows.append((source.tile // axis.grids, target.tile // axis.grids))
             points.append([np.arange(axis.cook_toom.products) * step for step in (source.point, target.point)])
             # Taps in the order of their samples serve the phases from the last to the first.
-            phases.append([np.arange(axis.walk.up)[::-1] * step for step in (0, target.phase)])
+            phases.append([np.arange(axis.dim.up)[::-1] * step for step in (0, target.phase)])
             piece, phase = np.divmod(np.arange(axis.slots), axis.input_phases)
             slots.append(piece * source.tile + phase * source.phase)
 
@@ -150,18 +150,18 @@ class WinogradSchedule(Schedule):
             points=Offsets.of(*map(outer_sum, zip(*points, *phases, strict=True))),
             weights_per_point=transformed.phase_stride,
             tiles=Positions.plan(arena, counts, [1] * len(axes), rows),
-            outputs=Offsets.of(vectors * c.dot.terms, vectors),
+            outputs=Offsets.of(vectors * c.dot.k_pack, vectors),
             steps=steps,
             parts=parts,
             stride=stride,
         )
-        grids = tuple(Grid(axis.grain, axis.grids) for axis in axes)
+        grids = tuple(Grid(axis.multiple, axis.grids) for axis in axes)
         fallback = transformed.scales and self._fallback(layout, patch, nest, transformed.scales)
         return transformed.weights, WinogradStep(grids, spread, multiply, tuple(collect), fallback)
 
-    def _fallback(self, layout: Layout, patch: Patch, nest: Nest, scales: Scales) -> Fallback:
+    def _fallback(self, layout: BlockLayout, patch: Patch, nest: Nest, scales: Scales) -> Fallback:
         arena, in_sums = layout.arena, [stride for _, stride in layout.position_strides]
         screen = Screen.plan(arena, nest, scales, patch, layout.extents, in_sums)
-        panel = Panel.plan(arena, nest, self.output_grain, self.c.inputs)
-        step = GemmSchedule(self.c, along_channels=True).product_step(layout, Weights(panel.view, self.output_grain))
+        panel = Panel.plan(arena, nest, self.output_multiple, self.c.inputs)
+        step = GemmSchedule(self.c, along_channels=True).gemm_step(layout, Weights(panel.view, self.output_multiple))
         return Fallback(screen, panel, step._replace(tile=self.tile, epilogue=None))

@@ -3,7 +3,7 @@
 A transform mixes all samples of a tile, so each leaves its rounding error, and its NaN, in all of the tile's outputs.
 A sample's magnitude is what it contributes: its size times that of its channel's weights. An output is *blank* if its
 window holds only zeros, and *doubtful* if its tile's largest magnitude dwarfs its window's. Blank outputs are set to
-the bias, and doubtful ones are computed by the defining sum.
+the bias, and doubtful ones are computed by direct summation.
 """
 
 import enum
@@ -102,7 +102,7 @@ class _Axis(NamedTuple):
     """For each phase: the first sample of its window, and their number."""
     down: Index
     grids: Index
-    grain: Index
+    multiple: Index
     tile_samples: Index
     stride: Index
     """Between samples, in a patch of one number for each pixel."""
@@ -110,11 +110,11 @@ class _Axis(NamedTuple):
 
     @staticmethod
     def of(tiling: Tiling, stride: Index, sums_stride: Index) -> "_Axis":
-        walk = tiling.walk
-        shifts = [[walk.offset(tap) for tap in walk.phase_taps(phase)] for phase in range(walk.up)]
+        dim = tiling.dim
+        shifts = [[dim.offset(tap) for tap in dim.phase_taps(phase)] for phase in range(dim.up)]
         windows = Offsets.of([min(each, default=0) for each in shifts], [len(each) for each in shifts])
-        samples = tiling.samples(tiling.grain) // tiling.grids
-        return _Axis(walk.up, windows, walk.down, tiling.grids, tiling.grain, samples, stride, sums_stride)
+        samples = tiling.samples(tiling.multiple) // tiling.grids
+        return _Axis(dim.up, windows, dim.down, tiling.grids, tiling.multiple, samples, stride, sums_stride)
 
 
 class Screen(NamedTuple):
@@ -187,7 +187,9 @@ def _measure_windows(k: Kernel, screen: Screen, magnitudes: Pointer, pixels: Ind
 def _measure_tile(k: Kernel, screen: Screen, position: Sequence[Index]) -> Value:
     """The largest magnitude that the transforms mix into this position."""
     (batch, *axes), found = screen.axes, k.variable(k.constant(0, screen.loudest.dtype))
-    starts = [(at - at % axis.grain + at % axis.grids) * axis.down for at, axis in zip(position[1:], axes, strict=True)]
+    starts = [
+        (at - at % axis.multiple + at % axis.grids) * axis.down for at, axis in zip(position[1:], axes, strict=True)
+    ]
     corner = screen.loudest + (position[0] * batch.stride + dot(starts, [axis.stride for axis in axes]))
     for sample in _indices(k, [axis.tile_samples for axis in axes]):
         found.value = maximum(found.value, corner[dot(sample, [axis.grids * axis.stride for axis in axes])])

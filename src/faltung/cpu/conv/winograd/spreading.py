@@ -42,7 +42,7 @@ class Spread(NamedTuple):
         strides, passes = list(map(Strides, inner.strides[::2], inner.strides[1::2], outer.strides)), []
         for number, (axis, sample, target) in enumerate(zip(axes, patch.view.strides[1:], strides, strict=True)):
             cook_toom, is_last = axis.cook_toom, number == len(axes) - 1
-            apart, pitch = axis.grids * axis.walk.down * sample, padded_pitch(sample + lanes, dtype)
+            apart, pitch = axis.grids * axis.dim.down * sample, padded_pitch(sample + lanes, dtype)
             between = arena.take(cook_toom.products * pitch, dtype) if cook_toom.products > 1 and not is_last else None
             each_tile = Repeat(0, cook_toom.results * apart, target.tile)
             phases = Repeat.of(axis.grids * axis.input_phases, sample, target.phase)

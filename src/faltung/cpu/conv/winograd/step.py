@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.cpu.blocks.macrokernel import Block
-from faltung.cpu.conv.direct import ProductStep
+from faltung.cpu.conv.direct import GemmStep
 from faltung.cpu.conv.winograd.filters import Panel
 from faltung.cpu.conv.winograd.screening import Screen, sort_outputs
 from faltung.cpu.conv.winograd.spreading import Spread
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
-from faltung.cpu.micro.gemm import Product, Stride, Tile, multiply
+from faltung.cpu.micro.gemm import GemmArgs, Tile, Unroll, gemm_microkernel
 from faltung.cpu.micro.offsets import Offsets, Positions
 from faltung.cpu.micro.transform import AxisPass, over, transform
 
 
 class Fallback(NamedTuple):
-    """The defining sum, on the same patch, for the outputs that fail the screening."""
+    """Direct summation, on the same patch, for the outputs that fail the screening."""
 
     screen: Screen
     panel: Panel
-    step: ProductStep
+    step: GemmStep
 
     def __call__(self, k: Kernel, block: Block) -> None:
         dtype = block.sums.pointer.dtype
@@ -43,7 +43,7 @@ class Fallback(NamedTuple):
 class Grid(NamedTuple):
     """The tiles of one axis."""
 
-    grain: Index
+    multiple: Index
     interleaved: Index
 
 
@@ -61,7 +61,7 @@ class PointProducts(NamedTuple):
     steps: Offsets
     parts: Offsets
     """For each point: the first of its steps, and their number."""
-    stride: Stride
+    stride: Unroll
 
     def __call__(self, k: Kernel, block: Block, tiles: Sequence[Index]) -> None:
         rows = self.tiles.of_box(k, tiles)
@@ -71,7 +71,9 @@ class PointProducts(NamedTuple):
             samples, products = self.samples + in_samples, self.products + in_products
             weights = block.weights.pointer + point * self.weights_per_point
             steps = self.steps.part(*self.parts.pair(point))
-            multiply(k, self.tile, Product(samples, weights, products, rows, columns, steps, self.stride, add=0))
+            gemm_microkernel(
+                k, self.tile, GemmArgs(samples, weights, products, rows, columns, steps, self.stride, beta=0)
+            )
 
 
 class WinogradStep(NamedTuple):
@@ -95,7 +97,7 @@ class WinogradStep(NamedTuple):
             self.fallback(k, block)
 
     def _by_transforms(self, k: Kernel, block: Block) -> None:
-        tiles = [ceil_div(count, grid.grain) for count, grid in zip(block.counts, self.grids, strict=True)]
+        tiles = [ceil_div(count, grid.multiple) for count, grid in zip(block.counts, self.grids, strict=True)]
         with k.when(block.fresh):
             self.spread(k, block.patch.pointer, tiles)
         self.multiply(k, block, [count * grid.interleaved for count, grid in zip(tiles, self.grids, strict=True)])

@@ -15,11 +15,11 @@ import numpy as np
 from faltung.core.cache import cached_property
 from faltung.core.problem import Pass
 from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES, weight_traffic
-from faltung.cpu.blocks.correlation import Correlation, Walk
+from faltung.cpu.blocks.correlation import Correlation, CorrelationDim
 from faltung.cpu.jit import Index, ceil_div
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, MAX_WHOLE_PRODUCTS, CookToom
-from faltung.cpu.micro.gemm import DEPTH, Tile
+from faltung.cpu.micro.gemm import KC, Tile
 
 # The estimate of the arithmetic is about this much more hopeful than that of `direct`, by the clock.
 PREMIUM = 1.08
@@ -35,20 +35,20 @@ _TYPICAL_SAMPLE_BYTES = 2 << 20
 
 @dataclass(frozen=True)
 class Tiling:
-    walk: Walk
+    dim: CorrelationDim
     cook_toom: CookToom
 
     @cached_property
     def stride(self) -> int:
-        return self.walk.up * self.walk.down
+        return self.dim.up * self.dim.down
 
     @cached_property
     def grids(self) -> int:
-        return abs(self.walk.shift_step)
+        return abs(self.dim.shift_step)
 
     @cached_property
     def phase_taps(self) -> int:
-        return -(-self.walk.taps // self.stride)
+        return -(-self.dim.taps // self.stride)
 
     @cached_property
     def pieces(self) -> int:
@@ -56,12 +56,12 @@ class Tiling:
 
     @cached_property
     def input_phases(self) -> int:
-        return min(self.walk.down, self.walk.taps)
+        return min(self.dim.down, self.dim.taps)
 
     @cached_property
     def slots(self) -> int:
         """The pairs of a piece and an input phase that hold any taps."""
-        return self.walk.taps if self.cook_toom.taps == self.walk.up == 1 else self.pieces * self.input_phases
+        return self.dim.taps if self.cook_toom.taps == self.dim.up == 1 else self.pieces * self.input_phases
 
     @cached_property
     def padded_taps(self) -> int:
@@ -70,14 +70,14 @@ class Tiling:
     @cached_property
     def tap_places(self) -> range:
         """Where the filter lies among the padded taps, which are in the order of their samples."""
-        if self.walk.shift_step > 0:
-            return range(self.walk.taps)
-        return range(self.phase_taps * self.stride)[::-1][: self.walk.taps]
+        if self.dim.shift_step > 0:
+            return range(self.dim.taps)
+        return range(self.phase_taps * self.stride)[::-1][: self.dim.taps]
 
     def live_slots(self, point: int, output_phase: int) -> tuple[int, ...]:
         """Those whose weight is not always zero. The points 0 and infinity see one tap, which may be padding."""
         taps = self.cook_toom.taps
-        if taps == self.walk.up == 1:
+        if taps == self.dim.up == 1:
             return tuple(range(self.slots))
         seen = [0] if point == 0 else [taps - 1] if point == self.cook_toom.products - 1 else range(taps)
         pairs = (divmod(slot, self.input_phases) for slot in range(self.slots))
@@ -88,35 +88,35 @@ class Tiling:
     def mean_slots(self) -> float:
         """Of `live_slots`. Each piece of each phase lacks a product for each of its ends that is padding."""
         if self.cook_toom.taps == 1:
-            return self.walk.taps / self.walk.up
-        if self.padded_taps == self.walk.taps:
+            return self.dim.taps / self.dim.up
+        if self.padded_taps == self.dim.taps:
             return self.slots
         ends = [
-            len(self.live_slots(n, phase)) for n in (0, self.cook_toom.products - 1) for phase in range(self.walk.up)
+            len(self.live_slots(n, phase)) for n in (0, self.cook_toom.products - 1) for phase in range(self.dim.up)
         ]
-        return (sum(ends) / self.walk.up + (self.cook_toom.products - 2) * self.slots) / self.cook_toom.products
+        return (sum(ends) / self.dim.up + (self.cook_toom.products - 2) * self.slots) / self.cook_toom.products
 
     @cached_property
-    def grain(self) -> int:
+    def multiple(self) -> int:
         """The positions that one tile of each grid covers."""
         return self.cook_toom.results * self.grids
 
     def samples(self, extent: Index) -> Index:
         """The inputs that whole tiles over `extent` positions read."""
-        tiles = ceil_div(extent, self.grain) + self.pieces - 1
-        return (tiles * self.cook_toom.results + self.cook_toom.taps - 1) * self.grids * self.walk.down
+        tiles = ceil_div(extent, self.multiple) + self.pieces - 1
+        return (tiles * self.cook_toom.results + self.cook_toom.taps - 1) * self.grids * self.dim.down
 
 
-def _tilings(walk: Walk, longest: int, exact: bool) -> list[Tiling]:
+def _tilings(dim: CorrelationDim, longest: int, exact: bool) -> list[Tiling]:
     """No transform, whole filters and pieces. Of tiles that cover a short axis in as many steps, the least."""
-    plain = Tiling(walk, CookToom(1, 1, exact))
-    taps, length = plain.phase_taps, ceil_div(walk.positions, plain.grids)
+    plain = Tiling(dim, CookToom(1, 1, exact))
+    taps, length = plain.phase_taps, ceil_div(dim.positions, plain.grids)
     sizes = [
-        n for n in range(2, longest - taps + 2) if n == 2 or walk.loose or ceil_div(length, n) < ceil_div(length, n - 1)
+        n for n in range(2, longest - taps + 2) if n == 2 or dim.loose or ceil_div(length, n) < ceil_div(length, n - 1)
     ]
     whole = [CookToom(size, taps, exact) for size in sizes if taps > 1]
     pieces = [CookToom(size, size, exact) for size in range(2, min(taps, (longest + 1) // 2 + 1))]
-    return [plain, *(Tiling(walk, each) for each in (*whole, *pieces))]
+    return [plain, *(Tiling(dim, each) for each in (*whole, *pieces))]
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Nest:
     def passes(self) -> tuple[float, float]:
         """Cycles for each tile and vector of channels: to transform its samples, and to collect its outputs."""
         samples = outputs = 0.0
-        inputs = math.prod(axis.cook_toom.results * axis.walk.down for axis in self.axes)
+        inputs = math.prod(axis.cook_toom.results * axis.dim.down for axis in self.axes)
         points = self.points * self.c.phases
         for axis in self.axes:
             cook_toom = axis.cook_toom
@@ -174,25 +174,25 @@ class Nest:
 
     @property
     def error(self) -> float:
-        terms = DEPTH if self.c.problem.kind is Pass.GRAD_WEIGHT else min(self.slots * self.c.inputs, DEPTH)
+        terms = KC if self.c.problem.kind is Pass.GRAD_WEIGHT else min(self.slots * self.c.inputs, KC)
         magnification = math.prod(axis.cook_toom.magnification for axis in self.axes)
         return magnification * float(np.finfo(self.c.dtype).eps) * 0.2 * math.sqrt(terms / 2 + 6)
 
     def spreading_cycles(self, tiles: int) -> float:
         """To transform one group's samples."""
-        return float(tiles * self.passes[0] * (ceil_div(self.c.words, self.c.lanes) + 0.5))
+        return float(tiles * self.passes[0] * (ceil_div(self.c.input_packs, self.c.lanes) + 0.5))
 
     @cached_property
     def thin_premium(self) -> float:
         """Samples lie in whole vectors. With few channels, the broadcasts wait for lines from the second level."""
         c = self.c
-        lines = max(c.lanes / c.words - 1, 0) * c.dtype.itemsize / 64
+        lines = max(c.lanes / c.input_packs - 1, 0) * c.dtype.itemsize / 64
         return 1 + lines / current_machine().vector_cycles
 
     def cycles(self, tile: Tile, tiles: int, outputs: int) -> float:
         """To multiply one group's transformed samples and collect its outputs, with its weights in the cache."""
         c, vectors = self.c, ceil_div(outputs, self.c.lanes)
-        steps = math.prod(axis.mean_slots for axis in self.axes) * c.words
+        steps = math.prod(axis.mean_slots for axis in self.axes) * c.input_packs
         products = self.points * c.phases * (tile.cycles(tiles, vectors, steps) * self.thin_premium + 20 * vectors)
         return float(products + tiles * self.passes[1] * vectors * 1.3)
 
@@ -203,10 +203,10 @@ class Nest:
 
     @cached_property
     def tiles(self) -> float:
-        return self.c.tiles([axis.grain for axis in self.axes]) * math.prod(axis.grids for axis in self.axes)
+        return self.c.tiles([axis.multiple for axis in self.axes]) * math.prod(axis.grids for axis in self.axes)
 
     def passes_over_weights(self, tiles: float) -> float:
-        samples = self.points * math.prod(axis.input_phases for axis in self.axes) * self.c.words
+        samples = self.points * math.prod(axis.input_phases for axis in self.axes) * self.c.input_packs
         shared = min(_TYPICAL_TILES, ceil_div(_TYPICAL_SAMPLE_BYTES, samples * self.c.dtype.itemsize))
         return 1 if tiles < 2 * shared else tiles / shared
 
@@ -223,9 +223,9 @@ class Nest:
 
 def best_nest(c: Correlation, tile: Tile) -> Nest | None:
     """A quick one that transforms some axis, is accurate enough and fits, found by improving one axis at a time."""
-    filtered = sum(walk.taps > walk.up * walk.down for walk in c.walks)
+    filtered = sum(dim.taps > dim.up * dim.down for dim in c.dims)
     longest = MAX_WHOLE_PRODUCTS if c.problem.is_quantized else {1: MAX_PRODUCTS, 2: 8}.get(filtered, 6)
-    options = [_tilings(walk, longest, c.problem.is_quantized) for walk in c.walks]
+    options = [_tilings(dim, longest, c.problem.is_quantized) for dim in c.dims]
 
     @cache
     def cycles(choice: tuple[int, ...]) -> float:

@@ -1,6 +1,6 @@
-"""Where a front registers the calls that it must see: those that PyTorch tracks, and those on Dask's arrays.
+"""Where a front end registers the calls that it must see: those that PyTorch tracks, and those on Dask's arrays.
 
-A caller can pass such an array without having imported its front, so a front is loaded when it is first asked for.
+A caller can pass such an array without having imported its front end, so that is loaded on first use.
 """
 
 import importlib
@@ -10,21 +10,21 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 Library: TypeAlias = Literal["torch", "dask"]
 
 
-class Front(NamedTuple):
+class FrontEnd(NamedTuple):
     claims: Callable[[Sequence[Any]], bool]
-    """Whether a call with these inputs is the front's."""
+    """Whether a call with these inputs is the front end's."""
     invoke: Callable[..., Any]
     """Takes such a call, with the arguments of `dispatch.invoke`."""
 
 
-_registered: dict[Library, Front] = {}
+_registered: dict[Library, FrontEnd] = {}
 
 
-def register(library: Library, front: Front) -> None:
-    _registered[library] = front
+def register(library: Library, front_end: FrontEnd) -> None:
+    _registered[library] = front_end
 
 
-def front_of(library: Library) -> Front:
+def front_end_of(library: Library) -> FrontEnd:
     if library not in _registered:
         importlib.import_module(f"faltung.{library}")
     return _registered[library]

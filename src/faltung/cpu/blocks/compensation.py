@@ -35,38 +35,38 @@ def _sum_weights(k: Kernel, vector: Value, job: _Sums) -> None:
     job.sums[vector * lanes] = total.value
 
 
-class Centring(NamedTuple):
+class ZeroPointCompensation(NamedTuple):
     zero_point: Pointer | None
     shift: Index
     """What the pack adds to the samples, to give them the sign that the instruction takes."""
     fill: Pointer
-    centred: Pointer
+    compensated: Pointer
     size: Index
     sums: Pointer | None = None
     bias: Pointer | None = None
 
     @staticmethod
-    def of(c: Correlation) -> "Centring | None":
+    def of(c: Correlation) -> "ZeroPointCompensation | None":
         shift = 0 if c.problem.first.dtype == c.dot.operands else 128 if c.dot.operands == UINT8 else -128
         if not (c.dot.takes_bytes and (shift or c.zero_point)):
             return None
         arena, size = Arena(Region.SHARED), c.groups * round_up(c.outputs, c.lanes)
-        return Centring(c.zero_point, shift, arena.take(1, c.dot.operands), arena.take(size, INT32), size)
+        return ZeroPointCompensation(c.zero_point, shift, arena.take(1, c.dot.operands), arena.take(size, INT32), size)
 
     def stage(self, packer: Packer, weights: Weights, bias: View | None) -> tuple[Stage, View]:
         """What must run before the tiles, and the bias that it leaves for them."""
         c, sums = packer.correlation, packer.arena.take(self.size, INT32)
-        job = _Sums(c.dot, weights, c.words * c.taps, self.size // c.groups, sums)
+        job = _Sums(c.dot, weights, c.input_packs * c.taps, self.size // c.groups, sums)
         packer.stages.append(Stage(_sum_weights, job, self.size // c.lanes, c.problem.w.size // c.lanes))
         packer.key.append("sums")
-        stage = Stage(_centre, self._replace(sums=sums, bias=bias and bias.pointer), 1, 0)
-        return stage, View(self.centred, (job.pitch, 1))
+        stage = Stage(_compensate, self._replace(sums=sums, bias=bias and bias.pointer), 1, 0)
+        return stage, View(self.compensated, (job.pitch, 1))
 
 
 @routine
-def _centre(k: Kernel, task: Value, job: Centring) -> None:
+def _compensate(k: Kernel, task: Value, job: ZeroPointCompensation) -> None:
     assert job.sums
     zero = convert(job.shift + convert(job.zero_point[0], job.shift.dtype) if job.zero_point else job.shift, INT32)
     job.fill[0] = convert(zero, job.fill.dtype)
     for at in k.range(0, job.size, k.lanes(INT32), nonempty=True):
-        job.centred[at] = (job.bias.vector(at) if job.bias else 0) - job.sums.vector(at) * zero
+        job.compensated[at] = (job.bias.vector(at) if job.bias else 0) - job.sums.vector(at) * zero
