@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from faltung.core.cache import cached_property
 from faltung.core.chain import Fused
-from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.geometry import Axis
+from faltung.core.precision import Precision
 from faltung.core.symbolic import Index, bucket_of
 from faltung.core.tensor import TensorDesc
 
@@ -42,8 +42,8 @@ class ConvProblem:
     y: TensorDesc
     axes: tuple[Axis, ...]
     groups: int
-    accumulator: DType
-    """The type of the sums. An integer sum wraps to it before the activation."""
+    precision: Precision
+    """With quantised operands, the prologue is `SUBTRACT_ZERO_POINT`."""
     padding_mode: str = "zeros"
     fill: float = 0
     """What the mode "zeros" pads with. Only the forward pass has another value than 0."""
@@ -57,26 +57,6 @@ class ConvProblem:
     """Whether the epilogue's first operand and the result are the same memory."""
     prepared: bool = False
     """Whether the weights are constants, so that packing them costs nothing."""
-    per_element: bool = False
-    """Whether each result must be accurate beside the sum of its own terms' magnitudes, however large others are."""
-    flushes: bool = False
-    """Whether subnormal numbers may count as zero."""
-    tf32: bool = False
-    """Whether float32 factors may lose all but 10 bits of their fractions."""
-    sum_bits: int | None = None
-    """Only a quantised layer has it: without the bias, its sums lie strictly within ±2**sum_bits.
-
-    Its samples are bytes, its prologue is `SUBTRACT_ZERO_POINT`, and its weights lie within ±255.
-    """
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.sum_bits is not None
-
-    @property
-    def finishing(self) -> DType:
-        """The type in which the epilogue computes."""
-        return FLOAT32 if self.is_quantized else self.accumulator
 
     @property
     def first(self) -> TensorDesc:

@@ -35,9 +35,11 @@ class ConvSpec(NamedTuple):
     tf32: bool = False
     # No public function takes the rest.
     prepared: bool = False
-    """As in a `ConvProblem`, like `fill` and `per_element`."""
+    """Whether the weights are constants."""
     fill: float = 0
+    """What the mode "zeros" pads with."""
     per_element: bool = False
+    """Whether the result needs `Accuracy.COMPONENTWISE`."""
     any_padding: bool = False
     """Whether a padding mode may repeat the samples more often than PyTorch allows."""
 

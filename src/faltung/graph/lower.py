@@ -1,11 +1,13 @@
 """From a task of a graph to the back end's problem."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from faltung.core.chain import Chain, Fused
-from faltung.core.dtypes import FLOAT32, INT32
+from faltung.core.dtypes import FLOAT32
 from faltung.core.elementwise import MapProblem, ReduceProblem
+from faltung.core.precision import Accuracy, Precision
 from faltung.core.problem import ConvProblem, Pass
 from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowProblem
@@ -44,6 +46,12 @@ def _image(place: Place) -> TensorDesc:
     return place.operand._replace(shape=shapes.with_size(place.shape, 1, int(place.shape[1])))
 
 
+def _precision(node: Convolution, exact: bool) -> Precision:
+    magnifies = any(step.function in _MAGNIFYING for step in node.prologue.steps + node.epilogue.steps)
+    precision = Precision(FLOAT32) if node.sum_bits is None else Precision.quantized(node.sum_bits)
+    return precision if exact or magnifies else replace(precision, accuracy=Accuracy.FLUSH_TO_ZERO)
+
+
 def _convolution(
     node: Convolution, sources: Sequence[Place], target: Place, exact: bool
 ) -> tuple[Any, Sequence[Place | None]]:
@@ -57,13 +65,11 @@ def _convolution(
         _image(narrow),
         node.axes,
         node.groups,
-        FLOAT32 if node.sum_bits is None else INT32,
+        _precision(node, exact),
         node.padding_mode,
         bias=bias.operand.fixed(),
         epilogue=_fused(node.epilogue, after, target),
         prologue=_fused(node.prologue, before, x),
         prepared=all(isinstance(each, Constant) for each in node.inputs[1:3]),
-        flushes=not (exact or any(step.function in _MAGNIFYING for step in node.prologue.steps + node.epilogue.steps)),
-        sum_bits=node.sum_bits,
     )
     return problem, (x, weight, bias, *(after or (None,)), *before, target)

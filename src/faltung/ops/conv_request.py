@@ -8,6 +8,7 @@ from faltung.core.chain import Chain, Fused, Ref
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.core.geometry import Axis, check_padding_mode, forward_axis, transposed_axis
+from faltung.core.precision import Accuracy, Operands, Precision
 from faltung.core.problem import ConvProblem, Pass
 from faltung.core.quantization import SUBTRACT_ZERO_POINT
 from faltung.core.spec import Activation, ConvSpec, QuantizedSpec
@@ -75,14 +76,16 @@ class Geometry:
         return self.data.canonical(operand)
 
 
-def _types(first: TensorDesc, second: TensorDesc, dtype: DType | None) -> tuple[DType, DType]:
-    """The types of the result and of the sums."""
-    result = dtypes.promote(first.dtype, second.dtype) if dtype is None else dtype
+def _types(first: TensorDesc, second: TensorDesc, spec: ConvSpec) -> tuple[DType, Precision]:
+    """Return the type of the result, and the precision of its sums."""
+    result = dtypes.promote(first.dtype, second.dtype) if spec.dtype is None else spec.dtype
     if result == dtypes.BOOL:
         raise DTypeError("the result would have type bool; name a numeric one with dtype=")
     _check_fits(result, "an operand", first)
     _check_fits(result, "an operand", second)
-    return result, dtypes.accumulator_type(first.dtype, second.dtype, result)
+    operands = Operands.TF32 if spec.tf32 else Operands.STRICT
+    accuracy = Accuracy.COMPONENTWISE if spec.per_element else Accuracy.NORMWISE
+    return result, Precision(dtypes.accumulator_type(first.dtype, second.dtype, result), operands, accuracy)
 
 
 def _check_fits(result: DType, name: str, operand: TensorDesc | None) -> None:
@@ -112,6 +115,7 @@ def _request(
     kind: Pass,
     operands: tuple[TensorDesc, TensorDesc, TensorDesc],
     result: TensorDesc,
+    precision: Precision,
     **fields: Any,
 ) -> Request:
     """`kind` and `operands` (input, weight, output) are as the caller sees them; a transposed layer swaps the ends."""
@@ -123,8 +127,9 @@ def _request(
         check_padding_mode(index, axis, spec.padding_mode, bordered=kind is Pass.GRAD_INPUT)
     axes = tuple(replace(axis, dilation=1) if axis.taps == 1 else axis for axis in geometry.axes)
     mode = spec.padding_mode if spec.padding_mode == "zeros" or any(axis.is_padded for axis in axes) else "zeros"
-    fields |= {"fill": spec.fill, "prepared": spec.prepared, "per_element": spec.per_element, "tf32": spec.tf32}
-    problem = ConvProblem(kind, x, w, y, axes, spec.groups, padding_mode=mode, **fields)
+    problem = ConvProblem(
+        kind, x, w, y, axes, spec.groups, precision, mode, spec.fill, prepared=spec.prepared, **fields
+    )
     return Request(problem, (result,), spec.algorithm if x.shape[0] else "generic")
 
 
@@ -139,14 +144,14 @@ def forward(
     out: TensorDesc | None,
 ) -> Request:
     geometry = Geometry(x.shape, weight.shape, transposed, spec)
-    data, (dtype, accumulator) = geometry.data, _types(x, weight, spec.dtype)
+    data, (dtype, precision) = geometry.data, _types(x, weight, spec)
     _check_fits(dtype, "bias", bias)
     _check_fits(dtype, "residual", residual)
     y = check_out(out, data.new(geometry.output_shape, dtype, not out and data.keeps_channels_last(x)))
     operands = data.canonical(x), geometry.weights.canonical(weight), data.canonical(y)
     bias = _bias(bias, geometry.output_shape[1])
     epilogue = _epilogue(residual and geometry.like_output(residual, "residual"), spec.activation, dtype)
-    return _request(geometry, Pass.FORWARD, operands, y, accumulator=accumulator, bias=bias, epilogue=epilogue)
+    return _request(geometry, Pass.FORWARD, operands, y, precision, bias=bias, epilogue=epilogue)
 
 
 def quantized(
@@ -167,12 +172,11 @@ def quantized(
     nowhere = (0,) * len(shape)
     per_channel = TensorDesc(shape, (0, int(multipliers.strides[0]), *nowhere[2:]), multipliers.dtype)
     fields = {
-        "accumulator": dtypes.INT32,
         "bias": _bias(bias, shape[1]),
         "epilogue": Fused(spec.epilogue, (per_channel,)),
         "prologue": Fused(SUBTRACT_ZERO_POINT, (TensorDesc(operands[0].shape, nowhere, zero_point.dtype),)),
     }
-    return _request(geometry, Pass.FORWARD, operands, y, sum_bits=spec.sum_bits, **fields)
+    return _request(geometry, Pass.FORWARD, operands, y, Precision.quantized(spec.sum_bits), **fields)
 
 
 def grad_input(
@@ -187,11 +191,11 @@ def grad_input(
 ) -> Request:
     geometry = Geometry(shape, weight.shape, transposed, spec)
     data, y = geometry.data, geometry.like_output(grad_output, "grad_output")
-    dtype, accumulator = _types(grad_output, weight, spec.dtype)
+    dtype, precision = _types(grad_output, weight, spec)
     canonical_shape = data.canonical(TensorDesc.dense(shape, dtype)).shape
     x = check_out(out, data.new(canonical_shape, dtype, data.keeps_channels_last(grad_output)))
     operands = data.canonical(x), geometry.weights.canonical(weight), y
-    return _request(geometry, Pass.GRAD_INPUT, operands, x, accumulator=accumulator)
+    return _request(geometry, Pass.GRAD_INPUT, operands, x, precision)
 
 
 def grad_weight(
@@ -207,11 +211,11 @@ def grad_weight(
     (grad_output, x), shape = (second, first) if transposed else (first, second), tuple(map(int, shape))
     geometry = Geometry(x.shape, shape, transposed, spec)
     weights, y = geometry.weights, geometry.like_output(grad_output, "grad_output")
-    dtype, accumulator = _types(grad_output, x, spec.dtype)
+    dtype, precision = _types(grad_output, x, spec)
     canonical_shape = weights.canonical(TensorDesc.dense(shape, dtype)).shape
     w = check_out(out and out.fixed(), weights.new(canonical_shape, dtype, geometry.data.keeps_channels_last(x)))
     operands = geometry.data.canonical(x), weights.canonical(w), y
-    return _request(geometry, Pass.GRAD_WEIGHT, operands, w, accumulator=accumulator)
+    return _request(geometry, Pass.GRAD_WEIGHT, operands, w, precision)
 
 
 def check_layer(transposed: bool, weight: TensorDesc, bias: TensorDesc | None, spec: ConvSpec) -> None:

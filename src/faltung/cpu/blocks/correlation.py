@@ -14,6 +14,7 @@ from faltung.core.cache import cached_property
 from faltung.core.chain import Chain
 from faltung.core.dtypes import UINT8, DType
 from faltung.core.geometry import Axis
+from faltung.core.precision import Precision
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.pack import Runs
@@ -178,6 +179,10 @@ class Correlation:
     def problem(self) -> ConvProblem:
         return self.arrays.problem
 
+    @property
+    def precision(self) -> Precision:
+        return self.problem.precision
+
     @cached_property
     def lanes(self) -> int:
         return current_target().lanes(self.dtype)
@@ -194,7 +199,7 @@ class Correlation:
 
     @property
     def zero_point(self) -> Pointer | None:
-        return self.arrays.first_operands[0].pointer if self.problem.is_quantized else None
+        return self.arrays.first_operands[0].pointer if self.precision.is_quantized else None
 
     @cached_property
     def taps(self) -> int:
@@ -226,14 +231,14 @@ class Correlation:
 
     @property
     def epilogue(self) -> Epilogue | None:
-        return Epilogue.of(self.problem.epilogue.chain, self.problem.finishing)
+        return Epilogue.of(self.problem.epilogue.chain, self.precision.epilogue_type)
 
     @property
     def prologue(self) -> Epilogue | None:
         problem, dtype = self.problem, self.dot.operands
         if self.dot.takes_bytes:
             return Epilogue.of(Chain() if problem.first.dtype == dtype else Chain().then("add", 128), UINT8)
-        return Epilogue.of(problem.prologue.chain, dtype if problem.is_quantized else problem.accumulator)
+        return Epilogue.of(problem.prologue.chain, dtype if self.precision.is_quantized else self.precision.accumulator)
 
 
 def is_channels_last(view: View) -> bool:

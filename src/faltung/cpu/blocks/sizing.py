@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from faltung.core.dtypes import INT32
+from faltung.core.precision import Accuracy
 from faltung.core.problem import Pass
 from faltung.cpu.blocks.blocking import EvenSplit, Split, count_blocks, fit_blocks, scaled
 from faltung.cpu.blocks.border import BorderAxis, GradientBorder
@@ -108,5 +109,5 @@ def plan_job(
         border=_border(c, target),
         positions=Positions.plan(scratch, extents, schedule.multiples, strides, schedule.writes_in_place),
         tile=tile_step,
-        control=scratch.take(2, INT32) if c.problem.flushes else None,
+        control=scratch.take(2, INT32) if c.precision.accuracy is Accuracy.FLUSH_TO_ZERO else None,
     )

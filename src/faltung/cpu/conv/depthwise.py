@@ -181,14 +181,14 @@ class RowSchedule(Schedule):
     def __init__(self, c: Correlation) -> None:
         super().__init__(c)
         row, self.multiples, self.group_multiple = c.dims[-1], [1] * len(c.dims), c.lanes
-        most = current_target().registers - row.taps - 1 - c.dot.by_halves - c.problem.is_quantized
+        most = current_target().registers - row.taps - 1 - c.dot.by_halves - c.precision.is_quantized
         self.width = min((n for n in _ROW_OUTPUTS if n <= most), key=self._row_cycles)
         self.entry_multiple = self.width
 
     @staticmethod
     def suits(c: Correlation) -> bool:
         row, plain = c.dims[-1], c.problem.padding_mode == "zeros" and not c.problem.fill
-        is_ready = c.problem.is_quantized or (c.source.pointer.dtype in (c.dtype, *BYTES) and not c.prologue)
+        is_ready = c.precision.is_quantized or (c.source.pointer.dtype in (c.dtype, *BYTES) and not c.prologue)
         is_dense = is_ready and c.source.strides[0] == 1 and c.groups % c.lanes == 0
         is_short = row.shift_step == 1 and row.down <= row.taps <= _MAX_CHAIN and c.taps <= KC
         return bool(c.problem.kind is Pass.FORWARD and plain and is_dense and is_short and not c.problem.in_place)

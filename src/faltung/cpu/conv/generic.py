@@ -183,7 +183,7 @@ class Generic:
             each.y.shape if problem.kind is Pass.GRAD_WEIGHT else each.result.shape
             for each in (problem, problem.representative)
         )
-        dtype = FLOAT64 if is_float(problem.accumulator) else INT64
+        dtype = FLOAT64 if is_float(problem.precision.accumulator) else INT64
         job = GenericJob(
             problem.kind,
             problem.padding_mode,
@@ -195,8 +195,8 @@ class Generic:
             per_task,
             *Arrays.of(problem, pointers)[1:],
             table(np.array([problem.fill]).astype(dtype), dtype),
-            problem.accumulator,
-            Epilogue.of(problem.epilogue.chain, problem.finishing),
-            Epilogue.of(problem.prologue.chain, problem.accumulator),
+            problem.precision.accumulator,
+            Epilogue.of(problem.epilogue.chain, problem.precision.epilogue_type),
+            Epilogue.of(problem.prologue.chain, problem.precision.accumulator),
         )
         builder.add(Stage(sum_elements, job, ceil_div(elements, per_task), scaled(cycles, sizes, representative)))

@@ -64,7 +64,7 @@ def _phases_as_channels(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces
         return []
     taps, x, w = axis.taps // hop, problem.x, problem.w
     frames = axis.count + taps - 1
-    whole = TensorDesc.dense((*x.shape[:-1], frames * hop), problem.accumulator)
+    whole = TensorDesc.dense((*x.shape[:-1], frames * hop), problem.precision.accumulator)
     buffer = _shared(whole)
     framed = _with_axis(
         problem,
@@ -138,7 +138,7 @@ def rewritten(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
     if (
         pieces
         or problem.kind is Pass.FORWARD
-        or problem.x.dtype != problem.accumulator
+        or problem.x.dtype != problem.precision.accumulator
         or not is_float(problem.x.dtype)
     ):
         return pieces

@@ -71,7 +71,7 @@ PAIRS = DotProduct(INT16, INT32, 2, by_halves=True)
 
 def dot_products(problem: ConvProblem, terms: int) -> list[DotProduct]:
     """All that suit sums of this many terms. The first has one term in a lane, which every tile can take."""
-    plain, target = PLAIN[working_type(problem.accumulator)], current_target()
+    plain, target = PLAIN[working_type(problem.precision.accumulator)], current_target()
     if plain.longest and terms > plain.longest:
         return [PLAIN[FLOAT64]]
     types = {problem.first.dtype, problem.second.dtype}

@@ -52,7 +52,7 @@ class _Columns(Direct):
         if problem.kind is not self.kind:
             return f"it computes only the pass {self.kind.value}"
         entries = problem.groups * whole_vectors(math.prod(problem.w.shape[1:]), problem.first.dtype)
-        size = entries * math.prod(problem.y.shape[2:]) * problem.accumulator.itemsize
+        size = entries * math.prod(problem.y.shape[2:]) * problem.precision.accumulator.itemsize
         if size > MOST_COLUMN_BYTES:
             return f"the columns of one item of the batch take up to {size} bytes, more than {MOST_COLUMN_BYTES}"
         return super().why_unsupported(problem)

@@ -54,12 +54,12 @@ class Convolution:
         first, second = Buffer(0, problem.first), Buffer(1, problem.second, problem.prepared)
         bias, (chain, operands) = problem.bias and Buffer(2, problem.bias), problem.epilogue
         result, axes, mode = Buffer(len(problem.arrays) - 1, problem.result), problem.axes, problem.padding_mode
-        windows, work = tuple(Walk.window(axis, mode) for axis in axes), partial(Work, tf32=problem.tf32)
-        if problem.is_quantized:
+        windows = tuple(Walk.window(axis, mode) for axis in axes)
+        work = partial(Work, tf32=problem.precision.allows_tf32)
+        accumulator = problem.precision.accumulator
+        if problem.precision.is_quantized:
             source = centred(program, first, Buffer(4, problem.prologue.operands[0]))
-            sums = Output(
-                scratch_like(program, result, result.shape[2:], problem.accumulator), problem.accumulator, bias
-            )
+            sums = Output(scratch_like(program, result, result.shape[2:], accumulator), accumulator, bias)
             self.slide(program, work(source, second, sums, windows, problem.groups))
             quantize(program, sums.result, Buffer(3, operands[0]), result, chain)
             return program
@@ -67,7 +67,7 @@ class Convolution:
         residual = Buffer(3, operands[0]) if operands else None
         steps = chain.steps[len(operands) :]
         activation = Activation(steps[0].function, *steps[0].arguments[1:]) if steps else None  # type: ignore[arg-type]
-        output = Output(result, problem.accumulator, bias, residual, activation)
+        output = Output(result, accumulator, bias, residual, activation)
         if problem.kind is Pass.FORWARD:
             fill = problem.fill if mode == "zeros" else 0
             self.slide(program, work(first, second, output, windows, problem.groups, fill=fill))
@@ -77,8 +77,8 @@ class Convolution:
             self.slide(program, work(first, second, output, tuple(map(Walk.adjoint, axes)), problem.groups, True))
         else:
             whole = [replace(axis, size=axis.before + axis.size + axis.after, before=0, after=0) for axis in axes]
-            padded = scratch_like(program, output.result, [axis.size for axis in whole], problem.accumulator)
+            padded = scratch_like(program, output.result, [axis.size for axis in whole], accumulator)
             walks = tuple(map(Walk.adjoint, whole))
-            self.slide(program, work(first, second, Output(padded, problem.accumulator), walks, problem.groups, True))
+            self.slide(program, work(first, second, Output(padded, accumulator), walks, problem.groups, True))
             unpad(program, padded, output.result, axes, mode)
         return program

@@ -168,10 +168,12 @@ class Direct(Convolution):
     """Overrides the choice by estimated cost."""
 
     def why_unsupported(self, problem: ConvProblem) -> str | None:
-        arithmetic = Arithmetic.of(problem.first.dtype, problem.second.dtype, problem.accumulator, problem.tf32)
+        arithmetic = Arithmetic.of(
+            problem.first.dtype, problem.second.dtype, problem.precision.accumulator, problem.precision.allows_tf32
+        )
         terms = problem.w.size // (problem.w.shape[0] if problem.kind is Pass.FORWARD else problem.x.shape[1])
-        if arithmetic is None or problem.is_quantized:
-            return f"the GPU has no matrix product for these sums of type {problem.accumulator}"
+        if arithmetic is None or problem.precision.is_quantized:
+            return f"the GPU has no matrix product for these sums of type {problem.precision.accumulator}"
         if problem.fill != 0:
             return "it pads with zeros only"
         if problem.kind is Pass.GRAD_WEIGHT:

@@ -59,7 +59,7 @@ def _plan_patch(arrays: Arrays, blocks: Blocks, dtype: DType, scratch: Arena) ->
         padded=True,
         mode=problem.padding_mode,
         fill_value=problem.fill,
-        prologue=Epilogue.of(problem.prologue.chain, problem.accumulator),
+        prologue=Epilogue.of(problem.prologue.chain, problem.precision.accumulator),
         operands=list(map(by_channel, arrays.first_operands)),
     )
     # The patch is the start of a block, which is also used for a spectrum.
@@ -81,7 +81,7 @@ def _plan_store(arrays: Arrays, blocks: Blocks, strides: tuple[int, ...]) -> Sto
         steps,
         plan_route(blocks.extents, [result, strides, *([strides, *operands[1:]] if problem.in_place else operands)]),
         plan_route(blocks.extents, [strides, result], follow=1) if problem.in_place else None,
-        Epilogue.of(problem.epilogue.chain, problem.accumulator),
+        Epilogue.of(problem.epilogue.chain, problem.precision.accumulator),
     )
 
 
@@ -110,7 +110,7 @@ def _job(
         notes=scratch.take(held * len(Note), FLOAT64),
         probes=scratch.take(PROBES, INT64),
         marks=scratch.take(blocks.size + 2 * SPARE, UINT8),
-        tolerance=table([_TOLERANCES[FLOAT64 if is_double else FLOAT32] * problem.per_element], FLOAT64),
+        tolerance=table([_TOLERANCES[FLOAT64 if is_double else FLOAT32] * problem.precision.is_componentwise], FLOAT64),
         store=_plan_store(arrays, blocks, strides),
     )
 
@@ -135,7 +135,7 @@ class FFT:
     def why_unsupported(self, problem: ConvProblem) -> str | None:
         if problem.kind is Pass.GRAD_WEIGHT:
             return "it does not compute weight gradients"
-        if not is_float(problem.accumulator):
+        if not is_float(problem.precision.accumulator):
             return "it takes only floats"
         if problem.kind is Pass.GRAD_INPUT and problem.padding_mode != "zeros":
             return "it takes input gradients only with zero padding"
@@ -143,7 +143,7 @@ class FFT:
         if math.prod(axis.stride * axis.dilation for axis in problem.axes) > _MAX_PIECES:
             return f"the strides and dilations multiply to more than {_MAX_PIECES}"
         phases = math.prod(min(axis.stride, axis.taps) for axis in problem.axes) if problem.kind is Pass.FORWARD else 1
-        if problem.first.shape[1] // problem.groups * phases > (most := _MAX_ADDENDS[problem.accumulator]):
+        if problem.first.shape[1] // problem.groups * phases > (most := _MAX_ADDENDS[problem.precision.accumulator]):
             return f"a group's channels, times the stride's phases, are more than {most}"
         return None
 
@@ -172,12 +172,11 @@ class FFT:
         left = Arena(Region.SHARED).take(ceil_div(count, rounds) * blocks.sinks_per_task, UINT8)
         most = _TERMS_PER_TASK // blocks.sinks_per_task
         attempt, jobs = Attempt(0, left, 0, 0, whole, most, most * TAP_CYCLES // STRETCH), []
-        if problem.per_element and problem.accumulator == FLOAT32:
+        if problem.precision.is_componentwise and problem.precision.accumulator == FLOAT32:
             narrow = attempt._replace(most_cycles=2 * TURN_CYCLES * blocks.size * blocks.sources)
             jobs.append(_job(arrays, blocks, FLOAT32, splits, narrow, builder))
-        jobs.append(
-            _job(arrays, blocks, FLOAT64 if problem.per_element else problem.accumulator, splits, attempt, builder)
-        )
+        widest = FLOAT64 if problem.precision.is_componentwise else problem.precision.accumulator
+        jobs.append(_job(arrays, blocks, widest, splits, attempt, builder))
         if slices != whole:
             jobs.append(jobs[-1]._replace(attempt=attempt._replace(slices=slices)))
         for first, end in itertools.pairwise(count * number // rounds for number in range(rounds + 1)):

@@ -202,7 +202,7 @@ def _estimates(
     problem: ConvProblem, partitions: tuple[Partition, ...], size: int, extents: tuple[int, ...]
 ) -> Iterator[Blocks]:
     """With ever fewer sinks in a task. Each task transforms all sources, but few blocks would leave cores idle."""
-    itemsize, groups, machine = problem.accumulator.itemsize, problem.groups, current_machine()
+    itemsize, groups, machine = problem.precision.accumulator.itemsize, problem.groups, current_machine()
     sources = problem.first.shape[1] // groups * math.prod(partition.sources for partition in partitions)
     sinks = problem.result.shape[1] // groups * math.prod(partition.sinks for partition in partitions)
     blocks = problem.x.shape[0] * groups * math.prod(map(Partition.blocks, partitions, extents))
@@ -217,7 +217,7 @@ def _estimates(
     cached = groups * sources * sinks * size * itemsize <= machine.shared_bytes * 0.4
     product = _CALL_CYCLES / 2 + vectors * (_PRODUCT_CYCLES if cached else _PRODUCT_FROM_MEMORY_CYCLES)
     weight_cycles = groups * sources * sinks * (transform + vectors * _SURVEY_CYCLES + product)
-    widest = FLOAT64.itemsize if problem.per_element else itemsize
+    widest = FLOAT64.itemsize if problem.precision.is_componentwise else itemsize
     room = (_SCRATCH_BYTES // size - 3 * widest - 1) // (widest + FLOAT64.itemsize)
     for per_task in sorted({ceil_div(sinks, ceil_div(sinks, room) << halvings) for halvings in range(5)}, reverse=True):
         turns = ceil_div(sinks, per_task)
@@ -229,7 +229,8 @@ def _estimates(
 @lru_cache(maxsize=64)
 def choose_blocks(problem: ConvProblem, machine: Machine) -> Blocks:
     """Double the size from the least that holds the kernel, for as long as that pays."""
-    largest = _MAX_BLOCK_BYTES // (FLOAT64 if problem.per_element else problem.accumulator).itemsize
+    widest = FLOAT64 if problem.precision.is_componentwise else problem.precision.accumulator
+    largest = _MAX_BLOCK_BYTES // widest.itemsize
     partitions = _partitions(problem, largest)
     needs = [
         _Need(
@@ -250,7 +251,7 @@ def choose_blocks(problem: ConvProblem, machine: Machine) -> Blocks:
 
     size = max(
         1 << (math.prod(partition.span for partition in partitions) - 1).bit_length(),
-        smallest_size(problem.accumulator),
+        smallest_size(problem.precision.accumulator),
     )
     found: list[Blocks] = []
     while size <= largest and (len(found) < 3 or elapsed(found[-1]) < elapsed(found[-3])):

@@ -22,11 +22,11 @@ class Winograd(BlockedAlgorithm):
     too_large = "no tile is both accurate enough and small enough for the scratch memory"
 
     def why_unsuitable(self, c: Correlation) -> str | None:
-        if not (is_float(c.problem.accumulator) or c.problem.is_quantized):
+        if not (is_float(c.precision.accumulator) or c.precision.is_quantized):
             return "it is for floats"
-        if c.problem.is_quantized and (PAIRS not in c.dots or c.inputs % PAIRS.k_pack):
+        if c.precision.is_quantized and (PAIRS not in c.dots or c.inputs % PAIRS.k_pack):
             return "it needs pairs of channels, and an instruction that multiplies them"
-        if c.problem.per_element:
+        if c.precision.is_componentwise:
             return "it does not bound the error of each element"
         if len(c.problem.axes) > _MAX_RANK:
             return f"it takes up to {_MAX_RANK} spatial axes"
@@ -37,7 +37,7 @@ class Winograd(BlockedAlgorithm):
         return None
 
     def output_schedules(self, c: Correlation) -> Sequence[WinogradSchedule]:
-        c = c.with_dot(PAIRS) if c.problem.is_quantized else c
+        c = c.with_dot(PAIRS) if c.precision.is_quantized else c
         tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.input_packs)
         tile = replace(tile, shortens=True, streams=True)
         return [WinogradSchedule(nest, tile)] if (nest := best_nest(aligned(c), tile)) else []

@@ -137,7 +137,7 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
         )
         passes.append(AxisPass(cook_toom, "weights", pieces, phases, axis.stride * tap, point, tap, between, tap))
     scales = weighing = None
-    if not c.problem.is_quantized:
+    if not c.precision.is_quantized:
         peaks, scales = _plan_scales(packer.arena, c, ceil_div(c.outputs, width))
         weighing = _Weighing(peaks, scales.pitch, table([1] * width, dtype))
     splits = tuple(map(Split.of, (c.groups, c.outputs, c.inputs), (1, width, inputs)))

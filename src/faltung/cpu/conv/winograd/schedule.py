@@ -72,7 +72,9 @@ class WinogradSchedule(Schedule):
         return groups * self.nest.cycles(self.tile, entries * self.grids, outputs)
 
     def patch_cycles(self, groups: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        screening = 0 if self.c.problem.is_quantized else math.prod(axis.length for axis in runs) * (0.1 * channels + 4)
+        screening = (
+            0 if self.c.precision.is_quantized else math.prod(axis.length for axis in runs) * (0.1 * channels + 4)
+        )
         spreading = self.nest.spreading_cycles(entries * self.grids) * current_machine().vector_cycles
         return super().patch_cycles(groups, channels, entries, runs) + groups * float(screening + spreading)
 

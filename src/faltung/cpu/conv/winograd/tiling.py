@@ -165,12 +165,12 @@ class Nest:
     @property
     def is_accurate(self) -> bool:
         """In integers it is exact, for as long as the transformed operands fit 16 bits and the sums 32."""
-        problem, cook_tooms = self.c.problem, [axis.cook_toom for axis in self.axes]
-        if problem.sum_bits is None:
+        precision, cook_tooms = self.c.precision, [axis.cook_toom for axis in self.axes]
+        if not precision.is_quantized:
             return self.error <= _MAX_ERROR
         growth = max(math.prod(each.growth(kind) for each in cook_tooms) for kind in ("samples", "weights"))
         divisor = math.prod(each.matrices().divisor for each in cook_tooms)
-        return 255 * growth < 2**15 and (divisor & -divisor) << problem.sum_bits <= 2**31
+        return 255 * growth < 2**15 and (divisor & -divisor) << precision.sum_bits <= 2**31
 
     @property
     def error(self) -> float:
@@ -224,8 +224,8 @@ class Nest:
 def best_nest(c: Correlation, tile: Tile) -> Nest | None:
     """A quick one that transforms some axis, is accurate enough and fits, found by improving one axis at a time."""
     filtered = sum(dim.taps > dim.up * dim.down for dim in c.dims)
-    longest = MAX_WHOLE_PRODUCTS if c.problem.is_quantized else {1: MAX_PRODUCTS, 2: 8}.get(filtered, 6)
-    options = [_tilings(dim, longest, c.problem.is_quantized) for dim in c.dims]
+    longest = MAX_WHOLE_PRODUCTS if c.precision.is_quantized else {1: MAX_PRODUCTS, 2: 8}.get(filtered, 6)
+    options = [_tilings(dim, longest, c.precision.is_quantized) for dim in c.dims]
 
     @cache
     def cycles(choice: tuple[int, ...]) -> float:
