@@ -25,7 +25,7 @@ from faltung.core.spec import ConvSpec
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.runtime import threads
 from faltung.filters.correlation import as_numbers, correlate_into
-from faltung.filters.layout import Window
+from faltung.filters.layout import FilterSpec
 from faltung.ops import front_ends
 from faltung.ops.calls import Operation
 from faltung.ops.conv import CONV, CONV_TRANSPOSE
@@ -33,7 +33,7 @@ from faltung.ops.dispatch import invoke
 from faltung.ops.layout import data_layout
 
 
-class _Part(NamedTuple):
+class _ChunkPart(NamedTuple):
     """Along one axis: how to convolve a chunk with its halo, and which of the outputs are the chunk's own."""
 
     padding: tuple[int, int]
@@ -44,10 +44,10 @@ class _Part(NamedTuple):
     """The outputs after its own."""
 
 
-class _Split(NamedTuple):
+class _ChunkSplit(NamedTuple):
     chunks: tuple[int, ...]
     halo: tuple[int, int]
-    parts: tuple[_Part, ...]
+    parts: tuple[_ChunkPart, ...]
     wrapped: tuple[int, int] = (0, 0)
     """The samples from the far end that are joined to each end beforehand."""
 
@@ -62,7 +62,7 @@ def _with_halos(chunks: Sequence[int], halo: tuple[int, int]) -> list[tuple[int,
     return [(max(start - halo[0], 0), min(end + halo[1], edges[-1])) for start, end in itertools.pairwise(edges)]
 
 
-def _split_forward(axis: Axis, chunks: tuple[int, ...], circular: bool) -> _Split:
+def _split_forward(axis: Axis, chunks: tuple[int, ...], circular: bool) -> _ChunkSplit:
     """An output belongs to the chunk that holds one fixed place of its window, so "same" keeps the chunks."""
     # The chunks at the ends hold all that the padding mirrors, and every chunk has an output.
     chunks = _at_least(max(axis.extent + axis.stride - 1, axis.before + 1, axis.after + 1), chunks)
@@ -80,11 +80,11 @@ def _split_forward(axis: Axis, chunks: tuple[int, ...], circular: bool) -> _Spli
         skipped, before = divmod(low + axis.before, axis.stride) if low else (0, axis.before)
         after = axis.after if high == axis.size else 0
         made = (before + high - low + after - axis.extent) // axis.stride + 1
-        parts.append(_Part((before, after), first - skipped, end - first, made + skipped - end))
-    return _Split(chunks, halo, tuple(parts), wrapped)
+        parts.append(_ChunkPart((before, after), first - skipped, end - first, made + skipped - end))
+    return _ChunkSplit(chunks, halo, tuple(parts), wrapped)
 
 
-def _split_transposed(axis: Axis, chunks: tuple[int, ...]) -> _Split:
+def _split_transposed(axis: Axis, chunks: tuple[int, ...]) -> _ChunkSplit:
     """An output belongs to the chunk of the last sample that can reach it."""
     chunks = _at_least((max(axis.before, axis.after) + axis.extent) // axis.stride + 1, chunks)
     halo = (axis.extent - 1) // axis.stride, 0
@@ -92,11 +92,11 @@ def _split_transposed(axis: Axis, chunks: tuple[int, ...]) -> _Split:
     parts = []
     for (low, high), (first, end) in zip(_with_halos(chunks, halo), itertools.pairwise(edges), strict=True):
         spare = (high - 1) * axis.stride + axis.extent - end
-        parts.append(_Part((0, max(-spare, 0)), first - low * axis.stride, end - first, max(spare, 0)))
-    return _Split(chunks, halo, tuple(parts))
+        parts.append(_ChunkPart((0, max(-spare, 0)), first - low * axis.stride, end - first, max(spare, 0)))
+    return _ChunkSplit(chunks, halo, tuple(parts))
 
 
-def _exchange_halos(x: Array, splits: dict[int, _Split]) -> Array:
+def _exchange_halos(x: Array, splits: dict[int, _ChunkSplit]) -> Array:
     for dimension, split in splits.items():
         if any(split.wrapped):
             leading, (before, after) = (slice(None),) * dimension, split.wrapped
@@ -107,7 +107,7 @@ def _exchange_halos(x: Array, splits: dict[int, _Split]) -> Array:
     return overlap(x, depths, "none", allow_rechunk=False) if depths else x
 
 
-def _result_chunks(x: Array, splits: dict[int, _Split]) -> list[tuple[int, ...]]:
+def _result_chunks(x: Array, splits: dict[int, _ChunkSplit]) -> list[tuple[int, ...]]:
     return [
         tuple(part.outputs for part in splits[dimension].parts) if dimension in splits else chunks
         for dimension, chunks in enumerate(x.chunks)
@@ -115,7 +115,7 @@ def _result_chunks(x: Array, splits: dict[int, _Split]) -> list[tuple[int, ...]]
 
 
 def _run_block(
-    convolve: Callable[..., Array], splits: dict[int, _Split], *blocks: Array, block_id: Sequence[int] = ()
+    convolve: Callable[..., Array], splits: dict[int, _ChunkSplit], *blocks: Array, block_id: Sequence[int] = ()
 ) -> Array:
     """Dask fills the cores with tasks, so each keeps to its own thread."""
     parts = {dimension: split.parts[block_id[dimension]] for dimension, split in splits.items()}
@@ -130,7 +130,7 @@ def _run_block(
 
 def _map(
     convolve: Callable[..., Array],
-    splits: dict[int, _Split],
+    splits: dict[int, _ChunkSplit],
     chunks: Sequence[tuple[int, ...]],
     dtype: DType,
     *inputs: Any,
@@ -179,7 +179,13 @@ def _described(array: Array, name: str) -> TensorDesc:
 
 
 def _convolve_block(
-    transposed: bool, spec: ConvSpec, parts: dict[int, _Part], x: Array, weight: Array, bias: Array, residual: Array
+    transposed: bool,
+    spec: ConvSpec,
+    parts: dict[int, _ChunkPart],
+    x: Array,
+    weight: Array,
+    bias: Array,
+    residual: Array,
 ) -> Array:
     padding = tuple(part.padding for part in parts.values())
     if transposed:
@@ -230,13 +236,13 @@ def apply(operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, *_: 
 front_ends.register("dask", front_ends.FrontEnd(lambda inputs: front_ends.is_lazy(inputs[0]), apply))
 
 
-def _correlate_block(window: Window, dtype: DType, parts: dict[int, _Part], x: Array, weights: Array) -> Array:
+def _correlate_block(window: FilterSpec, dtype: DType, parts: dict[int, _ChunkPart], x: Array, weights: Array) -> Array:
     window = window._replace(padding=tuple(parts[axis].padding if axis in parts else (0, 0) for axis in range(x.ndim)))
     out = new_array(window.result_shape(x.shape, weights.shape), dtype)
     return correlate_into(out, as_numbers(x, "input"), weights, window)
 
 
-def correlate(x: Array, weights: Array, window: Window, dtype: DType, like: Array) -> Array:
+def correlate(x: Array, weights: Array, window: FilterSpec, dtype: DType, like: Array) -> Array:
     """A filter, lazily. Either array may be Dask's; every task takes all of `weights`."""
     x, shape = da.asarray(x), window.result_shape(x.shape, weights.shape)
     if not x.size:
@@ -254,7 +260,11 @@ def correlate(x: Array, weights: Array, window: Window, dtype: DType, like: Arra
 
 
 def _filter_block(
-    function: Callable[[Array, Array], Any], reaches: Sequence[Any], dtype: DType, parts: dict[int, _Part], x: Array
+    function: Callable[[Array, Array], Any],
+    reaches: Sequence[Any],
+    dtype: DType,
+    parts: dict[int, _ChunkPart],
+    x: Array,
 ) -> Array:
     """What the function makes of the ends of a halo is dropped."""
     function(out := new_array(x.shape, dtype), as_numbers(x, "input"))

@@ -11,11 +11,11 @@ from faltung.core.allocation import new_array
 from faltung.core.arrays import Array
 from faltung.core.dtypes import BY_NAME, FLOAT32, FLOAT64, INT64, UINT8, DType, is_float
 from faltung.core.errors import DTypeError
-from faltung.filters.layout import Window, new_filtered, run_filter
+from faltung.filters.layout import FilterSpec, new_filtered, run_filter
 from faltung.filters.passes import (
-    Border,
-    Kernel,
-    Passes,
+    FilterBorder,
+    PassKernel,
+    PassPlan,
     are_whole,
     fit_one_block,
     plan_passes,
@@ -59,33 +59,33 @@ def as_numbers(array: Any, name: str) -> Array:
     return numbers.astype(check_type(numbers.dtype, name), copy=False)
 
 
-def correlated(x: Array, weights: Array, window: Window, shape: Sequence[int], dtype: DType) -> Array:
+def correlated(x: Array, weights: Array, spec: FilterSpec, shape: Sequence[int], dtype: DType) -> Array:
     """Into a new array. Short filters of plain floats take the shortest way, since Python is most of their time."""
-    is_plain = weights.dtype == dtype == x.dtype and dtype.kind == "f" and dtype.itemsize >= 4 and not window.fill
+    is_plain = weights.dtype == dtype == x.dtype and dtype.kind == "f" and dtype.itemsize >= 4 and not spec.fill
     if is_plain and weights.size <= MOST_DIRECT_TAPS and x.ndim <= MAX_RANK:
-        return new_filtered(x, weights, window)
-    return correlate_into(new_array(shape, dtype), x, weights, window)
+        return new_filtered(x, weights, spec)
+    return correlate_into(new_array(shape, dtype), x, weights, spec)
 
 
-def correlate_into(out: Array, x: Array, weights: Array, window: Window) -> Array:
+def correlate_into(out: Array, x: Array, weights: Array, spec: FilterSpec) -> Array:
     """The three arrays have one rank, and `out` is complex if another is. Nothing is conjugated."""
     if not out.size:
         return out
     if not out.ndim:
-        correlate_into(out[None], x[None], weights[None], window._replace(padding=((0, 0),)))
+        correlate_into(out[None], x[None], weights[None], spec._replace(padding=((0, 0),)))
         return out
     if np.may_share_memory(x, out) or np.may_share_memory(weights, out):
         x, weights = x.copy(), weights.copy()
     if out.dtype.kind == "c":
-        _correlate_complex(out, x, weights, window)
+        _correlate_complex(out, x, weights, spec)
     else:
-        _correlate_real(out, x, weights, window)
+        _correlate_real(out, x, weights, spec)
     return out
 
 
-def _correlate_complex(out: Array, x: Array, weights: Array, window: Window) -> None:
-    fill = complex(window.fill)
-    real, imag = window._replace(fill=fill.real), window._replace(fill=fill.imag)
+def _correlate_complex(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+    fill = complex(spec.fill)
+    real, imag = spec._replace(fill=fill.real), spec._replace(fill=fill.imag)
     _correlate_real(out.real, x.real, weights.real, real)
     if weights.dtype.kind == "c":
         _correlate_real(out.imag, x.real, weights.imag, real)
@@ -100,74 +100,74 @@ def _correlate_complex(out: Array, x: Array, weights: Array, window: Window) -> 
             out.imag += correlate_into(part, x.imag, weights.real, imag)
 
 
-def _correlate_real(out: Array, x: Array, weights: Array, window: Window) -> None:
+def _correlate_real(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
     x = x.view(UINT8) if x.dtype.kind == "b" else x
     weights = weights.view(UINT8) if weights.dtype.kind == "b" else weights
-    if window.fill and window.mode != "zeros":
-        window = window._replace(fill=0)
+    if spec.fill and spec.mode != "zeros":
+        spec = spec._replace(fill=0)
     if out.dtype.kind == "b":
         # SciPy stores a bool as it does a byte.
-        np.not_equal(correlate_into(new_array(out.shape, UINT8), x, weights, window), 0, out=out)
-    elif window.per_element and _correlate_by_passes(out, x, weights, window):
+        np.not_equal(correlate_into(new_array(out.shape, UINT8), x, weights, spec), 0, out=out)
+    elif spec.per_element and _correlate_by_passes(out, x, weights, spec):
         return
-    elif window.saturate and not is_float(out.dtype):
-        sums = correlate_into(new_array(out.shape, FLOAT64), x, weights, window)
-        run_pass(out, sums, Kernel("weighted", np.ones((1,) * x.ndim)), _border(window, 0), saturate=True)
+    elif spec.saturate and not is_float(out.dtype):
+        sums = correlate_into(new_array(out.shape, FLOAT64), x, weights, spec)
+        run_pass(out, sums, PassKernel("weighted", np.ones((1,) * x.ndim)), _border(spec, 0), saturate=True)
     elif is_float(out.dtype):
-        _correlate_floats(out, x, weights, window)
-    elif not is_float(x.dtype) and float(window.fill).is_integer() and are_whole(weights):
-        _correlate_integers(out, x, weights, window)
+        _correlate_floats(out, x, weights, spec)
+    elif not is_float(x.dtype) and float(spec.fill).is_integer() and are_whole(weights):
+        _correlate_integers(out, x, weights, spec)
     else:
-        _correlate_snapped(out, x, weights, window)
+        _correlate_snapped(out, x, weights, spec)
 
 
-def _border(window: Window, reach: int = 1) -> Border:
-    return Border(
-        tuple(before * reach for before, _ in window.padding), (window.mode,) * len(window.padding), window.fill
+def _border(spec: FilterSpec, reach: int = 1) -> FilterBorder:
+    return FilterBorder(
+        tuple(before * reach for before, _ in spec.padding), (spec.mode,) * len(spec.padding), spec.fill
     )
 
 
-def _correlate_by_passes(out: Array, x: Array, weights: Array, window: Window) -> bool:
+def _correlate_by_passes(out: Array, x: Array, weights: Array, spec: FilterSpec) -> bool:
     """Do it, if the kernel or its factors are short."""
-    is_exact = is_float(out.dtype) or window.saturate
-    is_exact = is_exact or (not is_float(x.dtype) and float(window.fill).is_integer() and are_whole(weights))
+    is_exact = is_float(out.dtype) or spec.saturate
+    is_exact = is_exact or (not is_float(x.dtype) and float(spec.fill).is_integer() and are_whole(weights))
     plan = _short_passes if weights.size <= _MOST_REMEMBERED_TAPS else _short_passes.__wrapped__
-    snap = None if is_exact else _snap(x, weights, window)
-    if passes := plan(out.dtype, x.dtype, weights.tobytes(), weights.dtype, weights.shape, window, snap):
+    snap = None if is_exact else _snap(x, weights, spec)
+    if passes := plan(out.dtype, x.dtype, weights.tobytes(), weights.dtype, weights.shape, spec, snap):
         passes.run(out, x)
     return passes is not None
 
 
 @lru_cache(maxsize=64)
 def _short_passes(
-    out: DType, x: DType, taps: bytes, dtype: DType, shape: tuple[int, ...], window: Window, snap: float | None
-) -> Passes | None:
+    out: DType, x: DType, taps: bytes, dtype: DType, shape: tuple[int, ...], spec: FilterSpec, snap: float | None
+) -> PassPlan | None:
     weights, is_narrow = np.frombuffer(taps, dtype).reshape(shape), is_float(out) and out.itemsize <= 4
-    kernels = [Kernel("weighted", each) for each in factors(weights, 1e-6 if is_narrow else 1e-15)]
+    kernels = [PassKernel("weighted", each) for each in factors(weights, 1e-6 if is_narrow else 1e-15)]
     if sum(np.count_nonzero(kernel.taps) for kernel in kernels) > MOST_DIRECT_TAPS or not fit_one_block(kernels):
         return None
     if not is_float(out) and not np.isfinite(weights).all():
         return None
-    return plan_passes(out, x, [kernels], _border(window), window.saturate, snap=snap)
+    return plan_passes(out, x, [kernels], _border(spec), spec.saturate, snap=snap)
 
 
-def _run(out: Array, x: Array, weights: Array, window: Window) -> None:
+def _run(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
     # A NaN equals no other, so only this one finds its plan again.
-    run_filter(out, x, weights, window if window.fill == window.fill else window._replace(fill=math.nan))
+    run_filter(out, x, weights, spec if spec.fill == spec.fill else spec._replace(fill=math.nan))
 
 
-def _correlate_floats(out: Array, x: Array, weights: Array, window: Window) -> None:
-    if window.fill:
-        window = window._replace(fill=float(window.fill))
-    narrow = out.itemsize <= 4 and survive_float32(weights) and (not window.fill or 1e-37 < abs(window.fill) < 1e38)
-    if narrow and weights.size > MOST_DIRECT_TAPS and window.algorithm in ("auto", "fft"):
+def _correlate_floats(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+    if spec.fill:
+        spec = spec._replace(fill=float(spec.fill))
+    narrow = out.itemsize <= 4 and survive_float32(weights) and (not spec.fill or 1e-37 < abs(spec.fill) < 1e38)
+    if narrow and weights.size > MOST_DIRECT_TAPS and spec.algorithm in ("auto", "fft"):
         narrow = not _has_wide_range(x)
     weights = weights.astype(FLOAT32 if narrow else FLOAT64, copy=False)
-    if weights.size > MOST_DIRECT_TAPS and _correlate_around_holes(out, x, weights, window):
+    if weights.size > MOST_DIRECT_TAPS and _correlate_around_holes(out, x, weights, spec):
         return
-    _run(out, x, weights, window)
-    if _zeros_could_spread(x, weights, window) and not _is_free_of_nan_windows(out, weights.shape):
-        _correlate_within_footprint(out, x, weights, window)
+    _run(out, x, weights, spec)
+    if _zeros_could_spread(x, weights, spec) and not _is_free_of_nan_windows(out, weights.shape):
+        _correlate_within_footprint(out, x, weights, spec)
 
 
 def _has_wide_range(x: Array) -> bool:
@@ -177,10 +177,10 @@ def _has_wide_range(x: Array) -> bool:
     return bool(probes.size and probes[-1] > min(_NARROW_RANGE * probes[probes.size // 10], _NARROW_PEAK))
 
 
-def _correlate_around_holes(out: Array, x: Array, weights: Array, window: Window) -> bool:
+def _correlate_around_holes(out: Array, x: Array, weights: Array, spec: FilterSpec) -> bool:
     """If there are many NaN: fill them in, and then mark the results whose windows hold one."""
     probes = x[(slice(None, None, 7),) * x.ndim]
-    is_padded_alone = any(any(pads) and taps == 1 for pads, taps in zip(window.padding, weights.shape, strict=True))
+    is_padded_alone = any(any(pads) and taps == 1 for pads, taps in zip(spec.padding, weights.shape, strict=True))
     if (
         is_padded_alone
         or not is_float(x.dtype)
@@ -189,9 +189,9 @@ def _correlate_around_holes(out: Array, x: Array, weights: Array, window: Window
         return False
     holes, finite = np.isnan(x), np.abs(probes[np.isfinite(probes)])
     filled = np.where(holes, np.median(finite).astype(x.dtype) if finite.size else x.dtype.type(1), x)
-    _correlate_floats(out, filled, weights, window)
-    marks, hidden = holes.view(UINT8), window._replace(fill=0)
-    if window.per_element and not weights.all():
+    _correlate_floats(out, filled, weights, spec)
+    marks, hidden = holes.view(UINT8), spec._replace(fill=0)
+    if spec.per_element and not weights.all():
         counts = new_array(out.shape, FLOAT64)
         _run(counts, marks, (weights != 0).astype(FLOAT64), hidden._replace(per_element=False))
         marks = counts > 0.5
@@ -199,18 +199,18 @@ def _correlate_around_holes(out: Array, x: Array, weights: Array, window: Window
         for axis in np.flatnonzero(np.array(weights.shape) > 1):
             taps, before = (
                 [n if each == axis else other for each in range(x.ndim)]
-                for n, other in ((weights.shape[axis], 1), (window.padding[axis][0], 0))
+                for n, other in ((weights.shape[axis], 1), (spec.padding[axis][0], 0))
             )
             grown = new_array([out.shape[n] if n == axis else size for n, size in enumerate(marks.shape)], UINT8)
-            box = Kernel("maximum", np.broadcast_to(True, taps), is_box=True)
+            box = PassKernel("maximum", np.broadcast_to(True, taps), is_box=True)
             run_pass(grown, marks, box, _border(hidden)._replace(before=tuple(before)))
             marks = grown
     np.copyto(out, np.nan, where=marks.view(bool))
     return True
 
 
-def _zeros_could_spread(x: Array, weights: Array, window: Window) -> bool:
-    if not window.per_element or (not is_float(x.dtype) and math.isfinite(window.fill)):
+def _zeros_could_spread(x: Array, weights: Array, spec: FilterSpec) -> bool:
+    if not spec.per_element or (not is_float(x.dtype) and math.isfinite(spec.fill)):
         return False
     return not weights.all() and bool(np.isfinite(weights).all())
 
@@ -222,18 +222,18 @@ def _is_free_of_nan_windows(out: Array, taps: Sequence[int]) -> bool:
     return bool(np.isfinite(slices[:: taps[axis]]).all() and np.isfinite(slices[-1]).all())
 
 
-def _correlate_within_footprint(out: Array, x: Array, weights: Array, window: Window) -> None:
+def _correlate_within_footprint(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
     """Filter the finite samples, then count the others that each result meets under a weight that is not zero."""
 
-    def filtered(target: Array, part: Any, kernel: Array, window: Window) -> Array:
-        _run(target, part(x), kernel, window._replace(fill=float(part(np.float64(window.fill)))))
+    def filtered(target: Array, part: Any, kernel: Array, spec: FilterSpec) -> Array:
+        _run(target, part(x), kernel, spec._replace(fill=float(part(np.float64(spec.fill)))))
         return target
 
     def count(part: Any, kernel: Array) -> Array:
-        return filtered(new_array(out.shape, FLOAT64), part, kernel.astype(FLOAT64), window._replace(per_element=False))
+        return filtered(new_array(out.shape, FLOAT64), part, kernel.astype(FLOAT64), spec._replace(per_element=False))
 
-    filtered(out, lambda samples: np.where(np.isfinite(samples), samples, samples.dtype.type(0)), weights, window)
-    if math.isinf(window.fill) or np.isinf(x).any():
+    filtered(out, lambda samples: np.where(np.isfinite(samples), samples, samples.dtype.type(0)), weights, spec)
+    if math.isinf(spec.fill) or np.isinf(x).any():
         total = count(np.isinf, weights != 0)
         signed = count(lambda samples: (samples == np.inf).astype(np.int8) - (samples == -np.inf), np.sign(weights))
         rising, falling = total + signed > 1, total - signed > 1
@@ -241,13 +241,13 @@ def _correlate_within_footprint(out: Array, x: Array, weights: Array, window: Wi
     out[count(np.isnan, weights != 0) > 0.5] = np.nan
 
 
-def _largest_sum(x: Array, weights: Array, window: Window) -> float:
+def _largest_sum(x: Array, weights: Array, spec: FilterSpec) -> float:
     """A bound on the finite sums. Narrow integers are bounded by their type, which takes no pass over them."""
     if not is_float(x.dtype) and x.itemsize <= 2:
         peak = 2.0 ** (8 * x.itemsize)
     else:
         peak = max(float(np.fmax.reduce(x, None)), -float(np.fmin.reduce(x, None)))
-    return max(peak, abs(float(window.fill))) * float(np.abs(weights.astype(FLOAT64)).sum())
+    return max(peak, abs(float(spec.fill))) * float(np.abs(weights.astype(FLOAT64)).sum())
 
 
 def _signed(array: Array) -> Array:
@@ -263,56 +263,56 @@ def _split(numbers: Array, bits: int, count: int) -> list[Array]:
     return [*parts, rest]
 
 
-def _limbs(x: Array, weights: Array, window: Window) -> list[tuple[Array, Array, Window, int]]:
+def _limbs(x: Array, weights: Array, spec: FilterSpec) -> list[tuple[Array, Array, FilterSpec, int]]:
     """As few filters as can be, whose transforms are all exact, each with the bits by which it counts higher."""
     widths = [
         max(int(max(abs(float(each.max())), abs(float(each.min())), abs(fill))).bit_length(), 1)
-        for each, fill in ((x, window.fill), (weights, 0))
+        for each, fill in ((x, spec.fill), (weights, 0))
     ]
     room = int(math.log2(1 / 8 / _ROUNDING / weights.size))
     options = ((a, b) for a in range(1, 17) for b in range(1, 17) if -(-widths[0] // a) + -(-widths[1] // b) <= room)
     counts = min(options, key=math.prod, default=(16, 16))
     bits = [-(-width // count) for width, count in zip(widths, counts, strict=True)]
-    fills = _split(np.array([(int(window.fill) + 2**63) % 2**64 - 2**63]), bits[0], counts[0])
+    fills = _split(np.array([(int(spec.fill) + 2**63) % 2**64 - 2**63]), bits[0], counts[0])
     return [
-        (part, kernel, window._replace(fill=float(fill[0]), algorithm="fft", snap=0.5), a * bits[0] + b * bits[1])
+        (part, kernel, spec._replace(fill=float(fill[0]), algorithm="fft", snap=0.5), a * bits[0] + b * bits[1])
         for a, (part, fill) in enumerate(zip(_split(x, bits[0], counts[0]), fills, strict=True))
         for b, kernel in enumerate(_split(weights, bits[1], counts[1]))
         if a * bits[0] + b * bits[1] < 64
     ]
 
 
-def _correlate_limbs(out: Array, limbs: Sequence[tuple[Array, Array, Window, int]]) -> None:
-    for number, (x, weights, window, shift) in enumerate(limbs):
+def _correlate_limbs(out: Array, limbs: Sequence[tuple[Array, Array, FilterSpec, int]]) -> None:
+    for number, (x, weights, spec, shift) in enumerate(limbs):
         part = new_array(out.shape, INT64) if number else out
-        _run(part, x, weights.astype(FLOAT64), window)
+        _run(part, x, weights.astype(FLOAT64), spec)
         if number:
             out += (part << shift).astype(out.dtype)
 
 
-def _correlate_integers(out: Array, x: Array, weights: Array, window: Window) -> None:
+def _correlate_integers(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
     """Exact modulo the result's width, so the sums need be no wider than that, and their sign does not matter."""
-    long = min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS and window.algorithm == "auto"
-    if long and min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS * len(pairs := _limbs(x, weights, window)):
+    long = min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS and spec.algorithm == "auto"
+    if long and min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS * len(pairs := _limbs(x, weights, spec)):
         _correlate_limbs(out, pairs)
         return
     out = _signed(out)
     dtype, half = out.dtype.newbyteorder("="), 2 ** (8 * out.itemsize - 1)
-    wrapped = window._replace(fill=(int(window.fill) + half) % (2 * half) - half)
+    wrapped = spec._replace(fill=(int(spec.fill) + half) % (2 * half) - half)
     _run(out, _signed(x) if x.itemsize >= out.itemsize else x, weights.astype(INT64).astype(dtype), wrapped)
 
 
-def _snap(x: Array, weights: Array, window: Window) -> float:
+def _snap(x: Array, weights: Array, spec: FilterSpec) -> float:
     """The distance is compiled in, so it takes only a few values."""
-    error = _largest_sum(x, weights, window) * _ROUNDING
+    error = _largest_sum(x, weights, spec) * _ROUNDING
     return 16.0 ** math.ceil(math.log(max(error, _ROUNDING), 16)) if error < _WIDEST_SNAP else _WIDEST_SNAP
 
 
-def _correlate_snapped(out: Array, x: Array, weights: Array, window: Window) -> None:
-    weights, window = weights.astype(FLOAT64), window._replace(fill=float(window.fill))
-    snap = _snap(x, weights, window)
-    if _zeros_could_spread(x, weights, window) and not (math.isfinite(window.fill) and np.isfinite(x).all()):
+def _correlate_snapped(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+    weights, spec = weights.astype(FLOAT64), spec._replace(fill=float(spec.fill))
+    snap = _snap(x, weights, spec)
+    if _zeros_could_spread(x, weights, spec) and not (math.isfinite(spec.fill) and np.isfinite(x).all()):
         sums = new_array(out.shape, FLOAT64)
-        _correlate_within_footprint(sums, x, weights, window)
-        x, weights, window = sums, np.ones((1,) * x.ndim), Window(((0, 0),) * x.ndim)
-    _run(out, x, weights, window._replace(snap=snap))
+        _correlate_within_footprint(sums, x, weights, spec)
+        x, weights, spec = sums, np.ones((1,) * x.ndim), FilterSpec(((0, 0),) * x.ndim)
+    _run(out, x, weights, spec._replace(snap=snap))

@@ -8,7 +8,7 @@ from faltung.core.arrays import Array
 from faltung.core.chain import Chain, Fused
 from faltung.core.dtypes import FLOAT64, DType
 from faltung.core.errors import ShapeError
-from faltung.core.spec import ConvSpec
+from faltung.core.options import ConvSpec
 from faltung.core.symbolic import Index
 from faltung.core.tensor import TensorDesc
 from faltung.ops.arguments import MAX_RANK
@@ -20,7 +20,7 @@ from faltung.ops.dispatch import invoke
 _MOST_CHANNELS = 16
 
 
-class Window(NamedTuple):
+class FilterSpec(NamedTuple):
     """How a kernel meets an array, beyond the two arrays themselves."""
 
     padding: tuple[tuple[int, int], ...]
@@ -38,7 +38,7 @@ class Window(NamedTuple):
         return tuple(n + (sum(pads) - t + 1) for n, pads, t in zip(shape, self.padding, taps, strict=True))
 
 
-class _Axis(NamedTuple):
+class _ConvAxis(NamedTuple):
     size: Index = 1
     outputs: Index = 1
     taps: int = 1
@@ -51,7 +51,7 @@ class _Axis(NamedTuple):
     def is_filtered(self) -> bool:
         return self.taps > 1 or self.padding != (0, 0)
 
-    def adjoins(self, inner: "_Axis") -> bool:
+    def adjoins(self, inner: "_ConvAxis") -> bool:
         if self.is_filtered or inner.is_filtered:
             return False
         return (self.source_stride, self.result_stride) == (
@@ -60,20 +60,20 @@ class _Axis(NamedTuple):
         )
 
 
-def _merged(axes: Sequence[_Axis]) -> list[_Axis]:
+def _merged(axes: Sequence[_ConvAxis]) -> list[_ConvAxis]:
     """In the result's order, without axes of one element, and with unfiltered ones joined if they lie back to back."""
-    merged: list[_Axis] = []
+    merged: list[_ConvAxis] = []
     kept = [axis for axis in axes if axis.is_filtered or axis.size > 1]
     for axis in sorted(kept, key=lambda axis: -abs(axis.result_stride)):
         if merged and merged[-1].adjoins(axis):
             size = merged.pop().size * axis.size
             axis = axis._replace(size=size, outputs=size)
         merged.append(axis)
-    return merged or [_Axis()]
+    return merged or [_ConvAxis()]
 
 
 def _describe(
-    spec: tuple[Window, DType],
+    options: tuple[FilterSpec, DType],
     _shape: None,
     x: TensorDesc,
     weights: TensorDesc,
@@ -81,22 +81,20 @@ def _describe(
     _residual: None,
     out: TensorDesc | None,
 ) -> Request:
-    window, dtype = spec
-    result = out or TensorDesc.dense(window.result_shape(x.shape, weights.shape), dtype)
+    spec, dtype = options
+    result = out or TensorDesc.dense(spec.result_shape(x.shape, weights.shape), dtype)
     shapes, strides = zip(*((each.shape, each.strides) for each in (x, result, weights)), strict=True)
-    spatial = _merged(list(map(_Axis, *shapes, window.padding, strides[0], strides[2], strides[1])))
+    spatial = _merged(list(map(_ConvAxis, *shapes, spec.padding, strides[0], strides[2], strides[1])))
     has_colour = len(spatial) > 1 and not spatial[-1].is_filtered and spatial[-1].size <= _MOST_CHANNELS
-    channel = spatial.pop() if has_colour else _Axis()
+    channel = spatial.pop() if has_colour else _ConvAxis()
     outer = [number for number, axis in enumerate(spatial[: None if has_colour else -1]) if not axis.is_filtered]
-    axes = [spatial.pop(outer[0]) if outer and len(spatial) > 1 else _Axis(), channel, *spatial]
+    axes = [spatial.pop(outer[0]) if outer and len(spatial) > 1 else _ConvAxis(), channel, *spatial]
 
     sizes, counts, taps, padding, source_strides, tap_strides, result_strides = zip(*axes, strict=True)
-    channels, sums = int(channel.size), dtype if window.snap is None else FLOAT64
-    conv = ConvSpec(
-        padding=padding[2:], groups=channels, padding_mode=window.mode, dtype=sums, algorithm=window.algorithm
-    )
+    channels, sums = int(channel.size), dtype if spec.snap is None else FLOAT64
+    conv = ConvSpec(padding=padding[2:], groups=channels, padding_mode=spec.mode, dtype=sums, algorithm=spec.algorithm)
     problem, _, algorithm = CONV.describe(
-        conv._replace(fill=window.fill, per_element=window.per_element and window.snap is None, any_padding=True),
+        conv._replace(fill=spec.fill, per_element=spec.per_element and spec.snap is None, any_padding=True),
         None,
         TensorDesc(sizes, source_strides, x.dtype),
         TensorDesc((channels, *taps[1:]), (0, 0, *tap_strides[2:]), weights.dtype),
@@ -104,29 +102,29 @@ def _describe(
         None,
         TensorDesc(counts, result_strides, sums),
     )
-    if window.snap is not None:
-        problem = replace(problem, y=problem.y._replace(dtype=dtype), epilogue=Fused(Chain().then("snap", window.snap)))
+    if spec.snap is not None:
+        problem = replace(problem, y=problem.y._replace(dtype=dtype), epilogue=Fused(Chain().then("snap", spec.snap)))
     return Request(problem, (result,), algorithm)
 
 
 _FILTER = Operation("filter", CONV.inputs, _describe)
 
 
-def new_filtered(x: Array, weights: Array, window: Window) -> Array:
-    return invoke(_FILTER, (x, weights, None, None), None, (window, x.dtype), recorded=True)
+def new_filtered(x: Array, weights: Array, spec: FilterSpec) -> Array:
+    return invoke(_FILTER, (x, weights, None, None), None, (spec, x.dtype), recorded=True)
 
 
-def run_filter(out: Array, x: Array, weights: Array, window: Window) -> None:
+def run_filter(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
     """Correlate arrays of equal rank."""
     if x.ndim <= MAX_RANK:
         dtype = out.dtype if out.dtype.isnative else out.dtype.newbyteorder("=")
-        invoke(_FILTER, (x, weights, None, None), out, (window, dtype))
+        invoke(_FILTER, (x, weights, None, None), out, (spec, dtype))
         return
-    unfiltered = [axis for axis in range(x.ndim) if weights.shape[axis] == 1 and not any(window.padding[axis])]
+    unfiltered = [axis for axis in range(x.ndim) if weights.shape[axis] == 1 and not any(spec.padding[axis])]
     if x.ndim - len(unfiltered) > MAX_RANK:
         raise ShapeError(f"the kernel extends along {x.ndim - len(unfiltered)} axes, but at most {MAX_RANK} may")
     axis = min(unfiltered, key=x.shape.__getitem__)
-    rest = window._replace(padding=window.padding[:axis] + window.padding[axis + 1 :])
+    rest = spec._replace(padding=spec.padding[:axis] + spec.padding[axis + 1 :])
     for index in range(x.shape[axis]):
         leading = (slice(None),) * axis
         run_filter(out[(*leading, index)], x[(*leading, index)], weights[(*leading, 0)], rest)

@@ -116,7 +116,7 @@ def _result_type(output: Any, x: Array, is_complex: bool) -> DType:
     return dtype
 
 
-class Reach(NamedTuple):
+class AxisHalo(NamedTuple):
     """Of a filter along one axis."""
 
     before: int = 0
@@ -125,7 +125,11 @@ class Reach(NamedTuple):
 
 
 def apply(
-    function: Callable[[Array, Array], Any], x: Array, output: Any, reaches: Sequence[Reach], is_complex: bool = False
+    function: Callable[[Array, Array], Any],
+    x: Array,
+    output: Any,
+    reaches: Sequence[AxisHalo],
+    is_complex: bool = False,
 ) -> Array:
     """Have `function(out, x)` fill the result: now, or for a Dask array chunk by chunk. The two share no memory."""
     dtype = _result_type(output, x, is_complex or x.dtype.kind == "c")

@@ -11,10 +11,10 @@ from faltung.core.allocation import check_fits, new_array
 from faltung.core.arrays import Array
 from faltung.core.dtypes import FLOAT64, UINT8
 from faltung.core.errors import DTypeError, ShapeError
-from faltung.filters.passes import Border, Kernel, run_pass
+from faltung.filters.passes import FilterBorder, PassKernel, run_pass
 from faltung.ndimage import arguments
-from faltung.ndimage.arguments import FilterError, Reach, per_axis
-from faltung.ndimage.separable import Line, separable
+from faltung.ndimage.arguments import AxisHalo, FilterError, per_axis
+from faltung.ndimage.separable import AxisPass, separable
 
 
 def uniform_filter(
@@ -122,7 +122,7 @@ def _positive(size: Any) -> int:
     return size
 
 
-def _boxes(kind: Any, x: Array, size: Any, mode: Any, origin: Any, axes: Any) -> list[Line]:
+def _boxes(kind: Any, x: Array, size: Any, mode: Any, origin: Any, axes: Any) -> list[AxisPass]:
     axes = arguments.parse_axes(axes, x.ndim)
     options = (
         per_axis(value, len(axes), name) for name, value in {"size": size, "mode": mode, "origin": origin}.items()
@@ -132,7 +132,7 @@ def _boxes(kind: Any, x: Array, size: Any, mode: Any, origin: Any, axes: Any) ->
         if taps > 1:
             check_fits("a window", [int(taps), 512], FLOAT64)
             before = arguments.samples_before(shift, axis, int(taps))
-            lines.append(Line(axis, kind, int(taps), before, arguments.parse_mode(border)))
+            lines.append(AxisPass(axis, kind, int(taps), before, arguments.parse_mode(border)))
     return lines
 
 
@@ -157,13 +157,16 @@ def _extreme(
         raise FilterError(f"footprint has shape {footprint.shape} but needs {len(axes)} axes")
     footprint = arguments.spread(footprint, axes, x.ndim)
     padding = arguments.footprint_padding(origin, axes, footprint.shape)
-    border = Border(tuple(before for before, _ in padding), (mode,) * x.ndim, arguments.parse_cval(cval, x))
+    border = FilterBorder(tuple(before for before, _ in padding), (mode,) * x.ndim, arguments.parse_cval(cval, x))
     return arguments.apply(
-        partial(_over_footprint, Kernel(kind, footprint), border), x, output, [Reach(*pair, mode) for pair in padding]
+        partial(_over_footprint, PassKernel(kind, footprint), border),
+        x,
+        output,
+        [AxisHalo(*pair, mode) for pair in padding],
     )
 
 
-def _over_footprint(kernel: Kernel, border: Border, out: Array, x: Array) -> None:
+def _over_footprint(kernel: PassKernel, border: FilterBorder, out: Array, x: Array) -> None:
     target = new_array(out.shape, UINT8) if out.dtype.kind == "b" else out.real
     run_pass(target, x.view(UINT8) if x.dtype.kind == "b" else x, kernel, border)
     if out.dtype.kind in "bc":

@@ -11,7 +11,7 @@ from faltung.ndimage import arguments
 from faltung.ndimage.arguments import per_axis
 from faltung.ndimage.gaussian import gaussian_lines
 from faltung.ndimage.linear import correlate
-from faltung.ndimage.separable import Line, separable
+from faltung.ndimage.separable import AxisPass, separable
 
 
 def sobel(
@@ -65,7 +65,7 @@ def laplace(
         distances = np.abs(np.indices([3] * len(axes)) - 1).sum(0)
         kernel = np.where(distances, distances == 1, -2 * len(axes))
         return correlate(x, kernel, output, modes[0], cval, axes=axes, saturate=saturate)
-    terms = [[Line.weighted(axis, [1, -2, 1], border)] for axis, border in zip(axes, modes, strict=True)]
+    terms = [[AxisPass.weighted(axis, [1, -2, 1], border)] for axis, border in zip(axes, modes, strict=True)]
     return separable(x, terms, output, cval, saturate)
 
 
@@ -109,13 +109,13 @@ def gaussian_gradient_magnitude(
 def _edges(input: Any, axis: int, smoothing: Sequence[int], output: Any, mode: Any, cval: Any, saturate: bool) -> Array:
     x = arguments.samples(input)
     (axis,), modes = arguments.parse_axes([axis], x.ndim), per_axis(mode, x.ndim, "mode")
-    lines = [Line.weighted(other, smoothing, modes[other]) for other in range(x.ndim) if other != axis]
-    return separable(x, [[Line.weighted(axis, [-1, 0, 1], modes[axis]), *lines]], output, cval, saturate)
+    lines = [AxisPass.weighted(other, smoothing, modes[other]) for other in range(x.ndim) if other != axis]
+    return separable(x, [[AxisPass.weighted(axis, [-1, 0, 1], modes[axis]), *lines]], output, cval, saturate)
 
 
 def _gaussian_terms(
     axes: Sequence[int], smoothed: Sequence[int], sigma: Any, order: int, mode: Any, options: dict[str, Any]
-) -> list[list[Line]]:
+) -> list[list[AxisPass]]:
     """As in SciPy, each term has one mode on all axes: that of its own derivative."""
     return [
         gaussian_lines(smoothed, sigma, [order * (other == axis) for other in smoothed], border, **options)

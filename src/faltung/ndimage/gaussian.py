@@ -14,7 +14,7 @@ from faltung.core.dtypes import FLOAT64
 from faltung.core.errors import ShapeError
 from faltung.ndimage import arguments
 from faltung.ndimage.arguments import per_axis
-from faltung.ndimage.separable import Line, separable
+from faltung.ndimage.separable import AxisPass, separable
 
 
 def gaussian_filter(
@@ -66,7 +66,7 @@ def gaussian_filter1d(
 
 def gaussian_lines(
     axes: Sequence[int], sigma: Any, order: Any, mode: Any, truncate: float = 4.0, radius: Any = None
-) -> list[Line]:
+) -> list[AxisPass]:
     named = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
     lines = []
     for axis, (deviation, derivative, border, reach) in zip(
@@ -80,7 +80,7 @@ def gaussian_lines(
                 raise ShapeError(f"radius is {reach!r} and order {derivative!r}, but both must be integers from 0 on")
             check_fits("the Gaussian", [16 * int(reach)], FLOAT64)
             lines.append(
-                Line.weighted(axis, _weights(float(deviation), operator.index(derivative), int(reach)), border)
+                AxisPass.weighted(axis, _weights(float(deviation), operator.index(derivative), int(reach)), border)
             )
     return lines
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from faltung.core.arrays import Array
 from faltung.filters.correlation import as_numbers, correlate_into
-from faltung.filters.layout import Window
+from faltung.filters.layout import FilterSpec
 from faltung.ndimage import arguments
-from faltung.ndimage.arguments import FilterError, Reach
+from faltung.ndimage.arguments import AxisHalo, FilterError
 from faltung.ndimage.omission import omits, without_nan
 
 
@@ -126,13 +126,13 @@ def _filter(
         )
     # A copy, since a lazy result reads it later.
     weights = np.array(weights.conj() if weights.dtype.kind == "c" and not flip else weights)
-    window = Window(padding, mode, per_element=True)
-    function = partial(_correlate, weights, window)
+    spec = FilterSpec(padding, mode, per_element=True)
+    function = partial(_correlate, weights, spec)
     if omits(nan_policy, x, [weights]):
         function = partial(without_nan, function, float(weights.sum(dtype=float)))
-    reaches = [Reach(*pair, mode) for pair in padding]
+    reaches = [AxisHalo(*pair, mode) for pair in padding]
     return arguments.apply(partial(function, cval, bool(saturate)), x, output, reaches, weights.dtype.kind == "c")
 
 
-def _correlate(weights: Array, window: Window, cval: Any, saturate: bool, out: Array, x: Array) -> None:
-    correlate_into(out, x, weights, window._replace(fill=cval, saturate=saturate))
+def _correlate(weights: Array, spec: FilterSpec, cval: Any, saturate: bool, out: Array, x: Array) -> None:
+    correlate_into(out, x, weights, spec._replace(fill=cval, saturate=saturate))

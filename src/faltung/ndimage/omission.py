@@ -11,7 +11,7 @@ from faltung.core.arrays import Array
 from faltung.core.dtypes import FLOAT32, FLOAT64, UINT8, is_float
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.filters.correlation import correlate_into
-from faltung.filters.layout import Window
+from faltung.filters.layout import FilterSpec
 from faltung.ops.arguments import one_of
 
 
@@ -38,5 +38,5 @@ def without_nan(function: Callable[..., None], total: float, cval: Any, saturate
     function(int(not is_blank), False, weights, (~holes).view(UINT8))
     with np.errstate(all="ignore"):
         sums /= weights
-    whole = Window(((0, 0),) * x.ndim, per_element=True, saturate=saturate)
+    whole = FilterSpec(((0, 0),) * x.ndim, per_element=True, saturate=saturate)
     correlate_into(out, sums, np.full((1,) * x.ndim, total), whole)

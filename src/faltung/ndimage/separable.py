@@ -14,14 +14,23 @@ from faltung.core.allocation import new_array
 from faltung.core.arrays import Array
 from faltung.core.dtypes import FLOAT32, FLOAT64, UINT8, DType, is_float
 from faltung.filters.correlation import MOST_DIRECT_TAPS, correlate_into
-from faltung.filters.layout import Window
-from faltung.filters.passes import Border, Join, Kernel, Passes, are_whole, fit_one_block, holds, plan_passes
+from faltung.filters.layout import FilterSpec
+from faltung.filters.passes import (
+    FilterBorder,
+    Join,
+    PassKernel,
+    PassPlan,
+    are_whole,
+    fit_one_block,
+    holds,
+    plan_passes,
+)
 from faltung.ndimage import arguments
-from faltung.ndimage.arguments import Reach
+from faltung.ndimage.arguments import AxisHalo
 from faltung.ndimage.omission import omits, without_nan
 
 
-class Line(NamedTuple):
+class AxisPass(NamedTuple):
     """One pass. A box has no `weights`."""
 
     axis: int
@@ -32,25 +41,25 @@ class Line(NamedTuple):
     weights: tuple[float, ...] | None = None
 
     @staticmethod
-    def weighted(axis: int, weights: Any, mode: Any) -> "Line":
+    def weighted(axis: int, weights: Any, mode: Any) -> "AxisPass":
         numbers = tuple(np.asarray(weights, FLOAT64).tolist())
-        return Line(axis, "weighted", len(numbers), len(numbers) // 2, arguments.parse_mode(mode), numbers)
+        return AxisPass(axis, "weighted", len(numbers), len(numbers) // 2, arguments.parse_mode(mode), numbers)
 
     @property
     def averages(self) -> bool:
         """Whether its results lie between its samples."""
         return self.weights is None or (min(self.weights) >= 0 and abs(sum(self.weights) - 1) < 1e-12)
 
-    def kernel(self, rank: int) -> Kernel:
+    def kernel(self, rank: int) -> PassKernel:
         shape = [self.taps if axis == self.axis else 1 for axis in range(rank)]
         if self.weights is None:
-            return Kernel(self.kind, np.broadcast_to(True, shape), is_box=True)
-        return Kernel(self.kind, np.reshape(self.weights, shape))
+            return PassKernel(self.kind, np.broadcast_to(True, shape), is_box=True)
+        return PassKernel(self.kind, np.reshape(self.weights, shape))
 
 
 def separable(
     x: Array,
-    terms: Sequence[Sequence[Line]],
+    terms: Sequence[Sequence[AxisPass]],
     output: Any,
     cval: Any,
     saturate: bool = False,
@@ -64,14 +73,14 @@ def separable(
     return arguments.apply(partial(function, cval, bool(saturate)), x, output, _reaches(lines, x.ndim))
 
 
-def _reaches(lines: Sequence[Line], rank: int) -> list[Reach]:
-    reaches = [Reach()] * rank
+def _reaches(lines: Sequence[AxisPass], rank: int) -> list[AxisHalo]:
+    reaches = [AxisHalo()] * rank
     for line in sorted(lines, key=lambda line: line.taps):
-        reaches[line.axis] = Reach(line.before, line.taps - 1 - line.before, line.mode)
+        reaches[line.axis] = AxisHalo(line.before, line.taps - 1 - line.before, line.mode)
     return reaches
 
 
-def _filter(terms: Sequence[Sequence[Line]], join: Join, cval: Any, saturate: bool, out: Array, x: Array) -> None:
+def _filter(terms: Sequence[Sequence[AxisPass]], join: Join, cval: Any, saturate: bool, out: Array, x: Array) -> None:
     x = x.view(UINT8) if x.dtype.kind == "b" else x
     if not any(terms):
         out[...] = abs(x) * len(terms) ** 0.5 if join == "length" and terms else x
@@ -92,17 +101,17 @@ def _filter(terms: Sequence[Sequence[Line]], join: Join, cval: Any, saturate: bo
 
 @lru_cache(maxsize=64)
 def _one_visit(
-    terms: tuple[tuple[Line, ...], ...], join: Join, cval: Any, saturate: bool, out: DType, x: DType, rank: int
-) -> Passes | None:
+    terms: tuple[tuple[AxisPass, ...], ...], join: Join, cval: Any, saturate: bool, out: DType, x: DType, rank: int
+) -> PassPlan | None:
     if not _share_a_visit(terms, join, cval, saturate, out, x, rank):
         return None
     before, _, modes = zip(*_reaches(terms[0], rank), strict=True)
     kernels = [[line.kernel(rank) for line in term] for term in terms]
-    return plan_passes(out, x, kernels, Border(before, modes, cval), saturate, join)
+    return plan_passes(out, x, kernels, FilterBorder(before, modes, cval), saturate, join)
 
 
 def _share_a_visit(
-    terms: Sequence[Sequence[Line]], join: Join, cval: Any, saturate: bool, out: DType, x: DType, rank: int
+    terms: Sequence[Sequence[AxisPass]], join: Join, cval: Any, saturate: bool, out: DType, x: DType, rank: int
 ) -> bool:
     lines, reaches = [line for term in terms for line in term], _reaches(terms[0], rank)
     if out.kind == "c" or any(not term or _reaches(term, rank) != reaches for term in terms):
@@ -137,7 +146,7 @@ def _between(out: Array, saturate: bool) -> DType:
     return FLOAT64 if saturate else out.dtype.newbyteorder("=")
 
 
-def _pass_by_pass(lines: Sequence[Line], cval: Any, saturate: bool, out: Array, x: Array) -> None:
+def _pass_by_pass(lines: Sequence[AxisPass], cval: Any, saturate: bool, out: Array, x: Array) -> None:
     for line in lines:
         dtype = x.dtype if line.kind in ("maximum", "minimum") else _between(out, saturate)
         target = out if line is lines[-1] else new_array(out.shape, dtype)
@@ -145,16 +154,20 @@ def _pass_by_pass(lines: Sequence[Line], cval: Any, saturate: bool, out: Array, 
             _filter([[line]], "add", cval, saturate, target, x)
         else:
             padding = tuple(reach[:2] for reach in _reaches([line], x.ndim))
-            window = Window(padding, line.mode, cval, per_element=True, saturate=saturate)
-            correlate_into(target, x, line.kernel(x.ndim).taps, window)
+            spec = FilterSpec(padding, line.mode, cval, per_element=True, saturate=saturate)
+            correlate_into(target, x, line.kernel(x.ndim).taps, spec)
         x = target
 
 
-def _join_terms(terms: Sequence[Sequence[Line]], join: Join, cval: Any, saturate: bool, out: Array, x: Array) -> None:
+def _join_terms(
+    terms: Sequence[Sequence[AxisPass]], join: Join, cval: Any, saturate: bool, out: Array, x: Array
+) -> None:
     total, part = np.zeros(out.shape, dtype := _between(out, saturate)), new_array(out.shape, dtype)
     with np.errstate(all="ignore"):
         for term in terms:
             _filter([term], "add", cval, False, part, x)
             total += part if join == "add" else np.multiply(part, part, out=part)
         total = total if join == "add" else np.sqrt(total)
-    correlate_into(out, total, np.ones((1,) * x.ndim), Window(((0, 0),) * x.ndim, per_element=True, saturate=saturate))
+    correlate_into(
+        out, total, np.ones((1,) * x.ndim), FilterSpec(((0, 0),) * x.ndim, per_element=True, saturate=saturate)
+    )

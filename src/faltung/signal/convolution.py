@@ -11,7 +11,7 @@ from faltung.core.arrays import Array
 from faltung.core.dtypes import INT64, DType
 from faltung.core.errors import ShapeError
 from faltung.filters.correlation import as_numbers, check_type, correlated
-from faltung.filters.layout import Window
+from faltung.filters.layout import FilterSpec
 from faltung.ops.arguments import one_of
 from faltung.ops.front_ends import is_lazy
 
@@ -49,28 +49,30 @@ def convolve(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -
 
 
 @lru_cache(256)
-def _window(x: Shape, kernel: Shape, starts: Shape, counts: Shape, algorithm: str) -> tuple[tuple[slice, ...], Window]:
+def _window(
+    x: Shape, kernel: Shape, starts: Shape, counts: Shape, algorithm: str
+) -> tuple[tuple[slice, ...], FilterSpec]:
     """The samples that a part of the full convolution needs, and how they are padded."""
     padding, needed = [], []
     for size, taps, start, count in zip(x, kernel, starts, counts, strict=True):
         first, end = start - (taps - 1), start + count
         padding.append((max(-first, 0), max(end - size, 0)))
         needed.append(slice(max(first, 0), end))
-    return tuple(needed), Window(tuple(padding), algorithm=algorithm)
+    return tuple(needed), FilterSpec(tuple(padding), algorithm=algorithm)
 
 
 def _part(a: Array, b: Array, starts: Shape, counts: Shape, dtype: DType, algorithm: str = "auto") -> Array:
     x, kernel = (a, b) if a.size >= b.size else (b, a)
-    needed, window = _window(x.shape, kernel.shape, starts, counts, algorithm)
-    return _correlated(x[needed], _reversed(kernel), window, counts, dtype, a)
+    needed, spec = _window(x.shape, kernel.shape, starts, counts, algorithm)
+    return _correlated(x[needed], _reversed(kernel), spec, counts, dtype, a)
 
 
-def _correlated(x: Array, kernel: Array, window: Window, counts: Shape, dtype: DType, like: Array) -> Array:
+def _correlated(x: Array, kernel: Array, spec: FilterSpec, counts: Shape, dtype: DType, like: Array) -> Array:
     # Bools are counted, so that a result is true if any of its terms is.
     sums = INT64 if dtype.kind == "b" else dtype
     if type(x) is type(kernel) is np.ndarray:
-        return correlated(x, kernel, window, counts, sums).astype(dtype, copy=False)
-    return importlib.import_module("faltung.dask").correlate(x, kernel, window, sums, like).astype(dtype)
+        return correlated(x, kernel, spec, counts, sums).astype(dtype, copy=False)
+    return importlib.import_module("faltung.dask").correlate(x, kernel, spec, sums, like).astype(dtype)
 
 
 def correlate(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -> Array:
@@ -158,8 +160,8 @@ def _two_dimensional(x: Array, kernel: Array, mode: str, boundary: str, fill: An
         raise ShapeError(f"fillvalue is {fill!r} but must be one number that {dtype} can hold")
     if mode == "valid" or (border == "zeros" and not fill.any()):
         return _part(x, _reversed(kernel), starts, counts, dtype, "auto")
-    window = _window(x.shape, kernel.shape, starts, counts, "auto")[1]
-    return _correlated(x, kernel, window._replace(mode=border, fill=fill.astype(dtype).item()), counts, dtype, x)
+    spec = _window(x.shape, kernel.shape, starts, counts, "auto")[1]
+    return _correlated(x, kernel, spec._replace(mode=border, fill=fill.astype(dtype).item()), counts, dtype, x)
 
 
 def samples(array: Any, name: str) -> Array:

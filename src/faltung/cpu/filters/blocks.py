@@ -17,7 +17,7 @@ from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import EvenSplit, count_blocks, locate
 from faltung.cpu.filters import passes
 from faltung.cpu.filters.passes import FEW_TAPS, TILE
-from faltung.cpu.filters.patch import Rows, pack_rows
+from faltung.cpu.filters.patch import RowPacking, pack_rows
 from faltung.cpu.jit import (
     Index,
     Kernel,
@@ -74,7 +74,7 @@ class _Job(NamedTuple):
     splits: tuple[EvenSplit, ...]
     reaches: tuple[tuple[Index, Index], ...]
     """The padding before, and the halo."""
-    rows: Rows
+    rows: RowPacking
     band: Index
     steps: tuple[_Step, ...]
     inputs: tuple[View, ...]
@@ -192,7 +192,7 @@ class Filtering(Sole):
         source, target = (tuple(axis.strides[side] for axis in (*box, pixel)) for side in range(2))
         prologue = Epilogue.of(arithmetic.prologue, dtype)
         sides = [(channels, 1), source[-2:], *[(0, 0)] * (prologue is not None)]
-        rows = Rows(
+        rows = RowPacking(
             View(x, source),
             View(patch, (*strides, 1)),
             tuple(axis.size for axis in box),

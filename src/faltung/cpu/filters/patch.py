@@ -9,7 +9,7 @@ from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.padding import resolve
 
 
-class Rows(NamedTuple):
+class RowPacking(NamedTuple):
     """Its views have the outer axes, then a row's pixels, then a pixel's channels."""
 
     source: View
@@ -34,7 +34,7 @@ def _sample(k: Kernel, position: Value, size: Index, mode: str) -> Value:
 
 
 def _rows(
-    k: Kernel, rows: Rows, origins: Sequence[Index], counts: Sequence[Index]
+    k: Kernel, rows: RowPacking, origins: Sequence[Index], counts: Sequence[Index]
 ) -> Iterator[list[tuple[Value, Value]]]:
     """For each outer axis, the place in the patch and the sample."""
     if len(counts) == 1:
@@ -46,7 +46,7 @@ def _rows(
         yield from ([(place, sample), *inner] for inner in _rows(k, rows, origins[1:], counts[1:]))
 
 
-def _list_border(k: Kernel, rows: Rows, origin: Index, first: Index, last: Index, count: Index) -> Variable:
+def _list_border(k: Kernel, rows: RowPacking, origin: Index, first: Index, last: Index, count: Index) -> Variable:
     listed = k.variable(0)
     for number in k.range(count - (last - first)):
         place = where(number < first, number, number + (last - first))
@@ -57,7 +57,7 @@ def _list_border(k: Kernel, rows: Rows, origin: Index, first: Index, last: Index
 
 
 @routine
-def pack_rows(k: Kernel, rows: Rows, origins: tuple[Index, ...], counts: tuple[Index, ...]) -> None:
+def pack_rows(k: Kernel, rows: RowPacking, origins: tuple[Index, ...], counts: tuple[Index, ...]) -> None:
     first, last = (clamp(end - origins[-1], 0, counts[-1]) for end in (0, rows.sizes[-1]))
     listed, (pixel, channel) = _list_border(k, rows, origins[-1], first, last, counts[-1]), rows.source.strides[-2:]
     constant, operand = rows.numbers[0], [View(rows.numbers + 1, (0, 0))] * (rows.prologue is not None)

@@ -25,7 +25,7 @@ from faltung.cpu.runtime.memory import Arena, Region
 _BLOCK_BYTES, _TILE = 64 << 10, 8
 
 
-class _Job(NamedTuple):
+class _PolyphaseJob(NamedTuple):
     """Its views have the axes (place in the period, period); the arrays' also have rows."""
 
     splits: tuple[Split, Split]
@@ -45,7 +45,7 @@ class _Job(NamedTuple):
 
 
 @routine
-def _sum_phases(k: Kernel, job: _Job, periods: Index) -> None:
+def _sum_phases(k: Kernel, job: _PolyphaseJob, periods: Index) -> None:
     lanes = k.lanes(job.weights.dtype)
     for phase in k.range(job.places[1], nonempty=True):
         taps, sums = job.taps.part(*job.phases.pair(phase)), job.sums.at(phase).pointer
@@ -55,7 +55,7 @@ def _sum_phases(k: Kernel, job: _Job, periods: Index) -> None:
 
 
 @routine
-def _resample(k: Kernel, task: Value, job: _Job) -> None:
+def _resample(k: Kernel, task: Value, job: _PolyphaseJob) -> None:
     k.is_glue()
     (row, first), (_, periods) = locate(task, job.splits)
     x, result = (View(view.at(row, 0, first).pointer, view.strides[1:]) for view in (job.x, job.result))
@@ -88,7 +88,7 @@ class Polyphase(Sole):
             View(scratch.take(n * pitch, dtype), (pitch, 1)) for n, pitch in zip((down, up), pitches, strict=True)
         )
         rows, periods = problem.result.shape[0], problem.result.shape[1] // up
-        job = _Job(
+        job = _PolyphaseJob(
             (Split.of(rows, 1), Split.of(periods, extent)),
             View(x, (problem.x.strides[0], 1, down)),
             patch,
