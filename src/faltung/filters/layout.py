@@ -8,7 +8,7 @@ from faltung.core.arrays import Array
 from faltung.core.chain import Chain, Fused
 from faltung.core.dtypes import FLOAT64, DType
 from faltung.core.errors import ShapeError
-from faltung.core.options import ConvSpec
+from faltung.core.spec import ConvSpec
 from faltung.core.symbolic import Index
 from faltung.core.tensor import TensorDesc
 from faltung.ops.arguments import MAX_RANK
