@@ -14,7 +14,7 @@ from onnx.backend.test.case import node as onnx_cases
 from onnx.backend.test.runner import Runner
 
 import faltung
-from faltung.onnx.operators import RULES
+from faltung.onnx.operators import CONVERTERS
 from support.onnx_models import RandomGraph, by_runtime, check, session_of
 
 QUICK = ("conv", "clip", "flatten", "slice", "softmax", "shape")
@@ -93,7 +93,7 @@ def check_case(case, weights):
         assert isinstance(fault, (faltung.FaltungError, AssertionError)), f"{case.name}: {fault!r}"
         assert fault_of(lambda: by_runtime(model, feed), case, expected), f"{case.name}: {fault}"
     (first, *others), floats = model.graph.node, getattr(expected[0], "dtype", None) == np.float32
-    if weights and not others and first.op_type in RULES and not LEFT.search(case.name):
+    if weights and not others and first.op_type in CONVERTERS and not LEFT.search(case.name):
         assert not (floats and expected[0].size and (delegated or (fault and case.name not in DISPUTED))), case.name
 
 

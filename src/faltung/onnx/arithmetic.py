@@ -19,9 +19,9 @@ from faltung.core.errors import ShapeError
 from faltung.core.symbolic import SymInt, maximum, minimum, where
 from faltung.graph.shapes import axis as axis_of
 from faltung.onnx import ratios, shapes
-from faltung.onnx.model import Model, Node
+from faltung.onnx.model import Model, OnnxNode
 from faltung.onnx.ratios import Ratio, pin
-from faltung.onnx.shapes import Call, Span
+from faltung.onnx.shapes import NodeCall, Span
 
 MEASURING = ("Shape", "Size")
 """These read only the shape of their input."""
@@ -29,12 +29,12 @@ GROWING = {"ConstantOfShape": slice(0, 1), "Expand": slice(1, 2), "Range": slice
 """For the operators whose result can have any size, the inputs that set it."""
 
 
-def can_evaluate(node: Node, model: Model) -> bool:
+def can_evaluate(node: OnnxNode, model: Model) -> bool:
     names = node.outputs if node.operator in MEASURING else filter(None, (*node.inputs, *node.outputs))
     return node.operator in _RULES and all(str(model.dtype(name)) in BY_NAME for name in names)
 
 
-def evaluate(call: Call, dtype: Any) -> list[Array]:
+def evaluate(call: NodeCall, dtype: Any) -> list[Array]:
     """The node's results, which have the type `dtype`."""
     with np.errstate(all="ignore"):
         results = _RULES[call.node.operator](call, dtype)
@@ -57,10 +57,10 @@ def _each(function: Callable[..., Any], *arrays: Array) -> Any:
     return np.frompyfunc(function, len(arrays), 1)(*(np.asarray(array, object) for array in arrays))
 
 
-def _elementwise(plain: Callable[..., Any], whole: Any = None, real: Any = None) -> Callable[[Call, DType], Any]:
+def _elementwise(plain: Callable[..., Any], whole: Any = None, real: Any = None) -> Callable[[NodeCall, DType], Any]:
     """`plain` works on arrays. `whole` works on `SymInt`s and `real` on `Ratio`s; without them, those are pinned."""
 
-    def rule(call: Call, dtype: DType) -> Any:
+    def rule(call: NodeCall, dtype: DType) -> Any:
         arrays = call.values
         check_fits("the result", np.broadcast_shapes(*(array.shape for array in arrays)), dtype)
         if all(array.dtype != object for array in arrays):
@@ -73,7 +73,7 @@ def _elementwise(plain: Callable[..., Any], whole: Any = None, real: Any = None)
     return rule
 
 
-def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Call, DType], Any]:
+def _binary(function: Callable[[Any, Any], Any]) -> Callable[[NodeCall, DType], Any]:
     return _elementwise(function, function, partial(ratios.combine, function))
 
 
@@ -91,24 +91,24 @@ def _divide(a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b
 
 
-def _modulo(call: Call, dtype: DType) -> Any:
+def _modulo(call: NodeCall, dtype: DType) -> Any:
     if call.node.attributes["fmod"]:
         return _elementwise(np.fmod)(call, dtype)
     return _elementwise(np.mod, operator.mod)(call, dtype)
 
 
-def _rounding(plain: Callable[[Any], Any], method: Callable[[Ratio], Any]) -> Callable[[Call, DType], Any]:
+def _rounding(plain: Callable[[Any], Any], method: Callable[[Ratio], Any]) -> Callable[[NodeCall, DType], Any]:
     def real(x: Any, dtype: DType) -> Any:
         return ratios.as_float(method(x), dtype) if isinstance(x, Ratio) else plain(x)
 
     return _elementwise(plain, None, real)
 
 
-def _folding(plain: Callable[[Any, Any], Any], whole: Callable[[Any, Any], Any]) -> Callable[[Call, DType], Any]:
+def _folding(plain: Callable[[Any, Any], Any], whole: Callable[[Any, Any], Any]) -> Callable[[NodeCall, DType], Any]:
     return _elementwise(lambda *arrays: reduce(plain, arrays), lambda *sizes: reduce(whole, sizes))
 
 
-def _cast(call: Call, dtype: DType) -> Any:
+def _cast(call: NodeCall, dtype: DType) -> Any:
     def convert(x: Any) -> Any:
         if isinstance(x, Ratio) and x.dtype == dtype:
             return x
@@ -126,14 +126,14 @@ def _cast(call: Call, dtype: DType) -> Any:
     return _each(convert, x) if x.dtype == object else x
 
 
-def _where(call: Call, dtype: DType) -> Any:
+def _where(call: NodeCall, dtype: DType) -> Any:
     condition, a, b = call.values
     if condition.dtype == object and not is_float(dtype):
         return _each(where, condition, a, b)
     return np.where(pinned(condition, bool), a, b)
 
 
-def _shape(call: Call, dtype: DType) -> Array:
+def _shape(call: NodeCall, dtype: DType) -> Array:
     attributes = call.node.attributes
     return np.array(call.values[0].shape[attributes.get("start", 0) : attributes.get("end")], object)
 
@@ -144,19 +144,19 @@ def _take(x: Array, spans: Sequence[Span]) -> Array:
     return x
 
 
-def _gather(call: Call, dtype: DType) -> Any:
+def _gather(call: NodeCall, dtype: DType) -> Any:
     x, indices = call.values
     return np.take(x, pinned(indices, np.int64), axis_of(call.node.attributes["axis"], x.ndim))
 
 
-def _product(call: Call, dtype: DType) -> Any:
+def _product(call: NodeCall, dtype: DType) -> Any:
     x, attributes = call.values[0], call.node.attributes
     axes = call.numbers(1, "axes") or ([] if attributes.get("noop_with_empty_axes") else range(x.ndim))
     x = pinned(x, dtype) if is_float(dtype) else x
     return np.prod(x, tuple(shapes.axes_of(axes, x.ndim)), keepdims=bool(attributes["keepdims"]))
 
 
-def fill_value(node: Node) -> Array:
+def fill_value(node: OnnxNode) -> Array:
     """That of a `ConstantOfShape`."""
     value = node.attributes.get("value")
     return np.zeros((), np.float32) if value is None else numpy_helper.to_array(value).reshape(())
@@ -168,14 +168,14 @@ def _expanded(x: Array, sizes: Array, dtype: DType) -> Array:
     return np.broadcast_to(x, shape)
 
 
-def _range(call: Call, dtype: DType) -> Array:
+def _range(call: NodeCall, dtype: DType) -> Array:
     start, limit, delta = (pinned(each, dtype).item() for each in call.values)
     count = max(math.ceil((limit - start) / delta), 0)
     check_fits("the result", (count,), dtype)
     return start + np.arange(count) * delta
 
 
-_RULES: dict[str, Callable[[Call, DType], Any]] = {
+_RULES: dict[str, Callable[[NodeCall, DType], Any]] = {
     "Shape": _shape,
     "Size": lambda call, _: math.prod(call.values[0].shape),
     "Add": _binary(operator.add),

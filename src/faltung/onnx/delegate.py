@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from faltung.core.errors import FaltungError, UnsupportedError
 from faltung.core.settings import get_num_threads
 from faltung.onnx.errors import ModelError, RunError
-from faltung.onnx.model import SMALL, Model, Node, describe
+from faltung.onnx.model import SMALL, Model, OnnxNode, describe
 
 _BUILT_IN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 _COPIED_OPTIONS = (
@@ -24,7 +24,12 @@ _FATAL = 4
 
 class Delegate:
     def __init__(
-        self, model: Model, nodes: Sequence[Node], inputs: Sequence[str], outputs: Sequence[str], options: Any = None
+        self,
+        model: Model,
+        nodes: Sequence[OnnxNode],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        options: Any = None,
     ) -> None:
         self.nodes, self.inputs, self.outputs = nodes, list(inputs), list(outputs)
         self._session = _open(model, nodes, [_declared(model, name) for name in inputs], outputs, options)
@@ -78,7 +83,7 @@ def _declared(model: Model, name: str) -> onnx.ValueInfoProto:
 
 def _open(
     model: Model,
-    nodes: Sequence[Node],
+    nodes: Sequence[OnnxNode],
     inputs: Sequence[onnx.ValueInfoProto],
     outputs: Sequence[str],
     options: Any,

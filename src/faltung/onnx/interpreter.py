@@ -10,21 +10,21 @@ from faltung.core.errors import ShapeError
 from faltung.onnx import arithmetic
 from faltung.onnx.errors import blaming
 from faltung.onnx.model import Model
-from faltung.onnx.partition import Piece
-from faltung.onnx.roles import CONVOLUTIONS
-from faltung.onnx.shapes import Call
+from faltung.onnx.partition import Subgraph
+from faltung.onnx.placement import CONVOLUTIONS
+from faltung.onnx.shapes import NodeCall
 from faltung.onnx.windows import convolution_options
 from faltung.ops.conv import conv, conv_transpose
 
 
 class Interpreter:
-    def __init__(self, model: Model, piece: Piece, algorithm: str) -> None:
-        self._model, self._piece, self._algorithm = model, piece, algorithm
+    def __init__(self, model: Model, subgraph: Subgraph, algorithm: str) -> None:
+        self._model, self._piece, self._algorithm = model, subgraph, algorithm
 
     def run(self, values: Sequence[Array], run_options: Any = None) -> Sequence[Array]:
         known, constants = dict(zip(self._piece.inputs, values, strict=True)), self._model.constants
         for node in self._piece.nodes:
-            call = Call(node, [known.get(name, constants.get(name)) for name in node.inputs])
+            call = NodeCall(node, [known.get(name, constants.get(name)) for name in node.inputs])
             with blaming(node):
                 if node.operator in CONVOLUTIONS:
                     known[node.outputs[0]] = _convolve(call, self._algorithm)
@@ -34,7 +34,7 @@ class Interpreter:
         return [known[name] for name in self._piece.outputs]
 
 
-def _convolve(call: Call, algorithm: str) -> Array:
+def _convolve(call: NodeCall, algorithm: str) -> Array:
     (x, weight), bias = call.values[:2], call.input(2)
     options: dict[str, Any] = convolution_options(call.node, x.shape, weight.shape) | {"algorithm": algorithm}
     if call.node.operator == "Conv":

@@ -36,7 +36,7 @@ _ONNX_ERRORS = (
 
 
 @dataclass(eq=False)
-class Node:
+class OnnxNode:
     proto: onnx.NodeProto
     operator: str
     """Its type, or "" unless it is a quantised form or a standard operator in a version that this package knows."""
@@ -133,12 +133,12 @@ class Model:
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
         return model
 
-    def _nodes(self) -> list[Node]:
+    def _nodes(self) -> list[OnnxNode]:
         context, opsets = onnx.checker.C.CheckerContext(), _opsets(self.proto)
         if not all(0 <= version < 1 << 31 for version in (self.proto.ir_version, *opsets.values())):
             raise ModelError(f"the model is damaged: its format is {self.proto.ir_version} and its opsets are {opsets}")
         context.ir_version, context.opset_imports = self.proto.ir_version, opsets
-        nodes: list[Node] = []
+        nodes: list[OnnxNode] = []
         names: set[str] = set()
         for proto in self.proto.graph.node:
             if proto.domain == "ai.onnx":
@@ -147,7 +147,7 @@ class Model:
             reads = tuple(dict.fromkeys(filter(None, (*inputs, *(name for g in graphs for name in _free_names(g))))))
             # Errors of the `onnx` package and of ONNX Runtime know a node only by its name.
             proto.name = _unique(str(proto.name or next(filter(None, proto.output), "")), names)
-            node = Node(proto, "", 0, inputs, tuple(proto.output), reads)
+            node = OnnxNode(proto, "", 0, inputs, tuple(proto.output), reads)
             if not all(isinstance(name, str) for name in (proto.op_type, proto.domain, *reads, *node.outputs)):
                 raise ModelError(f"{node} is damaged: a name is not text")
             schema = None if proto.domain or graphs else _schema(proto.op_type, opsets.get("", 0))
@@ -184,7 +184,7 @@ def shape_of(kind: onnx.TypeProto) -> list[int | str | None] | None:
     ]
 
 
-def needed_by(nodes: Sequence[Node], names: Iterable[str]) -> list[Node]:
+def needed_by(nodes: Sequence[OnnxNode], names: Iterable[str]) -> list[OnnxNode]:
     """Those of the ordered `nodes` on which the named values depend."""
     wanted, needed = set(names), []
     for node in reversed(nodes):
@@ -258,7 +258,7 @@ def _forget_shapes(graph: onnx.GraphProto) -> None:
             _forget_shapes(inner)
 
 
-def _in_order(nodes: list[Node], given: set[str], outputs: list[str]) -> list[Node]:
+def _in_order(nodes: list[OnnxNode], given: set[str], outputs: list[str]) -> list[OnnxNode]:
     """Sort so that values are made before they are read, keeping the file's order where it allows."""
     defined, readers = set(given), defaultdict(list)
     for index, node in enumerate(nodes):

@@ -1,4 +1,4 @@
-"""A model's pieces, run one after the other."""
+"""A model's subgraphs, run one after the other."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -12,18 +12,18 @@ from faltung.graph.report import StepReport
 from faltung.onnx.delegate import Delegate, complete_types
 from faltung.onnx.folding import fold_constants
 from faltung.onnx.interpreter import Interpreter
-from faltung.onnx.model import SMALL, Model, Node
-from faltung.onnx.operators import RULES
-from faltung.onnx.partition import Piece, Runner, partition
+from faltung.onnx.model import SMALL, Model, OnnxNode
+from faltung.onnx.operators import CONVERTERS
+from faltung.onnx.partition import Executor, Subgraph, partition
+from faltung.onnx.placement import CONVOLUTIONS, Placement, place_nodes
 from faltung.onnx.region import Declined, Region
 from faltung.onnx.report import whole_step
-from faltung.onnx.roles import CONVOLUTIONS, Role, assign_roles
 
 _SIZED_BY_DATA = ("", "NonZero", "Unique", "Compress", "NonMaxSuppression", "Range", "Cast")
 _REMEMBERED_REFUSALS = 64
 
 
-class Settings(NamedTuple):
+class PlanOptions(NamedTuple):
     algorithm: str
     options: Any
     """The user's `SessionOptions`, or None."""
@@ -31,13 +31,16 @@ class Settings(NamedTuple):
     """Whether every value is expected to have the same shape in every run."""
 
 
-class Plan:
-    def __init__(self, model: Model, roles: dict[Node, Role], outputs: Sequence[str], settings: Settings) -> None:
-        pieces = partition(roles, outputs, model.constants)
-        self._stages = [_Stage(model, piece, roles, settings) for piece in pieces]
-        last_readers = {name: piece for piece in pieces for name in piece.inputs}
+class ModelPlan:
+    def __init__(
+        self, model: Model, placements: dict[OnnxNode, Placement], outputs: Sequence[str], settings: PlanOptions
+    ) -> None:
+        subgraphs = partition(placements, outputs, model.constants)
+        self._stages = [_SubgraphRunner(model, subgraph, placements, settings) for subgraph in subgraphs]
+        last_readers = {name: subgraph for subgraph in subgraphs for name in subgraph.inputs}
         self._spent = [
-            [name for name in piece.inputs if last_readers[name] is piece and name not in outputs] for piece in pieces
+            [name for name in subgraph.inputs if last_readers[name] is subgraph and name not in outputs]
+            for subgraph in subgraphs
         ]
 
     def run(self, values: dict[str, Any], run_options: Any = None, steps: list[StepReport] | None = None) -> None:
@@ -48,10 +51,10 @@ class Plan:
                 del values[name]
 
     def compile(self, values: dict[str, Any]) -> None:
-        """A model in pieces tells its inner sizes only by running."""
+        """A model in subgraphs tells its inner sizes only by running."""
         if len(self._stages) == 1 and isinstance(region := self._stages[0].runner, Region):
             with suppress(Declined):
-                region.compile([values[name] for name in self._stages[0].piece.inputs])
+                region.compile([values[name] for name in self._stages[0].subgraph.inputs])
                 return
         self.run(values)
 
@@ -60,62 +63,70 @@ class Plan:
         for stage in self._stages:
             yield from stage.steps()
 
-    def delegated(self) -> Iterator[Node]:
+    def delegated(self) -> Iterator[OnnxNode]:
         for stage in self._stages:
             yield from stage.delegated()
 
     def only_region(self) -> Region:
         """For a stream."""
-        foreign = [node for stage in self._stages if not isinstance(stage.runner, Region) for node in stage.piece.nodes]
+        foreign = [
+            node for stage in self._stages if not isinstance(stage.runner, Region) for node in stage.subgraph.nodes
+        ]
         if len(self._stages) == 1 and isinstance(region := self._stages[0].runner, Region):
             return region
-        blamed = next((node for node in foreign if node.operator not in RULES), foreign[0] if foreign else "the model")
+        blamed = next(
+            (node for node in foreign if node.operator not in CONVERTERS), foreign[0] if foreign else "the model"
+        )
         raise UnsupportedError(f"{blamed} cannot stream: it does not run in our graph")
 
 
-def plan_model(model: Model, algorithm: str, options: Any) -> Plan:
+def plan_model(model: Model, algorithm: str, options: Any) -> ModelPlan:
     complete_types(model, options)
     fold_constants(model, options)
-    roles = assign_roles(model)
+    placements = place_nodes(model)
     dtypes, shapes = map(model.dtype, model.inputs), map(model.shape, model.inputs)
     fixed = (
         all(dtype is not None and (is_float(dtype) or dtype.itemsize == 1) for dtype in dtypes)
         and all(shape is not None and None not in shape for shape in shapes)
-        and not any(role is Role.FOREIGN and node.operator in _SIZED_BY_DATA for node, role in roles.items())
+        and not any(
+            placement is Placement.FOREIGN and node.operator in _SIZED_BY_DATA for node, placement in placements.items()
+        )
     )
-    return Plan(model, roles, model.outputs, Settings(algorithm, options, fixed))
+    return ModelPlan(model, placements, model.outputs, PlanOptions(algorithm, options, fixed))
 
 
-class _Stage:
-    """One piece. At sizes where its graph declines a node, a plan that delegates that operator stands in."""
+class _SubgraphRunner:
+    """One subgraph. At sizes where its graph declines a node, a plan that delegates that operator stands in."""
 
-    def __init__(self, model: Model, piece: Piece, roles: dict[Node, Role], settings: Settings) -> None:
-        self._model, self.piece, self._roles, self._settings = model, piece, roles, settings
+    def __init__(
+        self, model: Model, subgraph: Subgraph, placements: dict[OnnxNode, Placement], settings: PlanOptions
+    ) -> None:
+        self._model, self.subgraph, self._roles, self._settings = model, subgraph, placements, settings
         self.runner: Delegate | Region | Interpreter
-        if piece.runner is Runner.RUNTIME:
-            self.runner = Delegate(model, piece.nodes, piece.inputs, piece.outputs, settings.options)
-        elif piece.runner is Runner.GRAPH:
-            self.runner = Region(model, piece, roles, settings.algorithm, settings.fixed)
+        if subgraph.executor is Executor.RUNTIME:
+            self.runner = Delegate(model, subgraph.nodes, subgraph.inputs, subgraph.outputs, settings.options)
+        elif subgraph.executor is Executor.GRAPH:
+            self.runner = Region(model, subgraph, placements, settings.algorithm, settings.fixed)
         else:
-            self.runner = Interpreter(model, piece, settings.algorithm)
-        self._stand_ins: dict[str, Plan] = {}
-        self._refusals: BoundedCache[tuple[Any, ...], Plan] = BoundedCache(_REMEMBERED_REFUSALS)
-        self._latest: Plan | None = None
+            self.runner = Interpreter(model, subgraph, settings.algorithm)
+        self._fallbacks: dict[str, ModelPlan] = {}
+        self._refusals: BoundedCache[tuple[Any, ...], ModelPlan] = BoundedCache(_REMEMBERED_REFUSALS)
+        self._latest: ModelPlan | None = None
 
     def run(self, values: dict[str, Any], run_options: Any, steps: list[StepReport] | None) -> None:
-        given = [values[name] for name in self.piece.inputs]
-        stand_in = self._refusals.get(_sizes(given)) if self._refusals else None
-        if stand_in is None:
+        given = [values[name] for name in self.subgraph.inputs]
+        fallback = self._refusals.get(_sizes(given)) if self._refusals else None
+        if fallback is None:
             try:
                 start = time.perf_counter()
-                values.update(zip(self.piece.outputs, self.runner.run(given, run_options), strict=True))
+                values.update(zip(self.subgraph.outputs, self.runner.run(given, run_options), strict=True))
             except Declined as refusal:
-                stand_in = self._refusals.remember(_sizes(given), self._stand_in(refusal.node.operator))
-        self._latest = stand_in
-        if stand_in:
-            own = dict(zip(self.piece.inputs, given, strict=True))
-            stand_in.run(own, run_options, steps)
-            values.update((name, own[name]) for name in self.piece.outputs)
+                fallback = self._refusals.remember(_sizes(given), self._fallback(refusal.node.operator))
+        self._latest = fallback
+        if fallback:
+            own = dict(zip(self.subgraph.inputs, given, strict=True))
+            fallback.run(own, run_options, steps)
+            values.update((name, own[name]) for name in self.subgraph.outputs)
         elif steps is not None:
             steps += self._steps(given, time.perf_counter() - start)
 
@@ -123,28 +134,30 @@ class _Stage:
         try:
             return list(self._latest.steps()) if self._latest else self._steps(None, None)
         except Declined as refusal:
-            self._latest = self._stand_in(refusal.node.operator)
+            self._latest = self._fallback(refusal.node.operator)
             return self.steps()
 
-    def delegated(self) -> Sequence[Node]:
-        if self.piece.runner is Runner.RUNTIME:
-            return self.piece.nodes
+    def delegated(self) -> Sequence[OnnxNode]:
+        if self.subgraph.executor is Executor.RUNTIME:
+            return self.subgraph.nodes
         return list(self._latest.delegated()) if self._latest else ()
 
     def _steps(self, given: Sequence[Any] | None, seconds: float | None) -> Sequence[StepReport]:
         if isinstance(self.runner, Region):
             return self.runner.steps() if given is None else self.runner.timed_steps(given)
-        return [whole_step(self._model, self.piece, seconds)]
+        return [whole_step(self._model, self.subgraph, seconds)]
 
-    def _stand_in(self, operator: str) -> Plan:
-        if operator not in self._stand_ins:
-            instead = Role.LONE_CONVOLUTION if operator in CONVOLUTIONS else Role.FOREIGN
-            roles = {node: self._roles[node] for node in self.piece.nodes}
-            roles |= {
-                node: instead for node in roles if node.operator == operator and roles[node] is not Role.ARITHMETIC
+    def _fallback(self, operator: str) -> ModelPlan:
+        if operator not in self._fallbacks:
+            instead = Placement.LONE_CONVOLUTION if operator in CONVOLUTIONS else Placement.FOREIGN
+            placements = {node: self._roles[node] for node in self.subgraph.nodes}
+            placements |= {
+                node: instead
+                for node in placements
+                if node.operator == operator and placements[node] is not Placement.ARITHMETIC
             }
-            self._stand_ins[operator] = Plan(self._model, roles, self.piece.outputs, self._settings)
-        return self._stand_ins[operator]
+            self._fallbacks[operator] = ModelPlan(self._model, placements, self.subgraph.outputs, self._settings)
+        return self._fallbacks[operator]
 
 
 def _sizes(values: Sequence[Any]) -> tuple[Any, ...]:

@@ -14,11 +14,11 @@ from faltung.graph import BY_VALUE, Graph, Network
 from faltung.graph.report import StepReport
 from faltung.onnx import arithmetic
 from faltung.onnx.errors import blaming
-from faltung.onnx.model import Model, Node
-from faltung.onnx.operators import RULES
-from faltung.onnx.partition import Piece
-from faltung.onnx.roles import Role, is_index
-from faltung.onnx.shapes import Call
+from faltung.onnx.model import Model, OnnxNode
+from faltung.onnx.operators import CONVERTERS
+from faltung.onnx.partition import Subgraph
+from faltung.onnx.placement import Placement, is_index
+from faltung.onnx.shapes import NodeCall
 
 _NETWORKS = 4
 
@@ -26,18 +26,20 @@ _NETWORKS = 4
 class Declined(UnsupportedError):
     """A graph cannot take this node at the sizes at hand."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: OnnxNode) -> None:
         super().__init__("a graph cannot take it")
         self.node = node
 
 
 class Region:
-    def __init__(self, model: Model, piece: Piece, roles: dict[Node, Role], algorithm: str, fixed: bool) -> None:
+    def __init__(
+        self, model: Model, subgraph: Subgraph, placements: dict[OnnxNode, Placement], algorithm: str, fixed: bool
+    ) -> None:
         """If the sizes are `fixed` from run to run, it plans for just those."""
-        self.build, self._algorithm, self._fixed = partial(_trace, model, piece, roles), algorithm, fixed
-        self._inferred = [BY_VALUE if is_index(name, model) else model.shape(name) for name in piece.inputs]
-        self._carried = [_carried(model.dtype(name)) for name in piece.inputs]
-        self.dtypes = [model.dtype(name) for name in piece.outputs]
+        self.build, self._algorithm, self._fixed = partial(_trace, model, subgraph, placements), algorithm, fixed
+        self._inferred = [BY_VALUE if is_index(name, model) else model.shape(name) for name in subgraph.inputs]
+        self._carried = [_carried(model.dtype(name)) for name in subgraph.inputs]
+        self.dtypes = [model.dtype(name) for name in subgraph.outputs]
         self._networks: BoundedCache[tuple[Any, ...], Network] = BoundedCache(_NETWORKS)
         self._latest: Network | None = None
 
@@ -87,23 +89,25 @@ def _carried(dtype: Any) -> DType:
     return dtype if dtype is not None and dtype in (*BYTES, INT32) else FLOAT32
 
 
-def _trace(model: Model, piece: Piece, roles: dict[Node, Role], graph: Graph, *inputs: Any) -> list[Any]:
+def _trace(
+    model: Model, subgraph: Subgraph, placements: dict[OnnxNode, Placement], graph: Graph, *inputs: Any
+) -> list[Any]:
     """A value is a node of the graph, or a NumPy array if it follows from constants and sizes."""
-    values = model.constants | dict(zip(piece.inputs, inputs, strict=True))
-    for node in piece.nodes:
+    values = model.constants | dict(zip(subgraph.inputs, inputs, strict=True))
+    for node in subgraph.nodes:
         given = [values.get(name) for name in node.inputs]
         with blaming(node):
-            if roles[node] in (Role.MEASURE, Role.ARITHMETIC):
-                results = arithmetic.evaluate(Call(node, given), model.dtype(node.outputs[0]))
+            if placements[node] in (Placement.MEASURE, Placement.ARITHMETIC):
+                results = arithmetic.evaluate(NodeCall(node, given), model.dtype(node.outputs[0]))
             else:
-                graph.names, rule = (node.name,), RULES[node.operator]
+                graph.names, rule = (node.name,), CONVERTERS[node.operator]
                 for position, value in enumerate(given):
                     if isinstance(value, np.ndarray) and position not in rule.parameters:
                         given[position] = graph.constant(arithmetic.pinned(value, model.dtype(node.inputs[position])))
                 try:
-                    results = rule.build(graph, Call(node, given))
+                    results = rule.build(graph, NodeCall(node, given))
                 except UnsupportedError as error:
                     raise Declined(node) from error
         made = zip(node.outputs, results if isinstance(results, list) else [results], strict=False)
         values.update((name, result) for name, result in made if name)
-    return [values[name] for name in piece.outputs]
+    return [values[name] for name in subgraph.outputs]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from faltung.graph.report import StepReport, tabulate
 from faltung.onnx.model import Model
-from faltung.onnx.partition import Piece, Runner
+from faltung.onnx.partition import Executor, Subgraph
 
 _NAMED_OPERATORS = 4
 
@@ -26,14 +26,14 @@ class Report:
         return f"{steps}\n{self.delegation}"
 
 
-def whole_step(model: Model, piece: Piece, seconds: float | None) -> StepReport:
-    """A piece that is not a graph, as one step."""
-    operators = [operator for operator, _ in Counter(node.proto.op_type for node in piece.nodes).most_common()]
+def whole_step(model: Model, subgraph: Subgraph, seconds: float | None) -> StepReport:
+    """A subgraph that is not a graph, as one step."""
+    operators = [operator for operator, _ in Counter(node.proto.op_type for node in subgraph.nodes).most_common()]
     return StepReport(
-        "delegated" if piece.runner is Runner.RUNTIME else "node by node",
-        "onnxruntime" if piece.runner is Runner.RUNTIME else "",
-        str(model.dtype(piece.outputs[0]) or ""),
+        "delegated" if subgraph.executor is Executor.RUNTIME else "node by node",
+        "onnxruntime" if subgraph.executor is Executor.RUNTIME else "",
+        str(model.dtype(subgraph.outputs[0]) or ""),
         fused=(*operators[:_NAMED_OPERATORS], *["..."] * (len(operators) > _NAMED_OPERATORS)),
-        names=tuple(node.name for node in piece.nodes),
+        names=tuple(node.name for node in subgraph.nodes),
         seconds=seconds,
     )

@@ -18,7 +18,7 @@ from faltung.graph.streaming.stream import NetworkStream, Streamable
 from faltung.onnx import files
 from faltung.onnx.interface import Input, ModelMetadata, NodeArg
 from faltung.onnx.model import Model, describe, shape_of
-from faltung.onnx.plan import Plan, plan_model
+from faltung.onnx.plan import ModelPlan, plan_model
 from faltung.onnx.report import Report
 from faltung.ops.stored import Stored
 
@@ -52,7 +52,7 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
     def _open(self, structure: onnx.ModelProto, weights: dict[str, Array], algorithm: str, options: Any) -> None:
         self._structure, self._weights, self._algorithm, self._options = structure, weights, algorithm, options
         model = Model(structure, weights)
-        self._plans: BoundedCache[frozenset[str], tuple[Plan, dict[str, Array]]] = BoundedCache(_OVERRIDING_PLANS)
+        self._plans: BoundedCache[frozenset[str], tuple[ModelPlan, dict[str, Array]]] = BoundedCache(_OVERRIDING_PLANS)
         self._streamables: dict[int, Streamable] = {}
         self._default = self._latest = self._planned(model)
         declared = {each.name: each for each in structure.graph.input}
@@ -64,7 +64,7 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
         self._outputs = [NodeArg.of(each.name, _output_type(each, model)) for each in structure.graph.output]
         self._output_names, self._absent = model.outputs, dict.fromkeys(model.inputs)
 
-    def _planned(self, model: Model) -> tuple[Plan, dict[str, Array]]:
+    def _planned(self, model: Model) -> tuple[ModelPlan, dict[str, Array]]:
         plan = plan_model(model, self._algorithm, self._options)
         return plan, {name: model.constants[name] for name in model.outputs if name in model.constants}
 
@@ -98,7 +98,7 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
                 raise ShapeError(f"the feed lacks input {name!r}")
         return {name: self._inputs[name].checked(value) for name, value in feed.items()}
 
-    def _plan_for(self, overridden: frozenset[str]) -> tuple[Plan, dict[str, Array]]:
+    def _plan_for(self, overridden: frozenset[str]) -> tuple[ModelPlan, dict[str, Array]]:
         """An initializer is a constant in every run that does not feed it."""
         if not overridden:
             return self._default

@@ -8,7 +8,7 @@ from faltung.core.errors import ShapeError
 from faltung.core.symbolic import Index, ceil_div, maximum, minimum
 from faltung.graph import shapes as graph_shapes
 from faltung.graph.shapes import axis as axis_of
-from faltung.onnx.model import Node
+from faltung.onnx.model import OnnxNode
 
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 
@@ -16,10 +16,10 @@ RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _ENDLESS = 2**62
 
 
-class Call(NamedTuple):
+class NodeCall(NamedTuple):
     """A node with the values of its inputs."""
 
-    node: Node
+    node: OnnxNode
     values: Sequence[Any]
 
     def input(self, position: int) -> Any:
@@ -49,14 +49,14 @@ def axes_of(axes: Sequence[Index], rank: int) -> list[int]:
     return found
 
 
-def permutation(node: Node, rank: int) -> list[int]:
+def permutation(node: OnnxNode, rank: int) -> list[int]:
     order = axes_of(node.attributes.get("perm", range(rank)[::-1]), rank)
     if len(order) != rank:
         raise ShapeError(f"perm {order} does not name each of the {rank} axes")
     return order
 
 
-def reshaped(call: Call, shape: Sequence[Index]) -> tuple[Index, ...]:
+def reshaped(call: NodeCall, shape: Sequence[Index]) -> tuple[Index, ...]:
     """The result's shape under one of `RESHAPING`."""
     rank, attributes = len(shape), call.node.attributes
     match call.node.operator:
@@ -79,7 +79,7 @@ def reshaped(call: Call, shape: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(shape)
 
 
-def sliced(call: Call, shape: Sequence[Index]) -> list[Span]:
+def sliced(call: NodeCall, shape: Sequence[Index]) -> list[Span]:
     starts, ends = call.numbers(1, "starts") or [], call.numbers(2, "ends") or []
     axes, steps = call.numbers(3, "axes") or range(len(starts)), call.numbers(4) or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or not all(steps):
@@ -105,7 +105,7 @@ def _bound(index: Index, size: Index, low: int, high: Index) -> Index:
     return minimum(maximum(index + size, low) if index < 0 else index, high)
 
 
-def parts(call: Call, shape: Sequence[Index]) -> list[Span]:
+def parts(call: NodeCall, shape: Sequence[Index]) -> list[Span]:
     """Those of a `Split`. Where they are not given, all but the last have the same length."""
     axis, count = axis_of(call.node.attributes.get("axis", 0), len(shape)), len(call.node.outputs)
     size, lengths = shape[axis], call.numbers(1, "split")

@@ -6,12 +6,12 @@ from typing import Any
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import window_extent
 from faltung.core.symbolic import Index, maximum
-from faltung.onnx.model import Node
+from faltung.onnx.model import OnnxNode
 
 _AUTO_PADS = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
 
-def window_options(node: Node, rank: int) -> dict[str, Any]:
+def window_options(node: OnnxNode, rank: int) -> dict[str, Any]:
     """A padding that is named is worked out for the sizes of each run."""
     auto_pad = node.attributes["auto_pad"] or "NOTSET"
     if auto_pad not in ("NOTSET", *_AUTO_PADS):
@@ -24,7 +24,7 @@ def window_options(node: Node, rank: int) -> dict[str, Any]:
     }
 
 
-def convolution_options(node: Node, x: Sequence[Index], weight: Sequence[Index]) -> dict[str, Any]:
+def convolution_options(node: OnnxNode, x: Sequence[Index], weight: Sequence[Index]) -> dict[str, Any]:
     """A transposed convolution has `crop` in place of `padding`. A negative amount adds outputs."""
     rank, taps = len(x) - 2, list(weight[2:])
     if len(weight) != len(x) or (node.attributes.get("kernel_shape") or taps) != taps:
@@ -51,7 +51,7 @@ def convolution_options(node: Node, x: Sequence[Index], weight: Sequence[Index])
     return options
 
 
-def _per_axis(node: Node, name: str, count: int, least: int) -> list[int]:
+def _per_axis(node: OnnxNode, name: str, count: int, least: int) -> list[int]:
     values = node.attributes.get(name) or [least] * count
     if len(values) != count or any(value < least for value in values):
         raise ShapeError(f"{name} is {values} but must be {count} numbers of at least {least}")

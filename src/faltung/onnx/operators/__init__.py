@@ -1,8 +1,10 @@
 """The operators that are ours, each as a rule that describes a node to a `Graph`."""
 
 from faltung.onnx.operators import elementwise, layers, moves, quantized, resize
-from faltung.onnx.operators.rule import Rule
+from faltung.onnx.operators.converter import Converter
 
-RULES: dict[str, Rule] = elementwise.RULES | layers.RULES | moves.RULES | quantized.RULES | resize.RULES
+CONVERTERS: dict[str, Converter] = (
+    elementwise.CONVERTERS | layers.CONVERTERS | moves.CONVERTERS | quantized.CONVERTERS | resize.CONVERTERS
+)
 
-__all__ = ["RULES", "Rule"]
+__all__ = ["CONVERTERS", "Converter"]

@@ -7,29 +7,29 @@ from typing import Any
 from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.graph import Graph
 from faltung.graph import shapes as graph_shapes
-from faltung.onnx.model import Model, Node
-from faltung.onnx.operators.rule import Rule
-from faltung.onnx.shapes import Call, axes_of
+from faltung.onnx.model import Model, OnnxNode
+from faltung.onnx.operators.converter import Converter
+from faltung.onnx.shapes import NodeCall, axes_of
 from faltung.onnx.windows import convolution_options, window_options
 from faltung.ops.arguments import MAX_RANK
 
 
-def _convolution(graph: Graph, call: Call) -> Any:
+def _convolution(graph: Graph, call: NodeCall) -> Any:
     x, weight = call.values[:2]
     convolve = graph.conv if call.node.operator == "Conv" else graph.conv_transpose
     return convolve(x, weight, call.input(2), **convolution_options(call.node, x.shape, weight.shape))
 
 
-def has_constant_matrix(node: Node, model: Model, position: int = 1) -> bool:
+def has_constant_matrix(node: OnnxNode, model: Model, position: int = 1) -> bool:
     matrix = model.constants.get(model.coded.get(node.inputs[position], node.inputs[position]))
     return matrix is not None and matrix.ndim == 2 and matrix.size > 0
 
 
-def _matmul(graph: Graph, call: Call) -> Any:
+def _matmul(graph: Graph, call: NodeCall) -> Any:
     return graph.linear(call.values[0], graph.permute(call.values[1], (1, 0)))
 
 
-def _gemm(graph: Graph, call: Call) -> Any:
+def _gemm(graph: Graph, call: NodeCall) -> Any:
     (a, b), c, attributes = call.values[:2], call.input(2), call.node.attributes
     if attributes["transA"] and a.ndim > 1:
         a = graph.permute(a, (*range(a.ndim - 2), -1, -2))
@@ -51,7 +51,7 @@ def _onto(graph: Graph, function: str, x: Any, operand: Any) -> Any:
     return y
 
 
-def _pool(kind: str, graph: Graph, call: Call) -> Any:
+def _pool(kind: str, graph: Graph, call: NodeCall) -> Any:
     x, attributes = _filled(call.values[0]), call.node.attributes
     if x.ndim > MAX_RANK + 2:
         raise UnsupportedError(f"x has more than {MAX_RANK} spatial axes")
@@ -75,44 +75,44 @@ def _filled(x: Any) -> Any:
     return x
 
 
-def _global_pool(kind: Any, graph: Graph, call: Call) -> Any:
+def _global_pool(kind: Any, graph: Graph, call: NodeCall) -> Any:
     return graph.reduce(kind, _filled(call.values[0]), range(2, call.values[0].ndim))
 
 
-def _reduction(kind: Any, before: Callable[..., Any] | None = None, after: str = "") -> Rule:
-    def build(graph: Graph, call: Call) -> Any:
+def _reduction(kind: Any, before: Callable[..., Any] | None = None, after: str = "") -> Converter:
+    def build(graph: Graph, call: NodeCall) -> Any:
         x, attributes = call.values[0], call.node.attributes
         axes = call.numbers(1, "axes") or ([] if attributes.get("noop_with_empty_axes") else range(x.ndim))
         terms = before(graph.apply, x) if before else x
         y = graph.reduce(kind, terms, axes_of(axes, x.ndim), bool(attributes["keepdims"]))
         return graph.apply(after, y) if after else y
 
-    return Rule(build, (1,), lambda node, model: all(str(model.dtype(name)) != "bool" for name in node.outputs))
+    return Converter(build, (1,), lambda node, model: all(str(model.dtype(name)) != "bool" for name in node.outputs))
 
 
 def _squared(apply: Callable[..., Any], x: Any) -> Any:
     return apply("multiply", x, x)
 
 
-def _softmax(logarithmic: bool, graph: Graph, call: Call) -> Any:
+def _softmax(logarithmic: bool, graph: Graph, call: NodeCall) -> Any:
     """Before opset 13 it runs over all axes from `axis` on."""
     x = call.values[0]
     axis = graph_shapes.axis(call.node.attributes["axis"], x.ndim)
     return graph.softmax(x, [axis] if call.node.version >= 13 else range(axis, x.ndim), logarithmic)
 
 
-def _layer_norm(graph: Graph, call: Call) -> Any:
+def _layer_norm(graph: Graph, call: NodeCall) -> Any:
     x, attributes = call.values[0], call.node.attributes
     y = graph.layer_norm(x, range(graph_shapes.axis(attributes["axis"], x.ndim), x.ndim), attributes["epsilon"])
     return _onto(graph, "add", _onto(graph, "multiply", y, call.input(1)), call.input(2))
 
 
-def _instance_norm(graph: Graph, call: Call) -> Any:
+def _instance_norm(graph: Graph, call: NodeCall) -> Any:
     x, scale, bias = call.values
     return graph.group_norm(_filled(x), int(x.shape[1]), scale, bias, call.node.attributes["epsilon"])
 
 
-def _group_norm(graph: Graph, call: Call) -> Any:
+def _group_norm(graph: Graph, call: NodeCall) -> Any:
     """Before opset 21 the scale and the bias have one value for each group."""
     (x, *affine), groups = call.values, call.node.attributes["num_groups"]
     if call.node.version < 21:
@@ -121,7 +121,7 @@ def _group_norm(graph: Graph, call: Call) -> Any:
     return graph.group_norm(_filled(x), groups, affine[0], affine[1], call.node.attributes["epsilon"])
 
 
-def _batch_norm(graph: Graph, call: Call) -> Any:
+def _batch_norm(graph: Graph, call: NodeCall) -> Any:
     x, scale, bias, mean, variance = call.values
     channels = x if x.ndim > 1 else graph.reshape(x, (*x.shape, 1))
     return graph.reshape(
@@ -129,19 +129,19 @@ def _batch_norm(graph: Graph, call: Call) -> Any:
     )
 
 
-def _uses_given_statistics(node: Node, model: Model) -> bool:
+def _uses_given_statistics(node: OnnxNode, model: Model) -> bool:
     return len(node.outputs) == 1 and not node.attributes.get("training_mode") and node.attributes.get("spatial", 1)
 
 
-RULES = {
-    "Conv": Rule(_convolution),
-    "ConvTranspose": Rule(_convolution),
-    "MatMul": Rule(_matmul, takes=has_constant_matrix),
-    "Gemm": Rule(_gemm, takes=has_constant_matrix),
-    "MaxPool": Rule(partial(_pool, "max"), integers=True),
-    "AveragePool": Rule(partial(_pool, "average")),
-    "GlobalMaxPool": Rule(partial(_global_pool, "max")),
-    "GlobalAveragePool": Rule(partial(_global_pool, "mean")),
+CONVERTERS = {
+    "Conv": Converter(_convolution),
+    "ConvTranspose": Converter(_convolution),
+    "MatMul": Converter(_matmul, supports=has_constant_matrix),
+    "Gemm": Converter(_gemm, supports=has_constant_matrix),
+    "MaxPool": Converter(partial(_pool, "max"), integers=True),
+    "AveragePool": Converter(partial(_pool, "average")),
+    "GlobalMaxPool": Converter(partial(_global_pool, "max")),
+    "GlobalAveragePool": Converter(partial(_global_pool, "mean")),
     "ReduceSum": _reduction("sum"),
     "ReduceMean": _reduction("mean"),
     "ReduceMax": _reduction("max"),
@@ -149,10 +149,10 @@ RULES = {
     "ReduceL1": _reduction("sum", lambda apply, x: apply("abs", x)),
     "ReduceL2": _reduction("sum", _squared, "sqrt"),
     "ReduceSumSquare": _reduction("sum", _squared),
-    "Softmax": Rule(partial(_softmax, False)),
-    "LogSoftmax": Rule(partial(_softmax, True)),
-    "LayerNormalization": Rule(_layer_norm),
-    "InstanceNormalization": Rule(_instance_norm),
-    "GroupNormalization": Rule(_group_norm),
-    "BatchNormalization": Rule(_batch_norm, takes=_uses_given_statistics),
+    "Softmax": Converter(partial(_softmax, False)),
+    "LogSoftmax": Converter(partial(_softmax, True)),
+    "LayerNormalization": Converter(_layer_norm),
+    "InstanceNormalization": Converter(_instance_norm),
+    "GroupNormalization": Converter(_group_norm),
+    "BatchNormalization": Converter(_batch_norm, supports=_uses_given_statistics),
 }

@@ -8,15 +8,15 @@ from faltung.graph import Graph
 from faltung.graph.shapes import axis as axis_of
 from faltung.onnx import shapes
 from faltung.onnx.arithmetic import fill_value
-from faltung.onnx.model import Model, Node
-from faltung.onnx.operators.rule import Rule
+from faltung.onnx.model import Model, OnnxNode
+from faltung.onnx.operators.converter import Converter
 from faltung.onnx.ratios import pin
-from faltung.onnx.shapes import Call, Span
+from faltung.onnx.shapes import NodeCall, Span
 
 _PADDING_MODES = ("constant", "reflect", "edge", "wrap")
 
 
-def _reshape(graph: Graph, call: Call) -> Any:
+def _reshape(graph: Graph, call: NodeCall) -> Any:
     return graph.reshape(call.values[0], shapes.reshaped(call, call.values[0].shape))
 
 
@@ -26,15 +26,15 @@ def _narrowed(graph: Graph, x: Any, spans: Sequence[Span]) -> Any:
     return x
 
 
-def _slice(graph: Graph, call: Call) -> Any:
+def _slice(graph: Graph, call: NodeCall) -> Any:
     return _narrowed(graph, call.values[0], shapes.sliced(call, call.values[0].shape))
 
 
-def _split(graph: Graph, call: Call) -> Any:
+def _split(graph: Graph, call: NodeCall) -> Any:
     return [_narrowed(graph, call.values[0], [span]) for span in shapes.parts(call, call.values[0].shape)]
 
 
-def _gather(graph: Graph, call: Call) -> Any:
+def _gather(graph: Graph, call: NodeCall) -> Any:
     x, indices = call.values
     axis, index = axis_of(call.node.attributes["axis"], x.ndim), indices.item()
     if not -x.shape[axis] <= index < x.shape[axis]:
@@ -43,11 +43,11 @@ def _gather(graph: Graph, call: Call) -> Any:
     return graph.reshape(chosen, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-def _has_one_index(node: Node, model: Model) -> bool:
+def _has_one_index(node: OnnxNode, model: Model) -> bool:
     return node.inputs[1] in model.constants and model.constants[node.inputs[1]].size == 1
 
 
-def _tile(graph: Graph, call: Call) -> Any:
+def _tile(graph: Graph, call: NodeCall) -> Any:
     x, repeats = call.values[0], call.numbers(1) or []
     if len(repeats) != x.ndim:
         raise ShapeError(f"repeats {repeats} must have a number for each axis of {x.shape}")
@@ -59,7 +59,7 @@ def _tile(graph: Graph, call: Call) -> Any:
     return x
 
 
-def _pad(graph: Graph, call: Call) -> Any:
+def _pad(graph: Graph, call: NodeCall) -> Any:
     x, pads = call.values[0], call.numbers(1, "pads") or []
     axes = shapes.axes_of(range(x.ndim) if call.input(3) is None else call.numbers(3) or [], x.ndim)
     if len(pads) != 2 * len(axes):
@@ -74,7 +74,7 @@ def _pad(graph: Graph, call: Call) -> Any:
     return graph.pad(x, amounts, call.node.attributes["mode"], float(pin(value)))
 
 
-def _blocks(call: Call) -> tuple[Any, int, bool]:
+def _blocks(call: NodeCall) -> tuple[Any, int, bool]:
     """The input, the side of a block, and whether the block's position varies more slowly than the channel."""
     x, side, mode = call.values[0], call.node.attributes["blocksize"], call.node.attributes.get("mode", "DCR")
     if x.ndim != 4 or side < 1 or mode not in ("DCR", "CRD"):
@@ -82,7 +82,7 @@ def _blocks(call: Call) -> tuple[Any, int, bool]:
     return x, side, mode == "DCR"
 
 
-def _depth_to_space(graph: Graph, call: Call) -> Any:
+def _depth_to_space(graph: Graph, call: NodeCall) -> Any:
     x, side, blocks_first = _blocks(call)
     batch, channels, height, width = x.shape
     channels //= side * side
@@ -92,7 +92,7 @@ def _depth_to_space(graph: Graph, call: Call) -> Any:
     return graph.reshape(y, (batch, channels, height * side, width * side))
 
 
-def _space_to_depth(graph: Graph, call: Call) -> Any:
+def _space_to_depth(graph: Graph, call: NodeCall) -> Any:
     x, side, blocks_first = _blocks(call)
     (batch, channels), (height, width) = x.shape[:2], (size // side for size in x.shape[2:])
     order = (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4)
@@ -100,28 +100,28 @@ def _space_to_depth(graph: Graph, call: Call) -> Any:
     return graph.reshape(y, (batch, channels * side * side, height, width))
 
 
-def _is_not_training(node: Node, model: Model) -> bool:
+def _is_not_training(node: OnnxNode, model: Model) -> bool:
     return not node.input(2) or (node.input(2) in model.constants and not model.constants[node.input(2)].any())
 
 
-def _view(build: Any, *parameters: int, **more: Any) -> Rule:
-    return Rule(build, parameters, is_view=True, integers=True, **more)
+def _view(build: Any, *parameters: int, **more: Any) -> Converter:
+    return Converter(build, parameters, is_view=True, integers=True, **more)
 
 
-RULES = {
+CONVERTERS = {
     **dict.fromkeys(shapes.RESHAPING, _view(_reshape, 1)),
-    "Dropout": _view(lambda graph, call: call.values[0], takes=_is_not_training),
+    "Dropout": _view(lambda graph, call: call.values[0], supports=_is_not_training),
     "Transpose": _view(
         lambda graph, call: graph.permute(call.values[0], shapes.permutation(call.node, call.values[0].ndim))
     ),
     "Slice": _view(_slice, 1, 2, 3, 4),
     "Split": _view(_split, 1, all_outputs=True),
-    "Gather": _view(_gather, 1, takes=_has_one_index),
+    "Gather": _view(_gather, 1, supports=_has_one_index),
     "Expand": _view(lambda graph, call: graph.expand(call.values[0], call.numbers(1) or []), 1),
     "ConstantOfShape": _view(lambda graph, call: graph.expand(fill_value(call.node), call.numbers(0) or []), 0),
-    "Concat": Rule(lambda graph, call: graph.concat(call.values, call.node.attributes["axis"]), integers=True),
-    "Tile": Rule(_tile, (1,), integers=True),
-    "Pad": Rule(_pad, (1, 2, 3), lambda node, _: node.attributes["mode"] in _PADDING_MODES, integers=True),
-    "DepthToSpace": Rule(_depth_to_space, integers=True),
-    "SpaceToDepth": Rule(_space_to_depth, integers=True),
+    "Concat": Converter(lambda graph, call: graph.concat(call.values, call.node.attributes["axis"]), integers=True),
+    "Tile": Converter(_tile, (1,), integers=True),
+    "Pad": Converter(_pad, (1, 2, 3), lambda node, _: node.attributes["mode"] in _PADDING_MODES, integers=True),
+    "DepthToSpace": Converter(_depth_to_space, integers=True),
+    "SpaceToDepth": Converter(_space_to_depth, integers=True),
 }

@@ -14,13 +14,13 @@ from faltung.graph import Graph
 from faltung.graph.integers import in_integers
 from faltung.graph.nodes import Constant
 from faltung.graph.shapes import axis as axis_of
-from faltung.onnx.model import QUANTIZED_FORMS, Model, Node
+from faltung.onnx.model import QUANTIZED_FORMS, Model, OnnxNode
 from faltung.onnx.operators import elementwise, layers, moves
-from faltung.onnx.operators.rule import Rule
-from faltung.onnx.shapes import Call
+from faltung.onnx.operators.converter import Converter
+from faltung.onnx.shapes import NodeCall
 from faltung.onnx.windows import convolution_options
 
-_PLAIN = elementwise.RULES | layers.RULES | moves.RULES
+_PLAIN = elementwise.CONVERTERS | layers.CONVERTERS | moves.CONVERTERS
 
 
 def _along(graph: Graph, parameter: Any, name: str, x: Any, axis: int | None) -> Any:
@@ -50,23 +50,23 @@ def _bytes(graph: Graph, x: Any, scale: Any, zero_point: Any, default: Any, axis
     return graph.quantize(x, *_parameters(graph, x, scale, zero_point, axis), dtype)
 
 
-def _quantize(graph: Graph, call: Call) -> Any:
+def _quantize(graph: Graph, call: NodeCall) -> Any:
     default = INT8 if call.node.attributes.get("output_dtype") == TensorProto.INT8 else UINT8
     return _bytes(graph, call.values[0], call.values[1], call.input(2), default, call.node.attributes.get("axis"))
 
 
-def _dequantize(graph: Graph, call: Call) -> Any:
+def _dequantize(graph: Graph, call: NodeCall) -> Any:
     return _real(graph, call.values[0], call.values[1], call.input(2), call.node.attributes.get("axis"))
 
 
-def _is_plain(node: Node, model: Model) -> bool:
+def _is_plain(node: OnnxNode, model: Model) -> bool:
     """It has no blocks, and its floats are float32."""
     types = {model.dtype(name) for name in (*node.inputs, *node.outputs) if name}
     is_single = node.attributes.get("precision", 0) in (0, TensorProto.FLOAT)
     return is_single and types <= {FLOAT32, INT32, *BYTES} and not node.attributes.get("block_size")
 
 
-def _quantize_dynamically(graph: Graph, call: Call) -> Any:
+def _quantize_dynamically(graph: Graph, call: NodeCall) -> Any:
     (x,), f = call.values, graph.apply
     low, high = (f(f"{kind}imum", graph.reduce(kind, x, range(x.ndim), False), 0) for kind in ("min", "max"))
     scale = f("select", f("equal", low, high), 1, f("divide", f("subtract", high, low), 255))
@@ -74,7 +74,7 @@ def _quantize_dynamically(graph: Graph, call: Call) -> Any:
     return [graph.quantize(x, scale, zero_point, UINT8), scale, zero_point]
 
 
-def _convolution(graph: Graph, call: Call) -> Any:
+def _convolution(graph: Graph, call: NodeCall) -> Any:
     x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero = call.values[:8]
     real = _real(graph, x, x_scale, x_zero), _real(graph, weight, weight_scale, weight_zero, 0)
     bias = call.input(8) and _real(graph, call.input(8), graph.apply("multiply", x_scale, weight_scale), None, 0)
@@ -82,30 +82,30 @@ def _convolution(graph: Graph, call: Call) -> Any:
     return _bytes(graph, y, scale, zero, x.dtype)
 
 
-def _matmul(graph: Graph, call: Call) -> Any:
+def _matmul(graph: Graph, call: NodeCall) -> Any:
     a, b = _real(graph, *call.values[:3]), _real(graph, *[*call.values[3:6], 1])
     return _bytes(graph, graph.linear(a, graph.permute(b, (1, 0))), call.values[6], call.values[7], UINT8)
 
 
-def _gemm(graph: Graph, call: Call) -> Any:
+def _gemm(graph: Graph, call: NodeCall) -> Any:
     (a, a_scale, _, _, b_scale, _), attributes = call.values[:6], call.node.attributes
     operands = [_real(graph, *call.values[:3]), _real(graph, *[*call.values[3:6], int(not attributes["transB"])])]
     if bias := call.input(6):
         scale = graph.apply("multiply", graph.apply("multiply", a_scale, b_scale), attributes["alpha"])
         operands.append(graph.apply("dequantize", bias, scale, 0))
-    y = _PLAIN["Gemm"].build(graph, Call(call.node, operands))
+    y = _PLAIN["Gemm"].build(graph, NodeCall(call.node, operands))
     return _bytes(graph, y, call.input(7), call.input(8), a.dtype) if call.input(7) else y
 
 
-def _around(operator: str, graph: Graph, call: Call) -> Any:
+def _around(operator: str, graph: Graph, call: NodeCall) -> Any:
     """Its inputs come in threes. The result's scale and zero point are last, or for a concatenation first."""
     given = [call.input(position) for position in range(len(call.values) // 3 * 3 + 2)]
     (scale, zero), coded = (given[:2], given[2:]) if operator == "Concat" else (given[-2:], given[:-2])
     operands = [_real(graph, *coded[first : first + 3]) for first in range(0, len(coded), 3)]
-    return _bytes(graph, _PLAIN[operator].build(graph, Call(call.node, operands)), scale, zero, coded[0].dtype)
+    return _bytes(graph, _PLAIN[operator].build(graph, NodeCall(call.node, operands)), scale, zero, coded[0].dtype)
 
 
-def _sums(graph: Graph, call: Call, weight: np.ndarray, layer: Any) -> Any:
+def _sums(graph: Graph, call: NodeCall, weight: np.ndarray, layer: Any) -> Any:
     """`weight` has a row for each output, as `layer` takes it."""
     zero, zeros = (
         _along(graph, call.input(2), "zero point", layer, None),
@@ -116,13 +116,13 @@ def _sums(graph: Graph, call: Call, weight: np.ndarray, layer: Any) -> Any:
     return in_integers(graph, layer, layer.inputs[0], known, graph.constant(weight), zeros.astype(INT16))[0]  # type: ignore[arg-type]
 
 
-def _convolve_integers(graph: Graph, call: Call) -> Any:
+def _convolve_integers(graph: Graph, call: NodeCall) -> Any:
     x, weight = call.values[:2]
     layer = graph.conv(x, weight, **convolution_options(call.node, x.shape, weight.shape))
     return _sums(graph, call, weight.value.array, layer)
 
 
-def _multiply_integers(graph: Graph, call: Call) -> Any:
+def _multiply_integers(graph: Graph, call: NodeCall) -> Any:
     a, b = call.values[:2]
 
     def layer(x: Any, weight: Any, bias: None) -> Any:
@@ -131,13 +131,13 @@ def _multiply_integers(graph: Graph, call: Call) -> Any:
     return graph.linear(a, graph.permute(b, (1, 0)), conv=layer)
 
 
-def _is_per_tensor(node: Node, model: Model, position: int) -> bool:
+def _is_per_tensor(node: OnnxNode, model: Model, position: int) -> bool:
     shape = model.shape(node.input(position)) if node.input(position) else ()
     return shape is not None and all(size == 1 for size in shape)
 
 
-def _takes_matrix(position: int) -> Callable[[Node, Model], bool]:
-    def takes(node: Node, model: Model) -> bool:
+def _takes_matrix(position: int) -> Callable[[OnnxNode, Model], bool]:
+    def takes(node: OnnxNode, model: Model) -> bool:
         is_plain = all(_is_per_tensor(node, model, each) for each in {*range(1, position), 2} - {position})
         is_flat = all(len(model.shape(name) or ()) <= 1 for name in node.inputs[position + 1 : position + 3] if name)
         return is_plain and is_flat and _is_plain(node, model) and layers.has_constant_matrix(node, model, position)
@@ -145,15 +145,17 @@ def _takes_matrix(position: int) -> Callable[[Node, Model], bool]:
     return takes
 
 
-def _has_constant_weight(node: Node, model: Model) -> bool:
+def _has_constant_weight(node: OnnxNode, model: Model) -> bool:
     return all(name in model.constants for name in (node.inputs[1], node.input(3)) if name)
 
 
-def _rule(build: Callable[[Graph, Call], Any], takes: Callable[[Node, Model], bool] = _is_plain, **more: Any) -> Rule:
-    return Rule(build, takes=takes, integers=True, **more)
+def _rule(
+    build: Callable[[Graph, NodeCall], Any], supports: Callable[[OnnxNode, Model], bool] = _is_plain, **more: Any
+) -> Converter:
+    return Converter(build, supports=supports, integers=True, **more)
 
 
-RULES = {
+CONVERTERS = {
     name: _rule(partial(_around, operator), lambda node, model: not node.attributes.get("channels_last"))
     for name, operator in QUANTIZED_FORMS.items()
 } | {

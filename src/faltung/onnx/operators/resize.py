@@ -10,20 +10,20 @@ from faltung.core.dtypes import BYTES
 from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.core.symbolic import Index
 from faltung.graph import Graph
-from faltung.onnx.model import Model, Node
-from faltung.onnx.operators.rule import Rule
+from faltung.onnx.model import Model, OnnxNode
+from faltung.onnx.operators.converter import Converter
 from faltung.onnx.ratios import pin
-from faltung.onnx.shapes import Call, axes_of
+from faltung.onnx.shapes import NodeCall, axes_of
 from faltung.ops.arguments import MAX_RANK
 
 
-def _modes(node: Node) -> tuple[str, str, str]:
+def _modes(node: OnnxNode) -> tuple[str, str, str]:
     """Of interpolation, coordinates and rounding. Before opset 11 the last two are fixed."""
     get = node.attributes.get
     return get("mode", ""), get("coordinate_transformation_mode", "asymmetric"), get("nearest_mode", "floor")
 
 
-def _takes(node: Node, model: Model) -> bool:
+def _takes(node: OnnxNode, model: Model) -> bool:
     kind, coordinates, rounding = _modes(node)
     plain = not node.attributes.get("antialias") and node.attributes.get("keep_aspect_ratio_policy") in (
         None,
@@ -43,7 +43,7 @@ def _scaled(size: Index, scale: float) -> Index:
     return count if bottom == 1 else int(np.float32(int(size)) * np.float32(scale))
 
 
-def _targets(call: Call) -> dict[int, tuple[Index, float | None]]:
+def _targets(call: NodeCall) -> dict[int, tuple[Index, float | None]]:
     """The new size of each axis that the node names, and its scale if that is given."""
     shape, early = call.values[0].shape, call.node.version < 11
     scales, sizes = call.numbers(1 if early else 2, "scales") or [], call.numbers(3) or []
@@ -60,7 +60,7 @@ def _targets(call: Call) -> dict[int, tuple[Index, float | None]]:
     return {axis: (_scaled(shape[axis], scale), scale) for axis, scale in zip(axes, scales, strict=True) if scale != 1}
 
 
-def _resize(graph: Graph, call: Call) -> Any:
+def _resize(graph: Graph, call: NodeCall) -> Any:
     x, targets, (kind, mode, rounding) = call.values[0], _targets(call), _modes(call.node)
     # Two axes that keep their size stand for the batch and the channels.
     kept: list[int] = []
@@ -83,4 +83,4 @@ def _resize(graph: Graph, call: Call) -> Any:
     return graph.permute(graph.reshape(y, y.shape[len(ones) :]), np.argsort(order).tolist())
 
 
-RULES = dict.fromkeys(("Resize", "Upsample"), Rule(_resize, (1, 2, 3), _takes, integers=True))
+CONVERTERS = dict.fromkeys(("Resize", "Upsample"), Converter(_resize, (1, 2, 3), _takes, integers=True))

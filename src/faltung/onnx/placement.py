@@ -4,8 +4,8 @@ import enum
 
 from faltung.core.dtypes import BFLOAT16, BOOL, BYTES, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from faltung.onnx import arithmetic
-from faltung.onnx.model import SMALL, Model, Node
-from faltung.onnx.operators import RULES, Rule
+from faltung.onnx.model import SMALL, Model, OnnxNode
+from faltung.onnx.operators import CONVERTERS, Converter
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 _INTEGER_CONVOLUTIONS = ("QLinearConv", "ConvInteger")
@@ -13,7 +13,7 @@ CARRIED_TYPES = (FLOAT32, FLOAT16, BFLOAT16, BOOL)
 """A graph holds tensors of these types, all as float32."""
 
 
-class Role(enum.Enum):
+class Placement(enum.Enum):
     FOREIGN = enum.auto()
     """Only ONNX Runtime can run it."""
     CONVOLUTION = enum.auto()
@@ -29,8 +29,8 @@ class Role(enum.Enum):
     """Its few numbers follow from shapes and constants alone."""
 
 
-def assign_roles(model: Model) -> dict[Node, Role]:
-    roles = {}
+def place_nodes(model: Model) -> dict[OnnxNode, Placement]:
+    placements = {}
     read = {*model.outputs, *(name for node in model.nodes for name in node.reads)}
     # The values of `measured` depend on sizes. Those of `settled` depend only on ranks, so they can set a size.
     settled = {name for name, value in model.constants.items() if value.size <= SMALL}
@@ -38,25 +38,27 @@ def assign_roles(model: Model) -> dict[Node, Role]:
     for node in model.nodes:
         evaluable, sizing = arithmetic.can_evaluate(node, model), arithmetic.GROWING.get(node.operator, slice(0))
         if evaluable and measured.issuperset(node.reads) and settled.issuperset(node.inputs[sizing]):
-            roles[node] = Role.ARITHMETIC
+            placements[node] = Placement.ARITHMETIC
             measured.update(node.outputs)
             if node.operator in arithmetic.MEASURING or settled.issuperset(node.reads):
                 settled.update(node.outputs)
         elif evaluable and node.operator in arithmetic.MEASURING:
-            roles[node] = Role.MEASURE
+            placements[node] = Placement.MEASURE
             measured.update(node.outputs)
         elif node.operator in CONVOLUTIONS:
-            roles[node] = Role.LONE_CONVOLUTION if model.dtype(node.outputs[0]) == FLOAT64 else Role.CONVOLUTION
+            placements[node] = (
+                Placement.LONE_CONVOLUTION if model.dtype(node.outputs[0]) == FLOAT64 else Placement.CONVOLUTION
+            )
         elif _is_ours(node, model, measured, read):
-            light = Role.VIEW if RULES[node.operator].is_view else Role.WORK
-            roles[node] = Role.CONVOLUTION if node.operator in _INTEGER_CONVOLUTIONS else light
+            light = Placement.VIEW if CONVERTERS[node.operator].is_view else Placement.WORK
+            placements[node] = Placement.CONVOLUTION if node.operator in _INTEGER_CONVOLUTIONS else light
         else:
-            roles[node] = Role.FOREIGN
-    return roles
+            placements[node] = Placement.FOREIGN
+    return placements
 
 
-def _is_ours(node: Node, model: Model, measured: set[str], read: set[str]) -> bool:
-    rule = RULES.get(node.operator)
+def _is_ours(node: OnnxNode, model: Model, measured: set[str], read: set[str]) -> bool:
+    rule = CONVERTERS.get(node.operator)
     if rule is None or not (rule.all_outputs or read.isdisjoint(node.outputs[1:])):
         return False
     for position, name in enumerate(node.inputs):
@@ -68,7 +70,7 @@ def _is_ours(node: Node, model: Model, measured: set[str], read: set[str]) -> bo
         # A program serves many values of an integer, but would be planned anew for each value of a float.
         if not (known or is_index(name, model) if position in rule.parameters else _is_carried(name, model, rule)):
             return False
-    return _is_carried(node.outputs[0], model, rule) and rule.takes(node, model)
+    return _is_carried(node.outputs[0], model, rule) and rule.supports(node, model)
 
 
 def is_index(name: str, model: Model) -> bool:
@@ -76,7 +78,7 @@ def is_index(name: str, model: Model) -> bool:
     return (dtype := model.dtype(name)) is not None and dtype.kind == "i" and dtype != INT8 and name not in model.sums
 
 
-def _is_carried(name: str, model: Model, rule: Rule) -> bool:
+def _is_carried(name: str, model: Model, rule: Converter) -> bool:
     if (dtype := model.dtype(name)) is None:
         return False
     is_integer = dtype in BYTES or name in model.sums or (dtype == INT32 and name in model.constants)
