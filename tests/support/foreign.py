@@ -13,8 +13,9 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 
-from faltung.cpu import machine
-from faltung.cpu.jit import compiler, disk_cache, target
+from faltung.core import disk_cache
+from faltung.cpu import machine, target
+from faltung.cpu.jit import compiler
 from faltung.cpu.runtime import program, scheduler, template
 from faltung.cpu.runtime.memory import table
 
@@ -77,7 +78,7 @@ def collect_assembly(name, **changes):
         return code
 
     compiler._compile, disk_cache.read = compile_both, lambda symbol, processor: None
-    program.Executable.run = lambda self, arrays, packed: self.program.compile(range(len(self.program.functions)))
+    program.SizedProgram.run = lambda self, arrays, packed: self.program.compile(range(len(self.program.functions)))
     return listings
 
 
@@ -126,8 +127,8 @@ def _run_emulated(self, arrays, packed):
         start = constant.ctypes.data
         words[(self.words >= start) & (self.words < start + max(constant.nbytes, 1))] += memory.mirror(constant) - start
     # The steps that pack weights come last in a program, and run first here.
-    steps = words[self.program.first_step :][: count * len(scheduler.Step)]
-    steps[:] = np.roll(steps, -len(self.program.steps) * len(scheduler.Step))
+    steps = words[self.program.first_step :][: count * len(scheduler.StageRecord)]
+    steps[:] = np.roll(steps, -len(self.program.steps) * len(scheduler.StageRecord))
     board, scratch, shared = (
         memory.put(b"\xff" * size) for size in (2 * program._LINE_BYTES, self.scratch_bytes, self.shared_bytes)
     )
@@ -145,7 +146,7 @@ def _run_emulated(self, arrays, packed):
     order = [*range(len(self.program.steps), count), *self.program.steps]
     launch, codes = scheduler.launch.compile(table([])), [self.program.codes[number] for number in order]
     listed = {"functions": ", ".join([*(code.symbol for code in codes), "0"]), "frame": ", ".join(map(str, frame))}
-    number = board + 8 * scheduler.Board.NUMBER
+    number = board + 8 * scheduler.JobState.NUMBER
     start = _START.format(launch=launch.symbol, base=_BASE, size=len(memory), number=number, count=count, **listed)
     after = _execute(start, memory, [launch, *codes])
     low, high = np.lib.array_utils.byte_bounds(arrays[-1])
@@ -156,4 +157,4 @@ def _run_emulated(self, arrays, packed):
 def emulate_aarch64(level="neon"):
     """Calls link their kernels with a copy of their memory into a program, and take the result from its run."""
     _plan_for(level)
-    program.Executable.run = _run_emulated
+    program.SizedProgram.run = _run_emulated

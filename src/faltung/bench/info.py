@@ -48,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _cache() -> dict[str, Any]:
-    from faltung.cpu.jit import current_target, disk_cache
+    from faltung.core import disk_cache
+    from faltung.cpu.target import current_target
 
     sizes = [status.st_size for _, status in disk_cache.files()]
     return {

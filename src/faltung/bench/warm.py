@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
             break
     if len(refusals) == tried:
         raise ShapeError(f"the model refuses all these sizes: {refusals[0]}")
-    cache = importlib.import_module("faltung.cpu.jit.disk_cache")
+    cache = importlib.import_module("faltung.core.disk_cache")
     cache.publish()
     megabytes = sum(status.st_size for _, status in cache.files()) / 1e6
     print(f"Tried {tried} sizes. {cache.describe_folder()} holds {len(cache.files())} kernels, {megabytes:.1f} MB.")

@@ -5,7 +5,7 @@ Those of Zen 3, Zen 4 and Emerald Rapids are measured. The others are estimates,
 
 from typing import NamedTuple
 
-from faltung.cpu.jit.target import Target
+from faltung.cpu.target import Target
 
 KIB, MIB = 1 << 10, 1 << 20
 

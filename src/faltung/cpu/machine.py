@@ -9,7 +9,7 @@ from typing import Any
 
 from faltung.core.cores import usable_cores
 from faltung.cpu.core_kinds import core_of
-from faltung.cpu.jit.target import Target, current_target
+from faltung.cpu.target import Target, current_target
 
 
 @dataclass(frozen=True)

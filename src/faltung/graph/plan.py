@@ -16,7 +16,7 @@ from faltung.core.dtypes import INT64, UINT8
 from faltung.core.symbolic import Index, ShapeEnv, hint
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.runtime.builder import Builder
-from faltung.cpu.runtime.program import Executable
+from faltung.cpu.runtime.program import SizedProgram
 from faltung.graph.constants import Constants
 from faltung.graph.layout import Layout
 from faltung.graph.lower import problem_of
@@ -75,7 +75,7 @@ class Plan:
 class Run:
     """A plan for one set of sizes."""
 
-    def __init__(self, plan: Plan, executable: Executable, tensor: bool) -> None:
+    def __init__(self, plan: Plan, executable: SizedProgram, tensor: bool) -> None:
         self.plan, self.executable = plan, executable
         self._makers: list[Callable[[], Array]] = []
         self._is_node = [isinstance(form, int) for form, _ in plan.forms]

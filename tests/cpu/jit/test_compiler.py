@@ -12,8 +12,8 @@ from faltung.core.dtypes import FLOAT32, INT64
 from faltung.cpu.jit import compiler, routine
 from faltung.cpu.jit.kernel import Kernel
 from faltung.cpu.jit.routine import Known
-from faltung.cpu.jit.target import Target
 from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
+from faltung.cpu.target import Target
 from support import processes
 
 ELF, MACH_O = b"\x7fELF", b"\xcf\xfa\xed\xfe"

@@ -8,7 +8,8 @@ import stat
 
 import pytest
 
-from faltung.cpu.jit import compiler, current_target, disk_cache
+from faltung.core import disk_cache
+from faltung.cpu.jit import compiler, current_target
 from support import processes
 
 COUNT = """

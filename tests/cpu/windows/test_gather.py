@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 import faltung
+from faltung.core import disk_cache
 from faltung.core.dtypes import FLOAT16
 from faltung.core.geometry import Axis
 from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowPass, WindowProblem
 from faltung.cpu import windows
-from faltung.cpu.jit import disk_cache
 from faltung.cpu.jit.routine import flatten
-from faltung.cpu.jit.target import named_target
 from faltung.cpu.runtime.builder import Builder
 from faltung.cpu.runtime.memory import array_buffer
+from faltung.cpu.target import named_target
 from support.windows import FUNCTIONS, TYPES, WindowCase, random_window_case
 
 RESNET = {"kernel": 3, "stride": 2, "padding": 1}

@@ -4,8 +4,8 @@ from faltung.core.symbolic import Index, ceil_div, clamp, dot, maximum, minimum,
 from faltung.cpu.jit.convert import convert
 from faltung.cpu.jit.kernel import Kernel, Sums, Variable
 from faltung.cpu.jit.routine import Known, Routine, known_if_one, routine
-from faltung.cpu.jit.target import Target, current_target, working_type
 from faltung.cpu.jit.values import Pointer, Value, join
+from faltung.cpu.target import Target, current_target, working_type
 
 __all__ = [
     "Index",

@@ -14,11 +14,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from faltung.core import disk_cache
 from faltung.core.cache import BoundedCache
 from faltung.core.settings import state
-from faltung.cpu.jit import disk_cache
 from faltung.cpu.jit.kernel import Kernel
-from faltung.cpu.jit.target import Target, current_target
+from faltung.cpu.target import Target, current_target
 
 RECENT_BYTES = 32 << 20
 """Of the code that is kept for plans to come."""

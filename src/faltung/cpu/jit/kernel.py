@@ -12,8 +12,8 @@ from llvmlite import ir
 
 from faltung.core.dtypes import BOOL, INT64, DType
 from faltung.core.symbolic import Index, minimum
-from faltung.cpu.jit.target import Target
 from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
+from faltung.cpu.target import Target
 
 
 class Variable:

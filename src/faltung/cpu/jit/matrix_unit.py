@@ -13,8 +13,8 @@ from faltung.core.arrays import Array
 from faltung.core.dtypes import INT8
 from faltung.core.symbolic import Index
 from faltung.cpu.jit.kernel import Kernel
-from faltung.cpu.jit.target import Target
 from faltung.cpu.jit.values import Pointer
+from faltung.cpu.target import Target
 
 MOST_ROWS, ROW_BYTES = 16, 64
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18

@@ -9,8 +9,8 @@ import numpy as np
 from faltung.core.dtypes import INT8, INT16, INT32, INT64, UINT8, DType
 from faltung.core.symbolic import clamp, round_up
 from faltung.cpu.jit.convert import convert
-from faltung.cpu.jit.target import Target
 from faltung.cpu.jit.values import Pointer, Value, ir_type, join
+from faltung.cpu.target import Target
 
 _LEAST_BYTES = 16
 

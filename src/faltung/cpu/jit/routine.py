@@ -18,8 +18,8 @@ from faltung.core.dtypes import BY_NAME
 from faltung.core.symbolic import SymInt
 from faltung.cpu.jit import compiler
 from faltung.cpu.jit.kernel import Kernel
-from faltung.cpu.jit.target import Target, current_target
 from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
+from faltung.cpu.target import Target, current_target
 
 P = ParamSpec("P")
 

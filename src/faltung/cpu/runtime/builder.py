@@ -15,8 +15,8 @@ from faltung.cpu.jit import Kernel, Pointer, Routine, Value, routine
 from faltung.cpu.jit.routine import flatten, unflatten
 from faltung.cpu.machine import current_machine
 from faltung.cpu.runtime.memory import Arena, Buffer, Region, table
-from faltung.cpu.runtime.placement import Need, place
-from faltung.cpu.runtime.program import Packed, Program
+from faltung.cpu.runtime.placement import Lifetime, place
+from faltung.cpu.runtime.program import PackedForm, Program
 from faltung.cpu.runtime.scheduler import Base, Frame
 from faltung.cpu.runtime.template import Template
 
@@ -49,7 +49,7 @@ class _Key(str):
 
 
 @dataclass(frozen=True)
-class _Form:
+class _JobForm:
     """A job without its run-time arguments, and whether each pointer among them is into the scratch."""
 
     tree: Hashable
@@ -58,7 +58,7 @@ class _Form:
 
 @routine
 def _entry(
-    k: Kernel, task: Routine[...], form: _Form, words: Pointer, frame: Pointer, scratch: Value, number: Value
+    k: Kernel, task: Routine[...], form: _JobForm, words: Pointer, frame: Pointer, scratch: Value, number: Value
 ) -> None:
     """What the scheduler calls: rebuilds the job from its words, and does one task."""
     in_scratch, positions = iter(form.in_scratch), itertools.count()
@@ -105,14 +105,14 @@ class Builder:
         trees = [flatten(stage.job, found) for stage, found in zip(stages, leaves, strict=True)]
         buffers = [[leaf for leaf in found if type(leaf) is Buffer] for found in leaves]
         linker = _Linker(self.shape_env, buffers, [packing.arena for packing in self._packings])
-        steps, seats, share = [], 1, current_machine().costs.share
+        steps, slots, share = [], 1, current_machine().costs.share
         for stage, found in zip(stages, leaves, strict=True):
             width = maximum(
                 minimum(stage.tasks, (int(stage.cycles) if type(stage.cycles) is float else stage.cycles) // share), 1
             )
             steps += [linker.template.add(linker.words(found)), stage.tasks, width]
-            seats = maximum(seats, width)
-        summary = [seats, linker.scratch_bytes, linker.shared_bytes, *facts]
+            slots = maximum(slots, width)
+        summary = [slots, linker.scratch_bytes, linker.shared_bytes, *facts]
         first_step, first_summary = linker.template.add(steps), linker.template.add(summary)
         linker.template.close()
         edges = itertools.accumulate((len(packing.stages) for packing in self._packings), initial=len(self.stages))
@@ -121,12 +121,12 @@ class Builder:
             first_step,
             slice(first_summary, first_summary + len(summary)),
             [
-                partial(_entry.compile, stage.task, _Form(tree, tuple(map(_is_scratch, found))), *_ENTRY_EXAMPLES)
+                partial(_entry.compile, stage.task, _JobForm(tree, tuple(map(_is_scratch, found))), *_ENTRY_EXAMPLES)
                 for stage, tree, found in zip(stages, trees, buffers, strict=True)
             ],
             range(len(self.stages)),
             [
-                Packed(packing.key, packing.arena.bytes, range(*span))
+                PackedForm(packing.key, packing.arena.bytes, range(*span))
                 for packing, span in zip(self._packings, itertools.pairwise(edges), strict=True)
             ],
             linker.constants,
@@ -149,16 +149,18 @@ class _Linker:
         self.scratch_bytes: Index = 0
         self._first_array = len(Base) + len(kept)
         self._places = {id(arena): (0, len(Base) + number) for number, arena in enumerate(kept)}
-        needs: dict[int, Need] = {}
+        lifetimes: dict[int, Lifetime] = {}
         for number, found in enumerate(buffers):
             for arena in {id(each.base): each.base for each in found if isinstance(each.base, Arena)}.values():
                 if arena.region is Region.SCRATCH:
                     self.scratch_bytes = maximum(self.scratch_bytes, arena.bytes)
                 elif id(arena) not in self._places:
-                    needs[id(arena)] = needs.get(id(arena), Need(arena.bytes, number, number))._replace(last=number)
+                    lifetimes[id(arena)] = lifetimes.get(id(arena), Lifetime(arena.bytes, number, number))._replace(
+                        last=number
+                    )
         self.scratch_bytes = maximum(self.scratch_bytes, Arena(Region.SCRATCH).bytes)
-        offsets, self.shared_bytes = place(list(needs.values()))
-        self._places |= {key: (offset, Base.SHARED) for key, offset in zip(needs, offsets, strict=True)}
+        offsets, self.shared_bytes = place(list(lifetimes.values()))
+        self._places |= {key: (offset, Base.SHARED) for key, offset in zip(lifetimes, offsets, strict=True)}
 
     def words(self, leaves: Sequence[Any]) -> list[Index]:
         words: list[Index] = []

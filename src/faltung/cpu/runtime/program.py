@@ -16,7 +16,7 @@ from faltung.core.settings import default_threads, get_num_threads, state
 from faltung.cpu.jit.compiler import Code
 from faltung.cpu.runtime import scheduler, threads, workspace
 from faltung.cpu.runtime.memory import table
-from faltung.cpu.runtime.scheduler import Base, Board, Frame
+from faltung.cpu.runtime.scheduler import Base, Frame, JobState
 from faltung.cpu.runtime.template import Template
 
 _LINE_BYTES = scheduler.LINE_WORDS * INT64.itemsize
@@ -24,7 +24,7 @@ _LINE_BYTES = scheduler.LINE_WORDS * INT64.itemsize
 _STAGE_BYTES = 8 << 10
 
 
-class Packed(NamedTuple):
+class PackedForm(NamedTuple):
     """Weights that the steps in `steps` pack once, for a layer to keep."""
 
     key: Hashable
@@ -42,7 +42,7 @@ class Program:
         summary: slice,
         compilers: Sequence[Callable[[], Code]],
         steps: range,
-        packed: Sequence[Packed],
+        packed: Sequence[PackedForm],
         constants: Sequence[Array],
     ) -> None:
         self._template, self._summary, self._compilers, self.constants = template, summary, compilers, constants
@@ -53,10 +53,10 @@ class Program:
         tables = sum(array.nbytes for array in constants if array.dtype == INT64)
         self.bytes = template.bytes + tables + _STAGE_BYTES * len(compilers)
 
-    def sized(self, values: Sequence[int] = ()) -> "Executable | None":
+    def sized(self, values: Sequence[int] = ()) -> "SizedProgram | None":
         """None if the program does not serve these values of its trace's inputs."""
         words = self._template.fill(values)
-        return None if words is None else Executable(self, words, *words[self._summary].tolist())
+        return None if words is None else SizedProgram(self, words, *words[self._summary].tolist())
 
     def compile(self, steps: range) -> None:
         for number in steps:
@@ -79,14 +79,14 @@ def _frame_packer(bases: int) -> Callable[..., bytes]:
     return struct.Struct(f"{Frame.BASES + len(Base) + bases}Q").pack
 
 
-class Executable:
+class SizedProgram:
     """A program for one set of sizes. Any number of threads may run it at once."""
 
-    __slots__ = ("_address", "_functions", "_seats", "facts", "program", "scratch_bytes", "shared_bytes", "words")
+    __slots__ = ("_address", "_functions", "_slots", "facts", "program", "scratch_bytes", "shared_bytes", "words")
 
-    def __init__(self, program: Program, words: Array, seats: int, scratch: int, shared: int, *facts: int) -> None:
+    def __init__(self, program: Program, words: Array, slots: int, scratch: int, shared: int, *facts: int) -> None:
         self.program, self.words, self.facts = program, words, facts
-        self._seats, self.scratch_bytes, self.shared_bytes = seats, scratch, shared
+        self._slots, self.scratch_bytes, self.shared_bytes = slots, scratch, shared
         self._address, self._functions = numpy_address(words), numpy_address(program.functions)
 
     @property
@@ -97,8 +97,8 @@ class Executable:
     @property
     def workspace_bytes(self) -> int:
         """With the present thread count, and with the packed weights."""
-        seats, packed = min(get_num_threads(), self._seats), sum(each.size for each in self.program.packed)
-        return (seats + 1) * _LINE_BYTES + self.shared_bytes + seats * self.scratch_bytes + packed
+        slots, packed = min(get_num_threads(), self._slots), sum(each.size for each in self.program.packed)
+        return (slots + 1) * _LINE_BYTES + self.shared_bytes + slots * self.scratch_bytes + packed
 
     def run(self, arrays: Sequence[Array], packed: PackedWeights | None, only: range | None = None) -> None:
         """`only` picks some of the builder's stages, to time them."""
@@ -113,48 +113,48 @@ class Executable:
             bases[:0] = [block.address for block in kept]
         self._launch(program.steps if only is None else only, bases, tensor)
 
-    def _pack(self, wanted: Packed, packed: PackedWeights, arrays: list[int], tensor: bool) -> workspace.Block:
+    def _pack(self, wanted: PackedForm, packed: PackedWeights, arrays: list[int], tensor: bool) -> workspace.Block:
         self.program.compile(wanted.steps)
         block = workspace.new_block(wanted.size)
         self._launch(wanted.steps, [block.address] * len(self.program.packed) + arrays, tensor)
         return packed.remember(wanted.key, block, wanted.size)
 
     def _launch(self, steps: range, bases: Sequence[int], tensor: bool) -> None:
-        seats, team, openmp = _helpers(tensor, self._seats) if self._seats > 1 else (1, 0, 0)
-        shared = (seats + 1) * _LINE_BYTES
+        slots, team, openmp = _helpers(tensor, self._slots) if self._slots > 1 else (1, 0, 0)
+        shared = (slots + 1) * _LINE_BYTES
         scratch = shared + self.shared_bytes
         holder = workspace.local.holder
-        block = holder.borrow(scratch + min(seats, self._seats) * self.scratch_bytes)
+        block = holder.borrow(scratch + min(slots, self._slots) * self.scratch_bytes)
         try:
-            board, pack_frame, resume = block.address, _frame_packer(len(bases)), 0
+            job_state, pack_frame, resume = block.address, _frame_packer(len(bases)), 0
             while True:
                 _launcher()(
                     pack_frame(
                         *(self.program.first_step, self._functions, steps.start, steps.stop, resume),
-                        *(seats, team, openmp, board, board + scratch, self.scratch_bytes),
-                        *(0, self._address, board + shared),
+                        *(slots, team, openmp, job_state, job_state + scratch, self.scratch_bytes),
+                        *(0, self._address, job_state + shared),
                         *bases,
                     )
                 )
-                if block.words[Board.NUMBER] >= steps.stop:
+                if block.words[JobState.NUMBER] >= steps.stop:
                     return
                 # The scheduler comes back now and then, since Python sees Ctrl-C only between native calls.
                 resume = 1
-                if seats > 1 and not openmp:
-                    threads.workers().wake(seats - 1)
+                if slots > 1 and not openmp:
+                    threads.workers().wake(slots - 1)
         finally:
             holder.give_back(block)
 
 
 def _helpers(tensor: bool, tasks: int) -> tuple[int, int, int]:
-    """The number of seats, the address of our team's record, and OpenMP's entry if that is to be used instead."""
+    """The number of slots, the address of our team's record, and OpenMP's entry if that is to be used instead."""
     usual = sys.modules["torch"].get_num_threads() if tensor else default_threads()
-    seats = state.threads or usual
-    if seats == 1 or threads.alone.get():
+    slots = state.threads or usual
+    if slots == 1 or threads.alone.get():
         return 1, 0, 0
     # PyTorch is held to one thread where its OpenMP would hang, as in the forked workers of a DataLoader.
     workers, openmp = threads.workers(), threads.openmp_entry() if tensor and usual > 1 else 0
     if openmp:  # Its team stays whole, since OpenMP ends the threads that a smaller one leaves out.
-        return seats, workers.address, openmp
-    workers.wake(min(seats, tasks) - 1)
-    return min(seats, tasks), workers.address, 0
+        return slots, workers.address, openmp
+    workers.wake(min(slots, tasks) - 1)
+    return min(slots, tasks), workers.address, 0

@@ -1,6 +1,6 @@
 """The native half of threading: running a program's stages, and sharing each one's tasks among threads.
 
-Every thread that joins a stage takes a seat, which gives it scratch memory and a contiguous share of the tasks.
+Every thread that joins a stage takes a slot, which gives it scratch memory and a contiguous share of the tasks.
 When its share is done it takes from the others', so a stage ends even if no helper turns up.
 """
 
@@ -12,18 +12,18 @@ from faltung.cpu.runtime.memory import STATE_WORDS
 
 # The words of the records that Python and the native code share.
 Frame = IntEnum(
-    "Frame", "STEPS FUNCTIONS FIRST LAST RESUME SEATS TEAM OPENMP BOARD SCRATCH SCRATCH_BYTES BASES", start=0
+    "Frame", "STEPS FUNCTIONS FIRST LAST RESUME SLOTS TEAM OPENMP JOB_STATE SCRATCH SCRATCH_BYTES BASES", start=0
 )
 # What offsets count from. The packed weights follow these, and then the call's arrays.
 Base = IntEnum("Base", "ZERO WORDS SHARED", start=0)
-Step = IntEnum("Step", "ARGUMENTS TASKS SEATS", start=0)
-Team = IntEnum("Team", "GATE BOARD CLAIMED ATTEND YIELD PATIENCE FORK MICROTASK PLACE", start=0)
-Board = IntEnum("Board", "FRAME NUMBER BEGUN SEATS DEADLINE TAKEN ARRIVED", start=0)
+StageRecord = IntEnum("StageRecord", "ARGUMENTS TASKS SLOTS", start=0)
+Team = IntEnum("Team", "GATE JOB_STATE CLAIMED ATTEND YIELD PATIENCE FORK MICROTASK PLACE", start=0)
+JobState = IntEnum("JobState", "FRAME NUMBER BEGUN SLOTS DEADLINE TAKEN ARRIVED", start=0)
 
-# The board has a line for itself, then one for each seat's counter. Two cache lines, since they are fetched in pairs.
+# The job state has a line for itself, then one for each slot's counter. Two cache lines, since they are fetched in pairs.
 LINE_WORDS = 16
-# The record of an OpenMP team, which lasts for one launch, lies in the second half of the board.
-_CREW = LINE_WORDS // 2
+# The record of an OpenMP team, which lasts for one launch, lies in the second half of the job state.
+_OPENMP_TEAM = LINE_WORDS // 2
 
 # The gate's low bits count the workers inside; above the OPEN bit it counts the stages.
 _OPEN = 1 << 20
@@ -38,33 +38,40 @@ def _words(k: Kernel, frame: Pointer) -> Pointer:
 
 
 def _step(k: Kernel, frame: Pointer, number: Value) -> Pointer:
-    return _words(k, frame) + frame[Frame.STEPS] + number * len(Step)
+    return _words(k, frame) + frame[Frame.STEPS] + number * len(StageRecord)
 
 
-def _share(step: Pointer, seat: Value, seats: Value) -> Value:
-    """The first task of a seat's share."""
-    return step[Step.TASKS] * seat // seats
+def _share(step: Pointer, slot: Value, slots: Value) -> Value:
+    """The first task of a slot's share."""
+    return step[StageRecord.TASKS] * slot // slots
 
 
-def _counter(board: Pointer, seat: Value) -> Pointer:
-    return board + (seat + 1) * LINE_WORDS
+def _counter(job_state: Pointer, slot: Value) -> Pointer:
+    return job_state + (slot + 1) * LINE_WORDS
 
 
 @routine
-def work(k: Kernel, board: Pointer) -> None:
+def work(k: Kernel, job_state: Pointer) -> None:
     """Do tasks until none is left, or one ends after the deadline."""
-    frame, seats, deadline = k.pointer(board[Board.FRAME], INT64), board[Board.SEATS], board[Board.DEADLINE]
-    step, function = _step(k, frame, board[Board.NUMBER]), k.pointer(frame[Frame.FUNCTIONS], INT64)[board[Board.NUMBER]]
-    arguments, seat = _words(k, frame) + step[Step.ARGUMENTS], (board + Board.TAKEN).atomic("add", 1)
-    with k.when(seat < seats):
-        scratch, in_time = frame[Frame.SCRATCH] + seat * frame[Frame.SCRATCH_BYTES], k.variable(True)
+    frame, slots, deadline = (
+        k.pointer(job_state[JobState.FRAME], INT64),
+        job_state[JobState.SLOTS],
+        job_state[JobState.DEADLINE],
+    )
+    step, function = (
+        _step(k, frame, job_state[JobState.NUMBER]),
+        k.pointer(frame[Frame.FUNCTIONS], INT64)[job_state[JobState.NUMBER]],
+    )
+    arguments, slot = _words(k, frame) + step[StageRecord.ARGUMENTS], (job_state + JobState.TAKEN).atomic("add", 1)
+    with k.when(slot < slots):
+        scratch, in_time = frame[Frame.SCRATCH] + slot * frame[Frame.SCRATCH_BYTES], k.variable(True)
         k.pointer(scratch, INT64)[0] = k.constant(0, INT64, STATE_WORDS)
-        for turn in k.range(seats):
-            owner = (seat + turn) % seats
-            last = _share(step, owner + 1, seats)
+        for turn in k.range(slots):
+            owner = (slot + turn) % slots
+            last = _share(step, owner + 1, slots)
             for again in k.loop():
-                with k.when(in_time.value & (_counter(board, owner).atomic_load() < last)):
-                    task = _counter(board, owner).atomic("add", 1)
+                with k.when(in_time.value & (_counter(job_state, owner).atomic_load() < last)):
+                    task = _counter(job_state, owner).atomic("add", 1)
                     with k.when(task < last):
                         k.call_address(function, arguments.address(), frame.address(), scratch, task)
                         in_time.value = again.value = k.clock() < deadline
@@ -72,83 +79,91 @@ def work(k: Kernel, board: Pointer) -> None:
 
 @routine
 def launch(k: Kernel, frame: Pointer) -> None:
-    """Run stages for a fraction of a second. The board tells how far they got, and a later call resumes there."""
-    board, team = k.pointer(frame[Frame.BOARD], INT64), k.pointer(frame[Frame.TEAM], INT64)
-    board[Board.FRAME], board[Board.DEADLINE] = frame.address(), k.clock() + k.clock_rate() // _RETURNS_PER_SECOND
+    """Run stages for a fraction of a second. The job state tells how far they got, and a later call resumes there."""
+    job_state, team = k.pointer(frame[Frame.JOB_STATE], INT64), k.pointer(frame[Frame.TEAM], INT64)
+    job_state[JobState.FRAME], job_state[JobState.DEADLINE] = (
+        frame.address(),
+        k.clock() + k.clock_rate() // _RETURNS_PER_SECOND,
+    )
     with k.when(frame[Frame.RESUME] == 0):
-        board[Board.NUMBER], board[Board.BEGUN] = frame[Frame.FIRST], 0
+        job_state[JobState.NUMBER], job_state[JobState.BEGUN] = frame[Frame.FIRST], 0
     for case in k.cases(frame[Frame.OPENMP] != 0, True):
         if case == 0:
             # One parallel region for all stages, since OpenMP's threads may fall asleep between two.
-            crew, board[Board.ARRIVED] = board + _CREW, 0
-            crew[Team.GATE], crew[Team.CLAIMED], crew[Team.PATIENCE], crew[Team.YIELD] = 0, 1, 0, team[Team.YIELD]
-            k.call_address(frame[Frame.OPENMP], team[Team.ATTEND], board.address(), frame[Frame.SEATS], 0)
+            openmp_team, job_state[JobState.ARRIVED] = job_state + _OPENMP_TEAM, 0
+            openmp_team[Team.GATE], openmp_team[Team.CLAIMED], openmp_team[Team.PATIENCE], openmp_team[Team.YIELD] = (
+                0,
+                1,
+                0,
+                team[Team.YIELD],
+            )
+            k.call_address(frame[Frame.OPENMP], team[Team.ATTEND], job_state.address(), frame[Frame.SLOTS], 0)
         else:
             # The team serves one caller at a time; another works alone.
             claimed = k.variable(False)
-            with k.when(frame[Frame.SEATS] > 1):
+            with k.when(frame[Frame.SLOTS] > 1):
                 claimed.value = (team + Team.CLAIMED).compare_and_swap(0, 1)
-            _lead(k, board, team, where(claimed.value, 1, 0))
+            _lead(k, job_state, team, where(claimed.value, 1, 0))
 
 
 @routine
-def fork(k: Kernel, _attend: Value, board: Pointer) -> None:
+def fork(k: Kernel, _attend: Value, job_state: Pointer) -> None:
     """Stands in for `GOMP_parallel` where the runtime has only `__kmpc_fork_call`, as Intel's has on Windows."""
-    team = k.pointer(k.pointer(board[Board.FRAME], INT64)[Frame.TEAM], INT64)
-    k.call_address(team[Team.FORK], team[Team.PLACE], 1, team[Team.MICROTASK], board.address())
+    team = k.pointer(k.pointer(job_state[JobState.FRAME], INT64)[Frame.TEAM], INT64)
+    k.call_address(team[Team.FORK], team[Team.PLACE], 1, team[Team.MICROTASK], job_state.address())
 
 
 @routine
-def microtask(k: Kernel, _thread: Value, _number: Value, board: Pointer) -> None:
-    attend(k, board)
+def microtask(k: Kernel, _thread: Value, _number: Value, job_state: Pointer) -> None:
+    attend(k, job_state)
 
 
 @routine
-def attend(k: Kernel, board: Pointer) -> None:
+def attend(k: Kernel, job_state: Pointer) -> None:
     """What each of OpenMP's threads does. The first to arrive leads."""
-    for case in k.cases((board + Board.ARRIVED).atomic("add", 1) == 0, True):
+    for case in k.cases((job_state + JobState.ARRIVED).atomic("add", 1) == 0, True):
         if case == 0:
-            _lead(k, board, board + _CREW, k.index(1))
+            _lead(k, job_state, job_state + _OPENMP_TEAM, k.index(1))
         else:
-            serve(k, board + _CREW)
+            serve(k, job_state + _OPENMP_TEAM)
 
 
 @routine
-def _lead(k: Kernel, board: Pointer, team: Pointer, claimed: Value) -> None:
-    frame = k.pointer(board[Board.FRAME], INT64)
+def _lead(k: Kernel, job_state: Pointer, team: Pointer, claimed: Value) -> None:
+    frame = k.pointer(job_state[JobState.FRAME], INT64)
     for again in k.loop():
-        with k.when(board[Board.NUMBER] < frame[Frame.LAST]):
-            done = _run_stage(k, frame, board, team, claimed != 0)
-            board[Board.NUMBER] += where(done, 1, 0)
-            board[Board.BEGUN] = where(done, 0, 1)
-            again.value = k.clock() < board[Board.DEADLINE]
+        with k.when(job_state[JobState.NUMBER] < frame[Frame.LAST]):
+            done = _run_stage(k, frame, job_state, team, claimed != 0)
+            job_state[JobState.NUMBER] += where(done, 1, 0)
+            job_state[JobState.BEGUN] = where(done, 0, 1)
+            again.value = k.clock() < job_state[JobState.DEADLINE]
     with k.when(claimed != 0):
         (team + Team.CLAIMED).atomic("xchg", 0)
 
 
-def _run_stage(k: Kernel, frame: Pointer, board: Pointer, team: Pointer, claimed: Value) -> Value:
+def _run_stage(k: Kernel, frame: Pointer, job_state: Pointer, team: Pointer, claimed: Value) -> Value:
     """Return whether all its tasks are done."""
-    step = _step(k, frame, board[Board.NUMBER])
-    seats = minimum(step[Step.SEATS], frame[Frame.SEATS])
-    board[Board.SEATS], board[Board.TAKEN] = seats, 0
-    for seat in k.range(where(board[Board.BEGUN] == 0, seats, 0)):
-        _counter(board, seat)[0] = _share(step, seat, seats)
-    for case in k.cases((seats > 1) & claimed, True):
+    step = _step(k, frame, job_state[JobState.NUMBER])
+    slots = minimum(step[StageRecord.SLOTS], frame[Frame.SLOTS])
+    job_state[JobState.SLOTS], job_state[JobState.TAKEN] = slots, 0
+    for slot in k.range(where(job_state[JobState.BEGUN] == 0, slots, 0)):
+        _counter(job_state, slot)[0] = _share(step, slot, slots)
+    for case in k.cases((slots > 1) & claimed, True):
         if case == 0:
-            _work_with_team(k, board, team)
+            _work_with_team(k, job_state, team)
         else:
-            work(k, board)
+            work(k, job_state)
     done = k.variable(True)
-    for seat in k.range(seats):
-        done.value &= _counter(board, seat)[0] >= _share(step, seat + 1, seats)
+    for slot in k.range(slots):
+        done.value &= _counter(job_state, slot)[0] >= _share(step, slot + 1, slots)
     return done.value
 
 
-def _work_with_team(k: Kernel, board: Pointer, team: Pointer) -> None:
+def _work_with_team(k: Kernel, job_state: Pointer, team: Pointer) -> None:
     gate, spins = team + Team.GATE, k.variable(0)
-    team[Team.BOARD] = board.address()
+    team[Team.JOB_STATE] = job_state.address()
     gate.atomic("add", 2 * _OPEN + _OPEN)
-    work(k, board)
+    work(k, job_state)
     gate.atomic("and", ~_OPEN)
     for again in k.loop():
         spins.value += 1
@@ -171,7 +186,7 @@ def serve(k: Kernel, team: Pointer) -> None:
         state = gate.atomic_load()
         stage = state // (2 * _OPEN)
         with k.when(((state & _OPEN) != 0) & (stage != served.value)), k.when(gate.compare_and_swap(state, state + 1)):
-            work(k, k.pointer(team[Team.BOARD], INT64))
+            work(k, k.pointer(team[Team.JOB_STATE], INT64))
             gate.atomic("add", -1)
             served.value, idle.value = stage, k.index(0)
         idle.value += 1

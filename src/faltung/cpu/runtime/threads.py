@@ -57,13 +57,13 @@ class Workers:
 
     def wake(self, count: int) -> None:
         if len(self._alarms) < count:
-            self._hire(count)
+            self._spawn(count)
         for alarm in self._alarms[:count]:
             if alarm.locked():
                 with suppress(RuntimeError):  # Another caller was quicker.
                     alarm.release()
 
-    def _hire(self, count: int) -> None:
+    def _spawn(self, count: int) -> None:
         with suppress(RuntimeError):  # No more threads can be started: the callers do the work.
             while len(self._alarms) < count:
                 alarm = threading.Lock()
