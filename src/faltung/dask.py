@@ -21,9 +21,9 @@ from faltung.core.arrays import Array
 from faltung.core.dtypes import DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.geometry import Axis
+from faltung.core.settings import run_limits
 from faltung.core.spec import ConvSpec
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.runtime import threads
 from faltung.filters.correlation import as_numbers, correlate_into
 from faltung.filters.layout import FilterSpec
 from faltung.ops import front_ends
@@ -119,11 +119,8 @@ def _run_block(
 ) -> Array:
     """Dask fills the cores with tasks, so each keeps to its own thread."""
     parts = {dimension: split.parts[block_id[dimension]] for dimension, split in splits.items()}
-    token = threads.alone.set(True)
-    try:
+    with run_limits(threads=1):
         result = convolve(parts, *blocks)
-    finally:
-        threads.alone.reset(token)
     own = {dimension: slice(part.first, part.first + part.outputs) for dimension, part in parts.items()}
     return result[tuple(own.get(dimension, slice(None)) for dimension in range(result.ndim))]
 

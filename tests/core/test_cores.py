@@ -1,8 +1,11 @@
 import os
 
+import numpy as np
 import pytest
 
-from faltung.core.cores import container_quota
+import faltung
+from faltung.core import allocation
+from faltung.core.cores import container_memory, container_quota
 from support import processes
 
 
@@ -27,13 +30,64 @@ def version_1(group, quota):
     ],
 )
 def test_the_quota_is_the_least_of_any_group_above_the_process(tmp_path, membership, files, cores):
+    assert container_quota(*control_groups(tmp_path, membership, files)) == cores
+
+
+def control_groups(folder, membership, files):
     for name, text in (files | ({"membership": membership} if membership else {})).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert container_quota(tmp_path, tmp_path / "membership") == cores
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text + "\n")
+    return folder, folder / "membership"
 
 
-@pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="needs Linux and two cores")
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/pod/app", {"pod/memory.max": "4096", "pod/app/memory.max": "max"}, 4096),
+        ("0::/", {"memory.max": "max"}, None),
+        ("5:memory:/pod\n3:cpu:/other", {"memory/pod/memory.limit_in_bytes": "8192"}, 8192),
+    ],
+)
+def test_the_memory_limit_is_the_least_of_any_group_above_the_process(tmp_path, membership, files, limit):
+    assert container_memory(*control_groups(tmp_path, membership, files)) == limit
+
+
+def test_a_result_beyond_the_containers_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(allocation, "container_memory", lambda: 1 << 20)
+    monkeypatch.setattr(allocation, "_memory_bytes", allocation._memory_bytes.__wrapped__)
+    with pytest.raises(faltung.ShapeError, match="memory cannot hold"):
+        faltung.conv(np.ones((1, 1, 3), "f4"), np.ones((1, 1, 3), "f4"), padding=200_003)
+
+
+two_cores = pytest.mark.skipif(
+    len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="needs Linux and two cores"
+)
+
+
+@two_cores
+def test_a_thread_that_pins_itself_narrows_neither_the_count_nor_the_workers_but_a_child_does():
+    script = """
+        import faltung.core.settings
+        faltung.core.settings.container_quota, cores = lambda: None, os.sched_getaffinity(0)
+
+        def pinned():
+            os.sched_setaffinity(0, {min(cores)})
+            convolve(length=200_000)
+
+        def child():
+            os.sched_setaffinity(0, {min(cores)})
+            assert faltung.get_num_threads() == 1
+
+        (thread := threading.Thread(target=pinned)).start()
+        thread.join()
+        workers = [thread for thread in threading.enumerate() if thread.name == "faltung-worker"]
+        assert faltung.get_num_threads() == len(cores) and os.sched_getaffinity(workers[0].native_id) == cores
+        in_child(child)
+    """
+    processes.run(script, OMP_NUM_THREADS=None, FALTUNG_NUM_THREADS=None)
+
+
+@two_cores
 @pytest.mark.parametrize("given", [1, 2])
 def test_the_core_to_which_openmp_pins_the_main_thread_is_not_inherited(given):
     pytest.importorskip("torch")

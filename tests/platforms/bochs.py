@@ -95,5 +95,5 @@ def emulate(level):
     _model_a_processor_with_vnni()
     guest, launch = Guest(), scheduler.launch.compile(table([]))
     program._launcher = lambda: lambda frame: guest.call(launch.address, np.frombuffer(frame, np.uint8).ctypes.data)
-    program._helpers = lambda tensor, tasks: (1, 0, 0)
+    program._helpers = lambda *_: (1, 0, 0)
     faltung.set_num_threads(1)

@@ -16,11 +16,12 @@ import numpy as np
 from faltung.core import disk_cache
 from faltung.cpu import machine, target
 from faltung.cpu.jit import compiler
-from faltung.cpu.runtime import program, scheduler, template
+from faltung.cpu.runtime import program, records, scheduler, template
 from faltung.cpu.runtime.memory import table
 
 TOOLS = ("aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64")
 _BASE = 0x10000000
+_FRESH_JOB_STATE = (np.eye(records.LINE_WORDS, dtype=np.int64)[records.JobState.FAILURE] * records.NO_FAILURE).tobytes()
 
 # Runs the scheduler on a frame, and writes all memory to standard output.
 _START = """
@@ -43,6 +44,7 @@ _start:
     svc 0
     .data
     .balign 8
+    .quad {constants}
 functions:
     .quad {functions}
 frame:
@@ -123,30 +125,29 @@ def _run_emulated(self, arrays, packed):
     memory, words, count = _Memory(), self.words.copy(), len(self.program.functions)
     assert len(self.program.packed) <= 1
     self.program.compile(range(count))
-    for constant in self.program.constants:
-        start = constant.ctypes.data
-        words[(self.words >= start) & (self.words < start + max(constant.nbytes, 1))] += memory.mirror(constant) - start
+    constants = [memory.mirror(constant) for constant in reversed(self.program.constants)]
     # The steps that pack weights come last in a program, and run first here.
-    steps = words[self.program.first_step :][: count * len(scheduler.StageRecord)]
-    steps[:] = np.roll(steps, -len(self.program.steps) * len(scheduler.StageRecord))
-    board, scratch, shared = (
-        memory.put(b"\xff" * size) for size in (2 * program._LINE_BYTES, self.scratch_bytes, self.shared_bytes)
+    steps = words[self.program.first_step :][: count * len(records.StageRecord)]
+    steps[:] = np.roll(steps, -len(self.program.steps) * len(records.StageRecord))
+    job_state, scratch, shared = (
+        memory.put(b"\xff" * size) for size in (2 * records.LINE_BYTES, self.scratch_bytes, self.shared_bytes)
     )
     addresses = [0 if array is None else memory.mirror(array) for array in arrays]
-    # The emulated clock may end a launch early, so it is resumed until the board says that all steps are done.
-    frame = [self.program.first_step, "functions", 0, count, 1, 1, 0, 0, board, scratch, self.scratch_bytes]
+    # The emulated clock may end a launch early, so it is resumed until the job state says that all steps are done.
+    frame = [self.program.first_step, "functions", 0, count, 1, 1, 0, 0, job_state, scratch, self.scratch_bytes]
     frame += [
-        0,
+        job_state,
         memory.put(words.tobytes()),
         shared,
         *(memory.put(b"\xff" * each.size) for each in self.program.packed),
         *addresses,
     ]
-    memory[board - _BASE : board - _BASE + program._LINE_BYTES] = bytes(program._LINE_BYTES)
+    memory[job_state - _BASE : job_state - _BASE + records.LINE_BYTES] = _FRESH_JOB_STATE
     order = [*range(len(self.program.steps), count), *self.program.steps]
     launch, codes = scheduler.launch.compile(table([])), [self.program.codes[number] for number in order]
     listed = {"functions": ", ".join([*(code.symbol for code in codes), "0"]), "frame": ", ".join(map(str, frame))}
-    number = board + 8 * scheduler.JobState.NUMBER
+    listed["constants"] = ", ".join(map(str, [0, *constants]))
+    number = job_state + 8 * records.JobState.STAGE
     start = _START.format(launch=launch.symbol, base=_BASE, size=len(memory), number=number, count=count, **listed)
     after = _execute(start, memory, [launch, *codes])
     low, high = np.lib.array_utils.byte_bounds(arrays[-1])

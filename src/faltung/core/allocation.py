@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from faltung.core.arrays import Array, as_tensor, numpy_address
+from faltung.core.cores import container_memory
 from faltung.core.dtypes import DType
 from faltung.core.errors import ShapeError
 from faltung.core.tensor import TensorDesc
@@ -23,12 +24,17 @@ _HUGE_FROM_BYTES = 1 << 22
 
 @cache
 def _memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**47
+    """Beyond a container's limit an allocation succeeds, and the process is killed when it fills the pages."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**47
+    return min(installed, container_memory() or installed)
 
 
 def check_fits(what: str, shape: Sequence[int], dtype: DType) -> None:
     if math.prod(shape) * dtype.itemsize > _memory_bytes():
-        raise ShapeError(f"{what} would have shape {tuple(shape)}, which this machine's memory cannot hold")
+        raise ShapeError(
+            f"{what} would have shape {tuple(shape)}, which this machine's memory cannot hold "
+            f"({_memory_bytes() / 2**30:.1f} GiB are open to this process)"
+        )
 
 
 def aligned_bytes(count: int) -> Array:

@@ -18,7 +18,8 @@ from faltung.core.tensor import TensorDesc
 
 Array: TypeAlias = Any
 
-_DLPACK_CPU = 1
+# The devices of DLPack that are the host's memory: plain, and pinned by CUDA or ROCm.
+_DLPACK_HOST = (1, 3, 11)
 
 
 def is_tensor(array: object) -> bool:
@@ -99,7 +100,7 @@ def _view_of(array: Any, name: str) -> Array:
             raise DTypeError(f"{name} is a masked array; pass {name}.filled(value)")
         return np.asarray(array)
     if hasattr(array, "__dlpack_device__"):
-        if array.__dlpack_device__()[0] != _DLPACK_CPU:
+        if array.__dlpack_device__()[0] not in _DLPACK_HOST:
             strides = getattr(array, "strides", None) or ()
             if any(stride < 0 for stride in strides):
                 raise UnsupportedError(f"{name} is on a GPU and has negative strides {strides}; pass {name}.copy()")

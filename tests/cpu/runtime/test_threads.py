@@ -76,8 +76,7 @@ def test_a_first_import_in_a_child_forked_after_pytorch_used_its_threads():
         def child():
             import faltung
             convolve(length=50_000)
-            # As in a DataLoader's worker. With more threads PyTorch's own operators would hang here.
-            torch.set_num_threads(1)
+            # PyTorch's own operators would hang here, so the result is checked in NumPy.
             x, w = torch.from_numpy(np.ones((1, 16, 50_000), "f4")), np.ones((16, 16, 3), "f4")
             assert (faltung.conv(x, w, algorithm="exact").numpy() == 48).all()
 

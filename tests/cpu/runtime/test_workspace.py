@@ -9,8 +9,9 @@ import pytest
 
 import faltung
 from faltung.core.dtypes import FLOAT32, FLOAT64
-from faltung.core.settings import state
+from faltung.core.settings import core_count, state
 from faltung.core.tensor import TensorDesc
+from faltung.cpu.runtime import workspace
 from support import processes
 from support.cases import ALGORITHMS, Case
 from support.layers import ONE_PER_PASS, PASSES, TAKEN, case_of, planned, problem_of, registered
@@ -31,11 +32,31 @@ def test_the_workspace_is_reused_grows_only_and_can_be_released():
     assert faltung.cache_info().workspace_bytes >= held
 
 
-def test_a_threads_workspace_goes_with_it():
+def test_threads_that_take_turns_share_one_workspace():
     faltung.release_workspace()
-    thread = threading.Thread(target=call, args=(5000,))
-    thread.start()
-    thread.join()
+    call(5000)
+    held, done, called = faltung.cache_info().workspace_bytes, threading.Event(), threading.Semaphore(0)
+    for _ in range(4):
+        threading.Thread(target=lambda: (call(5000), called.release(), done.wait()), daemon=True).start()
+        assert called.acquire(timeout=60)
+    after = faltung.cache_info().workspace_bytes
+    done.set()
+    assert after == held
+
+
+class Borrower:
+    pass
+
+
+def test_a_burst_leaves_few_workspaces_and_they_go_with_the_program_that_sized_them():
+    faltung.release_workspace()
+    borrower = Borrower()
+    blocks = [workspace.borrow(1 << 20, borrower) for _ in range(core_count() + 5)]
+    assert len({block.address for block in blocks}) == len(blocks)
+    for block in blocks:
+        workspace.give_back(block)
+    assert faltung.cache_info().workspace_bytes == core_count() << 20
+    del borrower
     assert faltung.cache_info().workspace_bytes == 0
 
 

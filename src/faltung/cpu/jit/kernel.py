@@ -10,10 +10,13 @@ from typing import Any
 
 from llvmlite import ir
 
-from faltung.core.dtypes import BOOL, INT64, DType
+from faltung.core.dtypes import BOOL, INT32, INT64, DType
 from faltung.core.symbolic import Index, minimum
 from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
 from faltung.cpu.target import Target
+
+# x86's control word: all exceptions masked, and the bits that only record which have occurred.
+_USUAL_MXCSR, _MXCSR_FLAGS = 0x1F80, 0x3F
 
 
 class Variable:
@@ -227,6 +230,41 @@ class Kernel:
         yield
         if self.target.is_x86:
             self.call_intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), words.ir)
+
+    @contextmanager
+    def default_float_mode(self) -> Iterator[None]:
+        """Within, floats round to nearest and keep subnormals, whatever mode the thread's owner has set."""
+        usual = _USUAL_MXCSR if self.target.is_x86 else 0
+        before = self._float_mode()
+        differs = before & ~(_MXCSR_FLAGS if self.target.is_x86 else 0) != usual
+        with self.when(differs):
+            self._set_float_mode(self.constant(usual, before.dtype))
+        yield
+        with self.when(differs):
+            self._set_float_mode(before)
+
+    def _float_mode(self) -> Value:
+        if self.target.is_arm:
+            return Value(self, self.call_intrinsic("llvm.aarch64.get.fpcr", ir_type(INT64)), INT64)
+        if not self.target.is_x86:
+            return self.constant(0)
+        word = self._stack_word()
+        self.call_intrinsic("llvm.x86.sse.stmxcsr", ir.VoidType(), word.ir)
+        return word[0]
+
+    def _set_float_mode(self, mode: Value) -> None:
+        if self.target.is_arm:
+            self.call_intrinsic("llvm.aarch64.set.fpcr", ir.VoidType(), mode.ir)
+        elif self.target.is_x86:
+            word = self._stack_word()
+            word[0] = mode
+            self.call_intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), word.ir)
+
+    def _stack_word(self) -> Pointer:
+        with self.builder.goto_entry_block():
+            word = self.builder.alloca(ir_type(INT32))
+        word.type = POINTER
+        return Pointer(self, word, INT32)
 
     def pause(self) -> None:
         """Tell the processor that this is a spin wait."""

@@ -265,7 +265,7 @@ class Pointer:
         self.k.call_intrinsic("llvm.prefetch.p0", ir.VoidType(), (self + offset).ir, read, into_second_level, data)
 
     def atomic(self, operation: str, value: Index) -> Value:
-        """Apply "add", "and" or "xchg" to a 64-bit word, and return what it held."""
+        """Apply "add", "and", "min" or "xchg" to a 64-bit word, and return what it held."""
         return Value(self.k, self.k.builder.atomic_rmw(operation, self.ir, self.k.index(value).ir, "seq_cst"), INT64)
 
     def atomic_load(self) -> Value:

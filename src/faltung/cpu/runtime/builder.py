@@ -10,14 +10,15 @@ import numpy as np
 
 from faltung.core.arrays import numpy_address
 from faltung.core.dtypes import INT64, DType
+from faltung.core.errors import FaltungError
 from faltung.core.symbolic import Index, ShapeEnv, maximum, minimum
-from faltung.cpu.jit import Kernel, Pointer, Routine, Value, routine
+from faltung.cpu.jit import Kernel, Pointer, Routine, Value, routine, where
 from faltung.cpu.jit.routine import flatten, unflatten
 from faltung.cpu.machine import current_machine
 from faltung.cpu.runtime.memory import Arena, Buffer, Region, table
 from faltung.cpu.runtime.placement import Lifetime, place
 from faltung.cpu.runtime.program import PackedForm, Program
-from faltung.cpu.runtime.scheduler import Base, Frame
+from faltung.cpu.runtime.records import Base, Frame, JobState
 from faltung.cpu.runtime.template import Template
 
 
@@ -40,6 +41,20 @@ class Packing(NamedTuple):
     key: Hashable
     stages: Sequence[Stage]
     arena: Arena
+
+
+class Failure(NamedTuple):
+    """A member of a job, through which a task makes the run raise an error. `Builder.failure` makes one."""
+
+    word: Pointer
+    number: Index
+
+    def report(self, k: Kernel) -> None:
+        """The stage's other tasks still run, but no later stage does."""
+        self.word.atomic("min", self.number)
+
+
+_JOB_STATE = Arena(Region.SHARED)
 
 
 class _Key(str):
@@ -67,8 +82,11 @@ def _entry(
         word = words[next(positions)]
         if kind is Value:
             return word
-        base = scratch if next(in_scratch) else (frame + Frame.BASES)[words[next(positions)]]
-        return k.pointer(base + word, dtype)
+        if next(in_scratch):
+            return k.pointer(scratch + word, dtype)
+        base = words[next(positions)]
+        bases = where(base < 0, frame[Frame.FUNCTIONS], (frame + Frame.BASES).address())
+        return k.pointer(k.pointer(bases, INT64)[base] + word, dtype)
 
     task.emit(k, number, unflatten(form.tree, leaf))
 
@@ -84,9 +102,15 @@ class Builder:
         self.shape_env = shape_env
         self.stages: list[Stage] = []
         self._packings: list[Packing] = []
+        self._failures: list[tuple[type[FaltungError], str]] = []
 
     def add(self, *stages: Stage) -> None:
         self.stages += stages
+
+    def failure(self, error: type[FaltungError], message: str) -> Failure:
+        """Return the means for a task to make its run raise `error(message)`. Of several, the earliest made wins."""
+        self._failures.append((error, message))
+        return Failure(Buffer(_JOB_STATE, INT64) + JobState.FAILURE.value, len(self._failures) - 1)
 
     def pack(self, packing: Packing, sources: Sequence[Any] | None) -> None:
         """Have the arena filled: in every run, or once for all if the buffers that it is made from are constants."""
@@ -130,6 +154,7 @@ class Builder:
                 for packing, span in zip(self._packings, itertools.pairwise(edges), strict=True)
             ],
             linker.constants,
+            self._failures,
         )
 
 
@@ -149,6 +174,7 @@ class _Linker:
         self.scratch_bytes: Index = 0
         self._first_array = len(Base) + len(kept)
         self._places = {id(arena): (0, len(Base) + number) for number, arena in enumerate(kept)}
+        self._places[id(_JOB_STATE)] = 0, Base.JOB_STATE
         lifetimes: dict[int, Lifetime] = {}
         for number, found in enumerate(buffers):
             for arena in {id(each.base): each.base for each in found if isinstance(each.base, Arena)}.values():
@@ -180,7 +206,7 @@ class _Linker:
         if id(base) not in self._places:
             if isinstance(base, np.ndarray):
                 self.constants.append(base)
-                self._places[id(base)] = numpy_address(base), Base.ZERO
+                self._places[id(base)] = 0, -len(self.constants)
             else:
                 self._places[id(base)] = self.template.add(base) * INT64.itemsize, Base.WORDS
         return self._places[id(base)]

@@ -12,14 +12,15 @@ import numpy as np
 from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import Array, numpy_address
 from faltung.core.dtypes import INT64
-from faltung.core.settings import default_threads, get_num_threads, state
+from faltung.core.errors import FaltungError
+from faltung.core.settings import MAX_THREADS, current_limits, default_threads, get_num_threads, state
 from faltung.cpu.jit.compiler import Code
 from faltung.cpu.runtime import scheduler, threads, workspace
 from faltung.cpu.runtime.memory import table
-from faltung.cpu.runtime.scheduler import Base, Frame, JobState
+from faltung.cpu.runtime.records import LINE_BYTES, NO_FAILURE, Base, Frame, JobState
 from faltung.cpu.runtime.template import Template
+from faltung.cpu.runtime.workspace import MemoryBlock
 
-_LINE_BYTES = scheduler.LINE_WORDS * INT64.itemsize
 # The Python objects of a stage, which are mostly its routine's constants.
 _STAGE_BYTES = 8 << 10
 
@@ -44,11 +45,13 @@ class Program:
         steps: range,
         packed: Sequence[PackedForm],
         constants: Sequence[Array],
+        failures: Sequence[tuple[type[FaltungError], str]],
     ) -> None:
         self._template, self._summary, self._compilers, self.constants = template, summary, compilers, constants
-        self.first_step, self.steps, self.packed = first_step, steps, packed
+        self.first_step, self.steps, self.packed, self.failures = first_step, steps, packed, failures
         self.codes: dict[int, Code] = {}
-        self.functions = np.zeros(len(compilers), INT64)
+        addresses = np.array([*map(numpy_address, reversed(constants)), *[0] * (len(compilers) + 1)], INT64)
+        self.functions = addresses[len(constants) :][: len(compilers)]
         self.is_compiled = False
         tables = sum(array.nbytes for array in constants if array.dtype == INT64)
         self.bytes = template.bytes + tables + _STAGE_BYTES * len(compilers)
@@ -98,7 +101,7 @@ class SizedProgram:
     def workspace_bytes(self) -> int:
         """With the present thread count, and with the packed weights."""
         slots, packed = min(get_num_threads(), self._slots), sum(each.size for each in self.program.packed)
-        return (slots + 1) * _LINE_BYTES + self.shared_bytes + slots * self.scratch_bytes + packed
+        return (slots + 1) * LINE_BYTES + self.shared_bytes + slots * self.scratch_bytes + packed
 
     def run(self, arrays: Sequence[Array], packed: PackedWeights | None, only: range | None = None) -> None:
         """`only` picks some of the builder's stages, to time them."""
@@ -113,44 +116,50 @@ class SizedProgram:
             bases[:0] = [block.address for block in kept]
         self._launch(program.steps if only is None else only, bases, tensor)
 
-    def _pack(self, wanted: PackedForm, packed: PackedWeights, arrays: list[int], tensor: bool) -> workspace.Block:
+    def _pack(self, wanted: PackedForm, packed: PackedWeights, arrays: list[int], tensor: bool) -> MemoryBlock:
         self.program.compile(wanted.steps)
         block = workspace.new_block(wanted.size)
         self._launch(wanted.steps, [block.address] * len(self.program.packed) + arrays, tensor)
         return packed.remember(wanted.key, block, wanted.size)
 
     def _launch(self, steps: range, bases: Sequence[int], tensor: bool) -> None:
-        slots, team, openmp = _helpers(tensor, self._slots) if self._slots > 1 else (1, 0, 0)
-        shared = (slots + 1) * _LINE_BYTES
+        most_threads, poll = current_limits.get()
+        slots, team, openmp = _helpers(tensor, self._slots, most_threads) if self._slots > 1 else (1, 0, 0)
+        shared = (slots + 1) * LINE_BYTES
         scratch = shared + self.shared_bytes
-        holder = workspace.local.holder
-        block = holder.borrow(scratch + min(slots, self._slots) * self.scratch_bytes)
+        block = workspace.borrow(scratch + min(slots, self._slots) * self.scratch_bytes, self.program)
         try:
-            job_state, pack_frame, resume = block.address, _frame_packer(len(bases)), 0
+            start, pack_frame, resume = block.address, _frame_packer(len(bases)), 0
             while True:
+                if poll:
+                    poll()
                 _launcher()(
                     pack_frame(
                         *(self.program.first_step, self._functions, steps.start, steps.stop, resume),
-                        *(slots, team, openmp, job_state, job_state + scratch, self.scratch_bytes),
-                        *(0, self._address, job_state + shared),
+                        *(slots, team, openmp, start, start + scratch, self.scratch_bytes),
+                        *(start, self._address, start + shared),
                         *bases,
                     )
                 )
-                if block.words[JobState.NUMBER] >= steps.stop:
-                    return
+                if block.words[JobState.STAGE] >= steps.stop:
+                    break
                 # The scheduler comes back now and then, since Python sees Ctrl-C only between native calls.
                 resume = 1
                 if slots > 1 and not openmp:
                     threads.workers().wake(slots - 1)
+            failure = block.words[JobState.FAILURE]
         finally:
-            holder.give_back(block)
+            workspace.give_back(block)
+        if failure != NO_FAILURE:
+            error, message = self.program.failures[failure]
+            raise error(message)
 
 
-def _helpers(tensor: bool, tasks: int) -> tuple[int, int, int]:
-    """The number of slots, the address of our team's record, and OpenMP's entry if that is to be used instead."""
+def _helpers(tensor: bool, tasks: int, most_threads: int | None) -> tuple[int, int, int]:
+    """Return the number of thread slots, the address of our team's record, and OpenMP's entry if that is to be used."""
     usual = sys.modules["torch"].get_num_threads() if tensor else default_threads()
-    slots = state.threads or usual
-    if slots == 1 or threads.alone.get():
+    slots = min(most_threads, state.threads or MAX_THREADS) if most_threads else state.threads or usual
+    if slots == 1:
         return 1, 0, 0
     # PyTorch is held to one thread where its OpenMP would hang, as in the forked workers of a DataLoader.
     workers, openmp = threads.workers(), threads.openmp_entry() if tensor and usual > 1 else 0

@@ -4,32 +4,26 @@ Every thread that joins a stage takes a slot, which gives it scratch memory and 
 When its share is done it takes from the others', so a stage ends even if no helper turns up.
 """
 
-from enum import IntEnum
-
 from faltung.core.dtypes import INT64
 from faltung.cpu.jit import Kernel, Pointer, Value, minimum, routine, where
 from faltung.cpu.runtime.memory import STATE_WORDS
-
-# The words of the records that Python and the native code share.
-Frame = IntEnum(
-    "Frame", "STEPS FUNCTIONS FIRST LAST RESUME SLOTS TEAM OPENMP JOB_STATE SCRATCH SCRATCH_BYTES BASES", start=0
+from faltung.cpu.runtime.records import (
+    LINE_WORDS,
+    NO_FAILURE,
+    SPINS_BEFORE_SLEEP,
+    Base,
+    Frame,
+    JobState,
+    StageRecord,
+    Team,
 )
-# What offsets count from. The packed weights follow these, and then the call's arrays.
-Base = IntEnum("Base", "ZERO WORDS SHARED", start=0)
-StageRecord = IntEnum("StageRecord", "ARGUMENTS TASKS SLOTS", start=0)
-Team = IntEnum("Team", "GATE JOB_STATE CLAIMED ATTEND YIELD PATIENCE FORK MICROTASK PLACE", start=0)
-JobState = IntEnum("JobState", "FRAME NUMBER BEGUN SLOTS DEADLINE TAKEN ARRIVED", start=0)
 
-# The job state has a line for itself, then one for each slot's counter. Two cache lines, since they are fetched in pairs.
-LINE_WORDS = 16
 # The record of an OpenMP team, which lasts for one launch, lies in the second half of the job state.
 _OPENMP_TEAM = LINE_WORDS // 2
 
 # The gate's low bits count the workers inside; above the OPEN bit it counts the stages.
 _OPEN = 1 << 20
 _SPINS_BEFORE_YIELD = 2000
-# About 0.2 ms: long enough to bridge the Python between two layers.
-SPINS_BEFORE_SLEEP = 8000
 _RETURNS_PER_SECOND = 8
 
 
@@ -37,13 +31,13 @@ def _words(k: Kernel, frame: Pointer) -> Pointer:
     return k.pointer(frame[Frame.BASES + Base.WORDS], INT64)
 
 
-def _step(k: Kernel, frame: Pointer, number: Value) -> Pointer:
-    return _words(k, frame) + frame[Frame.STEPS] + number * len(StageRecord)
+def _stage_record(k: Kernel, frame: Pointer, number: Value) -> Pointer:
+    return _words(k, frame) + frame[Frame.STAGES] + number * len(StageRecord)
 
 
-def _share(step: Pointer, slot: Value, slots: Value) -> Value:
+def _share(stage: Pointer, slot: Value, slots: Value) -> Value:
     """The first task of a slot's share."""
-    return step[StageRecord.TASKS] * slot // slots
+    return stage[StageRecord.TASKS] * slot // slots
 
 
 def _counter(job_state: Pointer, slot: Value) -> Pointer:
@@ -58,17 +52,17 @@ def work(k: Kernel, job_state: Pointer) -> None:
         job_state[JobState.SLOTS],
         job_state[JobState.DEADLINE],
     )
-    step, function = (
-        _step(k, frame, job_state[JobState.NUMBER]),
-        k.pointer(frame[Frame.FUNCTIONS], INT64)[job_state[JobState.NUMBER]],
+    stage, function = (
+        _stage_record(k, frame, job_state[JobState.STAGE]),
+        k.pointer(frame[Frame.FUNCTIONS], INT64)[job_state[JobState.STAGE]],
     )
-    arguments, slot = _words(k, frame) + step[StageRecord.ARGUMENTS], (job_state + JobState.TAKEN).atomic("add", 1)
-    with k.when(slot < slots):
+    arguments, slot = _words(k, frame) + stage[StageRecord.ARGUMENTS], (job_state + JobState.TAKEN).atomic("add", 1)
+    with k.when(slot < slots), k.default_float_mode():
         scratch, in_time = frame[Frame.SCRATCH] + slot * frame[Frame.SCRATCH_BYTES], k.variable(True)
         k.pointer(scratch, INT64)[0] = k.constant(0, INT64, STATE_WORDS)
         for turn in k.range(slots):
             owner = (slot + turn) % slots
-            last = _share(step, owner + 1, slots)
+            last = _share(stage, owner + 1, slots)
             for again in k.loop():
                 with k.when(in_time.value & (_counter(job_state, owner).atomic_load() < last)):
                     task = _counter(job_state, owner).atomic("add", 1)
@@ -86,7 +80,8 @@ def launch(k: Kernel, frame: Pointer) -> None:
         k.clock() + k.clock_rate() // _RETURNS_PER_SECOND,
     )
     with k.when(frame[Frame.RESUME] == 0):
-        job_state[JobState.NUMBER], job_state[JobState.BEGUN] = frame[Frame.FIRST], 0
+        job_state[JobState.STAGE], job_state[JobState.BEGUN] = frame[Frame.FIRST], 0
+        job_state[JobState.FAILURE] = NO_FAILURE
     for case in k.cases(frame[Frame.OPENMP] != 0, True):
         if case == 0:
             # One parallel region for all stages, since OpenMP's threads may fall asleep between two.
@@ -110,7 +105,7 @@ def launch(k: Kernel, frame: Pointer) -> None:
 def fork(k: Kernel, _attend: Value, job_state: Pointer) -> None:
     """Stands in for `GOMP_parallel` where the runtime has only `__kmpc_fork_call`, as Intel's has on Windows."""
     team = k.pointer(k.pointer(job_state[JobState.FRAME], INT64)[Frame.TEAM], INT64)
-    k.call_address(team[Team.FORK], team[Team.PLACE], 1, team[Team.MICROTASK], job_state.address())
+    k.call_address(team[Team.FORK], team[Team.LOCATION], 1, team[Team.MICROTASK], job_state.address())
 
 
 @routine
@@ -132,9 +127,10 @@ def attend(k: Kernel, job_state: Pointer) -> None:
 def _lead(k: Kernel, job_state: Pointer, team: Pointer, claimed: Value) -> None:
     frame = k.pointer(job_state[JobState.FRAME], INT64)
     for again in k.loop():
-        with k.when(job_state[JobState.NUMBER] < frame[Frame.LAST]):
+        with k.when(job_state[JobState.STAGE] < frame[Frame.LAST]):
             done = _run_stage(k, frame, job_state, team, claimed != 0)
-            job_state[JobState.NUMBER] += where(done, 1, 0)
+            present, failed = job_state[JobState.STAGE], job_state[JobState.FAILURE] != NO_FAILURE
+            job_state[JobState.STAGE] = where(done, where(failed, frame[Frame.LAST], present + 1), present)
             job_state[JobState.BEGUN] = where(done, 0, 1)
             again.value = k.clock() < job_state[JobState.DEADLINE]
     with k.when(claimed != 0):
@@ -142,12 +138,12 @@ def _lead(k: Kernel, job_state: Pointer, team: Pointer, claimed: Value) -> None:
 
 
 def _run_stage(k: Kernel, frame: Pointer, job_state: Pointer, team: Pointer, claimed: Value) -> Value:
-    """Return whether all its tasks are done."""
-    step = _step(k, frame, job_state[JobState.NUMBER])
-    slots = minimum(step[StageRecord.SLOTS], frame[Frame.SLOTS])
+    """Work on the present stage, and return whether all its tasks are done."""
+    stage = _stage_record(k, frame, job_state[JobState.STAGE])
+    slots = minimum(stage[StageRecord.SLOTS], frame[Frame.SLOTS])
     job_state[JobState.SLOTS], job_state[JobState.TAKEN] = slots, 0
     for slot in k.range(where(job_state[JobState.BEGUN] == 0, slots, 0)):
-        _counter(job_state, slot)[0] = _share(step, slot, slots)
+        _counter(job_state, slot)[0] = _share(stage, slot, slots)
     for case in k.cases((slots > 1) & claimed, True):
         if case == 0:
             _work_with_team(k, job_state, team)
@@ -155,7 +151,7 @@ def _run_stage(k: Kernel, frame: Pointer, job_state: Pointer, team: Pointer, cla
             work(k, job_state)
     done = k.variable(True)
     for slot in k.range(slots):
-        done.value &= _counter(job_state, slot)[0] >= _share(step, slot + 1, slots)
+        done.value &= _counter(job_state, slot)[0] >= _share(stage, slot + 1, slots)
     return done.value
 
 

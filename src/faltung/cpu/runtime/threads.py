@@ -9,19 +9,17 @@ import os
 import sys
 import threading
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from faltung.core.allocation import aligned_bytes
-from faltung.core.cores import unpin
+from faltung.core.cores import is_forked, unpin
 from faltung.core.dtypes import INT64
+from faltung.core.settings import state
 from faltung.cpu.runtime import scheduler
 from faltung.cpu.runtime.memory import table
-
-alone: ContextVar[bool] = ContextVar("alone", default=False)
-"""Set where the caller is itself one of a pool of threads that fills the cores."""
+from faltung.cpu.runtime.records import LINE_BYTES, SPINS_BEFORE_SLEEP, Team
 
 
 def _symbol(library: str | None, name: str) -> int:
@@ -36,11 +34,11 @@ class Workers:
 
     def __init__(self) -> None:
         self._code = [routine.compile(table([])) for routine in (scheduler.attend, scheduler.serve)]
-        self._team = aligned_bytes(scheduler.LINE_WORDS * INT64.itemsize).view(INT64)
+        self._team = aligned_bytes(LINE_BYTES).view(INT64)
         self._team[:] = 0
-        self._team[scheduler.Team.ATTEND] = self._code[0].address
-        self._team[scheduler.Team.PATIENCE] = scheduler.SPINS_BEFORE_SLEEP
-        self._team[scheduler.Team.YIELD] = (
+        self._team[Team.ATTEND] = self._code[0].address
+        self._team[Team.PATIENCE] = SPINS_BEFORE_SLEEP
+        self._team[Team.YIELD] = (
             _symbol("kernel32", "SwitchToThread") if sys.platform == "win32" else _symbol(None, "sched_yield")
         )
         self._alarms: list[threading.Lock] = []
@@ -51,8 +49,8 @@ class Workers:
     def forking_by(self, fork: int) -> int:
         """The address of a routine that starts OpenMP's team through this `__kmpc_fork_call`."""
         self._code += scheduler.microtask.compile(0, 0, table([])), scheduler.fork.compile(0, table([]))
-        words = [scheduler.Team.FORK, scheduler.Team.MICROTASK, scheduler.Team.PLACE]
-        self._team[words] = fork, self._code[-2].address, ctypes.addressof(_PLACE)
+        words = [Team.FORK, Team.MICROTASK, Team.LOCATION]
+        self._team[words] = fork, self._code[-2].address, ctypes.addressof(_LOCATION)
         return self._code[-1].address
 
     def wake(self, count: int) -> None:
@@ -83,13 +81,13 @@ def workers() -> Workers:
     return Workers()
 
 
-class _Place(ctypes.Structure):
+class _SourceLocation(ctypes.Structure):
     """What `__kmpc_fork_call` is told of the source code that calls it."""
 
     _fields_ = (("words", ctypes.c_int32 * 4), ("source", ctypes.c_char_p))
 
 
-_PLACE = _Place((0, 2, 0, 0), b";faltung;launch;0;0;;")
+_LOCATION = _SourceLocation((0, 2, 0, 0), b";faltung;launch;0;0;;")
 _LIBRARIES = {"win32": "libiomp5md.dll", "darwin": "libtorch_cpu.dylib"}
 
 
@@ -97,7 +95,7 @@ _LIBRARIES = {"win32": "libiomp5md.dll", "darwin": "libtorch_cpu.dylib"}
 def openmp_entry() -> int:
     """`GOMP_parallel` of the runtime that PyTorch is linked to, or what stands in for it, or 0."""
     torch = sys.modules["torch"]
-    if _forked or not torch.backends.openmp.is_available():
+    if state.forked or is_forked() or not torch.backends.openmp.is_available():
         return 0
     library = str(Path(str(torch.__file__)).parent / "lib" / _LIBRARIES.get(sys.platform, "libtorch_cpu.so"))
     if sys.platform == "win32" and (fork := _symbol(library, "__kmpc_fork_call")):
@@ -105,12 +103,7 @@ def openmp_entry() -> int:
     return _symbol(library, "GOMP_parallel")
 
 
-_forked = False
-
-
 def _after_fork() -> None:
-    global _forked
-    _forked = True
     workers.cache_clear()
     openmp_entry.cache_clear()
 
