@@ -55,7 +55,7 @@ def test_the_memory_limit_is_the_least_of_any_group_above_the_process(tmp_path, 
 def test_a_result_beyond_the_containers_memory_is_refused(monkeypatch):
     monkeypatch.setattr(allocation, "container_memory", lambda: 1 << 20)
     monkeypatch.setattr(allocation, "_memory_bytes", allocation._memory_bytes.__wrapped__)
-    with pytest.raises(faltung.ShapeError, match="memory cannot hold"):
+    with pytest.raises(MemoryError, match="may use 1,048,576"):
         faltung.conv(np.ones((1, 1, 3), "f4"), np.ones((1, 1, 3), "f4"), padding=200_003)
 
 

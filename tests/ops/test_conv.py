@@ -154,9 +154,13 @@ class TestArrays:
             assert type(result) is kind
             assert_close(np.asarray(result), exact)
 
-    def test_a_dlpack_producer_is_read(self):
+    @pytest.mark.parametrize("device", [1, 3, 11], ids=["plain", "pinned by CUDA", "pinned by ROCm"])
+    def test_a_dlpack_producer_of_host_memory_is_read(self, device):
         class Producer:
-            __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+            __dlpack__ = X.__dlpack__
+
+            def __dlpack_device__(self):
+                return device, 0
 
         assert_close(conv(Producer(), W), definition.conv(X, W))
 

@@ -37,6 +37,12 @@ def check_fits(what: str, shape: Sequence[int], dtype: DType) -> None:
         )
 
 
+def check_allocation(size: int) -> None:
+    """Raise the `MemoryError` that NumPy would if the machine had no more memory than the process may use."""
+    if size > _memory_bytes():
+        raise MemoryError(f"cannot allocate {size:,} bytes: this process may use {_memory_bytes():,}")
+
+
 def aligned_bytes(count: int) -> Array:
     buffer = np.empty(count + ALIGNMENT, np.uint8)
     start = -numpy_address(buffer) % ALIGNMENT
@@ -44,6 +50,7 @@ def aligned_bytes(count: int) -> Array:
 
 
 def _aligned(shape: Sequence[int], dtype: DType, strides: list[int] | None, size: int) -> Array:
+    check_allocation(size)
     buffer = np.empty(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, buffer, -numpy_address(buffer) % ALIGNMENT, strides)
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from faltung.core.allocation import ALIGNMENT
+from faltung.core.allocation import ALIGNMENT, check_allocation
 from faltung.core.arrays import Array, numpy_address
 from faltung.core.settings import core_count
 
@@ -35,6 +35,7 @@ def new_block(size: int) -> MemoryBlock:
     if size < _MAPPED_FROM_BYTES:
         array = np.zeros(size + ALIGNMENT, np.uint8)
         return MemoryBlock(array[-numpy_address(array) % ALIGNMENT :][:size])
+    check_allocation(size)
     try:
         pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
