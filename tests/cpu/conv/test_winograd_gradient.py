@@ -81,7 +81,7 @@ def test_constant_data_keeps_the_bound(case):
 
 @pytest.mark.parametrize("kind", ["relu", "sparse", "uneven", "dead", "heavy-tailed"])
 def test_real_activations_and_gradients_keep_the_transforms(kind):
-    """Direct summation of whole numbers is exact, and that of the transforms seldom is."""
+    """Direct summation of sixteenths is exact, and that of the transforms seldom is."""
     case, rng = GEOMETRIES["3x3"], np.random.default_rng(0)
     x, gradient = np.maximum(rng.integers(-40, 40, case.x), 0), rng.integers(-9, 10, case.y)
     if kind == "sparse":
@@ -92,5 +92,5 @@ def test_real_activations_and_gradients_keep_the_transforms(kind):
         x[:, 0] = gradient[:, 0] = 0
     elif kind == "heavy-tailed":
         gradient = rng.standard_t(2, case.y).round()
-    gradient, x = gradient.astype(np.float32), x.astype(np.float32)
+    gradient, x = gradient.astype(np.float32) / 16, x.astype(np.float32)
     assert (gradient_of(case, gradient, x) != sums(case, gradient, x))[1:, 1:].mean() > 0.6

@@ -36,7 +36,7 @@ def sqrt(x: Value) -> Value:
 
 
 def whole(x: Value, direction: str = "rint") -> Value:
-    """Round by "floor", "ceil" or "rint", which takes halves to the even neighbour."""
+    """Round by "floor", "ceil", "trunc" or "rint", which takes halves to the even neighbour."""
     target = x.k.target
     if target.is_arm or target.register_bytes > 16:
         return x.k.intrinsic(direction, x)
@@ -45,6 +45,8 @@ def whole(x: Value, direction: str = "rint") -> Value:
     near = copysign(where(abs(x) < shifter, abs(x) + shifter - shifter, x), x)
     if direction == "rint":
         return near
+    if direction == "trunc":
+        return copysign(whole(abs(x), "floor"), x)
     return copysign(where(near > x, near - 1, near) if direction == "floor" else where(near < x, near + 1, near), x)
 
 

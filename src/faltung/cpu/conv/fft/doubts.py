@@ -7,19 +7,24 @@ Each step is taken only if it costs less than the last one would:
 1. The convolution of where the samples and the weights are not zero counts each output's terms. With none, it is zero.
 2. The convolution of their magnitudes is what the tolerance is measured against. Mostly it is large enough.
 3. What is left gets direct summation, unless a later stage can try wider numbers.
+
+Sums of whole numbers must be exact. They are rounded if the error is below one half. Otherwise every output that the
+type could hold exactly is doubtful, and is summed from convolutions of digits (`digits.py`), or by step 3.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from faltung.core.dtypes import FLOAT64, UINT8
-from faltung.cpu.conv.fft import outliers
+from faltung.cpu.conv.fft import digits, outliers
 from faltung.cpu.conv.fft.job import Job, Note, pack_source
 from faltung.cpu.conv.fft.transform import backward, forward, multiply
 from faltung.cpu.conv.fft.weights import PROBES, Fact, gain, lay_out
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, routine, where
+from faltung.cpu.conv.whole_numbers import exact_limit
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, maximum, routine, where
 from faltung.cpu.micro.copy import fill
+from faltung.cpu.micro.elementary import whole
 
 STRETCH = 32
 """The outputs that are summed directly together."""
@@ -43,17 +48,20 @@ def _limit(job: Job, sink: Sink) -> Value:
     noise = notes[Note.PEAK] * notes[Note.GAIN]
     # Near the least normal number, products of spectra lose digits.
     noise = where((noise > 0) & (noise < outliers.least_noise(job.spectrum.dtype)), math.inf, noise)
-    return where(tolerance > 0, noise / tolerance + noise, noise)
+    limit = where(tolerance > 0, noise / tolerance + noise, noise)
+    return where(notes[Note.WHOLE] > 0, maximum(limit, exact_limit(job.spectrum.dtype) + noise), limit)
 
 
 def _shows_a_term(k: Kernel, job: Job, sink: Sink, at: Value) -> Value:
     """Which of a vector of outputs cannot be blank, because a probed weight meets a sample that is not zero.
 
-    It looks at the last source, which the patch still holds. Where each element counts, that settles nothing.
+    It looks at the last source, which the patch still holds. That settles nothing where each element counts, or
+    for whole numbers.
     """
     patch, pair = job.patch.view.pointer, job.pair(sink.corner, job.weights.sources - 1, sink.number)
     seen = k.variable(k.constant(0, patch.dtype, k.lanes(patch.dtype)))
-    with k.when((job.tolerance[0] == 0) & (job.weights.facts_of(pair)[Fact.ENERGY] > 0)):
+    only_blanks_count = (job.tolerance[0] == 0) & (job.notes_of(sink.number)[Note.WHOLE] == 0)
+    with k.when(only_blanks_count & (job.weights.facts_of(pair)[Fact.ENERGY] > 0)):
         for probe in k.range(PROBES, nonempty=True):
             seen.value += abs(patch.vector(at - job.weights.probed[pair * PROBES + probe]))
     return seen.value > 0
@@ -102,26 +110,45 @@ def _measure(k: Kernel, block: Pointer, size: Index, counts: Value, most: Value)
         block[at] = where(counts, where(number != 0, one, 0), where(abs(number) <= most, abs(number), 0))
 
 
-@routine
-def _turn(k: Kernel, job: Job, sink: Sink, counts: Value) -> None:
-    """Step 1 if it `counts`, and else step 2."""
+def _convolve_altered(
+    k: Kernel,
+    job: Job,
+    sink: Sink,
+    alter_samples: Callable[[Pointer], None],
+    alter_weights: Callable[[Pointer, Value], None],
+) -> None:
+    """Convolve the sink again, into `job.weights.block`, with each source's block and each pair's weights altered."""
     weights, transform, patch = job.weights, job.weights.transform, job.patch.view.pointer
-    notes, sums, terms = job.notes_of(sink.number), job.sums_of(sink.number), job.terms_of(sink.number)
-    zero = k.constant(0, patch.dtype)
+    sums, zero = job.sums_of(sink.number), k.constant(0, patch.dtype)
     for source in k.range(weights.sources, nonempty=True):
         pair = job.pair(sink.corner, source, sink.number)
         pack_source(k, job, sink.corner, source)
-        _measure(k, patch, transform.size, counts, convert(notes[Note.PEAK], patch.dtype))
+        alter_samples(patch)
         forward(k, transform, patch, job.spectrum)
         fill(k, weights.block, transform.size, zero)
         lay_out(k, weights, pair)
-        is_safe = weights.facts_of(pair)[Fact.UNSAFE] == 0
-        _measure(k, weights.block, transform.size, counts, where(is_safe, zero + math.inf, zero))
+        alter_weights(weights.block, pair)
         forward(k, transform, weights.block, patch)
         job.forget_padding()
         multiply(k, transform, sums, job.spectrum, patch, add=source > 0)
     fill(k, patch, transform.size, zero)  # The next sink must not take this spectrum for samples.
     backward(k, transform, sums, weights.block)
+
+
+@routine
+def _turn(k: Kernel, job: Job, sink: Sink, counts: Value) -> None:
+    """Step 1 if it `counts`, and else step 2."""
+    weights, transform, zero = job.weights, job.weights.transform, k.constant(0, job.spectrum.dtype)
+    notes, terms = job.notes_of(sink.number), job.terms_of(sink.number)
+
+    def measure_samples(block: Pointer) -> None:
+        _measure(k, block, transform.size, counts, convert(notes[Note.PEAK], block.dtype))
+
+    def measure_weights(block: Pointer, pair: Value) -> None:
+        is_safe = weights.facts_of(pair)[Fact.UNSAFE] == 0
+        _measure(k, block, transform.size, counts, where(is_safe, zero + math.inf, zero))
+
+    _convolve_altered(k, job, sink, measure_samples, measure_weights)
     points, limit, lanes = convert(transform.points, FLOAT64), _limit(job, sink), k.lanes(FLOAT64)
     for start in _marked(k, job):
         for at in k.range(start, start + STRETCH, lanes, nonempty=True):
@@ -129,6 +156,25 @@ def _turn(k: Kernel, job: Job, sink: Sink, counts: Value) -> None:
             is_blank = is_marked & counts & (found < points * 0.5)
             terms[at] = where(is_blank, 0, terms.vector(at))
             job.marks[at] = convert(is_marked & ~is_blank & (counts | (found < points * limit)), UINT8)
+
+
+@routine
+def _add_digit_product(k: Kernel, job: Job, sink: Sink, of_samples: digits.Digit, of_weights: digits.Digit) -> None:
+    """Add to the doubtful outputs the convolution of one digit of the samples with one of the weights."""
+    transform, terms, lanes = job.weights.transform, job.terms_of(sink.number), k.lanes(FLOAT64)
+    _convolve_altered(
+        k,
+        job,
+        sink,
+        lambda block: digits.extract(k, block, transform.size, of_samples),
+        lambda block, _: digits.extract(k, block, transform.size, of_weights),
+    )
+    scale, unit = 1 / convert(transform.points, FLOAT64), of_samples.unit * of_weights.unit
+    for start in _marked(k, job):
+        for at in k.range(start, start + STRETCH, lanes, nonempty=True):
+            product = whole(convert(job.weights.block.vector(at, lanes), FLOAT64) * scale) * unit
+            total = where(unit > 1, terms.vector(at), 0) + product
+            terms[at] = where(job.marks.vector(at, lanes) != 0, total, terms.vector(at))
 
 
 @routine
@@ -152,13 +198,15 @@ def _sum_marked(k: Kernel, job: Job, sink: Sink) -> None:
 
 
 @routine
-def _move_to_terms(k: Kernel, job: Job, sink: Sink) -> None:
+def _move_to_terms(k: Kernel, job: Job, sink: Sink, rounds: Value) -> None:
     """The outputs become terms that are added to a block of zeros, which is then free for other work."""
     notes, terms, lanes = job.notes_of(sink.number), job.terms_of(sink.number), k.lanes(FLOAT64)
     scale = 1 / convert(job.weights.transform.points, FLOAT64)
     for at in k.range(0, job.weights.transform.size, lanes, nonempty=True):
         held = where(notes[Note.HAS_TERMS] > 0, terms.vector(at), 0)
-        terms[at] = held + convert(job.weights.block.vector(at, lanes), FLOAT64) * scale
+        outputs = convert(job.weights.block.vector(at, lanes), FLOAT64) * scale
+        terms[at] = held + where(rounds, whole(outputs), outputs)
+        job.weights.block[at] = k.constant(0, job.spectrum.dtype, lanes)
     notes[Note.HAS_TERMS] = 1
 
 
@@ -166,12 +214,16 @@ def settle(k: Kernel, job: Job, corner: Sequence[Index], lengths: Sequence[Index
     """Return whether the sink may be stored, or else is left to a later stage."""
     sink, notes, each_counts = Sink(tuple(corner), tuple(lengths), number), job.notes_of(number), job.tolerance[0] > 0
     size, cycles = job.weights.transform.size, k.variable(k.constant(0, FLOAT64))
-    with k.when((each_counts | (notes[Note.MAY_BE_BLANK] > 0)) & (notes[Note.PEAK] > 0)):
+    is_whole, noise = notes[Note.WHOLE] > 0, notes[Note.PEAK] * notes[Note.GAIN]
+    may_have_doubts = (each_counts | is_whole | (notes[Note.MAY_BE_BLANK] > 0)) & (notes[Note.PEAK] > 0)
+    rounds = is_whole & (noise > 0) & (noise < 0.5)
+    with k.when(may_have_doubts & ~rounds):
         _mark(k, job, sink)
         cycles.value = _cycles_of_sums(k, job, sink)
+    with k.when(rounds | (cycles.value > 0)):
+        _move_to_terms(k, job, sink, rounds)
     settled = k.variable(True)
     with k.when(cycles.value > 0):
-        _move_to_terms(k, job, sink)
         turn_cycles = convert(TURN_CYCLES * size * job.weights.sources, FLOAT64)
         counts_exactly = (
             gain(notes[Note.TAPS], notes[Note.TAPS], convert(job.weights.sources, FLOAT64), job.spectrum.dtype) < 0.5
@@ -179,11 +231,18 @@ def settle(k: Kernel, job: Job, corner: Sequence[Index], lengths: Sequence[Index
         for step in k.range(2, nonempty=True):
             counts = step == 0
             helps = where(counts, counts_exactly & (notes[Note.MAY_BE_BLANK] > 0), each_counts)
-            with k.when(helps & (cycles.value > turn_cycles)):
+            with k.when(helps & ~is_whole & (cycles.value > turn_cycles)):
                 _turn(k, job, sink, counts)
                 cycles.value = where(each_counts, _cycles_of_sums(k, job, sink), 0)
-        settled.value = (job.attempt.is_last != 0) | (cycles.value <= convert(job.attempt.most_cycles, FLOAT64))
-        with k.when(settled.value & (cycles.value > 0)):
-            _sum_marked(k, job, sink)
+        in_digits = digits.DigitPlan.choose(notes, convert(job.weights.sources, FLOAT64), job.spectrum.dtype)
+        by_digits = is_whole & (in_digits.products * turn_cycles < cycles.value)
+        needed = where(by_digits, in_digits.products * turn_cycles, cycles.value)
+        settled.value = (job.attempt.is_last != 0) | (needed <= convert(job.attempt.most_cycles, FLOAT64))
+        for case in k.cases(settled.value & by_digits, settled.value & (needed > 0)):
+            if case == 0:
+                for of_samples, of_weights in in_digits.pairs(k):
+                    _add_digit_product(k, job, sink, of_samples, of_weights)
+            else:
+                _sum_marked(k, job, sink)
         fill(k, job.weights.block, size, k.constant(0, job.spectrum.dtype))
     return settled.value

@@ -1,7 +1,7 @@
 """What a task of `fft` is given, and how it packs a source."""
 
 from collections.abc import Sequence
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from faltung.cpu.blocks.blocking import Split
@@ -12,8 +12,30 @@ from faltung.cpu.jit import Index, Kernel, Pointer, Value, where
 from faltung.cpu.micro.copy import Route, View, fill
 from faltung.cpu.micro.epilogue import Epilogue
 
-# What is noted for each sink of a task.
-Note = IntEnum("Note", "NOISE SIGNAL HAS_TERMS TERMS PEAK GAIN TAPS MAY_BE_BLANK OPEN", start=0)
+
+class Note(IntEnum):
+    """The float64 numbers that a task keeps for each of its sinks. Flags are 0 or 1."""
+
+    NOISE = 0
+    SIGNAL = auto()
+    """Estimates of the squares of the rounding error's scale and of the outputs, for a block at an edge."""
+    HAS_TERMS = auto()
+    """Whether `Job.terms` holds something to add to the outputs."""
+    TERMS = auto()
+    """How many were added one by one."""
+    PEAK = auto()
+    """The largest sample that was transformed."""
+    GAIN = auto()
+    """Times the peak, it bounds the rounding error."""
+    TAPS = auto()
+    MAY_BE_BLANK = auto()
+    WHOLE = auto()
+    """Whether all samples and weights are whole numbers."""
+    WHOLE_PEAK = auto()
+    WEIGHT_PEAK = auto()
+    """If so: the largest finite sample and weight, outliers included."""
+    OPEN = auto()
+    """Whether the sink is still to do."""
 
 
 class Store(NamedTuple):

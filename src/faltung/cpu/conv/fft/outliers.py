@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
+import numpy as np
+
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT64, DType
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, clamp, convert, dot, maximum, minimum, routine, where
 
@@ -73,6 +75,14 @@ def survey(k: Kernel, block: Pointer, size: Index, limit: Value, report: Pointer
     """`report` is scratch for a `Survey`."""
     _survey(k, block, size, limit, report)
     return Survey(*(report[number] for number in range(len(Survey._fields))))
+
+
+def finite_peak(k: Kernel, block: Pointer, size: Index, kept: Survey, report: Pointer) -> Value:
+    """Return the largest finite magnitude in a block, in float64, given a survey that may have left some out."""
+    peak = k.variable(kept.peak)
+    with k.when(kept.exceeded > 0):
+        peak.value = survey(k, block, size, k.constant(float(np.finfo(block.dtype).max), block.dtype), report).peak
+    return convert(peak.value, FLOAT64)
 
 
 class Verdict(NamedTuple):

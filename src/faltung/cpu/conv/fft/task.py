@@ -10,6 +10,7 @@ from faltung.cpu.conv.fft import doubts, outliers
 from faltung.cpu.conv.fft.job import Job, Note, pack_source
 from faltung.cpu.conv.fft.transform import backward, forward, multiply
 from faltung.cpu.conv.fft.weights import PROBES, Fact, lay_out
+from faltung.cpu.conv.whole_numbers import are_whole
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, dot, maximum, minimum, routine, where
 from faltung.cpu.micro.copy import View, copy, fill
 
@@ -75,6 +76,25 @@ def _has_time(job: Job, notes: Pointer) -> Value:
     return (job.attempt.is_last != 0) | (notes[Note.TERMS] <= convert(job.attempt.most_terms, FLOAT64))
 
 
+def _note_whole_numbers(
+    k: Kernel, job: Job, corner: Sequence[Index], source: Value, sinks: Index, verdict: outliers.Verdict
+) -> None:
+    """Bring each sink's `Note.WHOLE` up to date. The samples are looked at only if some sink has whole weights."""
+    weights, block, matters = job.weights, job.patch.view.pointer, k.variable(False)
+    for sink in k.range(sinks, nonempty=True):
+        notes, facts = job.notes_of(sink), weights.facts_of(job.pair(corner, source, sink))
+        notes[Note.WHOLE] *= facts[Fact.WHOLE]
+        notes[Note.WEIGHT_PEAK] = maximum(notes[Note.WEIGHT_PEAK], facts[Fact.PEAK])
+        matters.value |= notes[Note.WHOLE] > 0
+    with k.when(matters.value):
+        is_whole = convert(are_whole(k, block, weights.transform.size), FLOAT64)
+        peak = outliers.finite_peak(k, block, weights.transform.size, verdict.kept, weights.report)
+        for sink in k.range(sinks, nonempty=True):
+            notes = job.notes_of(sink)
+            notes[Note.WHOLE] *= is_whole
+            notes[Note.WHOLE_PEAK] = maximum(notes[Note.WHOLE_PEAK], peak)
+
+
 def _add_source(
     k: Kernel, job: Job, corner: Sequence[Index], lengths: Sequence[Index], source: Value, sinks: Index, ceiling: Value
 ) -> None:
@@ -85,6 +105,7 @@ def _add_source(
     wanted = job.wanted[0], job.wanted[0] + dot([length - 1 for length in lengths], weights.strides) + 1
     for sink in k.range(sinks, nonempty=True):
         _add_terms(k, job, job.pair(corner, source, sink), sink, wanted, box, verdict)
+    _note_whole_numbers(k, job, corner, source, sinks, verdict)
     with k.when(verdict.outliers > 0):
         outliers.remove_outliers(k, block, transform.size, verdict.limit)
         job.forget_padding()  # It may have been among them.
@@ -162,7 +183,7 @@ def _convolve(
     for again in k.loop():
         for sink in k.range(sinks, nonempty=True):
             for note in list(Note)[: Note.OPEN]:
-                job.notes_of(sink)[note] = note is Note.MAY_BE_BLANK
+                job.notes_of(sink)[note] = note in (Note.MAY_BE_BLANK, Note.WHOLE)
         for source in k.range(weights.sources, nonempty=True):
             _add_source(k, job, corner, lengths, source, sinks, ceiling.value)
         for sink in k.range(sinks, nonempty=True):

@@ -15,6 +15,7 @@ from faltung.cpu.blocks.blocking import unravel
 from faltung.cpu.conv.fft import outliers
 from faltung.cpu.conv.fft.blocks import Blocks, Piece
 from faltung.cpu.conv.fft.transform import Transform, forward, plan_transform
+from faltung.cpu.conv.whole_numbers import are_whole
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, routine
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
 from faltung.cpu.runtime.builder import Packing, Stage
@@ -26,7 +27,7 @@ PROBES = 16
 SPARE = 64
 
 # What is noted beside each spectrum.
-Fact = IntEnum("Fact", "UNSAFE ENERGY GAIN TAPS NONZERO", start=0)
+Fact = IntEnum("Fact", "UNSAFE ENERGY GAIN TAPS NONZERO WHOLE PEAK", start=0)
 
 
 class Phases(NamedTuple):
@@ -132,6 +133,8 @@ def transform_weights(k: Kernel, pair: Value, weights: Weights) -> None:
     found = outliers.survey(k, block, size, zero + outliers.safe_magnitude(block.dtype), weights.report)
     _pick_weights(k, block, taps, found.energy, weights.probed + pair * PROBES)
     facts[Fact.UNSAFE], facts[Fact.ENERGY] = convert(found.exceeded, FLOAT64), convert(found.energy, FLOAT64)
+    facts[Fact.WHOLE] = convert(are_whole(k, block, size), FLOAT64)
+    facts[Fact.PEAK] = outliers.finite_peak(k, block, size, found, weights.report)
     with k.when(found.exceeded > 0):
         fill(k, block, size, zero)
         facts[Fact.ENERGY] = 0

@@ -3,14 +3,14 @@
 import math
 from typing import NamedTuple
 
-from faltung.core.dtypes import INT64
+from faltung.core.dtypes import FLOAT64, INT64
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import Split, count_blocks, locate, unravel
-from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.weights import Packer, Weights, by_lanes
+from faltung.cpu.conv.whole_numbers import are_whole
 from faltung.cpu.conv.winograd.screening import Peaks, Scales, weigh_channels
 from faltung.cpu.conv.winograd.tiling import Nest
-from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, ceil_div, round_up, routine
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, ceil_div, round_up, routine, where
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
 from faltung.cpu.micro.screen import integer_type, measure
 from faltung.cpu.micro.transform import AxisPass, Repeat, transform
@@ -94,15 +94,21 @@ def _transform_weights(k: Kernel, task: Value, job: _Job) -> None:
     job.panel.load(k, starts, counts)
     if job.weighing:
         _note_peaks(k, job, job.weighing, starts, counts[2])
+        job.weighing.peaks.fractional[task] = where(are_whole(k, job.panel.start, job.panel.size), 0, 1)
     last = job.passes[-1]._replace(length=counts[2] * job.target.width)
     transform(k, (*job.passes[:-1], last), job.panel.start, job.target.at(*starts))
 
 
-def _plan_scales(arena: Arena, c: Correlation, panels: int) -> tuple[Peaks, Scales]:
-    pitch = round_up(c.inputs, c.lanes)
-    peaks = Peaks(arena.take(c.groups * panels * c.taps * pitch, integer_type(c.dtype)), panels, c.taps)
+def _plan_scales(arena: Arena, nest: Nest, splits: tuple[Split, ...]) -> tuple[Peaks, Scales]:
+    c, panels, parts = nest.c, splits[1].blocks, count_blocks(splits[1:])
+    pitch, integers = round_up(c.inputs, c.lanes), integer_type(c.dtype)
+    magnitudes, fractional = (
+        arena.take(c.groups * panels * c.taps * pitch, integers),
+        arena.take(c.groups * parts, INT64),
+    )
+    peaks = Peaks(magnitudes, panels, c.taps, fractional, parts, table([nest.worst_error], FLOAT64))
     loudest, faintest = (arena.take(c.groups * pitch, c.dtype) for _ in range(2))
-    return peaks, Scales(loudest, faintest, pitch, arena.take(c.groups, INT64))
+    return peaks, Scales(loudest, faintest, pitch, arena.take(c.groups, INT64), arena.take(c.groups, integers))
 
 
 def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
@@ -136,11 +142,11 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
             else None
         )
         passes.append(AxisPass(cook_toom, "weights", pieces, phases, axis.stride * tap, point, tap, between, tap))
+    splits = tuple(map(Split.of, (c.groups, c.outputs, c.inputs), (1, width, inputs)))
     scales = weighing = None
     if not c.precision.is_quantized:
-        peaks, scales = _plan_scales(packer.arena, c, ceil_div(c.outputs, width))
+        peaks, scales = _plan_scales(packer.arena, nest, splits)
         weighing = _Weighing(peaks, scales.pitch, table([1] * width, dtype))
-    splits = tuple(map(Split.of, (c.groups, c.outputs, c.inputs), (1, width, inputs)))
     job = _Job(splits, panel, tuple(passes), weights, weighing)
     packer.stages.append(Stage(_transform_weights, job, count_blocks(splits), c.groups * group / 2))
     if scales:

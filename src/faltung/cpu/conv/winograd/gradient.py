@@ -14,11 +14,12 @@ from faltung.cpu.blocks.correlation import Correlation, CorrelationDim
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.pieces import BoxRange, DirectSummation
 from faltung.cpu.blocks.weight_gradient import StepCosts, WeightGradient
+from faltung.cpu.conv.whole_numbers import are_whole
 from faltung.cpu.conv.winograd.auditing import Audit
 from faltung.cpu.conv.winograd.spreading import Spread, spread_size
 from faltung.cpu.conv.winograd.step import Grid
 from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest, Tiling
-from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, round_up
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch
 from faltung.cpu.micro.gemm import GemmArgs, Lanes, gemm_microkernel
@@ -45,6 +46,14 @@ class GradientStep(NamedTuple):
     fallback: DirectSummation
 
     def __call__(self, k: Kernel, span: BoxRange) -> None:
+        is_done = k.variable(False)
+        with k.when(~_starts_whole(k, span)):
+            self._by_transforms(k, span)
+            is_done.value = self.audit.passes(k, span, self.fallback)
+        with k.when(~is_done.value):
+            self.fallback(k, span)
+
+    def _by_transforms(self, k: Kernel, span: BoxRange) -> None:
         job, (_, outputs, channels) = span.job, span.channels
         columns = self.fallback.columns.part(0, ceil_div(outputs, k.lanes(self.products.dtype)))
         for counts, beta in span.boxes(k):
@@ -60,8 +69,17 @@ class GradientStep(NamedTuple):
                 rows = self.rows.part(first, slots * channels)
                 gemm_microkernel(k, self.fallback.tile, GemmArgs(*arrays, rows, columns, steps, beta=beta))
         transform(k, self.collect, self.products, job.output.sums.pointer)
-        with k.when(~self.audit.passes(k, span, self.fallback)):
-            self.fallback(k, span)
+
+
+def _starts_whole(k: Kernel, span: BoxRange) -> Value:
+    """Whether both patches of the first box hold only whole numbers, whose sums must be exact."""
+    span.load(k, span.first)
+    (_, outputs, channels), is_whole = span.channels, k.variable(True)
+    for patch, count in (span.job.gradient, outputs), (span.job.x, channels):
+        with k.when(is_whole.value):
+            pixels = math.prod(runs.length for runs in patch.runs)
+            is_whole.value = are_whole(k, patch.view.pointer, count, pixels, patch.view.strides[-1])
+    return is_whole.value
 
 
 class WinogradGradient(WeightGradient):

@@ -27,7 +27,7 @@ from faltung.cpu.micro.copy import padded_pitch
 from faltung.cpu.micro.gemm import UNROLLINGS, Tile, Unroll, unrolled
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.transform import AxisPass, Repeat
-from faltung.cpu.runtime.memory import Arena
+from faltung.cpu.runtime.memory import Arena, table
 
 
 def aligned(c: Correlation) -> Correlation:
@@ -166,4 +166,5 @@ class WinogradSchedule(Schedule):
         screen = Screen.plan(arena, nest, scales, patch, layout.extents, in_sums)
         panel = Panel.plan(arena, nest, self.output_multiple, self.c.inputs)
         step = GemmSchedule(self.c, along_channels=True).gemm_step(layout, Weights(panel.view, self.output_multiple))
-        return Fallback(screen, panel, step._replace(tile=self.tile, epilogue=None))
+        no_bias = table([0] * self.output_multiple, self.c.dtype)
+        return Fallback(screen, panel, step._replace(tile=self.tile, epilogue=None), no_bias)

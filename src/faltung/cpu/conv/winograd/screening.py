@@ -4,6 +4,9 @@ A transform mixes all samples of a tile, so each leaves its rounding error, and 
 A sample's magnitude is what it contributes: its size times that of its channel's weights. An output is *blank* if its
 window holds only zeros, and *doubtful* if its tile's largest magnitude dwarfs its window's. Blank outputs are set to
 the bias, and doubtful ones are computed by direct summation.
+
+Sums of whole numbers must be exact. If weights and patch are whole, the outputs are rounded where the error is known to
+be below one half. Otherwise all of them are doubtful.
 """
 
 import enum
@@ -13,9 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faltung.core.dtypes import INT64, DType
+from faltung.core.dtypes import FLOAT64, INT64, DType
 from faltung.cpu.blocks.blocking import unravel
 from faltung.cpu.blocks.pack import Patch
+from faltung.cpu.conv.whole_numbers import are_whole
 from faltung.cpu.conv.winograd.tiling import Nest, Tiling
 from faltung.cpu.jit import (
     Index,
@@ -64,6 +68,8 @@ class Scales(NamedTuple):
     """This much it is sure to contribute to a window."""
     pitch: Index
     verdicts: Pointer
+    roundable: Pointer
+    """For each group: the magnitude below which errors stay under one half, or 0 unless its weights are whole."""
 
 
 class Peaks(NamedTuple):
@@ -72,6 +78,11 @@ class Peaks(NamedTuple):
     magnitudes: Pointer
     panels: Index
     taps: Index
+    fractional: Pointer
+    """For each group and each of its `parts`: 1 if some weight is not whole."""
+    parts: Index
+    worst_error: Pointer
+    """`Nest.worst_error`."""
 
 
 @routine
@@ -94,6 +105,11 @@ def weigh_channels(k: Kernel, group: Value, job: tuple[Peaks, Scales]) -> None:
         lopsided.value |= (faintest < loudest).any()
     unfit = (top >= most) | ((top > 0) & (top < least))
     scales.verdicts[group] = where(unfit, Verdict.UNFIT, where(lopsided.value, Verdict.LOPSIDED, Verdict.EVEN))
+    fractional = k.variable(0)
+    for part in k.range(peaks.parts, nonempty=True):
+        fractional.value |= peaks.fractional[group * peaks.parts + part]
+    roundable = convert(convert(unit, FLOAT64) * 0.5 / peaks.worst_error[0], dtype)
+    scales.roundable[group] = where(fractional.value == 0, roundable.bits(scales.roundable.dtype), 0)
 
 
 class _Axis(NamedTuple):
@@ -132,6 +148,8 @@ class Screen(NamedTuple):
     """Each phase has room for this many positions. The doubtful ones start it, and the blank ones end it."""
     lengths: Pointer
     """Of the doubtful and the blank positions: over all phases, then for each."""
+    rounds: Pointer
+    """1 if the outputs of the patch are to be rounded to whole numbers."""
 
     @staticmethod
     def plan(
@@ -151,6 +169,7 @@ class Screen(NamedTuple):
             arena.take(2 * c.phases * math.prod(extents), INT64),
             math.prod(extents),
             arena.take(2 * (1 + c.phases), INT64),
+            arena.take(1, INT64),
         )
 
     @property
@@ -227,7 +246,12 @@ def sort_outputs(k: Kernel, screen: Screen, patch: Pointer, group: Index, counts
     with k.when(lopsided):
         measure(k, screen.faintest, pixels, patch, screen.pixel, screen.channels, scales.faintest + row)
     sure = k.pointer(where(lopsided, screen.faintest.address(), screen.loudest.address()), screen.loudest.dtype)
-    top = where(unfit, np.iinfo(sure.dtype).max, largest(k, screen.loudest, pixels))
+    loudest, is_whole = largest(k, screen.loudest, pixels), k.variable(False)
+    with k.when(scales.roundable[group] > 0):
+        is_whole.value = are_whole(k, patch, screen.channels, pixels, screen.pixel)
+    unfit |= is_whole.value & (loudest >= scales.roundable[group])
+    screen.rounds[0] = convert(is_whole.value & ~unfit, INT64)
+    top = where(unfit, np.iinfo(sure.dtype).max, loudest)
     screen.lengths[0] = screen.lengths[1] = 0
     for phase in k.range(screen.phases, nonempty=True):
         _measure_windows(k, screen, sure, pixels, phase)

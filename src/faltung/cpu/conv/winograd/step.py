@@ -9,7 +9,9 @@ from faltung.cpu.conv.direct import GemmStep
 from faltung.cpu.conv.winograd.filters import Panel
 from faltung.cpu.conv.winograd.screening import Screen, sort_outputs
 from faltung.cpu.conv.winograd.spreading import Spread
-from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div
+from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, dot, routine, where
+from faltung.cpu.micro.copy import View
+from faltung.cpu.micro.elementary import whole
 from faltung.cpu.micro.gemm import GemmArgs, Tile, Unroll, gemm_microkernel
 from faltung.cpu.micro.offsets import Offsets, Positions
 from faltung.cpu.micro.transform import AxisPass, over, transform
@@ -21,6 +23,8 @@ class Fallback(NamedTuple):
     screen: Screen
     panel: Panel
     step: GemmStep
+    no_bias: Pointer
+    """Zeros for a block's outputs. Sums that are to be rounded get their bias afterwards."""
 
     def __call__(self, k: Kernel, block: Block) -> None:
         dtype = block.sums.pointer.dtype
@@ -38,6 +42,16 @@ class Fallback(NamedTuple):
                     for at in k.range(0, block.outputs, k.lanes(dtype), nonempty=True):
                         total = k.constant(0, dtype, k.lanes(dtype)) if positions is blank else sums.vector(at)
                         sums[at] = total + block.bias.pointer.vector(at) if block.bias else total
+
+
+@routine
+def _round_sums(k: Kernel, sums: View, counts: tuple[Index, ...], outputs: Index, bias: Pointer | None) -> None:
+    """Round a box of sums to whole numbers, and add the bias. Each position has its outputs side by side."""
+    for position in k.grid(counts):
+        row = sums.pointer + dot(position, sums.strides)
+        for at in k.range(0, outputs, k.lanes(row.dtype), nonempty=True):
+            # Adding zero turns the -0 of a small negative error into 0.
+            row[at] = whole(row.vector(at)) + (bias.vector(at) if bias else 0.0)
 
 
 class Grid(NamedTuple):
@@ -85,22 +99,28 @@ class WinogradStep(NamedTuple):
     """Integers need none."""
 
     def __call__(self, k: Kernel, block: Block) -> None:
+        bias = block.bias and block.bias.pointer
         if self.fallback is None:
-            self._by_transforms(k, block)
+            self._by_transforms(k, block, bias)
             return
         screen = self.fallback.screen
         with k.when(block.fresh):
             sort_outputs(k, screen, block.patch.pointer, block.firsts[0], tuple(block.counts))
         with k.when(screen.spoilt < math.prod(block.counts) * screen.phases):
-            self._by_transforms(k, block)
+            rounds = screen.rounds[0] != 0
+            early_bias = bias and k.pointer(where(rounds, self.fallback.no_bias.address(), bias.address()), bias.dtype)
+            self._by_transforms(k, block, early_bias)
+            with k.when(rounds):
+                counts = tuple(count * axis.phases for count, axis in zip(block.counts, screen.axes, strict=True))
+                _round_sums(k, View(block.sums.pointer, block.sums.strides[2:-1]), counts, block.outputs, bias)
         with k.when(screen.spoilt > 0):
             self.fallback(k, block)
 
-    def _by_transforms(self, k: Kernel, block: Block) -> None:
+    def _by_transforms(self, k: Kernel, block: Block, bias: Pointer | None) -> None:
         tiles = [ceil_div(count, grid.multiple) for count, grid in zip(block.counts, self.grids, strict=True)]
         with k.when(block.fresh):
             self.spread(k, block.patch.pointer, tiles)
         self.multiply(k, block, [count * grid.interleaved for count, grid in zip(tiles, self.grids, strict=True)])
         *outer, last = over(self.collect, tiles)
         collect = *outer, last._replace(length=block.outputs)
-        transform(k, collect, self.multiply.products, block.sums.pointer, block.bias and block.bias.pointer)
+        transform(k, collect, self.multiply.products, block.sums.pointer, bias)

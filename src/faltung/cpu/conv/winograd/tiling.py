@@ -27,6 +27,8 @@ PREMIUM = 1.08
 WORTHWHILE_CYCLES = 200_000
 # Of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
 _MAX_ERROR = 4.5e-6
+# This makes `Nest.worst_error` four times the worst error seen, on patterns repeated in up to 256 channels.
+_ERROR_MARGIN = 8
 _MAX_POINTS = 256
 # The tiles in a block, over which one pass through the weights is shared. Fewer fit if their samples are large.
 _TYPICAL_TILES = 30
@@ -177,6 +179,17 @@ class Nest:
         terms = KC if self.c.problem.kind is Pass.GRAD_WEIGHT else min(self.slots * self.c.inputs, KC)
         magnification = math.prod(axis.cook_toom.magnification for axis in self.axes)
         return magnification * float(np.finfo(self.c.dtype).eps) * 0.2 * math.sqrt(terms / 2 + 6)
+
+    @property
+    def worst_error(self) -> float:
+        """A bound on the rounding error of any output, if no product of a sample and a weight exceeds 1.
+
+        It allows for a chain of sums whose errors all lean one way. The factor is measured: see `_ERROR_MARGIN`.
+        """
+        chain = min(self.slots * self.c.inputs, KC)
+        terms = self.c.inputs * math.prod(axis.phase_taps * axis.input_phases for axis in self.axes)
+        magnification = math.prod(axis.cook_toom.magnification for axis in self.axes)
+        return _ERROR_MARGIN * magnification * float(np.finfo(self.c.dtype).eps) * (chain / 8 + 4) * terms
 
     def spreading_cycles(self, tiles: int) -> float:
         """To transform one group's samples."""
