@@ -109,10 +109,10 @@ def test_a_loud_sample_under_a_tap_that_ignores_its_channel_drowns_nothing():
 
 @pytest.mark.parametrize("kind", ["relu", "sparse", "holes", "loud", "uneven", "dead"])
 def test_real_activations_keep_the_transforms(kind):
-    """Direct summation of whole numbers is exact, and that of the transforms seldom is."""
+    """Direct summation of sixteenths is exact, and that of the transforms seldom is."""
     rng = np.random.default_rng(0)
     x = np.maximum(rng.integers(-40, 40, (1, 64, 24, 24)), 0).astype(np.float32)
-    weight = rng.integers(-9, 10, (32, 64, 3, 3)).astype(np.float32)
+    weight = rng.integers(-9, 10, (32, 64, 3, 3)).astype(np.float32) / 16
     if kind in ("sparse", "holes"):
         x *= rng.random(x.shape) < 0.05 if kind == "sparse" else rng.random(x.shape[2:]) < 0.6
     elif kind == "loud":
@@ -123,7 +123,7 @@ def test_real_activations_keep_the_transforms(kind):
     elif kind == "dead":
         x[:, :32], weight[:, :32], weight[:, 40] = 0, weight[:, :32] * 1e-30, 0
     result = faltung.conv(x, weight, padding=1, algorithm="winograd")
-    assert (result != result.round()).any(axis=1).mean() > 0.97
+    assert (result * 16 % 1 != 0).any(axis=1).mean() > 0.97
 
 
 @pytest.mark.parametrize("with_residual", [False, True])

@@ -8,7 +8,7 @@ import numpy as np
 from faltung.core.dtypes import DType
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert
 from faltung.cpu.micro.elementary import whole
-from faltung.cpu.micro.screen import integer_type
+from faltung.cpu.micro.magnitudes import integer_type
 
 
 def exact_limit(dtype: DType) -> float:

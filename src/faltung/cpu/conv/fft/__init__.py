@@ -15,9 +15,9 @@ from faltung.core.problem import ConvProblem, Pass
 from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.blocking import Split, count_blocks, scaled
 from faltung.cpu.blocks.pack import Patch, Runs, by_channel, plan_patch
-from faltung.cpu.conv.fft.blocks import Blocks, choose_blocks, is_in_proportion
-from faltung.cpu.conv.fft.doubts import STRETCH, TAP_CYCLES, TURN_CYCLES
-from faltung.cpu.conv.fft.job import Attempt, Job, Note, Store
+from faltung.cpu.conv.fft.blocks import FftBlocks, choose_blocks, is_in_proportion
+from faltung.cpu.conv.fft.guard import STRETCH, TAP_CYCLES, TURN_CYCLES
+from faltung.cpu.conv.fft.job import Attempt, FftJob, Note, SinkStore
 from faltung.cpu.conv.fft.task import convolve_block
 from faltung.cpu.conv.fft.transform import plan_transform
 from faltung.cpu.conv.fft.weights import PROBES, SPARE, plan_weights, times
@@ -43,7 +43,7 @@ _TERMS_PER_TASK = 1 << 30
 _MOST_MARKS = 4 << 20
 
 
-def _plan_patch(arrays: Arrays, blocks: Blocks, dtype: DType, scratch: Arena) -> Patch:
+def _plan_patch(arrays: Arrays, blocks: FftBlocks, dtype: DType, scratch: Arena) -> Patch:
     problem, runs = arrays.problem, [Runs(1, 1, 1, 1)]
     for partition, extent in zip(blocks.partitions, blocks.extents, strict=True):
         runs.append(Runs(1, 1, extent + partition.span - 1, partition.axis.stride if partition.forward else 1))
@@ -67,13 +67,13 @@ def _plan_patch(arrays: Arrays, blocks: Blocks, dtype: DType, scratch: Arena) ->
     return patch._replace(view=View(block, patch.view.strides))
 
 
-def _plan_store(arrays: Arrays, blocks: Blocks, strides: tuple[int, ...]) -> Store:
+def _plan_store(arrays: Arrays, blocks: FftBlocks, strides: tuple[int, ...]) -> SinkStore:
     problem, steps = (
         arrays.problem,
         tuple(1 if partition.forward else partition.axis.stride for partition in blocks.partitions),
     )
     result, *operands = (times(view.strides[2:], steps) for view in (arrays.result, *arrays.operands))
-    return Store(
+    return SinkStore(
         arrays.result,
         arrays.operands,
         arrays.bias,
@@ -86,9 +86,9 @@ def _plan_store(arrays: Arrays, blocks: Blocks, strides: tuple[int, ...]) -> Sto
 
 
 def _job(
-    arrays: Arrays, blocks: Blocks, dtype: DType, splits: tuple[Split, ...], attempt: Attempt, builder: Builder
-) -> Job:
-    """For transforms in `dtype`. The stages that transform the weights go to `builder`."""
+    arrays: Arrays, blocks: FftBlocks, dtype: DType, splits: tuple[Split, ...], attempt: Attempt, builder: Builder
+) -> FftJob:
+    """Plan the job for transforms in `dtype`. The stages that transform the weights go to `builder`."""
     problem, scratch, held = arrays.problem, Arena(Region.SCRATCH), blocks.sinks_per_task
     patch = _plan_patch(arrays, blocks, dtype, scratch)
     strides = patch.view.strides[2:]
@@ -96,7 +96,7 @@ def _job(
     arrays.pack(builder, packing)
     spectrum = scratch.take(weights.transform.spectrum_size, dtype)
     is_double = problem.result.dtype.itemsize > 4
-    return Job(
+    return FftJob(
         splits=splits,
         attempt=attempt,
         channels=(problem.first.shape[1] // problem.groups, problem.result.shape[1] // problem.groups),
@@ -115,8 +115,8 @@ def _job(
     )
 
 
-def _slices(problem: ConvProblem, blocks: Blocks) -> tuple[Split, ...]:
-    """Of a block's outputs, each short enough for a task to add all its terms one by one."""
+def _slices(problem: ConvProblem, blocks: FftBlocks) -> tuple[Split, ...]:
+    """Split a block's outputs into slices short enough for a task to add all its terms one by one."""
     lengths = [extent + partition.span - 1 for extent, partition in zip(blocks.extents, blocks.partitions, strict=True)]
     terms = ceil_div(problem.w.size, problem.groups * blocks.sinks) * blocks.sinks_per_task
     splits, room = list[Split](), max(_TERMS_PER_TASK // terms, STRETCH)

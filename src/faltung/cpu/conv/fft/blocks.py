@@ -41,8 +41,8 @@ _ROW_SAMPLES = 8
 _BEYOND_CACHE = 0.12
 
 
-class Piece(NamedTuple):
-    """Its weights lie in `h` from `place` on."""
+class KernelPiece(NamedTuple):
+    """The taps that lead from one source to one sink. They lie in `h` from `place` on."""
 
     first_tap: Index
     taps: Index
@@ -51,6 +51,8 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Partition:
+    """One axis, dealt into sources and sinks whose kernels are at most `span` long."""
+
     axis: Axis
     forward: bool
     span: int
@@ -62,7 +64,7 @@ class Partition:
 
     @property
     def spacing(self) -> int:
-        """Between the weights of a piece, in `h`."""
+        """The distance between the weights of a piece, in `h`."""
         return self.axis.dilation // math.gcd(self.axis.stride, self.axis.dilation)
 
     @property
@@ -101,7 +103,7 @@ class Partition:
 
     @property
     def results(self) -> Index:
-        """Of the longest sink."""
+        """The number of outputs of the longest sink."""
         return self.axis.count if self.forward else ceil_div(self.axis.size, self.axis.stride)
 
     def blocks(self, extent: int) -> float:
@@ -117,10 +119,10 @@ class Partition:
         return self._lead - behind
 
     @cached_property
-    def pieces(self) -> tuple[Piece, ...]:
+    def pieces(self) -> tuple[KernelPiece, ...]:
         return tuple(self._piece(source, sink) for source in range(self.sources) for sink in range(self.sinks))
 
-    def _piece(self, source: int, sink: int) -> Piece:
+    def _piece(self, source: int, sink: int) -> KernelPiece:
         axis, (phase, part) = self.axis, divmod(source, self.parts)
         if self.forward:
             taps = range(phase, axis.taps, self.period)[::-1]
@@ -129,16 +131,16 @@ class Partition:
             candidates = range(min(self.period, axis.taps))
             first = next((t for t in candidates if (t * axis.dilation - axis.before - sink) % axis.stride == 0), None)
             if first is None:
-                return Piece(0, 0, 0)
+                return KernelPiece(0, 0, 0)
             taps = range(first, axis.taps, self.period)
             place = self._lead + (first * axis.dilation - axis.before - sink) // axis.stride
         place -= part * self.span
         low, high = (max(ceil_div(edge - place, self.spacing), 0) for edge in (0, self.span))
         taps = taps[low:high]
-        return Piece(taps[0], len(taps), place + low * self.spacing) if taps else Piece(0, 0, 0)
+        return KernelPiece(taps[0], len(taps), place + low * self.spacing) if taps else KernelPiece(0, 0, 0)
 
 
-class Blocks(NamedTuple):
+class FftBlocks(NamedTuple):
     partitions: tuple[Partition, ...]
     size: int
     """The numbers in a block, which holds a patch of any rank as one flat row."""
@@ -146,13 +148,13 @@ class Blocks(NamedTuple):
     """The outputs of a block along each axis."""
     sources: int
     sinks: int
-    """Of a group: its channels times those of each axis."""
+    """The sources and sinks of a group: its channels times those of each axis."""
     sinks_per_task: int
     weight_cycles: float
     estimate: Estimate
 
 
-def is_in_proportion(problem: ConvProblem, blocks: Blocks) -> bool:
+def is_in_proportion(problem: ConvProblem, blocks: FftBlocks) -> bool:
     """Whether the weights' spectra take no more than a few times the memory of the operands."""
     spectra = problem.groups * blocks.sources * blocks.sinks * blocks.size
     return bool(spectra <= 3 * (problem.x.size + problem.w.size + problem.y.size) + _FEW_NUMBERS)
@@ -170,7 +172,7 @@ def _partitions(problem: ConvProblem, largest: int) -> tuple[Partition, ...]:
     return tuple(partitions)
 
 
-class _Need(NamedTuple):
+class _AxisDemand(NamedTuple):
     overhead: int
     """What another block along this axis costs, in samples. The best patch is in proportion to it."""
     halo: int
@@ -179,7 +181,7 @@ class _Need(NamedTuple):
     loose: bool
 
 
-def _extent_options(needs: Sequence[_Need], room: int) -> Iterator[dict[int, int]]:
+def _extent_options(needs: Sequence[_AxisDemand], room: int) -> Iterator[dict[int, int]]:
     """Even cuts near the best proportions, whose patch has at most `room` samples."""
     if not needs:
         yield {}
@@ -200,8 +202,8 @@ def _extent_options(needs: Sequence[_Need], room: int) -> Iterator[dict[int, int
 
 def _estimates(
     problem: ConvProblem, partitions: tuple[Partition, ...], size: int, extents: tuple[int, ...]
-) -> Iterator[Blocks]:
-    """With ever fewer sinks in a task. Each task transforms all sources, but few blocks would leave cores idle."""
+) -> Iterator[FftBlocks]:
+    """Yield plans with ever fewer sinks in a task. Each task transforms all sources, but few tasks leave cores idle."""
     itemsize, groups, machine = problem.precision.accumulator.itemsize, problem.groups, current_machine()
     sources = problem.first.shape[1] // groups * math.prod(partition.sources for partition in partitions)
     sinks = problem.result.shape[1] // groups * math.prod(partition.sinks for partition in partitions)
@@ -223,17 +225,17 @@ def _estimates(
         turns = ceil_div(sinks, per_task)
         cycles = blocks * (turns * sources * source + sinks * sink + sources * sinks * product)
         estimate = Estimate(cycles, footprint, max(round(blocks * turns), 1))
-        yield Blocks(partitions, size, extents, sources, sinks, per_task, weight_cycles, estimate)
+        yield FftBlocks(partitions, size, extents, sources, sinks, per_task, weight_cycles, estimate)
 
 
 @lru_cache(maxsize=64)
-def choose_blocks(problem: ConvProblem, machine: Machine) -> Blocks:
+def choose_blocks(problem: ConvProblem, machine: Machine) -> FftBlocks:
     """Double the size from the least that holds the kernel, for as long as that pays."""
     widest = FLOAT64 if problem.precision.is_componentwise else problem.precision.accumulator
     largest = _MAX_BLOCK_BYTES // widest.itemsize
     partitions = _partitions(problem, largest)
     needs = [
-        _Need(
+        _AxisDemand(
             partition.span - 1 + _ROW_SAMPLES * (axis == len(partitions) - 1),
             partition.span - 1,
             partition.results,
@@ -245,7 +247,7 @@ def choose_blocks(problem: ConvProblem, machine: Machine) -> Blocks:
     # An axis that one block covers leaves room to those after it.
     needs.sort(key=lambda need: need.results / need.overhead if need.overhead else math.inf)
 
-    def elapsed(blocks: Blocks) -> float:
+    def elapsed(blocks: FftBlocks) -> float:
         weights = Estimate(blocks.weight_cycles, 0, problem.groups * blocks.sources * blocks.sinks)
         return blocks.estimate.elapsed + (0 if problem.prepared else weights.elapsed)
 
@@ -253,7 +255,7 @@ def choose_blocks(problem: ConvProblem, machine: Machine) -> Blocks:
         1 << (math.prod(partition.span for partition in partitions) - 1).bit_length(),
         smallest_size(problem.precision.accumulator),
     )
-    found: list[Blocks] = []
+    found: list[FftBlocks] = []
     while size <= largest and (len(found) < 3 or elapsed(found[-1]) < elapsed(found[-3])):
         options = {tuple(option[axis] for axis in range(len(partitions))) for option in _extent_options(needs, size)}
         found.append(

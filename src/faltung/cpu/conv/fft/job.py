@@ -7,7 +7,7 @@ from typing import NamedTuple
 from faltung.cpu.blocks.blocking import Split
 from faltung.cpu.blocks.pack import Patch, pack, samples_of
 from faltung.cpu.conv.fft import outliers
-from faltung.cpu.conv.fft.weights import Weights
+from faltung.cpu.conv.fft.weights import Spectra
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, where
 from faltung.cpu.micro.copy import Route, View, fill
 from faltung.cpu.micro.epilogue import Epilogue
@@ -20,7 +20,7 @@ class Note(IntEnum):
     SIGNAL = auto()
     """Estimates of the squares of the rounding error's scale and of the outputs, for a block at an edge."""
     HAS_TERMS = auto()
-    """Whether `Job.terms` holds something to add to the outputs."""
+    """Whether `FftJob.terms` holds something to add to the outputs."""
     TERMS = auto()
     """How many were added one by one."""
     PEAK = auto()
@@ -38,7 +38,7 @@ class Note(IntEnum):
     """Whether the sink is still to do."""
 
 
-class Store(NamedTuple):
+class SinkStore(NamedTuple):
     result: View
     operands: tuple[View, ...]
     bias: View | None
@@ -46,7 +46,7 @@ class Store(NamedTuple):
     steps: tuple[Index, ...]
     route: Route
     holding_route: Route | None
-    """For a first operand that is also the result: a copy may write an element before it has last read it."""
+    """Sets aside an operand that is also the result, since a copy may write an element before it has last read it."""
     epilogue: Epilogue | None
 
 
@@ -60,34 +60,34 @@ class Attempt(NamedTuple):
     is_first: Index
     is_last: Index
     slices: tuple[Split, ...]
-    """Of a block's outputs. Each is a task."""
+    """The split of a block's outputs into tasks."""
     most_terms: Index
-    """That a task adds one by one for outliers, unless the stage is the last."""
+    """The most terms of outliers that a task adds one by one, unless the stage is the last."""
     most_cycles: Index
-    """That it spends on direct summation of doubtful outputs, likewise."""
+    """That it spends on direct summation of flagged outputs, likewise."""
 
 
-class Job(NamedTuple):
+class FftJob(NamedTuple):
     splits: tuple[Split, ...]
-    """Of the groups, the batch, the sinks, and the outputs along each axis."""
+    """The splits of the groups, the batch, the sinks, and the outputs along each axis."""
     attempt: Attempt
     channels: tuple[Index, Index]
-    """A group's, in the input and in the result."""
+    """A group's channels, in the input and in the result."""
     wanted: tuple[Index, Index]
     """The range of a convolved block that holds outputs. Its end is the length of a patch."""
     patch: Patch
     padding_has_terms: Index
-    weights: Weights
+    weights: Spectra
     spectrum: Pointer
     sums: Pointer
     terms: Pointer
     notes: Pointer
     probes: Pointer
     marks: Pointer
-    """A byte for each place in a block: whether it is a doubtful output."""
+    """A byte for each place in a block: whether it is a flagged output."""
     tolerance: Pointer
-    """Of each element, beside its terms' magnitudes; or 0, where only the norm counts and blank windows give zero."""
-    store: Store
+    """Each element's allowed error, relative to its terms' magnitudes; or 0, where only the norm and zeros count."""
+    store: SinkStore
 
     def pair(self, corner: Sequence[Index], source: Index, sink: Index) -> Value:
         return (corner[0] * self.weights.sources + source) * self.weights.sinks + corner[2] + sink
@@ -102,12 +102,12 @@ class Job(NamedTuple):
         return self.sums + sink * self.weights.transform.spectrum_size
 
     def forget_padding(self) -> None:
-        """After the patch has been written to."""
+        """Have the next pack write the padding again, after the patch has been overwritten."""
         if self.patch.state is not None:
             self.patch.state[0] = 0
 
 
-def pack_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value) -> outliers.Box:
+def pack_source(k: Kernel, job: FftJob, corner: Sequence[Index], source: Value) -> outliers.SampleBox:
     """Fill the block with a patch, and return the part of it whose terms the outputs hold."""
     patch, (group, item, _, *starts), (channel, *sources) = job.patch, corner, job.weights.source(source)
     axes = list(zip(job.weights.axes, sources, starts, patch.runs[1:], patch.sizes[1:], strict=True))
@@ -119,4 +119,4 @@ def pack_source(k: Kernel, job: Job, corner: Sequence[Index], source: Value) -> 
     for origin, (*_, runs, size) in zip(origins, axes, strict=True):
         low, high = samples_of(origin, runs, size)
         bounds.append((where(everything, 0, low), where(everything, runs.length, high)))
-    return outliers.Box(tuple(bounds), job.weights.strides)
+    return outliers.SampleBox(tuple(bounds), job.weights.strides)

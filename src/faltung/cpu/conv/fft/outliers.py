@@ -21,12 +21,12 @@ _FEW = 256
 
 
 def safe_magnitude(dtype: DType) -> float:
-    """Up to here, sums of squares and products of spectra cannot overflow."""
+    """Return the magnitude up to which sums of squares and products of spectra cannot overflow."""
     return 2.0**40 if dtype == FLOAT32 else 2.0**230
 
 
 def least_noise(dtype: DType) -> float:
-    """Below this, rounding errors no longer shrink with the numbers."""
+    """Return the size below which rounding errors no longer shrink with the numbers."""
     return 2.0**-135 if dtype == FLOAT32 else 2.0**-1060
 
 
@@ -36,7 +36,7 @@ def headroom(dtype: DType) -> float:
 
 
 class Survey(NamedTuple):
-    """Of the samples up to some limit."""
+    """Statistics of a block's samples up to some limit."""
 
     energy: Value
     peak: Value
@@ -72,7 +72,7 @@ def _survey(k: Kernel, block: Pointer, size: Index, limit: Value, report: Pointe
 
 
 def survey(k: Kernel, block: Pointer, size: Index, limit: Value, report: Pointer) -> Survey:
-    """`report` is scratch for a `Survey`."""
+    """Survey the samples up to `limit`. `report` is scratch for the result."""
     _survey(k, block, size, limit, report)
     return Survey(*(report[number] for number in range(len(Survey._fields))))
 
@@ -85,16 +85,16 @@ def finite_peak(k: Kernel, block: Pointer, size: Index, kept: Survey, report: Po
     return convert(peak.value, FLOAT64)
 
 
-class Verdict(NamedTuple):
+class Outliers(NamedTuple):
     limit: Value
     """Samples beyond this magnitude are outliers."""
-    outliers: Value
-    """At least as many as there are, or 0."""
+    number: Value
+    """An upper bound on the number of outliers; 0 if there is none."""
     kept: Survey
-    """Of the other samples."""
+    """The survey of the other samples."""
 
 
-def find_outliers(k: Kernel, block: Pointer, size: Index, ceiling: Value, report: Pointer) -> Verdict:
+def find_outliers(k: Kernel, block: Pointer, size: Index, ceiling: Value, report: Pointer) -> Outliers:
     """Go down from `ceiling`, past the loudest samples that are left, for as long as they could be outliers.
 
     They are if they are few and their rounding error would drown the rest. However many, they also are if a wide gap
@@ -116,7 +116,7 @@ def find_outliers(k: Kernel, block: Pointer, size: Index, ceiling: Value, report
         peak.value = quiet.peak
         again.value = (are_few | are_apart) & (quiet.peak > 0)
     found = Survey(*(variable.value for variable in kept))
-    return Verdict(limit.value, convert(found.exceeded, INT64) * (_STRETCH_VECTORS * k.lanes(block.dtype)), found)
+    return Outliers(limit.value, convert(found.exceeded, INT64) * (_STRETCH_VECTORS * k.lanes(block.dtype)), found)
 
 
 def remove_outliers(k: Kernel, block: Pointer, size: Index, limit: Value) -> None:
@@ -124,7 +124,7 @@ def remove_outliers(k: Kernel, block: Pointer, size: Index, limit: Value) -> Non
         block[at] = where(abs(block.vector(at)) <= limit, block.vector(at), 0)
 
 
-class Taps(NamedTuple):
+class TapBox(NamedTuple):
     """Where a block holds weights: a box from `first` on. Between them lie zeros, which must not meet a NaN."""
 
     first: Index
@@ -132,7 +132,7 @@ class Taps(NamedTuple):
     strides: tuple[Index, ...]
 
 
-class Box(NamedTuple):
+class SampleBox(NamedTuple):
     """The part of a block whose index along each axis lies from `low` up to `high`."""
 
     bounds: tuple[tuple[Index, Index], ...]
@@ -146,7 +146,7 @@ class Box(NamedTuple):
         return inside
 
 
-def _outliers(k: Kernel, block: Pointer, size: Index, box: Box, limit: Value) -> Iterator[Value]:
+def _outliers(k: Kernel, block: Pointer, size: Index, box: SampleBox, limit: Value) -> Iterator[Value]:
     lanes = k.lanes(block.dtype)
     for start in k.range(0, size, lanes, nonempty=True):
         with k.when((~(abs(block.vector(start)) <= limit)).any()):
@@ -161,10 +161,10 @@ def add_terms(
     sums: Pointer,
     wanted: tuple[Index, Index],
     block: Pointer,
-    box: Box,
+    box: SampleBox,
     limit: Value,
     weights: Pointer,
-    taps: Taps,
+    taps: TapBox,
 ) -> None:
     """Add to the `wanted` range of float64 `sums` the convolution of the outliers in `box` with `weights`."""
     lanes, step = k.lanes(FLOAT64), taps.strides[-1]

@@ -50,14 +50,14 @@ class Complex:
         return Complex(self.imag, self.real)
 
 
-class Planes(NamedTuple):
+class SplitComplex(NamedTuple):
     """Complex numbers in memory."""
 
     real: Pointer
     imag: Pointer
 
-    def at(self, offset: Index) -> "Planes":
-        return Planes(self.real + offset, self.imag + offset)
+    def at(self, offset: Index) -> "SplitComplex":
+        return SplitComplex(self.real + offset, self.imag + offset)
 
     def load(self, offset: Index) -> Complex:
         return Complex(self.real.vector(offset), self.imag.vector(offset))
@@ -85,8 +85,8 @@ class Transform(NamedTuple):
     def spectrum_size(self) -> Index:
         return 2 * self.pitch
 
-    def planes(self, spectrum: Pointer) -> Planes:
-        return Planes(spectrum, spectrum + self.pitch)
+    def planes(self, spectrum: Pointer) -> SplitComplex:
+        return SplitComplex(spectrum, spectrum + self.pitch)
 
 
 def smallest_size(dtype: DType) -> int:
@@ -161,8 +161,8 @@ def _across_vectors(
     k: Kernel,
     transform: Transform,
     level: Pointer,
-    source: Planes,
-    target: Planes,
+    source: SplitComplex,
+    target: SplitComplex,
     span: Sequence[Value],
     inverse: bool,
 ) -> None:
@@ -182,14 +182,14 @@ def _across_vectors(
                     planes.store(at, term)
 
 
-def _within_vectors(k: Kernel, transform: Transform, spectrum: Planes, start: Value, inverse: bool) -> None:
+def _within_vectors(k: Kernel, transform: Transform, spectrum: SplitComplex, start: Value, inverse: bool) -> None:
     """A chunk's last level. Each remainder is one vector, so a square of them is transposed to give each a lane."""
     lanes = k.lanes(spectrum.real.dtype)
     for at in k.range(start, start + transform.chunk, lanes * lanes, nonempty=True):
         square = spectrum.at(at)
         powers = transform.lane_twiddles + (at >> (lanes.bit_length() - 1)) * (2 * (lanes - 1))
         # Registers are short here, so each twiddle is loaded as it is used, and one plane is transposed at a time.
-        twiddles = map(Planes(powers, powers + lanes).load, range(0, 2 * lanes * (lanes - 1), 2 * lanes))
+        twiddles = map(SplitComplex(powers, powers + lanes).load, range(0, 2 * lanes * (lanes - 1), 2 * lanes))
         rows = range(0, lanes * lanes, lanes)
         real, imag = ((list if inverse else _transpose)([plane.vector(row) for row in rows]) for plane in square)
         terms = _butterfly(list(map(Complex, real, imag)), twiddles, inverse)
@@ -200,14 +200,14 @@ def _within_vectors(k: Kernel, transform: Transform, spectrum: Planes, start: Va
 
 def _levels_due(
     k: Kernel, transform: Transform, block: Pointer, spectrum: Pointer, edge: Value, inverse: bool
-) -> Iterator[tuple[Pointer, Planes, Value]]:
+) -> Iterator[tuple[Pointer, SplitComplex, Value]]:
     """The levels with a remainder that starts or ends at `edge`: where it lies unsplit, and how much to work on."""
     for turn in k.range(transform.depth, nonempty=True):
         number = transform.depth - 1 - turn if inverse else turn
         level = transform.levels + number * len(Level)
         with k.when((edge & (level[Level.LENGTH] - 1)) == 0):
             real = k.pointer(where(number == 0, block.address(), spectrum.address()), block.dtype)
-            unsplit = Planes(real, real + where(number == 0, transform.points, transform.pitch))
+            unsplit = SplitComplex(real, real + where(number == 0, transform.points, transform.pitch))
             yield level, unsplit, maximum(level[Level.LENGTH], transform.chunk)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from faltung.core.problem import Pass
 from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.blocking import unravel
 from faltung.cpu.conv.fft import outliers
-from faltung.cpu.conv.fft.blocks import Blocks, Piece
+from faltung.cpu.conv.fft.blocks import FftBlocks, KernelPiece
 from faltung.cpu.conv.fft.transform import Transform, forward, plan_transform
 from faltung.cpu.conv.whole_numbers import are_whole
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, routine
@@ -26,8 +26,20 @@ PROBES = 16
 # A stretch of outputs may reach this far past the end of a block.
 SPARE = 64
 
-# What is noted beside each spectrum.
-Fact = IntEnum("Fact", "UNSAFE ENERGY GAIN TAPS NONZERO WHOLE PEAK", start=0)
+
+class Fact(IntEnum):
+    """The float64 numbers that are kept beside each spectrum. Flags are 0 or above."""
+
+    UNSAFE = 0
+    """Whether some weight is too large to transform, or not finite."""
+    ENERGY = auto()
+    """The sum of the weights' squares."""
+    GAIN = auto()
+    TAPS = auto()
+    NONZERO = auto()
+    WHOLE = auto()
+    PEAK = auto()
+    """The largest finite magnitude."""
 
 
 class Phases(NamedTuple):
@@ -43,16 +55,16 @@ class Phases(NamedTuple):
     """The range of places, counted from the first patch's start, whose samples meet every weight in some output."""
 
 
-class Weights(NamedTuple):
-    """Pairs of a sink and a source are numbered by group, source and sink, the order in which a task reads them."""
+class Spectra(NamedTuple):
+    """The weights and their spectra. Pairs are numbered by group, source and sink, as a task reads them."""
 
     view: View
-    """Its axes are the group, the sink's channel, the source's, and the taps."""
+    """The plain weights, whose axes are the group, the sink's channel, the source's, and the taps."""
     axes: tuple[Phases, ...]
     sources: Index
     sinks: Index
     strides: tuple[Index, ...]
-    """Of a block."""
+    """The strides of a patch within a block."""
     route: Route
     transform: Transform
     spectra: Pointer
@@ -73,25 +85,25 @@ class Weights(NamedTuple):
         return unravel(number, [self.sinks, *(axis.sinks for axis in self.axes)])
 
 
-def lay_out(k: Kernel, weights: Weights, pair: Value) -> outliers.Taps:
+def lay_out(k: Kernel, weights: Spectra, pair: Value) -> outliers.TapBox:
     """Copy a pair's piece of the kernel to its places in `weights.block`."""
     group, source, sink = unravel(pair, [0, weights.sources, weights.sinks])
     (output, *sinks), (channel, *sources) = weights.sink(sink), weights.source(source)
     pieces = []
     for axis, source, sink in zip(weights.axes, sources, sinks, strict=True):
-        row = axis.pieces + (source * axis.sinks + sink) * len(Piece._fields)
-        pieces.append(Piece(row[0], row[1], row[2]))
+        row = axis.pieces + (source * axis.sinks + sink) * len(KernelPiece._fields)
+        pieces.append(KernelPiece(row[0], row[1], row[2]))
     first_taps, counts, places = zip(*pieces, strict=True)
     strides = tuple(axis.spacing * stride for axis, stride in zip(weights.axes, weights.strides, strict=True))
     steps = tuple(axis.tap_step * stride for axis, stride in zip(weights.axes, weights.view.strides[3:], strict=True))
-    taps = outliers.Taps(dot(places, weights.strides), counts, strides)
+    taps = outliers.TapBox(dot(places, weights.strides), counts, strides)
     with k.when(math.prod(counts) > 0):
         start = weights.view.at(group, output, channel, *first_taps).pointer
         copy(k, weights.route, counts, View(weights.block + taps.first, strides), View(start, steps))
     return taps
 
 
-def _pick_weights(k: Kernel, block: Pointer, taps: outliers.Taps, energy: Value, picks: Pointer) -> None:
+def _pick_weights(k: Kernel, block: Pointer, taps: outliers.TapBox, energy: Value, picks: Pointer) -> None:
     """One place for each probe, such that each stands for an equal share of the weights' energy."""
     last = taps.first + dot([count - 1 for count in taps.counts], taps.strides)
     place, passed = k.variable(taps.first), k.variable(k.constant(0, block.dtype))
@@ -124,7 +136,7 @@ def _sum_magnitudes(k: Kernel, block: Pointer, size: Index) -> Value:
 
 
 @routine
-def transform_weights(k: Kernel, pair: Value, weights: Weights) -> None:
+def transform_weights(k: Kernel, pair: Value, weights: Spectra) -> None:
     """Weights that are not safe to transform get a spectrum of zeros: all their terms are added one by one."""
     block, size, facts = weights.block, weights.transform.size, weights.facts_of(pair)
     zero = k.constant(0, block.dtype)
@@ -153,8 +165,8 @@ def times(a: Sequence[Index], b: Sequence[Index]) -> list[Index]:
 
 
 def plan_weights(
-    arrays: Arrays, blocks: Blocks, dtype: DType, strides: tuple[int, ...], scratch: Arena
-) -> tuple[Weights, Packing]:
+    arrays: Arrays, blocks: FftBlocks, dtype: DType, strides: tuple[int, ...], scratch: Arena
+) -> tuple[Spectra, Packing]:
     problem = arrays.problem
     partitions, packed = blocks.partitions, Arena(Region.PACKED)
     outputs, inputs, *taps = problem.w.strides
@@ -174,7 +186,7 @@ def plan_weights(
     )
     sides = times(strides, [axis.spacing for axis in axes]), times(taps, [axis.tap_step for axis in axes])
     transform, pairs = plan_transform(blocks.size, dtype), problem.groups * blocks.sinks * blocks.sources
-    weights = Weights(
+    weights = Spectra(
         view,
         axes,
         blocks.sources,

@@ -8,11 +8,11 @@ from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import Split, count_blocks, locate, unravel
 from faltung.cpu.blocks.weights import Packer, Weights, by_lanes
 from faltung.cpu.conv.whole_numbers import are_whole
-from faltung.cpu.conv.winograd.screening import Peaks, Scales, weigh_channels
+from faltung.cpu.conv.winograd.guard import ChannelScales, WeightPeaks, weigh_channels
 from faltung.cpu.conv.winograd.tiling import Nest
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, ceil_div, round_up, routine, where
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
-from faltung.cpu.micro.screen import integer_type, measure
+from faltung.cpu.micro.magnitudes import integer_type, measure
 from faltung.cpu.micro.transform import AxisPass, Repeat, transform
 from faltung.cpu.runtime.builder import Stage
 from faltung.cpu.runtime.memory import Arena, table
@@ -57,21 +57,21 @@ class Panel(NamedTuple):
         copy(k, self.route, (*counts[:2], counts[2] // self.terms, *self.taps, int(self.terms)), target, source)
 
 
-class Transformed(NamedTuple):
-    """A panel has the axes (*points, *output phases, *slots, input, output)."""
+class TransformedWeights(NamedTuple):
+    """The transformed weights, in panels with the axes (*points, *output phases, *slots, input, output)."""
 
     weights: Weights
-    scales: Scales | None
+    scales: ChannelScales | None
     phase_stride: int
 
 
 class _Weighing(NamedTuple):
-    peaks: Peaks
+    peaks: WeightPeaks
     pitch: Index
     ones: Pointer
 
 
-class _Job(NamedTuple):
+class _WeightTransformJob(NamedTuple):
     splits: tuple[Split, ...]
     panel: Panel
     passes: tuple[AxisPass, ...]
@@ -79,7 +79,7 @@ class _Job(NamedTuple):
     weighing: _Weighing | None
 
 
-def _note_peaks(k: Kernel, job: _Job, weighing: _Weighing, starts: list[Index], inputs: Index) -> None:
+def _note_peaks(k: Kernel, job: _WeightTransformJob, weighing: _Weighing, starts: list[Index], inputs: Index) -> None:
     (peaks, pitch, ones), width, (group, output, first_input) = weighing, job.target.width, starts
     taps = View(job.panel.view.pointer, job.panel.view.strides[3:])
     for tap in k.range(peaks.taps, nonempty=True):
@@ -88,7 +88,7 @@ def _note_peaks(k: Kernel, job: _Job, weighing: _Weighing, starts: list[Index], 
 
 
 @routine
-def _transform_weights(k: Kernel, task: Value, job: _Job) -> None:
+def _transform_weights(k: Kernel, task: Value, job: _WeightTransformJob) -> None:
     k.is_glue()
     starts, counts = locate(task, job.splits)
     job.panel.load(k, starts, counts)
@@ -99,19 +99,19 @@ def _transform_weights(k: Kernel, task: Value, job: _Job) -> None:
     transform(k, (*job.passes[:-1], last), job.panel.start, job.target.at(*starts))
 
 
-def _plan_scales(arena: Arena, nest: Nest, splits: tuple[Split, ...]) -> tuple[Peaks, Scales]:
+def _plan_scales(arena: Arena, nest: Nest, splits: tuple[Split, ...]) -> tuple[WeightPeaks, ChannelScales]:
     c, panels, parts = nest.c, splits[1].blocks, count_blocks(splits[1:])
     pitch, integers = round_up(c.inputs, c.lanes), integer_type(c.dtype)
     magnitudes, fractional = (
         arena.take(c.groups * panels * c.taps * pitch, integers),
         arena.take(c.groups * parts, INT64),
     )
-    peaks = Peaks(magnitudes, panels, c.taps, fractional, parts, table([nest.worst_error], FLOAT64))
+    peaks = WeightPeaks(magnitudes, panels, c.taps, fractional, parts, table([nest.worst_error], FLOAT64))
     loudest, faintest = (arena.take(c.groups * pitch, c.dtype) for _ in range(2))
-    return peaks, Scales(loudest, faintest, pitch, arena.take(c.groups, INT64), arena.take(c.groups, integers))
+    return peaks, ChannelScales(loudest, faintest, pitch, arena.take(c.groups, INT64), arena.take(c.groups, integers))
 
 
-def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
+def plan_transformed(packer: Packer, nest: Nest, width: int) -> TransformedWeights:
     c, axes = nest.c, nest.axes
     rank, plain = len(axes), math.prod(axis.padded_taps for axis in axes) * width
     shape = [
@@ -147,11 +147,11 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> Transformed:
     if not c.precision.is_quantized:
         peaks, scales = _plan_scales(packer.arena, nest, splits)
         weighing = _Weighing(peaks, scales.pitch, table([1] * width, dtype))
-    job = _Job(splits, panel, tuple(passes), weights, weighing)
+    job = _WeightTransformJob(splits, panel, tuple(passes), weights, weighing)
     packer.stages.append(Stage(_transform_weights, job, count_blocks(splits), c.groups * group / 2))
     if scales:
         packer.stages.append(Stage(weigh_channels, (peaks, scales), c.groups, c.problem.w.size / (width * c.lanes)))
     packer.key.append(
         (dtype, width, c.weights.strides, tuple((axis.cook_toom, axis.stride, axis.dim.taps) for axis in axes))
     )
-    return Transformed(weights, scales, layout.strides[2 * rank - 1])
+    return TransformedWeights(weights, scales, layout.strides[2 * rank - 1])

@@ -15,10 +15,10 @@ from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.pieces import BoxRange, DirectSummation
 from faltung.cpu.blocks.weight_gradient import StepCosts, WeightGradient
 from faltung.cpu.conv.whole_numbers import are_whole
-from faltung.cpu.conv.winograd.auditing import Audit
-from faltung.cpu.conv.winograd.spreading import Spread, spread_size
-from faltung.cpu.conv.winograd.step import Grid
-from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest, Tiling
+from faltung.cpu.conv.winograd.data_transform import DataTransform, transformed_size
+from faltung.cpu.conv.winograd.gradient_guard import GradientGuard
+from faltung.cpu.conv.winograd.step import TileGrid
+from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, AxisTiling, Nest
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch
@@ -29,27 +29,27 @@ from faltung.cpu.runtime.memory import Arena
 
 
 class GradientStep(NamedTuple):
-    grids: tuple[Grid, ...]
-    samples: Spread
-    gradients: Spread
+    grids: tuple[TileGrid, ...]
+    samples: DataTransform
+    gradients: DataTransform
     tiles: Positions
     products: Pointer
     points: Offsets
-    """Into the two spreads."""
+    """Each point's offsets into the transformed samples and gradients."""
     places: Offsets
-    """For each point: into the products, and into `parts`."""
+    """Each point's offsets into the products and into `parts`."""
     parts: Offsets
-    """The first of some `rows`, and how many each channel has."""
+    """For each list of `rows`: its first entry, and how many entries each channel has."""
     rows: Offsets
     collect: tuple[AxisPass, ...]
-    audit: Audit
+    guard: GradientGuard
     fallback: DirectSummation
 
     def __call__(self, k: Kernel, span: BoxRange) -> None:
         is_done = k.variable(False)
         with k.when(~_starts_whole(k, span)):
             self._by_transforms(k, span)
-            is_done.value = self.audit.passes(k, span, self.fallback)
+            is_done.value = self.guard.passes(k, span, self.fallback)
         with k.when(~is_done.value):
             self.fallback(k, span)
 
@@ -57,7 +57,7 @@ class GradientStep(NamedTuple):
         job, (_, outputs, channels) = span.job, span.channels
         columns = self.fallback.columns.part(0, ceil_div(outputs, k.lanes(self.products.dtype)))
         for counts, beta in span.boxes(k):
-            self.audit.weigh(k, span, beta)
+            self.guard.weigh(k, span, beta)
             tiles = [ceil_div(count, grid.multiple) for count, grid in zip(counts, self.grids, strict=True)]
             self.samples(k, job.x.view.pointer, tiles)
             self.gradients(k, job.gradient.view.pointer, tiles)
@@ -91,7 +91,7 @@ class WinogradGradient(WeightGradient):
         self.box_multiples = [axis.multiple for axis in nest.axes]
         self.smallest[3:] = map(min, self.sizes[3:], self.box_multiples)
         self.gradient_axes = [
-            Tiling(CorrelationDim(0, 0, axis.cook_toom.taps, shift_step=axis.grids), axis.cook_toom)
+            AxisTiling(CorrelationDim(0, 0, axis.cook_toom.taps, shift_step=axis.grids), axis.cook_toom)
             for axis in nest.axes
         ]
 
@@ -115,8 +115,8 @@ class WinogradGradient(WeightGradient):
         box = nest.points * (self.tile.cycles(rows, columns, steps) * nest.thin_premium + 2 * rows * columns + 40)
         box += steps * (nest.passes[0] * (ceil_div(channels, c.lanes) + 0.5) + nest.passes[1] * (columns + 0.5)) * 1.3
         products = nest.points * nest.slots * channels * columns
-        size = spread_size(nest.axes, tiles) * round_up(channels, c.lanes)
-        size += (spread_size(self.gradient_axes, tiles) * columns + products) * c.lanes
+        size = transformed_size(nest.axes, tiles) * round_up(channels, c.lanes)
+        size += (transformed_size(self.gradient_axes, tiles) * columns + products) * c.lanes
         span = 6 * products + 16 * channels * c.taps * columns + 200 * max(channels, outputs)
         return StepCosts(box * current_machine().vector_cycles, span, size * c.dtype.itemsize)
 
@@ -124,7 +124,7 @@ class WinogradGradient(WeightGradient):
         return int(round_up(outputs, self.c.lanes))
 
     def _sums(self, arena: Arena, groups: int, outputs: int, channels: int) -> tuple[View, int]:
-        """Each axis has its padded taps."""
+        """Return a view of a block's sums, in which each axis has its padded taps, and their size."""
         dense = TensorDesc.dense(
             [*(axis.padded_taps for axis in self.nest.axes), channels, self._row(outputs)], self.c.dtype
         )
@@ -149,8 +149,8 @@ class WinogradGradient(WeightGradient):
     ) -> GradientStep:
         (_, outputs, channels, *_), axes, dtype = self.block[0], self.nest.axes, c.dtype
         tiles, row = list(map(ceil_div, extents, self.box_multiples)), self._row(outputs)
-        samples, in_samples = Spread.plan(arena, axes, x, tiles, channels, "samples")
-        gradients, in_gradients = Spread.plan(arena, self.gradient_axes, gradient, tiles, outputs, "gradient")
+        samples, in_samples = DataTransform.plan(arena, axes, x, tiles, channels, "samples")
+        gradients, in_gradients = DataTransform.plan(arena, self.gradient_axes, gradient, tiles, outputs, "gradient")
         shape = [n for axis in axes for n in (axis.slots, axis.cook_toom.products)]
         products = TensorDesc.dense([*shape, padded_pitch(channels * row, dtype)], dtype)
         points = [np.arange(axis.cook_toom.products) for axis in axes]
@@ -169,7 +169,7 @@ class WinogradGradient(WeightGradient):
         lengths = np.array(list(map(len, places)))
         steps = [(s.tile // a.grids, g.tile // a.grids) for a, s, g in zip(axes, in_samples, in_gradients, strict=True)]
         return GradientStep(
-            tuple(Grid(axis.multiple, axis.grids) for axis in axes),
+            tuple(TileGrid(axis.multiple, axis.grids) for axis in axes),
             samples,
             gradients,
             Positions.plan(arena, [n * axis.grids for n, axis in zip(tiles, axes, strict=True)], self.multiples, steps),
@@ -179,6 +179,6 @@ class WinogradGradient(WeightGradient):
             parts=Offsets.of(np.cumsum(lengths) - lengths, lengths // channels),
             rows=Offsets.of(concatenate(lefts), np.concatenate(places)),
             collect=self._collecting(arena, sums, products, channels * row),
-            audit=Audit.plan(arena, dtype, outputs, channels, c.taps),
+            guard=GradientGuard.plan(arena, dtype, outputs, channels, c.taps),
             fallback=super()._step(c, arena, x, gradient, sums, extents),
         )

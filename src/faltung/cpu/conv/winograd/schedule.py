@@ -16,10 +16,10 @@ from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.schedule import BlockLayout, Schedule
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.conv.direct import GemmSchedule
+from faltung.cpu.conv.winograd.data_transform import DataTransform, PointStrides
 from faltung.cpu.conv.winograd.filters import Panel, plan_transformed
-from faltung.cpu.conv.winograd.screening import Scales, Screen
-from faltung.cpu.conv.winograd.spreading import Spread, Strides
-from faltung.cpu.conv.winograd.step import Fallback, Grid, PointProducts, WinogradStep
+from faltung.cpu.conv.winograd.guard import AccuracyGuard, ChannelScales
+from faltung.cpu.conv.winograd.step import Fallback, PointProducts, TileGrid, WinogradStep
 from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest
 from faltung.cpu.jit import Index, Pointer, ceil_div, round_up
 from faltung.cpu.machine import current_machine
@@ -51,7 +51,7 @@ class WinogradSchedule(Schedule):
 
     @property
     def cache_bytes(self) -> int:
-        """Everything is read in long runs, which the last-level cache delivers as fast as they are used (on Zen 3)."""
+        """A block may outgrow the second-level cache: the third delivers its long runs in time (on Zen 3)."""
         return max(1280 << 10, current_machine().linear_block_bytes)
 
     def runs(self, extents: Sequence[Index], representative: Sequence[int]) -> list[Runs]:
@@ -72,11 +72,11 @@ class WinogradSchedule(Schedule):
         return groups * self.nest.cycles(self.tile, entries * self.grids, outputs)
 
     def patch_cycles(self, groups: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        screening = (
+        guarding = (
             0 if self.c.precision.is_quantized else math.prod(axis.length for axis in runs) * (0.1 * channels + 4)
         )
-        spreading = self.nest.spreading_cycles(entries * self.grids) * current_machine().vector_cycles
-        return super().patch_cycles(groups, channels, entries, runs) + groups * float(screening + spreading)
+        transforming = self.nest.input_transform_cycles(entries * self.grids) * current_machine().vector_cycles
+        return super().patch_cycles(groups, channels, entries, runs) + groups * float(guarding + transforming)
 
     @property
     def weight_bytes(self) -> int:
@@ -84,21 +84,21 @@ class WinogradSchedule(Schedule):
 
     @cached_property
     def cost(self) -> float:
-        """Blocks hold few tiles, so the weights are read more often than once."""
+        """The estimated cycles. Blocks hold few tiles, so the weights are read more often than once."""
         traffic = weight_traffic(self.weight_bytes, self.nest.passes_over_weights(self.nest.tiles))
         return WORTHWHILE_CYCLES + PREMIUM * self.arithmetic + traffic
 
     def packing_cycles(self) -> float:
         return self.nest.packing_cycles
 
-    def _products(self, arena: Arena, tiles: Sequence[Index]) -> tuple[Pointer, list[Strides]]:
-        """Each axis has its tiles, phases and points, so that all that lies inside a point is one flat run."""
+    def _products(self, arena: Arena, tiles: Sequence[Index]) -> tuple[Pointer, list[PointStrides]]:
+        """Take scratch for the products. Each axis has its tiles, phases and points, so a point's contents are flat."""
         axes = zip(self.nest.axes, tiles, strict=True)
         shape = [n for axis, count in axes for n in (count, axis.grids * axis.dim.up, axis.cook_toom.products)]
         dense = TensorDesc.dense([*shape, self.output_multiple], self.c.dtype)
-        return arena.take(dense.size, dense.dtype), list(map(Strides, *(dense.strides[n::3] for n in range(3))))
+        return arena.take(dense.size, dense.dtype), list(map(PointStrides, *(dense.strides[n::3] for n in range(3))))
 
-    def _collecting(self, layout: BlockLayout, number: int, products: Strides) -> AxisPass:
+    def _collecting(self, layout: BlockLayout, number: int, products: PointStrides) -> AxisPass:
         axis, output = self.nest.axes[number], layout.sums.strides[2 + number]
         cook_toom, pitch = axis.cook_toom, padded_pitch(products.point + self.c.lanes, self.c.dtype)
         is_inner = cook_toom.products > 1 and number < len(self.nest.axes) - 1
@@ -109,7 +109,7 @@ class WinogradSchedule(Schedule):
         return AxisPass(cook_toom, "collect", tiles, phases, products.point, apart, products.point, between, pitch)
 
     def _steps(self, slots: Sequence[Any]) -> tuple[Offsets, Offsets, Unroll]:
-        """For `PointProducts`, given each axis's slots in the samples. Points with the same slots share a list."""
+        """List the K steps of `PointProducts` from each axis's slots. Points with the same slots share a list."""
         axes, words, terms = self.nest.axes, self.c.input_packs, self.c.dot.k_pack
         live = [
             [[a.live_slots(n, phase) for phase in range(a.dim.up)] for n in range(a.cook_toom.products)] for a in axes
@@ -131,7 +131,7 @@ class WinogradSchedule(Schedule):
         c, axes, arena, patch, width = self.c, self.nest.axes, layout.arena, layout.source, self.output_multiple
         assert isinstance(patch, Patch)
         tiles = list(map(ceil_div, layout.extents, self.multiples))
-        spread, in_samples = Spread.plan(arena, axes, patch, tiles, c.inputs, "samples")
+        input_transform, in_samples = DataTransform.plan(arena, axes, patch, tiles, c.inputs, "samples")
         products, in_products = self._products(arena, tiles)
         collect, rows, points, phases, slots = [], [], [], [], []
         for number, (axis, source, target) in enumerate(zip(axes, in_samples, in_products, strict=True)):
@@ -147,7 +147,7 @@ class WinogradSchedule(Schedule):
         steps, parts, stride = self._steps(slots)
         multiply = PointProducts(
             tile=self.tile,
-            samples=spread.values,
+            samples=input_transform.values,
             products=products,
             points=Offsets.of(*map(outer_sum, zip(*points, *phases, strict=True))),
             weights_per_point=transformed.phase_stride,
@@ -157,14 +157,14 @@ class WinogradSchedule(Schedule):
             parts=parts,
             stride=stride,
         )
-        grids = tuple(Grid(axis.multiple, axis.grids) for axis in axes)
+        grids = tuple(TileGrid(axis.multiple, axis.grids) for axis in axes)
         fallback = transformed.scales and self._fallback(layout, patch, nest, transformed.scales)
-        return transformed.weights, WinogradStep(grids, spread, multiply, tuple(collect), fallback)
+        return transformed.weights, WinogradStep(grids, input_transform, multiply, tuple(collect), fallback)
 
-    def _fallback(self, layout: BlockLayout, patch: Patch, nest: Nest, scales: Scales) -> Fallback:
+    def _fallback(self, layout: BlockLayout, patch: Patch, nest: Nest, scales: ChannelScales) -> Fallback:
         arena, in_sums = layout.arena, [stride for _, stride in layout.position_strides]
-        screen = Screen.plan(arena, nest, scales, patch, layout.extents, in_sums)
+        guard = AccuracyGuard.plan(arena, nest, scales, patch, layout.extents, in_sums)
         panel = Panel.plan(arena, nest, self.output_multiple, self.c.inputs)
         step = GemmSchedule(self.c, along_channels=True).gemm_step(layout, Weights(panel.view, self.output_multiple))
         no_bias = table([0] * self.output_multiple, self.c.dtype)
-        return Fallback(screen, panel, step._replace(tile=self.tile, epilogue=None), no_bias)
+        return Fallback(guard, panel, step._replace(tile=self.tile, epilogue=None), no_bias)

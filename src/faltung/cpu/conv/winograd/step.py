@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from faltung.cpu.blocks.macrokernel import Block
 from faltung.cpu.conv.direct import GemmStep
+from faltung.cpu.conv.winograd.data_transform import DataTransform
 from faltung.cpu.conv.winograd.filters import Panel
-from faltung.cpu.conv.winograd.screening import Screen, sort_outputs
-from faltung.cpu.conv.winograd.spreading import Spread
+from faltung.cpu.conv.winograd.guard import AccuracyGuard, flag_outputs
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, dot, routine, where
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.elementary import whole
@@ -18,9 +18,9 @@ from faltung.cpu.micro.transform import AxisPass, over, transform
 
 
 class Fallback(NamedTuple):
-    """Direct summation, on the same patch, for the outputs that fail the screening."""
+    """Direct summation, on the same patch, for the outputs that the accuracy guard flags."""
 
-    screen: Screen
+    guard: AccuracyGuard
     panel: Panel
     step: GemmStep
     no_bias: Pointer
@@ -28,15 +28,15 @@ class Fallback(NamedTuple):
 
     def __call__(self, k: Kernel, block: Block) -> None:
         dtype = block.sums.pointer.dtype
-        with k.when(self.screen.lengths[0] > 0):
+        with k.when(self.guard.lengths[0] > 0):
             self.panel.load(k, [*block.firsts, 0], [1, block.outputs, block.channels])
         for number in k.range(self.step.phase_count, nonempty=True):
-            doubtful, blank = self.screen.positions(number)
+            flagged, blank = self.guard.positions(number)
             phase = self.step._replace(phases=self.step.phases + 3 * number, phase_count=1)
             # The bias is added apart, so that the product is the very routine that the transformed tiles use.
-            with k.when(doubtful.length > 0):
-                phase(k, block._replace(weights=self.panel.view, positions=doubtful, bias=None))
-            for positions in (blank, doubtful) if block.bias else (blank,):
+            with k.when(flagged.length > 0):
+                phase(k, block._replace(weights=self.panel.view, positions=flagged, bias=None))
+            for positions in (blank, flagged) if block.bias else (blank,):
                 for _, place in positions.each(k):
                     sums = block.sums.pointer + (place + phase.phases[2])
                     for at in k.range(0, block.outputs, k.lanes(dtype), nonempty=True):
@@ -54,7 +54,7 @@ def _round_sums(k: Kernel, sums: View, counts: tuple[Index, ...], outputs: Index
             row[at] = whole(row.vector(at)) + (bias.vector(at) if bias else 0.0)
 
 
-class Grid(NamedTuple):
+class TileGrid(NamedTuple):
     """The tiles of one axis."""
 
     multiple: Index
@@ -68,7 +68,7 @@ class PointProducts(NamedTuple):
     samples: Pointer
     products: Pointer
     points: Offsets
-    """Into those two, in the order of the weights."""
+    """Each point's offsets into the samples and the products, in the order of the weights."""
     weights_per_point: Index
     tiles: Positions
     outputs: Offsets
@@ -91,35 +91,35 @@ class PointProducts(NamedTuple):
 
 
 class WinogradStep(NamedTuple):
-    grids: tuple[Grid, ...]
-    spread: Spread
+    grids: tuple[TileGrid, ...]
+    input_transform: DataTransform
     multiply: PointProducts
     collect: tuple[AxisPass, ...]
     fallback: Fallback | None
-    """Integers need none."""
+    """None for integers, whose transforms are exact."""
 
     def __call__(self, k: Kernel, block: Block) -> None:
         bias = block.bias and block.bias.pointer
         if self.fallback is None:
             self._by_transforms(k, block, bias)
             return
-        screen = self.fallback.screen
+        guard = self.fallback.guard
         with k.when(block.fresh):
-            sort_outputs(k, screen, block.patch.pointer, block.firsts[0], tuple(block.counts))
-        with k.when(screen.spoilt < math.prod(block.counts) * screen.phases):
-            rounds = screen.rounds[0] != 0
+            flag_outputs(k, guard, block.patch.pointer, block.firsts[0], tuple(block.counts))
+        with k.when(guard.rejected < math.prod(block.counts) * guard.phases):
+            rounds = guard.rounds[0] != 0
             early_bias = bias and k.pointer(where(rounds, self.fallback.no_bias.address(), bias.address()), bias.dtype)
             self._by_transforms(k, block, early_bias)
             with k.when(rounds):
-                counts = tuple(count * axis.phases for count, axis in zip(block.counts, screen.axes, strict=True))
+                counts = tuple(count * axis.phases for count, axis in zip(block.counts, guard.axes, strict=True))
                 _round_sums(k, View(block.sums.pointer, block.sums.strides[2:-1]), counts, block.outputs, bias)
-        with k.when(screen.spoilt > 0):
+        with k.when(guard.rejected > 0):
             self.fallback(k, block)
 
     def _by_transforms(self, k: Kernel, block: Block, bias: Pointer | None) -> None:
         tiles = [ceil_div(count, grid.multiple) for count, grid in zip(block.counts, self.grids, strict=True)]
         with k.when(block.fresh):
-            self.spread(k, block.patch.pointer, tiles)
+            self.input_transform(k, block.patch.pointer, tiles)
         self.multiply(k, block, [count * grid.interleaved for count, grid in zip(tiles, self.grids, strict=True)])
         *outer, last = over(self.collect, tiles)
         collect = *outer, last._replace(length=block.outputs)

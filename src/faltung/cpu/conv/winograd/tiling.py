@@ -25,7 +25,7 @@ from faltung.cpu.micro.gemm import KC, Tile
 PREMIUM = 1.08
 # A saving of some microseconds does not repay compiling three times as many routines.
 WORTHWHILE_CYCLES = 200_000
-# Of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
+# The share of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
 _MAX_ERROR = 4.5e-6
 # This makes `Nest.worst_error` four times the worst error seen, on patterns repeated in up to 256 channels.
 _ERROR_MARGIN = 8
@@ -36,7 +36,9 @@ _TYPICAL_SAMPLE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
-class Tiling:
+class AxisTiling:
+    """One axis of a correlation, cut into the tiles of one Cook-Toom transform."""
+
     dim: CorrelationDim
     cook_toom: CookToom
 
@@ -77,7 +79,7 @@ class Tiling:
         return range(self.phase_taps * self.stride)[::-1][: self.dim.taps]
 
     def live_slots(self, point: int, output_phase: int) -> tuple[int, ...]:
-        """Those whose weight is not always zero. The points 0 and infinity see one tap, which may be padding."""
+        """Return the slots whose weight is not always zero. The points 0 and infinity see one tap, maybe padding."""
         taps = self.cook_toom.taps
         if taps == self.dim.up == 1:
             return tuple(range(self.slots))
@@ -88,7 +90,7 @@ class Tiling:
 
     @cached_property
     def mean_slots(self) -> float:
-        """Of `live_slots`. Each piece of each phase lacks a product for each of its ends that is padding."""
+        """The mean length of `live_slots`. A piece lacks a product for each of its ends that is padding."""
         if self.cook_toom.taps == 1:
             return self.dim.taps / self.dim.up
         if self.padded_taps == self.dim.taps:
@@ -109,16 +111,16 @@ class Tiling:
         return (tiles * self.cook_toom.results + self.cook_toom.taps - 1) * self.grids * self.dim.down
 
 
-def _tilings(dim: CorrelationDim, longest: int, exact: bool) -> list[Tiling]:
-    """No transform, whole filters and pieces. Of tiles that cover a short axis in as many steps, the least."""
-    plain = Tiling(dim, CookToom(1, 1, exact))
+def _tilings(dim: CorrelationDim, longest: int, exact: bool) -> list[AxisTiling]:
+    """List an axis's tilings: none, whole filters and pieces. Of tiles that take equally many steps, only the least."""
+    plain = AxisTiling(dim, CookToom(1, 1, exact))
     taps, length = plain.phase_taps, ceil_div(dim.positions, plain.grids)
     sizes = [
         n for n in range(2, longest - taps + 2) if n == 2 or dim.loose or ceil_div(length, n) < ceil_div(length, n - 1)
     ]
     whole = [CookToom(size, taps, exact) for size in sizes if taps > 1]
     pieces = [CookToom(size, size, exact) for size in range(2, min(taps, (longest + 1) // 2 + 1))]
-    return [plain, *(Tiling(dim, each) for each in (*whole, *pieces))]
+    return [plain, *(AxisTiling(dim, each) for each in (*whole, *pieces))]
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ class Nest:
     """A tiling for each axis of a correlation."""
 
     c: Correlation
-    axes: Sequence[Tiling]
+    axes: Sequence[AxisTiling]
 
     @cached_property
     def points(self) -> int:
@@ -166,7 +168,7 @@ class Nest:
 
     @property
     def is_accurate(self) -> bool:
-        """In integers it is exact, for as long as the transformed operands fit 16 bits and the sums 32."""
+        """Whether floats keep the promised accuracy; or integers fit 16 bits when transformed, and their sums 32."""
         precision, cook_tooms = self.c.precision, [axis.cook_toom for axis in self.axes]
         if not precision.is_quantized:
             return self.error <= _MAX_ERROR
@@ -191,19 +193,19 @@ class Nest:
         magnification = math.prod(axis.cook_toom.magnification for axis in self.axes)
         return _ERROR_MARGIN * magnification * float(np.finfo(self.c.dtype).eps) * (chain / 8 + 4) * terms
 
-    def spreading_cycles(self, tiles: int) -> float:
-        """To transform one group's samples."""
+    def input_transform_cycles(self, tiles: int) -> float:
+        """Estimate the cycles to transform one group's samples."""
         return float(tiles * self.passes[0] * (ceil_div(self.c.input_packs, self.c.lanes) + 0.5))
 
     @cached_property
     def thin_premium(self) -> float:
-        """Samples lie in whole vectors. With few channels, the broadcasts wait for lines from the second level."""
+        """The slowdown for few channels: samples lie in whole vectors, so broadcasts wait for second-level lines."""
         c = self.c
         lines = max(c.lanes / c.input_packs - 1, 0) * c.dtype.itemsize / 64
         return 1 + lines / current_machine().vector_cycles
 
     def cycles(self, tile: Tile, tiles: int, outputs: int) -> float:
-        """To multiply one group's transformed samples and collect its outputs, with its weights in the cache."""
+        """Estimate the cycles to multiply one group's transformed samples by cached weights, and to collect."""
         c, vectors = self.c, ceil_div(outputs, self.c.lanes)
         steps = math.prod(axis.mean_slots for axis in self.axes) * c.input_packs
         products = self.points * c.phases * (tile.cycles(tiles, vectors, steps) * self.thin_premium + 20 * vectors)
@@ -226,7 +228,7 @@ class Nest:
     def rough_cycles(self, tile: Tile) -> float:
         c, passes = self.c, self.passes_over_weights(self.tiles)
         shared = max(round(self.tiles / passes), 1)
-        arithmetic = c.groups * passes * (self.spreading_cycles(shared) + self.cycles(tile, shared, c.outputs))
+        arithmetic = c.groups * passes * (self.input_transform_cycles(shared) + self.cycles(tile, shared, c.outputs))
         return (
             arithmetic * current_machine().vector_cycles
             + weight_traffic(self.weight_bytes, passes)
@@ -235,7 +237,7 @@ class Nest:
 
 
 def best_nest(c: Correlation, tile: Tile) -> Nest | None:
-    """A quick one that transforms some axis, is accurate enough and fits, found by improving one axis at a time."""
+    """Find a quick nest that transforms some axis, is accurate enough and fits, by improving one axis at a time."""
     filtered = sum(dim.taps > dim.up * dim.down for dim in c.dims)
     longest = MAX_WHOLE_PRODUCTS if c.precision.is_quantized else {1: MAX_PRODUCTS, 2: 8}.get(filtered, 6)
     options = [_tilings(dim, longest, c.precision.is_quantized) for dim in c.dims]

@@ -1,6 +1,6 @@
-"""The outputs that a transform's rounding error could account for, and the steps by which they are settled.
+"""The accuracy guard of FFT: it flags the outputs that rounding error could account for, and settles them.
 
-That error is much the same all over a block, and follows its largest sample. An output is doubtful if it is so small
+That error is much the same all over a block, and follows its largest sample. An output is flagged if it is so small
 that its window may hold only zeros or, where each element must be accurate, that the error may exceed its tolerance.
 Each step is taken only if it costs less than the last one would:
 
@@ -9,7 +9,7 @@ Each step is taken only if it costs less than the last one would:
 3. What is left gets direct summation, unless a later stage can try wider numbers.
 
 Sums of whole numbers must be exact. They are rounded if the error is below one half. Otherwise every output that the
-type could hold exactly is doubtful, and is summed from convolutions of digits (`digits.py`), or by step 3.
+type could hold exactly is flagged, and is summed from convolutions of digits (`digits.py`), or by step 3.
 """
 
 import math
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from faltung.core.dtypes import FLOAT64, UINT8
 from faltung.cpu.conv.fft import digits, outliers
-from faltung.cpu.conv.fft.job import Job, Note, pack_source
+from faltung.cpu.conv.fft.job import FftJob, Note, pack_source
 from faltung.cpu.conv.fft.transform import backward, forward, multiply
 from faltung.cpu.conv.fft.weights import PROBES, Fact, gain, lay_out
 from faltung.cpu.conv.whole_numbers import exact_limit
@@ -27,23 +27,23 @@ from faltung.cpu.micro.copy import fill
 from faltung.cpu.micro.elementary import whole
 
 STRETCH = 32
-"""The outputs that are summed directly together."""
+"""The number of outputs that are summed directly together."""
 TAP_CYCLES = 6
-"""For one tap of a stretch."""
+"""The cost of one tap of a stretch."""
 TURN_CYCLES = 4
-"""Of one more convolution by transforms, for each number of a block and each source."""
+"""The cost of one more convolution by transforms, for each number of a block and each source."""
 
 
 class Sink(NamedTuple):
-    """One that has been transformed back into `job.weights.block`."""
+    """A sink that has been transformed back into `job.weights.block`."""
 
     corner: tuple[Index, ...]
     lengths: tuple[Index, ...]
     number: Index
 
 
-def _limit(job: Job, sink: Sink) -> Value:
-    """Outputs, or sums of magnitudes, below this are doubtful."""
+def _limit(job: FftJob, sink: Sink) -> Value:
+    """Return the limit below which an output, or a sum of magnitudes, is flagged."""
     notes, tolerance = job.notes_of(sink.number), job.tolerance[0]
     noise = notes[Note.PEAK] * notes[Note.GAIN]
     # Near the least normal number, products of spectra lose digits.
@@ -52,7 +52,7 @@ def _limit(job: Job, sink: Sink) -> Value:
     return where(notes[Note.WHOLE] > 0, maximum(limit, exact_limit(job.spectrum.dtype) + noise), limit)
 
 
-def _shows_a_term(k: Kernel, job: Job, sink: Sink, at: Value) -> Value:
+def _shows_a_term(k: Kernel, job: FftJob, sink: Sink, at: Value) -> Value:
     """Which of a vector of outputs cannot be blank, because a probed weight meets a sample that is not zero.
 
     It looks at the last source, which the patch still holds. That settles nothing where each element counts, or
@@ -68,7 +68,7 @@ def _shows_a_term(k: Kernel, job: Job, sink: Sink, at: Value) -> Value:
 
 
 @routine
-def _mark(k: Kernel, job: Job, sink: Sink) -> None:
+def _mark(k: Kernel, job: FftJob, sink: Sink) -> None:
     block, terms, lanes = job.weights.block, job.terms_of(sink.number), k.lanes(job.spectrum.dtype)
     points = convert(job.weights.transform.points, FLOAT64)
     limit, (*outer, length) = _limit(job, sink), sink.lengths
@@ -87,14 +87,14 @@ def _mark(k: Kernel, job: Job, sink: Sink) -> None:
                     job.marks[at] = convert(small & is_output & ~_shows_a_term(k, job, sink, at), UINT8)
 
 
-def _marked(k: Kernel, job: Job) -> Iterator[Value]:
-    """The start of each stretch that has a doubtful output."""
+def _marked(k: Kernel, job: FftJob) -> Iterator[Value]:
+    """The start of each stretch that has a flagged output."""
     for at in k.range(*job.wanted, STRETCH, nonempty=True):
         with k.when((job.marks.vector(at, STRETCH) != 0).any()):
             yield at
 
 
-def _cycles_of_sums(k: Kernel, job: Job, sink: Sink) -> Value:
+def _cycles_of_sums(k: Kernel, job: FftJob, sink: Sink) -> Value:
     stretches = k.variable(0)
     for _ in _marked(k, job):
         stretches.value += 1
@@ -112,7 +112,7 @@ def _measure(k: Kernel, block: Pointer, size: Index, counts: Value, most: Value)
 
 def _convolve_altered(
     k: Kernel,
-    job: Job,
+    job: FftJob,
     sink: Sink,
     alter_samples: Callable[[Pointer], None],
     alter_weights: Callable[[Pointer, Value], None],
@@ -136,8 +136,8 @@ def _convolve_altered(
 
 
 @routine
-def _turn(k: Kernel, job: Job, sink: Sink, counts: Value) -> None:
-    """Step 1 if it `counts`, and else step 2."""
+def _turn(k: Kernel, job: FftJob, sink: Sink, counts: Value) -> None:
+    """Unflag outputs by counting their terms (step 1) if `counts` is true, and else by their magnitudes (step 2)."""
     weights, transform, zero = job.weights, job.weights.transform, k.constant(0, job.spectrum.dtype)
     notes, terms = job.notes_of(sink.number), job.terms_of(sink.number)
 
@@ -159,8 +159,8 @@ def _turn(k: Kernel, job: Job, sink: Sink, counts: Value) -> None:
 
 
 @routine
-def _add_digit_product(k: Kernel, job: Job, sink: Sink, of_samples: digits.Digit, of_weights: digits.Digit) -> None:
-    """Add to the doubtful outputs the convolution of one digit of the samples with one of the weights."""
+def _add_digit_product(k: Kernel, job: FftJob, sink: Sink, of_samples: digits.Digit, of_weights: digits.Digit) -> None:
+    """Add to the flagged outputs the convolution of one digit of the samples with one of the weights."""
     transform, terms, lanes = job.weights.transform, job.terms_of(sink.number), k.lanes(FLOAT64)
     _convolve_altered(
         k,
@@ -178,7 +178,7 @@ def _add_digit_product(k: Kernel, job: Job, sink: Sink, of_samples: digits.Digit
 
 
 @routine
-def _sum_marked(k: Kernel, job: Job, sink: Sink) -> None:
+def _sum_marked(k: Kernel, job: FftJob, sink: Sink) -> None:
     patch, terms, lanes = job.patch.view.pointer, job.terms_of(sink.number), k.lanes(FLOAT64)
     for source in k.range(job.weights.sources, nonempty=True):
         pack_source(k, job, sink.corner, source)
@@ -187,7 +187,7 @@ def _sum_marked(k: Kernel, job: Job, sink: Sink) -> None:
             sums = k.zeros(STRETCH // lanes, 1, FLOAT64)
             for indices in k.grid(taps.counts):
                 tap = taps.first + dot(indices, taps.strides)
-                # A doubtful output is finite, so any other weight meets only padding.
+                # A flagged output is finite, so any other weight meets only padding.
                 weight = convert(where(abs(job.weights.block[tap]) < math.inf, job.weights.block[tap], 0), FLOAT64)
                 for part, _ in sums:
                     sums[part, 0] += convert((patch + (start - tap)).vector(part * lanes, lanes), FLOAT64) * weight
@@ -198,8 +198,8 @@ def _sum_marked(k: Kernel, job: Job, sink: Sink) -> None:
 
 
 @routine
-def _move_to_terms(k: Kernel, job: Job, sink: Sink, rounds: Value) -> None:
-    """The outputs become terms that are added to a block of zeros, which is then free for other work."""
+def _move_to_terms(k: Kernel, job: FftJob, sink: Sink, rounds: Value) -> None:
+    """Move the outputs to the sink's terms, as whole numbers if `rounds`. The block is left zero."""
     notes, terms, lanes = job.notes_of(sink.number), job.terms_of(sink.number), k.lanes(FLOAT64)
     scale = 1 / convert(job.weights.transform.points, FLOAT64)
     for at in k.range(0, job.weights.transform.size, lanes, nonempty=True):
@@ -210,14 +210,14 @@ def _move_to_terms(k: Kernel, job: Job, sink: Sink, rounds: Value) -> None:
     notes[Note.HAS_TERMS] = 1
 
 
-def settle(k: Kernel, job: Job, corner: Sequence[Index], lengths: Sequence[Index], number: Value) -> Value:
+def settle(k: Kernel, job: FftJob, corner: Sequence[Index], lengths: Sequence[Index], number: Value) -> Value:
     """Return whether the sink may be stored, or else is left to a later stage."""
     sink, notes, each_counts = Sink(tuple(corner), tuple(lengths), number), job.notes_of(number), job.tolerance[0] > 0
     size, cycles = job.weights.transform.size, k.variable(k.constant(0, FLOAT64))
     is_whole, noise = notes[Note.WHOLE] > 0, notes[Note.PEAK] * notes[Note.GAIN]
-    may_have_doubts = (each_counts | is_whole | (notes[Note.MAY_BE_BLANK] > 0)) & (notes[Note.PEAK] > 0)
+    needs_checking = (each_counts | is_whole | (notes[Note.MAY_BE_BLANK] > 0)) & (notes[Note.PEAK] > 0)
     rounds = is_whole & (noise > 0) & (noise < 0.5)
-    with k.when(may_have_doubts & ~rounds):
+    with k.when(needs_checking & ~rounds):
         _mark(k, job, sink)
         cycles.value = _cycles_of_sums(k, job, sink)
     with k.when(rounds | (cycles.value > 0)):

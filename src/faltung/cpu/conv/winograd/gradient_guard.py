@@ -1,4 +1,4 @@
-"""Checking a weight gradient that transforms have summed, and mending it.
+"""The accuracy guard of a weight gradient by Winograd: it checks the sums afterwards, and mends them.
 
 A transform mixes a tile's samples, so a result's error follows its *level*: the product of two norms, one for its
 input channel and one for its output channel. That is harmless if the magnitudes of its own terms add up to as much.
@@ -30,8 +30,8 @@ from faltung.cpu.jit import (
     where,
 )
 from faltung.cpu.micro.copy import fill
+from faltung.cpu.micro.magnitudes import integer_type, power_of_two
 from faltung.cpu.micro.offsets import Offsets
-from faltung.cpu.micro.screen import integer_type, power_of_two
 from faltung.cpu.runtime.memory import Arena
 
 # A norm is the 4-norm of the peaks of so many samples each. On random data a level is then 1.3 times a result.
@@ -41,32 +41,32 @@ _FAINTEST = {4: -58, 8: -200}
 # The parts of its level that the magnitudes of any result's terms must reach, and those of a spot check.
 _ANY, _SPOT = 1 / 256, 1 / 4
 # Summing more than one result in so many term by term could take longer than direct summation of all.
-_RESULTS_PER_DOUBT = 32
+_RESULTS_PER_CHECK = 32
 # The errors that the spot checks may find, beside their magnitudes, in units of the type's precision.
 _TOLERATED = 24
 
 _Word = IntEnum("_Word", "X GRADIENT SUM NEEDED TOTAL MAGNITUDE", start=0)
 
 
-class Audit(NamedTuple):
+class GradientGuard(NamedTuple):
     powers: tuple[Pointer, Pointer]
     """The fourth powers of the norms of the inputs, and of the outputs."""
     norms: tuple[Pointer, Pointer]
     checks: Pointer
-    """Three offsets and three numbers for each."""
+    """The results that are summed term by term, each as the words of `_Word`."""
     capacity: Index
     tally: Pointer
-    """The checks, and how many of them are still open."""
+    """The number of checks, and how many of them are still open."""
 
     @staticmethod
-    def plan(arena: Arena, dtype: DType, outputs: int, channels: int, taps: int) -> "Audit":
+    def plan(arena: Arena, dtype: DType, outputs: int, channels: int, taps: int) -> "GradientGuard":
         sizes = [round_up(count, current_target().lanes(dtype)) for count in (channels, outputs)]
         powers, norms = (tuple(arena.take(n, each) for n in sizes) for each in (FLOAT64, dtype))
-        capacity = 2 * max(sizes) + outputs * channels * taps // _RESULTS_PER_DOUBT
-        return Audit(powers, norms, arena.take(capacity * len(_Word), INT64), capacity, arena.take(2, INT64))  # type: ignore[arg-type]
+        capacity = 2 * max(sizes) + outputs * channels * taps // _RESULTS_PER_CHECK
+        return GradientGuard(powers, norms, arena.take(capacity * len(_Word), INT64), capacity, arena.take(2, INT64))  # type: ignore[arg-type]
 
     def weigh(self, k: Kernel, span: BoxRange, add: Value) -> None:
-        """Count the box that is in the patches."""
+        """Add the box that is in the patches to the channels' norms."""
         _, outputs, channels = span.channels
         patches: tuple[Patch, Patch] = span.job.x, span.job.gradient
         for patch, powers, count in zip(patches, self.powers, (channels, outputs), strict=True):
@@ -76,7 +76,7 @@ class Audit(NamedTuple):
             _add_powers(k, powers, count, patch.view.pointer, samples, patch.view.strides[-1])
 
     def passes(self, k: Kernel, span: BoxRange, terms: DirectSummation) -> Value:
-        """Mend the sums, or tell that they need doing again."""
+        """Mend the sums and return true, or return false if they need direct summation."""
         job, (_, outputs, channels) = span.job, span.channels
         sums, taps = job.output.sums.pointer, math.prod(job.output.taps)
         _list_checks(k, self, sums, terms.rows, outputs, channels, k.index(taps))
@@ -111,21 +111,21 @@ def _numbers(check: Pointer) -> Pointer:
 
 @routine
 def _list_checks(
-    k: Kernel, audit: Audit, sums: Pointer, rows: Offsets, outputs: Index, channels: Index, taps: Index
+    k: Kernel, guard: GradientGuard, sums: Pointer, rows: Offsets, outputs: Index, channels: Index, taps: Index
 ) -> None:
     lanes, count = k.lanes(sums.dtype), k.variable(0)
-    for norms, powers, size in zip(audit.norms, audit.powers, (channels, outputs), strict=True):
+    for norms, powers, size in zip(guard.norms, guard.powers, (channels, outputs), strict=True):
         for at in k.range(0, size, lanes, nonempty=True):
             norms[at] = convert(k.intrinsic("sqrt", k.intrinsic("sqrt", powers.vector(at, lanes))), sums.dtype)
 
     def level(channel: Index, output: Index, result: Value) -> Value:
-        """NaN unless it and the result are finite, so that it is beyond all comparison."""
-        product = audit.norms[1].vector(output, result.lanes) * audit.norms[0][channel]
+        """Return a result's level; NaN unless both are finite, so that every comparison fails."""
+        product = guard.norms[1].vector(output, result.lanes) * guard.norms[0][channel]
         return product + (product * 0.0 + result * 0.0)
 
     def note(channel: Index, tap: Index, output: Index, part: float) -> None:
-        with k.when(count.value < audit.capacity):
-            check, (in_x, in_sums) = audit.checks + count.value * len(_Word), rows.pair(channel * taps + tap)
+        with k.when(count.value < guard.capacity):
+            check, (in_x, in_sums) = guard.checks + count.value * len(_Word), rows.pair(channel * taps + tap)
             check[_Word.X], check[_Word.GRADIENT], check[_Word.SUM] = in_x, output, in_sums + output
             _numbers(check)[_Word.NEEDED] = convert(level(channel, output, sums[in_sums + output]), FLOAT64) * part
             _numbers(check)[_Word.TOTAL] = _numbers(check)[_Word.MAGNITUDE] = 0
@@ -140,15 +140,15 @@ def _list_checks(
             for lane in k.lanes_where(~(abs(results) >= level(channel, at, results) * _ANY)):
                 with k.when(at + lane < outputs):
                     note(channel, tap, at + lane, _ANY)
-    audit.tally[0] = audit.tally[1] = count.value
+    guard.tally[0] = guard.tally[1] = count.value
 
 
 @routine
-def _add_terms(k: Kernel, audit: Audit, x: Pointer, gradient: Pointer, positions: Offsets) -> None:
-    """Those of one box, to each check that is still open."""
+def _add_terms(k: Kernel, guard: GradientGuard, x: Pointer, gradient: Pointer, positions: Offsets) -> None:
+    """Add the terms of one box to each check that is still open."""
     still_open = k.variable(0)
-    for number in k.range(audit.tally[0], nonempty=True):
-        check = audit.checks + number * len(_Word)
+    for number in k.range(guard.tally[0], nonempty=True):
+        check = guard.checks + number * len(_Word)
         needed, total = _numbers(check)[_Word.NEEDED], k.variable(_numbers(check)[_Word.TOTAL])
         magnitude, step = k.variable(_numbers(check)[_Word.MAGNITUDE]), k.variable(0)
         with k.when(~(magnitude.value >= needed)):
@@ -161,15 +161,15 @@ def _add_terms(k: Kernel, audit: Audit, x: Pointer, gradient: Pointer, positions
                 again.value = (step.value < positions.length) & ~(magnitude.value >= needed)
             _numbers(check)[_Word.TOTAL], _numbers(check)[_Word.MAGNITUDE] = total.value, magnitude.value
             still_open.value += where(magnitude.value >= needed, 0, 1)
-    audit.tally[1] = still_open.value
+    guard.tally[1] = still_open.value
 
 
 @routine
-def _mend(k: Kernel, audit: Audit, sums: Pointer, spots: Index) -> None:
+def _mend(k: Kernel, guard: GradientGuard, sums: Pointer, spots: Index) -> None:
     """Put in the complete sums, and close all checks if the first `spots` show only small errors."""
     errors, magnitudes = (k.variable(k.constant(0, FLOAT64)) for _ in range(2))
-    for number in k.range(audit.tally[0], nonempty=True):
-        check = audit.checks + number * len(_Word)
+    for number in k.range(guard.tally[0], nonempty=True):
+        check = guard.checks + number * len(_Word)
         needed, total, magnitude = (_numbers(check)[word] for word in (_Word.NEEDED, _Word.TOTAL, _Word.MAGNITUDE))
         is_complete = ~(magnitude >= needed)
         with k.when(number < spots):
@@ -178,4 +178,4 @@ def _mend(k: Kernel, audit: Audit, sums: Pointer, spots: Index) -> None:
         with k.when(is_complete):
             sums[check[_Word.SUM]] = convert(total, sums.dtype)
     tolerated = (_TOLERATED * float(np.finfo(sums.dtype).eps)) ** 2
-    audit.tally[1] = where(errors.value - magnitudes.value * tolerated <= 0, 0, 1)
+    guard.tally[1] = where(errors.value - magnitudes.value * tolerated <= 0, 0, 1)

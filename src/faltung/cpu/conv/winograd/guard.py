@@ -1,12 +1,12 @@
-"""Finding the outputs that the transforms would spoil.
+"""The accuracy guard of Winograd: it finds the outputs that the transforms would spoil.
 
 A transform mixes all samples of a tile, so each leaves its rounding error, and its NaN, in all of the tile's outputs.
 A sample's magnitude is what it contributes: its size times that of its channel's weights. An output is *blank* if its
-window holds only zeros, and *doubtful* if its tile's largest magnitude dwarfs its window's. Blank outputs are set to
-the bias, and doubtful ones are computed by direct summation.
+window holds only zeros, and *flagged* if its tile's largest magnitude dwarfs its window's. Blank outputs are set to
+the bias, and flagged ones are computed by direct summation.
 
 Sums of whole numbers must be exact. If weights and patch are whole, the outputs are rounded where the error is known to
-be below one half. Otherwise all of them are doubtful.
+be below one half. Otherwise all of them are flagged.
 """
 
 import enum
@@ -20,7 +20,7 @@ from faltung.core.dtypes import FLOAT64, INT64, DType
 from faltung.cpu.blocks.blocking import unravel
 from faltung.cpu.blocks.pack import Patch
 from faltung.cpu.conv.whole_numbers import are_whole
-from faltung.cpu.conv.winograd.tiling import Nest, Tiling
+from faltung.cpu.conv.winograd.tiling import AxisTiling, Nest
 from faltung.cpu.jit import (
     Index,
     Kernel,
@@ -35,8 +35,8 @@ from faltung.cpu.jit import (
     routine,
     where,
 )
+from faltung.cpu.micro.magnitudes import doublings, integer_type, largest, measure, power_of_two, widen
 from faltung.cpu.micro.offsets import Offsets
-from faltung.cpu.micro.screen import doublings, integer_type, largest, measure, power_of_two, widen
 from faltung.cpu.runtime.memory import Arena
 
 # All in powers of two. At this ratio of a tile to a window, the output keeps about five digits in float32.
@@ -50,30 +50,31 @@ _WEIGHT_LIMITS = -40, 40
 _SAMPLE_LIMITS = -30, 85
 
 
-class Verdict(enum.IntEnum):
-    """On a group's weights."""
+class Balance(enum.IntEnum):
+    """How evenly the taps of a group's weights heed each input channel."""
 
     EVEN = 0
     LOPSIDED = 1
     """Some tap all but ignores a channel that other taps heed."""
     UNFIT = 2
+    """The weights are so large or small that a transform could overflow or underflow."""
 
 
-class Scales(NamedTuple):
-    """For each group, a row with a number for each input channel."""
+class ChannelScales(NamedTuple):
+    """The sizes of the weights: for each group, a row with a number for each input channel."""
 
     loudest: Pointer
-    """Of the channel's taps: by this much a sample disturbs its tile."""
+    """The channel's largest weight: by this much a sample disturbs its tile."""
     faintest: Pointer
-    """This much it is sure to contribute to a window."""
+    """The least that a sample of the channel is sure to contribute to a window."""
     pitch: Index
-    verdicts: Pointer
+    balances: Pointer
     roundable: Pointer
     """For each group: the magnitude below which errors stay under one half, or 0 unless its weights are whole."""
 
 
-class Peaks(NamedTuple):
-    """The largest weights of each panel, with the axes (group, panel, tap, input), in rows of `Scales.pitch`."""
+class WeightPeaks(NamedTuple):
+    """The largest weights of each panel, with the axes (group, panel, tap, input), in rows of `ChannelScales.pitch`."""
 
     magnitudes: Pointer
     panels: Index
@@ -86,7 +87,8 @@ class Peaks(NamedTuple):
 
 
 @routine
-def weigh_channels(k: Kernel, group: Value, job: tuple[Peaks, Scales]) -> None:
+def weigh_channels(k: Kernel, group: Value, job: tuple[WeightPeaks, ChannelScales]) -> None:
+    """Fill in a group's scales from the peaks of its weights."""
     peaks, scales = job
     dtype, pitch = scales.loudest.dtype, scales.pitch
     lanes, panel = k.lanes(dtype), peaks.taps * pitch
@@ -104,7 +106,7 @@ def weigh_channels(k: Kernel, group: Value, job: tuple[Peaks, Scales]) -> None:
         scales.loudest[group * pitch + at], scales.faintest[group * pitch + at] = loudest, faintest
         lopsided.value |= (faintest < loudest).any()
     unfit = (top >= most) | ((top > 0) & (top < least))
-    scales.verdicts[group] = where(unfit, Verdict.UNFIT, where(lopsided.value, Verdict.LOPSIDED, Verdict.EVEN))
+    scales.balances[group] = where(unfit, Balance.UNFIT, where(lopsided.value, Balance.LOPSIDED, Balance.EVEN))
     fractional = k.variable(0)
     for part in k.range(peaks.parts, nonempty=True):
         fractional.value |= peaks.fractional[group * peaks.parts + part]
@@ -112,7 +114,7 @@ def weigh_channels(k: Kernel, group: Value, job: tuple[Peaks, Scales]) -> None:
     scales.roundable[group] = where(fractional.value == 0, roundable.bits(scales.roundable.dtype), 0)
 
 
-class _Axis(NamedTuple):
+class _GuardAxis(NamedTuple):
     phases: Index
     windows: Offsets
     """For each phase: the first sample of its window, and their number."""
@@ -121,45 +123,52 @@ class _Axis(NamedTuple):
     multiple: Index
     tile_samples: Index
     stride: Index
-    """Between samples, in a patch of one number for each pixel."""
+    """The distance between samples, in a patch of one number for each pixel."""
     sums_stride: Index
 
     @staticmethod
-    def of(tiling: Tiling, stride: Index, sums_stride: Index) -> "_Axis":
+    def of(tiling: AxisTiling, stride: Index, sums_stride: Index) -> "_GuardAxis":
         dim = tiling.dim
         shifts = [[dim.offset(tap) for tap in dim.phase_taps(phase)] for phase in range(dim.up)]
         windows = Offsets.of([min(each, default=0) for each in shifts], [len(each) for each in shifts])
         samples = tiling.samples(tiling.multiple) // tiling.grids
-        return _Axis(dim.up, windows, dim.down, tiling.grids, tiling.multiple, samples, stride, sums_stride)
+        return _GuardAxis(dim.up, windows, dim.down, tiling.grids, tiling.multiple, samples, stride, sums_stride)
 
 
-class Screen(NamedTuple):
-    axes: tuple[_Axis, ...]
+class AccuracyGuard(NamedTuple):
+    """What `flag_outputs` needs to judge a patch, and the lists that it leaves."""
+
+    axes: tuple[_GuardAxis, ...]
     pixel: Index
     """The stride of the patch's last axis."""
     channels: Index
-    scales: Scales
+    scales: ChannelScales
     loudest: Pointer
     windows: Pointer
     faintest: Pointer
     """Scratch for a magnitude at each pixel."""
     lists: Pointer
     capacity: Index
-    """Each phase has room for this many positions. The doubtful ones start it, and the blank ones end it."""
+    """Each phase has room for this many positions. The flagged ones start it, and the blank ones end it."""
     lengths: Pointer
-    """Of the doubtful and the blank positions: over all phases, then for each."""
+    """The numbers of flagged and of blank positions: over all phases, then for each."""
     rounds: Pointer
     """1 if the outputs of the patch are to be rounded to whole numbers."""
 
     @staticmethod
     def plan(
-        arena: Arena, nest: Nest, scales: Scales, patch: Patch, extents: Sequence[Index], in_sums: Sequence[Index]
-    ) -> "Screen":
+        arena: Arena,
+        nest: Nest,
+        scales: ChannelScales,
+        patch: Patch,
+        extents: Sequence[Index],
+        in_sums: Sequence[Index],
+    ) -> "AccuracyGuard":
         c, lengths = nest.c, [runs.length for runs in patch.runs]
         strides = [math.prod(lengths[number + 1 :]) for number in range(len(lengths))]
         loudest, windows, faintest = (arena.take(math.prod(lengths) + c.lanes, integer_type(c.dtype)) for _ in range(3))
-        return Screen(
-            tuple(map(_Axis.of, nest.axes, strides, in_sums)),
+        return AccuracyGuard(
+            tuple(map(_GuardAxis.of, nest.axes, strides, in_sums)),
             patch.view.strides[-1],
             c.inputs,
             scales,
@@ -177,15 +186,15 @@ class Screen(NamedTuple):
         return math.prod(axis.phases for axis in self.axes)
 
     @property
-    def spoilt(self) -> Value:
-        """How many outputs of a channel are doubtful or blank."""
+    def rejected(self) -> Value:
+        """How many outputs of a channel are flagged or blank."""
         return self.lengths[0] + self.lengths[1]
 
     def positions(self, phase: Index) -> tuple[Offsets, Offsets]:
-        """The doubtful and the blank ones, as offsets into the patch and into the phase's sums."""
+        """Return the flagged and the blank positions, as offsets into the patch and into the phase's sums."""
         room = Offsets(self.lists, 0).part(phase * self.capacity, self.capacity)
-        doubtful, blank = Offsets(self.lengths, 0).pair(1 + phase)
-        return room.part(0, doubtful), room.part(self.capacity - blank, blank)
+        flagged, blank = Offsets(self.lengths, 0).pair(1 + phase)
+        return room.part(0, flagged), room.part(self.capacity - blank, blank)
 
 
 def _indices(k: Kernel, counts: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
@@ -194,77 +203,77 @@ def _indices(k: Kernel, counts: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
             yield index, *inner
 
 
-def _measure_windows(k: Kernel, screen: Screen, magnitudes: Pointer, pixels: Index, phase: Index) -> None:
+def _measure_windows(k: Kernel, guard: AccuracyGuard, magnitudes: Pointer, pixels: Index, phase: Index) -> None:
     """Leave the largest magnitude of each window where its position's samples start."""
-    for axis, number in zip(screen.axes[1:], unravel(phase, [axis.phases for axis in screen.axes[1:]]), strict=True):
+    for axis, number in zip(guard.axes[1:], unravel(phase, [axis.phases for axis in guard.axes[1:]]), strict=True):
         first, taps = axis.windows.pair(number)
         pixels -= (first + maximum(taps - 1, 0) * axis.grids) * axis.stride
-        widen(k, screen.windows, magnitudes + first * axis.stride, pixels, taps, axis.grids * axis.stride)
-        magnitudes = screen.windows
+        widen(k, guard.windows, magnitudes + first * axis.stride, pixels, taps, axis.grids * axis.stride)
+        magnitudes = guard.windows
 
 
-def _measure_tile(k: Kernel, screen: Screen, position: Sequence[Index]) -> Value:
+def _measure_tile(k: Kernel, guard: AccuracyGuard, position: Sequence[Index]) -> Value:
     """The largest magnitude that the transforms mix into this position."""
-    (batch, *axes), found = screen.axes, k.variable(k.constant(0, screen.loudest.dtype))
+    (batch, *axes), found = guard.axes, k.variable(k.constant(0, guard.loudest.dtype))
     starts = [
         (at - at % axis.multiple + at % axis.grids) * axis.down for at, axis in zip(position[1:], axes, strict=True)
     ]
-    corner = screen.loudest + (position[0] * batch.stride + dot(starts, [axis.stride for axis in axes]))
+    corner = guard.loudest + (position[0] * batch.stride + dot(starts, [axis.stride for axis in axes]))
     for sample in _indices(k, [axis.tile_samples for axis in axes]):
         found.value = maximum(found.value, corner[dot(sample, [axis.grids * axis.stride for axis in axes])])
     return found.value
 
 
-def _is_doubtful(window: Value, surroundings: Value, dtype: DType) -> Value:
+def _is_flagged(window: Value, surroundings: Value, dtype: DType) -> Value:
     least, most = (power_of_two(limit, dtype) for limit in _SAMPLE_LIMITS)
     dwarfed = maximum(surroundings - doublings(_DWARFS, dtype), least)
     return window <= where(surroundings < most, dwarfed, np.iinfo(window.dtype).max)
 
 
 def _suspects(
-    k: Kernel, screen: Screen, counts: Sequence[Index], top: Value, dtype: DType
+    k: Kernel, guard: AccuracyGuard, counts: Sequence[Index], top: Value, dtype: DType
 ) -> Iterator[tuple[tuple[Index, ...], Index]]:
     """The positions that the patch's largest magnitude would dwarf, with their pixels. Most vectors have none."""
-    *outer, last = screen.axes
+    *outer, last = guard.axes
     run = ceil_div(k.index(k.lanes(dtype)), last.down)
     for row in _indices(k, counts[:-1]):
         start = dot(row, [axis.down * axis.stride for axis in outer])
         for first in k.range(0, counts[-1], run, nonempty=True):
-            with k.when(_is_doubtful(screen.windows.vector(start + first * last.down), top, dtype).any()):
+            with k.when(_is_flagged(guard.windows.vector(start + first * last.down), top, dtype).any()):
                 for at in k.range(first, minimum(first + run, counts[-1]), nonempty=True):
-                    with k.when(_is_doubtful(screen.windows[start + at * last.down], top, dtype)):
+                    with k.when(_is_flagged(guard.windows[start + at * last.down], top, dtype)):
                         yield (*row, at), start + at * last.down
 
 
 @routine
-def sort_outputs(k: Kernel, screen: Screen, patch: Pointer, group: Index, counts: tuple[Index, ...]) -> None:
-    """List the doubtful and the blank outputs among the first `counts` positions of a patch."""
-    axes, scales, dtype = screen.axes, screen.scales, patch.dtype
-    pixels, verdict, row = counts[0] * axes[0].stride, scales.verdicts[group], group * scales.pitch
-    measure(k, screen.loudest, pixels, patch, screen.pixel, screen.channels, scales.loudest + row)
-    lopsided, unfit = verdict == Verdict.LOPSIDED, verdict == Verdict.UNFIT
+def flag_outputs(k: Kernel, guard: AccuracyGuard, patch: Pointer, group: Index, counts: tuple[Index, ...]) -> None:
+    """List the flagged and the blank outputs among the first `counts` positions of a patch."""
+    axes, scales, dtype = guard.axes, guard.scales, patch.dtype
+    pixels, balance, row = counts[0] * axes[0].stride, scales.balances[group], group * scales.pitch
+    measure(k, guard.loudest, pixels, patch, guard.pixel, guard.channels, scales.loudest + row)
+    lopsided, unfit = balance == Balance.LOPSIDED, balance == Balance.UNFIT
     with k.when(lopsided):
-        measure(k, screen.faintest, pixels, patch, screen.pixel, screen.channels, scales.faintest + row)
-    sure = k.pointer(where(lopsided, screen.faintest.address(), screen.loudest.address()), screen.loudest.dtype)
-    loudest, is_whole = largest(k, screen.loudest, pixels), k.variable(False)
+        measure(k, guard.faintest, pixels, patch, guard.pixel, guard.channels, scales.faintest + row)
+    sure = k.pointer(where(lopsided, guard.faintest.address(), guard.loudest.address()), guard.loudest.dtype)
+    loudest, is_whole = largest(k, guard.loudest, pixels), k.variable(False)
     with k.when(scales.roundable[group] > 0):
-        is_whole.value = are_whole(k, patch, screen.channels, pixels, screen.pixel)
+        is_whole.value = are_whole(k, patch, guard.channels, pixels, guard.pixel)
     unfit |= is_whole.value & (loudest >= scales.roundable[group])
-    screen.rounds[0] = convert(is_whole.value & ~unfit, INT64)
+    guard.rounds[0] = convert(is_whole.value & ~unfit, INT64)
     top = where(unfit, np.iinfo(sure.dtype).max, loudest)
-    screen.lengths[0] = screen.lengths[1] = 0
-    for phase in k.range(screen.phases, nonempty=True):
-        _measure_windows(k, screen, sure, pixels, phase)
-        room, doubtful, blank = screen.lists + 2 * phase * screen.capacity, k.variable(0), k.variable(0)
-        for position, pixel in _suspects(k, screen, counts, top, dtype):
-            window = screen.windows[pixel]
-            is_blank, is_doubtful = (window == 0) & ~unfit, k.variable(unfit)
+    guard.lengths[0] = guard.lengths[1] = 0
+    for phase in k.range(guard.phases, nonempty=True):
+        _measure_windows(k, guard, sure, pixels, phase)
+        room, flagged, blank = guard.lists + 2 * phase * guard.capacity, k.variable(0), k.variable(0)
+        for position, pixel in _suspects(k, guard, counts, top, dtype):
+            window = guard.windows[pixel]
+            is_blank, is_flagged = (window == 0) & ~unfit, k.variable(unfit)
             with k.when((window != 0) & ~unfit):
-                is_doubtful.value = _is_doubtful(window, _measure_tile(k, screen, position), dtype)
-            entry = room + 2 * where(is_blank, screen.capacity - 1 - blank.value, doubtful.value)
-            entry[0], entry[1] = pixel * screen.pixel, dot(position, [axis.sums_stride for axis in axes])
-            doubtful.value += convert(is_doubtful.value, INT64)
+                is_flagged.value = _is_flagged(window, _measure_tile(k, guard, position), dtype)
+            entry = room + 2 * where(is_blank, guard.capacity - 1 - blank.value, flagged.value)
+            entry[0], entry[1] = pixel * guard.pixel, dot(position, [axis.sums_stride for axis in axes])
+            flagged.value += convert(is_flagged.value, INT64)
             blank.value += convert(is_blank, INT64)
-        for number, length in enumerate((doubtful.value, blank.value)):
-            screen.lengths[2 * (1 + phase) + number] = length
-            screen.lengths[number] += length
+        for number, length in enumerate((flagged.value, blank.value)):
+            guard.lengths[2 * (1 + phase) + number] = length
+            guard.lengths[number] += length
