@@ -7,7 +7,7 @@ import ctypes
 import importlib
 import sys
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -16,18 +16,25 @@ from faltung.core.dtypes import BFLOAT16, DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.tensor import TensorDesc
 
+if TYPE_CHECKING:
+    import torch
+
+ArrayLike: TypeAlias = Any
+"""What a caller passes or gets back: an ndarray, a tensor, a DLPack producer, or whatever `numpy.asarray` takes."""
+Adopted: TypeAlias = "np.ndarray | torch.Tensor"
+"""An array as `adopt` returns it, which a back end can read where it lies."""
 Array: TypeAlias = Any
 
 # The devices of DLPack that are the host's memory: plain, and pinned by CUDA or ROCm.
 _DLPACK_HOST = (1, 3, 11)
 
 
-def is_tensor(array: object) -> bool:
+def is_tensor(array: object) -> TypeGuard["torch.Tensor"]:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)
 
 
-def _address_reader() -> Callable[[Array], int]:
+def _address_reader() -> Callable[[np.ndarray], int]:
     """`ndarray.ctypes.data` costs 1.4 µs; in CPython the pointer is the first field after the object's header."""
     field_at, header = ctypes.c_size_t.from_address, object.__basicsize__
     probe = np.empty(1)
@@ -39,22 +46,22 @@ def _address_reader() -> Callable[[Array], int]:
 numpy_address = _address_reader()
 
 
-def address(array: Array) -> int:
-    return numpy_address(array) if type(array) is np.ndarray else int(array.data_ptr())
+def address(array: Adopted) -> int:
+    return numpy_address(array) if isinstance(array, np.ndarray) else array.data_ptr()
 
 
-def device_of(array: Array) -> str:
+def device_of(array: Adopted) -> str:
     return "cpu" if isinstance(array, np.ndarray) else str(array.device)
 
 
-def describe(array: Array, name: str) -> TensorDesc:
+def describe(array: Adopted, name: str) -> TensorDesc:
     dtype = parse_dtype(array.dtype, name)
     if isinstance(array, np.ndarray):
         return TensorDesc(array.shape, tuple(stride // dtype.itemsize for stride in array.strides), dtype)
     return TensorDesc(tuple(array.shape), array.stride(), dtype)
 
 
-def signature(array: Array) -> Hashable:
+def signature(array: object) -> Hashable:
     """All that a plan depends on, cheaply. Arrays that `adopt` changes or refuses match no adopted one."""
     if type(array) is np.ndarray:
         return array.shape, array.strides, array.dtype
@@ -74,11 +81,11 @@ def signature(array: Array) -> Hashable:
     return False
 
 
-def _has_plain_elements(array: Array) -> bool:
+def _has_plain_elements(array: np.ndarray) -> bool:
     return bool(array.dtype.isnative) and not any(stride % array.itemsize for stride in array.strides)
 
 
-def _adopt_tensor(tensor: Array, name: str) -> Array:
+def _adopt_tensor(tensor: "torch.Tensor", name: str) -> "torch.Tensor":
     if tensor.is_nested or tensor.is_meta or tensor.layout is not sys.modules["torch"].strided:
         kind = "nested" if tensor.is_nested else "meta" if tensor.is_meta else str(tensor.layout)
         raise DTypeError(f"{name} is a {kind} tensor; pass a dense one that holds data")
@@ -93,11 +100,16 @@ def _adopt_tensor(tensor: Array, name: str) -> Array:
     return tensor.resolve_neg()
 
 
-def _view_of(array: Any, name: str) -> Array:
+def refuse_masked(array: object, name: str) -> None:
+    """Raise for a masked array, whose mask `numpy.asarray` would drop in silence."""
+    if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):
+        raise DTypeError(f"{name} is a masked array; pass {name}.filled(value)")
+
+
+def _view_of(array: ArrayLike, name: str) -> Adopted:
     """An ndarray or a tensor over the memory of `array`, or a new ndarray if it has none."""
     if isinstance(array, np.ndarray):
-        if "numpy.ma" in sys.modules and isinstance(array, np.ma.MaskedArray):
-            raise DTypeError(f"{name} is a masked array; pass {name}.filled(value)")
+        refuse_masked(array, name)
         return np.asarray(array)
     if hasattr(array, "__dlpack_device__"):
         if array.__dlpack_device__()[0] not in _DLPACK_HOST:
@@ -124,14 +136,14 @@ def _torch_for_gpu(name: str) -> Any:
         raise UnsupportedError(f"{name} is on a GPU, which needs the extra `cuda` to be installed") from error
 
 
-def adopt(array: Any, name: str) -> Array:
+def adopt(array: ArrayLike, name: str) -> Adopted:
     """Return `array` as a back end can read it. Only foreign byte order and strides that split elements are copied."""
     view = _adopt_tensor(array, name) if is_tensor(array) else _view_of(array, name)
     dtype = parse_dtype(view.dtype, name)
     return view.astype(dtype) if isinstance(view, np.ndarray) and not _has_plain_elements(view) else view
 
 
-def adopt_output(out: Any) -> tuple[Array, bool]:
+def adopt_output(out: ArrayLike) -> tuple[Adopted, bool]:
     """Return a writable view of `out`, and whether a back end can write to it as it lies."""
     if is_tensor(out):
         return out, _adopt_tensor(out, "out") is out
@@ -141,38 +153,44 @@ def adopt_output(out: Any) -> tuple[Array, bool]:
     view = _view_of(out, "out")
     if isinstance(view, np.ndarray) and not view.flags.writeable:
         raise ShapeError("out is read-only; pass a writable array")
-    return view, is_tensor(view) or _has_plain_elements(view)
+    return view, not isinstance(view, np.ndarray) or _has_plain_elements(view)
 
 
-def copy_of(array: Array) -> Array:
+def copy_of(array: Adopted) -> Adopted:
     """A dense copy that keeps the order of the axes in memory and has no gradient."""
     return array.copy(order="K") if isinstance(array, np.ndarray) else array.detach().clone()
 
 
-def assign(target: Array, values: Array) -> None:
+def assign(target: Adopted, values: Adopted) -> None:
     """Copy `values` into `target`, of the same shape and type, whichever kind each is."""
-    if is_tensor(target) != is_tensor(values):
-        values = as_tensor(values) if is_tensor(target) else as_numpy(values)
-    target[...] = values
+    if isinstance(target, np.ndarray):
+        target[...] = as_numpy(values)
+    else:
+        target[...] = as_tensor(values)
 
 
-def as_tensor(array: Array) -> Array:
-    """A tensor over the memory of a writable ndarray."""
-    torch = sys.modules["torch"]
+def as_tensor(array: Adopted) -> "torch.Tensor":
+    """View a writable array as a tensor."""
+    if not isinstance(array, np.ndarray):
+        return array
+    import torch
+
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def as_numpy(tensor: Array) -> Array:
-    """An ndarray over the memory of a CPU tensor."""
+def as_numpy(array: Adopted) -> np.ndarray:
+    """View an array on the CPU as an ndarray."""
+    if isinstance(array, np.ndarray):
+        return array
     torch = sys.modules["torch"]
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(BFLOAT16)
-    return tensor.detach().numpy()
+    if array.dtype == torch.bfloat16:
+        return array.detach().view(torch.int16).numpy().view(BFLOAT16)
+    return array.detach().numpy()
 
 
-def like(original: Any, result: Array) -> Any:
+def like(original: ArrayLike, result: Adopted) -> ArrayLike:
     """Return `result` as the kind of array that `original` is, where that kind can be made through DLPack."""
     if isinstance(original, np.ndarray) or is_tensor(original) or not hasattr(original, "__dlpack__"):
         return result
@@ -190,7 +208,7 @@ def like(original: Any, result: Array) -> Any:
     return converted
 
 
-def _check_narrowing(result: Array, dtype: DType) -> None:
+def _check_narrowing(result: Adopted, dtype: DType) -> None:
     """JAX turns 64-bit types into 32-bit ones unless it is set up otherwise. Its floats round, but integers wrap."""
     if dtype.kind in "iu" and dtype != parse_dtype(result.dtype, "the result") and 0 not in result.shape:
         limits = np.iinfo(dtype)

@@ -14,7 +14,8 @@ DType: TypeAlias = np.dtype[Any]
 def _bfloat16() -> DType:
     """Tensors on a GPU need only its name and size, which NumPy makes of a class's name and its bits."""
     try:
-        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+        scalar: type[np.generic] = importlib.import_module("ml_dtypes").bfloat16
+        return np.dtype(scalar)
     except ImportError:
         return np.dtype((type("bfloat", (np.void,), {}), 2))
 

@@ -49,7 +49,8 @@ class Axis:
 
     def narrow_class(self) -> int | None:
         """Its windows, rounded up a little, if they are wide and few. One tile more or less then counts for much."""
-        if self.stride > 1 or self.extent < _WIDE_WINDOW or self.count.representative or self.count > 4 * self.extent:
+        has_bucket = type(self.count) is SymInt and self.count.representative
+        if self.stride > 1 or self.extent < _WIDE_WINDOW or has_bucket or self.count > 4 * self.extent:
             return None
         step = max(self.dilation, ceil_div(self.extent, 4))
         while step > 4 and 2 * self.count <= step:

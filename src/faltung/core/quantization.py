@@ -44,7 +44,7 @@ def minus_zero_points(weight: np.ndarray, zero_points: np.ndarray) -> np.ndarray
     """The weights less their zero points, in 8 bits if those hold them."""
     if weight.dtype == INT8 and not zero_points.any():
         return weight
-    difference = weight.astype(INT16) - zero_points.astype(INT16)
+    difference: np.ndarray = weight.astype(INT16) - zero_points.astype(INT16)
     return difference.astype(INT8) if -128 <= difference.min() <= difference.max() < 128 else difference
 
 
@@ -52,7 +52,8 @@ def largest_sums(filters: np.ndarray, lowest: int, highest: int) -> np.ndarray:
     """The largest magnitude of each row's sum, over samples from `lowest`, which is not positive, to `highest`."""
     positive, net = np.maximum(filters, 0).sum(1, np.int64), filters.sum(1, np.int64)
     negative = positive - net
-    return np.maximum(positive * highest - negative * lowest, negative * highest - positive * lowest)
+    largest: np.ndarray = np.maximum(positive * highest - negative * lowest, negative * highest - positive * lowest)
+    return largest
 
 
 def sum_bits(largest: int) -> int:

@@ -19,12 +19,23 @@ import enum
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 
-Index: TypeAlias = Any
+Index: TypeAlias = int
 """An int or a `SymInt` while planning, and an int or a 64-bit `Value` while emitting."""
+
+# To a type checker, `SymInt` and `Value` are kinds of int, as PyTorch's sizes are. At run time they are not.
+if TYPE_CHECKING:
+    IntLike = int
+
+    class Emitted(int, float):  # type: ignore[misc]
+        """The base of the JIT's `Value`. Arithmetic between one and any number gives another."""
+else:
+    IntLike = Emitted = object
+
+E = TypeVar("E", bound=Emitted)
 
 # Areas fall into classes this many times as wide as the last. The first ends at the least, and the last has no end.
 _BREADTH, _LEAST_AREA, _GREATEST_AREA = 8, 16, 1 << 18
@@ -90,7 +101,7 @@ class ShapeEnv:
                 size.representative = representative
 
 
-class SymInt:
+class SymInt(IntLike):
     """An integer that a `ShapeEnv` follows. A comparison gives 0 or 1. It has no hash, so no cache can keep it."""
 
     __slots__ = ("key", "number", "representative", "shape_env", "value")
@@ -127,16 +138,16 @@ class SymInt:
             if isinstance(other, (float, np.floating)):
                 return _FUNCTIONS[op](*(int(self), other)[:: -1 if reverse else 1])
             if not isinstance(other, (int, np.integer)):
-                return NotImplemented
+                return NotImplemented  # type: ignore[no-any-return]
             other = int(other)
         return self.shape_env.apply(op, other, self) if reverse else self.shape_env.apply(op, self, other)
 
-    def __add__(self, other: Any) -> Index:
+    def __add__(self, other: Any) -> Any:
         if isinstance(other, np.ndarray):
             return np.ones(other.shape, np.int64) * self + other
         return self if type(other) is int and other == 0 else self._apply(SymOp.ADD, other)
 
-    def __mul__(self, other: Any) -> Index:
+    def __mul__(self, other: Any) -> Any:
         if type(other) is int and other in (0, 1):
             return self if other else 0
         if isinstance(other, np.ndarray):
@@ -156,14 +167,15 @@ class SymInt:
     def __floordiv__(self, other: Any) -> Index:
         return self if type(other) is int and other == 1 else self._apply(SymOp.DIVIDE, other)
 
-    def __rfloordiv__(self, other: Any) -> Index:
+    def __rfloordiv__(self, other: Index) -> Index:
         return self._apply(SymOp.DIVIDE, other, reverse=True)
 
-    def __mod__(self, other: Any) -> Index:
+    def __mod__(self, other: Index) -> Index:
         return 0 if type(other) is int and other == 1 else self - self // other * other
 
-    def __rmod__(self, other: Any) -> Index:
-        return other - other // self * self
+    def __rmod__(self, other: Index) -> Index:
+        multiple: Index = other // self * self
+        return other - multiple
 
     def __divmod__(self, other: Any) -> tuple[Index, Index]:
         return self // other, self % other
@@ -183,35 +195,36 @@ class SymInt:
     def __abs__(self) -> Index:
         return maximum(self, -self)
 
-    def __lt__(self, other: Any) -> Index:
+    def __lt__(self, other: Any) -> Any:
         return other is not self and self._apply(SymOp.LESS, other)
 
-    def __gt__(self, other: Any) -> Index:
+    def __gt__(self, other: Any) -> Any:
         return other is not self and self._apply(SymOp.LESS, other, reverse=True)
 
-    def __le__(self, other: Any) -> Index:
+    def __le__(self, other: Any) -> Any:
         return 1 - (self > other)
 
-    def __ge__(self, other: Any) -> Index:
+    def __ge__(self, other: Any) -> Any:
         return 1 - (self < other)
 
-    def __eq__(self, other: Any) -> Index:
+    def __eq__(self, other: Any) -> Any:
         return other is self or self._apply(SymOp.EQUAL, other)
 
-    def __ne__(self, other: Any) -> Index:
+    def __ne__(self, other: Any) -> Any:
         return NotImplemented if (equal := self.__eq__(other)) is NotImplemented else 1 - equal
 
-    def __and__(self, other: Any) -> Index:
-        """Of two comparisons."""
+    def __and__(self, other: Index) -> Index:
+        """The conjunction of two comparisons, which are 0 or 1."""
         return minimum(self, other)
 
-    def __or__(self, other: Any) -> Index:
+    def __or__(self, other: Index) -> Index:
         return maximum(self, other)
 
     __rand__, __ror__ = __and__, __or__
 
     def select(self, a: Index, b: Index) -> Index:
-        return b + self * (a - b)
+        change: Index = self * (a - b)
+        return b + change
 
 
 class SymArray:
@@ -270,12 +283,27 @@ def identical(a: Sequence[Index], b: Sequence[Index]) -> bool:
     )
 
 
-def where(condition: Any, a: Index, b: Index) -> Index:
+@overload
+def where(condition: E, a: float, b: float) -> E: ...
+@overload
+def where(condition: Index, a: E, b: float) -> E: ...
+@overload
+def where(condition: Index, a: float, b: E) -> E: ...
+@overload
+def where(condition: Index, a: Index, b: Index) -> Index: ...
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`, with no guard and no branch."""
     return condition.select(a, b) if hasattr(condition, "select") else a if condition else b
 
 
-def minimum(a: Index, b: Index) -> Index:
-    """`a` if either is NaN."""
+@overload
+def minimum(a: E, b: float) -> E: ...
+@overload
+def minimum(a: float, b: E) -> E: ...
+@overload
+def minimum(a: Index, b: Index) -> Index: ...
+def minimum(a: Any, b: Any) -> Any:
+    """The smaller of two numbers, with no guard and no branch. If either is NaN, it is `a`."""
     if a is b:
         return a
     if type(a) is SymInt or type(b) is SymInt:
@@ -283,8 +311,14 @@ def minimum(a: Index, b: Index) -> Index:
     return where(b < a, b, a)
 
 
-def maximum(a: Index, b: Index) -> Index:
-    """`a` if either is NaN."""
+@overload
+def maximum(a: E, b: float) -> E: ...
+@overload
+def maximum(a: float, b: E) -> E: ...
+@overload
+def maximum(a: Index, b: Index) -> Index: ...
+def maximum(a: Any, b: Any) -> Any:
+    """The larger of two numbers, with no guard and no branch. If either is NaN, it is `a`."""
     if a is b:
         return a
     if type(a) is SymInt or type(b) is SymInt:
@@ -292,7 +326,11 @@ def maximum(a: Index, b: Index) -> Index:
     return where(b > a, b, a)
 
 
-def clamp(value: Index, low: Index, high: Index) -> Index:
+@overload
+def clamp(value: E, low: float, high: float) -> E: ...
+@overload
+def clamp(value: Index, low: Index, high: Index) -> Index: ...
+def clamp(value: Any, low: Any, high: Any) -> Any:
     return minimum(maximum(value, low), high)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from faltung.core.allocation import new_array
-from faltung.core.arrays import Array
+from faltung.core.arrays import Array, refuse_masked
 from faltung.core.dtypes import BY_NAME, FLOAT32, FLOAT64, INT64, UINT8, DType, is_float
 from faltung.core.errors import DTypeError
 from faltung.filters.layout import FilterSpec, new_filtered, run_filter
@@ -53,8 +53,7 @@ def check_type(dtype: DType, name: str) -> DType:
 
 
 def as_numbers(array: Any, name: str) -> Array:
-    if isinstance(array, np.ndarray) and hasattr(array, "mask"):
-        raise DTypeError(f"{name} is a masked array; pass {name}.filled(value)")
+    refuse_masked(array, name)
     numbers = np.asarray(array)
     return numbers.astype(check_type(numbers.dtype, name), copy=False)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.spec import ConvSpec
 from faltung.ops.arguments import ActivationArgument, PaddingArgument, PerAxis, parse_shape
 from faltung.ops.calls import Operation
@@ -26,9 +26,9 @@ CONV_TRANSPOSE_GRAD_WEIGHT = _operation("conv_transpose_grad_weight", "x", "grad
 
 
 def conv(
-    x: Array,
-    weight: Array,
-    bias: Array = None,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike = None,
     *,
     stride: PerAxis = 1,
     padding: PaddingArgument = 0,
@@ -36,14 +36,14 @@ def conv(
     groups: int = 1,
     padding_mode: str = "zeros",
     activation: ActivationArgument = None,
-    residual: Array = None,
+    residual: ArrayLike = None,
     layout: str | None = None,
     weight_layout: str | None = None,
     dtype: Any = None,
     algorithm: str = "auto",
     tf32: bool = False,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """Return `activation(x ⋆ weight + bias + residual)`, a cross-correlation of rank `weight.ndim - 2`.
 
     `x` is (N, C, *spatial) and `weight` is (C_out, C / groups, *kernel), unless the layouts say otherwise.
@@ -69,9 +69,9 @@ def conv(
 
 
 def conv_transpose(
-    x: Array,
-    weight: Array,
-    bias: Array = None,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike = None,
     *,
     stride: PerAxis = 1,
     padding: PaddingArgument = 0,
@@ -79,14 +79,14 @@ def conv_transpose(
     dilation: PerAxis = 1,
     groups: int = 1,
     activation: ActivationArgument = None,
-    residual: Array = None,
+    residual: ArrayLike = None,
     layout: str | None = None,
     weight_layout: str | None = None,
     dtype: Any = None,
     algorithm: str = "auto",
     tf32: bool = False,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The adjoint of `conv`, fused in the same way. `weight` is (C, C_out / groups, *kernel), and `padding` crops.
 
     >>> conv_transpose([[1, 2]], [[[1, 10]]], stride=2)
@@ -109,8 +109,8 @@ def conv_transpose(
 
 
 def conv_grad_input(
-    grad_output: Array,
-    weight: Array,
+    grad_output: ArrayLike,
+    weight: ArrayLike,
     input_shape: Sequence[int],
     *,
     stride: PerAxis = 1,
@@ -123,8 +123,8 @@ def conv_grad_input(
     dtype: Any = None,
     algorithm: str = "auto",
     tf32: bool = False,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The gradient of `conv` with respect to its `x`, of shape `input_shape`."""
     spec = conv_spec(
         stride,
@@ -144,8 +144,8 @@ def conv_grad_input(
 
 
 def conv_grad_weight(
-    grad_output: Array,
-    x: Array,
+    grad_output: ArrayLike,
+    x: ArrayLike,
     weight_shape: Sequence[int],
     *,
     stride: PerAxis = 1,
@@ -158,8 +158,8 @@ def conv_grad_weight(
     dtype: Any = None,
     algorithm: str = "auto",
     tf32: bool = False,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The gradient of `conv` with respect to its `weight`, of shape `weight_shape`."""
     spec = conv_spec(
         stride,
@@ -177,8 +177,8 @@ def conv_grad_weight(
 
 
 def conv_transpose_grad_input(
-    grad_output: Array,
-    weight: Array,
+    grad_output: ArrayLike,
+    weight: ArrayLike,
     input_shape: Sequence[int],
     *,
     stride: PerAxis = 1,
@@ -191,8 +191,8 @@ def conv_transpose_grad_input(
     dtype: Any = None,
     algorithm: str = "auto",
     tf32: bool = False,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The gradient of `conv_transpose` with respect to its `x`, of shape `input_shape`."""
     spec = conv_spec(
         stride,
@@ -212,8 +212,8 @@ def conv_transpose_grad_input(
 
 
 def conv_transpose_grad_weight(
-    grad_output: Array,
-    x: Array,
+    grad_output: ArrayLike,
+    x: ArrayLike,
     weight_shape: Sequence[int],
     *,
     stride: PerAxis = 1,
@@ -226,8 +226,8 @@ def conv_transpose_grad_weight(
     dtype: Any = None,
     algorithm: str = "auto",
     tf32: bool = False,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The gradient of `conv_transpose` with respect to its `weight`, of shape `weight_shape`."""
     spec = conv_spec(
         stride,

@@ -2,16 +2,19 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from faltung.core import arrays
 from faltung.core.algorithm import PackedWeights
-from faltung.core.arrays import Array
+from faltung.core.arrays import Adopted
 from faltung.core.errors import DTypeError
 from faltung.ops.calls import Call, Operation, Shape, call_for, known
 from faltung.ops.front_ends import front_end_of, is_lazy
+
+Inputs: TypeAlias = Sequence["Adopted | None"]
+"""The adopted inputs of a call, with None for a bias or a residual that is left out."""
 
 
 def invoke(
@@ -77,7 +80,7 @@ def is_tracked(inputs: Sequence[Any]) -> bool:
     return False
 
 
-def run(call: Call, inputs: Sequence[Array], packed: PackedWeights | None) -> Any:
+def run(call: Call, inputs: Inputs, packed: PackedWeights | None) -> Any:
     """Compute new results from arrays with the signatures for which `call` was prepared."""
     if len(call.allocators) == 1:
         result = call.allocators[0]()
@@ -89,7 +92,7 @@ def run(call: Call, inputs: Sequence[Array], packed: PackedWeights | None) -> An
 
 
 def _run_into(
-    operation: Operation, inputs: list[Array], out: Any, spec: Any, shape: Shape, packed: PackedWeights | None
+    operation: Operation, inputs: Inputs, out: Any, spec: Any, shape: Shape, packed: PackedWeights | None
 ) -> Any:
     if needs_gradient([out]):
         raise DTypeError("out requires a gradient, which writing to it would corrupt; leave out= away")
@@ -107,7 +110,7 @@ def _run_into(
 
 
 def _call_into(
-    operation: Operation, inputs: list[Array], target: Array, spec: Any, shape: Shape, usable: bool
+    operation: Operation, inputs: Inputs, target: Adopted, spec: Any, shape: Shape, usable: bool
 ) -> Call | None:
     """Validate, and return None if the result must go to `target` by way of a new array."""
     if not usable:
@@ -118,16 +121,18 @@ def _call_into(
         return None
     call = call_for(operation, inputs, target, spec, shape)
     shared = _overlapping(call, inputs, target)
-    if len(shared) == 1 and operation.inputs[shared[0]] == "residual":
-        residual, result = (
-            (arrays.address(each), arrays.describe(each, "out")) for each in (inputs[shared[0]], target)
-        )
-        if residual == result:
-            return call_for(operation, inputs, target, spec, shape, in_place=True)
+    if len(shared) == 1 and operation.inputs[shared[0]] == "residual" and _is_same_view(inputs[shared[0]], target):
+        return call_for(operation, inputs, target, spec, shape, in_place=True)
     return None if shared else call
 
 
-def _overlapping(call: Call, inputs: Sequence[Array], target: Array) -> list[int]:
+def _is_same_view(a: "Adopted | None", b: Adopted) -> bool:
+    if a is None or arrays.address(a) != arrays.address(b):
+        return False
+    return arrays.describe(a, "residual") == arrays.describe(b, "out")
+
+
+def _overlapping(call: Call, inputs: Inputs, target: Adopted) -> list[int]:
     """The inputs whose range of addresses meets that of `target`."""
     start, spans = arrays.address(target), call.spans
     low, high = start + spans[-2], start + spans[-1]
@@ -138,7 +143,7 @@ def _overlapping(call: Call, inputs: Sequence[Array], target: Array) -> list[int
     ]
 
 
-def _adopt(operation: Operation, inputs: Sequence[Any]) -> list[Array]:
+def _adopt(operation: Operation, inputs: Sequence[Any]) -> Inputs:
     return [
         None if array is None and name in ("bias", "residual") else arrays.adopt(array, name)
         for name, array in zip(operation.inputs, inputs, strict=True)

@@ -4,7 +4,7 @@ import sys
 from typing import Any, NamedTuple
 
 from faltung.core.algorithm import ALGORITHM_NAMES, Backend, Explanation
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.settings import state
 from faltung.ops import calls, conv, dispatch
 
@@ -21,7 +21,13 @@ def algorithms() -> tuple[str, ...]:
 
 
 def explain(
-    x: Array, weight: Array, bias: Array = None, *, transposed: bool = False, residual: Array = None, **options: Any
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike = None,
+    *,
+    transposed: bool = False,
+    residual: ArrayLike = None,
+    **options: Any,
 ) -> Explanation:
     """Say how `conv`, or `conv_transpose`, would compute this call, without computing it."""
     operation = conv.CONV_TRANSPOSE if transposed else conv.CONV

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from faltung.core import arrays
 from faltung.core.algorithm import Explanation, PackedWeights
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.ops import conv, dispatch
 from faltung.ops.arguments import frozen
 from faltung.ops.calls import Operation
@@ -16,21 +16,21 @@ from faltung.ops.stream import Stream
 class _Layer(Stored):
     _operation: ClassVar[Operation]
 
-    def __init__(self, weight: Array, bias: Array = None, **options: Any) -> None:
+    def __init__(self, weight: ArrayLike, bias: ArrayLike = None, **options: Any) -> None:
         transposed = self._operation is conv.CONV_TRANSPOSE
         self._weight = arrays.copy_of(arrays.adopt(weight, "weight"))
         self._bias = None if bias is None else arrays.copy_of(arrays.adopt(bias, "bias"))
         self._given = {name: frozen(value) for name, value in options.items()}
         self._spec = conv.layer_spec(transposed, self._given)._replace(prepared=True)
         self._packed = PackedWeights(self._weight.nbytes)
-        bias_operand = None if bias is None else arrays.describe(self._bias, "bias")
+        bias_operand = None if self._bias is None else arrays.describe(self._bias, "bias")
         check_layer(transposed, arrays.describe(self._weight, "weight"), bias_operand, self._spec)
 
-    def __call__(self, x: Array, *, residual: Array = None, out: Array = None) -> Array:
+    def __call__(self, x: ArrayLike, *, residual: ArrayLike = None, out: ArrayLike = None) -> ArrayLike:
         inputs = x, self._weight, self._bias, residual
         return dispatch.invoke(self._operation, inputs, out, self._spec, None, self._packed)
 
-    def explain(self, x: Array) -> Explanation:
+    def explain(self, x: ArrayLike) -> Explanation:
         """Say which algorithm takes `x`, at what cost in memory, and why the others do not."""
         return dispatch.prepare(self._operation, (x, self._weight, self._bias, None), self._spec).explanation
 

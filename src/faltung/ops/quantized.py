@@ -7,7 +7,7 @@ import numpy as np
 
 from faltung.core import arrays
 from faltung.core.algorithm import Explanation, PackedWeights
-from faltung.core.arrays import Array
+from faltung.core.arrays import Adopted, ArrayLike
 from faltung.core.chain import Chain, Ref
 from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
@@ -29,7 +29,7 @@ CONV_QUANTIZED = Operation(
 
 def _on_host(value: Any, name: str) -> np.ndarray:
     array = arrays.adopt(value, name)
-    return arrays.as_numpy(array.cpu()) if arrays.is_tensor(array) else array
+    return arrays.as_numpy(array.cpu() if arrays.is_tensor(array) else array)
 
 
 def _numbers(value: Any, name: str, channels: int) -> np.ndarray:
@@ -69,8 +69,8 @@ class _Quantized:
 
     def __init__(
         self,
-        weight: Array,
-        bias: Array,
+        weight: ArrayLike,
+        bias: ArrayLike,
         spec: ConvSpec,
         x_scale: Any,
         x_zero_point: Any,
@@ -105,10 +105,10 @@ class _Quantized:
         self._specs: dict[DType, QuantizedSpec] = {}
 
     @staticmethod
-    def _beside(weight: Array, array: np.ndarray) -> Array:
+    def _beside(weight: Adopted, array: np.ndarray) -> Adopted:
         return arrays.as_tensor(array).to(weight.device) if arrays.device_of(weight) != "cpu" else array
 
-    def spec_for(self, x: Array) -> QuantizedSpec:
+    def spec_for(self, x: ArrayLike) -> QuantizedSpec:
         if x.dtype not in self._specs:
             self._specs[x.dtype] = self._make_spec(_byte_type(x.dtype, "x"))
         return self._specs[x.dtype]
@@ -141,7 +141,7 @@ class _Quantized:
             largest = sums.max()
         return sum_bits(largest)
 
-    def __call__(self, x: Any, out: Array, packed: PackedWeights | None) -> Array:
+    def __call__(self, x: Any, out: ArrayLike, packed: PackedWeights | None) -> ArrayLike:
         if is_lazy(x):
             raise UnsupportedError("a quantised convolution takes no Dask array; pass x.compute()")
         spec = self.spec_for(x if type(x) is np.ndarray else arrays.adopt(x, "x"))
@@ -149,9 +149,9 @@ class _Quantized:
 
 
 def conv_quantized(
-    x: Array,
-    weight: Array,
-    bias: Array = None,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike = None,
     *,
     x_scale: Any,
     x_zero_point: Any,
@@ -170,8 +170,8 @@ def conv_quantized(
     dtype: Any = None,
     algorithm: str = "auto",
     tf32: bool = False,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """`conv` of int8 or uint8 arrays, in which a byte stands for `(byte - zero_point) * scale`.
 
     The sums, with an int32 `bias`, are exact. They are scaled in float32, rounded half to even and clipped, so every
@@ -193,8 +193,8 @@ class QuantizedConv(Stored, kind="QuantizedConv"):
 
     def __init__(
         self,
-        weight: Array,
-        bias: Array = None,
+        weight: ArrayLike,
+        bias: ArrayLike = None,
         *,
         x_scale: Any,
         x_zero_point: Any,
@@ -219,10 +219,10 @@ class QuantizedConv(Stored, kind="QuantizedConv"):
         self._layer = _Quantized(spec=layer_spec(False, self._options)._replace(prepared=True), **numbers)
         self._packed = PackedWeights(2 * numbers["weight"].nbytes)
 
-    def __call__(self, x: Array, *, out: Array = None) -> Array:
+    def __call__(self, x: ArrayLike, *, out: ArrayLike = None) -> ArrayLike:
         return self._layer(x, out, self._packed)
 
-    def explain(self, x: Array) -> Explanation:
+    def explain(self, x: ArrayLike) -> Explanation:
         """Say which algorithm takes `x`, at what cost in memory, and why the others do not."""
         spec = self._layer.spec_for(arrays.adopt(x, "x"))
         return dispatch.prepare(CONV_QUANTIZED, (x, *self._layer.operands), spec).explanation

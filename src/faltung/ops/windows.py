@@ -6,7 +6,7 @@ The rank comes from `layout`, else from an argument with an entry for each axis,
 from collections.abc import Sequence
 from functools import partial
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.errors import ShapeError
 from faltung.core.spec import Steps
 from faltung.core.windows import WindowPass
@@ -39,7 +39,7 @@ COL2IM = Operation("col2im", ("columns",), request.col2im)
 
 
 def max_pool(
-    x: Array,
+    x: ArrayLike,
     kernel: PerAxis,
     *,
     stride: PerAxis | None = None,
@@ -48,8 +48,8 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
     layout: str | None = None,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The maximum of each window; `stride` defaults to `kernel`. The first wins a tie, and NaN beats every number.
 
     With `return_indices`, also the place of each maximum, flat over the spatial axes; `out` takes the values.
@@ -70,8 +70,8 @@ def max_pool(
 
 
 def max_pool_grad(
-    grad_output: Array,
-    x: Array,
+    grad_output: ArrayLike,
+    x: ArrayLike,
     kernel: PerAxis,
     *,
     stride: PerAxis | None = None,
@@ -79,15 +79,15 @@ def max_pool_grad(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
     layout: str | None = None,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The gradient of `max_pool` with respect to its `x`."""
     spec = window_spec(kernel, kernel if stride is None else stride, padding, dilation, ceil_mode, layout=layout)
     return invoke(MAX_POOL_GRAD, (grad_output, x), out, spec)
 
 
 def avg_pool(
-    x: Array,
+    x: ArrayLike,
     kernel: PerAxis,
     *,
     stride: PerAxis | None = None,
@@ -96,8 +96,8 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     layout: str | None = None,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The mean of each window; `stride` defaults to `kernel`. That of integers is exact, and rounds toward zero.
 
     >>> avg_pool([[[1.0, 3.0, 2.0]]], 2, ceil_mode=True)
@@ -110,7 +110,7 @@ def avg_pool(
 
 
 def avg_pool_grad(
-    grad_output: Array,
+    grad_output: ArrayLike,
     input_shape: Sequence[int],
     kernel: PerAxis,
     *,
@@ -120,8 +120,8 @@ def avg_pool_grad(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     layout: str | None = None,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The gradient of `avg_pool` with respect to its `x`, of shape `input_shape`."""
     spec = window_spec(
         kernel, kernel if stride is None else stride, padding, dilation, ceil_mode, count_include_pad, layout=layout
@@ -130,8 +130,8 @@ def avg_pool_grad(
 
 
 def adaptive_max_pool(
-    x: Array, size: PerAxis, *, return_indices: bool = False, layout: str | None = None, out: Array = None
-) -> Array:
+    x: ArrayLike, size: PerAxis, *, return_indices: bool = False, layout: str | None = None, out: ArrayLike = None
+) -> ArrayLike:
     """The maximum of each of `size` windows. Window `i` spans `i * n / size` to `(i + 1) * n / size`, rounded outward.
 
     >>> adaptive_max_pool([[[1, 5, 2, 4, 3]]], 3)
@@ -141,12 +141,14 @@ def adaptive_max_pool(
     return invoke(ADAPTIVE_MAX_POOL, (x,), out, spec, parse_steps(size, "size"))
 
 
-def adaptive_max_pool_grad(grad_output: Array, x: Array, *, layout: str | None = None, out: Array = None) -> Array:
+def adaptive_max_pool_grad(
+    grad_output: ArrayLike, x: ArrayLike, *, layout: str | None = None, out: ArrayLike = None
+) -> ArrayLike:
     """The gradient of `adaptive_max_pool` with respect to its `x`."""
     return invoke(ADAPTIVE_MAX_POOL_GRAD, (grad_output, x), out, window_spec(layout=layout))
 
 
-def adaptive_avg_pool(x: Array, size: PerAxis, *, layout: str | None = None, out: Array = None) -> Array:
+def adaptive_avg_pool(x: ArrayLike, size: PerAxis, *, layout: str | None = None, out: ArrayLike = None) -> ArrayLike:
     """The mean of each of the windows of `adaptive_max_pool`. With a `size` of 1 it is a global pool.
 
     >>> adaptive_avg_pool([[[1.0, 2.0, 4.0]]], 2)
@@ -156,8 +158,8 @@ def adaptive_avg_pool(x: Array, size: PerAxis, *, layout: str | None = None, out
 
 
 def adaptive_avg_pool_grad(
-    grad_output: Array, input_shape: Sequence[int], *, layout: str | None = None, out: Array = None
-) -> Array:
+    grad_output: ArrayLike, input_shape: Sequence[int], *, layout: str | None = None, out: ArrayLike = None
+) -> ArrayLike:
     """The gradient of `adaptive_avg_pool` with respect to its `x`, of shape `input_shape`."""
     spec = window_spec(layout=layout)
     return invoke(ADAPTIVE_AVG_POOL_GRAD, (grad_output,), out, spec, parse_shape(input_shape, "input_shape"))
@@ -170,13 +172,13 @@ def _size(size: PerAxis | None, scale: object) -> Steps | None:
 
 
 def upsample_nearest(
-    x: Array,
+    x: ArrayLike,
     size: PerAxis | None = None,
     *,
     scale: float | Sequence[float] | None = None,
     layout: str | None = None,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """Resample to `size`, or to `floor(n_in * scale)`. Output `i` of an axis shows input `i * n_in // n_out`.
 
     >>> upsample_nearest([[[1, 2]]], scale=2.5)
@@ -187,22 +189,22 @@ def upsample_nearest(
 
 
 def upsample_nearest_grad(
-    grad_output: Array, input_shape: Sequence[int], *, layout: str | None = None, out: Array = None
-) -> Array:
+    grad_output: ArrayLike, input_shape: Sequence[int], *, layout: str | None = None, out: ArrayLike = None
+) -> ArrayLike:
     """The gradient of `upsample_nearest` with respect to its `x`, of shape `input_shape`."""
     spec = window_spec(layout=layout)
     return invoke(UPSAMPLE_NEAREST_GRAD, (grad_output,), out, spec, parse_shape(input_shape, "input_shape"))
 
 
 def upsample_linear(
-    x: Array,
+    x: ArrayLike,
     size: PerAxis | None = None,
     *,
     scale: float | Sequence[float] | None = None,
     align_corners: bool = False,
     layout: str | None = None,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """Interpolate floats along each axis, as PyTorch's modes "linear", "bilinear" and "trilinear" do.
 
     >>> upsample_linear([[[0.0, 4.0]]], scale=2)
@@ -213,29 +215,29 @@ def upsample_linear(
 
 
 def upsample_linear_grad(
-    grad_output: Array,
+    grad_output: ArrayLike,
     input_shape: Sequence[int],
     *,
     scale: float | Sequence[float] | None = None,
     align_corners: bool = False,
     layout: str | None = None,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The gradient of `upsample_linear` with respect to its `x`. It takes the `scale`, if that call had one."""
     spec = window_spec(scale=scale, layout=layout, align_corners=align_corners)
     return invoke(UPSAMPLE_LINEAR_GRAD, (grad_output,), out, spec, parse_shape(input_shape, "input_shape"))
 
 
 def im2col(
-    x: Array,
+    x: ArrayLike,
     kernel: PerAxis,
     *,
     stride: PerAxis = 1,
     padding: PaddingArgument = 0,
     dilation: PerAxis = 1,
     layout: str | None = None,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """Every window as a column: (N, C * taps, positions). In a `layout` the positions replace the spatial axes.
 
     >>> im2col([[[1, 2, 3]]], 2).tolist()
@@ -246,7 +248,7 @@ def im2col(
 
 
 def col2im(
-    columns: Array,
+    columns: ArrayLike,
     output_size: PerAxis,
     kernel: PerAxis,
     *,
@@ -254,8 +256,8 @@ def col2im(
     padding: PaddingArgument = 0,
     dilation: PerAxis = 1,
     layout: str | None = None,
-    out: Array = None,
-) -> Array:
+    out: ArrayLike = None,
+) -> ArrayLike:
     """The adjoint of `im2col`: add each column to its window of an image of `output_size`.
 
     >>> col2im([[[1, 2], [2, 3]]], 3, 2)

@@ -51,7 +51,7 @@ def stream(model: nn.Module, example: Tensor, axis: int = 2, *, algorithm: str =
             raise DTypeError(f"chunk must be a tensor of {dtype} on the CPU that needs no gradient")
         if chunk.ndim != len(frame) or shapes.with_size(tuple(chunk.shape), axis, 0) != frame:
             raise ShapeError(f"chunk has shape {tuple(chunk.shape)} but must differ from {frame} only on axis {axis}")
-        return adopt(chunk.detach().float(), "chunk")
+        return as_tensor(adopt(chunk.detach().float(), "chunk"))
 
     def give(outputs: Array) -> Tensor:
         return (outputs if isinstance(outputs, Tensor) else as_tensor(outputs)).to(dtype)

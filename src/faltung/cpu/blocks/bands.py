@@ -19,11 +19,11 @@ class _OneBlock(NamedTuple):
 
     size: Index
     start: Index
-    count: Index
+    length: Index
     blocks: Index = Known(1)
 
     def block(self, number: Index) -> tuple[Index, Index]:
-        return self.start, self.count
+        return self.start, self.length
 
 
 def _reading_from(job: MacrokernelJob, starts: Sequence[Index]) -> MacrokernelJob:

@@ -48,10 +48,10 @@ class GradientBorder(NamedTuple):
             found &= (start < axis.lead + axis.size) & (start + span > axis.lead)
         return found
 
-    def _padding(self, axis: BorderAxis, turn: Value, start: Index, span: Index) -> tuple[Value, Value, Value, Value]:
+    def _padding(self, axis: BorderAxis, turn: Value, start: Index, span: Index) -> tuple[Index, Index, Index, Index]:
         """The place of padding number `turn`, from 1 on, and of the sample that it shows; which is in the block."""
         position = where(turn <= axis.before, -turn, axis.size + turn - axis.before - 1)
-        place, sample = (axis.lead + at - start for at in (position, resolve(position, axis.size, self.mode).index))
+        place, sample = (axis.lead + at - start for at in (position, resolve(position, axis.size, self.mode).first))
         return place, sample, (place >= 0) & (place < span), (sample >= 0) & (sample < span)
 
     def slices(
@@ -90,12 +90,12 @@ class GradientBorder(NamedTuple):
         self, k: Kernel, sums: View, channels: Sequence[Index], corner: Sequence[Index], spans: Sequence[Index]
     ) -> None:
         """Add the padding that lies in the block, axis by axis, so that corners arrive by way of edges."""
-        whole = [BorderSlice(None, None, 0, 0, span, False) for span in spans]
+        whole = [BorderSlice(0, 0, 0, 0, span, False) for span in spans]
         for number, axis in list(enumerate(self.axes))[1:]:
             for turn in k.range(1, 1 + axis.before + axis.after):
                 place, sample, has_place, has_sample = self._padding(axis, turn, corner[number], spans[number])
                 with k.when(has_place & has_sample):
-                    slices = [*whole[:number], BorderSlice(None, None, place, sample, 1, False), *whole[number + 1 :]]
+                    slices = [*whole[:number], BorderSlice(0, 0, place, sample, 1, False), *whole[number + 1 :]]
                     self.add(k, sums, channels, slices, 0)
 
 

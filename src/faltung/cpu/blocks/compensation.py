@@ -7,7 +7,7 @@ A zero point may differ from run to run, so only the sums of the weights are pac
 
 from typing import NamedTuple
 
-from faltung.core.dtypes import INT32, UINT8
+from faltung.core.dtypes import INT32, INT64, UINT8
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.weights import Packer, Weights
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, round_up, routine
@@ -66,7 +66,7 @@ class ZeroPointCompensation(NamedTuple):
 @routine
 def _compensate(k: Kernel, task: Value, job: ZeroPointCompensation) -> None:
     assert job.sums
-    zero = convert(job.shift + convert(job.zero_point[0], job.shift.dtype) if job.zero_point else job.shift, INT32)
+    zero = convert(job.shift + convert(job.zero_point[0], INT64) if job.zero_point else job.shift, INT32)
     job.fill[0] = convert(zero, job.fill.dtype)
     for at in k.range(0, job.size, k.lanes(INT32), nonempty=True):
         job.compensated[at] = (job.bias.vector(at) if job.bias else 0) - job.sums.vector(at) * zero

@@ -95,9 +95,13 @@ class CorrelationDim:
         """Beyond the whole positions in `first_shift`, which may follow the size."""
         return -(-(self.first_shift % self.up + tap * self.shift_step) // self.up)
 
+    @property
+    def _lowest_shift(self) -> int:
+        return int(min(self._shift(0), self._shift(self.taps - 1)))
+
     def offset(self, tap: Any) -> Any:
         """How far a tap's input lies after the lowest one. Takes arrays of taps too."""
-        return self._shift(tap) - min(self._shift(0), self._shift(self.taps - 1))
+        return self._shift(tap) - self._lowest_shift
 
     def phase_taps(self, phase: int) -> range:
         period = self.up // math.gcd(self.up, self.shift_step)
@@ -108,7 +112,7 @@ class CorrelationDim:
     @cached_property
     def low(self) -> Index:
         """The lowest shift."""
-        return self.first_shift // self.up + min(self._shift(0), self._shift(self.taps - 1))
+        return self.first_shift // self.up + self._lowest_shift
 
     @cached_property
     def reach(self) -> int:

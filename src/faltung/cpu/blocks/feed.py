@@ -32,7 +32,7 @@ def _move(k: Kernel, task: Value, job: _Move) -> None:
     copy(k, job.route, (count, *job.counts), job.target.at(start), job.source.at(start))
 
 
-def _stage(shape: Sequence[int], target: View, source: View, tasks: int, cycles: Index) -> Stage:
+def _stage(shape: Sequence[int], target: View, source: View, tasks: int, cycles: float) -> Stage:
     times = Split.of(shape[0], min(shape[0], round_up(ceil_div(shape[0], tasks), 16)))
     route = plan_route((times.extent, *shape[1:]), (target.strides, source.strides), [False, *[True] * len(shape[1:])])
     return Stage(_move, _Move(times, tuple(shape[1:]), target, source, route), times.blocks, cycles)

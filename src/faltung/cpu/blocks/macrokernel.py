@@ -37,9 +37,9 @@ class Block(NamedTuple):
     counts: Sequence[Index]
     positions: Offsets
     """Into the patch and into the sums."""
-    beta: Index
+    beta: Index | None
     """As in a `GemmArgs`; None if the sums are the result itself."""
-    fresh: Value
+    fresh: Index
     """False if the last block had the same patch."""
 
 

@@ -233,6 +233,6 @@ def _run_segments(k: Kernel, origin: Index, runs: Runs, size: Index, mode: str) 
     for again in k.loop():
         source = resolve(origin + place.value * runs.step, size, mode)
         length = minimum(ceil_div(source.length, runs.step), runs.length - place.value)
-        yield _Segment(place.value, length, source.index, source.direction * runs.step)
+        yield _Segment(place.value, length, source.first, source.direction * runs.step)
         place.value += length
         again.value = place.value < runs.length

@@ -25,7 +25,7 @@ class Store(NamedTuple):
     """Of the sums. With a border, a second set follows them."""
     held: View | None
     """Scratch for a first operand that is also the result: a copy may write an element before it has last read it."""
-    ranges: tuple[tuple[Index, Index], ...]
+    ranges: tuple[tuple[Index | None, Index], ...]
     """For each axis: the outputs to drop in front, or None, and the result's size."""
     period: Index
     route: Route

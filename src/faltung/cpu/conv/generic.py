@@ -65,7 +65,7 @@ class FactorIndices(NamedTuple):
 def _sample(position: Value, window: GenericAxis, mode: str) -> tuple[Index, Index]:
     if mode == "zeros":
         return clamp(position, 0, window.size - 1), (position >= 0) & (position < window.size)
-    return resolve(position, window.size, mode).index, True
+    return resolve(position, window.size, mode).first, True
 
 
 def _aliases(k: Kernel, sample: Value, window: GenericAxis, mode: str) -> Iterator[Value]:
@@ -75,7 +75,7 @@ def _aliases(k: Kernel, sample: Value, window: GenericAxis, mode: str) -> Iterat
         return
     for offset in k.range(-window.before, window.after + 1):
         position = where(offset < 0, offset, where(offset == 0, sample, window.size - 1 + offset))
-        with k.when(resolve(position, window.size, mode).index == sample):
+        with k.when(resolve(position, window.size, mode).first == sample):
             yield position
 
 
@@ -107,20 +107,20 @@ class _Planes(NamedTuple):
 
 
 def _terms(
-    k: Kernel, job: GenericJob, indices: Sequence[Value], at: _Planes, axis: int = 0, real: Index = True
+    k: Kernel, job: GenericJob, indices: Sequence[Index], at: _Planes, axis: int = 0, real: Index = True
 ) -> Iterator[Value]:
     """The products over the spatial axes from `axis` on."""
     if axis == len(indices):
         a, b = finish(at.first[0], job.prologue, job.fill.dtype, at.operands), convert(at.second[0], job.fill.dtype)
         yield a * where(real, b, job.fill[0]) if job.kind is Pass.GRAD_WEIGHT else where(real, a, job.fill[0]) * b
         return
-    for term in _axis_terms(k, job, job.windows[axis], indices[axis]):
+    for term in _axis_terms(k, job, job.windows[axis], k.index(indices[axis])):
         first, second = term.first * job.first.strides[axis + 2], term.second * job.second.strides[axis + 2]
         moved = _Planes(at.first + first, at.second + second, at.operands)
         yield from _terms(k, job, indices, moved, axis + 1, real & term.real)
 
 
-def _factors(k: Kernel, job: GenericJob, outer: Value, inner: Value) -> Iterator[_Planes]:
+def _factors(k: Kernel, job: GenericJob, outer: Index, inner: Index) -> Iterator[_Planes]:
     """For the result's first two indices: the pairs of planes whose products are summed."""
 
     def planes(first: tuple[Index, Index], second: tuple[Index, Index]) -> _Planes:

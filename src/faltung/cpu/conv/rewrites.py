@@ -22,7 +22,7 @@ _LONG_STRIDE = 16
 _MOST_GROWTH, _ALLOWANCE = 6, 1 << 21
 
 
-def _resized(operand: TensorDesc, axis: int, size: Index, stride: Index = None) -> TensorDesc:
+def _resized(operand: TensorDesc, axis: int, size: Index, stride: Index | None = None) -> TensorDesc:
     shape, strides = list(operand.shape), list(operand.strides)
     shape[axis], strides[axis] = size, strides[axis] if stride is None else stride
     return TensorDesc(tuple(shape), tuple(strides), operand.dtype)

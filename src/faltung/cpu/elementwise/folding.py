@@ -30,7 +30,7 @@ class Fold:
     def join_lanes(self, state: Value) -> Value:
         return state if self.across or state.lanes == 1 else self.join_lanes(self.join(*state.halves()))
 
-    def finish(self, states: Sequence[Value], terms: Value) -> Sequence[Value]:
+    def finish(self, states: Sequence[Value], terms: Index) -> Sequence[Value]:
         if self.kind not in ("mean", "moments"):
             return states
         mean, *others = (state / convert(terms, FLOAT64) for state in states)
@@ -54,7 +54,7 @@ class Job(NamedTuple):
     """None if the targets take unfinished states."""
 
 
-def _terms(k: Kernel, job: Job, sources: Sequence[View], start: Value, length: Value) -> Iterator[list[Value]]:
+def _terms(k: Kernel, job: Job, sources: Sequence[View], start: Index, length: Index) -> Iterator[list[Value]]:
     starts: list[Index] = [start, *[0] * len(job.inner)]
     fold, lengths = job.fold, (length, *job.inner)
 

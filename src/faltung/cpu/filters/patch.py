@@ -29,7 +29,7 @@ def _sample(k: Kernel, position: Value, size: Index, mode: str) -> Value:
     """The one that a position shows, or -1 for the constant."""
     sample = k.variable(position)
     with k.when((position < 0) | (position >= size)):
-        sample.value = k.index(-1) if mode == "zeros" else resolve(position, size, mode).index
+        sample.value = k.index(-1) if mode == "zeros" else resolve(position, size, mode).first
     return sample.value
 
 

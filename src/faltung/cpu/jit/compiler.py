@@ -40,8 +40,8 @@ class Code:
 
     def as_function(self, *parameters: Any) -> Callable[..., None]:
         """For Python to call, without the GIL. The parameters are ctypes' types."""
-        function: Any = ctypes.CFUNCTYPE(None, *parameters)(self.address)
-        function.code = self
+        function = ctypes.CFUNCTYPE(None, *parameters)(self.address)
+        vars(function)["code"] = self
         return function
 
 

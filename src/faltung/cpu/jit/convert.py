@@ -3,14 +3,15 @@
 from llvmlite import ir
 
 from faltung.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT16, UINT32, DType, is_float
-from faltung.core.symbolic import where
+from faltung.core.symbolic import Index, where
 from faltung.cpu.jit.values import Value, ir_type
 
 _HALVES = (FLOAT16, BFLOAT16)
 
 
-def convert(value: Value, dtype: DType) -> Value:
+def convert(value: Index, dtype: DType) -> Value:
     """A float becomes an integer by truncation; one that 64 bits do not hold becomes some integer."""
+    assert isinstance(value, Value), "a constant needs `k.index` first"
     if value.dtype == dtype:
         return value
     if value.dtype in _HALVES:

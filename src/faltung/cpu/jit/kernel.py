@@ -106,7 +106,9 @@ class Kernel:
         builder.position_at_end(done)
         self._variables = outer
 
-    def range(self, first: Index, stop: Index = None, step: Index = 1, *, nonempty: bool = False) -> Iterator[Value]:
+    def range(
+        self, first: Index, stop: Index | None = None, step: Index = 1, *, nonempty: bool = False
+    ) -> Iterator[Value]:
         """Python's `range` with a positive step. `nonempty` promises one turn, which saves a test."""
         first, stop = (0, first) if stop is None else (first, stop)
         with self.when(nonempty or first < stop):
@@ -147,7 +149,7 @@ class Kernel:
                 again.value = left.value != 0
         self._variables.remove(left)
 
-    def cases(self, *conditions: Value | bool) -> Iterator[int]:
+    def cases(self, *conditions: Index) -> Iterator[int]:
         """Give each case's number for its body. The first whose condition holds runs; end with True for "else"."""
         builder, outer = self.builder, list(self._variables)
         initial = [variable.value for variable in outer]
@@ -186,7 +188,7 @@ class Kernel:
                 variable.value = variable.value.like(merge)
 
     @contextmanager
-    def when(self, condition: Value | bool) -> Iterator[None]:
+    def when(self, condition: Index) -> Iterator[None]:
         for _ in self.cases(self.index(False) if condition is False else condition):
             yield
 

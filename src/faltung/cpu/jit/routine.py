@@ -37,7 +37,7 @@ def known_if_one(number: int) -> int:
     return Known(1) if number == 1 else number
 
 
-def flatten(tree: Any, leaves: list[Any]) -> Hashable:
+def flatten(tree: object, leaves: list[Any]) -> Hashable:
     """Move the run-time arguments to `leaves`, and return the form that is left."""
     if type(tree) is int or type(tree) is SymInt:
         leaves.append(tree)

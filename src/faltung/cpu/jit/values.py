@@ -1,5 +1,8 @@
 """Numbers and pointers of the machine code, with Python's operators."""
 
+# A comparison of values is a value, where that of ints is a bool.
+# mypy: disable-error-code="override,misc"
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -9,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from llvmlite import ir
 
 from faltung.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
-from faltung.core.symbolic import Index, maximum
+from faltung.core.symbolic import Emitted, Index, maximum
 
 if TYPE_CHECKING:
     from faltung.cpu.jit.kernel import Kernel
@@ -37,7 +40,7 @@ def _mask(*picks: int) -> Any:
     return ir.Constant(ir_type(INT32, len(picks)), list(map(_lane, picks)))
 
 
-class Value:
+class Value(Emitted):
     """A scalar, or a vector of `lanes` elements. A Python number or a scalar beside a vector is broadcast."""
 
     __slots__ = ("dtype", "ir", "k", "lanes")
@@ -118,7 +121,10 @@ class Value:
     def __rshift__(self, other: Value | int) -> Value:
         return self._apply("lshr" if self.dtype.kind == "u" else "ashr", "", other)
 
-    __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
+    __radd__ = __add__
+    __rmul__ = __mul__
+    __rand__ = __and__
+    __ror__ = __or__
 
     def _compare(self, relation: str, other: Value | float) -> Value:
         a, b = self.matched(other)
@@ -138,10 +144,10 @@ class Value:
     def __ge__(self, other: Value | float) -> Value:
         return self._compare(">=", other)
 
-    def __eq__(self, other: Value | float) -> Value:  # type: ignore[override]
+    def __eq__(self, other: Value | float) -> Value:
         return self._compare("==", other)
 
-    def __ne__(self, other: Value | float) -> Value:  # type: ignore[override]
+    def __ne__(self, other: Value | float) -> Value:
         return self._compare("!=", other)
 
     def __getitem__(self, lane: int) -> Value:
@@ -157,10 +163,12 @@ class Value:
         signature = ir.FunctionType(self.ir.type, [self.ir.type])
         return self.like(self.k.builder.asm(signature, "", f"={kind},0", [self.ir], side_effect=True))
 
-    def select(self, a: Index, b: Index) -> Value:
+    def select(self, a: Value | float, b: Value | float) -> Value:
         """For `where`: `a` in the lanes in which this comparison holds, and `b` in the others."""
-        if isinstance(a, Value) or isinstance(b, Value):
-            a, b = a.matched(b) if isinstance(a, Value) else b.matched(a)[::-1]
+        if isinstance(a, Value):
+            a, b = a.matched(b)
+        elif isinstance(b, Value):
+            b, a = b.matched(a)
         else:
             a, b = self.k.constant(a), self.k.constant(b)
         a, b = (value.broadcast(max(self.lanes, value.lanes)) for value in (a, b))

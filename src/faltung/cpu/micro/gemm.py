@@ -173,7 +173,7 @@ class GemmArgs(NamedTuple):
     """Into `left` and into `right`."""
     unroll: Unroll = Unroll()
     bias: Pointer | None = None
-    beta: Index = None
+    beta: Index | None = None
     """1 to add to what `sums` holds and 0 to overwrite it. With None, the steps run in one go, the epilogue
     applies, and so sums that overlap each other come out right."""
     epilogue: Epilogue | None = None
@@ -257,7 +257,7 @@ class NextPanel(NamedTuple):
     """Fetches the weights that follow the present ones, spread evenly over the tiles that use these."""
 
     address: Variable
-    pace: Value
+    pace: Index
     per_entry: int
 
     @staticmethod

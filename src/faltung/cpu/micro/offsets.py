@@ -81,9 +81,9 @@ def _list_positions(k: Kernel, positions: Positions, counts: tuple[Index, ...]) 
             at.value += 2
 
 
-def remember(state: Pointer, words: Sequence[Index]) -> Value:
+def remember(state: Pointer, words: Sequence[Index]) -> Index:
     """Note `words` in `state`, and return whether it held others."""
-    changed: Any = False
+    changed: Index = False
     for number, word in enumerate(words):
         changed |= state[number] != word
         state[number] = word
@@ -92,7 +92,7 @@ def remember(state: Pointer, words: Sequence[Index]) -> Value:
 
 def _walk(
     k: Kernel, positions: Positions, counts: Sequence[Index], axis: int, first: Index, second: Index
-) -> Iterator[tuple[Value, Value]]:
+) -> Iterator[tuple[Index, Index]]:
     if axis == len(counts):
         yield first, second
         return

@@ -7,23 +7,23 @@ from faltung.cpu.jit import Index, Value, clamp, maximum, where
 _ENDLESS = 1 << 60
 
 
-class Source(NamedTuple):
-    """The positions from this one on show the samples `index`, `index + direction`, ..., `length` of them."""
+class SampleRun(NamedTuple):
+    """The positions from this one on show the samples `first`, `first + direction`, ..., `length` of them."""
 
-    index: Index
-    direction: Index
-    length: Index
+    first: Value
+    direction: Value
+    length: Value
 
 
-def resolve(position: Value, size: Index, mode: str) -> Source:
+def resolve(position: Value, size: Index, mode: str) -> SampleRun:
     """For every padding mode but "zeros", and at any distance from the samples."""
     if mode == "replicate":
         inside = (position >= 0) & (position < size)
         length = where(inside, size - position, where(position < 0, -position, _ENDLESS))
-        return Source(clamp(position, 0, size - 1), where(inside, 1, 0), length)
+        return SampleRun(clamp(position, 0, size - 1), where(inside, 1, 0), length)
     period = {"circular": size, "symmetric": 2 * size, "reflect": maximum(2 * size - 2, 1)}[mode]
     phase = position % period
     phase = where(phase < 0, phase + period, phase)
     rising = phase < size
     mirrored = period - phase - int(mode == "symmetric")
-    return Source(where(rising, phase, mirrored), where(rising, 1, -1), where(rising, size, period) - phase)
+    return SampleRun(where(rising, phase, mirrored), where(rising, 1, -1), where(rising, size, period) - phase)

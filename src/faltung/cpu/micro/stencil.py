@@ -4,6 +4,7 @@ A tile is a line of evenly spaced output vectors. Taps that are spaced in the sa
 input vector serves several outputs: a chain of h taps on a tile of n takes n * h multiply-adds but n + h - 1 loads.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ def stencil_microkernel(k: Kernel, line: StencilTile, stencil: StencilArgs) -> N
 
 
 def sum_tile(
-    k: Kernel, line: StencilTile, stencil: StencilArgs, offsets: list[Index], in_patch: Index, in_sums: Index
+    k: Kernel, line: StencilTile, stencil: StencilArgs, offsets: Sequence[Index], in_patch: Index, in_sums: Index
 ) -> None:
     patch, weights, dtype = stencil.patch + offsets[0] + in_patch, stencil.weights + offsets[1], stencil.patch.dtype
     totals = k.zeros(line.vectors, 1, dtype)

@@ -11,7 +11,7 @@ import numpy as np
 from faltung.core.arrays import numpy_address
 from faltung.core.dtypes import INT64, DType
 from faltung.core.errors import FaltungError
-from faltung.core.symbolic import Index, ShapeEnv, maximum, minimum
+from faltung.core.symbolic import Index, ShapeEnv, SymInt, maximum, minimum
 from faltung.cpu.jit import Kernel, Pointer, Routine, Value, routine, where
 from faltung.cpu.jit.routine import flatten, unflatten
 from faltung.cpu.machine import current_machine
@@ -29,7 +29,7 @@ class Stage(NamedTuple):
     job: Any
     """A tree of run-time arguments and constants, as `routine` describes, with a `Buffer` for each pointer."""
     tasks: Index
-    cycles: Index
+    cycles: float
     """An estimate for all tasks on one core, which tells how many threads they are worth."""
     writes: Any = None
     """What each task writes, for a later problem that would read it while it is in the cache."""
@@ -132,7 +132,10 @@ class Builder:
         steps, slots, share = [], 1, current_machine().costs.share
         for stage, found in zip(stages, leaves, strict=True):
             width = maximum(
-                minimum(stage.tasks, (int(stage.cycles) if type(stage.cycles) is float else stage.cycles) // share), 1
+                minimum(
+                    stage.tasks, (stage.cycles if isinstance(stage.cycles, SymInt) else int(stage.cycles)) // share
+                ),
+                1,
             )
             steps += [linker.template.add(linker.words(found)), stage.tasks, width]
             slots = maximum(slots, width)

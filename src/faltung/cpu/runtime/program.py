@@ -87,7 +87,7 @@ class SizedProgram:
 
     __slots__ = ("_address", "_functions", "_slots", "facts", "program", "scratch_bytes", "shared_bytes", "words")
 
-    def __init__(self, program: Program, words: Array, slots: int, scratch: int, shared: int, *facts: int) -> None:
+    def __init__(self, program: Program, words: np.ndarray, slots: int, scratch: int, shared: int, *facts: int) -> None:
         self.program, self.words, self.facts = program, words, facts
         self._slots, self.scratch_bytes, self.shared_bytes = slots, scratch, shared
         self._address, self._functions = numpy_address(words), numpy_address(program.functions)
@@ -120,7 +120,8 @@ class SizedProgram:
         self.program.compile(wanted.steps)
         block = workspace.new_block(wanted.size)
         self._launch(wanted.steps, [block.address] * len(self.program.packed) + arrays, tensor)
-        return packed.remember(wanted.key, block, wanted.size)
+        packed.remember(wanted.key, block, wanted.size)
+        return block
 
     def _launch(self, steps: range, bases: Sequence[int], tensor: bool) -> None:
         most_threads, poll = current_limits.get()

@@ -203,7 +203,7 @@ def _interior(work: _Work) -> Interior | None:
         origin,
         (span.stop - span.start) // results,
         known(advance),
-        tuple(SourceRun(*map(known, run[:-1])) for run in phases),
+        tuple(SourceRun._make([*map(known, run[:-1]), ()]) for run in phases),
     )
 
 

@@ -88,7 +88,7 @@ class _Corner(NamedTuple):
     inputs: Sequence[Pointer]
     """At the first source."""
     results: Sequence[Pointer]
-    indices: dict[int, Value]
+    indices: dict[int, Index]
     runs: dict[int, SourceRun]
     place: Index = 0
     source_place: Index = 0
@@ -133,7 +133,7 @@ def _walk(k: Kernel, job: GatherJob, corner: _Corner, loops: Sequence[tuple[int,
         yield from _walk(k, job, inner, loops[1:])
 
 
-def _enter(job: GatherJob, corner: _Corner, axis: int, index: Value, run: SourceRun | None = None) -> _Corner:
+def _enter(job: GatherJob, corner: _Corner, axis: int, index: Index, run: SourceRun | None = None) -> _Corner:
     """Move to `index` on an axis of the result. That settles a run, in columns once its tap is known as well."""
     corner = corner._replace(
         results=_moved(corner.results, job.results, axis, index), indices=corner.indices | {axis: index}

@@ -44,10 +44,10 @@ def _exp2(exponent: Value) -> Value:
 
 
 class Numerals(NamedTuple):
-    """A way to write the samples, or the weights: with `count` digits of `bits` bits."""
+    """A way to write the samples, or the weights: with `length` digits of `bits` bits."""
 
     bits: Value
-    count: Value
+    length: Index
 
     @staticmethod
     def of(peak: Value, largest_digit: Value) -> "Numerals":
@@ -73,10 +73,10 @@ class DigitPlan(NamedTuple):
         largest_product = 0.5 / gain(taps, k.intrinsic("sqrt", taps * sources), sources, dtype)
         weights = Numerals.of(weight_peak, maximum(largest_product / sample_peak, k.intrinsic("sqrt", largest_product)))
         samples = Numerals.of(sample_peak, largest_product / minimum(weight_peak, _exp2(weights.bits) - 1))
-        products = convert(samples.count * weights.count, FLOAT64)
+        products = convert(samples.length * weights.length, FLOAT64)
         return DigitPlan(samples, weights, where(largest_product > 1, products, math.inf))
 
     def pairs(self, k: Kernel) -> Iterator[tuple[Digit, Digit]]:
         """Loop over each digit of the samples with each digit of the weights. The two lowest come first."""
-        for sample_place, weight_place in k.grid([self.samples.count, self.weights.count]):
+        for sample_place, weight_place in k.grid([self.samples.length, self.weights.length]):
             yield self.samples.digit(sample_place), self.weights.digit(weight_place)

@@ -127,7 +127,7 @@ def _convolve_altered(
         forward(k, transform, patch, job.spectrum)
         fill(k, weights.block, transform.size, zero)
         lay_out(k, weights, pair)
-        alter_weights(weights.block, pair)
+        alter_weights(weights.block, k.index(pair))
         forward(k, transform, weights.block, patch)
         job.forget_padding()
         multiply(k, transform, sums, job.spectrum, patch, add=source > 0)
@@ -237,7 +237,7 @@ def settle(k: Kernel, job: FftJob, corner: Sequence[Index], lengths: Sequence[In
         in_digits = digits.DigitPlan.choose(notes, convert(job.weights.sources, FLOAT64), job.spectrum.dtype)
         by_digits = is_whole & (in_digits.products * turn_cycles < cycles.value)
         needed = where(by_digits, in_digits.products * turn_cycles, cycles.value)
-        settled.value = (job.attempt.is_last != 0) | (needed <= convert(job.attempt.most_cycles, FLOAT64))
+        settled.value = (k.index(job.attempt.is_last) != 0) | (needed <= convert(job.attempt.most_cycles, FLOAT64))
         for case in k.cases(settled.value & by_digits, settled.value & (needed > 0)):
             if case == 0:
                 for of_samples, of_weights in in_digits.pairs(k):

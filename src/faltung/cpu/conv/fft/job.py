@@ -89,7 +89,7 @@ class FftJob(NamedTuple):
     """Each element's allowed error, relative to its terms' magnitudes; or 0, where only the norm and zeros count."""
     store: SinkStore
 
-    def pair(self, corner: Sequence[Index], source: Index, sink: Index) -> Value:
+    def pair(self, corner: Sequence[Index], source: Index, sink: Index) -> Index:
         return (corner[0] * self.weights.sources + source) * self.weights.sinks + corner[2] + sink
 
     def notes_of(self, sink: Index) -> Pointer:

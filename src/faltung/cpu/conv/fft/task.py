@@ -1,6 +1,7 @@
 """The work on one block: pack, set outliers aside, transform, multiply, transform back, judge, store."""
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import reduce
 
@@ -31,14 +32,13 @@ def _mean_square(k: Kernel, job: FftJob, block: Pointer, lags: Pointer | None = 
     return total.value * (1 / PROBES)
 
 
-def _is_at_edge(job: FftJob, starts: Sequence[Index], box: outliers.SampleBox) -> Value:
+def _is_at_edge(job: FftJob, starts: Sequence[Index], box: outliers.SampleBox) -> Index:
     """Whether the block has samples that miss some weight in every output of the result."""
-    found = []
+    found: list[Index] = []
     for axis, start, (low, high) in zip(job.weights.axes, starts, box.bounds, strict=True):
         first, end = (place - start for place in axis.covered)
         found += [first > low, end < high]
-    at_edge: Value = reduce(Value.__or__, found)
-    return at_edge
+    return reduce(operator.or_, found)
 
 
 def _most_zeros(k: Kernel, job: FftJob, lengths: Sequence[Index], box: outliers.SampleBox, nonzero: Value) -> Value:
@@ -53,7 +53,7 @@ def _most_zeros(k: Kernel, job: FftJob, lengths: Sequence[Index], box: outliers.
 def _add_terms(
     k: Kernel,
     job: FftJob,
-    pair: Value,
+    pair: Index,
     sink: Value,
     wanted: tuple[Index, Index],
     box: outliers.SampleBox,
@@ -72,7 +72,7 @@ def _add_terms(
             outliers.add_terms(k, job.terms_of(sink), wanted, job.patch.view.pointer, box, limit, weights.block, taps)
 
 
-def _has_time(job: FftJob, notes: Pointer) -> Value:
+def _has_time(job: FftJob, notes: Pointer) -> Index:
     return (job.attempt.is_last != 0) | (notes[Note.TERMS] <= convert(job.attempt.most_terms, FLOAT64))
 
 

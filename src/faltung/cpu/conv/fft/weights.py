@@ -85,7 +85,7 @@ class Spectra(NamedTuple):
         return unravel(number, [self.sinks, *(axis.sinks for axis in self.axes)])
 
 
-def lay_out(k: Kernel, weights: Spectra, pair: Value) -> outliers.TapBox:
+def lay_out(k: Kernel, weights: Spectra, pair: Index) -> outliers.TapBox:
     """Copy a pair's piece of the kernel to its places in `weights.block`."""
     group, source, sink = unravel(pair, [0, weights.sources, weights.sinks])
     (output, *sinks), (channel, *sources) = weights.sink(sink), weights.source(source)

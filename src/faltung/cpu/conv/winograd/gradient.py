@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -155,7 +155,7 @@ class WinogradGradient(WeightGradient):
         products = TensorDesc.dense([*shape, padded_pitch(channels * row, dtype)], dtype)
         points = [np.arange(axis.cook_toom.products) for axis in axes]
 
-        def at_points(strides: Sequence[Index]) -> np.ndarray:
+        def at_points(strides: Sequence[Index]) -> Any:
             return outer_sum([numbers * stride for numbers, stride in zip(points, strides, strict=True)])
 
         # Points whose slots are alike share a list of rows. The slots that it leaves out reach only padded taps.
