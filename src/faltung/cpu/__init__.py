@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from faltung.core.algorithm import Explanation, choose
+from faltung.core.dense import AttentionProblem, MatmulProblem, RecurrentProblem, RowProblem
 from faltung.core.elementwise import MapProblem, ReduceProblem
 from faltung.core.filters import FilterProblem, PolyphaseProblem
 from faltung.core.problem import ConvProblem, FedProblem, Pass
@@ -16,6 +17,7 @@ from faltung.cpu.blocks.depth_first import BlockedLayer, divide, lower_bands
 from faltung.cpu.blocks.feed import feed
 from faltung.cpu.conv import CONVOLUTIONS
 from faltung.cpu.conv.rewrites import rewritten
+from faltung.cpu.dense import ATTENTION, MATMUL, RECURRENCE, ROWS
 from faltung.cpu.elementwise import MAPS, REDUCTIONS
 from faltung.cpu.filters import FILTERS, POLYPHASE
 from faltung.cpu.runtime.builder import Builder
@@ -41,6 +43,10 @@ ALGORITHMS: dict[type, Sequence[Any]] = {
     WindowProblem: WINDOWS,
     MapProblem: MAPS,
     ReduceProblem: REDUCTIONS,
+    MatmulProblem: MATMUL,
+    RowProblem: ROWS,
+    AttentionProblem: ATTENTION,
+    RecurrentProblem: RECURRENCE,
     FilterProblem: FILTERS,
     PolyphaseProblem: POLYPHASE,
 }

@@ -107,6 +107,30 @@ def _widths(length: Index, whole: bool) -> tuple[int, ...]:
     return (next((width for width in usable if width <= length - 2 * (not whole)), _NARROW_LANES),)
 
 
+def unguarded_route(limits: Sequence[Index], strides: Sequence[Sequence[Index]]) -> Route:
+    """Plan as `plan_route` does, but only from what holds at every size, so that it leaves no guard.
+
+    The loops keep the order of the axes, but for the two that a block of vectors spans.
+    """
+    target, *sources = ([None if type(step) is SymInt else step for step in side] for side in strides)
+    axes = [axis for axis, limit in enumerate(limits) if not surely(limit <= 1)] or [len(limits) - 1]
+    long = [axis for axis in axes if not surely(limits[axis] < _NARROW_LANES)] or axes
+    column = max(long, key=lambda axis: (target[axis] == 1, sources[0][axis] == 1, axis))
+    reads, row = [], None
+    for side in sources:
+        read = Access(None) if side[column] is None else _access(side[column])
+        contiguous = [axis for axis in long if side[axis] == 1 and axis != column and row in (None, axis)]
+        if read.step is None and contiguous:
+            read, row = Access(None, across=True), contiguous[0]
+        reads.append(read)
+    order = sorted(axes, key=lambda axis: (axis == column, axis == row))
+    widest = min(_WIDTHS[0], current_target().vector_bytes // 4)
+    widths = (widest,) if surely(limits[column] % widest == 0) else (widest, _NARROW_LANES)
+    accesses = Access(1 if target[column] == 1 else None), *reads
+    moves = Moves(len(order) - 1, None if row is None else len(order) - 2, accesses, widths=widths)
+    return Route(tuple((axis,) for axis in order), moves)
+
+
 def any_strides_route(limits: Sequence[Index], sides: int) -> Route:
     """A slow route that assumes nothing, for the odd ends of a block."""
     loops = tuple((axis,) for axis, limit in enumerate(limits) if not surely(limit <= 1)) or ((0,),)

@@ -42,7 +42,7 @@ from faltung.cpu.jit import (
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.dot import DotProduct
 from faltung.cpu.micro.epilogue import Epilogue, finish
-from faltung.cpu.micro.offsets import Offsets
+from faltung.cpu.micro.offsets import EvenOffsets, Offsets
 
 # Steps summed in registers before they are added to the sums in memory. It keeps one side's operands in the
 # first-level cache, and float32's rounding error within 1e-5 even where all terms have one sign.
@@ -282,7 +282,7 @@ def accumulate(
     sums: Sums,
     lefts: list[Pointer],
     rights: list[Pointer],
-    steps: Offsets,
+    steps: Offsets | EvenOffsets,
     unroll: Unroll,
     ahead: NextPanel | None = None,
     mask: Value | None = None,

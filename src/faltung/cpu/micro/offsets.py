@@ -35,6 +35,20 @@ class Offsets(NamedTuple):
             yield pair[0], pair[1]
 
 
+class EvenOffsets(NamedTuple):
+    """Pairs of offsets that start at zero and grow by `strides`, and so need no table. There is at least one."""
+
+    strides: tuple[Index, Index]
+    length: Index
+
+    def each(self, k: Kernel) -> Iterator[tuple[Value, Value]]:
+        first, second = k.variable(0), k.variable(0)
+        for _ in k.range(self.length, nonempty=True):
+            yield first.value, second.value
+            first.value += self.strides[0]
+            second.value += self.strides[1]
+
+
 def outer_sum(parts: Sequence[Any]) -> Any:
     """All sums of one offset from each part, the last part varying fastest."""
     total = np.zeros(1, INT64)
