@@ -131,7 +131,7 @@ def _attend(k: Kernel, task: Value, job: _AttentionJob) -> None:
 
 
 def _attend_block(
-    k: Kernel, job: _AttentionJob, batch: Sequence[Index], corner: tuple[Value, Value], counts: tuple[Value, Value]
+    k: Kernel, job: _AttentionJob, batch: Sequence[Index], corner: tuple[Index, Index], counts: tuple[Index, Index]
 ) -> None:
     """`corner` and `counts` are along the keys and the queries."""
     scratch, width = job.scratch, _width(k)

@@ -170,7 +170,7 @@ def _matmul(k: Kernel, task: Value, job: _MatmulJob) -> None:
 
 
 def _multiply(
-    k: Kernel, job: _MatmulJob, left: View, right: View, sums: View, counts: Sequence[Value], beta: Value
+    k: Kernel, job: _MatmulJob, left: View, right: View, sums: View, counts: Sequence[Index], beta: Index
 ) -> None:
     """Pack one panel unless it can be read in place, and multiply the block's rows by it."""
     rows, columns, depth = counts
@@ -184,7 +184,7 @@ def _multiply(
     for packs in k.cases(is_whole if job.blocking.in_place else False, True):
         if packs:
             # Idle lanes are never stored, but stale subnormal numbers in them would be slow.
-            with k.when(~is_whole):
+            with k.when((columns & (lanes - 1)) != 0):
                 clear(k, job.panel.pointer, depth * job.panel.strides[0])
             copy(k, job.packing, (depth, columns), job.panel, right)
         for vectors in smallest_fitting(k, ceil_div(columns, lanes), range(1, tile.columns + 1)):
@@ -233,16 +233,16 @@ class PanelMatmul(Sole):
         rows, columns = problem.result.shape[-2:]
         given = _Orientation(batch, rows, columns, problem.left.shape[-1], left, right, outputs)
         operands, blocking = _choose(given.with_batch_in_rows())
-        *blocks, pieces = _split(operands, blocking)
+        *_, pieces = splits = _split(operands, blocking)
         if pieces == 1:
             outputs = [View(view.pointer, (0, *view.strides)) for view in operands.outputs]
-            builder.add(_stage(operands._replace(outputs=outputs), blocking, problem.epilogue.chain, (*blocks, 1)))
+            builder.add(_stage(operands._replace(outputs=outputs), blocking, problem.epilogue.chain, (*splits[:2], 1)))
             return
         shape, shared = (*operands.batch, operands.rows, operands.columns), Arena(Region.SHARED)
         terms, totals = (TensorDesc.dense((count, *shape), FLOAT32) for count in (pieces, 1))
         term_buffer, total_buffer = (shared.take(each.size, FLOAT32) for each in (terms, totals))
         partial = operands._replace(outputs=[View(term_buffer, terms.strides)])
-        builder.add(_stage(partial, blocking, Chain(), (*blocks, pieces)))
+        builder.add(_stage(partial, blocking, Chain(), splits))
         REDUCTIONS[0].lower(ReduceProblem("sum", terms, totals, (0,)), (term_buffer, total_buffer), builder)
         *others, result = (TensorDesc(shape, view.strides, view.pointer.dtype) for view in operands.outputs)
         finishing = MapProblem(problem.epilogue.chain, (TensorDesc.dense(shape, FLOAT32), *others), result)

@@ -201,7 +201,7 @@ def _recur(k: Kernel, task: Value, job: _RecurrentJob) -> None:
 
 
 def _multiply(
-    k: Kernel, job: _RecurrentJob, weight: _PackedWeight, state: View, direction: Value, rows: Value, turn: Value
+    k: Kernel, job: _RecurrentJob, weight: _PackedWeight, state: View, direction: Index, rows: Index, turn: Value
 ) -> None:
     """Every other step takes the panels backward, and so starts with those that are still in the cache."""
     count, width = weight.columns.blocks, weight.columns.extent

@@ -78,7 +78,7 @@ class _RowForm:
 class _RowGroup:
     """Emits passes over the rows that are in flight together. A statistic is a vector for each of their streams."""
 
-    def __init__(self, k: Kernel, form: _RowForm, first: Pointer, pitch: Index, length: Value) -> None:
+    def __init__(self, k: Kernel, form: _RowForm, first: Pointer, pitch: Index, length: Index) -> None:
         self.k, self.form, self.lanes = k, form, k.lanes(FLOAT32)
         self.starts = strided(first, self.lanes if form.across else pitch, form.streams)
         self.step, self.end = (pitch, length * pitch) if form.across else (self.lanes, length)

@@ -79,7 +79,7 @@ def clear(k: Kernel, target: Pointer, count: Index) -> None:
     fill(k, target, count, k.constant(0, target.dtype))
 
 
-def smallest_fitting(k: Kernel, count: Value, sizes: Sequence[int]) -> Iterator[int]:
+def smallest_fitting(k: Kernel, count: Index, sizes: Sequence[int]) -> Iterator[int]:
     """Emit a branch for each of the ascending `sizes`. The first that holds `count` runs, or else the last."""
     for case in k.cases(*(count <= size for size in sizes[:-1]), True):
         yield sizes[case]

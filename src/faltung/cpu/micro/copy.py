@@ -118,7 +118,7 @@ def unguarded_route(limits: Sequence[Index], strides: Sequence[Sequence[Index]])
     column = max(long, key=lambda axis: (target[axis] == 1, sources[0][axis] == 1, axis))
     reads, row = [], None
     for side in sources:
-        read = Access(None) if side[column] is None else _access(side[column])
+        read = Access(None) if (step := side[column]) is None else _access(step)
         contiguous = [axis for axis in long if side[axis] == 1 and axis != column and row in (None, axis)]
         if read.step is None and contiguous:
             read, row = Access(None, across=True), contiguous[0]
