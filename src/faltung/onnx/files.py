@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,7 +13,6 @@ from onnx import numpy_helper
 
 from faltung.core.allocation import check_fits
 from faltung.core.arrays import Array
-from faltung.core.errors import DTypeError
 from faltung.onnx.errors import ModelError
 
 Source: TypeAlias = str | os.PathLike[str] | bytes
@@ -21,10 +20,8 @@ Source: TypeAlias = str | os.PathLike[str] | bytes
 _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
 
 
-def read(source: Source) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """Return the model without the initializers and `Constant` nodes of its main graph, and their values by name."""
-    if not isinstance(source, (str, os.PathLike, bytes)):
-        raise DTypeError(f"a model is given as a path or as bytes, not as {type(source).__name__}")
+def parse(source: Source) -> onnx.ModelProto:
+    """Return the model that a file or bytes hold, without its external data."""
     path = None if isinstance(source, bytes) else Path(source)
     try:
         model = onnx.ModelProto.FromString(source if isinstance(source, bytes) else Path(source).read_bytes())
@@ -34,7 +31,17 @@ def read(source: Source) -> tuple[onnx.ModelProto, dict[str, Array]]:
         raise ModelError(f"{path or 'the data'} is damaged, truncated or not an ONNX model: {error}") from error
     if not (model.graph.output and model.opset_import and model.ir_version):
         raise ModelError(f"{path or 'the data'} is truncated or not an ONNX model: it lacks outputs or a version")
-    weights = _take_weights(model.graph, path)
+    return model
+
+
+def split(
+    model: onnx.ModelProto, path: Path | None, replaced: Mapping[str, Array]
+) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """Return the model without the initializers and `Constant` nodes of its main graph, and their values by name.
+
+    External data lies beside `path`. The initializers that are `replaced` are not read.
+    """
+    weights = _take_weights(model.graph, path, replaced)
     for tensor in _tensors([*model.graph.node, *(node for function in model.functions for node in function.node)]):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(_array(tensor, path), tensor.name))
@@ -55,8 +62,11 @@ def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
             yield from _tensors(graph.node)
 
 
-def _take_weights(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:
-    weights = {tensor.name: _array(tensor, path) for tensor in graph.initializer}
+def _take_weights(graph: onnx.GraphProto, path: Path | None, replaced: Mapping[str, Array]) -> dict[str, Array]:
+    weights = {
+        tensor.name: _replacement(tensor, replaced[tensor.name]) if tensor.name in replaced else _array(tensor, path)
+        for tensor in graph.initializer
+    }
     weights |= {tensor.values.name: _dense(tensor, path) for tensor in graph.sparse_initializer}
     del graph.initializer[:], graph.sparse_initializer[:]
     for index, node in reversed(list(enumerate(graph.node))):
@@ -66,6 +76,15 @@ def _take_weights(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]
             weights[node.output[0]] = _constant(node, path)
             del graph.node[index]
     return weights
+
+
+def _replacement(tensor: onnx.TensorProto, value: Array) -> Array:
+    if value.shape != tuple(tensor.dims) or onnx.helper.np_dtype_to_tensor_dtype(value.dtype) != tensor.data_type:
+        raise ModelError(
+            f"the options replace {tensor.name!r} of shape {tensor.dims} by {value.dtype} of shape {value.shape}, "
+            "but its type and shape must stay"
+        )
+    return value
 
 
 def _constant(node: onnx.NodeProto, path: Path | None) -> Array:
@@ -108,7 +127,7 @@ def _external_bytes(tensor: onnx.TensorProto, path: Path | None) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = Path(entries.get("location", ""))
     if path is None:
-        raise ValueError(f"it is stored in {str(location)!r}, so open the model by its path and not from bytes")
+        raise ValueError(f"it is stored in {str(location)!r}, so open the model by its path, or name its folder")
     # A hub's cache links both the model and its data into another folder.
     file, folders = (path.parent / location).resolve(), (path.parent.resolve(), path.resolve().parent)
     if location.is_absolute() or ".." in location.parts or not any(map(file.is_relative_to, folders)):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from faltung.onnx import arithmetic
-from faltung.onnx.delegate import Delegate
+from faltung.onnx.delegate import evaluate
 from faltung.onnx.errors import blaming
 from faltung.onnx.model import Model, OnnxNode, needed_by
 from faltung.onnx.operators import CONVERTERS
@@ -41,7 +41,7 @@ def fold_constants(model: Model, options: Any) -> None:
             left.append(node)
     used = {*model.outputs, *(name for node in kept for name in node.reads)}
     if wanted := [name for node in left for name in node.outputs if name in used]:
-        constants.update(zip(wanted, Delegate(model, left, [], wanted, options).run([]), strict=True))
+        constants.update(zip(wanted, evaluate(model, left, wanted, options), strict=True))
     model.nodes, model.constants = kept, {name: value for name, value in constants.items() if name in used}
 
 

@@ -62,7 +62,7 @@ class OnnxNode:
 
 
 class Model:
-    """`structure` and `weights` are what `files.read` returns. The `overridden` initializers become inputs."""
+    """`structure` and `weights` are what `files.split` returns. The `overridden` initializers become inputs."""
 
     def __init__(self, structure: onnx.ModelProto, weights: Mapping[str, Array], overridden: Iterable[str] = ()):
         self.constants = {name: value for name, value in weights.items() if name not in overridden}

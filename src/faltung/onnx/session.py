@@ -1,183 +1,233 @@
-"""The session, with ONNX Runtime's interface."""
+"""The session, with ONNX Runtime's interface. It imports neither `onnx` nor `onnxruntime` before it needs them."""
 
 import copy
+import os
+import threading
+import time
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import onnx
-
-from faltung.core.arrays import Array
-from faltung.core.cache import BoundedCache
-from faltung.core.dtypes import FLOAT32
-from faltung.core.errors import ShapeError, UnsupportedError
-from faltung.graph import shapes
-from faltung.graph.report import StepReport
-from faltung.graph.streaming.stream import NetworkStream, Streamable
-from faltung.onnx import files
-from faltung.onnx.interface import Input, ModelMetadata, NodeArg
-from faltung.onnx.model import Model, describe, shape_of
-from faltung.onnx.plan import ModelPlan, plan_model
-from faltung.onnx.report import Report
+from faltung.core.errors import DTypeError, FaltungError, ShapeError
+from faltung.core.settings import run_limits
+from faltung.onnx import ort
+from faltung.onnx.binding import IOBinding
+from faltung.onnx.errors import ModelError, RunError, add_ort_classes
+from faltung.onnx.interface import ModelMetadata, NodeArg
+from faltung.onnx.options import HOST_PROVIDERS, MODEL_FORMAT, SessionConfig, named_providers
+from faltung.onnx.ort_format import OrtFormatModel, is_ort_format
+from faltung.onnx.ort_values import to_ort_value
+from faltung.onnx.profiling import Profiler
 from faltung.ops.stored import Stored
 
-_PROVIDER = "CPUExecutionProvider"
-_OVERRIDING_PLANS = 4
-_GUESSED_SIZE = 64
+if TYPE_CHECKING:
+    from faltung.graph.report import StepReport
+    from faltung.graph.streaming.stream import NetworkStream
+    from faltung.onnx.loaded import LoadedModel
+    from faltung.onnx.report import Report
 
 
 class InferenceSession(Stored, kind="onnx.InferenceSession"):
     """Runs an ONNX model, given as a path or as bytes. Threads may share it.
 
-    `sess_options` and `run_options` apply to the nodes that are delegated to ONNX Runtime. `algorithm` is "auto", or
-    "exact" for convolutions that use direct summation.
+    `algorithm` is "auto", or "exact" for convolutions that use direct summation. The other arguments are those of ONNX
+    Runtime's session. `enable_fallback` changes nothing, since the CPU is the only provider.
     """
+
+    _model: "LoadedModel | OrtFormatModel"
+    _model_path: str | None = None
+    _model_bytes: bytes | None = None
+    _profiler: Profiler | None = None
 
     def __init__(
         self,
-        path_or_bytes: files.Source,
+        path_or_bytes: str | os.PathLike[str] | bytes,
         sess_options: Any = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         algorithm: str = "auto",
-        **ignored: Any,
+        disabled_optimizers: Any = None,
+        enable_fallback: bool = True,
+        **unknown: Any,
     ) -> None:
         if algorithm not in ("auto", "exact"):
             raise ShapeError(f'algorithm is {algorithm!r} but must be "auto" or "exact"')
-        self.set_providers(providers)
-        self._open(*files.read(path_or_bytes), algorithm, sess_options)
-
-    def _open(self, structure: onnx.ModelProto, weights: dict[str, Array], algorithm: str, options: Any) -> None:
-        self._structure, self._weights, self._algorithm, self._options = structure, weights, algorithm, options
-        model = Model(structure, weights)
-        self._plans: BoundedCache[frozenset[str], tuple[ModelPlan, dict[str, Array]]] = BoundedCache(_OVERRIDING_PLANS)
-        self._streamables: dict[int, Streamable] = {}
-        self._default = self._latest = self._planned(model)
-        declared = {each.name: each for each in structure.graph.input}
-        # Earlier formats list every initializer as an input.
-        overridable = structure.ir_version >= onnx.IR_VERSION_2019_1_22
-        self._inputs = {name: Input(each) for name, each in declared.items() if overridable or name not in weights}
-        self._required = [name for name in model.inputs if self._inputs[name].kind != "optional_type"]
-        self._arguments = [NodeArg.of(name, declared[name].type) for name in self._inputs]
-        self._outputs = [NodeArg.of(each.name, _output_type(each, model)) for each in structure.graph.output]
-        self._output_names, self._absent = model.outputs, dict.fromkeys(model.inputs)
-
-    def _planned(self, model: Model) -> tuple[ModelPlan, dict[str, Array]]:
-        plan = plan_model(model, self._algorithm, self._options)
-        return plan, {name: model.constants[name] for name in model.outputs if name in model.constants}
+        if not isinstance(path_or_bytes, (str, os.PathLike, bytes)):
+            raise DTypeError(f"a model is given as a path or as bytes, not as {type(path_or_bytes).__name__}")
+        source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        self._model_path, self._model_bytes = (None, source) if isinstance(source, bytes) else (source, None)
+        named = named_providers(providers, provider_options)
+        _warn_of_providers(named)
+        self._config = SessionConfig(sess_options, named.get(ort.CPU_PROVIDER), disabled_optimizers)
+        self._config.warn_of_unmet(unknown)
+        if sess_options is not None and sess_options.enable_profiling:
+            self._profiler = Profiler(sess_options.profile_file_prefix)
+            self._write_profile = weakref.finalize(self, self._profiler.write)
+        try:
+            self._model = _load(source, algorithm, self._config)
+        except FaltungError as error:
+            add_ort_classes(error)
+            raise
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """Return the named outputs as new arrays, or all of them if none is named."""
-        for name in output_names or ():
-            if name not in self._output_names:
-                raise ShapeError(f"the model has no output {name!r}; its outputs are {self._output_names}")
-        return self._run(output_names or self._output_names, input_feed, run_options)
+        if (profiler := self._profiler) is None:
+            return self._run(output_names, input_feed, run_options, None)
+        steps: list[StepReport] = []
+        start = time.time_ns()
+        results = self._run(output_names, input_feed, run_options, steps)
+        profiler.record_run(start, steps)
+        return results
 
     def _run(
-        self, names: Sequence[str], feed: Mapping[str, Any], run_options: Any, steps: list[StepReport] | None = None
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: Any, steps: "list[StepReport] | None"
     ) -> list[Any]:
-        given = self._checked(feed)
-        self._latest = plan, constants = self._plan_for(frozenset(name for name in given if name in self._weights))
-        values = self._absent | given
-        plan.run(values, run_options, steps)
-        unowned = constants | given
-        return [copy.deepcopy(unowned[name]) if name in unowned else values[name] for name in names]
+        model, threads = self._model, self._config.threads
+        try:
+            names, given = model.signature.checked_names(names), model.signature.checked_feed(feed)
+            if run_options is None and threads is None:
+                return model.run(names, given, None, steps)
+            _check_terminate(run_options)
+            with run_limits(
+                threads=threads, poll=None if run_options is None else partial(_check_terminate, run_options)
+            ):
+                return model.run(names, given, run_options, steps)
+        except FaltungError as error:
+            add_ort_classes(error)
+            raise
 
-    def _checked(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(feed, Mapping):
-            raise ShapeError(f"the feed is a {type(feed).__name__} but must be a dict with the keys {self._required}")
-        for name in feed:
-            if name not in self._inputs:
-                raise ShapeError(f"the model has no input {name!r}; its inputs are {list(self._inputs)}")
-        for name in self._required:
-            if name not in feed:
-                raise ShapeError(f"the feed lacks input {name!r}")
-        return {name: self._inputs[name].checked(value) for name, value in feed.items()}
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Run in a new thread, and there call `callback(outputs, user_data, error)`. On success `error` is ""."""
 
-    def _plan_for(self, overridden: frozenset[str]) -> tuple[ModelPlan, dict[str, Array]]:
-        """An initializer is a constant in every run that does not feed it."""
-        if not overridden:
-            return self._default
-        return self._plans.get(overridden) or self._plans.remember(
-            overridden, self._planned(Model(self._structure, self._weights, overridden))
-        )
+        def finish(feed: Mapping[str, Any]) -> None:
+            try:
+                outputs, message = self.run(output_names, feed, run_options), ""
+            except Exception as error:
+                outputs, message = [], str(error) or type(error).__name__
+            callback(outputs, user_data, message)
+
+        threading.Thread(target=finish, args=[dict(input_feed)], name="faltung.onnx.run_async").start()
+
+    def run_with_ort_values(
+        self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """Like `run`, but each output is an `OrtValue`, and so must be a tensor of numbers."""
+        return [to_ort_value(each) for each in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        if not iobinding.targets:
+            raise ShapeError("the binding has no output; call its bind_output")
+        iobinding.store(self.run(list(iobinding.targets), iobinding.inputs, run_options))
 
     def compile(self, input_feed: Mapping[str, Any]) -> None:
         """Compile the kernels for a feed's sizes. A model that has delegated nodes runs for that."""
-        given = self._checked(input_feed)
-        self._plan_for(frozenset(given.keys() & self._weights))[0].compile(self._absent | given)
+        with run_limits(threads=self._config.threads):
+            self._model.compile(self._model.signature.checked_feed(input_feed))
 
-    def report(self, input_feed: Mapping[str, Any] | None = None) -> Report:
-        """The steps of the latest run. Given a feed, it runs that, and times each step."""
-        steps: list[StepReport] = []
+    def report(self, input_feed: Mapping[str, Any] | None = None) -> "Report":
+        """Return the steps of the latest run. Given a feed, it runs that, and times each step."""
         if input_feed is None:
-            steps += self._latest[0].steps()
-        else:
-            self._run((), input_feed, None, steps)
-        return Report(tuple(steps), [node.proto.op_type for node in dict.fromkeys(self._latest[0].delegated())])
+            return self._model.report(None)
+        steps: list[StepReport] = []
+        self._run(None, input_feed, None, steps)
+        return self._model.report(steps)
 
-    def stream(self, axis: int = 2) -> NetworkStream:
-        """For a model of one input and one output, which takes that input in chunks along `axis`."""
-        inputs, outputs = self.get_inputs(), self._output_names
-        if len(inputs) != 1 or len(outputs) != 1:
-            raise UnsupportedError(f"a stream needs one input and one output, not {len(inputs)} and {len(outputs)}")
-        region, checker, shape = self._default[0].only_region(), self._inputs[inputs[0].name], inputs[0].shape
-        axis = shapes.axis(axis, len(shape))
-        network = self._streamables.setdefault(axis, Streamable(region.build_from_floats, axis, self._algorithm))
-        # What cannot stream is refused now, unless these sizes are the wrong ones to guess.
-        with suppress(ShapeError):
-            network.steps(
-                [size if isinstance(size, int) else _GUESSED_SIZE if n else 1 for n, size in enumerate(shape)]
-            )
-        return NetworkStream(
-            network,
-            lambda chunk: checker.checked(chunk, axis).astype(FLOAT32, copy=False),
-            lambda result: result.astype(region.dtypes[0], copy=False),
-        )
+    def stream(self, axis: int = 2) -> "NetworkStream":
+        """Return a stream that takes the model's one input in chunks along `axis`, and gives its one output."""
+        return self._model.stream(axis)
+
+    def end_profiling(self) -> str:
+        """Write the trace of the runs so far, and return the name of its file, or "" if there is no profiling."""
+        profiler, self._profiler = self._profiler, None
+        return (profiler and self._write_profile()) or ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profiler.start_ns if self._profiler else 0
 
     def get_inputs(self) -> list[NodeArg]:
-        return [each for each in self._arguments if each.name not in self._weights]
+        return _copies(self._model.signature.inputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [each for each in self._arguments if each.name in self._weights]
+        return _copies(self._model.signature.overridable)
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(self._outputs)
+        return _copies(self._model.signature.outputs)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata.of(self._structure)
+        return copy.deepcopy(self._model.signature.metadata)
 
     def get_session_options(self) -> Any:
-        return self._options
+        return ort.package().SessionOptions() if self._config.given is None else self._config.given
 
     def get_providers(self) -> list[str]:
-        return [_PROVIDER]
+        return [ort.CPU_PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {_PROVIDER: {}}
+        return {ort.CPU_PROVIDER: {}}
 
     def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
-        """Like ONNX Runtime, it warns of providers that it lacks, and runs on the CPU."""
-        names = [each if isinstance(each, str) else each[0] for each in providers or ()]
-        if lacking := [name for name in names if name != _PROVIDER]:
-            warnings.warn(f"faltung.onnx runs on the CPU, and not with {', '.join(lacking)}", stacklevel=3)
+        """Warn of providers other than the CPU's, as ONNX Runtime does of those that it lacks."""
+        _warn_of_providers(named_providers(providers, provider_options))
+
+    def disable_fallback(self) -> None:
+        """Do nothing, since there is no other provider to fall back on."""
+
+    enable_fallback = disable_fallback
 
     def __getstate__(self) -> dict[str, Any]:
-        """`SessionOptions` do not pickle, so a copy has the default ones."""
-        structure = self._structure.SerializeToString()
-        return {"model": structure, "weights": self._weights, "algorithm": self._algorithm}
+        """`SessionOptions` do not pickle. A copy keeps their weights, sizes and number of threads."""
+        return self._model.state() | {"path": self._model_path, "threads": self._config.threads}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._open(onnx.ModelProto.FromString(state["model"]), state["weights"], state["algorithm"], None)
+        self._model_path, self._config = state.get("path"), SessionConfig()
+        self._config.threads = state.get("threads")
+        if "ort" in state:
+            self._model = OrtFormatModel(state["ort"], self._config)
+        else:
+            from faltung.onnx.loaded import LoadedModel
+
+            self._model = LoadedModel.restore(state, self._config)
 
 
-def _output_type(declared: onnx.ValueInfoProto, model: Model) -> onnx.TypeProto:
-    if shape_of(declared.type) is not None:
-        return declared.type
-    if declared.name in model.constants:
-        return describe(declared.name, model.constants[declared.name]).type
-    return model.types.get(declared.name, declared.type)
+def _load(source: str | bytes, algorithm: str, config: SessionConfig) -> "LoadedModel | OrtFormatModel":
+    if is_ort_format(source) or config.entry(MODEL_FORMAT) == "ORT":
+        return OrtFormatModel(source, config)
+    from faltung.onnx.loaded import LoadedModel
+
+    model = LoadedModel.read(source, algorithm, config)
+    if config.given is not None and config.given.optimized_model_filepath:
+        try:
+            config.open(source, config.given)  # Opening it is what saves the optimised model.
+        except Exception as error:
+            raise ModelError(f"ONNX Runtime cannot write optimized_model_filepath: {error}") from error
+    return model
+
+
+def _copies(arguments: Mapping[str, NodeArg]) -> list[NodeArg]:
+    """Copy the shapes, which callers edit to fill in free sizes."""
+    return [NodeArg(each.name, each.type, list(each.shape)) for each in arguments.values()]
+
+
+def _check_terminate(run_options: Any) -> None:
+    if run_options is not None and run_options.terminate:
+        raise RunError("the run was terminated, since RunOptions.terminate is set")
+
+
+def _warn_of_providers(names: Mapping[str, Any]) -> None:
+    if lacking := [name for name in names if name not in HOST_PROVIDERS]:
+        warnings.warn(f"faltung.onnx runs on the CPU, and not with {', '.join(lacking)}", stacklevel=3)
