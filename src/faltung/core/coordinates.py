@@ -1,15 +1,20 @@
-"""Where the elements of a resized axis lie among its samples, as exact fractions."""
+"""Where the elements of a resized axis lie among its samples, as exact fractions or as float32 has them."""
 
 import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from faltung.core.symbolic import Index, maximum
+from faltung.core.errors import UnsupportedError
+from faltung.core.symbolic import Index, SymInt, maximum
 
 COORDINATE_MODES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 ROUNDING_MODES = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 # Every float32 from 1/64 on is such a fraction, and its terms leave room for 2**30 elements in 64 bits.
 _GREATEST_DENOMINATOR = 2**29
+_LONGEST_PERIOD = 1024
+_FIXED_POINT = 2**30
+# ONNX Runtime takes a fraction that is within 1e-6 of one half for a tie.
+_TIE = int(1e-6 * _FIXED_POINT)
 
 
 class Coordinates(NamedTuple):
@@ -36,6 +41,57 @@ class Coordinates(NamedTuple):
         half = self.divisor // 2
         ahead = {"floor": 0, "ceil": self.divisor - 1, "round_prefer_ceil": half}.get(mode, self.divisor - 1 - half)
         return self._replace(offset=self.offset + ahead)
+
+
+class FloatCoordinates(NamedTuple):
+    """Element i lies at sample `(i + shift) * multiplier / (top / bottom) + offset / divisor`.
+
+    The first term is computed in float32, rounding after each operation, as ONNX Runtime does. That picks other
+    samples than exact arithmetic where a place is all but whole. The sizes may differ from run to run in any ratio.
+    """
+
+    shift: float
+    multiplier: Index
+    top: Index
+    bottom: Index
+    offset: Index
+
+    @property
+    def divisor(self) -> int:
+        return _FIXED_POINT
+
+    @staticmethod
+    def of(size: Index, count: Index, mode: str, top: Index, bottom: Index) -> "FloatCoordinates":
+        """Return the coordinates under one of ONNX's modes, for a scale of `top / bottom`."""
+        if mode == "align_corners":
+            return FloatCoordinates(0.0, size - 1, maximum(count - 1, 1), 1, 0)
+        if mode == "asymmetric":
+            return FloatCoordinates(0.0, 1, top, bottom, 0)
+        if mode == "pytorch_half_pixel" and count == 1:
+            return FloatCoordinates(0.0, 0, 1, 1, 0)
+        return FloatCoordinates(0.5, 1, top, bottom, -_FIXED_POINT // 2)
+
+    def rounded(self, mode: str) -> "FloatCoordinates":
+        """Return the coordinates whose floor is what one of `ROUNDING_MODES` makes of these."""
+        half, whole = _FIXED_POINT // 2, _FIXED_POINT - 1
+        ahead = {"floor": 0, "ceil": whole, "round_prefer_ceil": half + _TIE}.get(mode, whole - half - _TIE)
+        return self._replace(offset=self.offset + ahead)
+
+    def exact(self) -> Coordinates:
+        """Return the same formula in exact arithmetic. `rounded` must not have been applied."""
+        step = self.multiplier * self.bottom
+        if not self.shift:
+            return Coordinates(step, 0, self.top)
+        return Coordinates(2 * step, step - self.top, 2 * self.top)
+
+
+def periodic(places: Coordinates | FloatCoordinates, is_linear: bool) -> Coordinates:
+    """Return the exact coordinates by which a stream can resize, which differ from `places` only by rounding."""
+    if isinstance(places, Coordinates):
+        return places
+    if not is_linear or SymInt in map(type, places) or places.bottom > _LONGEST_PERIOD:
+        raise UnsupportedError("the samples that it picks depend on their distance from the start")
+    return places.exact()
 
 
 def _ratio(scale: float) -> tuple[int, int]:

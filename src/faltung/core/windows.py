@@ -4,7 +4,7 @@ import enum
 import math
 from dataclasses import dataclass
 
-from faltung.core.coordinates import Coordinates
+from faltung.core.coordinates import Coordinates, FloatCoordinates
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import Axis, Padding, forward_axis, resolve_padding, same_total, window_extent
 from faltung.core.symbolic import Index, maximum
@@ -68,7 +68,7 @@ class WindowProblem:
     adaptive: bool = False
     """Whether window i of a pool reaches from `i * size / count` to `(i + 1) * size / count`, both rounded outward.
     Of the axes only `size` and `count` then matter."""
-    coordinates: tuple[Coordinates, ...] = ()
+    coordinates: tuple[Coordinates | FloatCoordinates, ...] = ()
     """For each axis, where the elements of y lie in x. The linear passes need them, and take only floats. Given
     them, UPSAMPLE shows the sample at or before each place."""
 

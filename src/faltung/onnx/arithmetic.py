@@ -1,6 +1,6 @@
 """Operators in NumPy, for folding constants and for the arithmetic on shapes that exporters write.
 
-While a region is traced, an array that depends on its sizes has type `object` and holds `SymInt`s or `Ratio`s.
+While a region is traced, an array that depends on its sizes has type `object` and holds `SymInt`s or `SymFloat`s.
 """
 
 import math
@@ -18,9 +18,9 @@ from faltung.core.dtypes import BOOL, BY_NAME, DType, is_float
 from faltung.core.errors import ShapeError
 from faltung.core.symbolic import SymInt, maximum, minimum, where
 from faltung.graph.shapes import axis as axis_of
-from faltung.onnx import ratios, shapes
+from faltung.onnx import floats, shapes
+from faltung.onnx.floats import SymFloat, pin
 from faltung.onnx.model import Model, OnnxNode
-from faltung.onnx.ratios import Ratio, pin
 from faltung.onnx.shapes import NodeCall, Span
 
 MEASURING = ("Shape", "Size")
@@ -47,8 +47,8 @@ def pinned(array: Array, dtype: Any) -> Array:
 
 
 def _settled(result: Any, dtype: DType) -> Array:
-    array = np.asarray(result, object if isinstance(result, (SymInt, Ratio)) else None)
-    if array.dtype == object and any(isinstance(each, (SymInt, Ratio)) for each in array.flat):
+    array = np.asarray(result, object if isinstance(result, (SymInt, SymFloat)) else None)
+    if array.dtype == object and any(isinstance(each, (SymInt, SymFloat)) for each in array.flat):
         return array
     return array.astype(dtype, copy=False)
 
@@ -58,23 +58,26 @@ def _each(function: Callable[..., Any], *arrays: Array) -> Any:
 
 
 def _elementwise(plain: Callable[..., Any], whole: Any = None, real: Any = None) -> Callable[[NodeCall, DType], Any]:
-    """`plain` works on arrays. `whole` works on `SymInt`s and `real` on `Ratio`s; without them, those are pinned."""
+    """`plain` works on arrays. `whole` works on `SymInt`s and `real` on `SymFloat`s; without them, those are pinned."""
 
     def rule(call: NodeCall, dtype: DType) -> Any:
         arrays = call.values
         check_fits("the result", np.broadcast_shapes(*(array.shape for array in arrays)), dtype)
         if all(array.dtype != object for array in arrays):
             return plain(*arrays)
-        if not any(isinstance(each, Ratio) for array in arrays for each in array.flat):
+        if not any(isinstance(each, SymFloat) for array in arrays for each in array.flat):
             return _each(whole, *arrays) if whole else plain(*(pinned(array, np.int64) for array in arrays))
-        kind = next(each.dtype for array in arrays for each in array.flat if isinstance(each, Ratio))
-        return _each(partial(real, dtype=kind), *arrays) if real else plain(*(pinned(each, kind) for each in arrays))
+        kind = next(each.dtype for array in arrays for each in array.flat if isinstance(each, SymFloat))
+        result = _each(partial(real, dtype=kind), *arrays) if real else None
+        if all(each is not None for each in np.ravel(result)):
+            return result
+        return plain(*(pinned(each, kind) for each in arrays))
 
     return rule
 
 
 def _binary(function: Callable[[Any, Any], Any]) -> Callable[[NodeCall, DType], Any]:
-    return _elementwise(function, function, partial(ratios.combine, function))
+    return _elementwise(function, function, partial(floats.combine, function))
 
 
 def _truncating(a: Any, b: Any) -> Any:
@@ -97,9 +100,9 @@ def _modulo(call: NodeCall, dtype: DType) -> Any:
     return _elementwise(np.mod, operator.mod)(call, dtype)
 
 
-def _rounding(plain: Callable[[Any], Any], method: Callable[[Ratio], Any]) -> Callable[[NodeCall, DType], Any]:
+def _rounding(plain: Callable[[Any], Any], method: Callable[[SymFloat], Any]) -> Callable[[NodeCall, DType], Any]:
     def real(x: Any, dtype: DType) -> Any:
-        return ratios.as_float(method(x), dtype) if isinstance(x, Ratio) else plain(x)
+        return floats.as_float(method(x), dtype) if isinstance(x, SymFloat) else plain(x)
 
     return _elementwise(plain, None, real)
 
@@ -110,15 +113,15 @@ def _folding(plain: Callable[[Any, Any], Any], whole: Callable[[Any, Any], Any])
 
 def _cast(call: NodeCall, dtype: DType) -> Any:
     def convert(x: Any) -> Any:
-        if isinstance(x, Ratio) and x.dtype == dtype:
+        if isinstance(x, SymFloat) and x.dtype == dtype:
             return x
-        if isinstance(x, Ratio) and dtype.kind == "i":
+        if isinstance(x, SymFloat) and dtype.kind == "i":
             x = x.truncate()
         if type(x) is SymInt and dtype == BOOL:
             return x != 0
-        if type(x) is SymInt and is_float(dtype):
-            return ratios.as_float(x, dtype)
-        if type(x) is SymInt and dtype.kind == "i" and abs(x) <= np.iinfo(dtype).max:
+        if type(x) is SymInt and is_float(dtype) and (real := floats.as_float(x, dtype)) is not None:
+            return real
+        if type(x) is SymInt and dtype.kind == "i" and (dtype.itemsize == 8 or abs(x) <= np.iinfo(dtype).max):
             return x
         return np.array(pin(x)).astype(dtype).item()
 
@@ -181,14 +184,14 @@ _RULES: dict[str, Callable[[NodeCall, DType], Any]] = {
     "Add": _binary(operator.add),
     "Sub": _binary(operator.sub),
     "Mul": _binary(operator.mul),
-    "Div": _elementwise(_divide, _truncating, partial(ratios.combine, operator.truediv)),
+    "Div": _elementwise(_divide, _truncating, partial(floats.combine, operator.truediv)),
     "Mod": _modulo,
-    "Neg": _elementwise(operator.neg, operator.neg, partial(ratios.combine, operator.mul, -1.0)),
+    "Neg": _elementwise(operator.neg, operator.neg, partial(floats.combine, operator.mul, -1.0)),
     "Abs": _elementwise(abs, abs),
     "Sqrt": _elementwise(np.sqrt),
     "Reciprocal": _elementwise(np.reciprocal),
-    "Floor": _rounding(np.floor, Ratio.floor),
-    "Ceil": _rounding(np.ceil, Ratio.ceil),
+    "Floor": _rounding(np.floor, SymFloat.floor),
+    "Ceil": _rounding(np.ceil, SymFloat.ceil),
     "Min": _folding(np.minimum, minimum),
     "Max": _folding(np.maximum, maximum),
     "Equal": _elementwise(operator.eq, operator.eq),

@@ -41,7 +41,7 @@ def split(
 
     External data lies beside `path`. The initializers that are `replaced` are not read.
     """
-    weights = _take_weights(model.graph, path, replaced)
+    weights = take_weights(model.graph, path, replaced)
     for tensor in _tensors([*model.graph.node, *(node for function in model.functions for node in function.node)]):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(_array(tensor, path), tensor.name))
@@ -62,7 +62,7 @@ def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
             yield from _tensors(graph.node)
 
 
-def _take_weights(graph: onnx.GraphProto, path: Path | None, replaced: Mapping[str, Array]) -> dict[str, Array]:
+def take_weights(graph: onnx.GraphProto, path: Path | None, replaced: Mapping[str, Array]) -> dict[str, Array]:
     weights = {
         tensor.name: _replacement(tensor, replaced[tensor.name]) if tensor.name in replaced else _array(tensor, path)
         for tensor in graph.initializer

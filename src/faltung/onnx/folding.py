@@ -12,7 +12,7 @@ from faltung.onnx.operators import CONVERTERS
 from faltung.onnx.shapes import NodeCall
 
 # Their results differ from run to run, or they are convolutions, which ONNX Runtime is never given.
-_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "Conv", "QLinearConv")
+_NEVER_FOLDED = ("If", "microsoft.", "nchwc.", "Random", "Bernoulli", "Multinomial", "Dropout", "Conv", "QLinearConv")
 _LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 
@@ -24,7 +24,7 @@ def fold_constants(model: Model, options: Any) -> None:
     weights = {name for node in model.nodes if node.operator in _LAYERS for name in node.inputs[1:]}
     for node in needed_by(model.nodes, model.outputs):
         if known.issuperset(node.reads) and node.outputs[:1] and node.outputs[0] in weights and _is_coded(node, model):
-            model.coded[node.outputs[0]] = node.inputs[0]
+            model.quantized_weights[node.outputs[0]] = node.inputs[0]
             kept.append(node)
             continue
         if not known.issuperset(node.reads) or not _can_fold(node, model):

@@ -13,7 +13,7 @@ from faltung.onnx.model import Model
 from faltung.onnx.partition import Subgraph
 from faltung.onnx.placement import CONVOLUTIONS
 from faltung.onnx.shapes import NodeCall
-from faltung.onnx.windows import convolution_options
+from faltung.onnx.windows import convolution_options, skipped_samples
 from faltung.ops.conv import conv, conv_transpose
 
 
@@ -38,6 +38,7 @@ def _convolve(call: NodeCall, algorithm: str) -> Array:
     (x, weight), bias = call.values[:2], call.input(2)
     options: dict[str, Any] = convolution_options(call.node, x.shape, weight.shape) | {"algorithm": algorithm}
     if call.node.operator == "Conv":
+        x = x[:, :, *(slice(n, None) for n in skipped_samples(call.node, x.shape[2:], weight.shape[2:]))]
         return np.ascontiguousarray(conv(x, weight, bias, **options))
     crop = np.array(options.pop("crop"))
     y = conv_transpose(x, weight, padding=np.maximum(crop, 0).tolist(), **options)

@@ -2,33 +2,30 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
-import onnx.inliner
 import onnx.version_converter
 from onnx import helper, numpy_helper
 
 from faltung.core.arrays import Array
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import DType
+from faltung.onnx import contrib, nchwc, scopes
 from faltung.onnx.errors import ModelError
-from faltung.onnx.files import subgraphs
+from faltung.onnx.files import take_weights
 
 SMALL = 64
 """A tensor of up to this many elements can hold shapes, axes or padding."""
 
-QUANTIZED_FORMS = {"QGemm": "Gemm"} | {
-    f"QLinear{name}": name
-    for name in ("Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
-}
-"""The operators of its own that ONNX Runtime's quantiser writes, each with the one whose attributes it has."""
-
 # Before the oldest, operators broadcast by other rules. An operator revised after the newest is left to ONNX Runtime.
 _OLDEST_OPSET, _NEWEST_OPSET = 7, 29
+# ONNX Runtime takes the nodes of these domains from a model that does not import them.
+_IMPLIED_OPSETS = {contrib.MICROSOFT: 1, contrib.NCHWC: 1, "ai.onnx.ml": 3}
+_PREFIXES = {"": "", contrib.MICROSOFT: "microsoft.", contrib.NCHWC: "nchwc."}
 _ONNX_ERRORS = (
     *(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError),
     *(RuntimeError, ValueError, IndexError, TypeError),
@@ -38,17 +35,20 @@ _ONNX_ERRORS = (
 @dataclass(eq=False)
 class OnnxNode:
     proto: onnx.NodeProto
-    operator: str
-    """Its type, or "" unless it is a quantised form or a standard operator in a version that this package knows."""
-    version: int
-    """The opset in which its operator was last revised."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     """An optional input or output that is left out has the name ""."""
     reads: tuple[str, ...]
-    """Its inputs, and what its subgraphs take from the main graph."""
+    """Its inputs, and what its nested graphs take from outside."""
+    operator: str = ""
+    """Such as "Conv" or "microsoft.FusedConv". It is "" unless this package knows the operator in that version."""
+    version: int = 0
+    """The opset in which its operator was last revised."""
     attributes: dict[str, Any] = field(default_factory=dict)
-    """With the defaults that the specification gives."""
+    """Its attributes by name, with the defaults that the specification gives."""
+    contrib_schema: contrib.ContribSchema | None = None
+    branches: tuple["IfBranch", ...] = ()
+    """The "then" and the "else" branch of an `If`."""
 
     def __str__(self) -> str:
         return f"{self.proto.op_type} node {self.name!r}"
@@ -61,19 +61,32 @@ class OnnxNode:
         return self.inputs[position] if position < len(self.inputs) else ""
 
 
+class IfBranch(NamedTuple):
+    """One branch of an `If`. Its values and constants have names that are unique in the whole model."""
+
+    nodes: list[OnnxNode]
+    outputs: list[str]
+
+
 class Model:
-    """`structure` and `weights` are what `files.split` returns. The `overridden` initializers become inputs."""
+    """A model whose functions are inlined and whose types are inferred.
+
+    `structure` and `weights` are what `files.split` returns. The `overridden` initializers become inputs.
+    """
 
     def __init__(self, structure: onnx.ModelProto, weights: Mapping[str, Array], overridden: Iterable[str] = ()):
         self.constants = {name: value for name, value in weights.items() if name not in overridden}
         self.inputs = {each.name: each for each in structure.graph.input if each.name not in self.constants}
         self.outputs = [each.name for each in structure.graph.output]
-        self.coded: dict[str, str] = {}
+        self.quantized_weights: dict[str, str] = {}
         """For each weight that is dequantised for a layer, the constant that it is made from."""
+        self._node_names: set[str] = set()
+        self._is_blocked = False
         try:
             self.proto = self._standalone(structure)
-            self.nodes = _in_order(self._nodes(), {*self.inputs, *self.constants}, self.outputs)
-            self.types, self.doubt = self._inferred()
+            self._context, self._opset = _checker_context(self.proto), _opsets(self.proto).get("", 0)
+            self.nodes = self._parse_graph(self.proto.graph, {*self.inputs, *self.constants})
+            self.types, self.doubt = self._infer_types()
         except _ONNX_ERRORS as error:
             raise ModelError(f"the model is not valid: {error}") from error
 
@@ -83,86 +96,132 @@ class Model:
         return {node.outputs[0] for node in self.nodes if node.operator in ("ConvInteger", "MatMulInteger")}
 
     def dtype(self, name: str) -> DType | None:
-        """None if the value is not known to be a tensor."""
+        """Return a value's element type, or None if it is not known to be a tensor."""
         if name in self.constants:
             return self.constants[name].dtype
         return dtype_of(self.types[name]) if name in self.types else None
 
     def shape(self, name: str) -> tuple[int | None, ...] | None:
-        """As inferred, with None for what is not known. Inference errs on a few operators' sizes, but not on ranks."""
+        """Return a value's inferred shape, with None for what is not known. A size may be wrong, but not the rank."""
         if name in self.constants:
             return self.constants[name].shape
         shape = shape_of(self.types[name]) if name in self.types else None
         return None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
 
-    def _inferred(self) -> tuple[dict[str, onnx.TypeProto], str]:
-        """The types that the `onnx` package can tell, and its first objection. ONNX Runtime overrules some of those.
-
-        Sizes that a file notes for its inner values and outputs are often stale, so they do not count.
-        """
-        model = onnx.ModelProto()
-        model.CopyFrom(self.proto)
-        del model.graph.node[:]
-        model.graph.node.extend(node.proto for node in self.nodes)
-        _forget_shapes(model.graph)
-        _check_output_types(model)
-        try:
-            graph, doubt = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph, ""
-        except onnx.shape_inference.InferenceError as error:
-            graph, doubt = onnx.shape_inference.infer_shapes(model).graph, str(error).partition("\n")[0]
-        values = (*graph.value_info, *graph.output, *graph.input)
-        return {each.name: each.type for each in values if _typed(each)}, doubt
+    def flattened(self, nodes: Iterable[OnnxNode] | None = None) -> Iterator[OnnxNode]:
+        """Yield a model without `If` that has the same types: each runs both branches, and passes on the first."""
+        for node in self.nodes if nodes is None else nodes:
+            for branch in node.branches:
+                yield from self.flattened(branch.nodes)
+            for source, name in zip(node.branches[0].outputs, node.outputs, strict=True) if node.branches else ():
+                yield OnnxNode(helper.make_node("Identity", [source], [name]), (source,), (name,), (source,))
+            if not node.branches:
+                yield node
 
     def _standalone(self, structure: onnx.ModelProto) -> onnx.ModelProto:
-        """A model that the `onnx` package works on quickly, in which large constants are inputs."""
+        """Return a model that the `onnx` package works on quickly, in which large constants are inputs."""
         model = onnx.ModelProto()
         model.CopyFrom(structure)
         model.ir_version = max(model.ir_version, onnx.IR_VERSION_2019_1_22)
-        del model.graph.input[:]
-        model.graph.input.extend(self.inputs.values())
-        for name, value in self.constants.items():
-            if value.size <= SMALL:
-                model.graph.initializer.append(numpy_helper.from_array(value, name))
-            else:
-                model.graph.input.append(describe(name, value))
+        graph = model.graph
+        if model.functions:
+            scopes.inline_functions(model)
+            self.constants |= take_weights(graph, None, {})
+        self.constants |= scopes.open_branches(graph, self.constants)
+        domains = {node.domain for node in scopes.walk(graph.node)}
+        if contrib.NCHWC in domains:
+            self._is_blocked = not nchwc.unblock(graph, self.constants)
+            domains.add(contrib.MICROSOFT)
         for each in model.opset_import:
             each.domain = "" if each.domain == "ai.onnx" else each.domain
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
+        for domain in sorted(domains.intersection(_IMPLIED_OPSETS).difference(_opsets(model))):
+            model.opset_import.add(domain=domain, version=_IMPLIED_OPSETS[domain])
+        del graph.input[:]
+        graph.input.extend(self.inputs.values())
+        for name, value in self.constants.items():
+            if value.size <= SMALL:
+                graph.initializer.append(numpy_helper.from_array(value, name))
+            else:
+                graph.input.append(describe(name, value))
         if _opsets(model).get("", _OLDEST_OPSET) < _OLDEST_OPSET:
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
         return model
 
-    def _nodes(self) -> list[OnnxNode]:
-        context, opsets = onnx.checker.C.CheckerContext(), _opsets(self.proto)
-        if not all(0 <= version < 1 << 31 for version in (self.proto.ir_version, *opsets.values())):
-            raise ModelError(f"the model is damaged: its format is {self.proto.ir_version} and its opsets are {opsets}")
-        context.ir_version, context.opset_imports = self.proto.ir_version, opsets
-        nodes: list[OnnxNode] = []
-        names: set[str] = set()
-        for proto in self.proto.graph.node:
-            if proto.domain == "ai.onnx":
-                proto.domain = ""
-            inputs, graphs = tuple(proto.input), subgraphs(proto)
-            reads = tuple(dict.fromkeys(filter(None, (*inputs, *(name for g in graphs for name in _free_names(g))))))
-            # Errors of the `onnx` package and of ONNX Runtime know a node only by its name.
-            proto.name = _unique(str(proto.name or next(filter(None, proto.output), "")), names)
-            node = OnnxNode(proto, "", 0, inputs, tuple(proto.output), reads)
-            if not all(isinstance(name, str) for name in (proto.op_type, proto.domain, *reads, *node.outputs)):
-                raise ModelError(f"{node} is damaged: a name is not text")
-            schema = None if proto.domain or graphs else _schema(proto.op_type, opsets.get("", 0))
-            if schema and (schema.since_version <= _NEWEST_OPSET or proto.op_type in ("Conv", "ConvTranspose")):
-                # The checker refuses all deprecated operators, which files hold nevertheless.
-                if not schema.deprecated:
-                    onnx.checker.check_node(proto, context)
-                node.operator, node.version = proto.op_type, schema.since_version
-                node.attributes = _defaults(schema) | {each.name: _value(each) for each in proto.attribute}
-            elif proto.domain == "com.microsoft" and proto.op_type in QUANTIZED_FORMS and not graphs:
-                plain = _defaults(onnx.defs.get_schema(QUANTIZED_FORMS[proto.op_type]))
-                node.attributes = plain | {each.name: _value(each) for each in proto.attribute}
-                node.operator, node.version = proto.op_type, node.attributes.get("opset", _NEWEST_OPSET)
-            nodes.append(node)
-        return nodes
+    def _parse_graph(self, graph: onnx.GraphProto, given: set[str]) -> list[OnnxNode]:
+        return _in_order(list(map(self._parse_node, graph.node)), given, [each.name for each in graph.output])
+
+    def _parse_node(self, proto: onnx.NodeProto) -> OnnxNode:
+        if proto.domain == "ai.onnx":
+            proto.domain = ""
+        inputs, outputs, graphs = tuple(proto.input), tuple(proto.output), scopes.nested_graphs(proto)
+        outer = [name for graph in graphs for name in scopes.free_names(graph)] if graphs else []
+        # Errors of the `onnx` package and of ONNX Runtime know a node only by its name.
+        proto.name = scopes.unique(str(proto.name or next(filter(None, outputs), "")), self._node_names)
+        node = OnnxNode(proto, inputs, outputs, tuple(dict.fromkeys(filter(None, (*inputs, *outer)))))
+        if set(map(type, (proto.op_type, proto.domain, *node.reads, *outputs))) != {str}:
+            raise ModelError(f"{node} is damaged: a name is not text")
+        if not graphs:
+            self._identify(node)
+        elif both := scopes.branches(proto):
+            node.operator = "If"
+            node.branches = tuple(
+                IfBranch(self._parse_graph(graph, set(outer)), [each.name for each in graph.output]) for graph in both
+            )
+        return node
+
+    def _identify(self, node: OnnxNode) -> None:
+        """Check a node against the schema of its operator, and fill in what follows from that."""
+        proto, operator = node.proto, node.proto.op_type
+        schema = None if proto.domain else _schema(operator, self._opset)
+        if schema and (schema.since_version <= _NEWEST_OPSET or operator in ("Conv", "ConvTranspose")):
+            # The checker refuses all deprecated operators, which files hold nevertheless.
+            if not schema.deprecated:
+                onnx.checker.check_node(proto, self._context)
+            if operator == "ConvTranspose":
+                self._drop_leading_output_sizes(node)
+            node.version, defaults = schema.since_version, _defaults(schema)
+        elif not schema and (own := self._contrib_schema(proto)):
+            inherited = _defaults(onnx.defs.get_schema(own.extends)) if own.extends else {}
+            node.version, node.contrib_schema, defaults = _NEWEST_OPSET, own, inherited | contrib.defaults(own)
+        else:
+            return
+        node.operator = _PREFIXES[proto.domain] + operator
+        node.attributes = defaults | {each.name: _value(each) for each in proto.attribute}
+        node.version = node.attributes.get("opset", node.version)
+
+    def _contrib_schema(self, proto: onnx.NodeProto) -> contrib.ContribSchema | None:
+        return None if self._is_blocked and proto.domain == contrib.NCHWC else contrib.schema_of(proto)
+
+    def _drop_leading_output_sizes(self, node: OnnxNode) -> None:
+        """Some exporters put the batch and the channels in the `output_shape` of a transposed convolution."""
+        attributes, weight = {each.name: each.ints for each in node.proto.attribute}, self.constants.get(node.inputs[1])
+        rank = len(attributes.get("kernel_shape", ())) if weight is None else weight.ndim - 2
+        if rank and len(attributes.get("output_shape", ())) == rank + 2:
+            del attributes["output_shape"][:2]
+
+    def _infer_types(self) -> tuple[dict[str, onnx.TypeProto], str]:
+        """Return the types that the `onnx` package can tell, and its first objection, which ONNX Runtime may overrule.
+
+        What a file notes for its inner values and outputs is often stale, so inference does not see it.
+        """
+        model = onnx.ModelProto()
+        model.CopyFrom(self.proto)
+        del model.graph.output[:]
+        any_shape = scopes.unique("any shape", {*self.inputs, *self.constants})
+        model.graph.input.append(helper.make_tensor_value_info(any_shape, onnx.TensorProto.INT64, [None]))
+        _fill_for_inference(model.graph, self.nodes, any_shape)
+        try:
+            graph, doubt = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph, ""
+        except onnx.shape_inference.InferenceError as error:
+            graph, doubt = onnx.shape_inference.infer_shapes(model).graph, str(error).partition("\n")[0]
+        types = {each.name: each.type for each in _noted_values(graph) if _typed(each)}
+        for output in self.proto.graph.output:
+            if _typed(output) and output.name not in self.inputs and output.name not in self.constants:
+                declared = dtype_of(output.type)
+                actual = dtype_of(types.setdefault(output.name, _without_shape(output.type)))
+                if declared is not None and actual is not None and declared != actual:
+                    raise ModelError(f"output {output.name!r} is declared as {declared}, but is computed as {actual}")
+        return types, doubt
 
 
 def describe(name: str, value: Array) -> onnx.ValueInfoProto:
@@ -194,13 +253,6 @@ def needed_by(nodes: Sequence[OnnxNode], names: Iterable[str]) -> list[OnnxNode]
     return needed[::-1]
 
 
-def _unique(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += f"_{len(taken)}"
-    taken.add(name)
-    return name
-
-
 def _typed(value: onnx.ValueInfoProto) -> bool:
     return value.type.WhichOneof("value") not in (None, "tensor_type") or bool(value.type.tensor_type.elem_type)
 
@@ -224,28 +276,42 @@ def _value(attribute: onnx.AttributeProto) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _free_names(graph: onnx.GraphProto) -> list[str]:
-    used = [name for node in graph.node for name in node.input] + [each.name for each in graph.output]
-    used += [name for node in graph.node for inner in subgraphs(node) for name in _free_names(inner)]
-    own = {each.name for each in (*graph.input, *graph.initializer, *(s.values for s in graph.sparse_initializer))}
-    own.update(name for node in graph.node for name in node.output)
-    return [name for name in used if name not in own]
+def _checker_context(model: onnx.ModelProto) -> Any:
+    context, opsets = onnx.checker.C.CheckerContext(), _opsets(model)
+    if not all(0 <= version < 1 << 31 for version in (model.ir_version, *opsets.values())):
+        raise ModelError(f"the model is damaged: its format is {model.ir_version} and its opsets are {opsets}")
+    context.ir_version, context.opset_imports = model.ir_version, opsets
+    return context
 
 
-def _check_output_types(model: onnx.ModelProto) -> None:
-    """Inference would take the file's word for them, so it is asked without. A returned input keeps its type."""
-    inputs = {each.name: each.type for each in model.graph.input}
-    for output in model.graph.output:
-        if output.name in inputs:
-            output.type.CopyFrom(inputs[output.name])
-    bare = onnx.ModelProto()
-    bare.CopyFrom(model)
-    del bare.graph.output[:]
-    inferred = {each.name: dtype_of(each.type) for each in onnx.shape_inference.infer_shapes(bare).graph.value_info}
-    for output in filter(_typed, model.graph.output):
-        declared, actual = dtype_of(output.type), inferred.get(output.name)
-        if declared is not None and actual is not None and declared != actual:
-            raise ModelError(f"output {output.name!r} is declared as {declared}, but is computed as {actual}")
+def _fill_for_inference(graph: onnx.GraphProto, nodes: Sequence[OnnxNode], any_shape: str) -> None:
+    """Give `graph` these nodes in their order, with standard operators in place of ONNX Runtime's own."""
+    del graph.node[:]
+    _forget_shapes(graph)
+    for node in nodes:
+        if node.contrib_schema:
+            graph.node.extend(contrib.typed_like(node.proto, node.contrib_schema, any_shape))
+            continue
+        graph.node.append(node.proto)
+        if node.branches:
+            for inner, branch in zip(scopes.branches(graph.node[-1]), node.branches, strict=True):
+                _fill_for_inference(inner, branch.nodes, any_shape)
+        elif not node.operator:
+            for inner in scopes.nested_graphs(graph.node[-1]):
+                _forget_shapes(inner)
+
+
+def _noted_values(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    """Yield the values of a graph and of its branches whose types are noted."""
+    for node in graph.node:
+        if node.op_type == "If":
+            for inner in scopes.branches(node):
+                yield from _noted_values(inner)
+    yield from (*graph.value_info, *graph.output, *graph.input)
+
+
+def _without_shape(kind: onnx.TypeProto) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(kind.tensor_type.elem_type, None) if kind.HasField("tensor_type") else kind
 
 
 def _forget_shapes(graph: onnx.GraphProto) -> None:
@@ -254,7 +320,7 @@ def _forget_shapes(graph: onnx.GraphProto) -> None:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
     for node in graph.node:
-        for inner in subgraphs(node):
+        for inner in scopes.nested_graphs(node):
             _forget_shapes(inner)
 
 

@@ -14,6 +14,8 @@ RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 
 # Exporters write "to the end" as the largest integer, or as one near it.
 _ENDLESS = 2**62
+# To ONNX Runtime these mean "to the end" even in a backward slice.
+_LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)
 
 
 class NodeCall(NamedTuple):
@@ -49,6 +51,11 @@ def axes_of(axes: Sequence[Index], rank: int) -> list[int]:
     return found
 
 
+def axis_set(axes: Sequence[Index], rank: int) -> list[int]:
+    """Return the axes of a reduction or a `Squeeze`, for which ONNX Runtime lets one be named twice."""
+    return sorted({axis_of(axis, rank) for axis in axes})
+
+
 def permutation(node: OnnxNode, rank: int) -> list[int]:
     order = axes_of(node.attributes.get("perm", range(rank)[::-1]), rank)
     if len(order) != rank:
@@ -68,7 +75,7 @@ def reshaped(call: NodeCall, shape: Sequence[Index]) -> tuple[Index, ...]:
             axis = rank if attributes["axis"] == rank else axis_of(attributes["axis"], rank)
             return math.prod(shape[:axis]), math.prod(shape[axis:])
         case "Squeeze":
-            axes = axes_of(call.numbers(1, "axes") or [axis for axis in range(rank) if shape[axis] == 1], rank)
+            axes = axis_set(call.numbers(1, "axes") or [axis for axis in range(rank) if shape[axis] == 1], rank)
             if any(shape[axis] != 1 for axis in axes):
                 raise ShapeError(f"axes {axes} of shape {tuple(shape)} are not all of length 1")
             return tuple(size for axis, size in enumerate(shape) if axis not in axes)
@@ -87,6 +94,8 @@ def sliced(call: NodeCall, shape: Sequence[Index]) -> list[Span]:
     spans = []
     for axis, start, end, step in zip(axes_of(axes, len(shape)), starts, ends, map(int, steps), strict=True):
         size = shape[axis]
+        if type(end) is int and end in _LARGEST_INTEGERS:
+            end = _ENDLESS if step > 0 else -_ENDLESS
         if step > 0:
             start, end = _bound(start, size, 0, size), _bound(end, size, 0, size)
         else:

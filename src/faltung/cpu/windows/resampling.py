@@ -6,9 +6,10 @@ In the runs of linear resampling, a tap is how far the place of an element lies 
 
 from typing import NamedTuple
 
-from faltung.core.coordinates import Coordinates
+from faltung.core.coordinates import Coordinates, FloatCoordinates
+from faltung.core.dtypes import FLOAT32, INT64
 from faltung.core.symbolic import SymInt
-from faltung.cpu.jit import Index, Known, ceil_div, clamp, maximum, minimum, where
+from faltung.cpu.jit import Index, Known, ceil_div, clamp, convert, maximum, minimum, where
 from faltung.cpu.windows.sources import MAX_PHASES, NO_PERIOD, IndexRange, Period, SourceRun
 
 # Longer than any pattern that planning looks at.
@@ -16,10 +17,23 @@ _LONG = 1 << 40
 
 
 def _lowest_terms(results: Index, sources: Index) -> Period:
+    # A long period of sizes that change would take a plan for each size.
+    if SymInt in (type(results), type(sources)) and sources > MAX_PHASES * results:
+        return NO_PERIOD
     for phases in range(1, MAX_PHASES + 1):
         if phases * sources % results == 0:
             return Period(phases, int(phases * sources // results))
     return NO_PERIOD
+
+
+def _place(places: Coordinates | FloatCoordinates, index: Index) -> Index:
+    """Return where element `index` lies, in samples times `places.divisor`."""
+    if isinstance(places, Coordinates):
+        return index * places.step + places.offset
+    position, multiplier, top, bottom = (convert(index.k.index(each), FLOAT32) for each in (index, *places[1:4]))
+    return (
+        convert((position + places.shift) * multiplier / (top / bottom) * float(places.divisor), INT64) + places.offset
+    )
 
 
 class Nearest(NamedTuple):
@@ -27,32 +41,36 @@ class Nearest(NamedTuple):
 
     size: Index
     results: Index
-    places: Coordinates
+    places: Coordinates | FloatCoordinates
 
     @staticmethod
-    def of(size: Index, results: Index, places: Coordinates) -> "Nearest":
+    def of(size: Index, results: Index, places: Coordinates | FloatCoordinates) -> "Nearest":
         """Places that repeat become small numbers, which do not follow the size."""
         if size == 1:
             return Nearest(1, results, Coordinates(0, 0, 1))
+        if isinstance(places, FloatCoordinates):
+            return Nearest(size, results, places)
         phases, sources = period = _lowest_terms(places.divisor, places.step)
         if period is not NO_PERIOD:
             places = Coordinates(sources, int(places.offset * phases // places.divisor), phases)
         return Nearest(size, results, places)
 
     def run(self, index: Index) -> SourceRun:
-        step, offset, divisor = self.places
-        return SourceRun(clamp((index * step + offset) // divisor, 0, self.size - 1), 1)
+        return SourceRun(clamp(_place(self.places, index) // self.places.divisor, 0, self.size - 1), 1)
 
     def longest(self) -> Index:
         return 1
 
     def period(self) -> Period:
+        if isinstance(self.places, FloatCoordinates):
+            return NO_PERIOD
         return _lowest_terms(self.places.divisor, self.places.step)
 
     def pattern(self) -> "Nearest":
         return self._replace(size=_LONG)
 
     def interior(self) -> IndexRange:
+        assert isinstance(self.places, Coordinates)  # Others have no period.
         step, offset, divisor = self.places
         if not step:
             return IndexRange(0, self.results if 0 <= offset < self.size * divisor else 0)
@@ -90,11 +108,13 @@ class Blend(NamedTuple):
 
     size: Index
     results: Index
-    places: Coordinates
+    places: Coordinates | FloatCoordinates
     """Their divisor is even."""
 
     @staticmethod
-    def of(size: Index, results: Index, places: Coordinates) -> "Blend":
+    def of(size: Index, results: Index, places: Coordinates | FloatCoordinates) -> "Blend":
+        if isinstance(places, FloatCoordinates):
+            return Blend(size, results, places)
         phases, sources = period = _lowest_terms(places.divisor, places.step)
         if period is not NO_PERIOD and 2 * phases * places.offset % places.divisor == 0:
             offset = int(2 * phases * places.offset // places.divisor)
@@ -102,8 +122,8 @@ class Blend(NamedTuple):
         return Blend(size, results, Coordinates(*(2 * number for number in places)))
 
     def run(self, index: Index) -> SourceRun:
-        step, offset, divisor = self.places
-        place = clamp(index * step + offset, 0, (self.size - 1) * divisor)
+        divisor = self.places.divisor
+        place = clamp(_place(self.places, index), 0, (self.size - 1) * divisor)
         first = place // divisor
         rest = place - first * divisor
         return SourceRun(first, Known(2), where(rest == 0, 0, 1), where(rest == 0, divisor // 2, rest), -divisor)
@@ -112,13 +132,15 @@ class Blend(NamedTuple):
         return 2
 
     def period(self) -> Period:
-        is_plain = SymInt not in map(type, self.places) and self.places.step > 0
-        return _lowest_terms(self.places.divisor, self.places.step) if is_plain else NO_PERIOD
+        if isinstance(self.places, FloatCoordinates) or SymInt in map(type, self.places) or not self.places.step:
+            return NO_PERIOD
+        return _lowest_terms(self.places.divisor, self.places.step)
 
     def pattern(self) -> "Blend":
         return self._replace(size=_LONG)
 
     def interior(self) -> IndexRange:
+        assert isinstance(self.places, Coordinates)  # Others have no period.
         step, offset, divisor = self.places
         last = ((self.size - 1) * divisor - offset) // step
         return IndexRange(ceil_div(max(-offset, 0), step), minimum(last + 1, self.results))
@@ -131,10 +153,11 @@ class Blended(NamedTuple):
 
     @property
     def places(self) -> Coordinates:
+        assert isinstance(self.blend.places, Coordinates)
         return self.blend.places
 
     def run(self, sample: Index) -> SourceRun:
-        size, count, (step, offset, divisor) = self.blend
+        (size, count, _), (step, offset, divisor) = self.blend, self.places
         here = sample * divisor - offset
         first, end = (
             minimum(ceil_div(maximum(edge, 0), maximum(step, 1)), count)
@@ -145,7 +168,7 @@ class Blended(NamedTuple):
         return SourceRun(first, end - first, 1, first * step - here, step, ends)
 
     def longest(self) -> Index:
-        size, count, (step, _, divisor) = self.blend
+        (size, count, _), (step, _, divisor) = self.blend, self.places
         return where(size == 1, count, minimum(ceil_div(2 * divisor, maximum(step, 1)), count))
 
     def period(self) -> Period:
@@ -156,7 +179,7 @@ class Blended(NamedTuple):
         return Blended(self.blend._replace(size=_LONG, results=_LONG))
 
     def interior(self) -> IndexRange:
-        size, count, (step, offset, divisor) = self.blend
+        (size, count, _), (step, offset, divisor) = self.blend, self.places
         return IndexRange(
             ceil_div(max(offset - step, 0), divisor) + 1, minimum((count * step + offset) // divisor, size - 1)
         )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung.core.coordinates import Coordinates
+from faltung.core.coordinates import Coordinates, FloatCoordinates
 from faltung.core.dtypes import FLOAT32
 from faltung.core.geometry import Axis
 from faltung.core.symbolic import identical
@@ -152,8 +152,10 @@ def fold_upsampling(editor: Editor, node: Convolution) -> Node | None:
     return editor.revised(node, inputs=inputs, axes=tuple(axes), transposed=True, names=resize.names)
 
 
-def _copies(axis: Axis, places: Coordinates) -> int | None:
+def _copies(axis: Axis, places: Coordinates | FloatCoordinates) -> int | None:
     """How often each sample is repeated, if that is all that the resizing does."""
+    if isinstance(places, FloatCoordinates):
+        return None
     for copies in (2, 1, 3, 4):
         if axis.count == copies * axis.size and places.divisor == copies * places.step:
             return copies if 0 <= places.offset < places.step else None

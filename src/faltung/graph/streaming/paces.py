@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from faltung.core.coordinates import Coordinates
+from faltung.core.coordinates import Coordinates, periodic
 from faltung.core.errors import UnsupportedError
 from faltung.core.geometry import Axis
 from faltung.core.symbolic import Index, ceil_div, maximum, minimum, where
@@ -203,8 +203,8 @@ def _layer(node: Convolution | Window, axis: int) -> Pace:
         raise UnsupportedError("an adaptive pool needs the whole input")
     if not node.coordinates:
         return _sliding(axis, walk, "zeros")
-    step, offset, divisor = node.coordinates[axis - 2]
     is_linear = node.kind is WindowPass.LINEAR
+    step, offset, divisor = periodic(node.coordinates[axis - 2], is_linear)
     # Where only the floor counts, the offset may be rounded down to the others' common unit.
     unit = math.gcd(step, divisor, offset * is_linear)
     return Resizing(axis, Coordinates(max(step // unit, 1), offset // unit, divisor // unit), int(is_linear))

@@ -8,9 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from faltung.core.dtypes import BOOL, BYTES, FLOAT32
-from faltung.core.errors import ShapeError
 from faltung.graph import Graph
-from faltung.graph import shapes as graph_shapes
 from faltung.onnx.model import Model, OnnxNode
 from faltung.onnx.operators.converter import Converter
 from faltung.onnx.shapes import NodeCall
@@ -51,19 +49,12 @@ def _variadic(name: str) -> Converter:
 
 def _clip(graph: Graph, call: NodeCall) -> Any:
     low, high = (
-        call.node.attributes.get(name, default) if call.input(position) is None else call.input(position)
+        call.node.attributes.get(name, default)
+        if call.input(position) is None
+        else graph.reshape(call.input(position), ())
         for position, name, default in ((1, "min", -_LARGEST), (2, "max", _LARGEST))
     )
-    low, high = (graph.reshape(bound, ()) for bound in (low, high))
     return graph.apply("clip", call.values[0], low, high)
-
-
-def _prelu(graph: Graph, call: NodeCall) -> Any:
-    x, slope = call.values
-    y = graph.apply("leaky_relu", x, slope)
-    if not graph_shapes.same(x.shape, y.shape):
-        raise ShapeError(f"the slope has shape {slope.shape}, which does not broadcast to {x.shape}")
-    return y
 
 
 def _swish(f: Callable[..., Any], x: Any, alpha: float) -> Any:
@@ -99,6 +90,6 @@ CONVERTERS = {name: _function(function) for name, function in _FUNCTIONS.items()
     "ThresholdedRelu": _formula(lambda f, x, alpha: f("select", f("greater", x, alpha), x, 0)),
     "Swish": _formula(_swish),
     "Clip": Converter(_clip),
-    "PRelu": Converter(_prelu),
+    "PRelu": _function("leaky_relu"),
     **dict.fromkeys(("Cast", "CastLike"), Converter(_cast, (), _keeps_values, is_view=True, integers=True)),
 }

@@ -1,27 +1,39 @@
 """Convolutions, matrix products, pools, reductions and norms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from faltung.core.errors import ShapeError, UnsupportedError
+from faltung.core.symbolic import Index
 from faltung.graph import Graph
 from faltung.graph import shapes as graph_shapes
 from faltung.onnx.model import Model, OnnxNode
 from faltung.onnx.operators.converter import Converter
-from faltung.onnx.shapes import NodeCall, axes_of
-from faltung.onnx.windows import convolution_options, window_options
+from faltung.onnx.shapes import NodeCall, axis_set
+from faltung.onnx.windows import convolution_options, pool_options, skipped_samples
 from faltung.ops.arguments import MAX_RANK
 
 
+def windowed(graph: Graph, node: OnnxNode, x: Any, taps: Sequence[Index]) -> Any:
+    """Return x from the start of the node's first window on."""
+    for axis, skipped in enumerate(skipped_samples(node, x.shape[2:], taps), 2):
+        x = graph.narrow(x, axis, skipped, x.shape[axis] - skipped)
+    return x
+
+
+def convolution(graph: Graph, node: OnnxNode, x: Any, weight: Any, bias: Any = None) -> Any:
+    convolve = graph.conv_transpose if node.operator == "ConvTranspose" else graph.conv
+    options = convolution_options(node, x.shape, weight.shape)
+    return convolve(windowed(graph, node, x, weight.shape[2:]), weight, bias, **options)
+
+
 def _convolution(graph: Graph, call: NodeCall) -> Any:
-    x, weight = call.values[:2]
-    convolve = graph.conv if call.node.operator == "Conv" else graph.conv_transpose
-    return convolve(x, weight, call.input(2), **convolution_options(call.node, x.shape, weight.shape))
+    return convolution(graph, call.node, *call.values[:3])
 
 
 def has_constant_matrix(node: OnnxNode, model: Model, position: int = 1) -> bool:
-    matrix = model.constants.get(model.coded.get(node.inputs[position], node.inputs[position]))
+    matrix = model.constants.get(model.quantized_weights.get(node.inputs[position], node.inputs[position]))
     return matrix is not None and matrix.ndim == 2 and matrix.size > 0
 
 
@@ -52,21 +64,16 @@ def _onto(graph: Graph, function: str, x: Any, operand: Any) -> Any:
 
 
 def _pool(kind: str, graph: Graph, call: NodeCall) -> Any:
-    x, attributes = _filled(call.values[0]), call.node.attributes
+    x, taps = _filled(call.values[0]), call.node.attributes["kernel_shape"]
     if x.ndim > MAX_RANK + 2:
         raise UnsupportedError(f"x has more than {MAX_RANK} spatial axes")
-    options = window_options(call.node, x.ndim - 2)
-    # Where the padding is named, the specification's formulas give the same size in both modes.
-    ceil_mode = bool(attributes.get("ceil_mode")) and not isinstance(options["padding"], str)
-    include = bool(attributes.get("count_include_pad"))
+    x = windowed(graph, call.node, x, taps)
+    options = pool_options(call.node, x.shape[2:])
     try:
-        return graph.pool(
-            kind, x, attributes["kernel_shape"], ceil_mode=ceil_mode, count_include_pad=include, **options
-        )
+        return graph.pool(kind, x, taps, **options)
     except ShapeError as error:
-        if max(options["dilation"], default=1) == 1:
-            raise
-        raise UnsupportedError(f"a window may step over all samples: {error}") from error
+        # ONNX Runtime takes some inputs that are shorter than a window, and windows that step over all samples.
+        raise UnsupportedError(f"a window does not fit: {error}") from error
 
 
 def _filled(x: Any) -> Any:
@@ -84,7 +91,9 @@ def _reduction(kind: Any, before: Callable[..., Any] | None = None, after: str =
         x, attributes = call.values[0], call.node.attributes
         axes = call.numbers(1, "axes") or ([] if attributes.get("noop_with_empty_axes") else range(x.ndim))
         terms = before(graph.apply, x) if before else x
-        y = graph.reduce(kind, terms, axes_of(axes, x.ndim), bool(attributes["keepdims"]))
+        # In ONNX Runtime the mean of nothing is 0.
+        fold = "sum" if kind == "mean" and not all(x.shape) else kind
+        y = graph.reduce(fold, terms, axis_set(axes, x.ndim), bool(attributes["keepdims"]))
         return graph.apply(after, y) if after else y
 
     return Converter(build, (1,), lambda node, model: all(str(model.dtype(name)) != "bool" for name in node.outputs))

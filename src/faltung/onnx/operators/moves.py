@@ -8,9 +8,9 @@ from faltung.graph import Graph
 from faltung.graph.shapes import axis as axis_of
 from faltung.onnx import shapes
 from faltung.onnx.arithmetic import fill_value
+from faltung.onnx.floats import pin
 from faltung.onnx.model import Model, OnnxNode
 from faltung.onnx.operators.converter import Converter
-from faltung.onnx.ratios import pin
 from faltung.onnx.shapes import NodeCall, Span
 
 _PADDING_MODES = ("constant", "reflect", "edge", "wrap")

@@ -14,12 +14,12 @@ from faltung.graph import Graph
 from faltung.graph.integers import in_integers
 from faltung.graph.nodes import Constant
 from faltung.graph.shapes import axis as axis_of
-from faltung.onnx.model import QUANTIZED_FORMS, Model, OnnxNode
+from faltung.onnx.model import Model, OnnxNode
 from faltung.onnx.operators import elementwise, layers, moves
 from faltung.onnx.operators.converter import Converter
 from faltung.onnx.shapes import NodeCall
-from faltung.onnx.windows import convolution_options
 
+_QLINEAR = ("Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
 _PLAIN = elementwise.CONVERTERS | layers.CONVERTERS | moves.CONVERTERS
 
 
@@ -78,7 +78,7 @@ def _convolution(graph: Graph, call: NodeCall) -> Any:
     x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero = call.values[:8]
     real = _real(graph, x, x_scale, x_zero), _real(graph, weight, weight_scale, weight_zero, 0)
     bias = call.input(8) and _real(graph, call.input(8), graph.apply("multiply", x_scale, weight_scale), None, 0)
-    y = graph.conv(*real, bias, **convolution_options(call.node, x.shape, weight.shape))
+    y = layers.convolution(graph, call.node, *real, bias)
     return _bytes(graph, y, scale, zero, x.dtype)
 
 
@@ -118,7 +118,7 @@ def _sums(graph: Graph, call: NodeCall, weight: np.ndarray, layer: Any) -> Any:
 
 def _convolve_integers(graph: Graph, call: NodeCall) -> Any:
     x, weight = call.values[:2]
-    layer = graph.conv(x, weight, **convolution_options(call.node, x.shape, weight.shape))
+    layer = layers.convolution(graph, call.node, x, weight)
     return _sums(graph, call, weight.value.array, layer)
 
 
@@ -156,15 +156,17 @@ def _rule(
 
 
 CONVERTERS = {
-    name: _rule(partial(_around, operator), lambda node, model: not node.attributes.get("channels_last"))
-    for name, operator in QUANTIZED_FORMS.items()
+    f"microsoft.QLinear{operator}": _rule(
+        partial(_around, operator), lambda node, model: not node.attributes.get("channels_last")
+    )
+    for operator in _QLINEAR
 } | {
     "QuantizeLinear": _rule(_quantize),
     "DequantizeLinear": _rule(_dequantize, is_view=True),
     "DynamicQuantizeLinear": _rule(_quantize_dynamically, all_outputs=True),
     "QLinearConv": _rule(_convolution),
     "QLinearMatMul": _rule(_matmul, _takes_matrix(3)),
-    "QGemm": _rule(_gemm, _takes_matrix(3)),
+    "microsoft.QGemm": _rule(_gemm, _takes_matrix(3)),
     "ConvInteger": _rule(_convolve_integers, _has_constant_weight),
     "MatMulInteger": _rule(
         _multiply_integers, lambda node, model: _takes_matrix(1)(node, model) and _has_constant_weight(node, model)

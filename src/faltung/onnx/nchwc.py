@@ -1,0 +1,137 @@
+"""Undoes the blocked layout (NCHWc) into which ONNX Runtime's optimiser puts the layers of a file that it saves.
+
+In that layout channels are padded to a multiple of a block, and a block's channels are innermost. Afterwards every
+value is plain NCHW, without the channels that are only padding, and our own layout pass has a free hand.
+"""
+
+from collections.abc import Iterable, MutableMapping
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from faltung.core.arrays import Array
+from faltung.onnx.contrib import MICROSOFT, NCHWC
+from faltung.onnx.scopes import unique
+
+_POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
+# The optimiser hands blocked values to these, since each channel of the result depends on the same channel alone.
+_BY_CHANNEL = (
+    *("Add", "Sum", "Mul", "Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Clip", "Gelu"),
+    *("QuickGelu", "Reshape", "Upsample", *_POOLS),
+)
+
+
+def unblock(graph: onnx.GraphProto, constants: MutableMapping[str, Array]) -> bool:
+    """Rewrite a graph's blocked layers as plain ones, and return whether it could. Otherwise nothing has changed."""
+    layers = [node for node in graph.node if node.domain == NCHWC and node.op_type == "Conv"]
+    blocked = _blocked_values(graph, constants)
+    if blocked is None or not all(_has_plain_weights(layer, constants) for layer in layers):
+        return False
+    block = _block_size(len(constants[layer.input[1]]) for layer in layers)
+    weights = {layer.output[0]: _unblocked(constants[layer.input[1]], block) for layer in layers}
+    channels, taken = _useful_channels(graph, blocked, weights, block), set(constants) | blocked
+    for node in graph.node:
+        if node.op_type == "Reshape" and node.input[0] in blocked:
+            # It only moves a block's channels out of the way of broadcasting.
+            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
+        elif node.domain == NCHWC and node.op_type in _POOLS:
+            node.domain = ""
+        elif node.domain == NCHWC and node.op_type == "ReorderInput":
+            _set(node, "channels", channels.get(node.output[0], 0))
+            _set(node, "block", block)
+        elif node.domain == NCHWC and node.op_type == "Conv":
+            node.domain, node.op_type = MICROSOFT, "FusedConv"
+            for position, array in enumerate(_trimmed(node, weights[node.output[0]], constants, channels), 1):
+                node.input[position] = unique(f"{node.input[position]}/unblocked", taken)
+                constants[node.input[position]] = array
+    return True
+
+
+def _blocked_values(graph: onnx.GraphProto, constants: MutableMapping[str, Array]) -> set[str] | None:
+    """Return the names of the blocked values, or None if something reads them that could tell the layout."""
+    blocked: set[str] = set()
+    for node in graph.node:
+        if node.domain == NCHWC and not (node.input and len(node.output) == 1):
+            return None
+        if node.domain != NCHWC and blocked.isdisjoint(node.input):
+            continue
+        others = [name for name in node.input if name and name not in blocked]
+        is_uniform = node.op_type == "Reshape" or all(np.size(constants.get(name, ())) == 1 for name in others)
+        joins_channels = node.op_type == "Concat" and _get(node, "axis", 0) == 1
+        if node.domain != NCHWC and not (is_uniform and (node.op_type in _BY_CHANNEL or joins_channels)):
+            return None
+        if node.op_type != "ReorderOutput":
+            blocked.update(node.output)
+    return blocked if blocked.isdisjoint(each.name for each in graph.output) else None
+
+
+def _has_plain_weights(layer: onnx.NodeProto, constants: MutableMapping[str, Array]) -> bool:
+    if len(layer.input) < 2 or not all(name in constants for name in (layer.input[1], *filter(None, layer.input[2:3]))):
+        return False
+    return constants[layer.input[1]].ndim == 4 and len(constants[layer.input[1]]) % 8 == 0
+
+
+def _block_size(filter_counts: Iterable[int]) -> int:
+    """The file does not say. Unless its sizes give it away, it is what ONNX Runtime assumes on this processor."""
+    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    is_wide = features.get("AVX512F") or features.get("NEON")
+    return 16 if is_wide and not any(count % 16 for count in filter_counts) else 8
+
+
+def _unblocked(weight: Array, block: int) -> Array:
+    """Return OIHW weights. The file has OIHWio, or OIHWo where a group has less than a block of input channels."""
+    filters, inputs, height, width = weight.shape
+    inner = 1 if inputs % block else block
+    blocks = weight.reshape(filters // block, inputs // inner, height, width, inner, block)
+    return blocks.transpose(0, 5, 1, 4, 2, 3).reshape(weight.shape)
+
+
+def _useful_channels(
+    graph: onnx.GraphProto, blocked: set[str], weights: dict[str, Array], block: int
+) -> dict[str, int]:
+    """Return how many leading channels of a value any result depends on. A value that is absent keeps them all."""
+    classes = {name: {name} for name in blocked}  # The values of a class must keep the same number.
+    needs: dict[str, float] = dict.fromkeys(blocked, 1)
+    for node in graph.node:
+        values = [name for name in (*node.input, *node.output) if name in blocked]
+        if not values:
+            continue
+        source, weight, groups = node.input[0], weights.get(node.output[0]), _get(node, "group", 1)
+        if node.op_type == "ReorderOutput":
+            needs[source] = max(needs[source], _get(node, "channels", 0))
+        elif weight is not None and groups == 1:
+            values = [name for name in (*node.input[3:], *node.output) if name in blocked]
+            if source in blocked:
+                # The padding is less than a block, so any earlier zeros are the model's own.
+                last = np.flatnonzero(weight.any(axis=(0, 2, 3))).max(initial=weight.shape[1] - block)
+                needs[source] = max(needs[source], last + 1)
+        elif node.op_type == "Concat" or (weight is not None and weight.shape[:2] != (groups, 1)):
+            needs.update(dict.fromkeys(values, np.inf))
+            continue
+        merged = set().union(*(classes[name] for name in values))
+        classes.update(dict.fromkeys(merged, merged))
+    counts = {name: max(needs[each] for each in members) for name, members in classes.items()}
+    return {name: int(count) for name, count in counts.items() if count < np.inf}
+
+
+def _trimmed(
+    layer: onnx.NodeProto, weight: Array, constants: MutableMapping[str, Array], channels: dict[str, int]
+) -> list[Array]:
+    """Return a layer's weight, and its bias if it has one, for the channels that are kept."""
+    filters = channels.get(layer.output[0])
+    if _get(layer, "group", 1) == 1:
+        weight = weight[:, : channels.get(layer.input[0])]
+    elif filters:
+        _set(layer, "group", filters)
+    return [np.ascontiguousarray(weight[:filters]), *(constants[name][:filters] for name in layer.input[2:3] if name)]
+
+
+def _get(node: onnx.NodeProto, name: str, default: int) -> int:
+    return next((int(each.i) for each in node.attribute if each.name == name), default)
+
+
+def _set(node: onnx.NodeProto, name: str, value: int) -> None:
+    others = [each for each in node.attribute if each.name != name]
+    del node.attribute[:]
+    node.attribute.extend([*others, helper.make_attribute(name, value)])
