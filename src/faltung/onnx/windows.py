@@ -72,9 +72,10 @@ def skipped_samples(node: OnnxNode, sizes: Sequence[Index], taps: Sequence[Index
     auto_pad = _AUTO_PADS.get(node.attributes["auto_pad"])
     if auto_pad not in _SAME or node.operator == "ConvTranspose" or len(taps) != len(sizes):
         return [0] * len(sizes)
-    odd = int(auto_pad == "same_lower")
+    # Of the samples that no window covers, this many stay at the end before the rest is shared out.
+    spare = (auto_pad == "same_lower") + ("Conv" in node.operator)
     return [
-        maximum((size - 1) % stride + 1 - count - odd, 0) // 2 if stride - count - odd > 1 else 0
+        maximum((size - 1) % stride + 1 - count - spare, 0) // 2 if stride - count - spare > 1 else 0
         for size, count, stride in zip(sizes, taps, _per_axis(node, "strides", len(sizes), 1), strict=True)
     ]
 
