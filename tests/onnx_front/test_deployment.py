@@ -45,6 +45,15 @@ def test_a_warmed_folder_serves_read_only_and_compiles_nothing(activation, heigh
     assert processes.run(script, **options) == "0"
 
 
+@pytest.mark.parametrize("mode", [0o700, 0o1777])
+def test_warming_leaves_the_mode_of_a_folder_that_exists(mode, tmp_path, monkeypatch):
+    onnx.save(network(), tmp_path / "model.onnx")
+    tmp_path.chmod(mode)
+    monkeypatch.setenv("FALTUNG_CACHE_DIR", str(tmp_path))
+    assert main(["warm", str(tmp_path / "model.onnx"), *("--size=batch=1", "--size=height=40", "--size=width=40")]) == 0
+    assert tmp_path.stat().st_mode & 0o7777 == mode
+
+
 def test_warming_names_the_free_axes(tmp_path, capsys):
     onnx.save(network(), tmp_path / "model.onnx")
     assert main(["warm", str(tmp_path / "model.onnx"), "--size", "height=9"]) == 2

@@ -13,7 +13,7 @@ import bochscpu.memory
 import numpy as np
 
 import faltung
-from faltung.cpu.runtime import program, scheduler
+from faltung.cpu.runtime import native, program, scheduler
 from faltung.cpu.runtime.memory import table
 from support import foreign
 
@@ -94,6 +94,6 @@ def emulate(level):
     foreign.plan_for(level)
     _model_a_processor_with_vnni()
     guest, launch = Guest(), scheduler.launch.compile(table([]))
-    program._launcher = lambda: lambda frame: guest.call(launch.address, np.frombuffer(frame, np.uint8).ctypes.data)
+    native.launcher = lambda: lambda frame: guest.call(launch.address, np.frombuffer(frame, np.uint8).ctypes.data)
     program._helpers = lambda *_: (1, 0, 0)
     faltung.set_num_threads(1)

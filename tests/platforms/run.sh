@@ -46,7 +46,9 @@ aarch64() {
     from_conda_forge arm --platform linux-aarch64 python=3.12
     local site=$work/arm/lib/python3.12/site-packages
     [ -d "$site/llvmlite" ] || wheels "$site" --platform={manylinux2014,manylinux_2_27,manylinux_2_28}_aarch64 "${packages[@]}"
-    qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$work/arm/bin/python3.12" tests/platforms/exercise.py
+    for core in neoverse-n1 cortex-a72; do
+        qemu-aarch64 -cpu $core -L /usr/aarch64-linux-gnu "$work/arm/bin/python3.12" tests/platforms/exercise.py
+    done
 }
 
 avx512() {

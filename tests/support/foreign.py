@@ -4,6 +4,7 @@ Both change the library for the rest of the process, so they belong in one of it
 """
 
 import ctypes
+import platform
 import re
 import subprocess
 import tempfile
@@ -15,11 +16,13 @@ import numpy as np
 
 from faltung.core import disk_cache
 from faltung.cpu import machine, target
-from faltung.cpu.jit import compiler
-from faltung.cpu.runtime import program, records, scheduler, template
+from faltung.cpu.jit import codegen, compiler
+from faltung.cpu.runtime import native, program, records, scheduler
 from faltung.cpu.runtime.memory import table
 
 TOOLS = ("aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64")
+# Without the dot product, as in a Raspberry Pi 4, and with it.
+_CORES = {False: "cortex-a72", True: "neoverse-n1"}
 _BASE = 0x10000000
 _FRESH_JOB_STATE = (np.eye(records.LINE_WORDS, dtype=np.int64)[records.JobState.FAILURE] * records.NO_FAILURE).tobytes()
 
@@ -42,6 +45,10 @@ _start:
     mov x0, 0
     mov x8, 93
     svc 0
+    .ltorg
+    .balign 4096
+kernels:
+    .incbin "kernels"
     .data
     .balign 8
     .quad {constants}
@@ -57,7 +64,7 @@ frame:
 def plan_for(name, **changes):
     """Plans and kernels are made for the target."""
     foreign = replace(target.named_target(name), **changes)
-    template.replayer()  # Sizing stays on this processor.
+    native.replayer()  # Sizing stays on this processor.
     target._host = lambda: foreign
     target.current_target.cache_clear()
     machine._host.cache_clear()
@@ -72,14 +79,13 @@ def _plan_for(name, **changes):
 def collect_assembly(name, **changes):
     """Calls compile instead of running, and add each function's assembly to the list that is returned."""
     _plan_for(name, **changes)
-    listings, compile_object = [], compiler._compile
+    listings, parse = [], codegen.Compilation
 
-    def compile_both(symbol, k):
-        code = compile_object(symbol, k)
-        listings.append(compiler.machine(k.target).emit_assembly(llvm.parse_assembly(str(k.builder.module))))
-        return code
+    def list_and_parse(text, target, optimise):
+        listings.append(codegen.target_machine(target).emit_assembly(llvm.parse_assembly(text)))
+        return parse(text, target, optimise)
 
-    compiler._compile, disk_cache.read = compile_both, lambda symbol, processor: None
+    codegen.Compilation, disk_cache.read = list_and_parse, lambda symbol, processor: None
     program.SizedProgram.run = lambda self, arrays, packed: self.program.compile(range(len(self.program.functions)))
     return listings
 
@@ -103,21 +109,20 @@ class _Memory(bytearray):
         return self.put(ctypes.string_at(low, high - low)) + array.ctypes.data - low
 
 
-def _with_callees(codes):
-    return {symbol: image for c in codes for symbol, image in ({c.symbol: c.image} | _with_callees(c.callees)).items()}
-
-
-def _execute(start, memory, codes):
+def _execute(start, memory, image):
+    """The kernels are linked by our own linker. The guest has no C library, so they may import nothing."""
     assembler, linker, emulator = TOOLS
-    objects = {f"{symbol}.o": image for symbol, image in _with_callees(codes).items()}
+    assert not image.imports
+    start += "".join(f"    .set {name}, kernels + {offset}\n" for name, offset in image.entries.items())
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in (objects | {"start.s": start.encode(), "memory": memory}).items():
+        for name, content in {"start.s": start.encode(), "memory": memory, "kernels": image.code}.items():
             Path(folder, name).write_bytes(content)
         subprocess.run([assembler, "start.s", "-o", "start.o"], cwd=folder, check=True)
-        link = [linker, "-z", "noexecstack", f"--section-start=.memory={_BASE:#x}", "start.o", *objects, "-o", "guest"]
+        link = [linker, "-z", "noexecstack", f"--section-start=.memory={_BASE:#x}", "start.o", "-o", "guest"]
         subprocess.run(link, cwd=folder, check=True)
         with open(Path(folder, "dump"), "wb") as dump:
-            subprocess.run([emulator, "./guest"], cwd=folder, check=True, stdout=dump, timeout=120)
+            core = _CORES[target.current_target().has("dotprod")]
+            subprocess.run([emulator, "-cpu", core, "./guest"], cwd=folder, check=True, stdout=dump, timeout=120)
         return Path(folder, "dump").read_bytes()
 
 
@@ -149,10 +154,21 @@ def _run_emulated(self, arrays, packed):
     listed["constants"] = ", ".join(map(str, [0, *constants]))
     number = job_state + 8 * records.JobState.STAGE
     start = _START.format(launch=launch.symbol, base=_BASE, size=len(memory), number=number, count=count, **listed)
-    after = _execute(start, memory, [launch, *codes])
+    after = _execute(start, memory, compiler.link([launch, *codes]))
     low, high = np.lib.array_utils.byte_bounds(arrays[-1])
     offset = addresses[-1] - _BASE - (arrays[-1].ctypes.data - low)
     ctypes.memmove(low, after[offset : offset + high - low], high - low)
+
+
+def emulate_cortex_a72():
+    """Like `emulate_aarch64`, but the target is detected, from what LLVM and NumPy say on that core."""
+    native.replayer()
+    extensions = {"baseline": ["NEON", "ASIMD"], "not found": ["ASIMDHP", "ASIMDDP", "SVE"]}
+    np.show_config, platform.machine = lambda mode: {"SIMD Extensions": extensions}, lambda: "aarch64"
+    target._ask_llvm = lambda: ("aarch64-unknown-linux-gnu", "cortex-a72", "+neon,+crc,+fp-armv8")
+    for cached in (target._host, target.current_target, machine._host):
+        cached.cache_clear()
+    compiler.current_target, program.SizedProgram.run = lambda: None, _run_emulated
 
 
 def emulate_aarch64(level="neon"):

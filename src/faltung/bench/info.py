@@ -57,7 +57,7 @@ def _cache() -> dict[str, Any]:
         "kernels": len(sizes),
         "bytes": sum(sizes),
         "limit_bytes": disk_cache.LIMIT_BYTES,
-        "ignored": disk_cache.objections(current_target().label),
+        "ignored": disk_cache.why_unused(current_target().label),
     }
 
 

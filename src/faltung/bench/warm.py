@@ -20,6 +20,7 @@ import numpy as np
 
 import faltung
 from faltung.bench.model import element_type
+from faltung.core import disk_cache
 from faltung.core.arrays import Array
 from faltung.core.errors import FaltungError, ShapeError
 
@@ -70,13 +71,14 @@ def _feed(inputs: Sequence[Any], sizes: Mapping[Any, int]) -> dict[str, Array]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    disk_cache.create_for_all()
     session = importlib.import_module("faltung.onnx").InferenceSession(arguments.model, algorithm=arguments.algorithm)
     given, ranges = dict(np.load(arguments.feed)) if arguments.feed else {}, dict(arguments.size)
     inputs = [each for each in session.get_inputs() if each.name not in given]
     free = {axis for each in inputs for axis in _axes(each) if isinstance(axis, str)}
     if free != ranges.keys():
         raise ShapeError(f"--size names the axes {sorted(ranges)}, but the model's free axes are {sorted(free)}")
-    importlib.import_module("faltung.cpu.runtime.program").compile_runtime()
+    importlib.import_module("faltung.cpu.runtime.native").launcher()
     tried, refusals, quiet, runs = 0, list[str](), 0, bool(session.report().delegated)
     for sizes in _combinations(list(ranges.values()), 4 * _PATIENCE[runs]):
         kernels = sum(faltung.cache_info()[:2])
@@ -89,10 +91,9 @@ def run(arguments: argparse.Namespace) -> int:
             break
     if len(refusals) == tried:
         raise ShapeError(f"the model refuses all these sizes: {refusals[0]}")
-    cache = importlib.import_module("faltung.core.disk_cache")
-    cache.publish()
-    megabytes = sum(status.st_size for _, status in cache.files()) / 1e6
-    print(f"Tried {tried} sizes. {cache.describe_folder()} holds {len(cache.files())} kernels, {megabytes:.1f} MB.")
+    disk_cache.publish()
+    sizes = [status.st_size for _, status in disk_cache.files()]
+    print(f"Tried {tried} sizes. {disk_cache.folder()} holds {len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB.")
     if refusals:
         print(f"The model refuses {len(refusals)} of the sizes, the first because {refusals[0]}")
     return 0

@@ -84,6 +84,13 @@ def get_num_threads() -> int:
     return state.threads or default_threads()
 
 
+def allowed_threads(usual: int | None = None) -> int:
+    """Return the thread count under the current limits. `usual` takes the place of the default."""
+    if limit := current_limits.get().threads:
+        return min(limit, state.threads or limit)
+    return state.threads or usual or default_threads()
+
+
 def set_num_threads(n: int) -> None:
     """Use up to `n` threads for every later call on the CPU. Results do not depend on it."""
     if not hasattr(n, "__index__") or not 1 <= operator.index(n) <= MAX_THREADS:

@@ -1,30 +1,29 @@
-"""Kernels load wherever free pages happen to lie, on every system."""
+"""Compiling, linking and loading, for every system."""
 
-import re
+import ctypes
 import sys
+import threading
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 from llvmlite import ir
 
+from faltung.core import disk_cache
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import FLOAT32, INT64
-from faltung.cpu.jit import compiler, routine
+from faltung.cpu.jit import codegen, compiler, current_target, routine
 from faltung.cpu.jit.kernel import Kernel
 from faltung.cpu.jit.routine import Known
 from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
+from faltung.cpu.loader import LoadedImage
 from faltung.cpu.target import Target
 from support import processes
 
-ELF, MACH_O = b"\x7fELF", b"\xcf\xfa\xed\xfe"
-SYSTEMS = {
-    "x86_64-unknown-linux-gnu": ELF,
-    "aarch64-unknown-linux-gnu": ELF,
-    "x86_64-apple-darwin23.0.0": MACH_O,
-    "arm64-apple-darwin23.0.0": MACH_O,
-    "x86_64-pc-windows-msvc": ELF,
-    "aarch64-pc-windows-msvc": ELF,
-}
+SYSTEMS = [
+    *("x86_64-unknown-linux-gnu", "x86_64-apple-darwin23.0.0", "x86_64-pc-windows-msvc"),
+    *("aarch64-unknown-linux-gnu", "arm64-apple-darwin23.0.0", "aarch64-pc-windows-msvc"),
+]
 
 
 def kernel_with_every_relocation(target):
@@ -40,38 +39,63 @@ def kernel_with_every_relocation(target):
     return k
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems' linkers add to the names of symbols")
+def compiled(k, monkeypatch):
+    monkeypatch.setattr(disk_cache, "write", lambda *_: None)
+    with compiler.batch() as batch:
+        return batch.compile("kernel", k)
+
+
 @pytest.mark.parametrize("triple", SYSTEMS)
-def test_every_relocation_resolves_with_callees_far_away_and_constants_in_reach(triple, monkeypatch):
-    monkeypatch.setattr(compiler.disk_cache, "write", lambda *_: None)
-    target = Target(triple, "", "", 16, 16, False)
-    k = kernel_with_every_relocation(target)
-    image = compiler._compile("kernel", k).image
-    assert image[:4] == SYSTEMS[triple]
-    prefix = "_" * (image[:4] == MACH_O)
-    with compiler.link(f"{prefix}kernel", image, {f"{prefix}callee": 0x1000, f"{prefix}memset": 0x2000}) as loaded:
-        assert loaded[f"{prefix}kernel"] > 1 << 33
-    listing = compiler.machine(target).emit_assembly(llvm.parse_assembly(str(k.builder.module)))
-    # Only on Windows can an object's constants land far from its code.
-    is_near = bool(re.search(r"CPI0_0\(%rip\)|adrp\s+x\d+, \S*CPI0_0", listing))
-    assert is_near != bool(re.search(r"movabs|movk", listing)) and is_near != ("windows" in triple), listing
-    if triple == "x86_64-pc-windows-msvc":
-        assert "%rcx" in listing
+def test_every_system_gets_objects_that_link_and_follow_its_convention(triple, monkeypatch):
+    k = kernel_with_every_relocation(Target(triple, "", "", 16, 16, False))
+    image = compiler.link([compiled(k, monkeypatch)])
+    assert image.entries == {"kernel": 0} and image.imports.keys() == {"callee", "memset"}
+    listing = codegen.target_machine(k.target).emit_assembly(llvm.parse_assembly(str(k.builder.module)))
+    assert ("%rcx" in listing) == (triple == "x86_64-pc-windows-msvc"), listing
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
-def test_kernels_load_when_one_free_page_lies_gigabytes_from_all_others():
+def test_an_image_finds_its_constants_its_callees_and_the_c_library(monkeypatch):
+    calls, data = [], np.zeros(6, np.float32)
+    callee = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(calls.append)
+    image = compiler.link([compiled(kernel_with_every_relocation(current_target()), monkeypatch)])
+    loaded = LoadedImage(image, {"callee": ctypes.cast(callee, ctypes.c_void_p).value})
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(loaded.addresses["kernel"])(data.ctypes.data, 20)
+    assert calls == [data.ctypes.data]
+    assert data.tobytes() == np.float32([1.5, 2.5, 3.5, 4.7]).tobytes() + bytes([1] * 4 + [0] * 4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's interfaces")
+def test_kernels_run_where_writable_memory_may_not_become_executable_and_a_whole_ban_is_explained():
     script = """
-        import faltung, mmap
-        x, w, kept = np.ones((1, 1, 4), "f"), np.full((1, 1, 3), 24, "f"), []
-        faltung.conv(x, w, algorithm="generic")
-        for activation in ("gelu", "silu", "elu"):
-            pages = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(2000)]
-            kept += [pages, mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, mmap.PROT_READ)]
-            pages[1000].close()
-            assert np.allclose(faltung.conv(x, w, activation=activation, algorithm="generic"), 72)
+        import ctypes, faltung
+        set_mdwe, refuse_exec_gain = 65, 1
+        is_banned = ctypes.CDLL(None).prctl(set_mdwe, refuse_exec_gain, 0, 0, 0) == 0  # From Linux 6.3 on.
+        convolve()
+
+        def refuse(name):
+            raise PermissionError(13, "Permission denied")
+
+        os.memfd_create = refuse
+        try:
+            faltung.max_pool(np.ones((1, 1, 4), "f4"), 2)
+            assert not is_banned
+        except faltung.UnsupportedError as error:
+            assert "MemoryDenyWriteExecute" in str(error)
     """
     processes.run(script)
+
+
+@routine
+def _interrupted(k, number):
+    _nothing(k, Known(-number))
+    raise KeyboardInterrupt
+
+
+def test_an_interruption_while_emitting_leaves_no_unfinished_code_and_no_thread():
+    with pytest.raises(KeyboardInterrupt):
+        _interrupted.compile(Known(1))
+    assert "faltung-compiler" not in [thread.name for thread in threading.enumerate()]
+    assert _nothing.compile(Known(-1)).address
 
 
 @routine

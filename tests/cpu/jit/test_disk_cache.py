@@ -5,11 +5,14 @@ import json
 import os
 import shutil
 import stat
+import sys
 
+import llvmlite
 import pytest
 
 from faltung.core import disk_cache
-from faltung.cpu.jit import compiler, current_target
+from faltung.cpu.jit import current_target
+from faltung.cpu.target import code_fingerprint
 from support import processes
 
 COUNT = """
@@ -33,11 +36,26 @@ def folder(tmp_path, monkeypatch):
 def test_a_second_process_compiles_nothing_and_recovers_from_damage(folder):
     kernels, loaded = compiled_and_loaded(folder)
     assert (kernels > 0, loaded) == (True, 0)
-    assert compiled_and_loaded(folder) == (0, kernels)
+    warm = compiled_and_loaded(folder)
+    assert warm[0] == 0 < warm[1]
     for path in folder.iterdir():
         path.write_bytes(path.read_bytes()[:-100])
     assert compiled_and_loaded(folder) == (kernels, 0)
-    assert compiled_and_loaded(folder) == (0, kernels)
+    assert compiled_and_loaded(folder) == warm
+    if sys.platform == "linux":
+        assert processes.run(COUNT + '    print("llvmlite.binding" in sys.modules)', FALTUNG_CACHE_DIR=folder).endswith(
+            "False"
+        )
+
+
+def test_zipped_releases_keep_their_kernels_apart(folder, tmp_path):
+    shutil.copytree(processes.ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    old = shutil.make_archive(tmp_path / "old", "zip", tmp_path / "src")
+    with open(tmp_path / "src/faltung/cpu/micro/epilogue.py", "a") as file:
+        file.write("\n")
+    new = shutil.make_archive(tmp_path / "new", "zip", tmp_path / "src")
+    script = "from faltung.core.fingerprint import source_digest; print(source_digest('cpu').hex())"
+    assert processes.run(script, PYTHONPATH=old) != processes.run(script, PYTHONPATH=new)
 
 
 def test_a_change_to_the_emitting_code_makes_new_kernels(folder, tmp_path):
@@ -50,9 +68,9 @@ def test_a_change_to_the_emitting_code_makes_new_kernels(folder, tmp_path):
 
 
 def test_the_key_holds_the_processor_and_llvms_version(monkeypatch):
-    fingerprint, host = compiler._fingerprint.__wrapped__, current_target()
+    fingerprint, host = code_fingerprint.__wrapped__, current_target()
     keys = {fingerprint(host), *(fingerprint(dataclasses.replace(host, **{f: "other"})) for f in ("cpu", "features"))}
-    monkeypatch.setattr(compiler.llvm, "llvm_version_info", (1, 0, 0))
+    monkeypatch.setattr(llvmlite, "__version__", "1.0")
     assert len(keys | {fingerprint(host)}) == 4
 
 
@@ -157,9 +175,9 @@ def test_a_folder_that_takes_no_file_is_named_with_the_cause(folder, monkeypatch
     def refuse(*_):
         raise PermissionError(13, "Permission denied")
 
-    monkeypatch.setattr(disk_cache.tempfile, "mkstemp", refuse)
+    monkeypatch.setattr(disk_cache, "_without_blocking", refuse)
     with pytest.warns(RuntimeWarning, match=r"cannot be written to \(Permission denied\)") as caught:
         disk_cache.write("name", "cpu", b"payload")
         disk_cache.write("other", "cpu", b"payload")
     assert len(caught) == 1 and str(folder) in str(caught[0].message)
-    assert disk_cache.objections("cpu") == ["it cannot be written to (Permission denied)"]
+    assert disk_cache.why_unused("cpu") == ["it cannot be written to (Permission denied)"]

@@ -56,10 +56,25 @@ def test_direct_takes_float64_depthwise_layers_where_a_vector_has_two_lanes():
     processes.run(script, FALTUNG_TARGET="sse2")
 
 
-@pytest.mark.skipif(
+needs_qemu = pytest.mark.skipif(
     not all(map(shutil.which, foreign.TOOLS)) and not os.environ.get("CI"),
     reason="needs Debian's qemu-user and binutils-aarch64-linux-gnu",
 )
+
+
+@needs_qemu
+def test_bytes_are_right_on_an_arm_core_without_the_dot_product():
+    script = """
+        from support import foreign
+        foreign.emulate_cortex_a72()
+        import faltung
+        x, w = np.full((1, 6, 6, 16), 200, "u1"), np.full((16, 16, 1, 1), -3, "i1")
+        assert (faltung.conv(x, w, dtype="i4", layout="NHWC", algorithm="direct") == -9600).all()
+    """
+    processes.run(script, FALTUNG_TARGET=None)
+
+
+@needs_qemu
 @pytest.mark.parametrize("level,cases", [("neon", EVERY_ALGORITHM), ("dotprod", QUANTIZED)], ids=["neon", "dotprod"])
 def test_aarch64_kernels_are_right_under_qemu(level, cases):
     processes.run(f"\n    from support import foreign; foreign.emulate_aarch64({level!r})" + cases, FALTUNG_TARGET=None)
@@ -114,7 +129,7 @@ def test_tiles_use_whole_vector_fmas_and_spill_nothing(level, fma, spill):
             for function in ("conv", "conv_grad_weight"):
                 for view in ("contiguous", "channels_last"):
                     listings.clear(), compiler._recent.clear()
-                    compiler._find = lambda symbol, target: None
+                    compiler._find = lambda *_: None
                     options, w = {{"groups": groups, "padding": 1}}, (96, 96 // groups, 3, 3)
                     Case(function, (1, 96, 56, 56), w, options, views=(view, view)).run(algorithm)
                     loops = [loop for listing in listings for loop in foreign.innermost_loops(listing)]

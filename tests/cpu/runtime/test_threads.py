@@ -119,17 +119,17 @@ def test_ctrl_c_ends_a_call_that_would_take_minutes_and_the_library_goes_on(name
     process = processes.start(f"""
         import signal
         import faltung
-        from faltung.cpu.runtime import program
+        from faltung.cpu.runtime import native
         signal.signal(signal.SIGINT, signal.default_int_handler)
         ones = lambda *shape: np.broadcast_to(np.ones(shape[-1], "f4"), shape)
-        launcher, launch = program._launcher, program._launcher()
+        launcher, launch = native.launcher, native.launcher()
 
         def announce():
-            program._launcher = launcher
+            native.launcher = launcher
             print("running", flush=True)
             return launch
 
-        program._launcher = announce
+        native.launcher = announce
         try:
             faltung.{LONG_CALLS[name]}
         except KeyboardInterrupt:

@@ -129,7 +129,7 @@ def test_plans_and_code_are_bounded():
             result = faltung.conv([[-1.0]], [[[1.0]]], activation=("leaky_relu", slope), algorithm="generic")
             assert result.item() == -slope
         gc.collect()
-        assert len(calls._cache) <= 2 and len(compiler._loaded) <= 8 and len(compiler._unused) <= 8
+        assert len(calls._cache) <= 2 and len(compiler._known) <= 8
     """
     processes.run(script)
 

@@ -153,4 +153,4 @@ def test_other_processors_can_compile_it(kind, target, monkeypatch):
     monkeypatch.setattr(windows, "current_target", lambda: named_target(target))
     windows.Gather().lower(problem, [array_buffer(0, FLOAT16)] * len(problem.arrays), builder := Builder())
     for stage in builder.stages:
-        assert stage.task.code(flatten(((0, stage.job), ()), []), named_target(target)).image
+        assert stage.task.code(flatten(((0, stage.job), ()), []), named_target(target)).elf

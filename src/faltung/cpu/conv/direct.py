@@ -16,7 +16,7 @@ from faltung.cpu.blocks.schedule import BlockLayout, Schedule
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.blocks.weights import Packer, Weights, reads_rows_in_place
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, current_target
-from faltung.cpu.jit.matrix_unit import MOST_ROWS, has_matrices
+from faltung.cpu.jit.matrix_unit import MOST_ROWS
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.amx import SIDE, AmxConfig, amx_microkernel
 from faltung.cpu.micro.copy import View
@@ -35,6 +35,7 @@ from faltung.cpu.micro.gemm import (
 )
 from faltung.cpu.micro.offsets import Offsets, outer_sum
 from faltung.cpu.runtime.memory import table
+from faltung.cpu.target import has_matrices
 
 # With 32 channels in one set of the first-level cache, packing wins (on Zen 3).
 _MAX_CHANNELS_PER_SET = 16

@@ -1,51 +1,101 @@
 """From a kernel to loaded machine code, by way of the caches in memory and on disk."""
 
-import ctypes
 import hashlib
-import itertools
-import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
-from functools import cache
-from pathlib import Path
-from typing import Any
-
-import llvmlite.binding as llvm
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from faltung.core import disk_cache
 from faltung.core.cache import BoundedCache
-from faltung.core.settings import state
+from faltung.core.settings import allowed_threads, core_count, state
+from faltung.cpu import linker
 from faltung.cpu.jit.kernel import Kernel
-from faltung.cpu.target import Target, current_target
+from faltung.cpu.loader import Image, LoadedImage
+from faltung.cpu.target import Target, code_fingerprint, current_target
+
+if TYPE_CHECKING:
+    from faltung.cpu.jit.codegen import Compilation, CompilerThreads
 
 RECENT_BYTES = 32 << 20
-"""Of the code that is kept for plans to come."""
+"""The most code that is kept for plans to come."""
+# A routine's Python objects, and its key.
+_BYTES_BESIDE_CODE = 8 << 10
 
 
 class Code:
     """A compiled function. It is unloaded once neither a plan nor other code refers to it."""
 
-    def __init__(self, symbol: str, image: bytes, callees: list["Code"], target: Target) -> None:
-        self.symbol, self.image, self.callees = symbol, image, callees
-        self.address = 0
-        # The image is held here and loaded, with its instructions and its constants on pages of their own.
-        self.bytes = 2 * (len(image) + mmap.PAGESIZE)
-        if target == current_target():
-            tracker = link(symbol, image, {callee.symbol: callee.address for callee in callees})
-            self.address = tracker[symbol]
-            # A finalizer can run anywhere, and workers may be in this code at exit: only `obtain` unloads.
-            weakref.finalize(self, _unused.append, tracker).atexit = False
+    def __init__(self, symbol: str, callees: list["Code"], target: Target, elf: bytes = b"") -> None:
+        self.symbol, self.callees, self.target = symbol, callees, target
+        self.elf = elf
+        """Its object file, which is empty until the `batch` that compiles it ends."""
+        self.loaded: LoadedImage | None = None
 
-    def as_function(self, *parameters: Any) -> Callable[..., None]:
-        """For Python to call, without the GIL. The parameters are ctypes' types."""
-        function = ctypes.CFUNCTYPE(None, *parameters)(self.address)
-        vars(function)["code"] = self
-        return function
+    @property
+    def bytes(self) -> int:
+        return 2 * len(self.elf) + _BYTES_BESIDE_CODE
+
+    @property
+    def address(self) -> int:
+        """Where it starts, once it is loaded; 0 if it is for another processor."""
+        if self.loaded is None:
+            load([self])
+        return self.loaded.addresses[self.symbol] if self.loaded else 0
 
 
-# LLVM's context is not thread-safe, and a child must not inherit it half changed.
+class _Batch:
+    """The routines that were emitted since the outermost `batch` began. LLVM compiles them meanwhile."""
+
+    def __init__(self) -> None:
+        self.codes: dict[str, Code] = {}
+        self.keys: dict[Hashable, Code] = {}
+        self._compilations: dict[Code, Compilation] = {}
+        self._threads: CompilerThreads | None = None
+
+    def compile(self, symbol: str, k: Kernel) -> Code:
+        from faltung.cpu.jit import codegen
+
+        module, attributes = k.builder.module, k.builder.function.attributes
+        module.triple = codegen.object_triple(k.target)
+        attributes.add("nounwind")
+        if "none" in module.triple:
+            # Windows grows a stack one page at a time. llvmlite's own `add` does not know the attribute.
+            set.add(attributes, '"probe-stack"="inline-asm"')
+        compilation = codegen.Compilation(str(module), k.target, k.optimise)
+        code = self.codes[symbol] = Code(symbol, list(k.callees.values()), k.target)
+        self._compilations[code] = compilation
+        if self._threads is None:
+            count = min(allowed_threads(), core_count())
+            self._threads = codegen.CompilerThreads(count if count > 1 else 0)
+        self._threads.start(compilation)
+        self._collect(lambda compilation: compilation.is_done)
+        return code
+
+    def _collect(self, is_ready: Callable[["Compilation"], bool]) -> None:
+        for code in [code for code, compilation in self._compilations.items() if is_ready(compilation)]:
+            code.elf = self._compilations.pop(code).result()
+            names = " ".join(callee.symbol for callee in code.callees)
+            disk_cache.write(code.symbol, code.target.label, names.encode() + b"\n" + code.elf)
+            state.compiled += 1
+
+    def wait(self) -> None:
+        threads, self._threads = self._threads, None
+        if threads:
+            threads.finish()
+        self._collect(lambda compilation: True)
+
+    def complete(self) -> None:
+        """Wait for LLVM. Only then do the caches learn of the code, so that an interruption leaves none unfinished."""
+        self.wait()
+        _known.update(self.codes)
+        for key, code in self.keys.items():
+            _recent.remember(key, code, code.bytes)
+
+
+# A child must not inherit LLVM or the caches half changed.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -53,9 +103,8 @@ if hasattr(os, "register_at_fork"):
     )
 
 _recent: BoundedCache[Hashable, Code] = BoundedCache(RECENT_BYTES)
-_loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
-_unused: list[Any] = []
-_library_numbers = itertools.count()
+_known: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
+_batch: _Batch | None = None
 
 
 def _renew_lock() -> None:
@@ -63,100 +112,75 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-def _is_windows(target: Target) -> bool:
-    return "windows" in target.triple
-
-
-def _object_triple(target: Target) -> str:
-    """On Windows the objects are ELF, with Windows's calling convention: COFF has only 32 bits for some addresses.
-
-    So has LLVM's code for Windows on Arm, whose convention is that of a bare processor without the register x18.
-    """
-    if not _is_windows(target):
-        return target.triple
-    return "aarch64-unknown-none-elf" if target.triple.startswith("aarch64") else f"{target.triple}-elf"
-
-
-@cache
-def machine(target: Target, optimise: bool = True) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    family = llvm.Target.from_triple(_object_triple(target))
-    reloc, model = ("static", "large") if _is_windows(target) else ("pic", "small")
-    features = target.features + ",+reserve-x18" * ("none" in family.triple)
-    return family.create_target_machine(target.cpu, features, opt=2 * optimise, reloc=reloc, codemodel=model)
-
-
-@cache
-def _engine() -> Any:
-    """The small code model reaches 2 GB, and a branch on AArch64 128 MB, while free pages may lie anywhere.
-
-    JITLink gives all sections of an object one allocation, and a stub to each call that leaves it. LLVM's older linker
-    allocates each kind of section by itself, and aborts the process when they land too far apart. On Windows llvmlite
-    has only that one, so there all addresses have 64 bits.
-    """
-    return llvm.create_lljit_compiler(machine(current_target()), use_jit_link=not _is_windows(current_target()))
-
-
-def link(symbol: str, image: bytes, callees: Mapping[str, int]) -> Any:
-    """Load an object, given its callees' addresses. The result maps `symbol` to its own, until it is closed."""
-    library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(symbol)
-    for name, address in callees.items():
-        library.import_symbol(name, address)
-    return library.link(_engine(), f"library{next(_library_numbers)}")
-
-
-@cache
-def _fingerprint(target: Target) -> bytes:
-    """Changes with the emitting code, LLVM and the processor."""
-    digest = hashlib.sha256(repr((llvm.llvm_version_info, target)).encode())
-    package = Path(__file__).parents[2]
-    for folder, folders, names in itertools.chain(*(os.walk(package / part) for part in ("core", "cpu"))):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
-        for name in sorted(names):
-            with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                digest.update(file.read())
-    return digest.digest()
+@contextmanager
+def batch() -> Iterator[_Batch]:
+    """Within, routines are compiled side by side. Their code is complete when the outermost such block ends."""
+    global _batch
+    with _lock:
+        if _batch:
+            yield _batch
+            return
+        begun = _batch = _Batch()
+        try:
+            yield begun
+            begun.complete()
+        finally:
+            _batch = None
+            begun.wait()
 
 
 def obtain(name: str, key: Hashable, target: Target, build: Callable[[str], Kernel]) -> Code:
-    """The code that `key` identifies. Only if no cache has it is `build` called, with the symbol to define."""
+    """Return the code that `key` identifies. Only if no cache has it is `build` called, with the symbol to define."""
     if code := _recent.get((key, target)):
         return code
-    with _lock:
-        while _unused:
-            _unused.pop().close()
-        symbol = f"{name}_{hashlib.sha256(_fingerprint(target) + repr(key).encode()).hexdigest()[:32]}"
-        code = _find(symbol, target) or _compile(symbol, build(symbol))
-        return _recent.remember((key, target), code, code.bytes)
+    with batch() as present:
+        if (code := present.keys.get((key, target))) is None:
+            symbol = f"{name}_{hashlib.sha256(code_fingerprint(target) + repr(key).encode()).hexdigest()[:32]}"
+            code = present.keys[key, target] = _find(symbol, target, present) or present.compile(symbol, build(symbol))
+    return code
 
 
-def _find(symbol: str, target: Target) -> Code | None:
-    if code := _loaded.get(symbol):
+def _find(symbol: str, target: Target, present: _Batch) -> Code | None:
+    if code := _known.get(symbol) or present.codes.get(symbol):
         return code
     if (stored := disk_cache.read(symbol, target.label)) is None:
         return None
-    names, _, image = stored.partition(b"\n")
+    names, _, elf = stored.partition(b"\n")
     callees = []
     for name in names.decode().split():
-        if (callee := _find(name, target)) is None:
+        if (callee := _find(name, target, present)) is None:
             return None
         callees.append(callee)
-    code = _loaded[symbol] = Code(symbol, image, callees, target)
+    code = present.codes[symbol] = Code(symbol, callees, target, elf)
     state.loaded_from_disk += 1
     return code
 
 
-def _compile(symbol: str, k: Kernel) -> Code:
-    module = k.builder.module
-    module.triple = _object_triple(k.target)
-    k.builder.function.attributes.add("nounwind")
-    if "none" in module.triple:
-        # Windows grows a stack one page at a time. llvmlite's own `add` does not know the attribute.
-        set.add(k.builder.function.attributes, '"probe-stack"="inline-asm"')
-    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
-        image = machine(k.target, k.optimise).emit_object(parsed)
-    disk_cache.write(symbol, k.target.label, " ".join(k.callees).encode() + b"\n" + image)
-    code = _loaded[symbol] = Code(symbol, image, list(k.callees.values()), k.target)
-    state.compiled += 1
-    return code
+def _with_callees(codes: Iterable[Code], is_wanted: Callable[[Code], bool]) -> dict[str, Code]:
+    found: dict[str, Code] = {}
+    waiting = list(codes)[::-1]
+    while waiting:
+        if (code := waiting.pop()).symbol not in found and is_wanted(code):
+            found[code.symbol] = code
+            waiting += code.callees
+    return found
+
+
+def link(codes: Iterable[Code]) -> Image:
+    """Return an image of these functions and all that they call."""
+    return linker.link({symbol: code.elf for symbol, code in _with_callees(codes, lambda code: True).items()})
+
+
+def load(codes: Sequence[Code]) -> None:
+    """Load, as one image, those of these functions and their callees that are not loaded yet."""
+    if all(code.loaded for code in codes):
+        return
+    with _lock:
+        if _batch:  # A signal handler has called us.
+            _batch.complete()
+        if new := _with_callees(codes, lambda code: code.loaded is None and code.target == current_target()):
+            image = linker.link({symbol: code.elf for symbol, code in new.items()})
+            callees = [callee for code in new.values() for callee in code.callees if callee.symbol not in new]
+            loaded = LoadedImage(image, {callee.symbol: callee.address for callee in callees})
+            for code in new.values():
+                code.loaded = loaded

@@ -1,9 +1,7 @@
 """Intel's AMX: eight registers that each hold a matrix, and an exact product of bytes on them."""
 
-import ctypes
 import struct
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,18 +12,8 @@ from faltung.core.dtypes import INT8
 from faltung.core.symbolic import Index
 from faltung.cpu.jit.kernel import Kernel
 from faltung.cpu.jit.values import Pointer
-from faltung.cpu.target import Target
 
 MOST_ROWS, ROW_BYTES = 16, 64
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
-
-
-@cache
-def has_matrices(target: Target) -> bool:
-    """Linux wants to be asked first, and may refuse. Other systems have not been tried."""
-    if not (target.has("amx-int8") and "linux" in target.triple):
-        return False
-    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))) == 0)
 
 
 def shapes(rows: Sequence[int], row_bytes: Sequence[int]) -> Array:

@@ -1,6 +1,5 @@
 """A CPU plan: stages of independent tasks, run by one native call."""
 
-import ctypes
 import struct
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -13,10 +12,11 @@ from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import Array, numpy_address
 from faltung.core.dtypes import INT64
 from faltung.core.errors import FaltungError
-from faltung.core.settings import MAX_THREADS, current_limits, default_threads, get_num_threads, state
+from faltung.core.progress import with_progress
+from faltung.core.settings import allowed_threads, current_limits, default_threads, get_num_threads
+from faltung.cpu.jit import compiler
 from faltung.cpu.jit.compiler import Code
-from faltung.cpu.runtime import scheduler, threads, workspace
-from faltung.cpu.runtime.memory import table
+from faltung.cpu.runtime import native, threads, workspace
 from faltung.cpu.runtime.records import LINE_BYTES, NO_FAILURE, Base, Frame, JobState
 from faltung.cpu.runtime.template import Template
 from faltung.cpu.runtime.workspace import MemoryBlock
@@ -62,19 +62,11 @@ class Program:
         return None if words is None else SizedProgram(self, words, *words[self._summary].tolist())
 
     def compile(self, steps: range) -> None:
-        for number in steps:
-            self.functions[number] = self.codes.setdefault(number, self._compilers[number]()).address
-
-
-@cache
-def _launcher() -> Callable[[bytes], None]:
-    return scheduler.launch.compile(table([])).as_function(ctypes.c_char_p)
-
-
-def compile_runtime() -> None:
-    """What any run may need, on any number of threads."""
-    _launcher()
-    threads.workers()
+        with compiler.batch():
+            codes = [self._compilers[number]() for number in with_progress(steps, "compiling stages")]
+        compiler.load(codes)
+        for number, code in zip(steps, codes, strict=True):
+            self.functions[number] = self.codes.setdefault(number, code).address
 
 
 @cache
@@ -124,8 +116,8 @@ class SizedProgram:
         return block
 
     def _launch(self, steps: range, bases: Sequence[int], tensor: bool) -> None:
-        most_threads, poll = current_limits.get()
-        slots, team, openmp = _helpers(tensor, self._slots, most_threads) if self._slots > 1 else (1, 0, 0)
+        poll = current_limits.get().poll
+        slots, team, openmp = _helpers(tensor, self._slots) if self._slots > 1 else (1, 0, 0)
         shared = (slots + 1) * LINE_BYTES
         scratch = shared + self.shared_bytes
         block = workspace.borrow(scratch + min(slots, self._slots) * self.scratch_bytes, self.program)
@@ -134,7 +126,7 @@ class SizedProgram:
             while True:
                 if poll:
                     poll()
-                _launcher()(
+                native.launcher()(
                     pack_frame(
                         *(self.program.first_step, self._functions, steps.start, steps.stop, resume),
                         *(slots, team, openmp, start, start + scratch, self.scratch_bytes),
@@ -156,10 +148,10 @@ class SizedProgram:
             raise error(message)
 
 
-def _helpers(tensor: bool, tasks: int, most_threads: int | None) -> tuple[int, int, int]:
+def _helpers(tensor: bool, tasks: int) -> tuple[int, int, int]:
     """Return the number of thread slots, the address of our team's record, and OpenMP's entry if that is to be used."""
     usual = sys.modules["torch"].get_num_threads() if tensor else default_threads()
-    slots = min(most_threads, state.threads or MAX_THREADS) if most_threads else state.threads or usual
+    slots = allowed_threads(usual)
     if slots == 1:
         return 1, 0, 0
     # PyTorch is held to one thread where its OpenMP would hang, as in the forked workers of a DataLoader.

@@ -10,36 +10,29 @@ import sys
 import threading
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from faltung.core.allocation import aligned_bytes
 from faltung.core.cores import is_forked, unpin
 from faltung.core.dtypes import INT64
 from faltung.core.settings import state
-from faltung.cpu.runtime import scheduler
-from faltung.cpu.runtime.memory import table
+from faltung.cpu.loader import symbol_address
+from faltung.cpu.runtime import native
 from faltung.cpu.runtime.records import LINE_BYTES, SPINS_BEFORE_SLEEP, Team
-
-
-def _symbol(library: str | None, name: str) -> int:
-    try:
-        return ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value or 0
-    except (OSError, AttributeError, TypeError):
-        return 0
 
 
 class Workers:
     """Daemon threads that spin in native code, without the GIL, while there is work, and otherwise sleep."""
 
     def __init__(self) -> None:
-        self._code = [routine.compile(table([])) for routine in (scheduler.attend, scheduler.serve)]
         self._team = aligned_bytes(LINE_BYTES).view(INT64)
         self._team[:] = 0
-        self._team[Team.ATTEND] = self._code[0].address
+        self._team[Team.ATTEND] = native.address("attend")
         self._team[Team.PATIENCE] = SPINS_BEFORE_SLEEP
         self._team[Team.YIELD] = (
-            _symbol("kernel32", "SwitchToThread") if sys.platform == "win32" else _symbol(None, "sched_yield")
+            symbol_address("kernel32", "SwitchToThread")
+            if sys.platform == "win32"
+            else symbol_address(None, "sched_yield")
         )
         self._alarms: list[threading.Lock] = []
         self.address = int(self._team.ctypes.data)
@@ -47,11 +40,10 @@ class Workers:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def forking_by(self, fork: int) -> int:
-        """The address of a routine that starts OpenMP's team through this `__kmpc_fork_call`."""
-        self._code += scheduler.microtask.compile(0, 0, table([])), scheduler.fork.compile(0, table([]))
+        """Return the address of a routine that starts OpenMP's team through this `__kmpc_fork_call`."""
         words = [Team.FORK, Team.MICROTASK, Team.LOCATION]
-        self._team[words] = fork, self._code[-2].address, ctypes.addressof(_LOCATION)
-        return self._code[-1].address
+        self._team[words] = fork, native.address("microtask"), ctypes.addressof(_LOCATION)
+        return native.address("fork")
 
     def wake(self, count: int) -> None:
         if len(self._alarms) < count:
@@ -71,7 +63,7 @@ class Workers:
                 self._alarms.append(alarm)
 
     def _serve(self, alarm: threading.Lock) -> None:
-        serve: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code[1].address)
+        serve: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native.address("serve"))
         while alarm.acquire():
             serve(self.address)
 
@@ -93,14 +85,14 @@ _LIBRARIES = {"win32": "libiomp5md.dll", "darwin": "libtorch_cpu.dylib"}
 
 @cache
 def openmp_entry() -> int:
-    """`GOMP_parallel` of the runtime that PyTorch is linked to, or what stands in for it, or 0."""
+    """Return `GOMP_parallel` of the runtime that PyTorch is linked to, or what stands in for it, or 0."""
     torch = sys.modules["torch"]
     if state.forked or is_forked() or not torch.backends.openmp.is_available():
         return 0
-    library = str(Path(str(torch.__file__)).parent / "lib" / _LIBRARIES.get(sys.platform, "libtorch_cpu.so"))
-    if sys.platform == "win32" and (fork := _symbol(library, "__kmpc_fork_call")):
+    library = os.path.join(os.path.dirname(str(torch.__file__)), "lib", _LIBRARIES.get(sys.platform, "libtorch_cpu.so"))
+    if sys.platform == "win32" and (fork := symbol_address(library, "__kmpc_fork_call")):
         return workers().forking_by(fork)
-    return _symbol(library, "GOMP_parallel")
+    return symbol_address(library, "GOMP_parallel")
 
 
 def _after_fork() -> None:
