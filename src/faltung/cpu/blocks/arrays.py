@@ -1,4 +1,4 @@
-"""A convolution's arrays, as views of the places where they lie."""
+"""A convolution's arrays, as views of their buffers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,14 +16,13 @@ class Arrays(NamedTuple):
     second: View
     bias: View | None
     operands: tuple[View, ...]
-    """The epilogue's."""
-    first_operands: tuple[View, ...]
-    """The prologue's."""
+    """The epilogue's further inputs."""
+    prologue_operands: tuple[View, ...]
     result: View
 
     @staticmethod
     def of(problem: ConvProblem, pointers: Sequence[Pointer | None] | None = None) -> "Arrays":
-        """Without `pointers` they lie nowhere in particular, which will do for an estimate."""
+        """Pair a problem's descriptors with buffers. Without `pointers` they get dummies, which do for an estimate."""
         pointers = pointers or [operand and array_buffer(0, operand.dtype) for operand in problem.arrays]
         pairs = zip(pointers, problem.arrays, strict=True)
         first, second, bias, *operands, result = (each and View(at, each.strides) for at, each in pairs)  # type: ignore[arg-type]

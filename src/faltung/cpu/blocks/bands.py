@@ -15,7 +15,7 @@ from faltung.cpu.jit import Index, Kernel, Known, Value, clamp, minimum, routine
 
 
 class _OneBlock(NamedTuple):
-    """A cut that leaves only this."""
+    """Stands in for a `Split`, of which only this block is left."""
 
     size: Index
     start: Index
@@ -27,7 +27,7 @@ class _OneBlock(NamedTuple):
 
 
 def _reading_from(job: MacrokernelJob, starts: Sequence[Index]) -> MacrokernelJob:
-    """With its source in a window whose first position is at `starts`."""
+    """Make a job read from a window whose first position is at `starts`."""
     back = [-start for start in starts]
     if isinstance(job.source, Patch):
         return job._replace(source=job.source._replace(source=job.source.source.at(0, *back)))
@@ -43,7 +43,7 @@ def _writing_from(job: MacrokernelJob, starts: Sequence[Index]) -> MacrokernelJo
 
 @routine
 def band_macrokernel(k: Kernel, task: Value, jobs: tuple[MacrokernelJob, ...]) -> None:
-    """The last job's cuts make the bands. Those of the others give the extents of their windows."""
+    """Run all layers on one band. The last job's splits are the bands, and the others' the extents of the windows."""
     k.is_glue()
     starts, counts = locate(task, jobs[-1].splits[1:-1])
     placed: list[MacrokernelJob] = []

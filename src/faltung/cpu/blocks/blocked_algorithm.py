@@ -1,4 +1,4 @@
-"""An algorithm as a choice among schemes, for all three passes."""
+"""The base of the algorithms that run on the macrokernel. Each offers some schedules, and the cheapest is taken."""
 
 import math
 from collections.abc import Sequence
@@ -49,18 +49,21 @@ class BlockedAlgorithm:
             choice.lower(c, builder)
 
     def why_unsuitable(self, c: Correlation) -> str | None:
+        """Return why this algorithm cannot take a correlation that is within the limits of all, or None."""
         return None
 
     def output_schedules(self, c: Correlation) -> Sequence[Schedule]:
+        """List the candidates for a forward pass or an input gradient."""
         raise NotImplementedError
 
     def weight_schedules(self, c: Correlation) -> Sequence[WeightGradient]:
+        """List the candidates for a weight gradient."""
         raise NotImplementedError
 
 
 @lru_cache(maxsize=256)
 def _choose(algorithm: BlockedAlgorithm, problem: ConvProblem, machine: Machine) -> Schedule | WeightGradient | str:
-    """The cheapest scheme that fits, or why there is none."""
+    """Return the cheapest schedule that fits the scratch memory, or why there is none."""
     c = correlation_of(Arrays.of(problem))
     if any(sum(dim.border) > _MAX_BORDER for dim in c.dims):
         return f"an axis has more than {_MAX_BORDER} samples of padding to add back"

@@ -1,6 +1,6 @@
-"""Cutting a problem into blocks that fit the cache and keep every core busy.
+"""Splitting a problem into blocks that fit the cache and keep every core busy.
 
-Blocks are chosen for the typical problem of a class of sizes, by search. Fitting them to other sizes is arithmetic.
+A search chooses the blocks for the representative of a bucket of sizes. Fitting them to other sizes is arithmetic.
 """
 
 import math
@@ -11,12 +11,12 @@ from faltung.core.symbolic import SymInt, surely
 from faltung.cpu.jit import Index, ceil_div, clamp, minimum, round_up
 from faltung.cpu.machine import current_machine
 
-# Of a block's footprint. Alignment and tables can nearly double it, which keeps a thread within 16 MiB.
+# The limit of a block's footprint. Alignment and tables can nearly double it, which keeps a thread within 16 MiB.
 MAX_SCRATCH_BYTES = 6 << 20
-# Results must not depend on the threads at hand, so work is cut for all of these teams, each as likely as it says.
+# Results must not depend on the threads at hand, so work is split for this mix of thread counts.
 _TEAMS = {2: 0.9, 4: 0.06, 8: 0.025, 16: 0.01, 32: 0.004, 128: 0.001}
 USUAL_TEAM, LARGEST_TEAM = min(_TEAMS), max(_TEAMS)
-# A block of another size may have this many times the positions of the typical one, or more if the cache has room.
+# A block of another size may have this many times the positions of the chosen one, or more if the cache has room.
 _SLACK, _MOST_SLACK = 1.25, 3
 
 
@@ -31,7 +31,7 @@ def unravel(number: Index, counts: Sequence[Index]) -> list[Index]:
 
 
 class Split(NamedTuple):
-    """An axis of `size`, cut into `blocks` blocks of `extent`; the last may be shorter."""
+    """An axis of `size`, split into `blocks` blocks of `extent`; the last may be shorter."""
 
     size: Index
     extent: Index
@@ -42,7 +42,7 @@ class Split(NamedTuple):
         return Split(size, extent, ceil_div(size, extent))
 
     def block(self, number: Index) -> tuple[Index, Index]:
-        """A block's start and length."""
+        """Return the start and the length of a block."""
         start = number * self.extent
         return start, minimum(self.extent, self.size - start)
 
@@ -77,26 +77,26 @@ def count_blocks(splits: Sequence[Split | EvenSplit]) -> Index:
 
 
 def locate(task: Index, splits: Sequence[Split | EvenSplit]) -> tuple[list[Index], list[Index]]:
-    """The starts and the lengths of a task's block."""
-    blocks = [
-        split.block(number)
-        for split, number in zip(splits, unravel(task, [split.blocks for split in splits]), strict=True)
-    ]
+    """Return the start and the length of a task's block along each axis."""
+    numbers = unravel(task, [split.blocks for split in splits])
+    blocks = [split.block(number) for split, number in zip(splits, numbers, strict=True)]
     return [start for start, _ in blocks], [length for _, length in blocks]
 
 
 class Estimate(NamedTuple):
+    """What the cost model says of one way to block a problem."""
+
     cycles: float
-    """For all blocks, on one core."""
+    """The time of all blocks on one core."""
     footprint: float
     """The bytes of scratch that one block keeps in use."""
     tasks: int
     whole_tasks: float | None = None
-    """How many whole blocks they amount to, if some are short."""
+    """How many whole blocks the tasks amount to, if some are short."""
 
     @property
     def elapsed(self) -> float:
-        """What the likely teams spend until their last core is done, in the cycles that the usual one would take."""
+        """The core cycles until the last thread is done, idle ones included, averaged over the likely teams."""
         costs = current_machine().costs
         total, whole = self.cycles + costs.task * self.tasks, self.whole_tasks or self.tasks
         if not 2 * costs.share <= total < math.inf:
@@ -114,7 +114,7 @@ IMPOSSIBLE = Estimate(math.inf, math.inf, 1)
 
 
 def effective_blocks(sizes: Sequence[int], extents: Sequence[int]) -> float:
-    """A short last block costs less than a whole one, but more than its share."""
+    """Count the blocks by their cost: a short last one costs less than a whole one, but more than its share."""
     return math.prod((math.ceil(n / extent) + 2 * n / extent) / 3 for n, extent in zip(sizes, extents, strict=True))
 
 
@@ -125,9 +125,10 @@ def choose_extents(
     estimate: Callable[[Sequence[int]], Estimate],
     cache_bytes: int,
 ) -> tuple[list[int], Estimate]:
-    """Halve whichever axis that harms least, until a block fits the cache and smaller ones are no quicker.
+    """Choose a block by halving the axis where that harms least, until it fits the cache and gains no more.
 
-    Extents are multiples of `multiples`, or whole axes. The `smallest` block is the last resort, and must fit.
+    Each extent is a multiple of its entry in `multiples`, or a whole axis. The `smallest` block is the last resort, and
+    must fit.
     """
 
     def penalised(option: Estimate) -> float:
@@ -147,7 +148,7 @@ def choose_extents(
         return choice[2:] if options and (choice := min(options))[0] < penalised(best) else None
 
     extents, best = list(sizes), estimate(sizes)
-    # Halves may only seem worse, because the grain deals them out unevenly among the cores. Quarters tell.
+    # Halves may only seem worse, because the tile multiple deals them out unevenly among the cores. Quarters tell.
     while better := improved(extents, best, 2) or improved(extents, best, 4):
         extents, best = better
     return (extents, best) if best.footprint <= MAX_SCRATCH_BYTES else (list(smallest), estimate(smallest))
@@ -160,7 +161,7 @@ def fit_blocks(
     estimate: Estimate,
     cache_bytes: int,
 ) -> list[EvenSplit]:
-    """Even blocks over `sizes`, about as large as the typical ones. Longer rows make fewer of them."""
+    """Split `sizes` evenly into blocks about as large as the `representative` ones. Longer rows make fewer of them."""
     footprint, others = estimate.footprint, estimate.tasks // count_blocks(representative)
     # Unless the channels' blocks come in pairs, those of one axis do, so that the usual team ends together.
     paired = next((split for split in representative if split.blocks > 1 and split.extent > 1), None)
@@ -179,7 +180,7 @@ def fit_blocks(
         if type(size) is not SymInt and size == split.size and surely(inner <= usual):
             splits.insert(0, EvenSplit.of(size, round_up(split.blocks, team), multiple))
             continue
-        # Rows that the typical block spans are worth keeping whole, and a copy joins short ones if it knows they are.
+        # Rows that the chosen block spans are worth keeping whole, and a copy joins short ones if it knows they are.
         is_row = split.blocks == 1 and not splits
         fitting = math.ceil((max(slack, 2) if is_row else slack) * split.extent * usual) // inner
         most = clamp(fitting // multiple, 1, ceil_div(int(growth * split.extent), multiple)) * multiple
@@ -189,7 +190,7 @@ def fit_blocks(
 
 
 def scaled(cycles: float, sizes: Sequence[Index], representative: Sequence[int]) -> Index:
-    """The cycles for `sizes`, given those for the typical ones."""
+    """Scale the cycles of the `representative` sizes to `sizes`."""
     return math.ceil(8 * cycles / max(math.prod(representative), 1)) * math.prod(sizes) // 8
 
 

@@ -1,7 +1,8 @@
 """The input gradient under a padding mode: that of the padded input, with its border added back.
 
-Blocks cut the padded input. Each adds to its own samples the padding that shows them. Mostly that lies in the same
-block; a slice of padding that does not is computed again, so no task waits for another or adds to another's sums.
+Blocks split the padded input. Each adds to its own samples the padding that shows them. Mostly that lies in the same
+block. A *foreign* slice of padding, which does not, is computed again, so no task waits for another or adds to its
+sums.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,7 @@ class BorderAxis(NamedTuple):
 
 
 class BorderSlice(NamedTuple):
-    """Along one axis: the positions to compute, and which of their outputs go where in the block."""
+    """The positions to compute along one axis, and which of their outputs go where in the block."""
 
     start: Index
     positions: Index
@@ -40,7 +41,7 @@ class GradientBorder(NamedTuple):
     spare: Index
     """How far after the block's sums those of a foreign slice lie."""
     period: Index
-    """As in a `Store`."""
+    """The interleaved phases of the last axis, as in the `Store`."""
 
     def has_samples(self, corner: Sequence[Index], spans: Sequence[Index]) -> Index:
         found: Index = True
@@ -49,7 +50,10 @@ class GradientBorder(NamedTuple):
         return found
 
     def _padding(self, axis: BorderAxis, turn: Value, start: Index, span: Index) -> tuple[Index, Index, Index, Index]:
-        """The place of padding number `turn`, from 1 on, and of the sample that it shows; which is in the block."""
+        """Return the places in the block of padding element `turn`, from 1 on, and of the sample that it shows.
+
+        Two flags follow, which say whether each lies inside the block.
+        """
         position = where(turn <= axis.before, -turn, axis.size + turn - axis.before - 1)
         place, sample = (axis.lead + at - start for at in (position, resolve(position, axis.size, self.mode).first))
         return place, sample, (place >= 0) & (place < span), (sample >= 0) & (sample < span)
@@ -57,7 +61,7 @@ class GradientBorder(NamedTuple):
     def slices(
         self, k: Kernel, corner: Sequence[Index], spans: Sequence[Index], number: int = 0
     ) -> Iterator[list[BorderSlice]]:
-        """The block itself, and then every other combination of its own range and foreign padding on each axis."""
+        """Loop over the block itself, and then every other combination of its own range and foreign slices."""
         if number == len(self.axes):
             yield []
             return
@@ -101,7 +105,7 @@ class GradientBorder(NamedTuple):
 
 @routine
 def _add(k: Kernel, counts: tuple[Index, ...], target: View, source: View) -> None:
-    """The channels are innermost: a slice is thin along some other axis."""
+    """Add `source` to `target`. The channels are the inner loop, since a slice is thin along some other axis."""
     for indices in k.grid(counts[2:]):
         lines = target.at(0, 0, *indices), source.at(0, 0, *indices)
         for channel in k.grid(counts[:2]):

@@ -1,8 +1,8 @@
-"""For tiles that multiply bytes as they are: the padding holds the zero point, and the bias makes up for it.
+"""Zero-point compensation, for microkernels that multiply raw bytes. The padding holds the zero point, and then:
 
     Σ (x - zero) · w  =  Σ x · w  -  zero · Σ w
 
-A zero point may differ from run to run, so only the sums of the weights are packed.
+The last term goes into the bias. A zero point may differ from run to run, so only the sums of the weights are packed.
 """
 
 from typing import NamedTuple
@@ -28,10 +28,10 @@ class _Sums(NamedTuple):
 @routine
 def _sum_weights(k: Kernel, vector: Value, job: _Sums) -> None:
     lanes = k.lanes(INT32)
-    words = job.weights.at(vector * lanes // job.pitch, vector * lanes % job.pitch, 0).cast(INT32)
+    packs = job.weights.at(vector * lanes // job.pitch, vector * lanes % job.pitch, 0).cast(INT32)
     total, ones = k.variable(k.constant(0, INT32, lanes)), k.constant(0x01010101, INT32, lanes)
     for step in k.range(job.steps, nonempty=True):
-        total.value = job.dot.add(total.value, ones, words.vector(step * job.weights.width))
+        total.value = job.dot.add(total.value, ones, packs.vector(step * job.weights.width))
     job.sums[vector * lanes] = total.value
 
 
@@ -54,7 +54,7 @@ class ZeroPointCompensation(NamedTuple):
         return ZeroPointCompensation(c.zero_point, shift, arena.take(1, c.dot.operands), arena.take(size, INT32), size)
 
     def stage(self, packer: Packer, weights: Weights, bias: View | None) -> tuple[Stage, View]:
-        """What must run before the tiles, and the bias that it leaves for them."""
+        """Return the stage that must run before the macrokernel, and the compensated bias that it leaves."""
         c, sums = packer.correlation, packer.arena.take(self.size, INT32)
         job = _Sums(c.dot, weights, c.input_packs * c.taps, self.size // c.groups, sums)
         packer.stages.append(Stage(_sum_weights, job, self.size // c.lanes, c.problem.w.size // c.lanes))

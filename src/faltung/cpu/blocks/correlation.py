@@ -26,12 +26,12 @@ from faltung.cpu.micro.epilogue import Epilogue
 _MOST_LONE_PHASES = 1024
 
 Arrangement: TypeAlias = tuple[tuple[int, ...], ...]
-"""For each spatial axis of a correlation, those of the problem that it runs over."""
+"""For each spatial axis of a correlation, the axes of the problem that are merged into it."""
 
 
 @dataclass(frozen=True)
 class CorrelationDim:
-    """One axis of a correlation."""
+    """One axis of a correlation, from `samples` inputs to `results` outputs."""
 
     samples: Index
     results: Index
@@ -42,11 +42,11 @@ class CorrelationDim:
     shift_step: int = 1
     """Tap t serves the phase for which `first_shift + t * shift_step + phase` is `up` times a whole shift."""
     lead: int = 0
-    """The first outputs, which the result does not have."""
+    """How many outputs come before the result's first one."""
     border: tuple[int, int] = (0, 0)
-    """The outputs just before the result's, and the last ones: padding whose gradient is added back."""
+    """How many outputs before and after the result's are padding whose gradient is added back."""
     loose: bool = False
-    """As in an `Axis`."""
+    """Whether it stands for a whole bucket of sizes, so that a choice must not count on its very length."""
 
     @staticmethod
     def of(axis: Axis, transposed: bool, bordered: bool) -> "CorrelationDim":
@@ -69,17 +69,17 @@ class CorrelationDim:
         )
 
     def aligned(self) -> "CorrelationDim":
-        """The same, begun so much earlier that the first tap serves the first phase."""
+        """Return this axis, begun so much earlier that the first tap serves the first phase."""
         lead = self.first_shift % self.up
         return replace(self, results=self.results + lead, first_shift=self.first_shift - lead, lead=self.lead + lead)
 
     @cached_property
     def positions(self) -> Index:
-        """How many values q takes."""
+        """The outputs of each phase: how many values q takes."""
         return ceil_div(self.results, self.up)
 
     def tiles(self, multiple: int) -> float:
-        """How many of `multiple` positions cover it; for a class of sizes, in the mean."""
+        """Count the tiles of `multiple` positions that cover the axis; for a bucket of sizes, in the mean."""
         return (
             max((self.positions + (multiple - 1) / 2) / multiple, 1)
             if self.loose
@@ -92,7 +92,7 @@ class CorrelationDim:
         return self.results - self.lead - self.border[1]
 
     def _shift(self, tap: Any) -> Any:
-        """Beyond the whole positions in `first_shift`, which may follow the size."""
+        """Return a tap's shift, less the whole positions in `first_shift`, which may be symbolic."""
         return -(-(self.first_shift % self.up + tap * self.shift_step) // self.up)
 
     @property
@@ -100,7 +100,7 @@ class CorrelationDim:
         return int(min(self._shift(0), self._shift(self.taps - 1)))
 
     def offset(self, tap: Any) -> Any:
-        """How far a tap's input lies after the lowest one. Takes arrays of taps too."""
+        """Return how far the input of a tap, or of each in an array, lies after the lowest one."""
         return self._shift(tap) - self._lowest_shift
 
     def phase_taps(self, phase: int) -> range:
@@ -111,7 +111,7 @@ class CorrelationDim:
 
     @cached_property
     def low(self) -> Index:
-        """The lowest shift."""
+        """The lowest shift of any tap."""
         return self.first_shift // self.up + self._lowest_shift
 
     @cached_property
@@ -150,33 +150,33 @@ class CorrelationDim:
 
 @dataclass(frozen=True)
 class Correlation:
-    """Its data has the axes (channel, batch, *spatial), and its weights (group, output, input, batch, *spatial).
+    """A convolution in the form that schedules take.
 
-    The batch is one more axis of positions, with one tap.
+    Its data has the axes (channel, batch, *spatial), and its weights (group, output, input, batch, *spatial). The batch
+    is one more axis of positions, with one tap.
     """
 
     dims: tuple[CorrelationDim, ...]
     groups: int
     inputs: int
     outputs: int
-    """Channels in each group."""
+    """The input and the output channels of each group."""
     source: View
     weights: View
     result: View
     operands: tuple[View, ...]
-    """The epilogue's."""
-    source_operands: tuple[View, ...]
-    """The prologue's."""
+    """The epilogue's further inputs."""
+    prologue_operands: tuple[View, ...]
     bias: View | None
     dot: DotProduct
     dots: Sequence[DotProduct]
-    """All that it may have. Those with several terms need vectors along the outputs, and channels-last patches."""
+    """The candidates for `dot`. Those with a K-pack need vectors along the outputs, and channels-last patches."""
     arrays: Arrays
     arrangement: Arrangement
 
     @property
     def dtype(self) -> DType:
-        """Of the sums."""
+        """The type of the sums."""
         return self.dot.total
 
     @property
@@ -193,17 +193,17 @@ class Correlation:
 
     @property
     def input_packs(self) -> int:
-        """The lanes that a group's inputs fill."""
+        """How many K-packs the input channels of a group fill."""
         return -(-self.inputs // self.dot.k_pack)
 
     def with_dot(self, dot: DotProduct) -> "Correlation":
         if dot == self.dot:
             return self
-        return replace(self, dot=dot, source_operands=() if dot.takes_bytes else self.source_operands)
+        return replace(self, dot=dot, prologue_operands=() if dot.takes_bytes else self.prologue_operands)
 
     @property
     def zero_point(self) -> Pointer | None:
-        return self.arrays.first_operands[0].pointer if self.precision.is_quantized else None
+        return self.arrays.prologue_operands[0].pointer if self.precision.is_quantized else None
 
     @cached_property
     def taps(self) -> int:
@@ -251,13 +251,13 @@ def is_channels_last(view: View) -> bool:
 
 
 def correlation_of(arrays: Arrays, arrangement: Arrangement | None = None) -> Correlation:
-    """A weight gradient gets the forward pass that it belongs to, with the output's gradient as the result."""
+    """Restate a convolution. A weight gradient gets its forward pass, with the output's gradient as the result."""
     problem = arrays.problem
     transposed, groups = problem.kind is Pass.GRAD_INPUT, problem.groups
     source, w, target = arrays.first, arrays.second, arrays.result
     if problem.kind is Pass.GRAD_WEIGHT:
         source, w, target = arrays.second, arrays.result, arrays.first
-    data = [source, target, *arrays.operands, *arrays.first_operands]
+    data = [source, target, *arrays.operands, *arrays.prologue_operands]
     bordered = transposed and problem.padding_mode != "zeros"
     outputs, inputs = problem.w.shape[0] // groups, problem.w.shape[1]
     group_stride, channel_strides = outputs * w.strides[0], w.strides[:2]
@@ -287,7 +287,7 @@ def correlation_of(arrays: Arrays, arrangement: Arrangement | None = None) -> Co
         weights=View(w.pointer, (group_stride, *channel_strides, *(axis.tap_stride for axis in axes))),
         result=views[1],
         operands=tuple(views[2 : 2 + len(arrays.operands)]),
-        source_operands=tuple(views[2 + len(arrays.operands) :]),
+        prologue_operands=tuple(views[2 + len(arrays.operands) :]),
         bias=arrays.bias,
         dot=dots[0],
         dots=dots,
@@ -301,7 +301,7 @@ class _StridedDim:
     dim: CorrelationDim
     tap_stride: int
     strides: tuple[Index, ...]
-    """The source's, the result's, and each operand's."""
+    """The axis's stride in the source, in the result, and in each operand."""
 
 
 def _merged(axes: Sequence[_StridedDim]) -> _StridedDim:
@@ -324,7 +324,6 @@ def _arrange(axes: Sequence[_StridedDim], lanes: int) -> Arrangement:
         found.append((*found.pop(), number) if found and adjoin(axes[found[-1][-1]], axes[number]) else (number,))
     lengths = [math.prod(axes[number].dim.positions for number in numbers) for numbers in found]
     if 2 * lengths[-1] <= lanes <= ceil_div(max(lengths), 2):
-        found.append(
-            found.pop(lengths.index(max(lengths)))
-        )  # Vectors run along the last axis, and would be mostly empty.
+        # Vectors run along the last axis, and would be mostly empty.
+        found.append(found.pop(lengths.index(max(lengths))))
     return tuple(found)

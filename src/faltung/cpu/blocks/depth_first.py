@@ -43,15 +43,18 @@ _SHORTEST_ROW = 14
 
 
 class BlockedLayer(NamedTuple):
+    """A layer's algorithm, and the representative of its bucket of sizes."""
+
     algorithm: BlockedAlgorithm
     problem: ConvProblem
-    """A typical one."""
 
 
 class Bands(NamedTuple):
+    """How some layers run depth first, and the cycles that this saves."""
+
     schedules: Sequence[Schedule]
     extents: Sequence[int]
-    """Of the last layer's positions."""
+    """A band's extents, in positions of the last layer."""
     estimate: Estimate
     saving: float
 
@@ -69,7 +72,7 @@ def _reads(schedule: Schedule, extents: Sequence[Index], representative: Sequenc
 
 
 def _extents(schedules: Sequence[Schedule], last: Sequence[int]) -> list[list[int]]:
-    """Each layer's for one band, at the typical sizes."""
+    """Return each layer's extents for one band, at the representative sizes."""
     found = [list(last)]
     for reader, writer in zip(schedules[:0:-1], schedules[-2::-1], strict=True):
         wanted = map(max, _reads(reader, found[0], found[0]), writer.multiples)
@@ -78,7 +81,7 @@ def _extents(schedules: Sequence[Schedule], last: Sequence[int]) -> list[list[in
 
 
 def _finishing(c: Correlation) -> float:
-    """The epilogue's cycles at each position. A scheme leaves them out, since they are the same for all its blocks."""
+    """Estimate the epilogue at one position. A schedule leaves it out, since it is the same for all its blocks."""
     vectors = c.groups * c.outputs / c.lanes
     return vectors * chain_cost(c.problem.epilogue.chain) / 2 * current_machine().vector_cycles
 
@@ -94,7 +97,7 @@ def _passing_cycles(writer: Schedule, reader: Schedule) -> float:
 
 
 def _arrangement(line: Sequence[BlockedLayer]) -> Arrangement | None:
-    """The axes that any of the layers has, unmerged."""
+    """Return the axes that any of the layers has, unmerged, or None if the layers order them differently."""
     orders = [
         [axis for axes in layer.algorithm.schedule(layer.problem).c.arrangement for axis in axes] for layer in line
     ]
@@ -138,7 +141,7 @@ def _best_bands(line: tuple[BlockedLayer, ...], machine: Machine) -> Bands | Non
 
 
 def _may_join(writer: BlockedLayer | None, reader: BlockedLayer | None) -> bool:
-    """A mirrored sample could lie outside the window."""
+    """Whether two layers can share a window. With a padding mode, a mirrored sample could lie outside it."""
     if not (writer and reader and reader.problem.padding_mode == "zeros"):
         return False
     result = writer.problem.result
@@ -146,7 +149,7 @@ def _may_join(writer: BlockedLayer | None, reader: BlockedLayer | None) -> bool:
 
 
 def divide(line: Sequence[BlockedLayer | None]) -> list[tuple[range, Bands | None]]:
-    """Into the parts that save most. A layer that is None runs alone."""
+    """Divide a line into the runs of layers that save most by going depth first. A layer that is None runs alone."""
     best: list[tuple[float, list[tuple[range, Bands | None]]]] = [(0, [])]
     for end in range(1, len(line) + 1):
         options = [(best[-1][0], [*best[-1][1], (range(end - 1, end), None)])]
@@ -160,14 +163,14 @@ def divide(line: Sequence[BlockedLayer | None]) -> list[tuple[range, Bands | Non
 
 
 def _window(c: Correlation, extents: Sequence[int]) -> TensorDesc:
-    """For the source, with the axes (channel, batch, *spatial)."""
+    """Describe the window that a layer reads, with the axes (channel, batch, *spatial)."""
     channels, dtype = c.groups * c.inputs, c.source.pointer.dtype
     pitch = padded_pitch(channels, dtype) if channels * dtype.itemsize % 1024 == 0 else channels
     return TensorDesc.dense([pitch, *extents], dtype, [*range(1, len(extents) + 1), 0])
 
 
 def lower_bands(bands: Bands, layers: Sequence[Arrays], builder: Builder) -> None:
-    """A window has room for the typical band, and no band is larger."""
+    """Add one stage for all `layers`. A window has room for the chosen band, and no band is larger."""
     scratch, jobs = Arena(Region.SCRATCH), list[MacrokernelJob]()
     arrangement = bands.schedules[0].c.arrangement
     most, target = list(bands.extents), None

@@ -1,4 +1,4 @@
-"""The loop nest that computes outputs a block at a time: pack, tile, store. An algorithm supplies the tile step."""
+"""The macrokernel: a task packs the input of one block, calls the schedule's microkernel, and stores the sums."""
 
 import operator
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.offsets import Offsets, Positions, remember
 
 Pair: TypeAlias = tuple[Index, Index]
-"""For the groups, and for a group's outputs."""
+"""A number for the groups, and one for a group's output channels."""
 
 
 class Block(NamedTuple):
-    """What a tile step works on. Its sums have the axes (group, output, ...), and its patch (channel, ...)."""
+    """What a microkernel is called on. The sums have the axes (group, output, ...), and the patch (channel, ...)."""
 
     patch: View
     weights: View
@@ -29,22 +29,24 @@ class Block(NamedTuple):
     sums: View
     operands: tuple[View, ...]
     firsts: Pair
+    """The block's first group and first output channel."""
     groups: Index
     outputs: Index
     channels: Index
     origins: Sequence[Index]
-    """Of its first samples in the input."""
+    """The coordinates of the block's first sample in the input, which are negative in the padding."""
     counts: Sequence[Index]
+    """The positions along each axis."""
     positions: Offsets
-    """Into the patch and into the sums."""
+    """For each position, its offsets in the patch and in the sums."""
     beta: Index | None
-    """As in a `GemmArgs`; None if the sums are the result itself."""
+    """0 for the first input channels and 1 for later ones; None if the sums are the result itself."""
     fresh: Index
-    """False if the last block had the same patch."""
+    """False if this thread's last block had the same patch."""
 
 
 class Destination(NamedTuple):
-    """In place of a store: the sums are the result itself."""
+    """Where a microkernel writes its sums. As a job's target, it is the result itself, and there is no store."""
 
     sums: View
     operands: tuple[View, ...] = ()
@@ -52,40 +54,41 @@ class Destination(NamedTuple):
 
 class MacrokernelJob(NamedTuple):
     splits: tuple[Split | EvenSplit, ...]
-    """Of the groups, each axis of positions, and a group's outputs. So tasks that share a patch are neighbours."""
+    """The blocks of the groups, of each axis of positions, and of the outputs. Tasks that share a patch are adjacent.
+    """
     last_patch: Pointer
-    """Which one this thread holds, counted from 1."""
+    """The number of the patch that this thread holds, counted from 1."""
     output_step: Index
-    chunks: Split
-    """Of a group's inputs."""
+    """The output channels that are summed between two stores."""
+    input_split: Split
+    """The blocks of a group's input channels, which one task takes in turn."""
     dims: tuple[tuple[Index, Index, Index], ...]
-    """Up, down and the lowest shift, for each axis."""
+    """`up`, `down` and `low` of each `CorrelationDim`."""
     source: Patch | View
     weights: Weights
     bias: View | None
     target: Store | Destination
     border: GradientBorder | None
     positions: Positions
-    tile: Any
-    """A tree that can be called with the kernel and a `Block`."""
-    control: Pointer | None
-    """Scratch for the processor's mode, if subnormal numbers may count as zero."""
+    microkernel: Any
+    """A named tuple of arguments whose `__call__(k, block)` emits the call of a microkernel."""
+    mxcsr: Pointer | None
+    """Scratch for the floating-point control register, if subnormal numbers may count as zero."""
 
 
 class Written(NamedTuple):
-    """Each task of a stage writes one block of a forward pass's result."""
+    """Tells a later problem which block of a forward pass's result each task of a stage writes."""
 
     result: TensorDesc
     view: View
-    """With the axes (channel, batch, *spatial)."""
+    """The result, with the axes (channel, batch, *spatial)."""
     splits: tuple[Split | EvenSplit, ...]
-    """As in a `MacrokernelJob`."""
 
 
 @routine
 def macrokernel(k: Kernel, task: Value, job: MacrokernelJob) -> None:
     k.is_glue()
-    with k.flushing(job.control) if job.control else nullcontext():
+    with k.flushing(job.mxcsr) if job.mxcsr else nullcontext():
         _macrokernel(k, task, job)
 
 
@@ -103,9 +106,8 @@ def _macrokernel(k: Kernel, task: Value, job: MacrokernelJob) -> None:
             sums, repack = job.target.sums, is_new & (output == first_output)
             if isinstance(job.target, Destination):
                 operands = tuple(operand.at(*firsts, *corner) for operand in job.target.operands)
-                _sum_block(
-                    k, job, Destination(sums.at(*firsts, *corner), operands), firsts, channels, starts, counts, repack
-                )
+                target = Destination(sums.at(*firsts, *corner), operands)
+                _sum_block(k, job, target, firsts, channels, starts, counts, repack)
                 continue
             if job.border:
                 _sum_with_border(k, job, job.border, firsts, channels, corner, spans)
@@ -124,11 +126,12 @@ def _sum_block(
     counts: Sequence[Index],
     repack: Index,
 ) -> None:
+    """Pack the input of a block and call the microkernel, for one block of input channels after another."""
     positions = job.positions.of_box(k, counts)
     origins = [start * down + low for start, (_, down, low) in zip(starts, job.dims, strict=True)]
-    for chunk in k.range(job.chunks.blocks, nonempty=True):
-        first_input, inputs = job.chunks.block(chunk)
-        fresh, channel = (job.chunks.blocks > 1) | repack, firsts[0] * job.chunks.size + first_input
+    for chunk in k.range(job.input_split.blocks, nonempty=True):
+        first_input, inputs = job.input_split.block(chunk)
+        fresh, channel = (job.input_split.blocks > 1) | repack, firsts[0] * job.input_split.size + first_input
         if isinstance(job.source, Patch):
             with k.when(fresh):
                 pack(k, job.source, channel, channels[0] * inputs, origins)
@@ -138,9 +141,8 @@ def _sum_block(
         weights = View(job.weights.at(*firsts, first_input), job.weights.view.strides)
         beta = minimum(chunk, 1) if isinstance(job.target, Store) else None
         bias = job.bias and job.bias.at(*firsts)
-        job.tile(
-            k, Block(patch, weights, bias, *target, firsts, *channels, inputs, origins, counts, positions, beta, fresh)
-        )
+        block = Block(patch, weights, bias, *target, firsts, *channels, inputs, origins, counts, positions, beta, fresh)
+        job.microkernel(k, block)
 
 
 def _sum_with_border(

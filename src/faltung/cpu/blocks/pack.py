@@ -1,4 +1,4 @@
-"""Pack: bring the part of an input that a box of outputs needs into scratch, padded and in the working type.
+"""Packing of the input: the samples that a block needs are copied to scratch, padded and in the working type.
 
 Only this step knows the input's strides, type and padding mode.
 """
@@ -47,41 +47,43 @@ class Runs(NamedTuple):
         return (self.number - 1) * self.spacing + (self.length - 1) * self.step
 
     def locate(self, shift: Any) -> tuple[Any, Any]:
-        """The run, and the place in it, of the sample `shift` after the origin. Takes arrays of shifts too."""
+        """Return the run of the sample `shift` after the origin, and its place in that. `shift` may be an array."""
         if self.spacing == 1 and self.number <= self.step:
             return shift % self.step, shift // self.step
         return shift // self.spacing, 0 * shift
 
 
 class Patch(NamedTuple):
-    """Its axes are the channels, the batch, then the spatial ones."""
+    """The packed input of a block, and how to fill it. Its axes are (channel, batch, *spatial)."""
 
     source: View
     sizes: tuple[Index, ...]
     runs: tuple[Runs, ...]
     view: View
+    """The patch itself, in the thread's scratch."""
     run_strides: tuple[Index, ...]
     size: Index
     planes: Index
-    """Its channels if they are outermost, and otherwise 1."""
+    """The number of channels if they are outermost, and otherwise 1."""
     mode: str
     route: Route
     mirror_route: Route | None
+    """The copy for segments that a padding mode reverses or repeats."""
     fill: Pointer
     state: Pointer | None
     """The padding that this thread's patch holds already, if the mode is "zeros" and there is any."""
     prologue: Epilogue | None
     operands: tuple[View, ...]
-    """The prologue's, which do not vary along the spatial axes."""
+    """The prologue's further inputs, which do not vary along the spatial axes."""
 
     def offsets(self, axis: int, shifts: Any) -> Any:
-        """Where the samples `shifts` after the origin of an axis of positions lie. For planning."""
+        """Return the offsets in the patch of the samples that lie `shifts` after the origin of an axis."""
         run, place = self.runs[axis].locate(shifts)
         return run * self.run_strides[axis] + place * self.view.strides[axis + 1]
 
 
 def by_channel(view: View) -> View:
-    """An (N, C, *spatial) view as (C, N, *spatial): the batch is one more axis of positions, with one tap."""
+    """View an (N, C, *spatial) array as (C, N, *spatial), where the batch is one more axis of positions."""
     return View(view.pointer, (view.strides[1], view.strides[0], *view.strides[2:]))
 
 
@@ -181,7 +183,7 @@ def _all(conditions: Sequence[Index]) -> Index:
 
 
 def _write_padding(k: Kernel, patch: Patch, state: Pointer, origins: Sequence[Index]) -> None:
-    """A thread fills the whole patch once. After that, it fills the ends of each axis whose padding has moved."""
+    """Write constant padding: into the whole patch at first, and later at the ends of axes whose padding has moved."""
     is_new, rows = state[0] == 0, 1
     with k.when(is_new):
         fill(k, patch.view.pointer, patch.size, patch.fill[0])
@@ -205,13 +207,13 @@ def _fill_rows(k: Kernel, target: View, counts: tuple[Index, Index], length: Ind
 
 
 def samples_of(origin: Index, runs: Runs, size: Index) -> tuple[Index, Index]:
-    """The places of a run that are not padding: the first, and the one past the last."""
+    """Return the range of a run's places that are not padding: the first, and the one past the last."""
     first, last = (clamp(ceil_div(end - origin, runs.step), 0, runs.length) for end in (0, size))
     return first, last
 
 
 def _segments(k: Kernel, patch: Patch, origins: Sequence[Index], axis: int = 0) -> Iterator[list[_Segment]]:
-    """A segment of each axis from `axis` on, in all combinations."""
+    """Loop over all combinations of a segment of each axis from `axis` on."""
     if axis == len(origins):
         yield []
         return

@@ -1,4 +1,4 @@
-"""One way to sweep a class of sizes: its tile, what it costs, and its blocks. All of it looks at typical sizes only."""
+"""Schedules: a microkernel with its cost and its cache blocks, chosen once for a whole bucket of sizes."""
 
 import copy
 import itertools
@@ -29,25 +29,26 @@ from faltung.cpu.runtime.memory import Arena
 
 # Sums of about this size are finished and stored before the next begin, while they are still in the cache.
 _SUMS_BYTES = 64 << 10
-# Each of pack, tile and store starts cold. This also keeps tiny layers from compiling routines that gain little.
+# Each of pack, microkernel and store starts cold. This also keeps tiny layers from compiling routines that gain little.
 _STEP_CYCLES = 1500
 
 
 class BlockLayout(NamedTuple):
-    """Where a tile step finds things, and the largest block, for planning its tables. Its sizes are those at hand."""
+    """The memory of the largest block of a call, from which a microkernel's tables of offsets are planned."""
 
     c: Correlation
     source: Patch | View
     sums: View
     phase_strides: tuple[Index, ...]
     position_strides: tuple[tuple[Index, Index], ...]
+    """For each axis, the strides between positions in the source and in the sums."""
     outputs: int
     channels: int
     extents: Sequence[Index]
     arena: Arena
 
     def phases(self, weights: Weights) -> Iterator[tuple[Index, Sequence[Taps]]]:
-        """For each phase: its offset in the sums, and its taps along each axis."""
+        """Yield each phase's offset in the sums, and its taps along each axis."""
         axes, tap_strides = [], weights.view.strides[3:]
         for axis, dim in enumerate(self.c.dims):
             taps = (tap_offsets(self.c, self.source, tap_strides, axis, dim.phase_taps(n)) for n in range(dim.up))
@@ -57,23 +58,27 @@ class BlockLayout(NamedTuple):
 
 
 class Schedule:
-    """One way to do the tile step of a correlation. Subclasses set the attributes and add the first two methods."""
+    """One way to compute a correlation. A subclass sets the attributes, and adds `cycles` and `plan_microkernel`.
+
+    A block is a list of extents: (groups, output channels, input channels, *positions). Each is a whole axis or a
+    multiple of the matching `..._multiple`, as MC and NC are of MR and NR in BLIS.
+    """
 
     along_channels: bool
     """Whether vectors run along output channels, or along the last axis of positions."""
     across_groups = False
     """Whether those channels belong to different groups, of one output each."""
     multiples: Sequence[int]
-    """The positions, along each axis, that one entry of the list of positions stands for."""
+    """How many positions along each axis one entry of the table of positions stands for, such as a vector's lanes."""
     group_multiple = 1
     output_multiple = 1
     channel_multiple = 1
     entry_multiple = 1
-    """The entries of that list that a tile takes."""
+    """How many entries of the table of positions a register tile takes."""
     can_finish = True
-    """Whether one pass makes whole sums, in whole vectors."""
+    """Whether one call of the microkernel makes complete sums in whole vectors, and so could write the result."""
     most_cost_in_tile: float = 6
-    """An epilogue is repeated for each register of a tile, so only a short one runs there."""
+    """The cost of the longest epilogue that runs in the microkernel, where it is emitted once for each register."""
     patch_channels_last = False
     whole_patches = False
     """Whether a patch holds all inputs of one group, and all of it is read."""
@@ -84,19 +89,19 @@ class Schedule:
         self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        """Of the tile step on one block, whose list of positions has `entries` entries."""
+        """Estimate the microkernel's time on one block, whose table of positions has `entries` entries."""
         raise NotImplementedError
 
-    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, Any]:
-        """The weights as it reads them, and the tile step."""
+    def plan_microkernel(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, Any]:
+        """Return the packed weights, and what the macrokernel calls on each `Block`."""
         raise NotImplementedError
 
     def adapt(self, c: Correlation) -> Correlation:
-        """The correlation at hand, in the form that `self.c` has."""
+        """Put the correlation of a call into the form that `self.c`, its bucket's representative, has."""
         return c.with_dot(self.c.dot)
 
     def takes_operand(self, c: Correlation, operand: View) -> bool:
-        """Whether tiles can read one of the epilogue's."""
+        """Whether the microkernel can read this operand of the epilogue."""
         return False
 
     def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
@@ -107,22 +112,24 @@ class Schedule:
         return current_machine().block_bytes
 
     def scratch_bytes(self, outputs: int, entries: int, runs: Sequence[Runs]) -> int:
-        """What the tile step takes for itself."""
+        """The scratch that the microkernel takes for itself."""
         return 0
 
     def patch_cycles(self, groups: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        """Of all that is done once for a patch, whichever outputs it serves."""
+        """Estimate the work that is done once for a patch, whichever outputs it serves."""
         return pack_cycles(self.c, groups * channels, runs, self.patch_channels_last)
 
     def packing_cycles(self) -> float:
+        """Estimate the packing of the weights, where every call repeats it."""
         return 0
 
     @property
     def weight_bytes(self) -> int:
-        """As tiles read them."""
+        """The size of the packed weights."""
         return self.c.problem.w.size * self.c.dot.weights.itemsize
 
     def runs(self, extents: Sequence[Index], representative: Sequence[int]) -> list[Runs]:
+        """Return the samples that the patch of a block holds along each axis."""
         last, axes = len(extents) - 1, zip(self.c.dims, extents, representative, self.unfold, strict=True)
         return [
             dim.runs(extent, usual, contiguous=axis == last and not self.along_channels, unfold=unfold)
@@ -130,6 +137,7 @@ class Schedule:
         ]
 
     def output_step(self, groups: int, outputs: int, channels: int, positions: int) -> int:
+        """Return how many of a block's output channels are summed between two stores."""
         if (channels < self.c.inputs or self.c.has_border) and not self.reads_in_place:
             return outputs
         fitting = _SUMS_BYTES // (groups * positions * self.c.phases * self.c.dtype.itemsize)
@@ -148,16 +156,16 @@ class Schedule:
 
     @cached_property
     def writes_in_place(self) -> bool:
-        """Whether tiles write to the result itself, with no store step."""
+        """Whether the microkernel writes the result itself, with no store after it."""
         return self._can_write_in_place(self.c)
 
     @cached_property
     def reads_in_place(self) -> bool:
-        """Whether tiles read the input itself, with no pack step."""
+        """Whether the microkernel reads the input itself, with no pack before it."""
         return self.can_read_in_place(self.c, self.writes_in_place)
 
     def allowed_by(self, c: Correlation) -> "Schedule":
-        """The same, with a pack or a store if the sizes at hand need one that the typical ones do not."""
+        """Return this schedule, with a pack or a store added if the sizes of a call need one."""
         writes = self.writes_in_place and self._can_write_in_place(c)
         reads = self.reads_in_place and self.can_read_in_place(c, writes)
         if (reads, writes) == (self.reads_in_place, self.writes_in_place):
@@ -171,7 +179,7 @@ class Schedule:
         return list(extents if self.writes_in_place else map(round_up, extents, self.multiples))
 
     def estimate(self, block: Sequence[int]) -> Estimate:
-        """For blocks of (groups, outputs, channels, *positions)."""
+        """Estimate the whole correlation, split into blocks of this shape."""
         c, itemsize = self.c, self.c.dtype.itemsize
         groups, outputs, channels, *extents = block
         if channels < c.inputs and (groups > 1 or self.writes_in_place or self.whole_patches):
@@ -179,8 +187,8 @@ class Schedule:
         rounded, entries = self.rounded(extents), math.prod(map(ceil_div, extents, self.multiples))
         runs, positions, chunks = self.runs(rounded, rounded), math.prod(rounded), c.inputs / channels
         step, samples = self.output_step(groups, outputs, channels, positions), [axis.samples for axis in runs]
-        sizes, split = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
-        tasks = math.prod(map(ceil_div, sizes, split))
+        sizes, block_sizes = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
+        tasks = math.prod(map(ceil_div, sizes, block_sizes))
         cycles = chunks * self.cycles(groups, outputs, channels, entries, runs) * current_machine().vector_cycles
         if self.reads_in_place:
             cycles += traffic([groups * c.inputs, *samples], c.source.strides, c.source.pointer.dtype.itemsize) / 2
@@ -193,7 +201,7 @@ class Schedule:
         footprint += 16 * entries + self.scratch_bytes(step, entries, runs)
         if not self.writes_in_place:
             footprint += groups * step * positions * c.phases * itemsize * (1 + c.problem.in_place + c.has_border)
-        whole_tasks = effective_blocks(sizes, split)
+        whole_tasks = effective_blocks(sizes, block_sizes)
         cycles *= whole_tasks
         cycles += weight_traffic(self.weight_bytes, math.prod(map(ceil_div, c.positions, extents)))
         return Estimate(cycles, footprint, tasks, whole_tasks)
@@ -211,7 +219,7 @@ class Schedule:
 
     @cached_property
     def arithmetic(self) -> float:
-        """Cycles, but for reading the weights. All is taken as one block, which ranks schemes well enough."""
+        """The cycles without the weights' traffic. All is taken as one block, which ranks schedules well enough."""
         rounding = self.c.tiles(self.multiples) / math.prod(map(ceil_div, self.c.positions, self.multiples))
         cycles = self.estimate(self.sizes).cycles - weight_traffic(self.weight_bytes, 1)
         steps = 1 + (not self.reads_in_place) + (not self.writes_in_place)
@@ -236,5 +244,6 @@ class Schedule:
 
     @cached_property
     def block(self) -> tuple[list[int], Estimate]:
+        """The best block, and its estimate."""
         largest = [1 if self.whole_patches else self.c.groups, *self.sizes[1:]]
         return choose_extents(largest, self.block_multiples, self.smallest, self.estimate, self.cache_bytes)

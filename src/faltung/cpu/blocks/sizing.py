@@ -1,4 +1,4 @@
-"""From a scheme, chosen for a class of sizes, to the stage that sweeps the sizes at hand, with its scratch."""
+"""From a schedule, chosen for a bucket of sizes, to the macrokernel's stage for the sizes of a call."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def _border(c: Correlation, target: Store | Destination) -> GradientBorder | Non
 
 
 def _sums_strides(c: Correlation, target: Store | Destination) -> tuple[list[Index], list[Index]]:
-    """Along each axis: between neighbouring positions, and between neighbouring phases."""
+    """Return the strides of the sums along each axis: between positions, and between phases."""
     phases = list(target.sums.strides[2:-1])
     positions = [stride * dim.up for stride, dim in zip(phases, c.dims, strict=True)]
     if isinstance(target, Store) and target.period > 1:
@@ -56,15 +56,8 @@ def lower_macrokernel(schedule: Schedule, c: Correlation, builder: Builder) -> N
     splits = fit_blocks(c.positions, representative, schedule.block_multiples[3:], estimate, schedule.cache_bytes)
     job = plan_job(schedule, c, builder, scratch, block, splits)
     writes = Written(c.problem.y, c.result, job.splits) if c.problem.kind is Pass.FORWARD else None
-    builder.add(
-        Stage(
-            macrokernel,
-            job,
-            count_blocks(job.splits),
-            scaled(estimate.cycles, c.positions, schedule.c.positions),
-            writes,
-        )
-    )
+    cycles = scaled(estimate.cycles, c.positions, schedule.c.positions)
+    builder.add(Stage(macrokernel, job, count_blocks(job.splits), cycles, writes))
 
 
 def plan_job(
@@ -75,7 +68,10 @@ def plan_job(
     block: Sequence[int],
     splits: Sequence[Split | EvenSplit],
 ) -> MacrokernelJob:
-    """For these cuts of the positions, which are about those of the typical `block`. It adds what must run first."""
+    """Lay out the scratch and the tables for `splits` of the positions, whose blocks are about as large as `block`.
+
+    It also adds the stages that must run first, such as the packing of the weights.
+    """
     (groups, outputs, channels, *usual), extents = block, [split.extent for split in splits]
     rounded, usual = schedule.rounded(extents), schedule.rounded(usual)
     step = schedule.output_step(groups, outputs, channels, math.prod(usual))
@@ -90,7 +86,7 @@ def plan_job(
     strides = tuple(zip(position_strides(c, source), in_sums, strict=True))
     packer = Packer(c, scratch)
     layout = BlockLayout(c, source, target.sums, tuple(phase_strides), strides, step, channels, extents, scratch)
-    weights, tile_step = schedule.tile_step(layout, packer)
+    weights, microkernel = schedule.plan_microkernel(layout, packer)
     bias, first = packer.bias(schedule.along_channels, schedule.across_groups), list[Stage]()
     if compensation:
         *first, bias = compensation.stage(packer, weights, bias)
@@ -100,7 +96,7 @@ def plan_job(
         splits=(Split.of(c.groups, groups), *splits, Split.of(c.outputs, outputs)),
         last_patch=scratch.take_state(1),
         output_step=step,
-        chunks=Split.of(c.inputs, channels),
+        input_split=Split.of(c.inputs, channels),
         dims=tuple((known_if_one(dim.up), known_if_one(dim.down), dim.low) for dim in c.dims),
         source=source,
         weights=weights,
@@ -108,6 +104,6 @@ def plan_job(
         target=target,
         border=_border(c, target),
         positions=Positions.plan(scratch, extents, schedule.multiples, strides, schedule.writes_in_place),
-        tile=tile_step,
-        control=scratch.take(2, INT32) if c.precision.accuracy is Accuracy.FLUSH_TO_ZERO else None,
+        microkernel=microkernel,
+        mxcsr=scratch.take(2, INT32) if c.precision.accuracy is Accuracy.FLUSH_TO_ZERO else None,
     )

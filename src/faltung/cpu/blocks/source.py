@@ -1,4 +1,4 @@
-"""A correlation's input as tiles see it: in a patch, or where it lies."""
+"""A correlation's input as a microkernel sees it: packed into a patch, or in place."""
 
 import math
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ def plan_source(
     defined: bool = False,
     fill: Pointer | None = None,
 ) -> Patch:
-    """With `defined`, samples beyond the input are padding even where no output needs them."""
+    """Lay out the patch of a block. With `defined`, it holds padding even where no output needs any."""
     whole = [
         surely(extent >= dim.positions) and surely(dim.low >= 0) and bool(dim.low < dim.samples - axis.last)
         for dim, extent, axis in zip(c.dims, extents, runs, strict=True)
@@ -66,7 +66,7 @@ def plan_source(
         mode="zeros" if c.has_border else c.problem.padding_mode,
         fill_value=fill or c.problem.fill,
         prologue=c.prologue,
-        operands=c.source_operands,
+        operands=c.prologue_operands,
     )
 
 

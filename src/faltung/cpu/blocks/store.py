@@ -1,4 +1,4 @@
-"""Store: from a block of sums to the result, with the epilogue and the rounding."""
+"""The store after a microkernel: from a block of sums in scratch to the result, with the epilogue and the rounding."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from faltung.cpu.runtime.memory import Arena
 
 
 class Store(NamedTuple):
-    """Its views have the axes (group, output, batch, *spatial, phase).
+    """The copy of a block's sums to the result. Its views have the axes (group, output, batch, *spatial, phase).
 
     Where vectors run along positions, the phases of the last axis have sums of their own, and the store interleaves
     them: there are `period` of them. Otherwise `period` is 1, and the last axis counts outputs as the others do.
@@ -22,7 +22,7 @@ class Store(NamedTuple):
     result: View
     operands: tuple[View, ...]
     size: Index
-    """Of the sums. With a border, a second set follows them."""
+    """The number of elements of `sums`. With a border, a second set follows them."""
     held: View | None
     """Scratch for a first operand that is also the result: a copy may write an element before it has last read it."""
     ranges: tuple[tuple[Index | None, Index], ...]
@@ -72,7 +72,7 @@ class Store(NamedTuple):
 
 
 def by_group(view: View, per_group: int, period: int = 1) -> View:
-    """A (channel, batch, *spatial) view with a store's axes."""
+    """View a (channel, batch, *spatial) array with the axes of a `Store`."""
     channel, *axes, last = view.strides
     return View(view.pointer, (channel * per_group, channel, *axes, last * period, last))
 
@@ -86,7 +86,7 @@ def plan_store(
     along_channels: bool,
     across_groups: bool,
 ) -> Store:
-    """For blocks of `groups` by `outputs` channels and `extents` outputs, in which whole vectors may be written."""
+    """Lay out the sums of blocks of `groups` by `outputs` channels by `extents`, with room for whole vectors."""
     period = 1 if along_channels else c.dims[-1].up
     counts = [groups, outputs, *extents[:-1], ceil_div(extents[-1], period), period]
     strides, size = _sums_layout(c, counts, along_channels, across_groups)
@@ -112,7 +112,7 @@ def plan_store(
 def _sums_layout(
     c: Correlation, counts: Sequence[Index], along_channels: bool, across_groups: bool
 ) -> tuple[tuple[Index, ...], Index]:
-    """The strides and the size."""
+    """Return the strides and the size of a block's sums."""
     group, output, *axes, last, phase = range(len(counts))
     if not along_channels:
         order = [last, phase, *axes[::-1], output, group]

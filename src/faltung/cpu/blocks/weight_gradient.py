@@ -1,4 +1,4 @@
-"""Planning a weight gradient: its tile, its blocks and pieces, and the layout of its scratch."""
+"""The schedule of a weight gradient: its register tile, its blocks, its split of K, and the layout of its scratch."""
 
 import itertools
 import math
@@ -27,7 +27,8 @@ from faltung.cpu.blocks.blocking import (
 )
 from faltung.cpu.blocks.correlation import Correlation, CorrelationDim, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.pieces import (
+from faltung.cpu.blocks.source import pack_cycles, plan_source, position_strides, tap_offsets
+from faltung.cpu.blocks.split_k import (
     DirectSummation,
     GradientOutput,
     Totals,
@@ -36,7 +37,6 @@ from faltung.cpu.blocks.pieces import (
     store_total,
     sum_piece,
 )
-from faltung.cpu.blocks.source import pack_cycles, plan_source, position_strides, tap_offsets
 from faltung.cpu.jit import Index, Known, ceil_div, clamp, maximum, minimum, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch, plan_route
@@ -57,21 +57,22 @@ _SLICE = 2048
 
 
 class StepCosts(NamedTuple):
+    """The microkernel's cycles for each box and for each range of boxes, and its bytes of scratch."""
+
     box: float
     span: float
-    """Cycles for each box, and for each span of them."""
     footprint: float
 
 
 def _gradient_side(c: Correlation) -> Correlation:
-    """The output's gradient is packed as the input of a layer with one tap would be."""
+    """Return a correlation of one tap whose input is the output's gradient, by which that is packed."""
     dims = tuple(CorrelationDim(size, size) for size in c.positions)
     plain = c.arrays._replace(problem=replace(c.problem, padding_mode="zeros"))
     return replace(c, dims=dims, source=c.result, inputs=c.outputs, arrays=plain)
 
 
 def _with_idle_cores(estimate: Estimate) -> Estimate:
-    """A large layer counts as slower for each halving of the largest team that its tasks would force."""
+    """Make a large layer count as slower for each halving of the largest team that its few tasks would force."""
     halvings = math.log2(max(LARGEST_TEAM / estimate.tasks, 1)) if estimate.cycles > _LARGE_LAYER else 0
     return estimate._replace(cycles=estimate.cycles * 1.12**halvings)
 
@@ -155,7 +156,7 @@ class WeightGradient:
         return float(self.estimate(self.sizes).cycles * rounding + 2000)
 
     def _sums(self, arena: Arena, groups: int, outputs: int, channels: int) -> tuple[View, int]:
-        """With the axes (group, output, input, *taps), and their size."""
+        """Take scratch for a block's sums, with the axes (group, output, input, *taps). Return it and its size."""
         c = self.c
         row = round_up(groups, c.lanes) if self.lanes is Lanes.BATCH else outputs
         if self.lanes is Lanes.COLUMNS:
@@ -185,7 +186,7 @@ class WeightGradient:
     def _step(
         self, c: Correlation, arena: Arena, x: Patch, gradient: Patch, sums: View, extents: Sequence[Index]
     ) -> Any:
-        """Direct summation."""
+        """Plan the calls of the microkernel, which here sum directly."""
         _, outputs, channels, *_ = self.block[0]
         strides = list(zip(position_strides(c, x), gradient.view.strides[1:], strict=True))
         by_axis = [tap_offsets(c, x, sums.strides[3:], axis, range(dim.taps)) for axis, dim in enumerate(c.dims)]
@@ -205,7 +206,7 @@ class WeightGradient:
         )
 
     def _job(self, c: Correlation, scratch: Arena, boxes: tuple[EvenSplit, ...]) -> tuple[WeightGradientJob, int]:
-        """For all boxes in one piece; and the size of a block's sums."""
+        """Return the job that sums all boxes in one piece, and the size of a block's sums."""
         groups, outputs, channels, *usual = self.block[0]
         extents = [split.extent for split in boxes]
         x_runs, gradient_runs = self._runs(extents, usual)

@@ -1,4 +1,4 @@
-"""Weights and bias in the order and type that a tile reads: as they lie if that will do, else packed."""
+"""Weights and bias in the order and type that a microkernel reads: in place if that will do, and otherwise packed."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -19,7 +19,7 @@ _WEIGHTS_PER_TASK = 1 << 14
 class Weights(NamedTuple):
     """A view (group, output, input, *taps) whose outputs come in panels of `width`, `panel_stride` apart.
 
-    Where a lane holds several inputs, those lie side by side, and the inputs' stride holds for the first of each.
+    The inputs of a K-pack lie side by side, and the inputs' stride holds for the first of each pack.
     """
 
     view: View
@@ -74,7 +74,7 @@ class Packer:
         return Weights(weights, 1, weights.strides[1])
 
     def in_rows(self) -> Weights:
-        """Each output's weights together, to be broadcast."""
+        """Return weights to broadcast from, in which those of each output lie together."""
         if reads_rows_in_place(self.correlation):
             return self.as_they_lie()
         c = self.correlation
@@ -82,21 +82,21 @@ class Packer:
         return self._packed((c.outputs * row, row, *self._step_strides(1)), 16, 16 * row, c.groups * c.outputs * row)
 
     def in_panels(self, width: int) -> Weights:
-        """`width` outputs side by side for each input and tap, to be read as vectors."""
+        """Pack panels to read as vectors, with `width` outputs side by side for each input and tap."""
         c = self.correlation
         terms, panel = c.dot.k_pack, c.input_packs * c.dot.k_pack * c.taps * width
-        group, (word, *taps) = ceil_div(c.outputs, width) * panel, self._step_strides(width * terms)
+        group, (pack, *taps) = ceil_div(c.outputs, width) * panel, self._step_strides(width * terms)
         gaps = bool(c.outputs % c.lanes or c.inputs % terms)
-        return self._packed((group, terms, word // terms, *taps), width, panel, c.groups * group, gaps)
+        return self._packed((group, terms, pack // terms, *taps), width, panel, c.groups * group, gaps)
 
     def across_groups(self) -> Weights:
-        """All groups side by side for each tap, to be read as vectors. A group has one input and one output."""
+        """Pack depthwise weights to read as vectors, with all groups side by side for each tap."""
         c = self.correlation
         pitch = round_up(c.groups, c.lanes)
         return self._packed((1, 0, *self._step_strides(pitch)), 1, 0, pitch * c.taps, pitch > c.groups)
 
     def bias(self, vectors: bool, across_groups: bool) -> View | None:
-        """A view (group, output), contiguous along the outputs; if they are read as `vectors`, in whole ones."""
+        """Return the bias as a dense view (group, output). If it is read as `vectors`, it is padded to whole ones."""
         c = self.correlation
         if c.bias is None:
             return None
@@ -110,7 +110,7 @@ class Packer:
         return View(target.view.pointer, (pitch, 1))
 
     def _step_strides(self, unit: int) -> list[int]:
-        """The inputs' stride, then the taps'. Each phase reads only some taps, so then those are outermost."""
+        """Return the inputs' stride, then the taps'. With phases, which each read some taps, those are outermost."""
         c = self.correlation
         step, strides = unit * c.input_packs if c.phases > 1 else unit, list[int]()
         for dim in reversed(c.dims):
@@ -131,15 +131,15 @@ class Packer:
     ) -> Weights:
         c = self.correlation
         target = Weights(View(self._take(size, gaps, c.dot.weights), strides), width, panel_stride)
-        taps, (words, rest) = tuple(dim.taps for dim in c.dims), divmod(c.inputs, c.dot.k_pack)
-        for first, count, terms in (0, words, c.dot.k_pack), (c.inputs - rest, 1, rest):
+        taps, (packs, rest) = tuple(dim.taps for dim in c.dims), divmod(c.inputs, c.dot.k_pack)
+        for first, count, terms in (0, packs, c.dot.k_pack), (c.inputs - rest, 1, rest):
             if count and terms:
                 source, packed = by_lanes(c.weights.at(0, 0, first), target.view.at(0, 0, first), c.dot.k_pack)
                 self._add_copy(source, target._replace(view=packed), (c.groups, c.outputs, count), (*taps, terms))
         return target
 
     def _add_copy(self, source: View, target: Weights, sizes: tuple[int, int, int], taps: tuple[int, ...]) -> None:
-        """A stage for the whole panels, and one for a short last one."""
+        """Add a stage that packs the whole panels, and one for a short last panel."""
         groups, outputs, inputs = sizes
         whole_panels, rest = divmod(outputs, target.width)
         for first, panels, width in (0, whole_panels, target.width), (outputs - rest, 1, rest):
@@ -153,7 +153,7 @@ class Packer:
 
 
 def by_lanes(plain: View, packed: View, terms: int) -> tuple[View, View]:
-    """Both with whole lanes in place of inputs, and a last axis for the inputs of a lane."""
+    """View the plain and the packed weights with K-packs in place of inputs, and a last axis within a pack."""
 
     def packed_view(view: View, within: Index) -> View:
         group, output, channel, *taps = view.strides
@@ -163,7 +163,7 @@ def by_lanes(plain: View, packed: View, terms: int) -> tuple[View, View]:
 
 
 def _copy_stage(sizes: Sequence[int], target: View, source: View) -> Stage:
-    """For the axes (group, panel, output, input, *taps). A task takes long runs of the source."""
+    """Plan a copy with the axes (group, panel, output, input, *taps). A task takes long runs of the source."""
     extents = list(sizes)
     for axis in sorted((0, 1, 3), key=lambda axis: -abs(source.strides[axis])):
         multiple = 16 if 1 in (abs(source.strides[axis]), target.strides[axis]) else 8 if axis == 3 else 1

@@ -1,7 +1,7 @@
-"""`col2im`: a transposed convolution as a product over the channels alone, whose columns are then summed.
+"""`col2im`: a transposed convolution as a GEMM over the channels alone, whose columns are then summed.
 
-Each block makes the columns that reach its outputs, and each output gathers its own: no two tasks add to one place.
-The product has a row for every output channel and tap, so its tiles are full even with a single output channel.
+Each block makes the columns that reach its outputs, and each output gathers its own: no two tasks add to one place. The
+GEMM has a row for every output channel and tap, so its tiles are full even with a single output channel.
 """
 
 import math
@@ -28,14 +28,17 @@ from faltung.cpu.runtime.memory import table
 
 
 def _gathering(dtype: DType) -> Tile:
+    """Return the tile that sums the columns, as a GEMM whose A is the number 1."""
     return Tile(PLAIN[dtype], 1, 8, channels_in_rows=True)
 
 
-class ColumnStep(NamedTuple):
+class Col2imCall(NamedTuple):
+    """The two calls of the GEMM microkernel for one block: one makes the columns, and one sums them."""
+
     tile: Tile
     taps: Index
     rows: Offsets
-    """Outputs by taps: into the weights and into the columns."""
+    """For each output channel and tap, its offsets in the weights and in the columns."""
     samples: Positions
     sample_count: Index
     channels: Offsets
@@ -45,7 +48,7 @@ class ColumnStep(NamedTuple):
     origin: Offsets
     terms: Offsets
     phases: Pointer
-    """For each: its first term, its taps, and its offset in the sums."""
+    """Three numbers for each phase: its first entry of `terms`, its taps, and its offset in the sums."""
     phase_count: Index
 
     def __call__(self, k: Kernel, block: Block) -> None:
@@ -58,11 +61,11 @@ class ColumnStep(NamedTuple):
                 phase, columns = self.phases + 3 * number, self.columns + output * self.output_stride
                 sums, terms = block.sums.at(group, output).pointer + phase[2], self.terms.part(phase[0], phase[1])
                 bias = block.bias and block.bias.at(group, output).pointer
-                product = GemmArgs(self.one, columns, sums, self.origin, block.positions, terms)
-                gemm_microkernel(k, _gathering(sums.dtype), product._replace(bias=bias, beta=block.beta))
+                args = GemmArgs(self.one, columns, sums, self.origin, block.positions, terms)
+                gemm_microkernel(k, _gathering(sums.dtype), args._replace(bias=bias, beta=block.beta))
 
 
-class ColumnSchedule(Schedule):
+class Col2imSchedule(Schedule):
     along_channels = False
     can_finish = False
 
@@ -82,7 +85,7 @@ class ColumnSchedule(Schedule):
             1.15 * self.tile.cycles(outputs * c.taps, vectors, channels) + gathering + 2 * outputs * c.taps * vectors
         )
 
-    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, ColumnStep]:
+    def plan_microkernel(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, Col2imCall]:
         c, patch, weights = self.c, layout.source, packer.in_rows()
         assert isinstance(patch, Patch)
         samples = math.prod(axis.samples for axis in patch.runs)
@@ -97,7 +100,7 @@ class ColumnSchedule(Schedule):
             phases += first, len(terms[-1]), phase
             first += len(terms[-1])
         channels = np.arange(layout.channels)
-        return weights, ColumnStep(
+        return weights, Col2imCall(
             self.tile,
             c.taps,
             Offsets.of(in_weights, np.arange(len(in_weights)) * pitch),
@@ -123,4 +126,4 @@ class Col2im(BlockedAlgorithm):
         return None
 
     def output_schedules(self, c: Correlation) -> Sequence[Schedule]:
-        return [ColumnSchedule(c)]
+        return [Col2imSchedule(c)]

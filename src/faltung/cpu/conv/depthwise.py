@@ -32,13 +32,15 @@ _MAX_CHAIN = 7
 _MULTIPLIER_PREMIUM = 1.3
 
 
-class StencilStep(NamedTuple):
-    line: StencilTile
+class StencilCall(NamedTuple):
+    """The calls of `stencil_microkernel` for one block: one for each output of a group and each phase."""
+
+    tile: StencilTile
     spacing: tuple[Index, Index]
     tap_stride: Index
     chains: Offsets
     phases: Pointer
-    """For each: its offset in the sums, then the first chain and the number of chains of each length."""
+    """For each phase, its offset in the sums, and then the first chain and the number of chains of each length."""
     phase_count: Index
     epilogue: Epilogue | None
 
@@ -46,14 +48,14 @@ class StencilStep(NamedTuple):
         views = block.patch, block.weights, block.bias or block.weights, block.sums
         strides = views[0].strides[0], views[1].strides[0], views[2].strides[0], views[3].strides[0]
         for output, number in k.grid([block.outputs, self.phase_count]):
-            phase = self.phases + number * (1 + 2 * len(self.line.chains))
-            chains = tuple(self.chains.part(phase[1 + 2 * n], phase[2 + 2 * n]) for n in range(len(self.line.chains)))
+            phase = self.phases + number * (1 + 2 * len(self.tile.chains))
+            chains = tuple(self.chains.part(phase[1 + 2 * n], phase[2 + 2 * n]) for n in range(len(self.tile.chains)))
             weights, bias = block.weights.at(0, output).pointer, block.bias and block.bias.at(0, output).pointer
             arrays = block.patch.pointer, weights, bias, block.sums.at(0, output).pointer + phase[0]
             stencil = StencilArgs(
                 *arrays, block.groups, strides, block.positions, self.spacing, chains, self.tap_stride
             )
-            stencil_microkernel(k, self.line, stencil._replace(epilogue=self.epilogue))
+            stencil_microkernel(k, self.tile, stencil._replace(epilogue=self.epilogue))
 
 
 class Chains(NamedTuple):
@@ -70,18 +72,17 @@ class Chains(NamedTuple):
         return self.spacing * self.dim.down // step if self.spacing * self.dim.down % step == 0 else 0
 
     def chains_of(self, taps: int) -> list[tuple[range, int]]:
-        """For `taps` taps in the order of their samples: the first taps of some chains, and their length."""
+        """Deal `taps` taps, in the order of their samples, into chains. Return their first taps, by length."""
         if not 0 < self.skip < taps:
             return [(range(taps), 1)] if taps else []
         found = []
         for start in range(self.skip):
             count = ceil_div(taps - start, self.skip)
-            pieces = ceil_div(count, self.longest)
-            length, longer = divmod(count, pieces)
+            length, longer = divmod(count, ceil_div(count, self.longest))
             middle = start + longer * (length + 1) * self.skip
             found.append((range(start, middle, (length + 1) * self.skip), length + 1))
             found.append((range(middle, taps, length * self.skip), length))
-        return [chains_of for chains_of in found if chains_of[0]]
+        return [(firsts, length) for firsts, length in found if firsts]
 
     def census(self) -> Counter[int]:
         """How many chains of each length all phases have."""
@@ -93,7 +94,7 @@ class Chains(NamedTuple):
 
 
 class StencilSchedule(Schedule):
-    """A tile is `vectors` vectors in a line along `axis`."""
+    """The stencil microkernel, whose tile is `vectors` vectors in a line along `axis`."""
 
     def __init__(self, c: Correlation, along_channels: bool, axis: int, vectors: int) -> None:
         super().__init__(c)
@@ -113,21 +114,21 @@ class StencilSchedule(Schedule):
         )
 
     def _chain_cycles(self, length: int) -> float:
-        """Limited by the multiply-adds, their latency, the loads, or the instructions that a cycle can start."""
+        """Estimate a chain, as limited by the multiply-adds, their latency, the loads, or the width of issue."""
         products, loads = self.vectors * length, self.vectors + 2 * length - 1
         straddling = 1 if self.along_channels else 1.4
         return max(products / 2, 4 * length, loads * straddling / 2, (products + 2 * loads + 6) / 5)
 
     @property
     def rank(self) -> float:
-        """Cycles for each channel."""
+        """The cycles for each channel, by which the tiles of one layer are compared."""
         return self.c.tiles(self.multiples) * self.tile_cycles
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         each = 50 * self.c.phases + ceil_div(groups, self.group_multiple) * (entries * self.tile_cycles + 8)
         return float(outputs * each * (_MULTIPLIER_PREMIUM if self.c.outputs > 1 else 1))
 
-    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, StencilStep]:
+    def plan_microkernel(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, StencilCall]:
         weights = packer.across_groups() if self.along_channels else packer.in_rows()
         c, lengths = self.c, tuple(sorted(self.census, reverse=True))
         direction = 1 if c.dims[self.axis].shift_step > 0 else -1
@@ -145,17 +146,19 @@ class StencilSchedule(Schedule):
                 phases += [first, len(in_patch[-1])]
                 first += len(in_patch[-1])
         epilogue = c.epilogue if self.writes_in_place else None
-        line = StencilTile(c.dot, self.vectors, lengths, self.along_channels, c.phase_taps > 2 * KC)
+        tile = StencilTile(c.dot, self.vectors, lengths, self.along_channels, c.phase_taps > 2 * KC)
         in_source, in_sums = (stride * self.chains.spacing for stride in layout.position_strides[self.axis])
         tap_step = direction * self.chains.skip * c.dims[self.axis].phase_taps(0).step
         tap_stride = tap_step * weights.view.strides[3 + self.axis]
         chains = Offsets.of(concatenate(in_weights), concatenate(in_patch))
         # The distance between rows follows the input's size, and would compile a tile for each.
         spacing = Known(in_source) if self.axis == len(c.dims) - 1 else in_source, in_sums
-        return weights, StencilStep(line, spacing, Known(tap_stride), chains, table(phases), c.phases, epilogue)
+        return weights, StencilCall(tile, spacing, Known(tap_stride), chains, table(phases), c.phases, epilogue)
 
 
-class RowStep(NamedTuple):
+class RowCall(NamedTuple):
+    """The call of `row_microkernel` for one block. The fields after `tile` are the last ones of `RowArgs`."""
+
     tile: RowTile
     outer: tuple[OuterAxis, ...]
     row_samples: Index
@@ -173,7 +176,7 @@ class RowStep(NamedTuple):
 
 
 class RowSchedule(Schedule):
-    """A channels-last forward pass with no pack and no store."""
+    """The row microkernel: a channels-last forward pass with no pack and no store."""
 
     along_channels = across_groups = True
     most_cost_in_tile = math.inf
@@ -203,7 +206,7 @@ class RowSchedule(Schedule):
         return self if super().allowed_by(c) is self else _best_line(self.c, along_channels=True).allowed_by(c)
 
     def _row_cycles(self, width: int) -> float:
-        """For one row of outputs and one vector of channels."""
+        """Estimate one row of outputs for one vector of channels, with tiles of `width` outputs."""
         c, row = self.c, self.c.dims[-1]
         if row.positions < width:
             return math.inf if width > min(_ROW_OUTPUTS) else row.positions * c.taps * 4.0
@@ -221,17 +224,17 @@ class RowSchedule(Schedule):
 
     @property
     def cache_bytes(self) -> int:
-        """Only a few rows are in use at a time."""
+        """A block may outgrow the cache, since only a few of its rows are in use at a time."""
         return 4 * current_machine().second_level_bytes
 
-    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, RowStep]:
+    def plan_microkernel(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, RowCall]:
         c, (*outer, row) = layout.c, layout.c.dims
         lacking = maximum(-row.low, (row.positions - 1) * row.down + row.low + row.reach - row.samples)
         padding = row.taps // 2 if lacking <= row.taps // 2 else self.width * row.down + row.taps
         tile = RowTile(c.dot, self.width, row.taps, row.down, padding)
         reaches = tuple(OuterAxis(known_if_one(w.taps), w.down, known_if_one(w.shift_step), w.samples) for w in outer)
         room, blank = layout.arena.take(2 * c.taps, INT64), layout.arena.take(c.lanes, c.source.pointer.dtype)
-        return packer.across_groups(), RowStep(tile, reaches, row.samples, room, blank, c.zero_point, c.epilogue)
+        return packer.across_groups(), RowCall(tile, reaches, row.samples, room, blank, c.zero_point, c.epilogue)
 
 
 class Depthwise(BlockedAlgorithm):
@@ -253,7 +256,7 @@ class Depthwise(BlockedAlgorithm):
 
 
 def _best_line(c: Correlation, along_channels: bool) -> StencilSchedule:
-    """Lines run down the columns or along the rows. Strided layers wait for memory, which delivers rows best."""
+    """Choose a tile down the columns or along the rows. Strided layers wait for memory, which delivers rows best."""
     last, row = len(c.dims) - 1, c.dims[-1]
     axes = [last] if last == 1 or (along_channels and row.up * row.down > 1) else [last - 1, last]
     schedules = (StencilSchedule(c, along_channels, axis, vectors) for axis in axes for vectors in _LINE_VECTORS)

@@ -1,4 +1,4 @@
-"""`direct`: a register-tiled matrix product on a patch of the input, with no unfolded copy of it."""
+"""`direct`: an implicit GEMM. The microkernel reads a patch of the input through offsets, with no unfolded copy."""
 
 import math
 from collections.abc import Sequence
@@ -41,16 +41,19 @@ from faltung.cpu.target import has_matrices
 _MAX_CHANNELS_PER_SET = 16
 # From this many positions on, the tile is the same, and so are the packed weights.
 _MANY_POSITIONS = 4
-_LEAST_MATRIX_WORDS = 3
+_LEAST_AMX_DEPTH = 3
 
 
-class GemmStep(NamedTuple):
+class GemmCall(NamedTuple):
+    """The calls of the GEMM microkernel for one block: one for each group and phase."""
+
     tile: Tile
     outputs: Offsets
+    """For each output channel, or vector of them, its offsets in the weights and in the sums."""
     steps: Offsets
     unroll: Unroll
     phases: Pointer
-    """For each: its first step, its taps, and its offset in the sums."""
+    """Three numbers for each phase: its first step, its taps, and its offset in the sums."""
     phase_count: Index
     epilogue: Epilogue | None
     amx: AmxConfig | None = None
@@ -61,21 +64,20 @@ class GemmStep(NamedTuple):
         for group, number in k.grid([block.groups, self.phase_count]):
             first_step, taps, place = (self.phases[3 * number + n] for n in range(3))
             left, right = (block.weights.at(group).pointer, block.patch.at(group * block.channels).pointer)[::order]
-            steps = self.steps.part(
-                first_step, taps * ceil_div(block.channels, self.tile.dot.k_pack) // self.unroll.factor
-            )
-            product = GemmArgs(left, right, block.sums.at(group).pointer + place, rows, columns, steps, self.unroll)
+            depth = taps * ceil_div(block.channels, self.tile.dot.k_pack)
+            steps = self.steps.part(first_step, depth // self.unroll.factor)
+            args = GemmArgs(left, right, block.sums.at(group).pointer + place, rows, columns, steps, self.unroll)
             bias = block.bias and block.bias.at(group).pointer
             operands = tuple(operand.at(group).pointer + place for operand in block.operands)
-            product = product._replace(bias=bias, beta=block.beta, epilogue=self.epilogue, operands=operands)
+            args = args._replace(bias=bias, beta=block.beta, epilogue=self.epilogue, operands=operands)
             if self.amx:
-                amx_microkernel(k, self.tile, product, self.amx)
+                amx_microkernel(k, self.tile, args, self.amx)
             else:
-                gemm_microkernel(k, self.tile, product)
+                gemm_microkernel(k, self.tile, args)
 
 
 def _is_crowded(c: Correlation) -> bool:
-    """Whether the input's channels fall into a few sets of the cache. A class of images is taken to be lucky."""
+    """Whether the input's channels fall into a few sets of the cache. A bucket of images is taken to be lucky."""
     way = current_machine().way_bytes
     harmful = 1 << (_MAX_CHANNELS_PER_SET * way // c.inputs).bit_length()
     if harmful > way or (len(c.problem.axes) > 1 and any(dim.loose for dim in c.dims)):
@@ -85,7 +87,7 @@ def _is_crowded(c: Correlation) -> bool:
 
 
 class GemmSchedule(Schedule):
-    """Vectors run along positions, with the weights broadcast as they lie, or along output channels."""
+    """The GEMM microkernel, with vectors along positions and broadcast weights, or along output channels."""
 
     def __init__(self, c: Correlation, along_channels: bool, unfold: bool | None = None) -> None:
         super().__init__(c)
@@ -134,6 +136,7 @@ class GemmSchedule(Schedule):
         return bool(writes_in_place and c.taps <= 3 and source.strides[-1] == row.down == 1 and not _is_crowded(c))
 
     def _sides(self, outputs: int, entries: int) -> tuple[int, int]:
+        """Return M and N of the product for a block."""
         return (entries, ceil_div(outputs, self.c.lanes)) if self.along_channels else (outputs, entries)
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
@@ -145,33 +148,32 @@ class GemmSchedule(Schedule):
         free = self.c.problem.prepared or (not self.along_channels and reads_rows_in_place(self.c))
         return 0 if free else 300 + current_machine().costs.packed_weight * self.c.problem.w.size
 
-    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, GemmStep]:
+    def plan_microkernel(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, GemmCall]:
         weights = packer.in_panels(self.output_multiple) if self.along_channels else packer.in_rows()
-        return weights, self.gemm_step(layout, weights)
+        return weights, self.gemm_call(layout, weights)
 
-    def gemm_step(self, layout: BlockLayout, weights: Weights) -> GemmStep:
+    def gemm_call(self, layout: BlockLayout, weights: Weights) -> GemmCall:
+        """Build the microkernel's tables of offsets."""
         c, order = self.c, -1 if self.along_channels else 1
         patch = layout.source.view if isinstance(layout.source, Patch) else layout.source
         # A few channels at a time are innermost, to be unrolled. The steps for fewer channels are a prefix of the list.
-        channels = (
-            np.arange(0, layout.channels, self.channel_multiple),
-            np.arange(0, self.channel_multiple, c.dot.k_pack),
-        )
-        words, inner = ceil_div(layout.channels, c.dot.k_pack), len(channels[1])
+        outer_channels = np.arange(0, layout.channels, self.channel_multiple)
+        inner_channels = np.arange(0, self.channel_multiple, c.dot.k_pack)
+        packs, inner = ceil_div(layout.channels, c.dot.k_pack), len(inner_channels)
 
         def listed(channel_stride: Index, taps: list[Any]) -> Any:
-            return outer_sum([channels[0] * channel_stride, *taps, channels[1] * channel_stride])
+            return outer_sum([outer_channels * channel_stride, *taps, inner_channels * channel_stride])
 
         places, in_weights, in_patch = [], [], []
         for place, taps in layout.phases(weights):
             places.append(place)
             in_weights.append(listed(weights.view.strides[2], [axis.in_weights for axis in taps]))
             in_patch.append(listed(patch.strides[0], [axis.in_patch for axis in taps]))
-        counts = np.array([len(offsets) // words for offsets in in_patch])
+        counts = np.array([len(offsets) // packs for offsets in in_patch])
         sizes = [inner] if inner > 1 else [n for n in UNROLLINGS if not (counts % n).any()]
         left, right = (concatenate(in_weights), concatenate(in_patch))[::order]
         unroll = unrolled(left, right, (not self.along_channels, self.along_channels), sizes)
-        firsts = (np.cumsum(counts) - counts) * words // unroll.factor
+        firsts = (np.cumsum(counts) - counts) * packs // unroll.factor
         each = np.arange(0, layout.outputs, c.lanes if self.along_channels else 1)
         outputs = Offsets.of(weights.output_offset(each), each * layout.sums.strides[1])
         streams = (
@@ -182,40 +184,40 @@ class GemmSchedule(Schedule):
         tile, epilogue = replace(self.tile, streams=streams), c.epilogue if self.writes_in_place else None
         steps = Offsets.of(left[:: unroll.factor], right[:: unroll.factor])
         phases = [word for row in zip(firsts.tolist(), counts.tolist(), places, strict=True) for word in row]
-        return GemmStep(tile, outputs, steps, unroll, table(phases), c.phases, epilogue)
+        return GemmCall(tile, outputs, steps, unroll, table(phases), c.phases, epilogue)
 
 
-def _matrix_words(c: Correlation) -> int:
-    """The lanes of channels that one product of matrices takes, or 0 if there is none."""
-    depths = (words for words in range(MOST_ROWS, _LEAST_MATRIX_WORDS - 1, -1) if c.input_packs % words == 0)
-    return next((words for words in depths if c.dot.takes_bytes and has_matrices(current_target())), 0)
+def _amx_depth(c: Correlation) -> int:
+    """Return how many K-packs one AMX instruction takes, or 0 if AMX cannot be used."""
+    depths = (packs for packs in range(MOST_ROWS, _LEAST_AMX_DEPTH - 1, -1) if c.input_packs % packs == 0)
+    return next((packs for packs in depths if c.dot.takes_bytes and has_matrices(current_target())), 0)
 
 
 class AmxSchedule(GemmSchedule):
-    """Along channels, with a run of positions in each register. A run may pass a row's end, so it stays in scratch."""
+    """The AMX microkernel, with a run of positions in each tile. A run may pass a row's end, so it needs scratch."""
 
     def __init__(self, c: Correlation, unfold: bool | None) -> None:
         super().__init__(c, True, unfold)
-        row, self.words = c.dims[-1], _matrix_words(c)
+        row, self.depth = c.dims[-1], _amx_depth(c)
         self.run = MOST_ROWS if row.loose else ceil_div(row.positions, ceil_div(row.positions, MOST_ROWS))
         self.multiples = [*self.multiples[:-1], self.run]
         self.tile = Tile(c.dot, SIDE, min(SIDE, ceil_div(c.outputs, c.lanes)))
         self.output_multiple, self.entry_multiple = self.tile.columns * c.lanes, SIDE
-        self.channel_multiple, self.can_finish = self.words * c.dot.k_pack, False
+        self.channel_multiple, self.can_finish = self.depth * c.dot.k_pack, False
 
     def can_read_in_place(self, c: Correlation, writes_in_place: bool) -> bool:
         return False
 
     def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
-        """Loads set the pace: most rows come from the second-level cache."""
+        """Estimate the tiles' loads, which set the pace: most rows come from the second-level cache."""
         steps, columns = ceil_div(channels, self.channel_multiple) * self.c.taps, self.tile.columns
-        step = max(1.6 * (SIDE * self.run + columns * self.words), SIDE * columns * MOST_ROWS)
+        step = max(1.6 * (SIDE * self.run + columns * self.depth), SIDE * columns * MOST_ROWS)
         tiles = ceil_div(outputs, self.output_multiple) * (entries + entries % SIDE / 2) / SIDE
         return float(groups * (300 + tiles * (steps * step + 3 * SIDE * columns * self.run + 50)))
 
-    def gemm_step(self, layout: BlockLayout, weights: Weights) -> GemmStep:
-        amx = AmxConfig.of(self.run, self.words, *layout.position_strides[-1])
-        return super().gemm_step(layout, weights)._replace(amx=amx)
+    def gemm_call(self, layout: BlockLayout, weights: Weights) -> GemmCall:
+        amx = AmxConfig.of(self.run, self.depth, *layout.position_strides[-1])
+        return super().gemm_call(layout, weights)._replace(amx=amx)
 
 
 class Direct(BlockedAlgorithm):
@@ -229,7 +231,7 @@ class Direct(BlockedAlgorithm):
         return [
             GemmSchedule(c, False, self.unfold),
             *(each for each in along_channels if 2 * c.outputs * each.c.dot.k_pack >= c.lanes),
-            *(AmxSchedule(each.c, self.unfold) for each in along_channels if _matrix_words(each.c)),
+            *(AmxSchedule(each.c, self.unfold) for each in along_channels if _amx_depth(each.c)),
         ]
 
     def weight_schedules(self, c: Correlation) -> Sequence[WeightGradient]:

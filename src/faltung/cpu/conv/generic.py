@@ -46,7 +46,7 @@ class GenericJob(NamedTuple):
     second: View
     bias: View | None
     operands: tuple[View, ...]
-    first_operands: tuple[View, ...]
+    prologue_operands: tuple[View, ...]
     result: View
     fill: Pointer
     accumulator: DType
@@ -55,7 +55,7 @@ class GenericJob(NamedTuple):
 
 
 class FactorIndices(NamedTuple):
-    """Along one axis: where the two factors lie, and whether the sample is real and not padding."""
+    """The indices of a product's two factors along one axis, and whether the sample is real and not padding."""
 
     first: Index
     second: Index
@@ -99,7 +99,7 @@ def _axis_terms(k: Kernel, job: GenericJob, window: GenericAxis, index: Value) -
 
 
 class _Planes(NamedTuple):
-    """Where the two factors lie, and the prologue's operands for the first."""
+    """The addresses of the two factors, and the prologue's operands for the first."""
 
     first: Pointer
     second: Pointer
@@ -109,7 +109,7 @@ class _Planes(NamedTuple):
 def _terms(
     k: Kernel, job: GenericJob, indices: Sequence[Index], at: _Planes, axis: int = 0, real: Index = True
 ) -> Iterator[Value]:
-    """The products over the spatial axes from `axis` on."""
+    """Loop over the spatial axes from `axis` on, and yield each product."""
     if axis == len(indices):
         a, b = finish(at.first[0], job.prologue, job.fill.dtype, at.operands), convert(at.second[0], job.fill.dtype)
         yield a * where(real, b, job.fill[0]) if job.kind is Pass.GRAD_WEIGHT else where(real, a, job.fill[0]) * b
@@ -121,10 +121,10 @@ def _terms(
 
 
 def _factors(k: Kernel, job: GenericJob, outer: Index, inner: Index) -> Iterator[_Planes]:
-    """For the result's first two indices: the pairs of planes whose products are summed."""
+    """Loop over the pairs of planes whose products are summed for the result's first two indices."""
 
     def planes(first: tuple[Index, Index], second: tuple[Index, Index]) -> _Planes:
-        operands = [operand.at(*first).pointer[0] for operand in job.first_operands]
+        operands = [operand.at(*first).pointer[0] for operand in job.prologue_operands]
         return _Planes(job.first.at(*first).pointer, job.second.at(*second).pointer, operands)
 
     if job.kind is Pass.GRAD_WEIGHT:
@@ -173,15 +173,11 @@ class Generic:
         return float(_CYCLES_PER_TERM * (terms + 4 * problem.result.size))
 
     def lower(self, problem: ConvProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
-        elements, usual, cycles = (
-            problem.result.size,
-            problem.representative.result.size,
-            self.cost(problem.representative),
-        )
-        per_task = max(1, int(_TERMS_PER_TASK * _CYCLES_PER_TERM * usual / max(cycles, 1)))
+        usual, elements = problem.representative, problem.result.size
+        cycles = self.cost(usual)
+        per_task = max(1, int(_TERMS_PER_TASK * _CYCLES_PER_TERM * usual.result.size / max(cycles, 1)))
         sizes, representative = (
-            each.y.shape if problem.kind is Pass.GRAD_WEIGHT else each.result.shape
-            for each in (problem, problem.representative)
+            each.y.shape if problem.kind is Pass.GRAD_WEIGHT else each.result.shape for each in (problem, usual)
         )
         dtype = FLOAT64 if is_float(problem.precision.accumulator) else INT64
         job = GenericJob(

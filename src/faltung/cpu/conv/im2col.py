@@ -1,4 +1,4 @@
-"""`im2col`: the product of `direct` on a patch that is unfolded, with a run for every tap, a block at a time."""
+"""`im2col`: the GEMM of `direct` on a patch that is unfolded, with a copy of the samples for every tap."""
 
 from faltung.core.problem import Pass
 from faltung.cpu.blocks.correlation import Correlation

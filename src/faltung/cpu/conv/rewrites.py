@@ -1,4 +1,4 @@
-"""Odd shapes, said again as problems that fill a tile. Each rewrite gives those with their arrays, or nothing."""
+"""Rewrites of odd shapes into problems that fill a tile. Each returns those with their buffers, or an empty list."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from faltung.core.tensor import TensorDesc
 from faltung.core.windows import WindowPass, WindowProblem
 from faltung.cpu.runtime.memory import Arena, Buffer, Region
 
-Pieces: TypeAlias = list[tuple[Any, Sequence[Any]]]
+Subproblems: TypeAlias = list[tuple[Any, Sequence[Any]]]
 
 _LONG_STRIDE = 16
 # The columns may be this many times as large as the operands, and this many elements more.
@@ -36,8 +36,8 @@ def _with_axis(problem: ConvProblem, number: int, axis: Axis, **changes: Any) ->
     return replace(problem, axes=(*problem.axes[:number], axis, *problem.axes[number + 1 :]), **changes)
 
 
-def _without_idle_taps(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
-    """Under a dilation as long as the input, the outer taps only ever meet padding."""
+def _without_idle_taps(problem: ConvProblem, pointers: Sequence[Any]) -> Subproblems:
+    """Drop the outer taps that only ever meet padding, as under a dilation as long as the input."""
     for number, axis in enumerate(problem.axes):
         last_start = (axis.count - 1) * axis.stride - axis.before
         if axis.taps == 1 or not (last_start < 0 or axis.extent - axis.before > axis.size):
@@ -56,8 +56,8 @@ def _without_idle_taps(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
     return []
 
 
-def _phases_as_channels(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
-    """With one output channel and a long stride, each step of the stride is a channel of a layer without one."""
+def _phases_as_channels(problem: ConvProblem, pointers: Sequence[Any]) -> Subproblems:
+    """Turn a transposed layer with one output channel and a long stride into one with a channel for each phase."""
     number, axis = len(problem.axes) - 1, problem.axes[-1]
     hop = axis.stride if axis.taps < _LONG_STRIDE or axis.count > 1 else axis.taps
     if hop < _LONG_STRIDE or axis.taps % hop or axis.dilation > 1 or problem.x.shape[1] != 1 or axis.after < 0:
@@ -84,7 +84,10 @@ def _phases_as_channels(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces
 
 
 def _is_mostly_padding(problem: ConvProblem) -> bool:
-    """A lone window meets none, since its taps are phases. It only counts if packing those is most of the work."""
+    """Whether most products of a transposed layer would meet padding.
+
+    A lone window meets none, since its taps are phases. It only counts if packing those is most of the work.
+    """
 
     def doubles(axes: Sequence[Axis]) -> bool:
         return bool(math.prod(axis.size for axis in axes) >= 2 * math.prod(axis.count * axis.stride for axis in axes))
@@ -97,8 +100,8 @@ def _is_mostly_padding(problem: ConvProblem) -> bool:
     return not problem.prepared and bool(3 * (problem.y.size // channels) <= channels)
 
 
-def _through_columns(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
-    """A few samples under a wide kernel are mostly padding. So each is multiplied alone, and the windows added up."""
+def _through_columns(problem: ConvProblem, pointers: Sequence[Any]) -> Subproblems:
+    """Turn a transposed layer of a few samples under a wide kernel into a 1x1 layer and a `col2im`."""
     x, w, y, count = problem.x, problem.w, problem.y, len(problem.epilogue.operands)
     counts, entries = y.shape[2:], math.prod(w.shape[1:])
     if entries == w.shape[1] or not _is_mostly_padding(problem):
@@ -112,7 +115,7 @@ def _through_columns(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
     flat = TensorDesc((w.shape[0], entries, *[1] * len(counts)), (w.strides[0], *[1] * (1 + len(counts))), w.dtype)
     axes, source = tuple(Axis(n, n) for n in counts), _shared(columns)
     product = replace(problem, x=columns, w=flat, axes=axes, bias=None, epilogue=Fused())
-    pieces: Pieces = [(product, [*pointers[:2], None, None, *pointers[3 + (count or 1) : -1], source])]
+    subproblems: Subproblems = [(product, [*pointers[:2], None, None, *pointers[3 + (count or 1) : -1], source])]
     item, entry, *inner = columns.strides
     strides = item, *(entry * stride for stride in within), *inner
     windows, sums = (
@@ -124,22 +127,24 @@ def _through_columns(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
         bias = TensorDesc(x.shape, (0, *problem.bias.strides, *[0] * len(counts)), problem.bias.dtype)
         maps.insert(0, (Fused(Chain(2).then("add", Ref(1)), (bias,)), [pointers[2]]))
     (operand, target), *later = *((sums, _shared(sums)) for _ in maps), (x, pointers[-1])
-    pieces.append((WindowProblem(WindowPass.COL2IM, operand, windows, problem.axes), [source, target]))
+    subproblems.append((WindowProblem(WindowPass.COL2IM, operand, windows, problem.axes), [source, target]))
     for (fused, others), (result, place) in zip(maps, later, strict=True):
-        pieces.append((MapProblem(fused.chain, (sums, *fused.operands), result), [pieces[-1][1][-1], *others, place]))
-    return pieces
+        subproblems.append(
+            (MapProblem(fused.chain, (sums, *fused.operands), result), [subproblems[-1][1][-1], *others, place])
+        )
+    return subproblems
 
 
-def rewritten(problem: ConvProblem, pointers: Sequence[Any]) -> Pieces:
+def rewritten(problem: ConvProblem, pointers: Sequence[Any]) -> Subproblems:
     if problem.kind is Pass.GRAD_WEIGHT or problem.padding_mode != "zeros" or problem.fill:
         return []
-    pieces = _without_idle_taps(problem, pointers)
+    subproblems = _without_idle_taps(problem, pointers)
     # The others pass sums through the result's type.
     if (
-        pieces
+        subproblems
         or problem.kind is Pass.FORWARD
         or problem.x.dtype != problem.precision.accumulator
         or not is_float(problem.x.dtype)
     ):
-        return pieces
+        return subproblems
     return [] if problem.in_place else _phases_as_channels(problem, pointers) or _through_columns(problem, pointers)

@@ -1,1 +1,1 @@
-"""Emitters that work on registers: the product, the stencil, copies, transforms and epilogues."""
+"""Microkernels, and the other emitters that work on registers: copies, transforms and epilogues."""

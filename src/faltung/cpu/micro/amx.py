@@ -1,4 +1,4 @@
-"""The product of `args.py` on matrix registers. Each of its rows stands for a run of positions."""
+"""The GEMM microkernel for bytes on Intel's AMX tiles. A row of its tables stands for a run of up to 16 positions."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,25 +10,26 @@ from faltung.cpu.micro.gemm import GemmArgs, NextPanel, Side, Tile, sides
 from faltung.cpu.runtime.memory import table
 
 SIDE = 2
-"""Of the largest tile. Its sums take the first four registers, its samples two, and its weights two."""
+"""MR and NR, counted in AMX tiles. The sums take the first four of those, the samples two, and the weights two."""
 
 
 class AmxConfig(NamedTuple):
     shapes: Pointer
+    """The palette for `ldtilecfg`."""
     in_samples: Index
     in_sums: Index
-    """The distances between a run's positions."""
+    """The strides between the positions of a run, in the samples and in the sums."""
 
     @staticmethod
-    def of(positions: int, words: int, in_samples: Index, in_sums: Index) -> "AmxConfig":
-        """For steps of `words` lanes of channels."""
-        registers = shapes([positions] * 6 + [words] * 2, [ROW_BYTES] * 4 + [4 * words] * 2 + [ROW_BYTES] * 2)
+    def of(positions: int, packs: int, in_samples: Index, in_sums: Index) -> "AmxConfig":
+        """Configure the tiles for runs of `positions`, and for `packs` K-packs of four channels in an instruction."""
+        registers = shapes([positions] * 6 + [packs] * 2, [ROW_BYTES] * 4 + [4 * packs] * 2 + [ROW_BYTES] * 2)
         return AmxConfig(table(registers, registers.dtype), in_samples, in_sums)
 
 
 @routine
 def amx_microkernel(k: Kernel, tile: Tile, args: GemmArgs, amx: AmxConfig) -> None:
-    """A stride's steps are one instruction's. It has no epilogue, and `beta` is not None."""
+    """Compute what `gemm_microkernel` does with a `beta` of 0 or 1. One instruction takes `unroll.factor` steps."""
     configure(k, amx.shapes)
     for columns in sides(k, args.right, args.columns, tile.columns, 0, args.columns.length):
         ahead = NextPanel.of(k, tile, args, columns.operands[0], most=8) if tile.streams else None

@@ -53,7 +53,7 @@ class Matrices(NamedTuple):
 
 @dataclass(frozen=True)
 class CookToom:
-    """With one result and one tap, it is no transform at all."""
+    """The algorithm F(`results`, `taps`). With one result and one tap, it is no transform at all."""
 
     results: int
     taps: int
@@ -65,7 +65,7 @@ class CookToom:
         return self.results + self.taps - 1
 
     def matrices(self) -> Matrices:
-        """In exact rationals."""
+        """Return the transforms, in exact rationals."""
         return _derive(self)
 
     def growth(self, kind: str) -> int:

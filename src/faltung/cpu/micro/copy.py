@@ -26,6 +26,8 @@ _WIDTHS = (16, 8, _NARROW_LANES)
 
 
 class View(NamedTuple):
+    """An array as a kernel sees it: the address of element zero, and strides in elements."""
+
     pointer: Pointer
     strides: tuple[Index, ...]
 
@@ -39,26 +41,31 @@ class Access:
     """How one side of a copy lies along the loop that vectors run along."""
 
     step: int | None
-    """Its stride there, if that is worth compiling in."""
+    """The stride along that loop, if it is worth compiling in."""
     across: bool = False
     """Whether it is instead contiguous along the row loop, and so is read in blocks and transposed."""
 
 
 @dataclass(frozen=True)
 class Moves:
+    """The constants of a copy's innermost loops: which is vectorised, and how each side is read or written."""
+
     column: int
     """The loop that vectors run along."""
     row: int | None
+    """The loop along which blocks are transposed or interleaved, if any."""
     accesses: tuple[Access, ...]
-    """The target's, the source's, and those of the epilogue's operands."""
+    """One for the target, one for the source, and one for each operand of the epilogue."""
     weave: int = 0
-    """If the target is contiguous along the row loop and that is shorter than a vector: its length."""
+    """The length of the row loop, if the target is contiguous along it and it is shorter than a vector."""
     widths: tuple[int, ...] = _WIDTHS[:1]
     """The lanes that vectors may have. The widest that a row has room for is used, and else single elements."""
 
 
 @dataclass(frozen=True)
 class Route:
+    """The loop nest of a copy."""
+
     loops: tuple[tuple[int, ...], ...]
     """The axes that each loop runs over, outermost first. Several axes share a loop if they lie back to back."""
     moves: Moves
@@ -67,10 +74,10 @@ class Route:
 def plan_route(
     limits: Sequence[Index], strides: Sequence[Sequence[Index]], whole: Sequence[bool] = (), follow: int = 0
 ) -> Route:
-    """Plan for counts up to `limits`, which those that are `whole` always reach.
+    """Plan a copy whose counts are at most `limits`, and equal to them on the axes that are `whole`.
 
-    `strides` has the target's, the source's and each operand's. The loops walk number `follow` in the order of
-    its addresses; that should be the side that is not in the cache.
+    `strides` has the target's, the source's and each operand's. The loops walk side number `follow` in the order of its
+    addresses; that should be the side that is not in the cache.
     """
     whole = whole or [False] * len(limits)
     axes = [axis for axis, limit in enumerate(limits) if not surely(limit <= 1)] or [len(limits) - 1]
@@ -99,7 +106,7 @@ def plan_route(
 
 
 def _widths(length: Index, whole: bool) -> tuple[int, ...]:
-    """A length that follows the input's size gets them all, so that none compiles anything new."""
+    """Return the vector widths to compile for a row. A symbolic length gets all, so no size compiles anything new."""
     usable = [width for width in _WIDTHS if width <= max(current_target().vector_bytes // 4, _NARROW_LANES)]
     if type(length) is SymInt:
         return tuple(usable)
@@ -197,7 +204,7 @@ def _finished(blocks: Sequence[list[Value]], epilogue: Epilogue | None, dtype: D
 
 
 def _block_shapes(moves: Moves, lanes: int, quad: int) -> list[tuple[int, int]]:
-    """Rows and columns moved at a time, as a rule, and where those do not fit."""
+    """List the shapes of the blocks to move at a time, from the usual one down to a single element."""
     rows, widths = moves.weave or (1 if moves.row is None else quad), {min(lanes, width) for width in moves.widths}
     return [*((rows, width) for width in sorted(widths, reverse=True)), (1, 1)]
 
@@ -205,7 +212,7 @@ def _block_shapes(moves: Moves, lanes: int, quad: int) -> list[tuple[int, int]]:
 def _blocks(
     k: Kernel, moves: Moves, counts: Sequence[Index], views: Sequence[View], rows: int, columns: int, loop: int = 0
 ) -> Iterator[Sequence[View]]:
-    """The views at the corner of each block."""
+    """Emit the loop nest, and yield the views at the corner of each block."""
     if loop == len(counts):
         yield views
         return
@@ -223,7 +230,7 @@ def _rows(view: View, moves: Moves, rows: int) -> list[Pointer]:
 
 
 def strided(pointer: Pointer, stride: Index, count: int) -> list[Pointer]:
-    """`count` pointers. Each is stepped from the last, which takes one register where multiples would take many."""
+    """Return `count` pointers. Each is stepped from the last, which takes one register where multiples take many."""
     pointers = [pointer]
     while len(pointers) < count:
         pointers.append(pointers[-1] + stride)
@@ -241,7 +248,7 @@ def _load_block(view: View, moves: Moves, access: Access, rows: int, columns: in
 
 
 def load_strided(pointer: Pointer, step: Index, lanes: int) -> Value:
-    """Every `step`-th element. Nothing before the first or after the last of them is read."""
+    """Load every `step`-th element. Nothing before the first or after the last of them is read."""
     if not isinstance(step, int) or lanes <= step or lanes == 1:
         return join([element[0] for element in strided(pointer, step, lanes)])
     if step == 0:

@@ -1,4 +1,4 @@
-"""The multiply-add at the heart of a tile: which types go in, which comes out, and how many terms a lane takes."""
+"""The multiply-add of a microkernel: the types that go in and come out, and how many products a lane takes at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,11 +11,14 @@ from faltung.cpu.jit.narrow import add_quads, multiply_pairs, quad_samples
 
 @dataclass(frozen=True)
 class DotProduct:
+    """One way to multiply and accumulate: an FMA, `pmaddwd` on 16-bit pairs, or VNNI's and Arm's dot of four bytes."""
+
     operands: DType
-    """The type of patches."""
+    """The type of packed samples."""
     total: DType
+    """The type of the accumulators."""
     k_pack: int = 1
-    """The neighbouring channels that lie in one lane, and whose products one instruction adds to it."""
+    """How many neighbouring channels lie in one lane. One instruction adds all their products to it."""
     longest: int | None = None
     """The most terms that it sums within the promised accuracy, if there is a limit."""
     by_halves: bool = False
@@ -23,7 +26,7 @@ class DotProduct:
 
     @property
     def takes_bytes(self) -> bool:
-        """A byte has no room for a sample less its zero point, so that is made up for in the bias."""
+        """Whether samples stay bytes. Those cannot hold a sample less its zero point, so the bias compensates."""
         return self.operands in BYTES
 
     @property
@@ -32,7 +35,7 @@ class DotProduct:
         return INT8 if self.takes_bytes else self.operands
 
     def add(self, total: Value, left: Value, right: Value) -> Value:
-        """Both factors have the total's type. Of bytes, the samples are on the left."""
+        """Return `total + left * right`. The factors are typed as the total, and of bytes the samples are `left`."""
         if self.takes_bytes:
             return add_quads(total, left, right).pinned()
         if self.by_halves:
@@ -42,7 +45,7 @@ class DotProduct:
         return (total + left * right).pinned()
 
     def add_each(self, terms: Sequence[tuple[Value, Value, Value]]) -> list[Value]:
-        """`add` for a row of a tile. Zen 3 keeps a tenth more of its pipes busy if the products all come first."""
+        """Apply `add` to a row of a tile. Zen 3 keeps a tenth more of its pipes busy if the products come first."""
         if self.k_pack != 2 or terms[0][0].k.target.has("avx512vnni") or terms[0][0].k.target.has("avxvnni"):
             return [self.add(*each) for each in terms]
         products = [multiply_pairs(left, right).pinned() for _, left, right in terms]
@@ -62,15 +65,15 @@ PLAIN = {
         DotProduct(UINT16, UINT16),
     )
 }
-"""By the operands' type."""
+"""The plain multiply-add of each operand type."""
 SHORT = DotProduct(INT32, INT32, by_halves=True)
-"""Of numbers that fit 16 bits. Intel's processors take twice as long over whole lanes."""
+"""A product of int32 lanes whose numbers fit 16 bits. Intel's processors take twice as long over whole lanes."""
 PAIRS = DotProduct(INT16, INT32, 2, by_halves=True)
-"""It never saturates, unlike the instruction for pairs of bytes, and takes no longer."""
+"""A product of 16-bit pairs. It never saturates, unlike the instruction for pairs of bytes, and takes no longer."""
 
 
 def dot_products(problem: ConvProblem, terms: int) -> list[DotProduct]:
-    """All that suit sums of this many terms. The first has one term in a lane, which every tile can take."""
+    """List the ways to sum `terms` products of a problem. The first has no K-pack, so every microkernel takes it."""
     plain, target = PLAIN[working_type(problem.precision.accumulator)], current_target()
     if plain.longest and terms > plain.longest:
         return [PLAIN[FLOAT64]]

@@ -1,14 +1,14 @@
-"""Tile: a matrix product in registers, on operands that tables of offsets lay over a convolution's arrays.
+"""The GEMM microkernel: C = beta * C + A · B, one register tile of MR by NR vectors at a time.
 
-    sums[row, column] = Σ over steps of left[row, step] · right[step, column]
+As in oneDNN's brgemm, A (`left`), B (`right`) and C (`sums`) have no leading dimensions. Tables of offsets lay them
+over a convolution's arrays, so rank, stride and dilation are data, and every pass is this product with the roles
+exchanged:
 
-Every pass is this product with the roles exchanged:
-
-| pass                       | rows            | columns                | steps            |
-|----------------------------|-----------------|------------------------|------------------|
-| outputs, along positions   | output channels | vectors of positions   | channels by taps |
-| outputs, along channels    | positions       | vectors of channels    | channels by taps |
-| weight gradient            | channels by taps| output channels        | positions        |
+| pass                     | rows (M)         | columns (N)          | steps (K)        |
+|--------------------------|------------------|----------------------|------------------|
+| outputs, along positions | output channels  | vectors of positions | channels by taps |
+| outputs, along channels  | positions        | vectors of channels  | channels by taps |
+| weight gradient          | channels by taps | output channels      | positions        |
 """
 
 import enum
@@ -44,13 +44,13 @@ from faltung.cpu.micro.dot import DotProduct
 from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.offsets import EvenOffsets, Offsets
 
-# Steps summed in registers before they are added to the sums in memory. It keeps one side's operands in the
-# first-level cache, and float32's rounding error within 1e-5 even where all terms have one sign.
+# The most steps of K that are summed in registers before they are added to the sums in memory. It keeps one side's
+# operands in the first-level cache, and float32's rounding error within 1e-5 even where all terms have one sign.
 KC = 256
 # Each row and each column holds a pointer in a general register, of which x86 has 16.
 _MAX_POINTERS = 10
 UNROLLINGS = (4, 3, 5, 2, 7)
-# A multiple of every tile's side.
+# A multiple of every MR and NR. It stands for any long side when a tile is chosen.
 LONG_SIDE = 2520
 _LINE_BYTES = 64
 # This many tiles fetch all of the next weights. With fewer, a product waits for memory anyway.
@@ -61,50 +61,53 @@ class Lanes(enum.Enum):
     """What the lanes of a vector run over."""
 
     COLUMNS = "neighbouring columns; the left operand is broadcast"
-    K = "neighbouring steps; the lanes are added up at the end"
+    K = "neighbouring steps of K; the lanes are added up at the end"
     BATCH = "separate products"
 
 
 @dataclass(frozen=True)
 class Tile:
+    """The register tile, which is compiled in: MR is `rows`, and NR is `columns` vectors."""
+
     dot: DotProduct
     rows: int
     columns: int
     lanes: Lanes = Lanes.COLUMNS
     channels_in_rows: bool = False
-    """The side with the output channels has the bias, and its loop is outermost."""
+    """Whether the output channels are the rows, or the columns. Their side has the bias, and its loop is outermost."""
     streams: bool = False
-    """Whether the right operand is panels that lie back to back, in the order in which they are read."""
+    """Whether to prefetch the next panel of B. The panels must lie back to back, in the order of their use."""
     shortens: bool = False
-    """Whether the side with the positions also has a shorter form. A few of those end a list with little to spare."""
+    """Whether a `short` tile is compiled as well. A few of those end the positions with little waste."""
     ends_in_half: bool = False
-    """Whether its last column has half as many lanes. It then spans all output channels."""
+    """Whether the last column has half as many lanes. The tile must then span all output channels."""
 
     @property
     def length(self) -> int:
-        """Along the positions."""
+        """The tile's side along the positions."""
         return self.columns if self.channels_in_rows else self.rows
 
     @cached_property
     def short(self) -> "Tile":
         length = self.length - self.length // 3
-        side = {"columns": length} if self.channels_in_rows else {"rows": length}
-        return replace(self, shortens=False, **side)  # type: ignore[arg-type]
+        rows, columns = (self.rows, length) if self.channels_in_rows else (length, self.columns)
+        return replace(self, rows=rows, columns=columns, shortens=False)
 
     def counts(self, positions: Index) -> tuple[Index, Index]:
-        """How many whole tiles and how many short ones take this many positions."""
+        """Return how many whole tiles and how many short ones cover `positions`."""
         tiles, less = ceil_div(positions, self.length), self.length - self.short.length
         short = minimum((tiles * self.length - positions) // less, tiles) if self.shortens and less else 0
         return tiles - short, short
 
     def cycles(self, rows: int, columns: int, steps: float) -> float:
+        """Estimate the time of a product with M = `rows`, N = `columns` and K = `steps`."""
         positions, channels = (columns, rows) if self.channels_in_rows else (rows, columns)
         whole, short = self.counts(positions)
         strips = ceil_div(channels, self.rows if self.channels_in_rows else self.columns)
         return float(strips * (whole * self._cycles(steps) + (short and short * self.short._cycles(steps))))
 
     def _cycles(self, steps: float) -> float:
-        """In the time of two multiply-adds. The wider a core, the more sums it needs in flight."""
+        """Estimate one tile, in units of two multiply-adds. The wider a core, the more sums it needs in flight."""
         machine = current_machine()
         loads_per_cycle, latency = 2 * machine.loads / machine.multiplies, 2.2 * max(machine.multiplies, 2)
         cells = self.rows * (self.columns - 0.3 * self.ends_in_half)
@@ -126,7 +129,7 @@ class Tile:
 
 @cache
 def _tiles(dot: DotProduct, lanes: Lanes, channels_in_rows: bool, registers: int) -> list[Tile]:
-    """Beside its sums a tile holds the shorter side's operands, and one of the other's."""
+    """List the tiles that fit: registers hold the sums, the shorter side's operands, and one of the other side's."""
     spare = 1 + (lanes is Lanes.K) + dot.by_halves * (2 * dot.k_pack - 1)
     shapes = [(rows, columns) for rows in range(1, _MAX_POINTERS) for columns in range(1, _MAX_POINTERS + 1 - rows)]
     fitting = [shape for shape in shapes if 7 <= shape[0] * shape[1] <= registers - min(shape) - spare]
@@ -136,16 +139,16 @@ def _tiles(dot: DotProduct, lanes: Lanes, channels_in_rows: bool, registers: int
 def choose_tile(
     dot: DotProduct, rows: int, columns: int, steps: float, lanes: Lanes = Lanes.COLUMNS, channels_in_rows: bool = False
 ) -> Tile:
+    """Return the cheapest tile for a product with M = `rows`, N = `columns` and K = `steps`."""
     rows, columns = (count if count < 96 else LONG_SIDE for count in (rows, columns))
     tiles = _tiles(dot, lanes, channels_in_rows, current_target().registers)
     return min(tiles, key=lambda tile: tile.cycles(rows, columns, steps))
 
 
 class Unroll(NamedTuple):
-    """Each entry of a list of steps stands for `steps` of them, this far apart in the two operands.
+    """The unrolling of K: each entry of the steps stands for `factor` steps, `left` apart in A and `right` in B.
 
-    They are unrolled, which takes up to a fifth of the inner loop's instructions away. That counts where two threads
-    share a core.
+    That takes up to a fifth of the inner loop's instructions away, which counts where two threads share a core.
     """
 
     factor: int = Known(1)
@@ -154,7 +157,7 @@ class Unroll(NamedTuple):
 
 
 class KTail(NamedTuple):
-    """More steps, for the ends of rows: the operands lie `shifts` further on, and only the first `lanes` count."""
+    """The remainder of K: more steps, with A and B `shifts` further on, of which only the first `lanes` lanes count."""
 
     steps: Offsets
     shifts: tuple[Index, ...]
@@ -162,23 +165,24 @@ class KTail(NamedTuple):
 
 
 class GemmArgs(NamedTuple):
+    """The run-time arguments of `gemm_microkernel`, which states their contract."""
+
     left: Pointer
     right: Pointer
     sums: Pointer
     rows: Offsets
-    """Into `left` and into `sums`."""
+    """For each row, its offsets in `left` and in `sums`."""
     columns: Offsets
-    """Into `right` and into `sums`."""
+    """For each column, its offsets in `right` and in `sums`."""
     steps: Offsets
-    """Into `left` and into `right`."""
+    """For each step of K, its offsets in `left` and in `right`."""
     unroll: Unroll = Unroll()
     bias: Pointer | None = None
     beta: Index | None = None
-    """1 to add to what `sums` holds and 0 to overwrite it. With None, the steps run in one go, the epilogue
-    applies, and so sums that overlap each other come out right."""
+    """1 to add to what `sums` holds, 0 to overwrite it, and None to write final results."""
     epilogue: Epilogue | None = None
     operands: tuple[Pointer, ...] = ()
-    """The epilogue's, laid out as the sums are. Only where `beta` is None."""
+    """The epilogue's further inputs, laid out as the sums are."""
     k_tail: KTail | None = None
 
 
@@ -188,11 +192,11 @@ class Side(NamedTuple):
     numbers: list[Value]
     operands: list[Pointer]
     places: list[Value]
-    """In the sums."""
+    """The offsets in C."""
 
 
 def sides(k: Kernel, operand: Pointer, offsets: Offsets, size: int, start: Index, stop: Index) -> Iterator[Side]:
-    """A tile that reaches past the end repeats the last row or column, and stores it again."""
+    """Loop over tiles of `size` rows or columns. One that passes the end repeats the last, and stores it again."""
     last = offsets.length - 1
     for first in k.range(start, stop, size):
         numbers = [first, *(minimum(first + n, last) for n in range(1, size))]
@@ -203,7 +207,7 @@ def sides(k: Kernel, operand: Pointer, offsets: Offsets, size: int, start: Index
 def _along_positions(
     k: Kernel, tile: Tile, operand: Pointer, offsets: Offsets, edge: Index
 ) -> Iterator[tuple[Tile, Side]]:
-    """Whole tiles up to `edge`, and short ones from there on."""
+    """Loop over whole tiles up to `edge`, and over short ones from there on."""
     yield from ((tile, side) for side in sides(k, operand, offsets, tile.length, 0, edge))
     if tile.shortens and tile.short.length < tile.length:
         yield from ((tile.short, side) for side in sides(k, operand, offsets, tile.short.length, edge, offsets.length))
@@ -211,6 +215,21 @@ def _along_positions(
 
 @routine
 def gemm_microkernel(k: Kernel, tile: Tile, args: GemmArgs) -> None:
+    """Compute, for each row (a, c) of `args.rows` and each column (b, d) of `args.columns`:
+
+        sums[c + d] = (sums[c + d] if beta else bias) + Σ over steps (p, q) of left[a + p] · right[b + q]
+
+    - M, N and K are the lengths of the tables, and need not be multiples of the tile.
+    - A and B hold what `tile.dot` multiplies, with `k_pack` neighbours of K in a lane. C and the bias have the type
+      `dot.total`; only final results may have another.
+    - B is read in whole vectors, and so is A unless the lanes are `COLUMNS`. C is written in whole vectors unless they
+      are `K`. All of that must be valid memory, but need not be aligned. C must not overlap A or B.
+    - With a `beta` of 0 or 1, K runs in parts of at most KC. The elements of C must be distinct, and there must be no
+      epilogue. With 0, what C held is ignored, even NaN.
+    - With None, K runs in one part, which the caller keeps short enough to be accurate. The epilogue applies. C is not
+      read, so its vectors may overlap.
+    - An element is summed in the order of the steps, so its bits do not depend on the tile in which it falls.
+    """
     order, width = (1, tile.rows) if tile.channels_in_rows else (-1, tile.columns)
     outer, inner = [(args.left, args.rows), (args.right, args.columns)][::order]
     edge = tile.counts(inner[1].length)[0] * tile.length if tile.shortens else inner[1].length
@@ -231,7 +250,7 @@ def gemm_microkernel(k: Kernel, tile: Tile, args: GemmArgs) -> None:
 
 
 def _fetch_ends(k: Kernel, args: GemmArgs, rows: Side, columns: Side) -> None:
-    """Ask for the lines that the tile will end with, so that they arrive during its arithmetic."""
+    """Prefetch the tile of C and of the epilogue's operands, so that they arrive during the arithmetic."""
     for array in (args.sums, *args.operands):
         for row, column in itertools.product(
             rows.places, columns.places[:: max(_LINE_BYTES // k.target.vector_bytes, 1)]
@@ -240,7 +259,7 @@ def _fetch_ends(k: Kernel, args: GemmArgs, rows: Side, columns: Side) -> None:
 
 
 def _parts(k: Kernel, args: GemmArgs) -> Iterator[tuple[Index, GemmArgs]]:
-    """The steps, at most DEPTH at a time, each with whether the sums start with it."""
+    """Split K into parts of at most KC steps. Yield whether each one overwrites C, and its arguments."""
     if args.beta is None:
         yield True, args
         return
@@ -254,7 +273,7 @@ def _parts(k: Kernel, args: GemmArgs) -> Iterator[tuple[Index, GemmArgs]]:
 
 
 class NextPanel(NamedTuple):
-    """Fetches the weights that follow the present ones, spread evenly over the tiles that use these."""
+    """Prefetches the next panel of weights, spread evenly over the tiles that use the present one."""
 
     address: Variable
     pace: Index
@@ -262,7 +281,7 @@ class NextPanel(NamedTuple):
 
     @staticmethod
     def of(k: Kernel, tile: Tile, part: GemmArgs, panel: Pointer, most: int | None = None) -> "NextPanel":
-        """With at `most` so many lines for an entry of the steps: by default, one for twelve multiply-adds."""
+        """Plan at `most` so many cache lines for each entry of the steps: by default, one for 12 multiply-adds."""
         most = most or part.unroll.factor * tile.rows * tile.columns // 12 + 1
         entry = part.unroll.factor * tile.columns * k.lanes(panel.dtype)
         start, size = panel + part.steps.pair(0)[1] + part.steps.length * entry, entry * panel.dtype.itemsize
@@ -287,7 +306,7 @@ def accumulate(
     ahead: NextPanel | None = None,
     mask: Value | None = None,
 ) -> None:
-    """The inner loop. The operands of the tile's shorter side stay in registers while the other's pass by."""
+    """Emit the loop over K. The operands of the tile's shorter side stay in registers while the other's pass by."""
     dot = tile.dot
     order = sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1])
     size = min(tile.rows, tile.columns) if dot.k_pack == 2 else 1
@@ -297,15 +316,13 @@ def accumulate(
     def load(pointer: Pointer, broadcast: bool, lanes: int) -> Value:
         if broadcast and lanes < k.lanes(dot.total):
             return load(pointer, True, 2 * lanes).halves()[0]
-        words = pointer.cast(dot.total)
-        value = words.broadcast() if broadcast else words.vector(0, lanes)
+        packs = pointer.cast(dot.total)
+        value = packs.broadcast() if broadcast else packs.vector(0, lanes)
         return value if mask is None else where(mask, value, 0)
 
     for left_offset, right_offset in steps.each(k):
-        left_places, right_places = (
-            _places(lefts, left_offset, unroll.left),
-            _places(rights, right_offset, unroll.right),
-        )
+        left_places = _places(lefts, left_offset, unroll.left)
+        right_places = _places(rights, right_offset, unroll.right)
         for step in range(unroll.factor):
             left, right = next(left_places), next(right_places)
             for cells in lines:
@@ -320,15 +337,15 @@ def accumulate(
                 ahead.advance(k, step, unroll.factor)
 
 
-def _places(operands: list[Pointer], offset: Value, unroll: Index) -> Iterator[list[Pointer]]:
-    """Where the operands lie, step after step. A known stride becomes part of each load, and costs nothing."""
+def _places(operands: list[Pointer], offset: Value, stride: Index) -> Iterator[list[Pointer]]:
+    """Yield the operands' addresses, step after step. A known stride becomes part of each load, and costs nothing."""
     for step in itertools.count():
-        yield [operand + offset + (step * unroll if isinstance(unroll, Known) else 0) for operand in operands]
-        offset = offset if isinstance(unroll, Known) else offset + unroll
+        yield [operand + offset + (step * stride if isinstance(stride, Known) else 0) for operand in operands]
+        offset = offset if isinstance(stride, Known) else offset + stride
 
 
 def _accumulate_row_ends(k: Kernel, tile: Tile, sums: Sums, rows: Side, columns: Side, k_tail: KTail) -> None:
-    """Both factors are masked: what lies beyond a row may be NaN, and belongs to no sum."""
+    """Add the tail of K. Both factors are masked: what lies beyond a row may be NaN, and belongs to no sum."""
     dtype = sums[0, 0].dtype
     counted = None if k_tail.lanes is None else k.constant(range(k.lanes(dtype)), dtype) < convert(k_tail.lanes, dtype)
     lefts, rights = (
@@ -338,6 +355,7 @@ def _accumulate_row_ends(k: Kernel, tile: Tile, sums: Sums, rows: Side, columns:
 
 
 def _store(k: Kernel, tile: Tile, args: GemmArgs, sums: Sums, rows: Side, columns: Side, first: Index) -> None:
+    """Add the bias or the old C to a tile's sums, apply the epilogue, and write them."""
     totals = {cell: sums[cell].sum() if tile.lanes is Lanes.K else sums[cell] for cell in sums}
     lanes = [totals[0, column].lanes for column in range(tile.columns)]
 
@@ -370,7 +388,10 @@ def _is_even(offsets: Any, size: int) -> bool:
 
 
 def unrolled(left: Any, right: Any, known: tuple[bool, bool], sizes: Sequence[int] = UNROLLINGS) -> Unroll:
-    """The first of `sizes` in which these offsets come in evenly spaced runs. Short distances are always known."""
+    """Unroll K by the first of `sizes` in which the offsets come in evenly spaced runs.
+
+    A distance is compiled in if it is short, or if `known` says so for its side.
+    """
 
     def distance(offsets: Any, fixed: bool) -> Index:
         gap = SymArray.combine(lambda part: part[1] - part[0], offsets)

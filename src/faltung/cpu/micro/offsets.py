@@ -1,4 +1,4 @@
-"""Tables of offsets, through which a tile finds its operands whatever their rank, strides and dilation."""
+"""Tables of offsets, through which a microkernel finds its operands whatever their rank, strides and dilation."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from faltung.cpu.runtime.memory import Arena, table
 
 
 class Offsets(NamedTuple):
-    """A list of pairs: where one item lies in each of two arrays."""
+    """A table of `length` pairs, each the offsets of one item in two arrays."""
 
     pairs: Pointer
     length: Index
@@ -58,14 +58,18 @@ def outer_sum(parts: Sequence[Any]) -> Any:
 
 
 class Positions(NamedTuple):
-    """The offsets of a box's positions, taken `multiples` at a time. A thread lists them anew when the box changes."""
+    """A table of the offsets of a box's positions, with an entry for each `multiples` of them.
+
+    It lies in the thread's scratch, and is filled anew when the shape of the box changes.
+    """
 
     pairs: Pointer
     listed: Pointer
+    """The shape of the box that the table now holds."""
     multiples: tuple[Index, ...]
     strides: tuple[tuple[Index, Index], ...]
     inside: bool
-    """Whether the last grain of an axis moves back to end with the box, or reaches beyond it."""
+    """Whether the last entry of an axis moves back to end with the box, or else reaches beyond it."""
 
     @staticmethod
     def plan(

@@ -16,7 +16,7 @@ class SampleRun(NamedTuple):
 
 
 def resolve(position: Value, size: Index, mode: str) -> SampleRun:
-    """For every padding mode but "zeros", and at any distance from the samples."""
+    """Return the samples that the positions from `position` on show, at any distance, in any mode but "zeros"."""
     if mode == "replicate":
         inside = (position >= 0) & (position < size)
         length = where(inside, size - position, where(position < 0, -position, _ENDLESS))

@@ -1,4 +1,4 @@
-"""Tile: the stencil of a channels-last image, read where it lies.
+"""The depthwise microkernel for a channels-last image, which it reads in place.
 
 Rows that lie in the padding are left out of a list, and samples beyond the ends of a row are read from a vector of
 padding. So nothing is packed, and each sample is fetched once for each row of taps.
@@ -17,7 +17,7 @@ from faltung.cpu.micro.offsets import Offsets
 
 @dataclass(frozen=True)
 class RowTile:
-    """`outputs` neighbours in a row, by one vector of channels."""
+    """The register tile: `outputs` neighbours in a row, by one vector of channels."""
 
     dot: DotProduct
     outputs: int
@@ -28,7 +28,7 @@ class RowTile:
 
 
 class OuterAxis(NamedTuple):
-    """How the taps of an outer axis lie."""
+    """The window along an axis other than the last."""
 
     taps: Index
     stride: Index
@@ -37,7 +37,7 @@ class OuterAxis(NamedTuple):
 
 
 class RowArgs(NamedTuple):
-    """Its views have the axes of positions, and their channels side by side."""
+    """The run-time arguments of `row_microkernel`. The views have the axes of positions, and contiguous channels."""
 
     source: View
     weights: View
@@ -50,82 +50,82 @@ class RowArgs(NamedTuple):
     outer: tuple[OuterAxis, ...]
     row_samples: Index
     room: Pointer
-    """For a list of the rows of taps."""
+    """Scratch for the list of the rows of taps."""
     blank: Pointer
-    """For a vector of padding."""
+    """Scratch for a vector of padding."""
     zero_point: Pointer | None
     epilogue: Epilogue | None
 
 
 @routine
-def row_microkernel(k: Kernel, tile: RowTile, rows: RowArgs) -> None:
-    *counts, count = rows.counts
-    zero = rows.zero_point[0] if rows.zero_point else k.constant(0, rows.blank.dtype)
-    rows.blank[0] = convert(zero, rows.blank.dtype).broadcast(k.lanes(tile.dot.total))
+def row_microkernel(k: Kernel, tile: RowTile, args: RowArgs) -> None:
+    *counts, count = args.counts
+    zero = args.zero_point[0] if args.zero_point else k.constant(0, args.blank.dtype)
+    args.blank[0] = convert(zero, args.blank.dtype).broadcast(k.lanes(tile.dot.total))
     for position in k.grid(counts):
-        lines, source = k.variable(0), rows.source.pointer
-        for in_source, in_weights in _lines(k, rows, position):
-            rows.room[2 * lines.value], rows.room[2 * lines.value + 1] = in_source, in_weights
+        lines, source = k.variable(0), args.source.pointer
+        for in_source, in_weights in _lines(k, args, position):
+            args.room[2 * lines.value], args.room[2 * lines.value + 1] = in_source, in_weights
             lines.value += 1
         for case in k.cases(count >= tile.outputs, True):
             width = (tile.outputs, 1)[case]
             for first in k.cover(count, width):
-                targets = [view.at(*position, first) for view in rows.targets]
-                _tile(k, tile, rows, width, Offsets(rows.room, lines.value), source, first * tile.stride, targets)
+                targets = [view.at(*position, first) for view in args.targets]
+                _tile(k, tile, args, width, Offsets(args.room, lines.value), source, first * tile.stride, targets)
 
 
 def _lines(
-    k: Kernel, rows: RowArgs, position: Sequence[Index], taps: Sequence[Index] = ()
+    k: Kernel, args: RowArgs, position: Sequence[Index], taps: Sequence[Index] = ()
 ) -> Iterator[tuple[Index, Index]]:
-    """The offsets of each row of taps that lies on samples: into the source and into the weights."""
+    """Yield the offsets in the source and in the weights of each row of taps that is not in the padding."""
     axis = len(taps)
     if axis == len(position):
         shifts = [
-            at * reach.stride + tap * reach.dilation for at, tap, reach in zip(position, taps, rows.outer, strict=True)
+            at * reach.stride + tap * reach.dilation for at, tap, reach in zip(position, taps, args.outer, strict=True)
         ]
-        yield k.index(dot(shifts, rows.source.strides[:-1])), k.index(dot(taps, rows.weights.strides[:-1]))
+        yield k.index(dot(shifts, args.source.strides[:-1])), k.index(dot(taps, args.weights.strides[:-1]))
         return
-    reach = rows.outer[axis]
-    origin = rows.origins[axis] + position[axis] * reach.stride
+    reach = args.outer[axis]
+    origin = args.origins[axis] + position[axis] * reach.stride
     first, last = (clamp(ceil_div(end - origin, reach.dilation), 0, reach.taps) for end in (0, reach.samples))
     for tap in k.range(first, last):
-        yield from _lines(k, rows, position, (*taps, tap))
+        yield from _lines(k, args, position, (*taps, tap))
 
 
 def _tile(
     k: Kernel,
     tile: RowTile,
-    rows: RowArgs,
+    args: RowArgs,
     width: int,
     lines: Offsets,
     source: Pointer,
     shift: Value,
     targets: Sequence[View],
 ) -> None:
-    dtype, pixel, span = tile.dot.total, rows.source.strides[-1], (width - 1) * tile.stride + tile.taps
+    dtype, pixel, span = tile.dot.total, args.source.strides[-1], (width - 1) * tile.stride + tile.taps
     lanes, ends = k.lanes(dtype), [place for place in range(span) if not tile.padding <= place < span - tile.padding]
-    start = rows.origins[-1] + shift
-    exists = {place: (start + place >= 0) & (start + place < rows.row_samples) for place in ends}
-    for channel in k.range(0, rows.channels, lanes, nonempty=True):
+    start = args.origins[-1] + shift
+    exists = {place: (start + place >= 0) & (start + place < args.row_samples) for place in ends}
+    for channel in k.range(0, args.channels, lanes, nonempty=True):
         sums = k.zeros(width, 1, dtype)
         for in_source, in_weights in lines.each(k):
-            taps = strided(rows.weights.pointer + (in_weights + channel), rows.weights.strides[-1], tile.taps)
+            taps = strided(args.weights.pointer + (in_weights + channel), args.weights.strides[-1], tile.taps)
             weights = [tap.vector() for tap in taps]
             for place, at in enumerate(strided(source + (in_source + shift * pixel + channel), pixel, span)):
                 if place in exists:
-                    at = k.pointer(where(exists[place], at.address(), rows.blank.address()), at.dtype)
+                    at = k.pointer(where(exists[place], at.address(), args.blank.address()), at.dtype)
                 sample = convert(at.vector(0, lanes), dtype)
-                if rows.zero_point:
-                    sample -= convert(rows.zero_point.fixed(0), dtype)
+                if args.zero_point:
+                    sample -= convert(args.zero_point.fixed(0), dtype)
                 for tap, weight in enumerate(weights):
                     output, between = divmod(place - tap, tile.stride)
                     if 0 <= output < width and not between:
                         sums[output, 0] = tile.dot.add(sums[output, 0], weight, sample)
         results, *operands = (strided(view.pointer + channel, view.strides[-1], width) for view in targets)
-        totals = [sums[cell] + rows.bias.vector(channel) if rows.bias else sums[cell] for cell in sums]
+        totals = [sums[cell] + args.bias.vector(channel) if args.bias else sums[cell] for cell in sums]
         for part in (slice(first, first + 4) for first in range(0, width, 4)):
             blocks = [totals[part], *([at.vector(0, lanes) for at in operand[part]] for operand in operands)]
             for result, value in zip(
-                results[part], finish_together(blocks, rows.epilogue, results[0].dtype), strict=True
+                results[part], finish_together(blocks, args.epilogue, results[0].dtype), strict=True
             ):
                 result[0] = value

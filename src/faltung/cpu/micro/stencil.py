@@ -1,4 +1,4 @@
-"""Tile: sums over taps alone, for channels that do not mix.
+"""The depthwise microkernel, which sums over taps alone.
 
 A tile is a line of evenly spaced output vectors. Taps that are spaced in the same way form a chain, in which every
 input vector serves several outputs: a chain of h taps on a tile of n takes n * h multiply-adds but n + h - 1 loads.
@@ -35,58 +35,58 @@ class StencilArgs(NamedTuple):
     sums: Pointer
     channels: Index
     channel_strides: tuple[Index, Index, Index, Index]
-    """Of those four."""
+    """The strides between channels in the patch, the weights, the bias and the sums."""
     positions: Offsets
-    """Of each tile's first output: into the patch and into the sums."""
+    """For each tile, the offsets of its first output in the patch and in the sums."""
     spacing: tuple[Index, Index]
-    """Of a tile's outputs, likewise."""
+    """The strides between a tile's outputs, in the patch and in the sums."""
     chains: tuple[Offsets, ...]
-    """For each length, each chain's first tap: into the weights and into the patch."""
+    """A table for each length of chain, with the offsets of each first tap in the weights and in the patch."""
     tap_stride: Index
-    """Between the weights of a chain."""
+    """The stride between the weights of a chain."""
     epilogue: Epilogue | None = None
 
 
 @routine
-def stencil_microkernel(k: Kernel, line: StencilTile, stencil: StencilArgs) -> None:
-    if line.along_channels:
-        for in_patch, in_sums in stencil.positions.each(k):
-            for channel in k.range(0, stencil.channels, k.lanes(stencil.patch.dtype), nonempty=True):
-                sum_tile(k, line, stencil, [channel] * 4, in_patch, in_sums)
+def stencil_microkernel(k: Kernel, tile: StencilTile, args: StencilArgs) -> None:
+    if tile.along_channels:
+        for in_patch, in_sums in args.positions.each(k):
+            for channel in k.range(0, args.channels, k.lanes(args.patch.dtype), nonempty=True):
+                sum_tile(k, tile, args, [channel] * 4, in_patch, in_sums)
     else:
-        for channel in k.range(stencil.channels, nonempty=True):
-            offsets = [channel * stride for stride in stencil.channel_strides]
-            for in_patch, in_sums in stencil.positions.each(k):
-                sum_tile(k, line, stencil, offsets, in_patch, in_sums)
+        for channel in k.range(args.channels, nonempty=True):
+            offsets = [channel * stride for stride in args.channel_strides]
+            for in_patch, in_sums in args.positions.each(k):
+                sum_tile(k, tile, args, offsets, in_patch, in_sums)
 
 
 def sum_tile(
-    k: Kernel, line: StencilTile, stencil: StencilArgs, offsets: Sequence[Index], in_patch: Index, in_sums: Index
+    k: Kernel, tile: StencilTile, args: StencilArgs, offsets: Sequence[Index], in_patch: Index, in_sums: Index
 ) -> None:
-    patch, weights, dtype = stencil.patch + offsets[0] + in_patch, stencil.weights + offsets[1], stencil.patch.dtype
-    totals = k.zeros(line.vectors, 1, dtype)
-    for length, chains in zip(line.chains, stencil.chains, strict=True):
-        if not line.subtotals:
-            _add_chains(k, line, stencil, totals, patch, weights, chains, length)
+    patch, weights, dtype = args.patch + offsets[0] + in_patch, args.weights + offsets[1], args.patch.dtype
+    totals = k.zeros(tile.vectors, 1, dtype)
+    for length, chains in zip(tile.chains, args.chains, strict=True):
+        if not tile.subtotals:
+            _add_chains(k, tile, args, totals, patch, weights, chains, length)
             continue
         for first in k.range(0, chains.length, KC // length):
             sums, part = (
-                k.zeros(line.vectors, 1, dtype),
+                k.zeros(tile.vectors, 1, dtype),
                 chains.part(first, minimum(KC // length, chains.length - first)),
             )
-            _add_chains(k, line, stencil, sums, patch, weights, part, length)
+            _add_chains(k, tile, args, sums, patch, weights, part, length)
             for cell in sums:
                 totals[cell] += sums[cell]
-    bias = _load(line, stencil.bias + offsets[2]) if stencil.bias else None
-    for output, target in enumerate(strided(stencil.sums + offsets[3] + in_sums, stencil.spacing[1], line.vectors)):
+    bias = _load(tile, args.bias + offsets[2]) if args.bias else None
+    for output, target in enumerate(strided(args.sums + offsets[3] + in_sums, args.spacing[1], tile.vectors)):
         total = totals[output, 0] if bias is None else totals[output, 0] + bias
-        target[0] = finish(total, stencil.epilogue, target.dtype)
+        target[0] = finish(total, args.epilogue, target.dtype)
 
 
 def _add_chains(
     k: Kernel,
-    line: StencilTile,
-    stencil: StencilArgs,
+    tile: StencilTile,
+    args: StencilArgs,
     sums: Sums,
     patch: Pointer,
     weights: Pointer,
@@ -94,13 +94,13 @@ def _add_chains(
     length: int,
 ) -> None:
     for in_weights, in_patch in chains.each(k):
-        taps = [_load(line, tap) for tap in strided(weights + in_weights, stencil.tap_stride, length)]
-        for place, source in enumerate(strided(patch + in_patch, stencil.spacing[0], line.vectors + length - 1)):
+        taps = [_load(tile, tap) for tap in strided(weights + in_weights, args.tap_stride, length)]
+        for place, source in enumerate(strided(patch + in_patch, args.spacing[0], tile.vectors + length - 1)):
             sample = source.vector()
             for tap, weight in enumerate(taps):
-                if 0 <= place - tap < line.vectors:
-                    sums[place - tap, 0] = line.dot.add(sums[place - tap, 0], weight, sample)
+                if 0 <= place - tap < tile.vectors:
+                    sums[place - tap, 0] = tile.dot.add(sums[place - tap, 0], weight, sample)
 
 
-def _load(line: StencilTile, pointer: Pointer) -> Value:
-    return pointer.vector() if line.along_channels else pointer.broadcast()
+def _load(tile: StencilTile, pointer: Pointer) -> Value:
+    return pointer.vector() if tile.along_channels else pointer.broadcast()

@@ -1,4 +1,4 @@
-"""Small constant matrices applied along each axis of a block in turn, on whole vectors of what lies inside."""
+"""Winograd's transforms: small constant matrices applied along each axis of a block in turn, on whole vectors."""
 
 import math
 from collections.abc import Sequence
@@ -28,9 +28,9 @@ class AxisPass(NamedTuple):
     phases: Repeat
     source_stride: Index
     target_stride: Index
-    """Between the matrix's columns in the source, and between its rows in the final target."""
+    """The strides between the matrix's columns in the source, and between its rows in the final target."""
     length: Index
-    """Of all that lies inside this axis. It is taken in whole vectors."""
+    """The elements that lie inside this axis, which are taken in whole vectors."""
     between: Pointer | None
     """Scratch for the rows on their way to the next axis, `pitch` apart."""
     pitch: Index
@@ -54,7 +54,7 @@ class _Ending(NamedTuple):
 
 
 def _divided(multiple: Value, divisor: int) -> Value:
-    """Integers wrap, but an odd factor has an inverse. So only the divisor's twos take any of the 32 bits."""
+    """Divide exactly. Integers wrap, but an odd factor has an inverse, so only the divisor's twos cost any bits."""
     twos = divisor & -divisor
     return (multiple * pow(divisor // twos, -1, 1 << 32)) >> (twos.bit_length() - 1) if divisor > 1 else multiple
 
@@ -95,7 +95,10 @@ def _apply(
 
 
 def times(matrix: Matrix, columns: list[Value]) -> list[Value]:
-    """The product. A point and its negative give rows, or columns, that differ only in the signs of the odd places."""
+    """Multiply `matrix` by a column of vectors.
+
+    A point and its negative give rows, or columns, that differ only in the signs of the odd places, and so share sums.
+    """
     if len(matrix) < len(columns):
         return _with_paired_columns(matrix, columns)
     rows: list[Value] = []
@@ -132,7 +135,7 @@ def _mirrors(row: Sequence[Any], other: Sequence[Any]) -> bool:
 
 
 def _weighted(factors: Sequence[Any], values: Sequence[Value]) -> Value:
-    """Terms with the factor 1 come first, since they start the sum for nothing."""
+    """Sum `values` times `factors`. Terms with the factor 1 come first, since they start the sum for nothing."""
     terms = sorted(((float(f), v) for f, v in zip(factors, values, strict=True) if f), key=lambda term: term[0] != 1)
     total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
     for factor, value in terms[1:]:

@@ -60,7 +60,7 @@ def _plan_patch(arrays: Arrays, blocks: FftBlocks, dtype: DType, scratch: Arena)
         mode=problem.padding_mode,
         fill_value=problem.fill,
         prologue=Epilogue.of(problem.prologue.chain, problem.precision.accumulator),
-        operands=list(map(by_channel, arrays.first_operands)),
+        operands=list(map(by_channel, arrays.prologue_operands)),
     )
     # The patch is the start of a block, which is also used for a spectrum.
     block = scratch.take(max(plan_transform(blocks.size, dtype).spectrum_size, patch.size) + SPARE, dtype)

@@ -12,7 +12,7 @@ from faltung.core.symbolic import concatenate
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.correlation import Correlation, CorrelationDim
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.pieces import BoxRange, DirectSummation
+from faltung.cpu.blocks.split_k import BoxRange, DirectSummation
 from faltung.cpu.blocks.weight_gradient import StepCosts, WeightGradient
 from faltung.cpu.conv.whole_numbers import are_whole
 from faltung.cpu.conv.winograd.data_transform import DataTransform, transformed_size

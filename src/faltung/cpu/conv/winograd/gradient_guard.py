@@ -15,7 +15,7 @@ import numpy as np
 
 from faltung.core.dtypes import FLOAT64, INT64, DType
 from faltung.cpu.blocks.pack import Patch
-from faltung.cpu.blocks.pieces import BoxRange, DirectSummation
+from faltung.cpu.blocks.split_k import BoxRange, DirectSummation
 from faltung.cpu.jit import (
     Index,
     Kernel,

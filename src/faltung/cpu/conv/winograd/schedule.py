@@ -125,7 +125,7 @@ class WinogradSchedule(Schedule):
         by_point = Offsets.of(*np.transpose([parts[pattern] for pattern in patterns]))
         return Offsets.of(left[:: stride.factor], right[:: stride.factor]), by_point, stride
 
-    def tile_step(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, WinogradStep]:
+    def plan_microkernel(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, WinogradStep]:
         nest = replace(self.nest, c=layout.c)
         transformed = plan_transformed(packer, nest, self.output_multiple)
         c, axes, arena, patch, width = self.c, self.nest.axes, layout.arena, layout.source, self.output_multiple
@@ -165,6 +165,6 @@ class WinogradSchedule(Schedule):
         arena, in_sums = layout.arena, [stride for _, stride in layout.position_strides]
         guard = AccuracyGuard.plan(arena, nest, scales, patch, layout.extents, in_sums)
         panel = Panel.plan(arena, nest, self.output_multiple, self.c.inputs)
-        step = GemmSchedule(self.c, along_channels=True).gemm_step(layout, Weights(panel.view, self.output_multiple))
+        step = GemmSchedule(self.c, along_channels=True).gemm_call(layout, Weights(panel.view, self.output_multiple))
         no_bias = table([0] * self.output_multiple, self.c.dtype)
         return Fallback(guard, panel, step._replace(tile=self.tile, epilogue=None), no_bias)

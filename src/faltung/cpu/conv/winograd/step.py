@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.cpu.blocks.macrokernel import Block
-from faltung.cpu.conv.direct import GemmStep
+from faltung.cpu.conv.direct import GemmCall
 from faltung.cpu.conv.winograd.data_transform import DataTransform
 from faltung.cpu.conv.winograd.filters import Panel
 from faltung.cpu.conv.winograd.guard import AccuracyGuard, flag_outputs
@@ -22,7 +22,7 @@ class Fallback(NamedTuple):
 
     guard: AccuracyGuard
     panel: Panel
-    step: GemmStep
+    step: GemmCall
     no_bias: Pointer
     """Zeros for a block's outputs. Sums that are to be rounded get their bias afterwards."""
 

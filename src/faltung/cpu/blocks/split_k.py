@@ -1,7 +1,8 @@
-"""The loop nest of a weight gradient.
+"""The macrokernel of a weight gradient: a GEMM whose K, the positions, is split among tasks.
 
-The positions are cut into boxes, and the boxes are dealt into pieces, by the shape alone. A task sums one piece for
-one block of the weights, and a second stage adds the pieces in order: no atomics, and the same bits on any threads.
+The positions are split into *boxes* that fit the cache, and the boxes are dealt into *pieces*, by the shape alone. A
+task sums one piece for one block of the weights, and a second stage adds the pieces in order: no atomics, and the same
+bits on any number of threads.
 """
 
 import math
@@ -17,7 +18,7 @@ from faltung.cpu.micro.offsets import Offsets, Positions, remember
 
 
 class Totals(NamedTuple):
-    """The sums of every piece of every block of weights; or, if `private`, of the one that a thread is at."""
+    """Partial sums in double width: of every piece of every block, or if `private` of a thread's present one."""
 
     pointer: Pointer
     size: Index
@@ -31,7 +32,7 @@ class Totals(NamedTuple):
 
 
 class GradientOutput(NamedTuple):
-    """Its views have the axes (group, output, input, *taps)."""
+    """The copy of a block's sums to the weight gradient. Its views have the axes (group, output, input, *taps)."""
 
     splits: tuple[Split, ...]
     taps: tuple[Index, ...]
@@ -58,11 +59,11 @@ class WeightGradientJob(NamedTuple):
     packed: Pointer
     """The block and the box that this thread's patches hold, counted from 1."""
     step: Any
-    """A tree that can be called with the kernel and a `BoxRange`."""
+    """A named tuple of arguments whose `__call__(k, boxes)` sums a `BoxRange` with a microkernel."""
 
 
 class BoxRange(NamedTuple):
-    """Some boxes, whose terms a step sums for one block of the weights."""
+    """The boxes from `first` up to `last`, to be summed for one block of the weights."""
 
     job: WeightGradientJob
     block: Value
@@ -75,22 +76,24 @@ class BoxRange(NamedTuple):
         return locate(self.block, self.job.output.splits)[1]
 
     def load(self, k: Kernel, box: Value) -> list[Index]:
-        """Have a box in the patches, and return its lengths."""
+        """Pack a box into the patches unless they hold it, and return its lengths."""
         with k.when(remember(self.job.packed, [self.block + 1, box])):
             _pack_box(k, self.job._replace(step=None, totals=None), self.block, box)
         return locate(box, self.job.boxes)[1]
 
     def boxes(self, k: Kernel) -> Iterator[tuple[list[Index], Value]]:
-        """Each one's lengths, and 1 if another came before it."""
+        """Pack each box in turn, and yield its lengths and the `beta` of its product."""
         for box in k.range(self.first, self.last, nonempty=True):
             yield self.load(k, box), minimum(box - self.first, 1)
 
 
 class DirectSummation(NamedTuple):
+    """The calls of the GEMM microkernel that sum a range of boxes."""
+
     tile: Tile
     positions: Positions
     row_ends: Positions | None
-    """For those that the last entry of a row of `positions` would overshoot."""
+    """The positions at the ends of rows, which do not fill an entry of `positions`."""
     stride: Unroll
     rows: Offsets
     columns: Offsets
@@ -153,7 +156,7 @@ def _add(k: Kernel, totals: Pointer, sums: Pointer, size: Index, keep: Value) ->
 
 @routine
 def add_pieces(k: Kernel, task: Value, job: tuple[Totals, Split]) -> None:
-    """One slice of a block, into its first piece."""
+    """Add one slice of all pieces of a block to its first piece."""
     k.is_glue()
     totals, slices = job
     block, (start, length) = task // slices.blocks, slices.block(task % slices.blocks)
