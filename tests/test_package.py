@@ -52,6 +52,8 @@ SIGNATURES = {
     "im2col": f"x, kernel, *, {_WINDOW}, {_PLACE}",
     "col2im": f"columns, output_size, kernel, *, {_WINDOW}, {_PLACE}",
     "unpickle": "format, kind, state",
+    "patch": "*packages",
+    "unpatch": "*packages",
     "algorithms": "",
     "cache_info": "",
     "release_workspace": "",

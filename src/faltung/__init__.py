@@ -33,6 +33,7 @@ from faltung.ops.windows import (
     upsample_nearest,
     upsample_nearest_grad,
 )
+from faltung.patching import patch, unpatch
 
 __version__ = "0.1.0"
 
@@ -68,9 +69,11 @@ __all__ = [
     "max_pool",
     "max_pool_grad",
     "ndimage",
+    "patch",
     "release_workspace",
     "set_num_threads",
     "signal",
+    "unpatch",
     "unpickle",
     "upsample_linear",
     "upsample_linear_grad",
