@@ -49,11 +49,12 @@ def add_ort_classes(error: FaltungError) -> None:
             names = ("NoSuchFile", "Fail")
         elif cause.__module__ == native.__name__ and cause.__name__ not in names:
             names = (cause.__name__, *names)
-        error.__class__ = _joined(type(error), names)
+        own: type = type(error)
+        error.__class__ = _joined(own, names)
 
 
 @cache
-def _joined(own: type[FaltungError], names: tuple[str, ...]) -> type[FaltungError]:
+def _joined(own: type, names: tuple[str, ...]) -> type[FaltungError]:
     def reduce(error: FaltungError) -> tuple[Any, ...]:
         return _restored, (own, names, error.args)
 
@@ -61,5 +62,5 @@ def _joined(own: type[FaltungError], names: tuple[str, ...]) -> type[FaltungErro
     return type(own.__name__, bases, {"__module__": own.__module__, "__reduce__": reduce})
 
 
-def _restored(own: type[FaltungError], names: tuple[str, ...], arguments: tuple[Any, ...]) -> FaltungError:
+def _restored(own: type, names: tuple[str, ...], arguments: tuple[Any, ...]) -> FaltungError:
     return _joined(own, names)(*arguments)
