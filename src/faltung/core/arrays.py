@@ -35,7 +35,7 @@ def is_tensor(array: object) -> TypeGuard["torch.Tensor"]:
 
 
 def _address_reader() -> Callable[[np.ndarray], int]:
-    """`ndarray.ctypes.data` costs 1.4 µs; in CPython the pointer is the first field after the object's header."""
+    """Return a quick way to an ndarray's address. `ctypes.data` costs 1.4 µs, but CPython has it after the header."""
     field_at, header = ctypes.c_size_t.from_address, object.__basicsize__
     probe = np.empty(1)
     if sys.implementation.name == "cpython" and field_at(id(probe) + header).value == probe.ctypes.data:
@@ -62,7 +62,7 @@ def describe(array: Adopted, name: str) -> TensorDesc:
 
 
 def signature(array: object) -> Hashable:
-    """All that a plan depends on, cheaply. Arrays that `adopt` changes or refuses match no adopted one."""
+    """Return a cheap key of all that a plan depends on. Arrays that `adopt` changes or refuses match no adopted one."""
     if type(array) is np.ndarray:
         return array.shape, array.strides, array.dtype
     if array is None:
@@ -209,7 +209,7 @@ def like(original: ArrayLike, result: Adopted) -> ArrayLike:
 
 
 def _check_narrowing(result: Adopted, dtype: DType) -> None:
-    """JAX turns 64-bit types into 32-bit ones unless it is set up otherwise. Its floats round, but integers wrap."""
+    """Refuse integers that would wrap when JAX, as it does by default, turns a 64-bit type into a 32-bit one."""
     if dtype.kind in "iu" and dtype != parse_dtype(result.dtype, "the result") and 0 not in result.shape:
         limits = np.iinfo(dtype)
         if int(result.min()) < limits.min or int(result.max()) > limits.max:
@@ -220,7 +220,7 @@ def _check_narrowing(result: Adopted, dtype: DType) -> None:
 
 
 def memory_order(array: np.ndarray) -> tuple[int, ...] | None:
-    """Its axes, outermost first, or None if its elements are not aligned and side by side."""
+    """Return an array's axes, outermost first, or None if its elements are not aligned and side by side."""
     if not array.flags.aligned:
         return None
     if array.flags.c_contiguous:

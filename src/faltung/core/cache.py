@@ -9,7 +9,7 @@ V = TypeVar("V")
 
 
 class BoundedCache(dict[K, V]):
-    """Forgets its oldest entries once their sizes add up to more than `capacity`. Look-ups are a dictionary's."""
+    """A dictionary that forgets its oldest entries once their sizes add up to more than `capacity`."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
@@ -17,7 +17,7 @@ class BoundedCache(dict[K, V]):
         self._sizes: dict[K, int] = {}
 
     def remember(self, key: K, value: V, size: int = 1) -> V:
-        """The newest entry stays, however large it is."""
+        """Add an entry and return its value. The newest entry stays, however large it is."""
         self.forget(key)
         while self and self.size + size > self.capacity:
             # Another thread may evict or add an entry in between.
@@ -40,7 +40,7 @@ class BoundedCache(dict[K, V]):
 
 
 class cached_property(Generic[V]):
-    """That of `functools` has one lock for all instances in Python 3.11. Here two threads may both compute."""
+    """A cached property without the lock that Python 3.11's shares among instances. Two threads may both compute."""
 
     def __init__(self, compute: Callable[[Any], V]) -> None:
         self.compute, self.__doc__ = compute, compute.__doc__

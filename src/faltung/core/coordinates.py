@@ -26,7 +26,7 @@ class Coordinates(NamedTuple):
 
     @staticmethod
     def of(size: Index, count: Index, mode: str, scale: float | None = None) -> "Coordinates":
-        """Under one of ONNX's modes. Without a `scale` it is `count / size`; "align_corners" never uses one."""
+        """Place elements under one of ONNX's modes. `scale` defaults to `count / size`; "align_corners" uses none."""
         if mode == "align_corners":
             return Coordinates(size - 1, 0, maximum(count - 1, 1))
         results, samples = (count, size) if scale is None else _ratio(scale)

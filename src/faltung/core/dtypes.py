@@ -12,7 +12,7 @@ DType: TypeAlias = np.dtype[Any]
 
 
 def _bfloat16() -> DType:
-    """Tensors on a GPU need only its name and size, which NumPy makes of a class's name and its bits."""
+    """Return `ml_dtypes`' bfloat16, or else a stand-in with its name and size, which is all that GPU tensors need."""
     try:
         scalar: type[np.generic] = importlib.import_module("ml_dtypes").bfloat16
         return np.dtype(scalar)

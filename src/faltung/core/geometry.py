@@ -7,7 +7,7 @@ from faltung.core.errors import ShapeError
 from faltung.core.symbolic import Index, SymInt, ceil_div, maximum, round_up
 
 Padding: TypeAlias = int | str | tuple[int, int]
-"""Of one axis: the amount on both sides, a name, or the amounts before and after."""
+"""The padding of one axis: the amount on both sides, a name, or the amounts before and after."""
 
 PADDING_NAMES = ("valid", "same", "same_lower", "full", "causal")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
@@ -31,7 +31,7 @@ class Axis:
     before: Index = 0
     after: Index = 0
     loose: bool = False
-    """Whether it stands for a whole class of sizes, so that a choice must not count on its very length."""
+    """Whether the axis stands for a whole bucket of sizes, so that a choice must not count on its very length."""
 
     @property
     def extent(self) -> int:
@@ -44,11 +44,11 @@ class Axis:
 
     @property
     def varies(self) -> bool:
-        """Whether a trace follows its size. One sample or one window is a case of its own, whose size is then fixed."""
+        """Whether the size is symbolic. One sample or one window is a case of its own, whose size is then fixed."""
         return type(self.size) is SymInt and bool(self.size > 1) and bool(self.count > 1)
 
     def narrow_class(self) -> int | None:
-        """Its windows, rounded up a little, if they are wide and few. One tile more or less then counts for much."""
+        """Return the count, rounded up a little, if the windows are wide and few. One tile more then costs much."""
         has_bucket = type(self.count) is SymInt and self.count.representative
         if self.stride > 1 or self.extent < _WIDE_WINDOW or has_bucket or self.count > 4 * self.extent:
             return None
@@ -58,7 +58,7 @@ class Axis:
         return int(ceil_div(self.count, step)) * step
 
     def representative(self, count: int, loose: bool, exact_padding: bool) -> "Axis":
-        """In plain ints, with about `count` windows if it varies."""
+        """Return this axis in plain ints, with about `count` windows if it varies."""
         if not self.varies:
             return replace(
                 self, size=int(self.size), count=int(self.count), before=int(self.before), after=int(self.after)
@@ -96,7 +96,7 @@ def resolve_padding(padding: Padding, extent: int, total: Index) -> tuple[Index,
 
 
 def forward_axis(index: int, size: Index, taps: int, stride: int, dilation: int, padding: Padding) -> Axis:
-    """Spatial axis number `index` of a window that slides over `size` samples."""
+    """Describe spatial axis number `index` of a window that slides over `size` samples."""
     extent = window_extent(taps, dilation)
     before, after = resolve_padding(padding, extent, same_total(size, extent, stride))
     if before + size + after < extent:
@@ -111,7 +111,7 @@ def forward_axis(index: int, size: Index, taps: int, stride: int, dilation: int,
 def transposed_axis(
     index: int, count: Index, taps: int, stride: int, dilation: int, padding: Padding, output_padding: int
 ) -> Axis:
-    """Spatial axis number `index` of a transposed convolution of `count` samples."""
+    """Describe spatial axis number `index` of a transposed convolution of `count` samples."""
     extent = window_extent(taps, dilation)
     if output_padding >= max(stride, dilation):
         raise ShapeError(

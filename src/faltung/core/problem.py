@@ -15,7 +15,7 @@ _NOTHING = Fused()
 
 
 class Pass(enum.Enum):
-    """Which of x, w and y = conv(x, w) is computed from the other two.
+    """Which of x, w and y = conv(x, w) is computed from the other two, as oneDNN's `prop_kind`.
 
     | pass        | first | second | result | also serves                |
     |-------------|-------|--------|--------|----------------------------|
@@ -31,7 +31,7 @@ class Pass(enum.Enum):
 
 @dataclass(frozen=True)
 class ConvProblem:
-    """Its plans run on its `arrays`.
+    """One pass of a convolution on arrays of given shapes, strides and types, like a primitive descriptor of oneDNN.
 
     Whatever the caller's layout, `x` is (N, C, *sizes), `w` is (O, C / groups, *taps) and `y` is (N, O, *counts).
     """
@@ -50,7 +50,7 @@ class ConvProblem:
     bias: TensorDesc | None = None
     """One value for each channel of the result; a scalar has stride 0."""
     epilogue: Fused = _NOTHING
-    """What is done to the sum and the bias on their way to the result."""
+    """The post-ops: what is done to the sum and the bias on their way to the result."""
     prologue: Fused = _NOTHING
     """What is done to the samples of `first`, but not to its padding. Its operands vary only by item and channel."""
     in_place: bool = False
@@ -72,18 +72,18 @@ class ConvProblem:
 
     @property
     def arrays(self) -> tuple[TensorDesc | None, ...]:
-        """The fourth is the residual's place, which is empty if the epilogue has no operand."""
+        """The operands, in the order of their buffers. The fourth is None if the epilogue has no operand."""
         operands = self.epilogue.operands or (None,)
         return self.first, self.second, self.bias, *operands, *self.prologue.operands, self.result
 
     @property
     def flops(self) -> Index:
-        """Multiplications and additions in direct summation."""
+        """The multiplications and additions of direct summation."""
         return 2 * self.w.size * self.y.shape[0] * math.prod(self.y.shape[2:])
 
     @cached_property
     def representative(self) -> "ConvProblem":
-        """The member of its class of sizes, in plain ints, for which every choice is made."""
+        """The problem in plain ints that stands for this one's bucket of sizes. Every choice is made for it."""
         narrow = [axis.narrow_class() if axis.varies and len(self.axes) > 1 else None for axis in self.axes]
         given = (count or (a.count if a.varies else int(a.count)) for a, count in zip(self.axes, narrow, strict=True))
         (batch, *counts), transposed = bucket_of([self.x.shape[0], *given]), self.kind is Pass.GRAD_INPUT

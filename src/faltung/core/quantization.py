@@ -9,13 +9,13 @@ from faltung.core.chain import Chain, Ref, Step
 from faltung.core.dtypes import INT8, INT16, DType
 
 CLIPPING = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
-"""The activations that only narrow a grid, with their bounds."""
+"""The activations that only narrow the range of the bytes, with their bounds."""
 SUBTRACT_ZERO_POINT = Chain(2).then("subtract", Ref(1))
-"""A quantised layer's prologue. Its operand is the zero point, so padding stands for that."""
+"""A quantised layer's prologue. Padding is added after it, and so stands for the zero point."""
 
 
 class QuantParams(NamedTuple):
-    """The bytes from `low` to `high`, which stand for `(byte - zero_point) * scale`."""
+    """Quantisation parameters: the bytes from `low` to `high` stand for `(byte - zero_point) * scale`."""
 
     dtype: DType
     scale: float
@@ -33,7 +33,7 @@ class QuantParams(NamedTuple):
         return min(max(steps + self.zero_point, self.low), self.high)
 
     def clipped(self, low: float, high: float) -> "QuantParams":
-        """Quantising to it is clipping and then quantising to this one, whose scale is positive."""
+        """Return the parameters that clip to `low` and `high` as they quantise. The scale must be positive."""
         return self._replace(low=self.nearest(min(low, high)), high=self.nearest(high))
 
     def step(self, x: Ref) -> Step:
@@ -49,7 +49,7 @@ def minus_zero_points(weight: np.ndarray, zero_points: np.ndarray) -> np.ndarray
 
 
 def largest_sums(filters: np.ndarray, lowest: int, highest: int) -> np.ndarray:
-    """The largest magnitude of each row's sum, over samples from `lowest`, which is not positive, to `highest`."""
+    """Bound the magnitude of each row's sum, over samples from `lowest`, which is not positive, to `highest`."""
     positive, net = np.maximum(filters, 0).sum(1, np.int64), filters.sum(1, np.int64)
     negative = positive - net
     largest: np.ndarray = np.maximum(positive * highest - negative * lowest, negative * highest - positive * lowest)
@@ -57,5 +57,5 @@ def largest_sums(filters: np.ndarray, lowest: int, highest: int) -> np.ndarray:
 
 
 def sum_bits(largest: int) -> int:
-    """For a `ConvProblem`. No choice tells small sums apart, so all those share their plans."""
+    """Return `Precision.sum_bits` for a bound on the sums. No choice tells small ones apart, so they share plans."""
     return max(int(largest).bit_length(), 22)

@@ -19,7 +19,7 @@ class Activation(NamedTuple):
 
 
 class ConvSpec(NamedTuple):
-    """For a convolution, transposed or not, and for its gradients."""
+    """The options of a convolution, transposed or not, and of its gradients."""
 
     stride: Steps = 1
     padding: Paddings = 0
@@ -47,12 +47,12 @@ class ConvSpec(NamedTuple):
 class QuantizedSpec(NamedTuple):
     conv: ConvSpec
     epilogue: Chain
-    """From a sum and its channel's multiplier to a byte."""
+    """The requantisation, from a sum and its channel's multiplier to a byte."""
     sum_bits: int
 
 
 class WindowSpec(NamedTuple):
-    """For pooling, resampling and patches, and for their gradients."""
+    """The options of pooling, resampling and patches, and of their gradients."""
 
     kernel: Steps = 1
     stride: Steps = 1

@@ -46,12 +46,14 @@ class WindowPass(enum.Enum):
 
 @dataclass(frozen=True)
 class WindowProblem:
-    """Whatever the caller's layout, `x` is (N, C, *sizes) and `y` is (N, C, *counts), for patches with the taps' axes
+    """One pass of a pool, a resampling or an unfolding into patches.
+
+    Whatever the caller's layout, `x` is (N, C, *sizes) and `y` is (N, C, *counts), for patches with the taps' axes
     between the channels and the counts. Only the batch may be empty.
 
-    A maximum is the first of equal numbers, or the last NaN. Every pooling window holds a sample; in ceil mode the
-    last may reach beyond the padding. An integer average, and each term of its gradient, rounds toward zero. Other
-    integer sums wrap. Passes that add nothing also take bool.
+    A maximum is the first of equal numbers, or the last NaN. Every pooling window holds a sample; in ceil mode the last
+    may reach beyond the padding. An integer average, and each term of its gradient, rounds toward zero. Other integer
+    sums wrap. Passes that add nothing also take bool.
     """
 
     kind: WindowPass
@@ -60,9 +62,10 @@ class WindowProblem:
     axes: tuple[Axis, ...]
     """For resampling only `size` and `count` matter: element i of y shows element `i * size // count` of x."""
     indices: TensorDesc | None = None
-    """Shaped like `y`: the place of each maximum, as an int64 that is flat over the sizes."""
+    """The index of each maximum, as an int64 that is flat over the sizes. It has the shape of `y`."""
     grad_x: TensorDesc | None = None
-    """Shaped like `x`. Its type is the promotion of those of `x` and `y`; in all other passes these two are equal."""
+    """A maximum's gradient, shaped like `x`. Its type is the promotion of those of `x` and `y`, which else are equal.
+    """
     count_include_pad: bool = True
     """Whether an average divides by the number of taps in `[-before, size + after)`, or else in `[0, size)`."""
     adaptive: bool = False
@@ -84,14 +87,16 @@ class WindowProblem:
 
     @property
     def flops(self) -> Index:
-        """One for each tap of each window."""
+        """One operation for each tap of each window."""
         return math.prod(self.x.shape[:2]) * math.prod(axis.count * axis.taps for axis in self.axes)
 
 
 def pooling_axis(
     index: int, size: Index, taps: int, stride: int, dilation: int, padding: Padding, ceil_mode: bool
 ) -> Axis:
-    """As `forward_axis`. Ceil mode adds a window that overhangs the padding, if it starts before the samples end."""
+    """Describe an axis of a pool. Ceil mode adds a window that overhangs the padding, if it starts on a sample or
+    before.
+    """
     extent = window_extent(taps, dilation)
     before, after = resolve_padding(padding, extent, same_total(size, extent, stride))
     count = -((extent - before - size - after) // stride) + 1
@@ -109,7 +114,10 @@ def pooling_axis(
 
 
 def _empty_window(axis: Axis) -> Index | None:
-    """Between the ends, a window can only miss by stepping over all samples, and that repeats with a period."""
+    """Return the number of a window that holds no sample, if there is one.
+
+    Between the ends, a window can only miss by stepping over all samples, and that repeats with a period.
+    """
     period = axis.dilation // math.gcd(axis.dilation, axis.stride) if axis.dilation > axis.size else 1
     for window in (*range(min(period, axis.count, axis.size + 1)), axis.count - 1):
         start = window * axis.stride - axis.before

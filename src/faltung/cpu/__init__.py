@@ -1,4 +1,9 @@
-"""The CPU back end: kernels emitted through LLVM for the processor at hand."""
+"""The CPU back end: kernels emitted through LLVM for the processor at hand.
+
+`lower` takes the cheapest of a problem's `ALGORITHMS`, which adds stages to a `Builder`. A stage is a number of
+independent tasks that one routine does. Most convolutions go on from `conv/direct.py` through `blocks/`, whose
+docstring is a map, to the microkernel in `micro/gemm.py`.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -247,7 +247,7 @@ def conv_transpose_grad_weight(
 
 
 def layer_spec(transposed: bool, options: dict[str, Any]) -> ConvSpec:
-    """For options by name, which must be those of `conv`, or of `conv_transpose`."""
+    """Parse options that are given by name, which must be those of `conv`, or of `conv_transpose`."""
     names = [name for name in (conv_transpose if transposed else conv).__kwdefaults__ or () if name in ConvSpec._fields]
     if unknown := sorted(options.keys() - names):
         raise TypeError(f"there is no option {unknown[0]!r}; the options are {', '.join(names)}")

@@ -118,7 +118,7 @@ def _request(
     precision: Precision,
     **fields: Any,
 ) -> Request:
-    """`kind` and `operands` (input, weight, output) are as the caller sees them; a transposed layer swaps the ends."""
+    """Make the problem. `kind` and `operands` (input, weight, output) are the caller's; transposing swaps the ends."""
     (x, w, y), spec = operands, geometry.spec
     if geometry.transposed:
         x, y = y, x

@@ -14,7 +14,7 @@ class FrontEnd(NamedTuple):
     claims: Callable[[Sequence[Any]], bool]
     """Whether a call with these inputs is the front end's."""
     invoke: Callable[..., Any]
-    """Takes such a call, with the arguments of `dispatch.invoke`."""
+    """Runs a call that it claims, given the arguments of `dispatch.invoke`."""
 
 
 _registered: dict[Library, FrontEnd] = {}
@@ -31,5 +31,5 @@ def front_end_of(library: Library) -> FrontEnd:
 
 
 def is_lazy(array: object) -> bool:
-    """Whether it is Dask's, which this does not import."""
+    """Whether an array is Dask's, found without importing Dask."""
     return type(array).__module__.startswith("dask.")

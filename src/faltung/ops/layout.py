@@ -11,6 +11,8 @@ _MAX_BYTES = 2**62
 
 
 class Layout(NamedTuple):
+    """An order of axes, such as "NHWC", and its permutation to the canonical one."""
+
     letters: str
     order: tuple[int | None, ...]
     """For each canonical axis, the caller's; None for a batch axis that is left out."""
@@ -31,7 +33,7 @@ class Layout(NamedTuple):
         return self.canonical(operand).is_channels_last and not operand.is_contiguous
 
     def new(self, canonical_shape: Sequence[int], dtype: DType, channels_last: bool) -> TensorDesc:
-        """A new result, in the caller's order."""
+        """Describe a new result, in the caller's order of axes."""
         memory = [axis for axis in (self.order[0], *self.order[2:], self.order[1]) if axis is not None]
         result = TensorDesc.dense(self.shape(canonical_shape), dtype, memory if channels_last else None)
         if result.size * dtype.itemsize > _MAX_BYTES:
@@ -57,7 +59,7 @@ def _default_letters(rank: int) -> str:
 
 
 def _check_letters(given: Any, name: str, required: str, foreign: str, rank: int) -> str:
-    """Return the spatial letters."""
+    """Check a layout string, and return its spatial letters."""
     letters = given if isinstance(given, str) and given.isalpha() and given.isupper() else ""
     spatial = "".join(letter for letter in letters if letter not in "NCOI")
     fits = len(set(letters)) == len(letters) and set(required) <= set(letters) and not set(foreign) & set(letters)
@@ -84,7 +86,7 @@ def data_layout(given: str | None, rank: int, shape: tuple[int, ...], name: str)
 
 
 def weight_layout(given: str | None, data: Layout, transposed: bool) -> Layout:
-    """Spatial letters pair with the data's by name if they are the same letters, else by position."""
+    """Return the weight's layout. Its spatial letters pair with the data's by name if they match, else by position."""
     channels = "IO" if transposed else "OI"
     letters = channels + data.spatial_letters if given is None else given
     spatial = _check_letters(letters, "weight_layout", "IO", "NC", len(data.spatial_letters))
@@ -94,5 +96,5 @@ def weight_layout(given: str | None, data: Layout, transposed: bool) -> Layout:
 
 
 def lone_weight_layout(spec: Any, rank: int, transposed: bool) -> Layout:
-    """Of a layer that has not yet seen an input."""
+    """Return the weight's layout for a layer that has not yet seen an input."""
     return weight_layout(spec.weight_layout, data_layout(spec.layout, rank, (0,) * (rank + 1), "x"), transposed)

@@ -127,7 +127,9 @@ class _Quantized:
         return QuantizedSpec(self._spec._replace(dtype=dtype), epilogue, self._sum_bits(x_type))
 
     def _sum_bits(self, x_type: DType) -> int:
-        """A one-shot call reads its weights only if their type leaves a doubt."""
+        """Bound the sums, and refuse any beyond int32. A one-shot call reads its weights only if their type leaves a
+        doubt.
+        """
         channels, bias = self._filters.shape[self._output_axis], abs(self._bias.astype(np.int64))
         largest = 255 * 255 * (self._filters.size // channels)
         if self._spec.prepared or largest + bias.max() >= 2**31:

@@ -34,7 +34,7 @@ def _is_immutable(value: Any) -> bool:
 
 
 def _remembered(parse: Callable[..., S], *given: Any) -> S:
-    """1.0 equals 1 and has its hash, so a hit counts only if the types are the same too."""
+    """Parse options, or look them up. 1.0 equals 1 and has its hash, so a hit counts only if the types match too."""
     try:
         earlier, types, spec = _parsed[parse, given]
         if all(map(is_, earlier, given)) or types == _types(given):

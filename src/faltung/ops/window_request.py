@@ -20,7 +20,7 @@ from faltung.ops.layout import Layout, check_out, data_layout
 
 
 def spatial_rank(ndim: int, spec: WindowSpec, sizes: Shape = None) -> int:
-    """The layout tells it, else the first argument with an entry for each axis, else the array's number of axes."""
+    """Take the rank from the layout, else from the first argument with an entry for each axis, else from `ndim`."""
     layout, per_axis = spec.layout, (sizes, spec.kernel, spec.stride, spec.padding, spec.dilation, spec.scale)
     if layout is not None:
         rank, source = sum(letter not in "NC" for letter in layout), f"layout {layout!r}"
@@ -144,7 +144,7 @@ def _resampled_axes(sizes: Sequence[int], counts: Sequence[int]) -> tuple[Axis, 
 
 
 def _resampling(kind: WindowPass, spec: WindowSpec, x: TensorDesc, y: TensorDesc) -> WindowProblem:
-    """Of arrays in the canonical order."""
+    """Make the problem of a resampling or an adaptive pool, from arrays in the canonical order."""
     axes, name = _resampled_axes(x.shape[2:], y.shape[2:]), "x" if kind.is_forward else "grad_output"
     if kind in (WindowPass.UPSAMPLE, WindowPass.UPSAMPLE_GRAD):
         return WindowProblem(kind, x, y, axes)
@@ -171,7 +171,7 @@ def _resampling(kind: WindowPass, spec: WindowSpec, x: TensorDesc, y: TensorDesc
 
 
 def resample(kind: WindowPass, spec: WindowSpec, size: Shape, x: TensorDesc, out: TensorDesc | None) -> Request:
-    """For resampling and adaptive pools, which are told the size of their result."""
+    """Describe a resampling or an adaptive pool, which is told the size of its result."""
     data, (batch, channels, *sizes) = _image(x.shape, "x", spec, size)
     shape = (
         batch,
@@ -183,8 +183,10 @@ def resample(kind: WindowPass, spec: WindowSpec, size: Shape, x: TensorDesc, out
     return _with_indices(problem, data, x, y) if spec.return_indices else Request(problem, (y,))
 
 
-def _resampled_gradient(spec: WindowSpec, shape: tuple[Index, ...], name: str, grad_output: TensorDesc) -> Any:
-    """The layout, the canonical shape of the forward input, and `grad_output` in that order."""
+def _resampled_gradient(
+    spec: WindowSpec, shape: tuple[Index, ...], name: str, grad_output: TensorDesc
+) -> tuple[Layout, tuple[Index, ...], TensorDesc]:
+    """Return the layout, the canonical shape of the forward input, and `grad_output` in that order."""
     data, shape = _image(shape, name, spec)
     if len(grad_output.shape) != len(data.letters):
         raise ShapeError(f"grad_output has shape {grad_output.shape} but needs as many axes as {data.shape(shape)}")
@@ -210,12 +212,12 @@ def adaptive_max_pool_grad(
 
 
 def _column_letters(data: Layout) -> str:
-    """The positions stand where the first spatial axis does."""
+    """Return the layout of an image's columns, whose positions stand where its first spatial axis does."""
     return "".join(letter for letter in data.letters if letter not in data.spatial_letters[1:])
 
 
 def _unfolded(columns: TensorDesc, axes: Sequence[Axis]) -> TensorDesc:
-    """(N, C * taps, positions) as (N, C, *taps, *counts)."""
+    """View columns (N, C * taps, positions) as (N, C, *taps, *counts)."""
     taps, counts = [axis.taps for axis in axes], [axis.count for axis in axes]
     shape, strides = [columns.shape[0]], [columns.strides[0]]
     for stride, parts in zip(columns.strides[1:], ([columns.shape[1] // math.prod(taps), *taps], counts), strict=True):

@@ -19,7 +19,7 @@ class Repeat(NamedTuple):
         return Repeat(Known(1), Known(0), Known(0)) if times == 1 else Repeat(times, source_step, target_step)
 
 
-class AxisPass(NamedTuple):
+class AxisTransform(NamedTuple):
     """The matrix `kind` of `cook_toom` along one axis, for each tile and each phase of it."""
 
     cook_toom: CookToom
@@ -36,13 +36,13 @@ class AxisPass(NamedTuple):
     pitch: Index
 
 
-def over(passes: Sequence[AxisPass], tiles: Sequence[Index]) -> tuple[AxisPass, ...]:
+def over(passes: Sequence[AxisTransform], tiles: Sequence[Index]) -> tuple[AxisTransform, ...]:
     return tuple(axis._replace(tiles=axis.tiles._replace(times=n)) for axis, n in zip(passes, tiles, strict=True))
 
 
 @routine
 def transform(
-    k: Kernel, passes: tuple[AxisPass, ...], source: Pointer, target: Pointer, bias: Pointer | None = None
+    k: Kernel, passes: tuple[AxisTransform, ...], source: Pointer, target: Pointer, bias: Pointer | None = None
 ) -> None:
     divisor = math.prod(axis.cook_toom.matrices().divisor for axis in passes if axis.kind == "collect")
     _transform(k, passes, source, target, _Ending(divisor, bias))
@@ -59,7 +59,7 @@ def _divided(multiple: Value, divisor: int) -> Value:
     return (multiple * pow(divisor // twos, -1, 1 << 32)) >> (twos.bit_length() - 1) if divisor > 1 else multiple
 
 
-def _transform(k: Kernel, passes: Sequence[AxisPass], source: Pointer, target: Pointer, ending: _Ending) -> None:
+def _transform(k: Kernel, passes: Sequence[AxisTransform], source: Pointer, target: Pointer, ending: _Ending) -> None:
     axis, *inner = passes
     matrix = getattr(axis.cook_toom.matrices(), axis.kind)
     for tile in k.times(axis.tiles.times):

@@ -104,7 +104,7 @@ def _max_pool(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
 
 
 def _max_pool_grad(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
-    """Find the place of each maximum; then each sample sums the windows that chose it."""
+    """Find the place of each maximum, and then have each sample sum the windows that chose it."""
     y, x, result = arrays
     maximum, rules = _maximum(problem, places=True), _covers(problem)
     assert isinstance(maximum, ArgMaximum)
@@ -141,7 +141,7 @@ def _adjoint(problem: WindowProblem, arrays: Sequence[_Array]) -> list[_Work]:
 
 
 def _repeats(axis: Axis) -> SourceRule:
-    """At a whole factor they are windows, which need no division."""
+    """Return the rule of a nearest upsampling's gradient. At a whole factor it is a window, which needs no division."""
     if axis.count % axis.size:
         return Repeats(axis.count, axis.size)
     factor = int(axis.count // axis.size)
@@ -180,7 +180,7 @@ _PASSES: dict[WindowPass, Callable[[WindowProblem, Sequence[_Array]], list[_Work
 
 
 def _interior(work: _Work) -> Interior | None:
-    """The part of the last axis that vectors of pixels can take, if there is enough of it."""
+    """Return the part of the last axis that vectors of pixels can take, if there is enough of it."""
     rule, columns = work.rules[-1], len(work.inputs[0].operand.shape) > 2 + len(work.rules)
     results, advance = rule.period()
     if isinstance(rule, Adaptive) or (results > MAX_PHASES):
@@ -208,7 +208,7 @@ def _interior(work: _Work) -> Interior | None:
 
 
 def _narrowed(lanes: int, count: Index) -> int:
-    """Halved until `count` fills them."""
+    """Halve `lanes` until `count` fills them."""
     return _narrowed(lanes // 2, count) if count < lanes else lanes
 
 
@@ -281,7 +281,7 @@ def _stage(work: _Work, pitches: tuple[Index, ...]) -> Stage:
 
 
 def _view(array: _Array, lane_axis: int, rank: int) -> View:
-    """The stride that vectors run along is compiled in, if it is small or steps over the taps of columns."""
+    """View an array, with the stride along the vectors compiled in if it is small or steps over the taps of columns."""
     strides = list(array.operand.strides)
     step = strides[lane_axis]
     if -1 <= step <= MAX_SHUFFLED_STEP or step == math.prod(array.operand.shape[2:-rank]):
@@ -290,7 +290,7 @@ def _view(array: _Array, lane_axis: int, rank: int) -> View:
 
 
 def _splits(counts: Sequence[Index], tasks: Index) -> tuple[Split, ...]:
-    """Cut the outermost loops first, so that a task's memory is in one piece."""
+    """Split the outermost loops first, so that a task's memory is in one piece."""
     splits = []
     for count in counts:
         splits.append(Split.of(count, ceil_div(count, tasks)))

@@ -34,6 +34,8 @@ class Along(enum.Enum):
 
 @dataclass(frozen=True)
 class GatherTile:
+    """The register tile: `vectors` vectors of `lanes` elements."""
+
     along: Along
     lanes: int
     vectors: int = 1
@@ -53,40 +55,40 @@ class Interior(NamedTuple):
     origin: Index
     periods: Index
     advance: Index
-    """The sources that a period moves on by."""
+    """How many sources lie between one period and the next."""
     phases: tuple[SourceRun, ...]
     """The run of each result in the first period, counted from `origin`."""
 
 
 class GatherJob(NamedTuple):
-    """Views are (N, C, *spatial). Those of columns have an axis for each axis's taps before the spatial ones."""
+    """The arguments of `gather`. Views are (N, C, *spatial), and those of columns (N, C, *taps, *spatial)."""
 
     reduction: Reduction
     tile: GatherTile
     order: tuple[Index, ...]
     """The result's axes, outermost loop first."""
     splits: tuple[Split, ...]
-    """Of these loops. The one that vectors run along counts tiles."""
+    """The blocks of each loop. The loop that vectors run along counts tiles."""
     rules: tuple[SourceRule, ...]
     interior: Interior | None
     channels: Index
     pitches: tuple[Index, ...]
-    """What a step along each spatial axis adds to a flat place."""
+    """What a step along each spatial axis adds to a flat index, as a maximum's indices are."""
     row: Index
     """The length of the result's last axis."""
     inputs: tuple[View, ...]
     results: tuple[View, ...]
     divisors: tuple[Any, ...] = ()
-    """For a mean: the windows whose runs are as long as its divisor, by the result's indices."""
+    """The windows whose lengths divide a mean, looked up by the result's indices."""
     term_divisors: tuple[Any, ...] = ()
-    """For a mean's gradient: the same, by the sources' indices."""
+    """The windows whose lengths divide the terms of a mean's gradient, looked up by the sources' indices."""
 
 
 class _Corner(NamedTuple):
     """Where the loops so far have led. Each adds its own share, so that inner ones repeat no arithmetic."""
 
     inputs: Sequence[Pointer]
-    """At the first source."""
+    """The address of the first source in each input."""
     results: Sequence[Pointer]
     indices: dict[int, Index]
     runs: dict[int, SourceRun]
@@ -167,19 +169,19 @@ def _stepped(job: GatherJob, inputs: Sequence[Pointer], spatial: int, samples: I
 
 
 def _tile_start(number: Value, tile: GatherTile, size: Index) -> Index:
-    """The last tile moves back to fit, and stores some elements again."""
+    """Return where a tile starts. The last moves back to fit, and stores some elements again."""
     return number if tile.width == 1 else minimum(number * tile.width, size - tile.width)
 
 
 def _borders(k: Kernel, job: GatherJob, interior: Interior, row: _Corner) -> None:
-    """The ends of a row, an element at a time."""
+    """Compute the ends of a row, an element at a time."""
     inside, job = interior.periods * len(interior.phases), job._replace(tile=_ONE_ELEMENT, interior=None)
     for number in k.range(job.row - inside):
         _tile(k, job, _enter(job, row, job.order[-1], where(number < interior.first, number, number + inside)))
 
 
 def _periods(k: Kernel, job: GatherJob, interior: Interior, row: _Corner, number: Value) -> None:
-    """Tile `number` of a row's interior, where no window is clipped."""
+    """Compute tile `number` of a row's interior, where no window is clipped."""
     period, rule = _tile_start(number, job.tile, interior.periods), job.rules[-1]
     origin = interior.origin + period * interior.advance
     if isinstance(rule, SlidingWindow) and len(job.order) > 2 + len(job.rules):
@@ -233,7 +235,7 @@ def _cell(k: Kernel, job: GatherJob, corner: _Corner, phase: int, vector: int) -
 def _along(
     k: Kernel, job: GatherJob, start: _Source, spatial: int, run: SourceRun, unroll: bool = False
 ) -> Iterator[_Source]:
-    """The sources of a run that begins at `start`."""
+    """Loop over the sources of a run that begins at `start`."""
     rule = job.rules[spatial]
     unroll = unroll or (isinstance(rule, Blend) and spatial >= len(job.rules) - 2)
     unrolled = isinstance(run.length, int) and (unroll or run.length == 1)
@@ -255,7 +257,7 @@ def _along(
 def _outer_sources(
     k: Kernel, job: GatherJob, start: _Source, runs: dict[int, SourceRun], axes: int
 ) -> Iterator[_Source]:
-    """Every combination of the runs of the first `axes` spatial axes, in row-major order."""
+    """Loop over the sources of the first `axes` spatial axes, in row-major order."""
     if not axes:
         yield start
         return
@@ -273,7 +275,7 @@ def _last_sources(k: Kernel, job: GatherJob, start: _Source, run: SourceRun) -> 
 
 
 def _strips(k: Kernel, job: GatherJob, start: _Source, length: Index) -> Iterator[_Source]:
-    """Vectors that cover a contiguous run. The last moves back to fit."""
+    """Loop over vectors that cover a contiguous run. The last moves back to fit."""
     lanes, (pointer,) = job.tile.lanes, start.pointers
     for offset in k.range(0, length - lanes, lanes):
         yield _Source([pointer + offset], start.distance + offset)

@@ -24,7 +24,7 @@ _LOW_HALF = (1 << 32) - 1
 
 
 class Places(NamedTuple):
-    """Flat spatial positions: lane j has `base + shift + j * step`. Only `base` varies from tile to tile."""
+    """Flat spatial indices of a vector: lane j has `base + shift + j * step`. Only `base` varies from tile to tile."""
 
     base: Index
     shift: Index
@@ -49,7 +49,7 @@ class Term(NamedTuple):
     values: Sequence[Value]
     """A vector of each input."""
     distance: Index
-    """How many flat positions it lies after the first term."""
+    """How many flat indices this term lies after the first."""
     divisor: Index
     weight: Value | None
 
@@ -57,7 +57,7 @@ class Term(NamedTuple):
 @dataclass(frozen=True)
 class Reduction:
     dtype: DType
-    """The type that it computes in."""
+    """The type of the state."""
     registers: ClassVar[int] = 1
     adds: ClassVar[bool] = False
     """Whether a term of zero changes nothing. Otherwise a term that comes twice does not."""
@@ -76,7 +76,7 @@ class Reduction:
         raise NotImplementedError
 
     def settle(self, state: State, cell: Cell) -> State:
-        """Called after the last term, and before lanes merge."""
+        """Complete the state after the last term, and before lanes merge."""
         return state
 
     def finish(self, state: State, divisor: Index) -> State:
@@ -84,7 +84,7 @@ class Reduction:
 
 
 class Copy(Reduction):
-    """The only term, or zero if there is none."""
+    """The reduction that gives its only term, or zero if there is none."""
 
     def merge(self, state: State, other: State) -> State:
         return other
@@ -106,7 +106,7 @@ def _masked(operation: Callable[[Value, Value], Value], value: Value, condition:
 
 
 def _larger(value: Value, best: Value) -> Value:
-    """NaN if either is; a float with all bits set is one."""
+    """Return the larger value, or NaN if either is one. A float with all bits set is a NaN."""
     larger: Value = maximum(best, value)
     return _masked(operator.or_, larger, value != value) if is_float(value.dtype) else larger
 
@@ -117,7 +117,7 @@ def _beats(value: Value, best: Value) -> Value:
 
 @dataclass(frozen=True)
 class ArgMaximum(Maximum):
-    """The place of the maximum, then the maximum. As in PyTorch, it is the first of equals, or the last NaN."""
+    """A maximum whose state is its index and its value. As in PyTorch, it is the first of equals, or the last NaN."""
 
     place: DType
     registers = 2
@@ -142,7 +142,7 @@ class ArgMaximum(Maximum):
 
 
 class Sum(Reduction):
-    """It is divided at the end, which makes it a mean; where terms have divisors, each is divided instead."""
+    """A sum, which a divisor at the end makes a mean. Where terms have divisors, each is divided instead."""
 
     adds = True
 
@@ -215,7 +215,7 @@ class SplitMean(Sum):
 
 
 def summation(dtype: DType, terms: Index, exact_mean: bool) -> Sum:
-    """The cheapest sum of `terms` values that loses nothing that a result of type `dtype` could show."""
+    """Choose the cheapest sum of `terms` values that loses nothing that a result of type `dtype` could show."""
     if dtype == FLOAT64:
         return Sum(FLOAT64) if terms <= _FLOAT64_TERMS else CompensatedSum(FLOAT64)
     if is_float(dtype):

@@ -1,4 +1,4 @@
-"""The same window problem on other axes, along whose last one vectors run better. Flat places stay as they are."""
+"""Rewrites of a window problem onto other axes, along whose last one vectors run better. Flat indices are unchanged."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,7 @@ def _regrouped(
 
 
 def even_windows(problem: WindowProblem) -> WindowProblem:
-    """Where the windows of an adaptive pool divide an axis, they are plain ones."""
+    """Turn the windows of an adaptive pool into plain ones, on each axis that they divide."""
 
     def plain(axis: Axis) -> Axis:
         if axis.count == 1:
@@ -29,12 +29,12 @@ def even_windows(problem: WindowProblem) -> WindowProblem:
 
 
 def _is_whole(axis: Axis) -> bool:
-    """Whether it has one window, over all samples and nothing else."""
+    """Whether an axis has one window, over all samples and nothing else."""
     return (axis.count, axis.taps, axis.dilation, axis.before) == (1, axis.size, 1, 0)
 
 
 def merge_whole_axes(problem: WindowProblem) -> WindowProblem:
-    """A global window over rows that lie back to back is one long row."""
+    """Turn a global window over rows that lie back to back into one long row."""
     if (
         problem.kind in (WindowPass.IM2COL, WindowPass.COL2IM)
         or problem.coordinates
@@ -53,7 +53,7 @@ def merge_whole_axes(problem: WindowProblem) -> WindowProblem:
 
 
 def split_blocks(problem: WindowProblem, above: int) -> WindowProblem:
-    """Where each source fills its own block of more than `above` results, the blocks become rows."""
+    """Where each source fills its own block of more than `above` results, turn the blocks into rows."""
     *outer, axis = problem.axes
     if problem.kind is WindowPass.UPSAMPLE and not problem.coordinates and not axis.count % axis.size:
         blocks, inner = axis.size, Axis(1, axis.count // axis.size)

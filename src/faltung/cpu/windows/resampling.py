@@ -45,7 +45,7 @@ class Nearest(NamedTuple):
 
     @staticmethod
     def of(size: Index, results: Index, places: Coordinates | FloatCoordinates) -> "Nearest":
-        """Places that repeat become small numbers, which do not follow the size."""
+        """Make the rule, with coordinates that repeat reduced to small numbers, which do not follow the size."""
         if size == 1:
             return Nearest(1, results, Coordinates(0, 0, 1))
         if isinstance(places, FloatCoordinates):
@@ -109,7 +109,7 @@ class Blend(NamedTuple):
     size: Index
     results: Index
     places: Coordinates | FloatCoordinates
-    """Their divisor is even."""
+    """The coordinates of the elements, with an even divisor."""
 
     @staticmethod
     def of(size: Index, results: Index, places: Coordinates | FloatCoordinates) -> "Blend":

@@ -1,6 +1,6 @@
-"""Along one axis: which elements of a source make one element of a result.
+"""Rules that say, along one axis, which elements of the input make one element of the result.
 
-In every window operation they are evenly spaced, so one `SourceRun` names them. A rule's `run` takes an int while
+In every window operation those are evenly spaced, so one `SourceRun` names them. A rule's `run` takes an int while
 planning and a `Value` while emitting. Its `period` and `interior` say where runs repeat, so that a vector can hold
 several, and `pattern` is a rule that has the same runs there but does not follow the input's size.
 """
@@ -19,7 +19,7 @@ ENDLESS = 1 << 60
 
 
 def known(number: Index) -> Index:
-    """Small numbers belong to the layer. Large ones may follow the input's length, as a global window does."""
+    """Compile a number in if it is small. A large one may follow the input's length, as a global window does."""
     return Known(number) if type(number) is not SymInt and abs(number) <= MAX_KNOWN else number
 
 
@@ -51,7 +51,7 @@ class IndexRange(NamedTuple):
 
 
 def _may_be_clipped(axis: Axis) -> bool:
-    """For all the sizes that a plan serves."""
+    """Whether a window may reach beyond the samples, at any size that the plan serves."""
     if type(axis.count) is not SymInt:
         return axis.is_padded
     return not (surely(axis.before == 0) and surely(axis.count == (axis.size - axis.extent) // axis.stride + 1))
@@ -107,7 +107,7 @@ class Cover(NamedTuple):
     tap_step: Index
     window_step: Index
     inverse: Index
-    """Of `window_step`, modulo `tap_step`."""
+    """The inverse of `window_step`, modulo `tap_step`."""
 
     @staticmethod
     def of(axis: Axis) -> "Cover":
@@ -139,7 +139,7 @@ class Cover(NamedTuple):
         return self._replace(window=self.window._replace(windows=ENDLESS))
 
     def interior(self, windows: IndexRange | None = None) -> IndexRange:
-        """The samples that lack none of their windows, and have none but these."""
+        """Return the samples that lack none of their windows, and have none outside `windows`."""
         size, count, taps, stride, dilation, before, _ = self.window
         windows = IndexRange(0, count) if windows is None else windows
         first = (windows.start - 1) * stride + dilation * (taps - 1) + 1

@@ -9,7 +9,7 @@ from faltung.cpu.blocks.pack import Patch
 from faltung.cpu.conv.winograd.tiling import AxisTiling
 from faltung.cpu.jit import Index, Kernel, Pointer, current_target, round_up
 from faltung.cpu.micro.copy import padded_pitch
-from faltung.cpu.micro.transform import AxisPass, Repeat, over, transform
+from faltung.cpu.micro.transform import AxisTransform, Repeat, over, transform
 from faltung.cpu.runtime.memory import Arena
 
 
@@ -24,7 +24,7 @@ class PointStrides(NamedTuple):
 class DataTransform(NamedTuple):
     """The transform of a patch into `values`, whose axes are the points, each axis's tiles and phases, the channels."""
 
-    passes: tuple[AxisPass, ...]
+    passes: tuple[AxisTransform, ...]
     extras: tuple[Index, ...]
     """The tiles that the later pieces of a filter read, beyond those with outputs."""
     values: Pointer
@@ -47,7 +47,9 @@ class DataTransform(NamedTuple):
             each_tile = Repeat(0, cook_toom.results * apart, target.tile)
             phases = Repeat.of(axis.grids * axis.input_phases, sample, target.phase)
             length = channels if is_last else sample
-            passes.append(AxisPass(cook_toom, kind, each_tile, phases, apart, target.point, length, between, pitch))
+            passes.append(
+                AxisTransform(cook_toom, kind, each_tile, phases, apart, target.point, length, between, pitch)
+            )
         return DataTransform(
             tuple(passes), tuple(axis.pieces - 1 for axis in axes), arena.take(outer.size, dtype)
         ), strides

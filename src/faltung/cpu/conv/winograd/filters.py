@@ -13,7 +13,7 @@ from faltung.cpu.conv.winograd.tiling import Nest
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, ceil_div, round_up, routine, where
 from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
 from faltung.cpu.micro.magnitudes import integer_type, measure
-from faltung.cpu.micro.transform import AxisPass, Repeat, transform
+from faltung.cpu.micro.transform import AxisTransform, Repeat, transform
 from faltung.cpu.runtime.builder import Stage
 from faltung.cpu.runtime.memory import Arena, table
 
@@ -74,7 +74,7 @@ class _Weighing(NamedTuple):
 class _WeightTransformJob(NamedTuple):
     splits: tuple[Split, ...]
     panel: Panel
-    passes: tuple[AxisPass, ...]
+    passes: tuple[AxisTransform, ...]
     target: Weights
     weighing: _Weighing | None
 
@@ -141,7 +141,7 @@ def plan_transformed(packer: Packer, nest: Nest, width: int) -> TransformedWeigh
             if cook_toom.products > 1 and number < rank - 1
             else None
         )
-        passes.append(AxisPass(cook_toom, "weights", pieces, phases, axis.stride * tap, point, tap, between, tap))
+        passes.append(AxisTransform(cook_toom, "weights", pieces, phases, axis.stride * tap, point, tap, between, tap))
     splits = tuple(map(Split.of, (c.groups, c.outputs, c.inputs), (1, width, inputs)))
     scales = weighing = None
     if not c.precision.is_quantized:

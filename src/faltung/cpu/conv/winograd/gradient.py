@@ -24,7 +24,7 @@ from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch
 from faltung.cpu.micro.gemm import GemmArgs, Lanes, gemm_microkernel
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
-from faltung.cpu.micro.transform import AxisPass, Repeat, transform
+from faltung.cpu.micro.transform import AxisTransform, Repeat, transform
 from faltung.cpu.runtime.memory import Arena
 
 
@@ -41,7 +41,7 @@ class GradientStep(NamedTuple):
     parts: Offsets
     """For each list of `rows`: its first entry, and how many entries each channel has."""
     rows: Offsets
-    collect: tuple[AxisPass, ...]
+    collect: tuple[AxisTransform, ...]
     guard: GradientGuard
     fallback: DirectSummation
 
@@ -130,7 +130,7 @@ class WinogradGradient(WeightGradient):
         )
         return View(arena.take(dense.size, dense.dtype), (0, 1, dense.strides[-2], *dense.strides[:-2])), dense.size
 
-    def _collecting(self, arena: Arena, sums: View, products: TensorDesc, length: int) -> tuple[AxisPass, ...]:
+    def _collecting(self, arena: Arena, sums: View, products: TensorDesc, length: int) -> tuple[AxisTransform, ...]:
         passes = []
         for number, (axis, tap) in enumerate(zip(self.nest.axes, sums.strides[3:], strict=True)):
             (slot, point), cook_toom = products.strides[2 * number : 2 * number + 2], axis.cook_toom
@@ -141,7 +141,9 @@ class WinogradGradient(WeightGradient):
             is_last = number == len(self.nest.axes) - 1
             between = arena.take(cook_toom.taps * point, products.dtype) if cook_toom.taps > 1 and not is_last else None
             inside = length if is_last else point
-            passes.append(AxisPass(cook_toom, "taps", pieces, phases, point, axis.stride * tap, inside, between, point))
+            passes.append(
+                AxisTransform(cook_toom, "taps", pieces, phases, point, axis.stride * tap, inside, between, point)
+            )
         return tuple(passes)
 
     def _step(

@@ -26,7 +26,7 @@ from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import padded_pitch
 from faltung.cpu.micro.gemm import UNROLLINGS, Tile, Unroll, unrolled
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
-from faltung.cpu.micro.transform import AxisPass, Repeat
+from faltung.cpu.micro.transform import AxisTransform, Repeat
 from faltung.cpu.runtime.memory import Arena, table
 
 
@@ -98,7 +98,7 @@ class WinogradSchedule(Schedule):
         dense = TensorDesc.dense([*shape, self.output_multiple], self.c.dtype)
         return arena.take(dense.size, dense.dtype), list(map(PointStrides, *(dense.strides[n::3] for n in range(3))))
 
-    def _collecting(self, layout: BlockLayout, number: int, products: PointStrides) -> AxisPass:
+    def _collecting(self, layout: BlockLayout, number: int, products: PointStrides) -> AxisTransform:
         axis, output = self.nest.axes[number], layout.sums.strides[2 + number]
         cook_toom, pitch = axis.cook_toom, padded_pitch(products.point + self.c.lanes, self.c.dtype)
         is_inner = cook_toom.products > 1 and number < len(self.nest.axes) - 1
@@ -106,7 +106,7 @@ class WinogradSchedule(Schedule):
         apart = axis.grids * axis.dim.up * output
         tiles = Repeat(0, products.tile, cook_toom.results * apart)
         phases = Repeat.of(axis.grids * axis.dim.up, products.phase, output)
-        return AxisPass(cook_toom, "collect", tiles, phases, products.point, apart, products.point, between, pitch)
+        return AxisTransform(cook_toom, "collect", tiles, phases, products.point, apart, products.point, between, pitch)
 
     def _steps(self, slots: Sequence[Any]) -> tuple[Offsets, Offsets, Unroll]:
         """List the K steps of `PointProducts` from each axis's slots. Points with the same slots share a list."""

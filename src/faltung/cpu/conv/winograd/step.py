@@ -14,7 +14,7 @@ from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.elementary import whole
 from faltung.cpu.micro.gemm import GemmArgs, Tile, Unroll, gemm_microkernel
 from faltung.cpu.micro.offsets import Offsets, Positions
-from faltung.cpu.micro.transform import AxisPass, over, transform
+from faltung.cpu.micro.transform import AxisTransform, over, transform
 
 
 class Fallback(NamedTuple):
@@ -94,7 +94,7 @@ class WinogradStep(NamedTuple):
     grids: tuple[TileGrid, ...]
     input_transform: DataTransform
     multiply: PointProducts
-    collect: tuple[AxisPass, ...]
+    collect: tuple[AxisTransform, ...]
     fallback: Fallback | None
     """None for integers, whose transforms are exact."""
 
