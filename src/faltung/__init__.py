@@ -2,7 +2,7 @@
 
 from faltung import ndimage, signal
 from faltung.core.algorithm import Explanation
-from faltung.core.errors import DTypeError, FaltungError, ShapeError, UnsupportedError
+from faltung.core.errors import DTypeError, FaltungError, OutOfRangeError, ShapeError, UnsupportedError
 from faltung.core.settings import get_num_threads, set_num_threads
 from faltung.ops.conv import (
     conv,
@@ -43,6 +43,7 @@ __all__ = [
     "DTypeError",
     "Explanation",
     "FaltungError",
+    "OutOfRangeError",
     "QuantizedConv",
     "ShapeError",
     "Stream",

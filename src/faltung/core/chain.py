@@ -26,15 +26,20 @@ class Table:
 @dataclass(frozen=True)
 class Step:
     function: str
-    """An activation, or another of the functions in `faltung.cpu.micro.functions`."""
+    """An activation, or another of `faltung.core.functions.FUNCTIONS`."""
     arguments: tuple[Ref | float | Table, ...]
     dtype: DType | None = None
-    """Of its result, for the functions that give a byte."""
+    """The type in which it computes, if that is not its chain's working type. A 16-bit float computes in float32, and
+    rounds its result. For "quantize" and "lookup" it is instead the type of the byte that they give."""
+
+    def compute_type(self, working_type: DType) -> DType:
+        """Return the type to which its arguments are cast."""
+        return working_type if self.dtype is None or self.function in ("quantize", "lookup") else self.dtype
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Its result is its last value."""
+    """A straight-line program on elements. Its result is its last value."""
 
     inputs: int = 1
     steps: tuple[Step, ...] = ()
@@ -48,7 +53,7 @@ class Chain:
         return any(step.function in ("quantize", "dequantize", "lookup") for step in self.steps)
 
     def then(self, function: str, *others: Ref | float) -> "Chain":
-        """One more step, whose first argument is the result so far."""
+        """Return the chain with one more step, whose first argument is the result so far."""
         return Chain(self.inputs, (*self.steps, Step(function, (self.result, *others))))
 
 

@@ -13,5 +13,9 @@ class DTypeError(FaltungError, TypeError):
     """A type or a kind of array that is not taken."""
 
 
+class OutOfRangeError(FaltungError, IndexError):
+    """An index that a network was given, or has computed, lies outside its axis."""
+
+
 class UnsupportedError(FaltungError):
     """A forced algorithm, or a device, cannot take this problem."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from faltung.core.algorithm import Explanation, choose
 from faltung.core.dense import AttentionProblem, MatmulProblem, RecurrentProblem, RowProblem
-from faltung.core.elementwise import MapProblem, ReduceProblem
+from faltung.core.elementwise import ArgReduceProblem, CumSumProblem, MapProblem, ReduceProblem
 from faltung.core.filters import FilterProblem, PolyphaseProblem
 from faltung.core.problem import ConvProblem, FedProblem, Pass
 from faltung.core.symbolic import Index, ShapeEnv
@@ -23,8 +23,9 @@ from faltung.cpu.blocks.feed import feed
 from faltung.cpu.conv import CONVOLUTIONS
 from faltung.cpu.conv.rewrites import rewritten
 from faltung.cpu.dense import ATTENTION, MATMUL, RECURRENCE, ROWS
-from faltung.cpu.elementwise import MAPS, REDUCTIONS
+from faltung.cpu.elementwise import ARG_REDUCTIONS, CUMULATIVE_SUMS, ELEMENTWISE, REDUCTIONS
 from faltung.cpu.filters import FILTERS, POLYPHASE
+from faltung.cpu.indexing import INDEXING
 from faltung.cpu.runtime.builder import Builder
 from faltung.cpu.runtime.memory import Buffer, array_buffer
 from faltung.cpu.runtime.program import Program
@@ -46,7 +47,9 @@ __all__ = [
 ALGORITHMS: dict[type, Sequence[Any]] = {
     ConvProblem: CONVOLUTIONS,
     WindowProblem: WINDOWS,
-    MapProblem: MAPS,
+    MapProblem: ELEMENTWISE,
+    ArgReduceProblem: ARG_REDUCTIONS,
+    CumSumProblem: CUMULATIVE_SUMS,
     ReduceProblem: REDUCTIONS,
     MatmulProblem: MATMUL,
     RowProblem: ROWS,
@@ -54,6 +57,7 @@ ALGORITHMS: dict[type, Sequence[Any]] = {
     RecurrentProblem: RECURRENCE,
     FilterProblem: FILTERS,
     PolyphaseProblem: POLYPHASE,
+    **INDEXING,
 }
 FOLLOWS_SIZES = FEEDS = True
 

@@ -182,7 +182,8 @@ class Graph:
 
     def apply(self, function: str, *operands: Value, dtype: DType | None = None) -> Node:
         """One of `faltung.core.functions.FUNCTIONS`, with NumPy's broadcasting. One that gives bytes has a `dtype`."""
-        _, _, defaults = definition = FUNCTIONS[function]
+        definition = FUNCTIONS[function]
+        defaults = definition.defaults
         missing = definition.arguments - len(operands)
         if not 0 <= missing <= len(defaults):
             raise ShapeError(f"{function} takes {definition.arguments} operands, not {len(operands)}")

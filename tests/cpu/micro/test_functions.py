@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from faltung.core.functions import FUNCTIONS
+from faltung.core.functions import FUNCTIONS, Domain
 from faltung.graph import Network
 
 SIZES = np.concatenate([np.linspace(0, 30, 3001), np.geomspace(1e-30, 1e30, 601), [np.inf, np.nan]])
@@ -28,6 +28,10 @@ NUMPY_NAMES = (
     ),
 )
 EXACT = {name: getattr(np, name) for name in NUMPY_NAMES} | {
+    **{name: getattr(np, name) for name in ("tan", "trunc", "fmod", "remainder", "not_equal", "isnan", "isinf")},
+    "atan": np.arctan,
+    "floor_divide": lambda x, y: np.floor_divide(x.astype(np.float32), y.astype(np.float32)),
+    "trunc_divide": lambda x, y: np.trunc((x / y).astype(np.float32)),
     "identity": np.positive,
     "negate": np.negative,
     "erf": special.erf,
@@ -51,6 +55,7 @@ EXACT = {name: getattr(np, name) for name in NUMPY_NAMES} | {
 DECAYING = ("gelu", "gelu_tanh")
 # The tests of quantised models hold these to the bits of their definitions.
 OF_BYTES = ("quantize", "dequantize", "lookup")
+OF_FLOATS = [name for name in FUNCTIONS if FUNCTIONS[name].domain in (Domain.FLOATS, Domain.NUMBERS, Domain.ALL)]
 
 
 def check(name, arrays, *numbers):
@@ -66,7 +71,7 @@ def check(name, arrays, *numbers):
     assert right.all(), [(*(array[~right][:3] for array in arrays), result[~right][:3], exact[~right][:3])]
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in OF_BYTES])
+@pytest.mark.parametrize("name", [name for name in OF_FLOATS if name not in OF_BYTES])
 def test_a_function_is_accurate_and_follows_ieee(name):
     count = FUNCTIONS[name].arguments
     check(name, [WIDE] if count == 1 else [grid.ravel() for grid in np.meshgrid(*[FEW] * count)])

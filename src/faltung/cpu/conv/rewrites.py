@@ -76,7 +76,12 @@ def _phases_as_channels(problem: ConvProblem, pointers: Sequence[Any]) -> Subpro
         epilogue=Fused(),
     )
     count = len(problem.epilogue.operands)
-    cropped = MapProblem(problem.epilogue.chain, (whole._replace(shape=x.shape), *problem.epilogue.operands), x)
+    cropped = MapProblem(
+        problem.epilogue.chain,
+        (whole._replace(shape=x.shape), *problem.epilogue.operands),
+        x,
+        problem.precision.epilogue_type,
+    )
     return [
         (framed, [*pointers[:3], None, *pointers[3 + (count or 1) : -1], buffer]),
         (cropped, [buffer + axis.before, *pointers[3 : 3 + count], pointers[-1]]),
@@ -129,9 +134,8 @@ def _through_columns(problem: ConvProblem, pointers: Sequence[Any]) -> Subproble
     (operand, target), *later = *((sums, _shared(sums)) for _ in maps), (x, pointers[-1])
     subproblems.append((WindowProblem(WindowPass.COL2IM, operand, windows, problem.axes), [source, target]))
     for (fused, others), (result, place) in zip(maps, later, strict=True):
-        subproblems.append(
-            (MapProblem(fused.chain, (sums, *fused.operands), result), [subproblems[-1][1][-1], *others, place])
-        )
+        finishing = MapProblem(fused.chain, (sums, *fused.operands), result, x.dtype)
+        subproblems.append((finishing, [subproblems[-1][1][-1], *others, place]))
     return subproblems
 
 

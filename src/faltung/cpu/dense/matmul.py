@@ -28,7 +28,7 @@ from faltung.cpu.dense.staging import (
     smallest_fitting,
     transposed,
 )
-from faltung.cpu.elementwise import MAPS, REDUCTIONS
+from faltung.cpu.elementwise import ELEMENTWISE, REDUCTIONS
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, current_target, maximum, minimum, round_up, routine
 from faltung.cpu.micro.copy import Route, View, copy, unguarded_route
 from faltung.cpu.micro.gemm import KC, Lanes, Tile
@@ -246,4 +246,4 @@ class PanelMatmul(Sole):
         REDUCTIONS[0].lower(ReduceProblem("sum", terms, totals, (0,)), (term_buffer, total_buffer), builder)
         *others, result = (TensorDesc(shape, view.strides, view.pointer.dtype) for view in operands.outputs)
         finishing = MapProblem(problem.epilogue.chain, (TensorDesc.dense(shape, FLOAT32), *others), result)
-        MAPS[0].lower(finishing, (total_buffer, *pointers[2:]), builder)
+        ELEMENTWISE[0].lower(finishing, (total_buffer, *pointers[2:]), builder)

@@ -19,11 +19,11 @@ _UNCUT = 4096
 class Loop(NamedTuple):
     length: Index
     strides: tuple[Index, ...]
-    """One for each array."""
+    """The loop's stride in each array."""
 
 
 def loops_over(axes: Iterable[int], operands: Sequence[TensorDesc]) -> list[Loop]:
-    """Outermost first, as the first operand lies in memory. There is at least one."""
+    """Return at least one loop over `axes`, outermost first, in the order in which the first operand lies in memory."""
     shape, loops = operands[0].shape, list[Loop]()
     for axis in sorted((axis for axis in axes if shape[axis] > 1), key=lambda axis: -abs(operands[0].strides[axis])):
         strides = tuple(operand.strides[axis] for operand in operands)
@@ -33,7 +33,7 @@ def loops_over(axes: Iterable[int], operands: Sequence[TensorDesc]) -> list[Loop
 
 
 def split_loops(loops: Sequence[Loop], tasks: Index) -> tuple[Split, ...]:
-    """The outermost first, so that a task's memory is in one piece; and never within a cache line of any array."""
+    """Split the outermost loops first, so that a task's memory is in one piece, and never within a cache line."""
     splits = []
     for number, (length, strides) in enumerate(loops):
         inner = math.prod(loop.length for loop in loops[number:])

@@ -1,4 +1,4 @@
-"""Sums, means, extremes and variances over any axes, in float64.
+"""Sums, products, means, extremes and variances over any axes.
 
 Where few results are wanted, the terms are dealt into pieces by their number alone, and a second stage joins the
 pieces in order. So the bits do not depend on the threads.
@@ -8,14 +8,14 @@ import math
 from collections.abc import Sequence
 
 from faltung.core.algorithm import Sole
-from faltung.core.dtypes import FLOAT32, FLOAT64
+from faltung.core.dtypes import FLOAT32, FLOAT64, DType
 from faltung.core.elementwise import ReduceProblem
 from faltung.core.symbolic import bucket_of
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import LARGEST_TEAM, EvenSplit, count_blocks
-from faltung.cpu.elementwise.folding import Fold, Job, fold_terms
-from faltung.cpu.elementwise.gathering import gathered
+from faltung.cpu.elementwise.fused_reduction import fuse_into_producer
 from faltung.cpu.elementwise.loops import CYCLES_PER_TASK, Loop, loops_over, split_loops
+from faltung.cpu.elementwise.reduction_loops import ReduceJob, Reducer, reduce_terms, state_type
 from faltung.cpu.jit import Index, Pointer, ceil_div, clamp, current_target, known_if_one
 from faltung.cpu.micro.copy import View
 from faltung.cpu.runtime.builder import Builder, Stage
@@ -26,8 +26,8 @@ _TERMS_PER_CYCLE = 2
 _MANY_RESULTS = 512
 
 
-def _fold(kind: str, kept: Loop, summed: Loop) -> Fold:
-    """Vectors run along the innermost loop that can fill some."""
+def _choose_reducer(kind: str, dtype: DType, kept: Loop, summed: Loop) -> Reducer:
+    """Let vectors run along the innermost loop that can fill some."""
 
     def lanes_for(loop: Loop) -> int:
         lanes = 2 * current_target().lanes(FLOAT32)
@@ -38,7 +38,7 @@ def _fold(kind: str, kept: Loop, summed: Loop) -> Fold:
     across = abs(kept.strides[0]) < abs(summed.strides[0])
     if (kept if across else summed).length < 4:
         across = kept.length > summed.length
-    return Fold(kind, lanes_for(kept if across else summed), bool(across))
+    return Reducer(kind, state_type(dtype), lanes_for(kept if across else summed), bool(across))
 
 
 def _stage(
@@ -50,37 +50,37 @@ def _stage(
     pieces: Index,
     terms: Index | None,
 ) -> Stage:
-    fold = _fold(kind, kept[-1], summed[-1])
+    reducer = _choose_reducer(kind, sources[0].dtype, kept[-1], summed[-1])
     cycles = math.prod(loop.length for loop in (*kept, *summed)) // _TERMS_PER_CYCLE
     strides = [loop.strides[0] for loop in (*kept, *summed)]
-    along = len(kept) - 1 if fold.across else -1
+    along = len(kept) - 1 if reducer.across else -1
     strides[along] = known_if_one(strides[along])
     counted = [Loop(loop.length, ()) for loop in kept]
-    if fold.across:
-        counted[-1] = Loop(ceil_div(kept[-1].length, fold.lanes), ())
-    job = Job(
-        fold,
-        EvenSplit.of(summed[0].length, pieces, 1 if fold.across or len(summed) > 1 else fold.lanes),
+    if reducer.across:
+        counted[-1] = Loop(ceil_div(kept[-1].length, reducer.lanes), ())
+    job = ReduceJob(
+        reducer,
+        EvenSplit.of(summed[0].length, pieces, 1 if reducer.across or len(summed) > 1 else reducer.lanes),
         tuple(loop.length for loop in summed[1:]),
         split_loops(counted, ceil_div(cycles + 1, CYCLES_PER_TASK * pieces)),
-        kept[-1].length - fold.lanes,
+        kept[-1].length - reducer.lanes,
         tuple(View(pointer, tuple(strides)) for pointer in sources),
         tuple(View(view.pointer, (*view.strides[:-1], known_if_one(view.strides[-1]))) for view in targets),
         terms,
     )
-    return Stage(fold_terms, job, job.pieces.blocks * count_blocks(job.kept), cycles)
+    return Stage(reduce_terms, job, job.pieces.blocks * count_blocks(job.kept), cycles)
 
 
 def _joining(
     kind: str, kept: Sequence[Loop], states: Sequence[Pointer], pieces: Index, targets: Sequence[View], terms: Index
 ) -> Stage:
-    """Each piece has left a state for each result, in the order of `kept`."""
+    """Return the stage that joins the pieces. Each has left a state for each result, in the order of `kept`."""
     dense = TensorDesc.dense([loop.length for loop in kept], FLOAT64)
     loops = [Loop(length, (stride,)) for length, stride in zip(dense.shape, dense.strides, strict=True)]
     return _stage(kind, loops, [Loop(pieces, (dense.size,))], states, targets, 1, terms)
 
 
-class Reducing(Sole):
+class ReduceAlgorithm(Sole):
     name = "reduce"
 
     def lower(self, problem: ReduceProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
@@ -89,7 +89,7 @@ class Reducing(Sole):
         summed = loops_over(problem.axes, (x,))
         count, terms = (math.prod(loop.length for loop in loops) for loops in (kept, summed))
         targets = [View(pointer, (0, *(loop.strides[1] for loop in kept))) for pointer in results]
-        if partial := gathered(problem, source, len(results), builder):
+        if partial := fuse_into_producer(problem, source, len(results), builder):
             builder.add(_joining(problem.kind, kept, *partial, targets, terms))
             return
         usual_count, usual_terms = (bucket_of((1, size))[1] for size in (count, terms))
@@ -98,6 +98,6 @@ class Reducing(Sole):
             return
         wanted = clamp(x.size // (_TERMS_PER_CYCLE * CYCLES_PER_TASK), 1, 2 * LARGEST_TEAM)
         arena, dense = Arena(Region.SHARED), TensorDesc.dense([loop.length for loop in kept], FLOAT64).strides
-        states = [arena.take(wanted * count, FLOAT64) for _ in results]
+        states = [arena.take(wanted * count, state_type(x.dtype)) for _ in results]
         first = _stage(problem.kind, kept, summed, [source], [View(at, (count, *dense)) for at in states], wanted, None)
         builder.add(first, _joining(problem.kind, kept, states, first.job.pieces.blocks, targets, terms))

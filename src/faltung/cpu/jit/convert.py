@@ -30,9 +30,9 @@ def convert(value: Index, dtype: DType) -> Value:
     return _cast("trunc" if not wider else "sext" if signed else "zext", value, dtype)
 
 
-def truncate_bounded(value: Value) -> Value:
-    """Of a float that is sure to fit 32 bits. Few processors have a vector instruction for 64."""
-    return _cast("fptosi", value, INT32)
+def truncate_bounded(value: Value, dtype: DType = INT32) -> Value:
+    """Truncate a float that is sure to fit a signed type. Few processors have a vector instruction for 64 bits."""
+    return _cast("fptosi", value, dtype)
 
 
 def _cast(instruction: str, value: Value, dtype: DType) -> Value:

@@ -243,3 +243,14 @@ def sin(x: Value) -> Value:
 
 def cos(x: Value) -> Value:
     return _sine(abs(x), 0.5)
+
+
+def atan(x: Value) -> Value:
+    """The angle is measured from the nearest of 0, pi / 4 and pi / 2, which leaves a tangent of at most tan(pi / 8)."""
+    size = abs(x)
+    is_low, is_high = size < math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
+    tangent = where(is_low, size, where(is_high, -1, size - 1)) / where(is_low, 1, where(is_high, size, size + 1))
+    square, quarter = tangent * tangent, x.k.constant(math.pi / 4, x.dtype, x.lanes)
+    series = _series(x.dtype, [(-1) ** (n + 1) / (2 * n + 3) for n in range(20)], (0, 0.1716), 5)
+    angle = tangent + tangent * square * _polynomial(square, series)
+    return copysign(where(is_low, 0, where(is_high, math.pi / 2, quarter)) + angle, x)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.chain import Chain, Ref, Step, Table
-from faltung.core.dtypes import BYTES, FLOAT32, DType
+from faltung.core.dtypes import BYTES, FLOAT32, INT32, DType
 from faltung.core.functions import is_plain_power
 from faltung.cpu.jit import Pointer, Value, convert, join
 from faltung.cpu.jit.convert import truncate_bounded
@@ -20,11 +20,11 @@ from faltung.cpu.runtime.memory import table
 class Epilogue(NamedTuple):
     chain: Chain
     accumulator: DType
-    """The type that the chain computes in. Registers may be wider, so an integer sum first wraps to it."""
+    """The chain's working type. Registers may be wider, so an integer sum first wraps to it."""
     bounded: bool = False
     """Whether its result is a float that is sure to fit 32 bits, on its way to an integer."""
     numbers: Pointer | None = None
-    """A quantised chain's. Every layer has other scales, so they are not compiled in."""
+    """A quantised chain's float32 numbers and tables. Every layer has other scales, so they are not compiled in."""
 
     @staticmethod
     def of(chain: Chain, accumulator: DType) -> "Epilogue | None":
@@ -33,7 +33,8 @@ class Epilogue(NamedTuple):
         words = bytearray()
 
         def stored(step: Step, position: int, value: Any) -> Any:
-            if isinstance(value, Ref) or is_plain_power(step) or (step.function, position, value) == ("quantize", 1, 1):
+            is_code = is_plain_power(step) or (step.function, position, value) == ("quantize", 1, 1)
+            if isinstance(value, Ref) or is_code or step.compute_type(FLOAT32) != FLOAT32:
                 return value
             offset = len(words) // FLOAT32.itemsize
             words.extend(spread_table(value.entries) if isinstance(value, Table) else np.float32(value).tobytes())
@@ -53,13 +54,13 @@ def finish(total: Value, epilogue: Epilogue | None, dtype: DType, operands: Sequ
         return convert(total, dtype)
     with total.k.rounding_each_step() if epilogue.numbers else nullcontext():
         total = evaluate(epilogue.chain, [total, *operands], epilogue.accumulator, epilogue.numbers)
-    if epilogue.numbers and dtype in BYTES and total.dtype not in BYTES:
+    if epilogue.numbers and dtype in BYTES and total.dtype == INT32:
         return saturated(total, dtype)
     return convert(truncate_bounded(total) if epilogue.bounded else total, dtype)
 
 
 def finish_together(blocks: Sequence[Sequence[Value]], epilogue: Epilogue | None, dtype: DType) -> list[Value]:
-    """For several totals, and each operand's values. That hides a long chain's latency, and fills vectors of bytes."""
+    """`finish` several totals as one wide vector, which hides a long chain's latency and fills vectors of bytes."""
     count, lanes = len(blocks[0]), blocks[0][0].lanes
     if 1 in (count, lanes):
         return [finish(total, epilogue, dtype, others) for total, *others in zip(*blocks, strict=True)]

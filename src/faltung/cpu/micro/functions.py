@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, cast
 
 from faltung.core.chain import Chain, Ref, Step
-from faltung.core.dtypes import BYTES, INT32, UINT8, DType
+from faltung.core.dtypes import BOOL, BYTES, INT32, UINT8, DType, is_float
 from faltung.core.functions import is_plain_power
-from faltung.cpu.jit import Pointer, Value, clamp, convert, maximum, minimum, where
+from faltung.cpu.jit import Pointer, Value, clamp, convert, maximum, minimum, where, working_type
 from faltung.cpu.jit.narrow import look_up, saturated
-from faltung.cpu.micro import elementary
+from faltung.cpu.micro import arithmetic, elementary
 from faltung.cpu.micro.elementary import copysign, decay, decay_less_one, whole
 
 # Adding it leaves a small number's nearest whole one in the low bits of a float32.
@@ -27,31 +27,46 @@ class Parameter:
 
 
 def evaluate(chain: Chain, inputs: Sequence[Value], dtype: DType, numbers: Pointer | None = None) -> Value:
-    """It computes in `dtype`. A byte that "quantize" gives stays 32 bits wide until it is looked up or stored."""
-    values, lanes, k = list(inputs), max(value.lanes for value in inputs), inputs[0].k
+    """Emit a chain whose working type is `dtype`.
 
-    def argument(each: Any) -> Value:
-        if isinstance(each, Ref):
-            return convert(values[each.number], dtype).broadcast(lanes)
-        if isinstance(each, Parameter):
-            return numbers.fixed(each.offset).broadcast(lanes)  # type: ignore[union-attr]
-        return k.constant(each, dtype, lanes)
-
+    A byte that "quantize" gives stays 32 bits wide until it is looked up or stored.
+    """
+    values, lanes = list(inputs), max(value.lanes for value in inputs)
     for step in chain.steps:
         if step.function == "lookup":
             values.append(_looked_up(chain, step, values, numbers))  # type: ignore[arg-type]
-        elif is_plain_power(step):
-            values.append(_plain_power(argument(step.arguments[0]), step.arguments[1]))  # type: ignore[arg-type]
-        elif step.function == "quantize":
-            x, scale, *grid = map(argument, step.arguments)
-            values.append(_quantized(x if step.arguments[1] == 1 else x / scale, *grid))
-        else:
-            values.append(_FUNCTIONS[step.function](*map(argument, step.arguments)))
+            continue
+        compute_type = step.compute_type(dtype)
+        types = [compute_type] * len(step.arguments)
+        if step.function == "select":
+            types[0] = BOOL
+        arguments = [_argument(*each, values, numbers) for each in zip(step.arguments, types, strict=True)]
+        result = _apply(step, [argument.broadcast(lanes) for argument in arguments])
+        values.append(convert(result, compute_type) if is_float(result.dtype) else result)
     return values[chain.result.number]
 
 
+def _argument(given: Any, dtype: DType, values: Sequence[Value], numbers: Pointer | None) -> Value:
+    """Return a step's argument as `dtype`. A 16-bit float is then widened, since no arithmetic takes it."""
+    held_as = working_type(dtype) if is_float(dtype) else dtype
+    if isinstance(given, Ref):
+        return convert(arithmetic.cast(values[given.number], dtype), held_as)
+    if isinstance(given, Parameter):
+        return arithmetic.cast(numbers.fixed(given.offset), held_as)  # type: ignore[union-attr]
+    return values[0].k.constant(bool(given) if dtype == BOOL else given, held_as)
+
+
+def _apply(step: Step, arguments: Sequence[Value]) -> Value:
+    if is_plain_power(step):
+        return _plain_power(arguments[0], step.arguments[1])  # type: ignore[arg-type]
+    if step.function == "quantize":
+        x, scale, *others = arguments
+        return _quantized(x if step.arguments[1] == 1 else x / scale, *others)
+    return _FUNCTIONS[step.function](*arguments)
+
+
 def _quantized(steps: Value, zero_point: Value, low: Value, high: Value) -> Value:
-    """It rounds before the zero point is added, which decides the ties."""
+    """Quantise, rounding before the zero point is added, which decides the ties."""
     within = minimum(maximum(low - zero_point, steps), high - zero_point)
     return (within + _SHIFTER).bits(INT32) - (_SHIFTER - zero_point).bits(INT32)
 
@@ -74,10 +89,6 @@ def _plain_power(x: Value, exponent: float) -> Value:
 
 def _choice(choose: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
     return where(b != b, b, choose(a, b))
-
-
-def _truth(compare: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
-    return where(compare(a, b), a.k.constant(1, a.dtype, a.lanes), 0)
 
 
 def _snap(x: Value, tolerance: Value) -> Value:
@@ -122,19 +133,29 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "maximum": partial(_choice, maximum),
     "clip": clamp,
     "negate": operator.neg,
-    "abs": abs,
+    "abs": arithmetic.absolute,
     "sign": lambda x: where(x > 0, 1, where(x < 0, -1, abs(x))),
     "reciprocal": lambda x: 1 / x,
-    **{name: getattr(elementary, name) for name in ("sqrt", "exp", "log", "erf", "sin", "cos", "power")},
-    "floor": partial(whole, direction="floor"),
-    "ceil": partial(whole, direction="ceil"),
-    "round": whole,
-    "equal": partial(_truth, operator.eq),
-    "less": partial(_truth, operator.lt),
-    "less_equal": partial(_truth, operator.le),
-    "greater": partial(_truth, operator.gt),
-    "greater_equal": partial(_truth, operator.ge),
-    "select": lambda condition, a, b: where(condition != 0, a, b),
+    **{name: getattr(elementary, name) for name in ("sqrt", "exp", "log", "erf", "sin", "cos", "atan")},
+    "tan": lambda x: elementary.sin(x) / elementary.cos(x),
+    **{name: getattr(arithmetic, name) for name in ("trunc_divide", "floor_divide", "fmod", "remainder", "power")},
+    **{name: partial(arithmetic.rounded, direction=name) for name in ("floor", "ceil", "trunc")},
+    "round": partial(arithmetic.rounded, direction="rint"),
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "isnan": lambda x: x != x,
+    "isinf": arithmetic.is_infinite,
+    **dict.fromkeys(("logical_and", "bitwise_and"), operator.and_),
+    **dict.fromkeys(("logical_or", "bitwise_or"), operator.or_),
+    **dict.fromkeys(("logical_xor", "bitwise_xor"), operator.xor),
+    **dict.fromkeys(("logical_not", "bitwise_not"), operator.invert),
+    "shift_left": arithmetic.shift_left,
+    "shift_right": arithmetic.shift_right,
+    "select": where,
     "relu": lambda x: maximum(x, 0),
     "relu6": lambda x: clamp(x, 0, 6),
     "leaky_relu": lambda x, slope: where(x < 0, x * slope, x),

@@ -1,0 +1,111 @@
+"""The loop nest of a reduction."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from faltung.core.dtypes import FLOAT64, INT32, INT64, UINT64, DType, is_float
+from faltung.cpu.blocks.blocking import EvenSplit, Split, count_blocks, locate
+from faltung.cpu.jit import Index, Kernel, Value, convert, maximum, minimum, routine, where
+from faltung.cpu.micro.copy import View, load_strided, store_strided
+
+
+def state_type(dtype: DType) -> DType:
+    """Return the type in which elements of `dtype` are accumulated."""
+    return FLOAT64 if is_float(dtype) else UINT64 if dtype == UINT64 else INT64
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """The arithmetic of a reduction, on vectors of states."""
+
+    kind: str
+    dtype: DType
+    lanes: int
+    across: bool
+    """Whether the lanes hold different results, or else terms of one."""
+
+    @property
+    def neutral(self) -> float:
+        least, most = -math.inf, math.inf
+        if not is_float(self.dtype):
+            least, most = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
+        return {"max": least, "min": most, "prod": 1}.get(self.kind, 0)
+
+    def join(self, state: Value, term: Value) -> Value:
+        if self.kind not in ("max", "min"):
+            return state * term if self.kind == "prod" else state + term
+        return where(term != term, term, (maximum if self.kind == "max" else minimum)(state, term))
+
+    def join_lanes(self, state: Value) -> Value:
+        return state if self.across or state.lanes == 1 else self.join_lanes(self.join(*state.halves()))
+
+    def finish(self, states: Sequence[Value], terms: Index) -> Sequence[Value]:
+        if self.kind not in ("mean", "moments"):
+            return states
+        mean, *others = (state / convert(terms, FLOAT64) for state in states)
+        return [mean, *(maximum(square - mean * mean, 0) for square in others)]
+
+
+class ReduceJob(NamedTuple):
+    reducer: Reducer
+    pieces: EvenSplit
+    """The split of the outermost loop over terms."""
+    inner: tuple[Index, ...]
+    """The lengths of the other loops over terms."""
+    kept: tuple[Split, ...]
+    """The splits of the loops over results. If the reducer is `across`, the last counts vectors."""
+    last_vector: Index
+    sources: tuple[View, ...]
+    """Their strides are those of the loops over results, and then over terms."""
+    targets: tuple[View, ...]
+    """Their strides are that of the pieces, and then those of the loops over results."""
+    terms: Index | None
+    """The number of terms of a result; None if the targets take unfinished states."""
+
+
+def _terms(k: Kernel, job: ReduceJob, sources: Sequence[View], start: Index, length: Index) -> Iterator[list[Value]]:
+    starts: list[Index] = [start, *[0] * len(job.inner)]
+    reducer, lengths = job.reducer, (length, *job.inner)
+
+    def load(offsets: Sequence[Index]) -> list[Value]:
+        indices, axis = (*[0] * len(job.kept), *offsets), len(job.kept) - 1 if reducer.across else -1
+        values = (load_strided(view.at(*indices).pointer, view.strides[axis], reducer.lanes) for view in sources)
+        return [convert(value, reducer.dtype) for value in values]
+
+    if reducer.across:
+        for offsets in k.grid(lengths):
+            yield load([a + b for a, b in zip(offsets, starts, strict=True)])
+        return
+    end = starts[-1] + lengths[-1]
+    for offsets in k.grid(lengths[:-1]):
+        row = [a + b for a, b in zip(offsets, starts[:-1], strict=True)]
+        for at in k.range(starts[-1], end - (reducer.lanes - 1), reducer.lanes):
+            yield load([*row, at])
+        # The last vector moves back to end with the row.
+        with k.when((seen := -lengths[-1] & (reducer.lanes - 1)) > 0):
+            fresh = k.constant(range(reducer.lanes), INT32) >= convert(seen, INT32)
+            yield [where(fresh, value, reducer.neutral) for value in load([*row, end - reducer.lanes])]
+
+
+@routine
+def reduce_terms(k: Kernel, task: Value, job: ReduceJob) -> None:
+    reducer, piece = job.reducer, task // count_blocks(job.kept)
+    (start, *starts), (length, *lengths) = locate(task, (job.pieces, *job.kept))
+    for offsets in k.grid(lengths):
+        indices = [a + b for a, b in zip(offsets, starts, strict=True)]
+        if reducer.across:
+            indices[-1] = minimum(indices[-1] * reducer.lanes, job.last_vector)
+        states = [k.variable(k.constant(reducer.neutral, reducer.dtype, reducer.lanes)) for _ in job.targets]
+        for terms in _terms(k, job, [view.at(*indices) for view in job.sources], start, length):
+            squares = [terms[0] * terms[0]] * (len(states) - len(terms))
+            for state, term in zip(states, [*terms, *squares], strict=True):
+                state.value = reducer.join(state.value, term)
+        values: Sequence[Value] = [reducer.join_lanes(state.value) for state in states]
+        for view, value in zip(
+            job.targets, values if job.terms is None else reducer.finish(values, job.terms), strict=True
+        ):
+            store_strided(view.at(piece, *indices).pointer, view.strides[-1], convert(value, view.pointer.dtype))
