@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return patching.run_patched(words[1:])
         arguments = parser.parse_args(words)
         return int(arguments.run(arguments))
-    except (FaltungError, OSError) as error:
+    except (FaltungError, OSError, MemoryError, ImportError) as error:
         print(f"faltung: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -1,11 +1,13 @@
 import json
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import faltung
 import faltung.bench.peak
-from faltung.bench import command
+from faltung.bench import command, serving
 from faltung.bench.case import MODES, OURS, Settings, Trial
 from faltung.bench.conv_cases import CASES
 from faltung.bench.layer import Layer
@@ -15,6 +17,24 @@ from support.onnx_models import normal, parse
 
 QUICK = ["bench", "--rounds", "1", "--slot", "0"]
 OWN = [*QUICK, "--input", "2,4,9,10", "--out-channels", "6", "--kernel", "3,2", "--stride", "2", "--groups", "2"]
+LAYER = "bench --input 1,4,9 --out-channels 4 --kernel 3"
+FEEDS = ("x.npy", "empty.onnx", "m.onnx", "unnamed.npz", "objects.npz", "other.zip", "missing.npz", ".")
+MISTYPED = [
+    *(f"{command} m.onnx --feed {feed}" for command in ("warm", "bench") for feed in FEEDS),
+    *(f"{command} {model}.onnx --size t=4" for command in ("warm", "bench") for model in ("text", "empty", "missing")),
+    *(f"warm m.onnx --size {size}" for size in ("t", "t=0", "t=9:3", "u=3", f"t={10**30}", f"t=1:{10**30}")),
+    *(f"bench m.onnx --input={shape}" for shape in ("1,-4", "4", "2,4", f"1,{10**30}", f"{2**31},{2**31}")),
+    *(
+        f"{LAYER} --input={shape}"
+        for shape in ("1,4,-9", "1,0,9", "1,4,0", "1,4", f"{2**31},4,{2**31}", "1," * 9 + "1")
+    ),
+    *(f"{LAYER} --{flag}" for flag in ("kernel=0", "kernel=3,3", "stride=0", "dilation=0", "padding=-1", "slot=nan")),
+    *(f"{LAYER} --{flag}" for flag in ("threads=5000", "feed=x.npy", "json=.", f"out-channels={10**30}")),
+    f"{LAYER} --transposed --padding 50",
+    f"{LAYER} --transposed --output-padding 7",
+    "bench m.onnx --input 1,4 --algorithm direct",
+    "warm .",
+]
 
 
 def test_info_names_the_processor_the_peak_and_the_cache(capsys):
@@ -44,11 +64,38 @@ class TestBench:
     def test_checks_a_model_against_onnx_runtime_and_times_each_step(self, tmp_path, capsys):
         text = "m (float[n, 4, t] x) => (float[n, 8, u] y) { c = Conv(x, w) y = Atan(c) }"
         (tmp_path / "own.onnx").write_bytes(parse(text, w=normal(8, 4, 3)).SerializeToString())
-        arguments = [*QUICK, str(tmp_path / "own.onnx"), "--peers", "onnxruntime"]
+        arguments = [*QUICK, str(tmp_path / "own.onnx"), "--peers", "onnxruntime", "--no-startup"]
         assert main(arguments) == 2 and "--input" in capsys.readouterr().err
         assert main([*arguments, "--input", "1,4,50"]) == 0
         text = capsys.readouterr().out
         assert all(words in text for words in ("1 of 1 results agree", "conv 3", "Of peak", "1 Atan"))
+
+    def test_times_a_models_start_and_its_changing_sizes(self, tmp_path, capsys, monkeypatch):
+        monkeypatch.setattr(serving, "_WARM_STARTS", 1)
+        model = parse("m (float[1, 4, t] x) => (float[1, 4, t] y) { y = Relu(x) }")
+        (tmp_path / "own.onnx").write_bytes(model.SerializeToString())
+        assert main([*QUICK, str(tmp_path / "own.onnx"), "--peers", "--size=t=40:60", "--requests=2", "--json"]) == 0
+        starts, requests = json.loads(capsys.readouterr().out)["serving"]["own"].values()
+        assert len(starts) == 3 and all(each["seconds"] > 0 for each in starts.values())
+        assert len(requests) == 2 and all(0 < each["mean"] <= each["longest"] for each in requests.values())
+
+    @pytest.mark.parametrize("line", MISTYPED)
+    def test_a_mistyped_line_is_explained(self, line, tmp_path, capsys, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        for name, element in (("m", "float"), ("text", "string")):
+            model = parse(f"m ({element}[1, t] x) => ({element}[1, t] y) {{ y = Identity(x) }}")
+            Path(f"{name}.onnx").write_bytes(model.SerializeToString())
+        Path("empty.onnx").touch()
+        np.save("x.npy", np.ones((1, 4), "f4"))
+        np.savez("unnamed.npz", np.ones((1, 4), "f4"))
+        np.savez("objects.npz", x=np.array([None]))
+        with zipfile.ZipFile("other.zip", "w") as archive:
+            archive.writestr("x", "text")
+        try:
+            status = main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        assert status == 2 and "faltung" in capsys.readouterr().err
 
     def test_writes_a_table_json_and_a_chart(self, tmp_path, capsys):
         files = ["--json", str(tmp_path / "times.json"), "--plot", str(tmp_path / "times.svg")]

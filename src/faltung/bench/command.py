@@ -1,6 +1,7 @@
 """Check real layers or your ONNX models, then time them beside the peers that are installed.
 
-    faltung bench model.onnx                       against ONNX Runtime, and then step by step
+    faltung bench model.onnx                       against ONNX Runtime, step by step, and from a new process
+    faltung bench model.onnx --size width=64:512   also on requests of changing size
     faltung bench                                  every convolution layer, with prepared weights
     faltung bench resnet depthwise --mode call     by family or part of a name, as one-shot calls
     faltung bench --input 1,64,56,56 --out-channels 64 --kernel 3 --padding 1 --mode grad_weight
@@ -13,28 +14,42 @@ float32 layers. GFLOP/s counts direct summation, so Winograd and FFT can pass 10
 import argparse
 import importlib.util
 import json
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import Any, TextIO
 
 import faltung
-from faltung.bench import conv_cases, info, peers, report, window_cases
+from faltung.bench import conv_cases, feeds, info, peers, report, serving, window_cases
 from faltung.bench.case import MODES, OURS, Case, Settings
 from faltung.bench.layer import Layer
 from faltung.bench.model import ModelCase
 from faltung.bench.race import TOLERANCE, Outcome, race
-from faltung.core.dtypes import BY_NAME
+from faltung.core.allocation import check_fits
+from faltung.core.dtypes import BY_NAME, FLOAT64
 from faltung.core.errors import ShapeError, UnsupportedError
 
 SUITES: dict[str, Sequence[Case]] = {"conv": conv_cases.CASES, "windows": window_cases.CASES}
 
+_SIZE_HELP = "for each free axis of a model, the sizes of its requests"
+
 
 def _sizes(text: str) -> tuple[int, ...]:
     try:
-        return tuple(map(int, text.replace("x", ",").split(",")))
+        sizes = tuple(map(int, text.replace("x", ",").split(",")))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of integers such as 3,3") from None
+    if not all(0 <= size <= feeds.MOST_SIZE for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} has a number outside 0 to {feeds.MOST_SIZE}")
+    return sizes
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds such as 0.1")
+    return float(text)
 
 
 def _per_axis(text: str) -> int | tuple[int, ...]:
@@ -43,8 +58,8 @@ def _per_axis(text: str) -> int | tuple[int, ...]:
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    if not (text.isdecimal() and 0 < int(text) <= feeds.MOST_SIZE):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer from 1 to {feeds.MOST_SIZE}")
     return int(text)
 
 
@@ -63,12 +78,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peers", nargs="*", choices=peers.PEERS, help="whom to race; nobody if left empty (default: all installed)")
     add("--threads", type=_count, help="for every contender (default: all cores)")
     add("--rounds", type=_count, default=3)
-    add("--slot", type=float, default=0.08, metavar="SECONDS", help="for each contender in each round")
+    add("--slot", type=_seconds, default=0.08, metavar="SECONDS", help="for each contender in each round")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it instead of the table")
     add("--plot", type=Path, metavar="FILE", help="draw a chart, such as chart.png or chart.svg; needs matplotlib")
     add = parser.add_argument_group("a model or a layer of your own").add_argument
     add("--input", type=_sizes, metavar="N,C,...", help="the input's shape")
     add("--feed", type=Path, metavar="FILE", help="a model's inputs by name, as numpy.savez writes them")
+    add("--size", type=feeds.named_range, action="append", default=[], metavar="NAME=LOW:HIGH[:STEP]", help=_SIZE_HELP)
+    add("--requests", type=_count, default=24, metavar="N", help="of changing size (default: 24)")
+    add("--startup", action=argparse.BooleanOptionalAction, default=True, help="time a model's first answer")
     add("--out-channels", type=_count, metavar="N")
     for name in ("kernel", "stride", "padding", "dilation", "output-padding"):
         add(f"--{name}", type=_per_axis, metavar="N[,N...]")
@@ -89,6 +107,8 @@ def _own_layer(arguments: argparse.Namespace) -> Layer | None:
         raise ShapeError(f"--groups {layer.groups} must divide the input's channels and --out-channels")
     if not layer.flops:
         raise ShapeError("--input has an empty batch, which leaves nothing to time")
+    for name, shape in (("the input", layer.input), ("the weight", layer.weight), ("the result", layer.output)):
+        check_fits(name, shape, FLOAT64)
     return layer
 
 
@@ -98,7 +118,10 @@ def _names_models(arguments: argparse.Namespace) -> bool:
 
 def _cases(arguments: argparse.Namespace) -> list[Case]:
     if _names_models(arguments):
-        return [ModelCase(Path(name), arguments.input, arguments.feed, arguments.algorithm) for name in arguments.names]
+        options = arguments.input, arguments.feed, arguments.algorithm
+        return [ModelCase(Path(name), *options, ranges=tuple(arguments.size)) for name in arguments.names]
+    if arguments.feed or arguments.size:
+        raise ShapeError("--feed and --size are for models, whose files must end in .onnx")
     suite, names, layer = SUITES[arguments.suite], arguments.names, _own_layer(arguments)
     chosen = {name: [case for case in suite if name == case.family or name in case.name] for name in names}
     for name, matches in chosen.items():
@@ -135,6 +158,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     if arguments.plot and arguments.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ShapeError(f"--plot is {arguments.plot} but must end in .png, .svg or .pdf")
     for path in (arguments.plot, arguments.json):
+        if path and Path(path).is_dir():
+            raise IsADirectoryError(f"{path} is a folder; name a file to write to")
         if path and not Path(path).parent.is_dir():
             raise FileNotFoundError(f"there is no folder {Path(path).parent} to write {Path(path).name} to")
 
@@ -142,6 +167,20 @@ def _check_flags(arguments: argparse.Namespace) -> None:
 def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
         print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def _serve(case: ModelCase, arguments: argparse.Namespace, stream: TextIO) -> dict[str, Any]:
+    """Measure and print a model's start and its changing sizes, and return the figures."""
+    figures: dict[str, Any] = {}
+    if arguments.startup:
+        starts = serving.measure_starts(case)
+        print("", case.name, serving.tabulate_starts(starts), sep="\n", file=stream)
+        figures["start"] = {name: each._asdict() for name, each in starts.items()}
+    if case.ranges:
+        requests = serving.measure_requests(case, arguments.requests)
+        print("", case.name, serving.tabulate_requests(requests), sep="\n", file=stream)
+        figures["changing_sizes"] = {name: each._asdict() for name, each in requests.items()}
+    return figures
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -180,10 +219,11 @@ def run(arguments: argparse.Namespace) -> int:
         print(cuda_cases.fitted_blocks(list(zip(cases, outcomes, strict=True)), settings), file=stream)
     if len(cases) == 1 and isinstance(cases[0], ModelCase) and peak:
         print("", cases[0].steps(peak * 1e9), sep="\n", file=stream)
+    served = {case.name: _serve(case, arguments, stream) for case in cases if isinstance(case, ModelCase)}
     if arguments.json:
         names = ("suite", "device", "mode", "dtype", "channels_last", "algorithm", "rounds", "slot")
         record = {"machine": machine, "settings": {name: getattr(arguments, name) for name in names}}
-        text = json.dumps(record | report.as_json(outcomes), indent=2) + "\n"
+        text = json.dumps(record | report.as_json(outcomes) | {"serving": served}, indent=2) + "\n"
         (sys.stdout.write if arguments.json == "-" else Path(arguments.json).write_text)(text)
     if arguments.plot:
         report.plot(outcomes, title, arguments.plot)

@@ -5,14 +5,18 @@ import importlib.util
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from faltung.bench.case import Run
 from faltung.bench.layer import Layer
 from faltung.core.arrays import Array
+from faltung.core.errors import FaltungError, UnsupportedError
 from faltung.core.settings import get_num_threads
 
 # The packages that each peer needs; two of them take the layer as an ONNX model.
@@ -60,14 +64,28 @@ def _onnx_model(layer: Layer, w: Array) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def onnxruntime_model(model: str | bytes, feed: dict[str, Array]) -> Run:
+def onnxruntime_session(model: str | bytes) -> Any:
     runtime = _import("onnxruntime")
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = get_num_threads()
     options.log_severity_level = 3
-    engine = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    return lambda: engine.run(None, feed)
+    with blaming_onnxruntime():
+        return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime_model(model: str | bytes, feed: dict[str, np.ndarray]) -> Run:
+    return partial(onnxruntime_session(model).run, None, feed)
+
+
+@contextmanager
+def blaming_onnxruntime() -> Iterator[None]:
+    try:
+        yield
+    except FaltungError:
+        raise
+    except Exception as error:  # Its errors share no other base.
+        raise UnsupportedError(f"ONNX Runtime, which is the reference, fails: {error}") from error
 
 
 def openvino_model(model: str | bytes, feed: dict[str, Array]) -> Run:

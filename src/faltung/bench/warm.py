@@ -12,42 +12,27 @@ import importlib
 import itertools
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import faltung
-from faltung.bench.model import element_type
+from faltung.bench import feeds
 from faltung.core import disk_cache
-from faltung.core.arrays import Array
 from faltung.core.errors import FaltungError, ShapeError
 
 # How many sizes in a row must need nothing new: where planning tells that, and where it takes a run of the model.
 _PATIENCE = {False: 5000, True: 100}
 
 
-def _named_range(text: str) -> tuple[str, range]:
-    name, _, numbers = text.rpartition("=")
-    parts = [int(part) if part.isdecimal() else 0 for part in numbers.split(":")]
-    low, high, step = (*parts, 1)[:3] if len(parts) > 1 else (parts[0], parts[0], 1)
-    if not (name and len(parts) <= 3 and 0 < low <= high and step):
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=SIZE or NAME=LOW:HIGH[:STEP]")
-    return name, range(low, high + 1, step)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path)
-    parser.add_argument("--size", type=_named_range, action="append", default=[], metavar="NAME=LOW:HIGH[:STEP]")
+    parser.add_argument("--size", type=feeds.named_range, action="append", default=[], metavar="NAME=LOW:HIGH[:STEP]")
     parser.add_argument(
         "--feed", type=Path, metavar="FILE", help="inputs whose values matter, as numpy.savez writes them"
     )
     parser.add_argument("--algorithm", choices=("auto", "exact"), default="auto", help="as the session will have it")
-
-
-def _axes(declared: Any) -> list[int | str]:
-    return [f"{declared.name}.{axis}" if size is None else size for axis, size in enumerate(declared.shape)]
 
 
 def _combinations(ranges: Sequence[range], most: int) -> Iterator[tuple[int, ...]]:
@@ -61,29 +46,23 @@ def _combinations(ranges: Sequence[range], most: int) -> Iterator[tuple[int, ...
         yield tuple(each[int((len(each) + 1) ** source.random() ** source.choice([0.3, 1])) - 1] for each in ranges)
 
 
-def _feed(inputs: Sequence[Any], sizes: Mapping[Any, int]) -> dict[str, Array]:
-    """Floats are zeros, whose pages are not touched unless the model runs. Integers are ones, which serve as tokens."""
-    types = map(element_type, inputs)
-    return {
-        each.name: (np.zeros if dtype.kind == "f" else np.ones)([sizes.get(axis, axis) for axis in _axes(each)], dtype)
-        for each, dtype in zip(inputs, types, strict=True)
-    }
+def _zeros(shape: Sequence[int]) -> np.ndarray:
+    """Their pages are not touched unless the model runs."""
+    return np.zeros(shape, np.float32)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    given, ranges = feeds.read_feed(arguments.feed), dict(arguments.size)
     disk_cache.create_for_all()
-    session = importlib.import_module("faltung.onnx").InferenceSession(arguments.model, algorithm=arguments.algorithm)
-    given, ranges = dict(np.load(arguments.feed)) if arguments.feed else {}, dict(arguments.size)
+    session = feeds.open_session(arguments.model, arguments.algorithm)
     inputs = [each for each in session.get_inputs() if each.name not in given]
-    free = {axis for each in inputs for axis in _axes(each) if isinstance(axis, str)}
-    if free != ranges.keys():
-        raise ShapeError(f"--size names the axes {sorted(ranges)}, but the model's free axes are {sorted(free)}")
+    feeds.check_named(inputs, ranges)
     importlib.import_module("faltung.cpu.runtime.native").launcher()
     tried, refusals, quiet, runs = 0, list[str](), 0, bool(session.report().delegated)
     for sizes in _combinations(list(ranges.values()), 4 * _PATIENCE[runs]):
         kernels = sum(faltung.cache_info()[:2])
         try:
-            session.compile(given | _feed(inputs, dict(zip(ranges, sizes, strict=True))))
+            session.compile(given | feeds.sized_feed(inputs, dict(zip(ranges, sizes, strict=True)), _zeros))
         except FaltungError as error:
             refusals.append(str(error))
         tried, quiet = tried + 1, quiet + 1 if kernels == sum(faltung.cache_info()[:2]) else 0

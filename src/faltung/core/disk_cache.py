@@ -211,9 +211,12 @@ def why_unused(processor: str) -> list[str]:
 
 def create_for_all() -> None:
     """Create the folder so that every user may read it, as an image needs. One that exists keeps its mode."""
-    if not os.path.isdir(folder()):
-        os.makedirs(folder())
-        os.chmod(folder(), 0o755)
+    try:
+        if not os.path.isdir(folder()):
+            os.makedirs(folder())
+            os.chmod(folder(), 0o755)
+    except CacheError as error:
+        raise FileNotFoundError(f"the cache in {describe_folder()} cannot be used: {error}") from error
 
 
 def add_permissions(entry: os.DirEntry[str], permissions: int) -> None:
