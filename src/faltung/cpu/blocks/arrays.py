@@ -25,9 +25,9 @@ class Arrays(NamedTuple):
         """Pair a problem's descriptors with buffers. Without `pointers` they get dummies, which do for an estimate."""
         pointers = pointers or [operand and array_buffer(0, operand.dtype) for operand in problem.arrays]
         pairs = zip(pointers, problem.arrays, strict=True)
-        first, second, bias, *operands, result = (each and View(at, each.strides) for at, each in pairs)  # type: ignore[arg-type]
-        count = len(problem.epilogue.operands)
-        return Arrays(problem, first, second, bias, tuple(operands[:count]), tuple(operands[count or 1 :]), result)  # type: ignore[arg-type]
+        first, second, *others, result = (View(at, each.strides) for at, each in pairs if at and each)
+        bias, count = others.pop(0) if problem.bias else None, len(problem.epilogue.operands)
+        return Arrays(problem, first, second, bias, tuple(others[:count]), tuple(others[count:]), result)
 
     def pack(self, builder: Builder, packing: Packing) -> None:
         """Have the weights packed: once for all if they are constants, and otherwise in every run."""

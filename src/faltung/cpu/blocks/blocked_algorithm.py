@@ -49,7 +49,7 @@ class BlockedAlgorithm:
             choice.lower(c, builder)
 
     def why_unsuitable(self, c: Correlation) -> str | None:
-        """Return why this algorithm cannot take a correlation that is within the limits of all, or None."""
+        """Return why this algorithm cannot take a correlation, or None. The macrokernel's limits are checked apart."""
         return None
 
     def output_schedules(self, c: Correlation) -> Sequence[Schedule]:

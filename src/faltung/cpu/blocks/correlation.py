@@ -30,7 +30,7 @@ Arrangement: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
-class CorrelationDim:
+class Dim:
     """One axis of a correlation, from `samples` inputs to `results` outputs."""
 
     samples: Index
@@ -49,17 +49,13 @@ class CorrelationDim:
     """Whether it stands for a whole bucket of sizes, so that a choice must not count on its very length."""
 
     @staticmethod
-    def of(axis: Axis, transposed: bool, bordered: bool) -> "CorrelationDim":
+    def of(axis: Axis, transposed: bool, bordered: bool) -> "Dim":
         if not transposed:
             down = axis.stride if axis.count > 1 else 1
-            return CorrelationDim(
-                axis.size, axis.count, axis.taps, 1, down, -axis.before, axis.dilation, loose=axis.loose
-            )
+            return Dim(axis.size, axis.count, axis.taps, 1, down, -axis.before, axis.dilation, loose=axis.loose)
         # A lone sample has no stride. With one as long as its window, no tap multiplies padding.
         up = axis.extent if axis.count == 1 and axis.stride < axis.extent <= _MOST_LONE_PHASES else axis.stride
-        dim = CorrelationDim(
-            axis.count, axis.size, axis.taps, up, 1, int(axis.before), -axis.dilation, loose=axis.loose
-        )
+        dim = Dim(axis.count, axis.size, axis.taps, up, 1, int(axis.before), -axis.dilation, loose=axis.loose)
         if not bordered:
             return dim
         before, after = int(axis.before), int(axis.after)
@@ -68,7 +64,7 @@ class CorrelationDim:
             dim, results=lead + axis.size + after, first_shift=before - lead, lead=lead, border=(before, after)
         )
 
-    def aligned(self) -> "CorrelationDim":
+    def aligned(self) -> "Dim":
         """Return this axis, begun so much earlier that the first tap serves the first phase."""
         lead = self.first_shift % self.up
         return replace(self, results=self.results + lead, first_shift=self.first_shift - lead, lead=self.lead + lead)
@@ -156,7 +152,7 @@ class Correlation:
     is one more axis of positions, with one tap.
     """
 
-    dims: tuple[CorrelationDim, ...]
+    dims: tuple[Dim, ...]
     groups: int
     inputs: int
     outputs: int
@@ -264,13 +260,11 @@ def correlation_of(arrays: Arrays, arrangement: Arrangement | None = None) -> Co
     if transposed:
         outputs, inputs, channel_strides = inputs, outputs, channel_strides[::-1]
     batch = problem.x.shape[0]
-    axes = [_StridedDim(CorrelationDim(batch, batch), 0, tuple(view.strides[0] for view in data))]
+    axes = [_StridedDim(Dim(batch, batch), 0, tuple(view.strides[0] for view in data))]
     for number, axis in enumerate(problem.axes, 2):
         axes.append(
             _StridedDim(
-                CorrelationDim.of(axis, transposed, bordered),
-                w.strides[number],
-                tuple(view.strides[number] for view in data),
+                Dim.of(axis, transposed, bordered), w.strides[number], tuple(view.strides[number] for view in data)
             )
         )
     terms = problem.w.size // (groups * outputs * math.prod(axis.dim.up for axis in axes))
@@ -298,7 +292,7 @@ def correlation_of(arrays: Arrays, arrangement: Arrangement | None = None) -> Co
 
 @dataclass(frozen=True)
 class _StridedDim:
-    dim: CorrelationDim
+    dim: Dim
     tap_stride: int
     strides: tuple[Index, ...]
     """The axis's stride in the source, in the result, and in each operand."""
@@ -308,7 +302,7 @@ def _merged(axes: Sequence[_StridedDim]) -> _StridedDim:
     if len(axes) == 1:
         return axes[0]
     size = math.prod(axis.dim.results for axis in axes)
-    return replace(axes[-1], dim=CorrelationDim(size, size, loose=any(axis.dim.loose for axis in axes)))
+    return replace(axes[-1], dim=Dim(size, size, loose=any(axis.dim.loose for axis in axes)))
 
 
 def _arrange(axes: Sequence[_StridedDim], lanes: int) -> Arrangement:

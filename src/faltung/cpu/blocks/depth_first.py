@@ -48,6 +48,13 @@ class BlockedLayer(NamedTuple):
     algorithm: BlockedAlgorithm
     problem: ConvProblem
 
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule that the layer has when it runs alone."""
+        schedule = self.algorithm.schedule(self.problem)
+        assert isinstance(schedule, Schedule)
+        return schedule
+
 
 class Bands(NamedTuple):
     """How some layers run depth first, and the cycles that this saves."""
@@ -98,9 +105,7 @@ def _passing_cycles(writer: Schedule, reader: Schedule) -> float:
 
 def _arrangement(line: Sequence[BlockedLayer]) -> Arrangement | None:
     """Return the axes that any of the layers has, unmerged, or None if the layers order them differently."""
-    orders = [
-        [axis for axes in layer.algorithm.schedule(layer.problem).c.arrangement for axis in axes] for layer in line
-    ]
+    orders = [[axis for axes in layer.schedule.c.arrangement for axis in axes] for layer in line]
     axes = sorted({axis for order in orders for axis in order})
     is_plain = len(axes) <= _MOST_AXES and all(order == sorted(order) for order in orders)
     return tuple((axis,) for axis in axes) if is_plain else None
@@ -108,7 +113,7 @@ def _arrangement(line: Sequence[BlockedLayer]) -> Arrangement | None:
 
 @lru_cache(maxsize=256)
 def _best_bands(line: tuple[BlockedLayer, ...], machine: Machine) -> Bands | None:
-    alone: list[Schedule] = [layer.algorithm.schedule(layer.problem) for layer in line]  # type: ignore[misc]
+    alone = [layer.schedule for layer in line]
     passing = list(map(_passing_cycles, alone, alone[1:]))
     if not (all(passing) and (arrangement := _arrangement(line))):
         return None

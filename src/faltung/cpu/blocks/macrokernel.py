@@ -63,7 +63,7 @@ class MacrokernelJob(NamedTuple):
     input_split: Split
     """The blocks of a group's input channels, which one task takes in turn."""
     dims: tuple[tuple[Index, Index, Index], ...]
-    """`up`, `down` and `low` of each `CorrelationDim`."""
+    """`up`, `down` and `low` of each `Dim`."""
     source: Patch | View
     weights: Weights
     bias: View | None

@@ -25,7 +25,7 @@ from faltung.cpu.blocks.blocking import (
     scaled,
     traffic,
 )
-from faltung.cpu.blocks.correlation import Correlation, CorrelationDim, is_channels_last
+from faltung.cpu.blocks.correlation import Correlation, Dim, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.source import pack_cycles, plan_source, position_strides, tap_offsets
 from faltung.cpu.blocks.split_k import (
@@ -66,7 +66,7 @@ class StepCosts(NamedTuple):
 
 def _gradient_side(c: Correlation) -> Correlation:
     """Return a correlation of one tap whose input is the output's gradient, by which that is packed."""
-    dims = tuple(CorrelationDim(size, size) for size in c.positions)
+    dims = tuple(Dim(size, size) for size in c.positions)
     plain = c.arrays._replace(problem=replace(c.problem, padding_mode="zeros"))
     return replace(c, dims=dims, source=c.result, inputs=c.outputs, arrays=plain)
 

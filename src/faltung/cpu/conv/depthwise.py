@@ -9,7 +9,7 @@ from faltung.core.dtypes import BYTES, INT64
 from faltung.core.problem import Pass
 from faltung.core.symbolic import concatenate
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
-from faltung.cpu.blocks.correlation import Correlation, CorrelationDim
+from faltung.cpu.blocks.correlation import Correlation, Dim
 from faltung.cpu.blocks.macrokernel import Block
 from faltung.cpu.blocks.pack import Runs
 from faltung.cpu.blocks.schedule import BlockLayout, Schedule
@@ -61,7 +61,7 @@ class StencilCall(NamedTuple):
 class Chains(NamedTuple):
     """How the taps of one axis fall into chains, for a tile whose outputs are `spacing` positions apart."""
 
-    dim: CorrelationDim
+    dim: Dim
     spacing: int
     longest: int
 

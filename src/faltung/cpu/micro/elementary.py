@@ -23,7 +23,7 @@ _NEAR_ANGLE = 25_000.0
 
 
 def _format(dtype: DType) -> tuple[DType, int, int]:
-    """The integers of its width, its bits of mantissa, and its exponent's bias."""
+    """Return a float type's integer type of the same width, its bits of mantissa, and its exponent's bias."""
     return (INT32, 23, 127) if dtype == FLOAT32 else (INT64, 52, 1023)
 
 
@@ -51,7 +51,7 @@ def whole(x: Value, direction: str = "rint") -> Value:
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """By Horner's rule; the constant term comes first."""
+    """Evaluate a polynomial by Horner's rule. The constant term comes first."""
     total = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         total = total * x + coefficient
@@ -67,7 +67,7 @@ def _shortened(series: tuple[float, ...], domain: tuple[float, float], terms: in
 
 
 def _series(dtype: DType, series: Sequence[float], domain: tuple[float, float], terms: int) -> Sequence[float]:
-    """`series` is long enough for float64, and float32 does with `terms`."""
+    """Return the coefficients for a type: all of `series` for float64, and a fit with `terms` terms for float32."""
     return _shortened(tuple(series), domain, terms) if dtype == FLOAT32 else series
 
 
@@ -104,7 +104,7 @@ def exp_normal(x: Value, rate: float = 1.0, times: Value | None = None) -> Value
 
 
 def exponent_limit(dtype: DType) -> float:
-    """`exp_normal` is 0 at minus this, and infinite at this plus ln 2. It must not go beyond either."""
+    """Return the bound of `exp_normal`'s argument: it gives 0 at minus this, and infinity at this plus ln 2."""
     return _format(dtype)[2] * math.log(2)
 
 
@@ -122,7 +122,7 @@ def decay_less_one(x: Value, rate: float = 1.0) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """The power of two comes in two halves, which reach subnormal numbers and the very largest."""
+    """`exp(x)` for any x. The power of two comes in two halves, which reach subnormal numbers and the very largest."""
     integer, mantissa, bias = _format(x.dtype)
     reach = (bias + mantissa + 2) * math.log(2)
     shifted, reduced = _reduce_exponent(clamp(x, -reach, reach), 1.0)
@@ -133,7 +133,7 @@ def exp(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """For x from -1/2 to 1, as twice the inverse hyperbolic tangent of `x / (x + 2)`."""
+    """`log(1 + x)` for x from -1/2 to 1, as twice the inverse hyperbolic tangent of `x / (x + 2)`."""
     ratio = x / (x + 2)
     square = ratio * ratio
     series = _series(x.dtype, [2 / (2 * n + 3) for n in range(16)], (0, 1 / 9), 4)
@@ -154,7 +154,7 @@ def log(x: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """With the special cases of C's `pow`. In float64 its error grows with the logarithm of the result."""
+    """`x ** y`, with the special cases of C's `pow`. In float64 its error grows with the logarithm of the result."""
     size = convert(exp(convert(y, FLOAT64) * log(convert(abs(x), FLOAT64))), x.dtype)
     size = where((y == 0) | (x == 1) | ((x == -1) & (y == y)), 1, size)
     fractional, half = whole(y) != y, y * 0.5
@@ -203,7 +203,7 @@ def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
 
 
 def _reduce_far_angle(x: Value, phase: float) -> tuple[Value, Value]:
-    """Whole half turns, modulo 2, and the angle that is left. Each piece of 1 / pi gives an exact float64 product."""
+    """Split an angle into whole half turns, modulo 2, and a rest. Each piece of 1 / pi gives an exact product."""
     k, wide = x.k, convert(x, FLOAT64)
     pieces = k.variable(k.constant(_pieces(1 / _PI, 26, 8), FLOAT64))
     turns, rest = (k.variable(k.constant(start, FLOAT64, x.lanes)) for start in (0, phase))

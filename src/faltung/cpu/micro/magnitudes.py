@@ -14,7 +14,7 @@ def integer_type(dtype: DType) -> DType:
 
 
 def power_of_two(exponent: int, dtype: DType) -> int:
-    """As a magnitude of the float type `dtype`."""
+    """Return `2**exponent` as a magnitude of the float type `dtype`."""
     info = np.finfo(dtype)
     return (int(info.maxexp) - 1 + exponent) << int(info.nmant)
 
@@ -29,7 +29,7 @@ def largest_lane(vector: Value) -> Value:
 
 
 def largest(k: Kernel, magnitudes: Pointer, count: Index) -> Value:
-    """Of `count`, rounded up to whole vectors."""
+    """Return the largest of `count` magnitudes. The count is rounded up to whole vectors."""
     lanes = k.lanes(magnitudes.dtype)
     found = k.variable(k.constant(0, magnitudes.dtype, lanes))
     for at in k.range(0, count, lanes, nonempty=True):
@@ -38,7 +38,7 @@ def largest(k: Kernel, magnitudes: Pointer, count: Index) -> Value:
 
 
 def _largest_of_each(vectors: list[Value]) -> Value:
-    """A square of vectors gives one, with a lane for each."""
+    """Reduce a square of vectors to one, which has the largest lane of each."""
     lanes, width = len(vectors), 1
     while width < lanes:
         lower = [lane - width + lanes if lane & width else lane for lane in range(lanes)]

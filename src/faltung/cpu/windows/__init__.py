@@ -64,11 +64,11 @@ class Gather:
     def cost(self, problem: WindowProblem) -> float:
         return 0
 
-    def lower(self, problem: WindowProblem, pointers: Sequence[Pointer | None], builder: Builder) -> None:
+    def lower(self, problem: WindowProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
         if not problem.result.size:
             return
         problem = split_blocks(merge_whole_axes(even_windows(problem)), MAX_PHASES)
-        arrays = list(map(_Array, pointers, problem.arrays))  # type: ignore[arg-type]
+        arrays = list(map(_Array, pointers, problem.arrays))
         pitches = (*TensorDesc.dense(problem.x.shape[2:], INT64).strides[:-1], Known(1))
         builder.add(*(_stage(work, pitches) for work in _PASSES[problem.kind](problem, arrays)))
 

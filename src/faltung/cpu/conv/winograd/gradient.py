@@ -10,7 +10,7 @@ import numpy as np
 from faltung.core.cache import cached_property
 from faltung.core.symbolic import concatenate
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.blocks.correlation import Correlation, CorrelationDim
+from faltung.cpu.blocks.correlation import Correlation, Dim
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.split_k import BoxRange, DirectSummation
 from faltung.cpu.blocks.weight_gradient import StepCosts, WeightGradient
@@ -91,8 +91,7 @@ class WinogradGradient(WeightGradient):
         self.box_multiples = [axis.multiple for axis in nest.axes]
         self.smallest[3:] = map(min, self.sizes[3:], self.box_multiples)
         self.gradient_axes = [
-            AxisTiling(CorrelationDim(0, 0, axis.cook_toom.taps, shift_step=axis.grids), axis.cook_toom)
-            for axis in nest.axes
+            AxisTiling(Dim(0, 0, axis.cook_toom.taps, shift_step=axis.grids), axis.cook_toom) for axis in nest.axes
         ]
 
     @property

@@ -15,7 +15,7 @@ import numpy as np
 from faltung.core.cache import cached_property
 from faltung.core.problem import Pass
 from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES, weight_traffic
-from faltung.cpu.blocks.correlation import Correlation, CorrelationDim
+from faltung.cpu.blocks.correlation import Correlation, Dim
 from faltung.cpu.jit import Index, ceil_div
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, MAX_WHOLE_PRODUCTS, CookToom
@@ -39,7 +39,7 @@ _TYPICAL_SAMPLE_BYTES = 2 << 20
 class AxisTiling:
     """One axis of a correlation, cut into the tiles of one Cook-Toom transform."""
 
-    dim: CorrelationDim
+    dim: Dim
     cook_toom: CookToom
 
     @cached_property
@@ -111,7 +111,7 @@ class AxisTiling:
         return (tiles * self.cook_toom.results + self.cook_toom.taps - 1) * self.grids * self.dim.down
 
 
-def _tilings(dim: CorrelationDim, longest: int, exact: bool) -> list[AxisTiling]:
+def _tilings(dim: Dim, longest: int, exact: bool) -> list[AxisTiling]:
     """List an axis's tilings: none, whole filters and pieces. Of tiles that take equally many steps, only the least."""
     plain = AxisTiling(dim, CookToom(1, 1, exact))
     taps, length = plain.phase_taps, ceil_div(dim.positions, plain.grids)
