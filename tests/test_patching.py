@@ -80,6 +80,7 @@ def test_a_session_is_ours_and_so_is_its_copy(patched):
     session.run_with_iobinding(binding)
     assert (binding.copy_outputs_to_cpu()[0] == 2 * X["x"]).all() and session.report().steps
     assert type(pickle.loads(pickle.dumps(session))) is faltung.onnx.InferenceSession
+    assert len(session.get_input_memory_infos()) == 1 and not hasattr(session, "anything")
     assert isinstance(ORIGINAL_SESSION(MODEL), onnxruntime.InferenceSession)
 
 

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from faltung.onnx.host import DelegateHost
 from support import processes
 from support.onnx_models import by_runtime, check, normal, parse, session_of
 
@@ -20,13 +21,16 @@ def alternating(count):
 
 
 @pytest.mark.parametrize("opset", [9, 19])
-def test_subgraphs_with_different_results_share_one_session(opset):
+def test_subgraphs_with_different_results_share_one_session(opset, monkeypatch):
     text = """m (float[1, 2, t] x) => (float[] y, int64[] where, float[] d) {
         a = Conv(x, w) b = Hardmax <axis = 2> (a) where = NonZero(b)
         c = Conv(b, w) e = Hardmax <axis = 1> (c) g = Add(e, c)
         h = Conv(g, w) y = Hardmax <axis = 2> (h) d = Hardmax <axis = 1> (a)
     }"""
+    opened, original = [], DelegateHost.open
+    monkeypatch.setattr(DelegateHost, "open", lambda host: opened.append(original(host)) or opened[-1])
     check(parse(text, opset, w=IDENTITY), X, {"x": normal(1, 2, 7)}, oracle=by_runtime, delegated=None)
+    assert len(opened[-1]) > 2 and (opset < 11 or len({id(each.session) for each in opened[-1].values()}) == 1)
 
 
 def test_large_weights_reach_subgraphs_that_share_a_session():

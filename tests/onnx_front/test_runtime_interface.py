@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import faltung
+from faltung.core.settings import current_limits
 from faltung.onnx import InferenceSession
 from support import processes
 from support.onnx_models import normal, parse
@@ -58,6 +59,22 @@ class TestOptions:
         session = InferenceSession(with_external_data(tmp_path), options)
         assert_scales(session, 3)
         assert_scales(pickle.loads(pickle.dumps(session)), 3)
+
+    def test_runs_and_streams_keep_to_the_number_of_threads(self):
+        class Spy:
+            """Notes the limit when a push converts it to an array, or a run's kernels poll it."""
+
+            def __array__(self, *arguments, **keywords):
+                limits.append(current_limits.get().threads)
+                return X["x"]
+
+            terminate = property(lambda self: limits.append(current_limits.get().threads))
+
+        limits, session = [], InferenceSession(doubling().SerializeToString(), options_with(intra_op_num_threads=1))
+        session.run(None, X, Spy())
+        assert limits.pop() == 1
+        session.stream().push(Spy())
+        assert limits.pop() == 1
 
     def test_a_replacement_of_another_shape_is_refused(self):
         options, value = options_with(), onnxruntime.OrtValue.ortvalue_from_numpy(X["x"])
@@ -119,6 +136,17 @@ class TestRuns:
         with pytest.raises(faltung.ShapeError, match="'y'"):
             session.run_with_iobinding(binding)
         assert not y.any()
+
+    def test_an_active_adapter_feeds_its_weights(self, tmp_path):
+        text = "m (float[1, 2, 6] x, float[2, 2, 1] w) => (float[1, 2, 6] y) { y = Conv(x, w) }"
+        session = InferenceSession(parse(text, w=2 * IDENTITY).SerializeToString())
+        (file := onnxruntime.AdapterFormat()).set_parameters({"w": onnxruntime.OrtValue.ortvalue_from_numpy(TRIPLING)})
+        file.export_adapter(path := str(tmp_path / "tripling.onnx_adapter"))
+        (adapter := onnxruntime.LoraAdapter()).Load(path)
+        options = onnxruntime.RunOptions()
+        assert (session.run(None, X, options)[0] == 2 * X["x"]).all()
+        options.add_active_adapter(adapter)
+        assert (session.run(None, X, options)[0] == 3 * X["x"]).all()
 
     def test_ort_values_go_in_and_come_out(self, session):
         (y,) = session.run_with_ort_values(None, {"x": onnxruntime.OrtValue.ortvalue_from_numpy(X["x"])})

@@ -10,11 +10,7 @@ from faltung.core.arrays import Array
 from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.onnx import ort
 from faltung.onnx.interface import ModelSignature
-from faltung.onnx.ort_values import EXTENDED_TYPES, array_at, to_ort_value
-
-# Element types by their numbers in ONNX.
-_PLAIN_TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8", 12: "u4"}
-_ELEMENT_TYPES: dict[int, Any] = _PLAIN_TYPES | {13: "u8"} | EXTENDED_TYPES
+from faltung.onnx.ort_values import ELEMENT_TYPES, array_at, to_ort_value
 
 
 class IOBinding:
@@ -106,7 +102,7 @@ def _check_device(name: str, device: str) -> None:
 def _buffer(name: str, element_type: Any, shape: Sequence[int] | None, address: int) -> Array:
     if element_type is None or shape is None or min(shape, default=0) < 0 or not (address or 0 in shape):
         raise ShapeError(f"{name!r} is bound to memory, which needs an address, an element type and a shape")
-    dtype = _ELEMENT_TYPES.get(element_type, object) if isinstance(element_type, int) else element_type
+    dtype = ELEMENT_TYPES.get(element_type, object) if isinstance(element_type, int) else element_type
     if np.dtype(dtype).kind in "OUS":
         raise UnsupportedError(f"{name!r} cannot be bound to memory of the element type {element_type}")
     return array_at(address, tuple(shape), dtype)

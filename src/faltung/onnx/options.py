@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from faltung.core.errors import DTypeError
+from faltung.core.errors import DTypeError, UnsupportedError
 from faltung.core.settings import MAX_THREADS
 from faltung.onnx import ort, probes
 
@@ -48,7 +48,10 @@ class SessionConfig:
         self.threads = min(given.intra_op_num_threads, MAX_THREADS) if given.intra_op_num_threads > 0 else None
         if self.entry(MODEL_FORMAT) == "ORT":  # Such options open no probe, and go to ONNX Runtime as they are.
             return
-        self._snapshot = _quiet(_copied(given))
+        try:
+            self._snapshot = _quiet(_copied(given))
+        except Exception as error:  # ONNX Runtime's errors share no other base.
+            raise UnsupportedError(f"ONNX Runtime refuses sess_options: {error}") from error
         self.has_external_initializers = not probes.is_accepted(self._snapshot)
 
     @property

@@ -21,7 +21,22 @@ EXTENDED_TYPES = {
 }
 """The element types that ONNX Runtime cannot exchange with NumPy by itself, by their numbers in ONNX."""
 
-_NUMBERS = {dtype: number for number, dtype in EXTENDED_TYPES.items()}
+_NUMPY_TYPES = {
+    1: "f4",
+    2: "u1",
+    3: "i1",
+    4: "u2",
+    5: "i2",
+    6: "i4",
+    7: "i8",
+    9: "?",
+    10: "f2",
+    11: "f8",
+    12: "u4",
+    13: "u8",
+}
+ELEMENT_TYPES = {number: np.dtype(code) for number, code in _NUMPY_TYPES.items()} | EXTENDED_TYPES
+ELEMENT_NUMBERS = {dtype: number for number, dtype in ELEMENT_TYPES.items()}
 
 
 def to_ort_value(value: Any) -> Any:
@@ -29,8 +44,8 @@ def to_ort_value(value: Any) -> Any:
     if not isinstance(value, np.ndarray) or value.dtype.kind in "OUS":
         raise DTypeError(f"only an array of numbers can become an OrtValue, and not {value!r:.60}")
     array, factory = np.asarray(value, order="C"), ort.package().OrtValue
-    if array.dtype in _NUMBERS:
-        return factory.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), _NUMBERS[array.dtype])
+    if (number := ELEMENT_NUMBERS.get(array.dtype)) in EXTENDED_TYPES:
+        return factory.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), number)
     return factory.ortvalue_from_numpy(array)
 
 

@@ -1,4 +1,4 @@
-"""Reads what `SessionOptions` hide, by having ONNX Runtime apply them to models without nodes.
+"""Reads what `SessionOptions` and `RunOptions` hide, by having ONNX Runtime apply them to models without nodes.
 
 The models are encoded here, so that a session with options need not import `onnx`.
 """
@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from faltung.core.arrays import Array
+from faltung.core.dtypes import DType
 from faltung.onnx import ort
-from faltung.onnx.ort_values import to_array, to_ort_value
+from faltung.onnx.errors import RunError
+from faltung.onnx.ort_values import ELEMENT_NUMBERS, to_array, to_ort_value
 
 _FLOAT, _IR_VERSION, _OPSET = 1, 7, 13
 
@@ -27,8 +29,8 @@ def _field(number: int, value: int | str | bytes) -> bytes:
     return _varint(number << 3 | 2) + _varint(len(data)) + data
 
 
-def _empty_tensor(name: str) -> bytes:
-    return _field(1, 0) + _field(2, _FLOAT) + _field(8, name)
+def _empty_tensor(name: str, element_type: int = _FLOAT) -> bytes:
+    return _field(1, 0) + _field(2, element_type) + _field(8, name)
 
 
 def _empty_input(name: str, symbol: str, denotation: str) -> bytes:
@@ -74,3 +76,21 @@ def apply_options(
     values = session.run_with_ort_values(list(tensors), feed) if tensors else []
     found = zip(tensors, values, strict=True)
     return sizes, {name: to_array(each).copy() for name, each in found if name in external or each.shape() != [0]}
+
+
+class AdapterProbe:
+    """Reads the weights that `RunOptions.add_active_adapter` feeds to overridable initializers of these types."""
+
+    def __init__(self, dtypes: Mapping[str, DType], options: Any) -> None:
+        numbers = {name: ELEMENT_NUMBERS[dtype] for name, dtype in dtypes.items() if dtype in ELEMENT_NUMBERS}
+        defaults = [_empty_tensor(name, number) for name, number in numbers.items()]
+        inputs = [_field(1, name) + _field(2, _field(1, _field(1, number))) for name, number in numbers.items()]
+        self._names = list(numbers)
+        self._session = ort.open_session(_model(numbers, defaults, inputs), options) if numbers else None
+
+    def weights(self, run_options: Any) -> dict[str, Any]:
+        try:
+            values = self._session.run(self._names, {}, run_options) if self._session else []
+        except Exception as error:
+            raise RunError(str(error)) from error
+        return {name: value for name, value in zip(self._names, values, strict=True) if value.shape != (0,)}

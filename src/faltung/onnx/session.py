@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from faltung.core.cache import cached_property
 from faltung.core.errors import DTypeError, FaltungError, ShapeError
 from faltung.core.settings import run_limits
 from faltung.onnx import ort
@@ -19,6 +20,7 @@ from faltung.onnx.interface import ModelMetadata, NodeArg
 from faltung.onnx.options import HOST_PROVIDERS, MODEL_FORMAT, SessionConfig, named_providers
 from faltung.onnx.ort_format import OrtFormatModel, is_ort_format
 from faltung.onnx.ort_values import to_ort_value
+from faltung.onnx.probes import AdapterProbe
 from faltung.onnx.profiling import Profiler
 from faltung.ops.stored import Stored
 
@@ -92,14 +94,23 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
             names, given = model.signature.checked_names(names), model.signature.checked_feed(feed)
             if run_options is None and threads is None:
                 return model.run(names, given, None, steps)
-            _check_terminate(run_options)
-            with run_limits(
-                threads=threads, poll=None if run_options is None else partial(_check_terminate, run_options)
-            ):
+            poll = None if run_options is None else partial(_check_terminate, run_options)
+            if poll:
+                poll()
+                if weights := self._adapters.weights(run_options):
+                    # ONNX Runtime would feed them to the delegated nodes too, which do not have those inputs.
+                    given, run_options = model.signature.checked_feed(given | weights), None
+            with run_limits(threads, poll):
                 return model.run(names, given, run_options, steps)
         except FaltungError as error:
             add_ort_classes(error)
             raise
+
+    @cached_property
+    def _adapters(self) -> AdapterProbe:
+        signature = self._model.signature
+        dtypes = {name: dtype for name, dtype in signature.dtypes.items() if name in signature.overridable}
+        return AdapterProbe(dtypes, self._config.copy() if dtypes else None)
 
     def run_async(
         self,
@@ -149,7 +160,11 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
 
     def stream(self, axis: int = 2) -> "NetworkStream":
         """Return a stream that takes the model's one input in chunks along `axis`, and gives its one output."""
-        return self._model.stream(axis)
+        stream: Any = self._model.stream(axis)
+        if self._config.threads:
+            limited = run_limits(self._config.threads)
+            stream.push, stream.flush = limited(stream.push), limited(stream.flush)
+        return stream
 
     def end_profiling(self) -> str:
         """Write the trace of the runs so far, and return the name of its file, or "" if there is no profiling."""
@@ -224,7 +239,7 @@ def _copies(arguments: Mapping[str, NodeArg]) -> list[NodeArg]:
 
 
 def _check_terminate(run_options: Any) -> None:
-    if run_options is not None and run_options.terminate:
+    if run_options.terminate:
         raise RunError("the run was terminated, since RunOptions.terminate is set")
 
 

@@ -11,6 +11,7 @@ from faltung.core.originals import replaced
 from faltung.onnx import InferenceSession, IOBinding, ort
 from faltung.onnx.options import HOST_PROVIDERS, has_own_providers, named_providers
 
+_ORIGINAL_FIELDS = ("_sess", "_sess_options", "_inputs_meta", "_outputs_meta", "_providers", "_provider_options")
 _log = logging.getLogger("faltung")
 
 
@@ -65,6 +66,12 @@ class PatchedSession(InferenceSession, metaclass=_SessionType):
         else:
             super().set_providers(providers, provider_options)
 
+    def __getattr__(self, name: str) -> Any:
+        """Leave to ONNX Runtime what only its session has, such as its memory infos and its native object."""
+        if "_model" in vars(self) and self._keywords is not None and _is_originals(name):
+            return getattr(self._fallback, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
     @cached_property
     def _fallback(self) -> Any:
         """ONNX Runtime's session of the whole model, for the feeds that faltung refuses."""
@@ -98,6 +105,10 @@ def _with_original_first(kind: type) -> Any:
     """Return a subclass of `kind` in which ONNX Runtime's methods come before faltung's, but after a subclass's own."""
     bases = (ort.session_class(), kind) if kind is PatchedSession else (kind, _with_original_first(PatchedSession))
     return _SessionType(kind.__name__, bases, {})
+
+
+def _is_originals(name: str) -> bool:
+    return name in _ORIGINAL_FIELDS or (not name.startswith("_") and hasattr(ort.session_class(), name))
 
 
 def _names_accelerator(providers: Sequence[Any] | None) -> bool:
