@@ -9,7 +9,7 @@ import pytest
 import faltung
 from faltung.cpu import machine
 from faltung.cpu.blocks import depth_first
-from faltung.cpu.elementwise import gathering
+from faltung.cpu.elementwise import fused_reduction
 from faltung.graph import Network
 from faltung.graph.passes import PASSES
 from support.accuracy import assert_close
@@ -101,7 +101,7 @@ def test_a_producer_gathers_the_statistics_of_a_norm(channels, groups, sizes):
 
     network, x = Network(build, [(None, 64, *[None] * len(sizes))]), channels_last(3, 64, *sizes)
     variance, mean, y = network.run([x])
-    assert any(gathering._write_and_fold in each.args for each in network.latest.plan.program._compilers)
+    assert any(fused_reduction._write_and_reduce in each.args for each in network.latest.plan.program._compilers)
     axes = tuple(range(2, y.ndim))
     assert_close(mean, y.mean(axes, float, keepdims=True))
     assert_close(variance, y.var(axes, float, keepdims=True))
