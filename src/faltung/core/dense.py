@@ -20,8 +20,6 @@ _NOTHING_FUSED = Fused()
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 LONGEST_ROW = 1 << 16
 """The most elements that a `RowProblem` normalises together. A row has to stay in a core's cache."""
-LARGEST_HEAD = 1 << 10
-"""The most features that an `AttentionProblem` takes in a query or a value."""
 
 
 class UndefinedRows(enum.Enum):
@@ -110,11 +108,22 @@ class RecurrentCell:
     linear_before_reset: bool = False
     clip: float | None = None
     """Bounds the sum that each gate's activation takes."""
+    quantizes_state: bool = False
+    """Whether the weight multiplies the hidden state as DynamicQuantizeLinear rounds it, over the whole batch."""
+
+    @property
+    def states(self) -> int:
+        return 2 if self.kind == "lstm" else 1
+
+    @property
+    def resets_first(self) -> bool:
+        """Whether a step takes two products in turn, since a GRU's reset gate applies before the second."""
+        return self.kind == "gru" and not self.linear_before_reset
 
 
 @dataclass(frozen=True)
 class RecurrentProblem:
-    """A cell applied to T time steps of a batch of B sequences, with H hidden units in each of D directions."""
+    """A cell applied to T time steps of B sequences, with H hidden units in each of D directions. T may be 0."""
 
     cell: RecurrentCell
     direction: Direction
@@ -135,6 +144,8 @@ class RecurrentProblem:
     """Whether the weight is a constant, which is packed once."""
     flushes: bool = False
     """Whether subnormal numbers may count as zero."""
+    name: str = "a recurrent layer"
+    """For the error that a length out of range raises."""
 
     @property
     def arrays(self) -> tuple[TensorDesc | None, ...]:

@@ -223,6 +223,7 @@ def test_attention_takes_biases_a_causal_offset_and_an_epilogue():
     [
         ("lstm", False, "bidirectional", 4 * LANES + 1, True),
         ("lstm", False, "forward", LANES, False),
+        ("lstm", False, "bidirectional", 250, True),
         ("gru", False, "bidirectional", 2 * LANES - 1, False),
         ("gru", True, "reverse", 3, True),
         ("rnn", False, "forward", 1, False),
