@@ -39,7 +39,7 @@ from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import Route, View, copy, unguarded_route
 from faltung.cpu.runtime.builder import Builder, Failure, Packing, Stage
 from faltung.cpu.runtime.memory import Arena, Region
-from faltung.cpu.runtime.scheduler import LINE_WORDS
+from faltung.cpu.runtime.records import LINE_WORDS
 
 # One row of this many vectors multiplies as fast as the second-level cache delivers weights.
 _PANEL_VECTORS = 4
