@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 import faltung
-from faltung.cpu import lower, machine
+from faltung.cpu import machine
+from faltung.cpu.lowering import lower
 from faltung.cpu.machine import read_caches
 from faltung.cpu.runtime.builder import Builder
 from faltung.cpu.runtime.memory import array_buffer

@@ -48,6 +48,11 @@ NETWORKS = {
     "sliced": lambda g, x: g.slice(conv(g, g.slice(x, 2, 3, -2)), 2, 1, None, 2),
     "shuffled": shuffled,
     "framed": lambda g, x: g.reduce("mean", g.reshape(x, (2, 8, -1, 4)), [3], keepdims=False),
+    "left context": lambda g, x: conv(g, g.concat([normal(2, 8, 2), g.slice(x, 2, 0, 1), x], 2), 4, (0, 0)),
+    "mirrored ends": lambda g, x: g.concat([g.slice(x, 2, 3, 0, -1), conv(g, x), g.slice(x, 2, -2)], 2),
+    "less the first": lambda g, x: g.apply("subtract", x, g.reduce("mean", g.slice(x, 2, 0, 4), [2])),
+    "cropped": lambda g, x: g.apply("add", y := conv(g, x, 3, (0, 0)), g.slice(x, 2, x.shape[2] - y.shape[2])),
+    "zeros like": lambda g, x: g.concat([x, conv(g, g.expand(0, x.shape))], 1),
     "time-major": lambda g, x: g.softmax(
         g.linear(g.layer_norm(g.permute(conv(g, x), (0, 2, 1)), [2], 1e-5), normal(5, 8)), [2]
     ),
@@ -88,6 +93,50 @@ def test_an_output_comes_with_its_last_sample_and_no_work_is_done_twice():
         flops += sum(step.flops for step in stream._steps._network.steps())
     stream.flush()
     assert flops + sum(step.flops for step in stream._steps._network.steps()) == 2 * x.size * 8 * (5 + 3)
+
+
+def joined(stream, x, cuts):
+    return np.concatenate([*map(stream.push, np.split(x, cuts, 2)), stream.flush()], 2)
+
+
+def test_frames_of_a_prime_length_after_a_layer_that_shortens():
+    def framed(g, x):
+        return g.reduce("max", g.reshape(conv(g, x, 3, (0, 0)), (2, 8, -1, 47)), [3], keepdims=False)
+
+    x = normal(2, 8, 96)
+    assert_same([joined(stream_of(framed), x, [30, 60])], [whole(framed, x)])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda g, x: g.apply("divide", x, float(x.shape[2])),
+        lambda g, x: g.apply("divide", x, np.array([x.shape[2]], object)),
+        lambda g, x: g.apply("abs", x) if x.shape[2] > 5000 else x,
+        lambda g, x: g.apply("multiply", x, 3 if 700 < x.shape[2] < 705 else 2),
+        lambda g, x: g.slice(x, 1, x.shape[2] % 2, x.shape[2] % 2 + 3),
+        lambda g, x: g.apply("subtract", x, g.slice(x, 2, -1)),
+    ],
+)
+def test_a_network_that_depends_on_the_whole_length_is_refused_before_any_output(body):
+    with pytest.raises(faltung.UnsupportedError, match="cannot stream"):
+        stream_of(body).push(normal(2, 8, 4))
+
+
+def test_a_branch_at_a_length_that_no_probe_meets_is_refused_at_the_end():
+    stream = stream_of(lambda g, x: g.apply("multiply", x, 3 if x.shape[2] == 9001 else 2))
+    stream.push(normal(2, 8, 9001))
+    with pytest.raises(faltung.UnsupportedError, match="whole length"):
+        stream.flush()
+
+
+def test_an_input_that_is_shorter_than_its_reflection_takes_the_branch_for_that():
+    def causal(g, x):
+        return conv(g, padded(g, x, 4, 0, "reflect" if x.shape[2] > 4 else "constant"), 5, (0, 0))
+
+    stream = stream_of(causal)
+    for x in (normal(2, 8, 3), normal(2, 8, 9)):
+        assert_same([joined(stream, x, [2])], [whole(causal, x)])
 
 
 def test_a_refused_chunk_changes_nothing_and_a_copy_goes_on_alone():

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from faltung.core.cache import BoundedCache
 from faltung.core.errors import UnsupportedError
-from faltung.core.symbolic import Index, ShapeEnv
+from faltung.core.symbolic import Index
 
 ALGORITHM_NAMES = ("generic", "direct", "depthwise", "im2col", "col2im", "winograd", "fft")
 
@@ -28,38 +28,6 @@ class Problem(Protocol):
     def flops(self) -> Index: ...
 
 
-class Executable(Protocol):
-    """A problem made ready to run, any number of times and from any thread."""
-
-    @property
-    def workspace_bytes(self) -> int: ...
-
-    @property
-    def bytes(self) -> int:
-        """What keeping it costs."""
-
-    @property
-    def facts(self) -> Sequence[int]:
-        """The values of the numbers that were given when it was planned."""
-
-    def run(self, arrays: Sequence[Any], packed: PackedWeights | None) -> None:
-        """Compute the results, which come last in `arrays`.
-
-        Each entry is None, a NumPy array or a tensor. Only its address counts: the problem has its shape and
-        strides. `packed` is given if and only if the problem is prepared.
-        """
-
-
-class Plan(Protocol):
-    """A problem solved for all the sizes that its trace serves."""
-
-    @property
-    def bytes(self) -> int: ...
-
-    def sized(self, values: Sequence[int]) -> Executable | None:
-        """None if it does not serve these values of the trace's inputs."""
-
-
 P = TypeVar("P", contravariant=True)
 A = TypeVar("A", bound="Algorithm[Any]")
 
@@ -77,23 +45,6 @@ class Algorithm(Protocol[P]):
 
     def cost(self, problem: P) -> float:
         """An estimate of the time, in a unit that the back end's algorithms share."""
-
-
-class Backend(Protocol):
-    """The module `faltung.cpu` or `faltung.cuda`."""
-
-    FOLLOWS_SIZES: bool
-    """Whether it takes a trace, and problems with a `SymInt` in place of any size or stride of their data."""
-    FEEDS: bool
-    """Whether it takes a `FedProblem`."""
-
-    def plan(
-        self, problem: Any, algorithm: str, device: str, shape_env: ShapeEnv | None, facts: Sequence[Index]
-    ) -> tuple[Plan, "Explanation"]: ...
-
-    def workspace_bytes(self) -> int: ...
-
-    def release_workspace(self) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ _FUNCTIONS: Sequence[Callable[[Any, Any], int]] = (
     lambda a, b: int(a < b),
     lambda a, b: int(a == b),
 )
+_UFUNCS = np.add, np.subtract, np.multiply, np.floor_divide, np.minimum, np.maximum, np.less, np.equal
 
 
 class ShapeEnv:
@@ -93,6 +94,24 @@ class ShapeEnv:
             elif result is not None or value(a) != value(b):
                 return None
         return value
+
+    def guards_passed(self, values: np.ndarray) -> tuple[np.ndarray, int]:
+        """For each value of the only input, how many guards it passes before one fails; and how many there are."""
+        needed, tape = set[int](), []
+        for entry in reversed(self.tape):
+            if entry[3] is None or entry[3].number in needed:
+                needed.update(operand.number for operand in entry[1:3] if type(operand) is SymInt)
+                tape.append(entry)
+        known, passed, guards = {0: values}, np.zeros(len(values), np.int64), 0
+        for op, a, b, result in reversed(tape):
+            x, y = (known[each.number] if type(each) is SymInt else min(max(each, -(2**62)), 2**62) for each in (a, b))
+            if result is None:
+                passed, guards = passed + ((passed == guards) & (x == y)), guards + 1
+            else:
+                known[result.number] = _UFUNCS[op](x, np.where(y == 0, 1, y) if op is SymOp.DIVIDE else y).astype(
+                    np.int64
+                )
+        return passed, guards
 
     def classify(self, sizes: Sequence[Index]) -> None:
         """Put these inputs, the batch first, in a class. All that is then computed from them shares that class."""

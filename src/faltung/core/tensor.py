@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from faltung.core.dtypes import DType
 from faltung.core.symbolic import Index, maximum, minimum
 
 # A stride up to this is part of a plan's choice, as that of a colour's plane in a photo is.
 SHORT_STRIDE = 4
+
+T = TypeVar("T")
 
 
 class TensorDesc(NamedTuple):
@@ -82,3 +84,31 @@ class TensorDesc(NamedTuple):
                 return bool(self.size > 0)
             reach += (size - 1) * stride
         return False
+
+
+def with_size(shape: Sequence[T], axis: int, size: T) -> tuple[T, ...]:
+    """A shape, or any other tuple with an entry for each axis, with one entry replaced."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def matching_axes(old: Sequence[Index], new: Sequence[Index]) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements before and after a reshape. Axes of length 1 are in none.
+
+    The array is not empty.
+    """
+    olds, news = ([index for index, size in enumerate(shape) if size != 1] for shape in (old, new))
+    runs = []
+    while olds:
+        before, after = [olds.pop(0)], [news.pop(0)]
+        had, has = old[before[0]], new[after[0]]
+        while olds or news:
+            if had == has:
+                break
+            if had < has:
+                before.append(olds.pop(0))
+                had *= old[before[-1]]
+            else:
+                after.append(news.pop(0))
+                has *= new[after[-1]]
+        runs.append((before, after))
+    return runs

@@ -1,7 +1,7 @@
-"""Whole networks, each run as one native call. A front describes one to a `Graph`, and a `Network` runs it."""
+"""Whole networks, each run as one native call. A front end describes one to a `Graph`, and a `Network` runs it."""
 
 from faltung.graph.build import Graph
-from faltung.graph.network import BY_VALUE, Network
-from faltung.graph.nodes import Node
+from faltung.graph.ir import Value
+from faltung.graph.network import BY_VALUE, FIXED, Network
 
-__all__ = ["BY_VALUE", "Graph", "Network", "Node"]
+__all__ = ["BY_VALUE", "FIXED", "Graph", "Network", "Value"]

@@ -1,108 +1,144 @@
-"""What a front calls to describe a network: NumPy's and PyTorch's operations, each with its shape rule.
+"""What a front end calls to describe a network: NumPy's and PyTorch's operations, with their arguments checked.
 
-Every size, amount and position may be an int or a `SymInt`. Axes may be negative. In place of a node, an operand may
-be a NumPy array or a number. What does not fit raises a `ShapeError`, to which the front adds its operator's name.
+Every size, amount and position may be an int or a `SymInt`. Axes may be negative. In place of a value, an operand may
+be a NumPy array or a number. What does not fit raises a `ShapeError`, to which the front end adds its operator's name.
 """
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from faltung.core.chain import Chain, Ref, Step
-from faltung.core.coordinates import Coordinates
-from faltung.core.dtypes import FLOAT32, DType
+from faltung.core.coordinates import Coordinates, FloatCoordinates
+from faltung.core.dtypes import FLOAT32, INT64, DType
 from faltung.core.errors import ShapeError
 from faltung.core.functions import FUNCTIONS
 from faltung.core.geometry import Axis, Padding, forward_axis, window_extent
 from faltung.core.symbolic import Index, ceil_div, clamp, identical, maximum, where
-from faltung.core.windows import WindowPass, pooling_axis
-from faltung.graph import nodes, shapes
-from faltung.graph.constants import Constants
-from faltung.graph.nodes import Node
+from faltung.core.tensor import with_size
+from faltung.core.windows import pooling_axis
+from faltung.graph import shapes
+from faltung.graph.constants import SMALL, Constants
+from faltung.graph.ir import Node, Op, TensorType, Value
+from faltung.graph.ops.concat import Concat
+from faltung.graph.ops.conv import Convolution
+from faltung.graph.ops.elementwise import Elementwise
+from faltung.graph.ops.group_norm import GroupNorm
+from faltung.graph.ops.pad import Pad, PadMode
+from faltung.graph.ops.pool import Pool, PoolKind
+from faltung.graph.ops.reduce import Moments, Reduce, ReduceKind
+from faltung.graph.ops.resize import Resize, ResizeKind
+from faltung.graph.ops.sources import Argument, Constant, SizeArray, constant_array, is_constant
+from faltung.graph.ops.views import Expand, Permute, Reshape, Slice
 from faltung.ops import arguments
 
-Value: TypeAlias = Node | np.ndarray | float
-N = TypeVar("N", bound=Node)
+Operand: TypeAlias = Value | np.ndarray | float
 
 _OF_NOTHING = {"sum": 0.0, "mean": math.nan, "max": -math.inf, "min": math.inf}
-_POOLS = {"max": WindowPass.MAX_POOL, "average": WindowPass.AVG_POOL}
-_RESIZINGS = {"nearest": WindowPass.UPSAMPLE, "linear": WindowPass.LINEAR}
 
 
 class Graph:
-    """Makes nodes. A node that no result needs is never run."""
+    """Makes the nodes of a graph. A node that no result needs is never run."""
 
     def __init__(self, constants: Constants) -> None:
         self.constants = constants
         self.names: tuple[str, ...] = ()
-        """What new nodes are called in reports. A front sets it before each of its operators."""
+        """What new nodes are called in reports. A front end sets it before each of its operators."""
 
-    def add(self, node: N) -> N:
-        node.names = tuple(dict.fromkeys((*node.names, *self.names)))
-        if not isinstance(node, (nodes.Map, nodes.Convolution)):
-            node.dtype = node.inputs[0].dtype
-        return node
+    def add(self, op: Op, *inputs: Value) -> Value:
+        """Apply an operator, and return its first output. `add(...).node.outputs` has them all."""
+        return Node(op, inputs, self.names).output
+
+    def revised(self, node: Node[Any], inputs: Sequence[Value], names: Sequence[str] = (), **changes: Any) -> Value:
+        """The output of a copy of `node` with other inputs and attributes, which also stands for `names`."""
+        op = replace(node.op, **changes) if changes else node.op
+        return Node(op, inputs, tuple(dict.fromkeys((*names, *node.names, *self.names)))).output
+
+    def argument(
+        self, position: int, shape: Sequence[Index], dtype: DType = FLOAT32, order: Sequence[int] | None = None
+    ) -> Value:
+        """Input number `position` of a run, whose axes lie in memory in `order`."""
+        return self.add(Argument(position, TensorType(tuple(shape), dtype), tuple(order or range(len(shape)))))
 
     # Constants
 
-    def constant(self, value: Value) -> Node:
-        """A large array is not copied and must never change. Pass the same memory in every trace."""
-        if isinstance(value, Node):
+    def constant(self, value: Operand) -> Value:
+        """A number or a float array becomes float32, and an array of type `object` holds integers and `SymInt`s.
+
+        A large array is not copied and must never change. Pass the same memory for every plan.
+        """
+        if isinstance(value, Value):
             return value
-        array = np.asarray(value)
-        known = self.constants.of(array)
-        return nodes.Constant((), array.shape, known, dtype=known.dtype)
+        array = np.asarray(value, None if isinstance(value, (np.ndarray, np.generic)) else FLOAT32)
+        if array.dtype != object:
+            return Node(Constant(self.constants.of(array)), ()).output
+        if all(isinstance(each, (int, np.integer)) for each in array.flat):
+            return self.constant(array.astype(INT64))
+        return Node(SizeArray(array.shape, tuple(array.flat)), ()).output
 
     def derived(
         self, shape: Sequence[Index], function: Callable[..., Any], *operands: Hashable, dtype: DType = FLOAT32
-    ) -> Node:
-        """The constant `function(*operands)`, in which constant nodes stand for their arrays. It is computed once."""
-        sizes = tuple(map(int, shape))
-        values = (each.value if isinstance(each, nodes.Constant) else each for each in operands)
-        return nodes.Constant((), sizes, self.constants.derive(sizes, dtype, function, *values), dtype=dtype)
+    ) -> Value:
+        """The constant `function(*operands)`, in which constant values stand for their arrays. It is computed once."""
+        given = (
+            each.op.value if isinstance(each, Value) and isinstance(each.op, Constant) else each for each in operands
+        )
+        return Node(Constant(self.constants.derive(tuple(map(int, shape)), dtype, function, *given)), ()).output
 
-    def _per_channel(self, value: Value | None, channels: Index, default: float, name: str) -> Node:
-        node = self.constant(np.full(int(channels), default, np.float32) if value is None else value)
-        if not shapes.same(node.shape, (channels,)):
-            raise ShapeError(f"{name} has shape {node.shape} but must have shape ({channels},)")
-        return node
+    def folded(self, node: Node[Any]) -> Value:
+        """The output of a node of constants, as a constant."""
+        return self.derived(node.output.shape, _first_output, node.op, *node.inputs, dtype=node.output.dtype)
+
+    def _move(self, op: Op, *inputs: Value) -> Value:
+        """Add a view or a concatenation. Of a few known integers, such as a shape, it is computed at once."""
+        moved = self.add(op, *inputs)
+        if moved.dtype != INT64 or not all(isinstance(each.op, (Constant, SizeArray)) for each in inputs):
+            return moved
+        if not shapes.is_static_op(op) or math.prod(moved.shape) > SMALL:
+            return moved
+        return self.constant(op.evaluate([each.op.evaluate(())[0] for each in inputs])[0])
+
+    def _per_channel(self, value: Operand | None, channels: Index, default: float, name: str) -> Value:
+        vector = self.constant(np.full(int(channels), default, np.float32) if value is None else value)
+        if not shapes.same(vector.shape, (channels,)):
+            raise ShapeError(f"{name} has shape {vector.shape} but must have shape ({channels},)")
+        return vector
 
     # Convolutions and windows. x is (N, C, *spatial), and options are one value or one for each spatial axis.
 
     def conv(
         self,
-        x: Value,
-        weight: Value,
-        bias: Value | None = None,
+        x: Operand,
+        weight: Operand,
+        bias: Operand | None = None,
         *,
         stride: Any = 1,
         padding: Padding | Sequence[Padding] = "valid",
         dilation: Any = 1,
         groups: int = 1,
-    ) -> Node:
+    ) -> Value:
         """`weight` is (O, C / groups, *taps). `padding` is a name, or a name or (before, after) for each axis."""
         x, weight = self.constant(x), self.constant(weight)
         rank, filters = shapes.check_convolution(x.shape, weight.shape, groups, transposed=False)
         options = _window_options(weight.shape[2:], stride, dilation)
         axes = tuple(map(forward_axis, range(rank), x.shape[2:], *options, _paddings(padding, rank)))
-        inputs = (x, weight, self._per_channel(bias, filters, 0, "bias"))
-        shape = (x.shape[0], filters, *(axis.count for axis in axes))
-        return self.add(nodes.Convolution(inputs, shape, axes, groups, transposed=False))
+        bias = self._per_channel(bias, filters, 0, "bias")
+        return self.add(Convolution(axes, groups, transposed=False), x, weight, bias)
 
     def conv_transpose(
         self,
-        x: Value,
-        weight: Value,
-        bias: Value | None = None,
+        x: Operand,
+        weight: Operand,
+        bias: Operand | None = None,
         *,
         stride: Any = 1,
         crop: Sequence[tuple[Index, Index]] | None = None,
         dilation: Any = 1,
         groups: int = 1,
-    ) -> Node:
+    ) -> Value:
         """`weight` is (C, O / groups, *taps). `crop` takes (before, after) off each axis of the full result.
 
         A negative amount adds elements that hold only the bias. So output padding is subtracted from `after`.
@@ -119,17 +155,15 @@ class Graph:
                 raise ShapeError(f"padding crops {before} and {after} from an output of {full}, which leaves none")
             axes.append(Axis(full - near - far, count, taps, step, gap, near, far))
             margins.append((near - before, far - after))
-        shape = (x.shape[0], filters, *(axis.size for axis in axes))
-        bias = self._per_channel(bias, filters, 0, "bias")
+        op, bias = Convolution(tuple(axes), groups, transposed=True), self._per_channel(bias, filters, 0, "bias")
         if not any(map(any, margins)):
-            return self.add(nodes.Convolution((x, weight, bias), shape, tuple(axes), groups, transposed=True))
-        inputs = (x, weight, self._per_channel(None, filters, 0, "bias"))
-        sums = self.add(nodes.Convolution(inputs, shape, tuple(axes), groups, transposed=True))
+            return self.add(op, x, weight, bias)
+        sums = self.add(op, x, weight, self._per_channel(None, filters, 0, "bias"))
         return self.apply("add", self.pad(sums, margins), self.reshape(bias, (filters, *[1] * rank)))
 
     def linear(
-        self, x: Value, weight: Value, bias: Value | None = None, conv: Callable[..., Node] | None = None
-    ) -> Node:
+        self, x: Operand, weight: Operand, bias: Operand | None = None, conv: Callable[..., Value] | None = None
+    ) -> Value:
         """`x @ weight.T + bias`, for x of any rank and an (O, K) `weight`. `conv` stands in for that method."""
         x, weight = self.constant(x), self.constant(weight)
         if weight.ndim != 2 or not x.ndim or x.shape[-1] != weight.shape[1]:
@@ -145,8 +179,8 @@ class Graph:
 
     def pool(
         self,
-        kind: str,
-        x: Value,
+        kind: PoolKind,
+        x: Operand,
         taps: Sequence[int],
         *,
         stride: Any = 1,
@@ -154,33 +188,36 @@ class Graph:
         dilation: Any = 1,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
-    ) -> Node:
-        """`kind` is "max" or "average"."""
+    ) -> Value:
         x = self.constant(x)
         rank = shapes.check_image(x.shape)
         options = (*_window_options(shapes.one_each(taps, rank, "kernel"), stride, dilation), _paddings(padding, rank))
         axes = tuple(map(pooling_axis, range(rank), x.shape[2:], *options, [ceil_mode] * rank))
-        shape = (*x.shape[:2], *(axis.count for axis in axes))
-        return self.add(nodes.Window((x,), shape, _POOLS[kind], axes, count_include_pad))
+        return self.add(Pool(kind, axes, count_include_pad), x)
 
-    def adaptive_pool(self, kind: str, x: Value, counts: Sequence[Index]) -> Node:
-        """`kind` is "max" or "average". With counts of 1 it is a global pool."""
+    def adaptive_pool(self, kind: PoolKind, x: Operand, counts: Sequence[Index]) -> Value:
+        """Pool to `counts` windows on each spatial axis. With counts of 1 it is a global pool."""
         x = self.constant(x)
         axes = shapes.resampled_axes(x.shape, counts)
         if all(count == 1 for count in counts):
             return self.reduce("max" if kind == "max" else "mean", x, range(2, x.ndim))
-        return self.add(nodes.Window((x,), (*x.shape[:2], *counts), _POOLS[kind], axes, adaptive=True))
+        return self.add(Pool(kind, axes, adaptive=True), x)
 
-    def resize(self, kind: str, x: Value, counts: Sequence[Index], coordinates: Sequence[Coordinates]) -> Node:
-        """`kind` is "linear", or "nearest", which shows the sample at or before each of the coordinates."""
+    def resize(
+        self,
+        kind: ResizeKind,
+        x: Operand,
+        counts: Sequence[Index],
+        coordinates: Sequence[Coordinates | FloatCoordinates],
+    ) -> Value:
+        """Resize the spatial axes to `counts`. "nearest" takes the sample at or before each of the coordinates."""
         x = self.constant(x)
         axes = shapes.resampled_axes(x.shape, counts)
-        places = shapes.one_each(coordinates, len(axes), "coordinates")
-        return self.add(nodes.Window((x,), (*x.shape[:2], *counts), _RESIZINGS[kind], axes, coordinates=places))
+        return self.add(Resize(kind, axes, shapes.one_each(coordinates, len(axes), "coordinates")), x)
 
     # Element-wise work, reductions and norms
 
-    def apply(self, function: str, *operands: Value, dtype: DType | None = None) -> Node:
+    def apply(self, function: str, *operands: Operand, dtype: DType | None = None) -> Value:
         """One of `faltung.core.functions.FUNCTIONS`, with NumPy's broadcasting. One that gives bytes has a `dtype`."""
         definition = FUNCTIONS[function]
         defaults = definition.defaults
@@ -188,45 +225,44 @@ class Graph:
         if not 0 <= missing <= len(defaults):
             raise ShapeError(f"{function} takes {definition.arguments} operands, not {len(operands)}")
         given = [self.constant(each) for each in (*operands, *defaults[len(defaults) - missing :])]
-        shape = shapes.broadcast([each.shape for each in given])
-        inputs = [each for each in dict.fromkeys(given) if not shapes.is_number(each)] or given[:1]
-        step = Step(function, tuple(Ref(inputs.index(n)) if n in inputs else shapes.number(n) for n in given), dtype)
-        ranked = tuple(self._ranked(each, len(shape)) for each in inputs)
-        return self.add(
-            nodes.Map(ranked, shape, Chain(len(inputs), (step,)), dtype=FLOAT32 if dtype is None else dtype)
+        rank, numbers = max(each.ndim for each in given), {each: _as_number(each) for each in given}
+        inputs = [each for each, number in numbers.items() if number is None] or given[:1]
+        step_arguments: Any = tuple(Ref(inputs.index(each)) if each in inputs else numbers[each] for each in given)
+        op = Elementwise(
+            Chain(len(inputs), (Step(function, step_arguments, dtype),)), FLOAT32 if dtype is None else dtype
         )
+        return self.add(op, *(self._ranked(each, rank) for each in inputs))
 
-    def quantize(self, x: Value, scale: Value, zero_point: Value, dtype: DType) -> Node:
+    def quantize(self, x: Operand, scale: Operand, zero_point: Operand, dtype: DType) -> Value:
         return self.apply("quantize", x, scale, zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max, dtype=dtype)
 
-    def reduce(self, kind: nodes.ReduceKind, x: Value, axes: Sequence[int], keepdims: bool = True) -> Node:
+    def reduce(self, kind: ReduceKind, x: Operand, axes: Sequence[int], keepdims: bool = True) -> Value:
         x = self.constant(x)
         axes = shapes.sorted_axes(axes, x.ndim)
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
         if any(x.shape[axis] == 0 for axis in axes):
             y = self.expand(_OF_NOTHING[kind], shape)
         else:
-            y = self.add(nodes.Reduce((x,), shape, kind, axes)) if axes else x
+            y = self.add(Reduce(kind, axes), x) if axes else x
         return y if keepdims else self.reshape(y, [size for axis, size in enumerate(shape) if axis not in axes])
 
-    def moments(self, x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
+    def moments(self, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
         """The mean and the variance, from one pass. The axes stay."""
         axes = shapes.sorted_axes(axes, x.ndim)
         if shapes.is_empty(x):
             return self.reduce("mean", x, axes), self.reduce("mean", x, axes)
-        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        both = self.add(nodes.Reduce((x,), (2, *shape), "moments", axes))
-        return self.reshape(self.narrow(both, 0, 0, 1), shape), self.reshape(self.narrow(both, 0, 1, 1), shape)
+        mean, variance = self.add(Moments(axes), x).node.outputs
+        return mean, variance
 
-    def inverse_root(self, variance: Value, epsilon: float) -> Node:
+    def inverse_root(self, variance: Operand, epsilon: float) -> Value:
         return self.apply("reciprocal", self.apply("sqrt", self.apply("add", variance, epsilon)))
 
-    def layer_norm(self, x: Value, axes: Sequence[int], epsilon: float) -> Node:
+    def layer_norm(self, x: Operand, axes: Sequence[int], epsilon: float) -> Value:
         """Over `axes` together, without its scale and shift."""
         mean, variance = self.moments(self.constant(x), axes)
         return self.apply("multiply", self.apply("subtract", x, mean), self.inverse_root(variance, epsilon))
 
-    def softmax(self, x: Value, axes: Sequence[int], logarithmic: bool = False) -> Node:
+    def softmax(self, x: Operand, axes: Sequence[int], logarithmic: bool = False) -> Value:
         """Over `axes` together."""
         lowered = self.apply("subtract", x, self.reduce("max", x, axes))
         total = self.reduce("sum", powers := self.apply("exp", lowered), axes)
@@ -236,18 +272,20 @@ class Graph:
             else self.apply("divide", powers, total)
         )
 
-    def group_norm(self, x: Value, groups: Index, weight: Value | None, bias: Value | None, epsilon: float) -> Node:
+    def group_norm(
+        self, x: Operand, groups: Index, weight: Operand | None, bias: Operand | None, epsilon: float
+    ) -> Value:
         """`weight` and `bias` are (C,). An instance norm has C groups."""
         x, groups = self.constant(x), arguments.integer(groups, "groups", 1)
         if x.ndim < 2 or x.shape[1] % groups:
             raise ShapeError(f"x has shape {x.shape}, but needs channels that {groups} groups divide")
         affine = self._per_channel(weight, x.shape[1], 1, "scale"), self._per_channel(bias, x.shape[1], 0, "bias")
-        return self.add(nodes.GroupNorm((x, *affine), x.shape, groups, epsilon))
+        return self.add(GroupNorm(groups, epsilon), x, *affine)
 
     def batch_norm(
-        self, x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, epsilon: float
-    ) -> Node:
-        """With the given statistics. All four vectors are (C,)."""
+        self, x: Operand, weight: Operand | None, bias: Operand | None, mean: Operand, variance: Operand, epsilon: float
+    ) -> Value:
+        """Normalise with the given statistics. All four vectors are (C,)."""
         x = self.constant(x)
         if x.ndim < 2:
             raise ShapeError(f"x has shape {x.shape}, but needs a batch and channels")
@@ -261,31 +299,33 @@ class Graph:
 
     # Moving elements
 
-    def reshape(self, x: Value, shape: Sequence[Index]) -> Node:
-        """One size may be -1."""
+    def reshape(self, x: Operand, shape: Sequence[Index]) -> Value:
+        """Give x another shape, of which one size may be -1."""
         x = self.constant(x)
         shape = shapes.reshaped(x.shape, shape)
-        return x if identical(x.shape, shape) else self.add(nodes.Reshape((x,), shape))
+        return x if identical(x.shape, shape) else self._move(Reshape(shape), x)
 
-    def permute(self, x: Value, order: Sequence[int]) -> Node:
+    def permute(self, x: Operand, order: Sequence[int]) -> Value:
         x = self.constant(x)
         if len(shapes.sorted_axes(order, x.ndim)) != x.ndim:
             raise ShapeError(f"{tuple(order)} is no order of {x.ndim} axes")
         order = tuple(shapes.axis(axis, x.ndim) for axis in order)
         if order == tuple(range(x.ndim)):
             return x
-        return self.add(nodes.Permute((x,), tuple(x.shape[axis] for axis in order), order))
+        return self._move(Permute(order), x)
 
-    def expand(self, x: Value, shape: Sequence[Index]) -> Node:
+    def expand(self, x: Operand, shape: Sequence[Index]) -> Value:
         """Broadcast x and `shape` against each other."""
         x = self.constant(x)
         if any(size < 0 for size in shape):
             raise ShapeError(f"the shape {tuple(shape)} has a negative size")
         shape = shapes.broadcast([x.shape, tuple(shape)])
         x = self._ranked(x, len(shape))
-        return x if identical(x.shape, shape) else self.add(nodes.Expand((x,), shape))
+        return x if identical(x.shape, shape) else self._move(Expand(shape), x)
 
-    def slice(self, x: Value, axis: int, start: Index | None = None, stop: Index | None = None, step: int = 1) -> Node:
+    def slice(
+        self, x: Operand, axis: int, start: Index | None = None, stop: Index | None = None, step: int = 1
+    ) -> Value:
         """`x[start:stop:step]` along one axis, by Python's rules."""
         x, step = self.constant(x), int(step)
         axis = shapes.axis(axis, x.ndim)
@@ -306,26 +346,25 @@ class Graph:
         count = ceil_div(maximum(last - first if step > 0 else first - last, 0), abs(step))
         return self.narrow(x, axis, first, count, step)
 
-    def narrow(self, x: Node, axis: int, start: Index, count: Index, step: int = 1) -> Node:
+    def narrow(self, x: Value, axis: int, start: Index, count: Index, step: int = 1) -> Value:
         """`count` elements from `start` on, all of which x has."""
         if step == 1 and identical((start, count), (0, x.shape[axis])):
             return x
-        return self.add(nodes.Slice((x,), shapes.with_size(x.shape, axis, count), axis, start, step))
+        return self._move(Slice(axis, start, count, step), x)
 
-    def concat(self, parts: Sequence[Value], axis: int) -> Node:
+    def concat(self, parts: Sequence[Operand], axis: int) -> Value:
         inputs = tuple(map(self.constant, parts))
         if not inputs:
             raise ShapeError("there is nothing to concatenate")
         first, axis = inputs[0], shapes.axis(axis, inputs[0].ndim)
         for each in inputs[1:]:
-            if each.ndim != first.ndim or not shapes.same(*(shapes.with_size(n.shape, axis, 0) for n in (first, each))):
+            if each.ndim != first.ndim or not shapes.same(*(with_size(n.shape, axis, 0) for n in (first, each))):
                 raise ShapeError(f"the shapes {first.shape} and {each.shape} differ on an axis other than {axis}")
-        shape = shapes.with_size(first.shape, axis, sum(each.shape[axis] for each in inputs))
-        return self.add(nodes.Concat(inputs, shape, axis)) if len(inputs) > 1 else first
+        return self._move(Concat(axis), *inputs) if len(inputs) > 1 else first
 
     def pad(
-        self, x: Value, amounts: Sequence[tuple[Index, Index]], mode: nodes.PadMode = "constant", value: float = 0.0
-    ) -> Node:
+        self, x: Operand, amounts: Sequence[tuple[Index, Index]], mode: PadMode = "constant", value: float = 0.0
+    ) -> Value:
         """`amounts` has (before, after) for every axis. A negative amount crops, and that comes first."""
         x, added = self.constant(x), []
         for axis, (before, after) in enumerate(shapes.one_each(amounts, x.ndim, "padding")):
@@ -337,15 +376,24 @@ class Graph:
             if mode != "constant" and x.shape[axis] == 0 and before + after > 0:
                 raise ShapeError(f"axis {axis} is empty, so mode {mode!r} has nothing to repeat")
             added.append((before, after))
-        shape = tuple(size + before + after for size, (before, after) in zip(x.shape, added, strict=True))
-        return x if identical(x.shape, shape) else self.add(nodes.Pad((x,), shape, tuple(added), mode, value))
+        if all(identical(amount, (0, 0)) for amount in added):
+            return x
+        return self.add(Pad(tuple(added), mode, value), x)
 
-    def revised(self, node: N, **changes: Any) -> N:
-        """A copy of `node`, with the present names beside its own."""
-        return self.add(replace(node, **changes))
+    def _ranked(self, x: Value, rank: int) -> Value:
+        return x if x.ndim == rank else self._move(Reshape((1,) * (rank - x.ndim) + x.shape), x)
 
-    def _ranked(self, x: Node, rank: int) -> Node:
-        return x if x.ndim == rank else self.add(nodes.Reshape((x,), (1,) * (rank - x.ndim) + x.shape))
+
+def _first_output(op: Op, *inputs: np.ndarray) -> np.ndarray:
+    return op.evaluate(inputs)[0]
+
+
+def _as_number(value: Value) -> float | None:
+    """A constant of one element, if a chain can hold it. Chains are compared, which fails for NaN and for -0.0."""
+    if not is_constant(value) or math.prod(value.shape) != 1:
+        return None
+    number = float(constant_array(value).item())
+    return number if abs(number) > 0 or str(number) == "0.0" else None
 
 
 def _window_options(taps: Sequence[Index], stride: Any, dilation: Any) -> tuple[tuple[int, ...], ...]:

@@ -1,4 +1,4 @@
-"""Constants that keep their identity from one trace to the next, so that weights are folded and packed once."""
+"""Constants that keep their identity from one plan to the next, so that weights are folded and packed once."""
 
 from __future__ import annotations
 
@@ -9,60 +9,71 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from faltung.core.arrays import numpy_address
-from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType
+from faltung.core.arrays import memory_order, numpy_address
+from faltung.core.cache import cached_property
+from faltung.core.dtypes import FLOAT32, DType, is_float
 
-# Up to this many elements, a constant is computed at once and told from others by its contents.
-_SMALL = 4096
-INTEGERS = (*BYTES, INT16, INT32)
-"""Those of quantised layers. A constant of any other type becomes float32."""
+SMALL = 4096
+"""Up to this many elements, a constant is computed at once and told from others by its contents."""
 
 
-class Known:
-    """The array `function(*arguments)`, where an argument that is itself `Known` stands for its array.
+class LazyArray:
+    """The array `function(*arguments)`, where an argument that is itself a `LazyArray` stands for its array.
 
-    Only an array that has been asked for is kept, so the steps between a file's weights and the folded ones hold no
-    memory.
+    Only an array that a plan reads is kept, so the steps between a file's weights and the folded ones hold no memory.
     """
 
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...], dtype: DType) -> None:
-        self._function, self._arguments, self.dtype = function, arguments, dtype
+    def __init__(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], shape: tuple[int, ...], dtype: DType
+    ) -> None:
+        self._function, self._arguments, self.shape, self.dtype = function, arguments, shape, dtype
 
     @property
     def array(self) -> np.ndarray:
+        """The array without gaps, which is kept from now on."""
+        array = self.compute()
         # Of two threads that both compute it, each gets the first result.
-        return vars(self).setdefault("_array", self.compute())
+        kept: np.ndarray = vars(self).setdefault("_array", array.copy() if memory_order(array) is None else array)
+        return kept
 
     def compute(self) -> np.ndarray:
         """The array, which is not kept on this account."""
-        if "_array" in vars(self):
-            return self._array  # type: ignore[attr-defined]
+        if (kept := vars(self).get("_array")) is not None:
+            return np.asarray(kept)
         with np.errstate(all="ignore"):
-            arguments = (each.compute() if isinstance(each, Known) else each for each in self._arguments)
+            arguments = (each.compute() if isinstance(each, LazyArray) else each for each in self._arguments)
             return np.asarray(self._function(*arguments), self.dtype)
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether all its elements are whole numbers. The first few settle that for most weights."""
+        array = self.compute()
+        return all(np.array_equal(part, np.rint(part)) for part in (array.flat[:64], array))
 
 
 class Constants:
-    """Gives one `Known` for one value, for as long as a program uses it."""
+    """Gives one `LazyArray` for one value, for as long as a plan uses it."""
 
     def __init__(self) -> None:
-        self._known: WeakValueDictionary[Hashable, Known] = WeakValueDictionary()
+        self._known: WeakValueDictionary[Hashable, LazyArray] = WeakValueDictionary()
 
-    def of(self, array: np.ndarray) -> Known:
-        """A large array is not copied. It is told by its address, so it must never change."""
-        dtype = array.dtype if array.dtype in INTEGERS else FLOAT32
-        if array.size > _SMALL:
+    def of(self, array: np.ndarray) -> LazyArray:
+        """Floats become float32. A large array is not copied: it is told by its address, so it must never change."""
+        dtype = FLOAT32 if is_float(array.dtype) else array.dtype
+        if array.size > SMALL:
             key = (numpy_address(array), array.shape, array.strides, array.dtype)
-            return self._known.setdefault(key, Known(np.asarray, (array,), dtype))
+            return self._known.setdefault(key, LazyArray(np.asarray, (array,), array.shape, dtype))
         contents = array.astype(dtype).tobytes(), array.shape, dtype
-        return self._known.setdefault(contents, Known(_from_bytes, contents, dtype))
+        return self._known.setdefault(contents, LazyArray(_from_bytes, contents, array.shape, dtype))
 
-    def derive(self, shape: tuple[int, ...], dtype: DType, function: Callable[..., Any], *arguments: Hashable) -> Known:
-        """`function` is the same object in every trace, and its result has `shape`."""
-        known = Known(function, arguments, dtype)
-        if math.prod(shape) <= _SMALL:
-            return self.of(known.compute())
-        return self._known.setdefault((function, *arguments), known)
+    def derive(
+        self, shape: tuple[int, ...], dtype: DType, function: Callable[..., Any], *arguments: Hashable
+    ) -> LazyArray:
+        """The constant `function(*arguments)`, which has `shape`. `function` is the same object in every plan."""
+        lazy = LazyArray(function, arguments, shape, dtype)
+        if math.prod(shape) <= SMALL:
+            return self.of(lazy.compute())
+        return self._known.setdefault((function, *arguments), lazy)
 
 
 def _from_bytes(data: bytes, shape: tuple[int, ...], dtype: DType) -> np.ndarray:

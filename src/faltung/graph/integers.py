@@ -5,30 +5,30 @@ import numpy as np
 from faltung.core.dtypes import BYTES, INT16, INT32
 from faltung.core.quantization import SUBTRACT_ZERO_POINT, largest_sums, minus_zero_points, sum_bits
 from faltung.graph.build import Graph
-from faltung.graph.nodes import Constant, Convolution, Node
+from faltung.graph.ir import Node, Value
+from faltung.graph.ops.conv import Convolution
+from faltung.graph.ops.sources import constant_array
 
 
-def _filters(weight: np.ndarray, layer: Convolution) -> np.ndarray:
-    """A row for each channel of the result."""
-    if layer.transposed:
-        weight = weight.reshape(layer.groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    return weight.reshape(int(layer.shape[1]), -1)
+def _filters(weight: np.ndarray, layer: Node[Convolution]) -> np.ndarray:
+    """A weight with a row for each channel of the result."""
+    if layer.op.transposed:
+        weight = weight.reshape(layer.op.groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    return weight.reshape(int(layer.output.shape[1]), -1)
 
 
 def in_integers(
-    graph: Graph, layer: Convolution, x: Node, zero_point: Node | float, weight: Constant, zero_points: np.ndarray
-) -> tuple[Convolution, np.ndarray]:
-    """With the geometry of `layer`, and no bias. Also return the largest sum that each channel can have."""
-    given = weight.value.compute()
+    graph: Graph, layer: Node[Convolution], x: Value, zero_point: Value | float, weight: Value, zero_points: np.ndarray
+) -> tuple[Value, np.ndarray]:
+    """Return the int32 sums of bytes under the geometry of `layer`, and the largest sum that each channel can have."""
+    given = constant_array(weight)
     values, (lowest, highest) = minus_zero_points(given, zero_points), (-255, 255)
     if values is not given:
-        weight = graph.derived(weight.shape, minus_zero_points, weight, graph.constant(zero_points), dtype=values.dtype)  # type: ignore[assignment]
-    if not isinstance(zero_point, Node):
+        weight = graph.derived(weight.shape, minus_zero_points, weight, graph.constant(zero_points), dtype=values.dtype)
+    if not isinstance(zero_point, Value):
         lowest, highest = np.iinfo(x.dtype).min - int(zero_point), np.iinfo(x.dtype).max - int(zero_point)
         zero_point = graph.constant(np.full([1] * x.ndim, zero_point, INT16))
     assert x.dtype in BYTES and lowest <= 0 <= highest
     sums = largest_sums(_filters(values, layer), lowest, highest)
     inputs = x, weight, graph.constant(np.zeros(len(sums), INT32)), graph.reshape(zero_point, [1] * x.ndim)
-    return graph.revised(
-        layer, inputs=inputs, prologue=SUBTRACT_ZERO_POINT, sum_bits=sum_bits(sums.max()), dtype=INT32
-    ), sums
+    return graph.revised(layer, inputs, prologue=SUBTRACT_ZERO_POINT, sum_bits=sum_bits(sums.max()), dtype=INT32), sums

@@ -1,220 +1,172 @@
-"""Giving every node of a graph its place, so that as few elements as possible are ever copied.
+"""Giving every value of a graph its place in memory, so that as few elements as possible are ever copied.
 
-Three walks do it. The first chooses the order of each node's axes in memory. The second runs backward, and hands each
-producer the home that its value must reach: an output, or a part of a concatenation. The third makes the views, and
-a copy wherever a value did not come to lie in its home.
+Three walks do it. The first chooses the order of each value's axes in memory. The second runs backward, and hands each
+producer the destination that its value must reach: a result, or a part of a concatenation. The third makes the views,
+and a copy wherever a value did not come to lie in its destination.
 """
 
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from faltung.core.buffers import BufferView, TemporaryBuffer, Views
 from faltung.core.chain import Chain
 from faltung.core.symbolic import identical
-from faltung.cpu.runtime.memory import Arena
 from faltung.graph import shapes
-from faltung.graph.constants import Constants, Known
-from faltung.graph.nodes import (
-    Concat,
-    Constant,
-    Convolution,
-    Expand,
-    Input,
-    Map,
-    Node,
-    Permute,
-    Reduce,
-    Reshape,
-    Slice,
-    View,
-    in_order,
-)
-from faltung.graph.places import Place
+from faltung.graph.constants import LazyArray
+from faltung.graph.ir import Node, Order, Value, in_order
+from faltung.graph.ops.concat import Concat
+from faltung.graph.ops.elementwise import Elementwise
+from faltung.graph.ops.kinds import KernelOp, ViewOp
+from faltung.graph.ops.sources import Argument, Constant, SourceOp
 
 
-class Task(NamedTuple):
-    """A node to compute. A copy is a map without steps."""
+class KernelCall(NamedTuple):
+    """A node to compute, and where its inputs and outputs lie."""
 
-    node: Node
-    sources: tuple[Place, ...]
-    target: Place
+    node: Node[KernelOp]
+    inputs: Views
+    outputs: Views
 
 
-class Layout:
-    """The results go to the call's arrays from `first_output` on."""
+class MemoryLayout:
+    """The kernel calls of a graph, in order. The results go to a run's arrays from position `first_result` on."""
 
-    def __init__(self, results: Sequence[Node], first_output: int, known: Constants, passes: Container[str]) -> None:
-        self.tasks: list[Task] = []
-        self.constants: list[Known] = []
-        """What the tasks read, which must outlive them."""
-        self._known, self._passes = known, passes
-        self._orders: dict[Node, tuple[int, ...]] = {}
-        self._homes: dict[Node, Place] = {}
-        self._places: dict[Node, Place] = {}
-        self._written_through: set[Node] = set()
-        """Views that reach their home because their source does."""
+    def __init__(self, results: Sequence[Value], first_result: int, passes: Container[str]) -> None:
+        self.calls: list[KernelCall] = []
+        self.constants: list[LazyArray] = []
+        """The constants that the calls read, which must outlive them."""
+        self._passes = passes
+        self._orders: dict[Value, Order] = {}
+        self._destinations: dict[Value, BufferView] = {}
+        self._views: dict[Value, BufferView] = {}
+        self._written_through: set[Value] = set()
+        """The views that reach their destination because their input does."""
         nodes = list(in_order(results))
         for node in nodes:
-            self._orders[node] = self._order(node)
-        outputs = [
-            Place.of_call(position, node.shape, node.dtype) for position, node in enumerate(results, first_output)
+            self._orders.update(zip(node.outputs, self._choose_orders(node), strict=True))
+        arguments = [
+            BufferView.of_argument(position, value.shape, value.dtype, range(value.ndim))
+            for position, value in enumerate(results, first_result)
         ]
-        for node, output in zip(results, outputs, strict=True):
-            self._offer(node, output)
+        for value, argument in zip(results, arguments, strict=True):
+            self._offer(value, argument)
         for node in reversed(nodes):
-            if not shapes.is_empty(node):
-                self._pass_home_on(node)
+            if not _is_idle(node):
+                self._pass_destination_on(node)
         for node in nodes:
-            self._places[node] = (
-                Place.temporary(node.shape, node.dtype, range(node.ndim)) if shapes.is_empty(node) else self._make(node)
+            views = map(self._temporary, node.outputs) if _is_idle(node) else self._place(node)
+            self._views.update(zip(node.outputs, views, strict=True))
+        for value, argument in zip(results, arguments, strict=True):
+            self._deliver(value, argument)
+
+    def chains(self) -> Iterator[list[KernelCall]]:
+        """The calls, in runs in which only the next reads each one's output, as a whole and as its first input."""
+        uses = Counter(view.buffer for call in self.calls for view in (*call.inputs, *call.outputs))
+
+        def hands_on(earlier: KernelCall, later: KernelCall) -> bool:
+            output = earlier.outputs[0]
+            is_private = isinstance(output.buffer, TemporaryBuffer) and uses[output.buffer] == 2
+            return is_private and any(
+                identical(output.shape, x.shape) and output.coincides(x) for x in later.inputs[:1]
             )
-        for node, output in zip(results, outputs, strict=True):
-            self._deliver(node, output)
 
-    def lines(self) -> Iterator[list[Task]]:
-        """The tasks, in runs in which only the next reads each one's result, as a whole and as its first source."""
-        uses = Counter(id(place.buffer.base) for task in self.tasks for place in (*task.sources, task.target))
-        line: list[Task] = []
-        for task in self.tasks:
-            if line and not ("depth first" in self._passes and _hands_on(line[-1].target, task.sources[0], uses)):
-                yield line
-                line = []
-            line.append(task)
-        if line:
-            yield line
+        chain: list[KernelCall] = []
+        for call in self.calls:
+            if chain and not ("depth first" in self._passes and hands_on(chain[-1], call)):
+                yield chain
+                chain = []
+            chain.append(call)
+        if chain:
+            yield chain
 
-    def _order(self, node: Node) -> tuple[int, ...]:
-        plain = tuple(range(node.ndim))
-        if isinstance(node, Input):
-            return node.order
-        if "layout" not in self._passes or not node.inputs or shapes.is_empty(node):
-            return plain
-        first = self._orders[node.inputs[0]]
-        match node:
-            case Convolution():
-                return shapes.image_order(node)
-            case Reduce(kind="moments"):
-                return (0, *(axis + 1 for axis in first))
-            case Permute():
-                return tuple(node.order.index(axis) for axis in first)
-            case Reshape():
-                return _reshaped_order(node, first) or shapes.image_order(node)
-            case Map() | Concat():
-                # The operand that is least broadcast leads, and among equals one that a convolution has laid out.
-                ranks = {
-                    each: (-sum(map(shapes.is_one, each.shape)), self._orders[each] != plain) for each in node.inputs
-                }
-                return self._orders[max(ranks, key=ranks.__getitem__)]
-        return first
+    def _choose_orders(self, node: Node[Any]) -> Sequence[Order]:
+        is_plain = "layout" not in self._passes or _is_idle(node)
+        is_fixed = isinstance(node.op, Argument) or (isinstance(node.op, KernelOp) and not node.op.writes_any_strides)
+        if is_plain and not is_fixed:
+            return [tuple(range(each.ndim)) for each in node.outputs]
+        orders: Sequence[Order] = node.op.memory_order(node, [self._orders[each] for each in node.inputs])
+        return orders
 
-    def _offer(self, node: Node, home: Place) -> bool:
-        """A node takes the first home that it is offered, which is that of its last reader."""
-        return "placement" in self._passes and self._homes.setdefault(node, home) is home
+    def _temporary(self, value: Value) -> BufferView:
+        return BufferView.of_temporary(value.shape, value.dtype, self._orders[value])
 
-    def _pass_home_on(self, node: Node) -> None:
-        home = self._homes.get(node)
-        if isinstance(node, Concat):
-            home = self._homes[node] = (
-                home or self._adjoining(node) or Place.temporary(node.shape, node.dtype, self._orders[node])
-            )
-            for part, slot in _slots(node, home):
+    def _offer(self, value: Value, destination: BufferView) -> bool:
+        """A value takes the first destination that it is offered, which is that of its last reader."""
+        if "placement" not in self._passes or value.dtype != destination.dtype:
+            return False
+        if isinstance(value.op, KernelOp) and not value.op.writes_any_strides:
+            return False
+        return self._destinations.setdefault(value, destination) is destination
+
+    def _pass_destination_on(self, node: Node[Any]) -> None:
+        value = node.output
+        destination = self._destinations.get(value)
+        if isinstance(node.op, Concat):
+            destination = self._destinations[value] = destination or self._adjoining(node) or self._temporary(value)
+            for part, slot in _slots(node, destination):
                 self._offer(part, slot)
-        elif home and isinstance(node, (Permute, Reshape)):
-            source = node.inputs[0]
-            back = (
-                home.permuted(shapes.inverse(node.order)) if isinstance(node, Permute) else home.reshaped(source.shape)
-            )
-            if back and self._offer(source, back):
-                self._written_through.add(node)
+        elif destination and isinstance(node.op, ViewOp):
+            source = node.op.source_view(node, destination)
+            if source and self._offer(node.inputs[0], source):
+                self._written_through.add(value)
 
-    def _adjoining(self, node: Concat) -> Place | None:
+    def _adjoining(self, node: Node[Concat]) -> BufferView | None:
         """Where the parts already lie side by side, as those of a dense block do in its last concatenation."""
-        if not all(part in self._homes and not shapes.is_empty(part) for part in node.inputs):
+        if not all(part in self._destinations and not shapes.is_empty(part) for part in node.inputs):
             return None
-        whole = self._homes[node.inputs[0]]._replace(shape=node.shape)
-        return whole if all(slot.coincides(self._homes[part]) for part, slot in _slots(node, whole)) else None
+        whole = self._destinations[node.inputs[0]]._replace(shape=node.output.shape)
+        return whole if all(slot.coincides(self._destinations[part]) for part, slot in _slots(node, whole)) else None
 
-    def _make(self, node: Node) -> Place:
-        """Return the place from which the node's readers take it."""
-        home = self._homes.get(node)
-        if home and node in self._written_through:
-            return home
-        if isinstance(node, Concat):
-            for part, slot in _slots(node, self._homes[node]):
+    def _place(self, node: Node[Any]) -> Views:
+        """Add the calls that compute a node, and return the views from which its outputs are read."""
+        if isinstance(node.op, KernelOp):
+            outputs = [self._destinations.get(each) or self._temporary(each) for each in node.outputs]
+            self.calls.append(KernelCall(node, [self._views[each] for each in node.inputs], outputs))
+            return outputs
+        destination = self._destinations.get(node.output)
+        if destination and isinstance(node.op, Concat):
+            for part, slot in _slots(node, destination):
                 self._deliver(part, slot, node.names)
-            return self._homes[node]
-        if isinstance(node, (Input, Constant, View)):
-            place = self._view(node)
-            if home:
-                self._copy(place, home, node.names)
-            return place
-        target = home or Place.temporary(node.shape, node.dtype, self._orders[node])
-        self.tasks.append(Task(node, tuple(self._places[each] for each in node.inputs), target))
-        return target
+            return [destination]
+        if destination and node.output in self._written_through:
+            return [destination]
+        if isinstance(node.op, Constant):
+            self.constants.append(node.op.value)
+        view = node.op.view() if isinstance(node.op, SourceOp) else self._view_or_copy(node)
+        if destination:
+            self._copy(node.output, view, destination, node.names)
+        return [view]
 
-    def _view(self, node: Node) -> Place:
-        if isinstance(node, Input):
-            return Place.of_call(node.position, node.shape, node.dtype, node.order)
-        if isinstance(node, Constant):
-            return self._constant(node)
-        source = self._places[node.inputs[0]]
-        match node:
-            case Permute():
-                return source.permuted(node.order)
-            case Slice():
-                return source.sliced(node.axis, node.start, node.shape[node.axis], node.step)
-            case Expand():
-                return source.expanded(node.shape)
-        return source.reshaped(node.shape) or self._gather(node, source)
-
-    def _constant(self, node: Constant) -> Place:
-        known = node.value
-        while (place := Place.of_array(known.array)) is None:
-            self.constants.append(known)
-            known = self._known.derive(node.shape, node.dtype, np.copy, known)
-        self.constants.append(known)
-        return place
-
-    def _gather(self, node: Node, source: Place) -> Place:
-        """Copy a reshape that is no view. In the plain order, every shape is a view of every other."""
-        for order in (self._orders[node], range(node.ndim)):
-            target = Place.temporary(node.shape, node.dtype, order)
-            if back := target.reshaped(source.shape):
-                self._copy(source, back, node.names)
+    def _view_or_copy(self, node: Node[ViewOp]) -> BufferView:
+        """Only a reshape can be no view. In the plain order, every shape is a view of every other."""
+        (x,), value = node.inputs, node.output
+        if view := node.op.view(self._views[x]):
+            return view
+        for order in (self._orders[value], range(value.ndim)):
+            target = BufferView.of_temporary(value.shape, value.dtype, order)
+            if source := node.op.source_view(node, target):
+                self._copy(x, self._views[x], source, node.names)
                 return target
         raise AssertionError
 
-    def _deliver(self, node: Node, target: Place, names: tuple[str, ...] = ()) -> None:
-        if not shapes.is_empty(node) and not (node in self._homes and self._homes[node].coincides(target)):
-            self._copy(self._places[node], target, names or node.names)
+    def _deliver(self, value: Value, target: BufferView, names: tuple[str, ...] = ()) -> None:
+        destination = self._destinations.get(value)
+        if not shapes.is_empty(value) and not (destination and destination.coincides(target)):
+            self._copy(value, self._views[value], target, names or value.node.names)
 
-    def _copy(self, source: Place, target: Place, names: tuple[str, ...]) -> None:
+    def _copy(self, value: Value, source: BufferView, target: BufferView, names: tuple[str, ...]) -> None:
         if not source.coincides(target):
-            copy = Map((), target.shape, Chain(), names=names, dtype=target.buffer.dtype)
-            self.tasks.append(Task(copy, (source,), target))
+            self.calls.append(KernelCall(Node(Elementwise(Chain(), target.dtype), [value], names), [source], [target]))
 
 
-def _hands_on(target: Place, source: Place, uses: Counter[int]) -> bool:
-    is_private = isinstance(target.buffer.base, Arena) and uses[id(target.buffer.base)] == 2
-    return is_private and identical(target.shape, source.shape) and target.coincides(source)
+def _is_idle(node: Node[Any]) -> bool:
+    """Whether there is nothing to compute, since all outputs are empty."""
+    return not any(all(shape) for shape, _ in node.types)
 
 
-def _slots(node: Concat, whole: Place) -> Iterator[tuple[Node, Place]]:
-    start = 0
+def _slots(node: Node[Concat], whole: BufferView) -> Iterator[tuple[Value, BufferView]]:
+    start, axis = 0, node.op.axis
     for part in node.inputs:
-        yield part, whole.sliced(node.axis, start, part.shape[node.axis])
-        start += part.shape[node.axis]
-
-
-def _reshaped_order(node: Reshape, order: tuple[int, ...]) -> tuple[int, ...] | None:
-    """That of the view, if the axes that it joins lie together in `order`."""
-    runs = shapes.matching_axes(node.inputs[0].shape, node.shape)
-    runs.sort(key=lambda run: order.index(run[0][0]))
-    olds, news = ([axis for run in runs for axis in run[side]] for side in range(2))
-    if olds != [axis for axis in order if axis in olds]:
-        return None
-    if news == sorted(news):
-        return tuple(range(node.ndim))
-    return (*(axis for axis in range(node.ndim) if axis not in news), *news)
+        yield part, whole.sliced(axis, start, part.shape[axis])
+        start += part.shape[axis]

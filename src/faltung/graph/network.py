@@ -1,58 +1,57 @@
-"""Running a network at any size. It is described and planned once for each family of sizes."""
-
-from __future__ import annotations
+"""Running a network at any size. It is described and planned once for each bucket of sizes."""
 
 import enum
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import Array, as_numpy, memory_order, signature
-from faltung.core.cache import BoundedCache
-from faltung.core.dtypes import FLOAT32, DType, parse_dtype
+from faltung.core.dtypes import DType, parse_dtype
+from faltung.core.plan_cache import PlanCache
 from faltung.core.symbolic import Index, ShapeEnv
 from faltung.graph.build import Graph
+from faltung.graph.compiler import compile_graph
 from faltung.graph.constants import Constants
-from faltung.graph.nodes import Input
 from faltung.graph.passes import PASSES, allowed
+from faltung.graph.plan import GraphPlan, SizedPlan
 from faltung.graph.report import StepReport
 from faltung.ops.arguments import MAX_INTEGER
-
-if TYPE_CHECKING:
-    from faltung.graph.plan import Plan, Run
 
 
 class _Marker(enum.Enum):
     BY_VALUE = enum.auto()
+    FIXED = enum.auto()
 
 
 BY_VALUE = _Marker.BY_VALUE
 """Declares an input of a few integers, which the description gets as an array of ints and `SymInt`s."""
+FIXED = _Marker.FIXED
+"""Declares an input whose shape is not expected to change, so that a plan is for just that shape."""
 
 Declared: TypeAlias = tuple[int | None, ...] | _Marker | None
-"""An input's shape, with None for each size that may change; None if all may."""
+"""An input's expected shape, with None for each size that may change; None if all may. Any other shape runs too."""
 
-_PLAN_BYTES, _RUN_BYTES = 48 << 20, 4 << 20
-# The Python objects of a run and of its key.
-_BYTES_BESIDE_WORDS = 16 << 10
+PLAN_BYTES = 48 << 20
 
 
-class _Form(NamedTuple):
-    """Of one input. A number that a trace follows is None."""
+class _InputKind(NamedTuple):
+    """What all inputs that one plan serves have in common."""
 
     numbers: tuple[int | None, ...]
-    """Its sizes, or its values if it has a `shape`."""
-    order: tuple[int, ...] = ()
-    shape: tuple[int, ...] | None = None
-    dtype: DType = FLOAT32
+    """The sizes, or the values of an input that is taken by value, with None for each that is symbolic."""
+    order: tuple[int, ...]
+    """The order of the axes in memory, or the shape of an input that is taken by value."""
+    dtype: DType | None
+    """None for an input that is taken by value."""
 
 
 class Network:
-    """`build(graph, *inputs)` returns the results. Inputs are float32, bytes or int32, as NumPy arrays or tensors.
+    """Runs what `build(graph, *inputs)` describes, on NumPy arrays or tensors. Threads may share it.
 
-    The results are new contiguous arrays, of the kind that the inputs are. Threads may share it.
+    The results are new contiguous arrays, of the kind that the inputs are.
     """
 
     def __init__(
@@ -62,77 +61,57 @@ class Network:
         algorithm: str = "auto",
         passes: Collection[str] = PASSES,
     ) -> None:
-        self._build, self._declared, self._algorithm = build, declared, algorithm
+        self._build, self.declared, self._algorithm = build, declared, algorithm
         self._passes = allowed(passes, algorithm)
-        self._constants, self._packed = Constants(), PackedWeights(0)
-        self._plans: BoundedCache[tuple[tuple[_Form, ...], Plan], Plan] = BoundedCache(_PLAN_BYTES)
-        self._runs: BoundedCache[Hashable, Run] = BoundedCache(_RUN_BYTES)
-        self.latest: Run | None = None
+        self._constants, self.packed = Constants(), PackedWeights(0)
+        self._plans: PlanCache[SizedPlan] = PlanCache(PLAN_BYTES)
+        self.latest: SizedPlan | None = None
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        run, arrays = self._prepare(arrays)
-        return run(arrays, self._packed)
+        sized, arrays = self.prepare(arrays)
+        return sized(arrays, self.packed)
 
     def compile(self, arrays: Sequence[Array]) -> None:
-        """All that a run on arrays like these needs. It does not read them."""
-        program = self._prepare(arrays)[0].plan.program
+        """Plan and compile all that a run on arrays like these needs, without reading them."""
+        program = self.prepare(arrays)[0].plan.program
         if not program.is_compiled:
             program.compile(range(len(program.functions)))
             program.is_compiled = True
 
     def timed_steps(self, arrays: Sequence[Array]) -> list[StepReport]:
-        run, arrays = self._prepare(arrays)
-        return list(run.timed_steps(arrays, self._packed))
+        sized, arrays = self.prepare(arrays)
+        return list(sized.timed_steps(arrays, self.packed))
 
     def steps(self, example: Sequence[Array] | None = None) -> list[StepReport]:
-        """For arrays like these, which it does not read; or those of the latest run."""
-        run = self.latest if example is None else self._prepare(example)[0]
-        return list(run.steps()) if run else []
+        """The steps for arrays like these, which it does not read, or else those of the latest run."""
+        sized = self.latest if example is None else self.prepare(example)[0]
+        return list(sized.steps()) if sized else []
 
-    def _prepare(self, arrays: Sequence[Array]) -> tuple[Run, Sequence[Array]]:
-        pairs = zip(arrays, self._declared, strict=True)
+    def prepare(self, arrays: Sequence[Array]) -> tuple[SizedPlan, Sequence[Array]]:
+        """Return the plan for these inputs, and the inputs as it takes them: any that has gaps is copied."""
+        pairs = zip(arrays, self.declared, strict=True)
         key = tuple([(a.shape, *a.ravel().tolist()) if declared is BY_VALUE else signature(a) for a, declared in pairs])
-        if (run := self._runs.get(key)) is None:
-            forms, values = zip(*map(_form, arrays, self._declared), strict=True) if arrays else ((), ())
-            if None in forms:
-                return self._prepare(
-                    [array if form else _dense(array) for array, form in zip(arrays, forms, strict=True)]
-                )
-            tensor = any(type(array) is not np.ndarray for array in arrays)
-            run = self._sized(forms, [value for part in values for value in part], tensor)
-            self._runs.remember(key, run, run.executable.bytes + _BYTES_BESIDE_WORDS)
-        self.latest = run
-        return run, arrays
+        if (sized := self._plans.get(key)) is None:
+            values: list[int] = []
+            kinds = [_kind(array, declared, values) for array, declared in zip(arrays, self.declared, strict=True)]
+            if None in kinds:
+                return self.prepare([each if kind else _dense(each) for each, kind in zip(arrays, kinds, strict=True)])
+            kind = "plans", *kinds
+            make = partial(self._plan, kinds, values)
+            sized = self._plans.resized(key, kind, values) or self._plans.planned(key, kind, values, make)
+        self.latest = sized
+        return sized, arrays
 
-    def _sized(self, forms: tuple[_Form, ...], values: Sequence[int], tensor: bool) -> Run:
-        for key, plan in reversed(self._plans.copy().items()):
-            if key[0] == forms and (run := plan.sized(values, tensor)):
-                self._plans.remember(key, plan, plan.program.bytes)
-                return run
-        shape_env = ShapeEnv(values) if values else None
-        plan = self._plan(forms, shape_env.inputs if shape_env else (), shape_env)
-        if run := plan.sized(values, tensor):
-            self._plans.remember((forms, plan), plan, plan.program.bytes)
-            return run
-        # A trace serves no sizes whose arithmetic outgrows 64 bits.
-        run = self._plan(forms, values, None).sized((), tensor)
-        assert run
-        return run
-
-    def _plan(self, forms: Sequence[_Form], values: Sequence[Index], shape_env: ShapeEnv | None) -> Plan:
-        from faltung.graph.plan import Plan  # It needs LLVM, which a machine that uses only its GPU may lack.
-
-        graph, numbers = Graph(self._constants), iter(values)
-        results = self._build(
-            graph, *(_input(form, position, numbers, shape_env) for position, form in enumerate(forms))
-        )
+    def _plan(self, kinds: Sequence[Any], values: Sequence[int], shape_env: ShapeEnv | None) -> GraphPlan:
+        graph, numbers = Graph(self._constants), iter(shape_env.inputs if shape_env else values)
+        inputs = [_input(graph, kind, position, numbers, shape_env) for position, kind in enumerate(kinds)]
         results = [
             graph.constant(each) if isinstance(each, np.ndarray) and each.dtype.kind not in "iO" else each
-            for each in results
+            for each in self._build(graph, *inputs)
         ]
-        plan = Plan(results, len(forms), shape_env, self._constants, self._algorithm, self._passes)
-        room = PackedWeights(sum(known.array.nbytes for known in set(plan.constants))).capacity
-        self._packed.capacity = max(self._packed.capacity, room)
+        plan = compile_graph(results, len(kinds), shape_env, self._constants, self._algorithm, self._passes)
+        room = PackedWeights(sum(each.array.nbytes for each in set(plan.constants))).capacity
+        self.packed.capacity = max(self.packed.capacity, room)
         return plan
 
 
@@ -140,27 +119,32 @@ def _dense(array: Array) -> Array:
     return array.copy() if type(array) is np.ndarray else array.resolve_neg().contiguous().clone()
 
 
-def _form(array: Array, declared: Declared) -> tuple[_Form | None, list[int]]:
-    """With the numbers that a trace follows. An array with gaps has no form."""
+def _kind(array: Array, declared: Declared, values: list[int]) -> _InputKind | None:
+    """Classify an input, and add to `values` its numbers that are symbolic. None if it has gaps."""
+    given = list(map(int, array.ravel().tolist()) if declared is BY_VALUE else array.shape)
+    expected = given if declared is FIXED else declared if isinstance(declared, tuple) else ()
+    expected = expected if len(expected) == len(given) else [None] * len(given)
+    numbers = tuple(
+        None if n != usual and 1 < n <= MAX_INTEGER else n for n, usual in zip(given, expected, strict=True)
+    )
+    values += [n for n, number in zip(given, numbers, strict=True) if number is None]
     if declared is BY_VALUE:
-        given, free = array.ravel().tolist(), [True] * array.size
-    else:
-        given, free = list(array.shape), [size is None for size in declared or [None] * array.ndim]
-    followed = [is_free and 1 < number <= MAX_INTEGER for number, is_free in zip(given, free, strict=True)]
-    numbers = tuple(None if follows else number for number, follows in zip(given, followed, strict=True))
-    values = [number for number, follows in zip(given, followed, strict=True) if follows]
-    if declared is BY_VALUE:
-        return _Form(numbers, shape=array.shape), values
-    order = signature(array) is not False and memory_order(array if type(array) is np.ndarray else as_numpy(array))
-    return None if order in (None, False) else _Form(numbers, order, dtype=parse_dtype(array.dtype, "input")), values
+        return _InputKind(numbers, array.shape, None)
+    if (
+        signature(array) is False
+        or (order := memory_order(array if type(array) is np.ndarray else as_numpy(array))) is None
+    ):
+        return None
+    return _InputKind(numbers, order, parse_dtype(array.dtype, "input"))
 
 
-def _input(form: _Form, position: int, values: Iterator[Index], shape_env: ShapeEnv | None) -> Any:
-    numbers = [next(values) if number is None else number for number in form.numbers]
-    if shape_env and form.shape is None:
-        shape_env.classify(numbers if len(numbers) > 1 else [1, *numbers])
-    for number in numbers if shape_env and form.shape is not None else ():
-        shape_env.classify([1, number])  # type: ignore[union-attr]
-    if form.shape is None:
-        return Input((), tuple(numbers), position, form.order, dtype=form.dtype)
-    return np.array(numbers, object if None in form.numbers else np.int64).reshape(form.shape)
+def _input(graph: Graph, kind: _InputKind, position: int, values: Iterator[Index], shape_env: ShapeEnv | None) -> Any:
+    """What the description gets for an input."""
+    numbers = [next(values) if number is None else number for number in kind.numbers]
+    if shape_env:
+        is_image = kind.dtype is not None and len(numbers) > 1
+        for sizes in [numbers] if is_image else ([1, number] for number in numbers):
+            shape_env.classify(sizes)
+    if kind.dtype is None:
+        return np.array(numbers, object if None in kind.numbers else np.int64).reshape(kind.order)
+    return graph.argument(position, numbers, kind.dtype, kind.order)

@@ -1,111 +1,103 @@
-"""A graph as one program, for all the sizes that its trace serves."""
+"""A graph as one program, for all the sizes that pass its guards. It holds no nodes."""
 
 import itertools
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from faltung import cpu
 from faltung.core.algorithm import PackedWeights
 from faltung.core.allocation import allocator, check_fits
 from faltung.core.arrays import Array
-from faltung.core.dtypes import INT64, UINT8
-from faltung.core.symbolic import Index, ShapeEnv, hint
+from faltung.core.dtypes import INT64, UINT8, DType
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.runtime.builder import Builder
-from faltung.cpu.runtime.program import SizedProgram
-from faltung.graph.constants import Constants
-from faltung.graph.layout import Layout
-from faltung.graph.lower import problem_of
-from faltung.graph.nodes import Node
-from faltung.graph.passes import optimise
-from faltung.graph.report import StepReport, describe
+from faltung.graph.report import StepReport
+
+if TYPE_CHECKING:
+    from faltung.cpu.runtime.program import Program, SizedProgram
+    from faltung.graph.constants import LazyArray
 
 _TIMED_RUNS = 7
 
 
-class _Step(NamedTuple):
+class ResultForm(NamedTuple):
+    """What is known of a result at every size."""
+
+    form: int | tuple[int, ...]
+    """The rank of a tensor that the program computes, or the shape of some integers that follow from the sizes."""
+    dtype: DType
+
+
+class PlannedStep(NamedTuple):
+    """One row of a plan's report."""
+
     report: StepReport
-    ndim: int
+    facts: slice
+    """Where its operations and the shape of its output lie among the program's facts."""
     stages: range
-    """Steps that run depth first have the same."""
+    """The stages of the program that compute it. Steps that run depth first share theirs."""
 
 
-class Plan:
-    """A result is a node, or an array of integers that follow from the sizes."""
+@dataclass(eq=False)
+class GraphPlan:
+    """A program whose first facts are the shapes of the results, or the integers that they are."""
 
-    def __init__(
-        self,
-        results: Sequence[Any],
-        inputs: int,
-        shape_env: ShapeEnv | None,
-        constants: Constants,
-        algorithm: str,
-        passes: Container[str],
-    ) -> None:
-        nodes = optimise([each for each in results if isinstance(each, Node)], constants, passes)
-        layout, builder, facts = Layout(nodes, inputs, constants, passes), Builder(shape_env), list[Index]()
-        for each in results:
-            facts += each.shape if isinstance(each, Node) else each.ravel().tolist()
-        self.forms = [(each.ndim, each.dtype) if isinstance(each, Node) else (each.shape, INT64) for each in results]
-        """A node's number of axes, or the shape of some integers; and the type."""
-        self.first_step_fact, self.steps, self.constants = len(facts), list[_Step](), layout.constants
-        for task in layout.tasks:
-            check_fits(", ".join(task.node.names) or "a result", list(map(hint, task.target.shape)), task.node.dtype)
-        for line in layout.lines():
-            problems = [problem_of(task, algorithm == "exact") for task in line]
-            pairs = [(problem, [place and place.buffer for place in places]) for problem, places in problems]
-            tasks = iter(line)
-            for choices in cpu.lower_line(pairs, builder, algorithm):
-                stages = range(self.steps[-1].stages.stop if self.steps else 0, len(builder.stages))
-                for choice, task in zip(choices, tasks, strict=False):
-                    facts += choice.flops, *task.target.shape
-                    report = describe(task.node, choice.algorithm, depth_first=len(choices) > 1)
-                    self.steps.append(_Step(report, task.node.ndim, stages))
-        self.program = builder.program(facts)
+    program: "Program"
+    results: Sequence[ResultForm]
+    steps: Sequence[PlannedStep]
+    constants: Sequence["LazyArray"]
+    """The constants that the program reads."""
 
-    def sized(self, values: Sequence[int], tensor: bool) -> "Run | None":
+    @property
+    def bytes(self) -> int:
+        return self.program.bytes
+
+    def sized(self, values: Sequence[int]) -> "SizedPlan | None":
         executable = self.program.sized(values)
-        return None if executable is None else Run(self, executable, tensor)
+        return None if executable is None else SizedPlan(self, executable)
 
 
-class Run:
-    """A plan for one set of sizes."""
+class SizedPlan:
+    """A graph's plan for one set of sizes."""
 
-    def __init__(self, plan: Plan, executable: SizedProgram, tensor: bool) -> None:
-        self.plan, self.executable = plan, executable
-        self._makers: list[Callable[[], Array]] = []
-        self._is_node = [isinstance(form, int) for form, _ in plan.forms]
-        facts = iter(executable.facts)
-        for form, dtype in plan.forms:
-            if isinstance(form, int):
-                shape = tuple(itertools.islice(facts, form))
-                check_fits("a result", shape, dtype)
-                self._makers.append(allocator(TensorDesc.dense(shape, dtype), "cpu", tensor))
-            else:
-                self._makers.append(np.fromiter(facts, INT64, np.prod(form, dtype=int)).reshape(form).copy)
+    def __init__(self, plan: GraphPlan, executable: "SizedProgram") -> None:
+        self.plan, self.executable, self.bytes = plan, executable, executable.bytes
+        self._is_computed = [isinstance(form, int) for form, _ in plan.results]
+        self._makers: dict[bool, list[Callable[[], Array]]] = {}
         check_fits("the bytes of all activations", (executable.shared_bytes,), UINT8)
 
     def __call__(self, arrays: Sequence[Array], packed: PackedWeights) -> list[Array]:
-        results = [make() for make in self._makers]
+        """Compute the results, as tensors if any input is one."""
+        tensor = any(type(array) is not np.ndarray for array in arrays)
+        makers = self._makers.get(tensor) or self._makers.setdefault(tensor, list(self._result_makers(tensor)))
+        results = [make() for make in makers]
         if self.plan.steps:
-            self.executable.run((*arrays, *itertools.compress(results, self._is_node)), packed)
+            self.executable.run((*arrays, *itertools.compress(results, self._is_computed)), packed)
         return results
 
+    def _result_makers(self, tensor: bool) -> Iterator[Callable[[], Any]]:
+        facts = iter(self.executable.facts)
+        for form, dtype in self.plan.results:
+            if isinstance(form, int):
+                shape = tuple(itertools.islice(facts, form))
+                check_fits("a result", shape, dtype)
+                yield allocator(TensorDesc.dense(shape, dtype), "cpu", tensor)
+            else:
+                yield np.fromiter(facts, INT64, np.prod(form, dtype=int)).reshape(form).copy
+
     def steps(self) -> Iterator[StepReport]:
-        facts = iter(self.executable.facts[self.plan.first_step_fact :])
-        for report, ndim, _ in self.plan.steps:
-            yield replace(report, flops=next(facts), shape=tuple(itertools.islice(facts, ndim)))
+        for step in self.plan.steps:
+            flops, *shape = self.executable.facts[step.facts]
+            yield replace(step.report, flops=flops, shape=tuple(shape))
 
     def timed_steps(self, arrays: Sequence[Array], packed: PackedWeights) -> Iterator[StepReport]:
-        """Each has its median over a few whole runs, in which it finds the caches as the step before has left them.
+        """The steps, each with its median time over a few whole runs, so that it finds the caches as in a real one.
 
         Steps that run depth first share their time as they do their operations.
         """
-        arrays = (*arrays, *itertools.compress(self(arrays, packed), self._is_node))
+        arrays = (*arrays, *itertools.compress(self(arrays, packed), self._is_computed))
         pairs = zip(self.plan.steps, self.steps(), strict=True)
         parts = [
             (stages, [report for _, report in part])

@@ -8,7 +8,7 @@ from typing import TypeVar
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import Axis
 from faltung.core.symbolic import Index, SymInt
-from faltung.graph.nodes import Constant, Node, Shape
+from faltung.graph.ir import Op, Order, Shape, Value
 from faltung.ops import arguments
 
 T = TypeVar("T")
@@ -24,29 +24,22 @@ def is_static(sizes: Iterable[Index]) -> bool:
     return not any(type(size) is SymInt for size in sizes)
 
 
-def is_empty(node: Node) -> bool:
-    return not all(node.shape)
+def is_static_op(op: Op) -> bool:
+    """Whether no attribute of an operator follows the sizes. Only then can it be hashed."""
+    try:
+        hash(op)
+    except TypeError:
+        return False
+    return True
+
+
+def is_empty(value: Value) -> bool:
+    return not all(value.shape)
 
 
 def is_one(size: Index) -> bool:
-    """At every size, and so without a guard."""
+    """Whether a size is 1 in every run, which takes no guard to tell."""
     return type(size) is not SymInt and size == 1
-
-
-def is_number(node: Node) -> bool:
-    """Whether a chain can hold it. Chains are told apart by equality, which fails for NaN and for -0.0."""
-    if not isinstance(node, Constant) or math.prod(node.shape) != 1:
-        return False
-    return abs(value := number(node)) > 0 or str(value) == "0.0"
-
-
-def number(node: Node) -> float:
-    assert isinstance(node, Constant)
-    return float(node.value.compute().item())
-
-
-def with_size(shape: Shape, axis: int, size: Index) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
@@ -78,13 +71,15 @@ def _plain(size: Index) -> Index:
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
+    if len(shapes) == 1:
+        return tuple(map(_plain, shapes[0]))
     rank, result = max(map(len, shapes)), []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
         whole = 1
         for size in sizes:
             if is_one(whole):
                 whole = size
-            elif not (is_one(size) or size == whole or size == 1):
+            elif not (size is whole or is_one(size) or size == whole or size == 1):
                 if whole != 1:
                     raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
                 whole = size
@@ -111,31 +106,8 @@ def reshaped(old: Shape, wanted: Sequence[Index]) -> Shape:
     return tuple(new)
 
 
-def matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold the same elements before and after a reshape. Axes of length 1 are in none.
-
-    The array is not empty.
-    """
-    olds, news = ([index for index, size in enumerate(shape) if size != 1] for shape in (old, new))
-    runs = []
-    while olds:
-        before, after = [olds.pop(0)], [news.pop(0)]
-        had, has = old[before[0]], new[after[0]]
-        while olds or news:
-            if had == has:
-                break
-            if had < has:
-                before.append(olds.pop(0))
-                had *= old[before[-1]]
-            else:
-                after.append(news.pop(0))
-                has *= new[after[-1]]
-        runs.append((before, after))
-    return runs
-
-
 def check_image(shape: Shape) -> int:
-    """Return its number of spatial axes."""
+    """Check the shape of a layer's input, and return its number of spatial axes."""
     if not 1 <= len(shape) - 2 <= arguments.MAX_RANK:
         raise ShapeError(f"x has shape {shape} but needs a batch, channels and 1 to 6 spatial axes")
     if not all(shape[1:]):
@@ -144,7 +116,7 @@ def check_image(shape: Shape) -> int:
 
 
 def check_convolution(x: Shape, weight: Shape, groups: int, transposed: bool) -> tuple[int, int]:
-    """Return the number of spatial axes, and of the result's channels."""
+    """Check a convolution's operands, and return the number of spatial axes and of the result's channels."""
     rank, groups = check_image(x), arguments.integer(groups, "groups", 1)
     if len(weight) != len(x) or not all(weight):
         raise ShapeError(f"weight has shape {weight}, which does not fit x of shape {x}")
@@ -164,7 +136,15 @@ def resampled_axes(shape: Shape, counts: Sequence[Index]) -> tuple[Axis, ...]:
     return axes
 
 
-def image_order(node: Node) -> tuple[int, ...]:
-    if node.ndim < 3 or not is_static(node.shape[1:2]) or node.shape[1] < _FEWEST_CHANNELS_LAST:
-        return tuple(range(node.ndim))
-    return (0, *range(2, node.ndim), 1)
+def image_order(shape: Shape) -> Order:
+    """The order in memory that a convolution likes best: channels last, if they can fill a vector."""
+    if len(shape) < 3 or not is_static(shape[1:2]) or shape[1] < _FEWEST_CHANNELS_LAST:
+        return tuple(range(len(shape)))
+    return (0, *range(2, len(shape)), 1)
+
+
+def leading_order(inputs: Sequence[Value], orders: Sequence[Order]) -> Order:
+    """The order of the input that is least broadcast, and among equals of one that a convolution has laid out."""
+    plain = tuple(range(inputs[0].ndim))
+    ranks = [(-sum(map(is_one, each.shape)), order != plain) for each, order in zip(inputs, orders, strict=True)]
+    return orders[ranks.index(max(ranks))]

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from faltung.core.arrays import Array
-from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import BYTES, FLOAT32, INT32, DType
 from faltung.core.errors import UnsupportedError
-from faltung.graph import BY_VALUE, Graph, Network
+from faltung.graph import BY_VALUE, FIXED, Graph, Network
 from faltung.graph.report import StepReport
 from faltung.onnx import arithmetic
 from faltung.onnx.errors import blaming
@@ -19,8 +18,6 @@ from faltung.onnx.operators import CONVERTERS
 from faltung.onnx.partition import Subgraph
 from faltung.onnx.placement import Placement, is_index
 from faltung.onnx.shapes import NodeCall
-
-_NETWORKS = 4
 
 
 class Declined(UnsupportedError):
@@ -36,12 +33,12 @@ class Region:
         self, model: Model, subgraph: Subgraph, placements: dict[OnnxNode, Placement], algorithm: str, fixed: bool
     ) -> None:
         """If the sizes are `fixed` from run to run, it plans for just those."""
-        self.build, self._algorithm, self._fixed = partial(_trace, model, subgraph, placements), algorithm, fixed
-        self._inferred = [BY_VALUE if is_index(name, model) else model.shape(name) for name in subgraph.inputs]
+        self.build, inferred = partial(_trace, model, subgraph, placements), map(model.shape, subgraph.inputs)
+        self._inferred = [BY_VALUE if is_index(n, model) else s for n, s in zip(subgraph.inputs, inferred, strict=True)]
         self._carried = [_carried(model.dtype(name)) for name in subgraph.inputs]
         self.dtypes = [model.dtype(name) for name in subgraph.outputs]
-        self._networks: BoundedCache[tuple[Any, ...], Network] = BoundedCache(_NETWORKS)
-        self._latest: Network | None = None
+        declared = [FIXED if fixed and each is not BY_VALUE else each for each in self._inferred]
+        self._network = Network(self.build, declared, algorithm)
 
     def run(self, values: Sequence[Array], run_options: Any = None) -> Sequence[Array]:
         network, arrays = self._bind(values)
@@ -62,27 +59,16 @@ class Region:
 
     def steps(self) -> Sequence[StepReport]:
         """Those of the latest run. Before any, they are known only if the model fixes its sizes."""
-        if self._latest:
-            return self._latest.steps()
+        if self._network.latest:
+            return self._network.steps()
         if not all(isinstance(shape, tuple) and None not in shape for shape in self._inferred):
             return ()
         network, arrays = self._bind([np.empty(*each) for each in zip(self._inferred, self._carried, strict=True)])
         return network.steps(arrays)
 
     def _bind(self, values: Sequence[Array]) -> tuple[Network, list[Array]]:
-        signature, arrays = [], []
-        for value, inferred, dtype in zip(values, self._inferred, self._carried, strict=True):
-            arrays.append(value if inferred is BY_VALUE else value.astype(dtype, copy=False))
-            if inferred is BY_VALUE or self._fixed:
-                signature.append(inferred if inferred is BY_VALUE else value.shape)
-            elif inferred is None or len(inferred) != value.ndim:
-                signature.append(None)
-            else:
-                signature.append(tuple(n if n == size else None for n, size in zip(inferred, value.shape, strict=True)))
-        key = tuple(signature)
-        network = self._networks.get(key) or self._networks.remember(key, Network(self.build, key, self._algorithm))
-        self._latest = network
-        return network, arrays
+        given = zip(values, self._inferred, self._carried, strict=True)
+        return self._network, [x if kind is BY_VALUE else x.astype(dtype, copy=False) for x, kind, dtype in given]
 
 
 def _carried(dtype: Any) -> DType:
@@ -103,7 +89,8 @@ def _trace(
                 graph.names, rule = (node.name,), CONVERTERS[node.operator]
                 for position, value in enumerate(given):
                     if isinstance(value, np.ndarray) and position not in rule.parameters:
-                        given[position] = graph.constant(arithmetic.pinned(value, model.dtype(node.inputs[position])))
+                        array = arithmetic.pinned(value, model.dtype(node.inputs[position]))
+                        given[position] = graph.constant(array.astype(FLOAT32) if array.dtype == bool else array)
                 try:
                     results = rule.build(graph, NodeCall(node, given))
                 except UnsupportedError as error:

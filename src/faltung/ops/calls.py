@@ -1,10 +1,9 @@
-"""The one cache: of calls that are ready for just their arguments, and of plans that serve families of sizes.
+"""From the arguments of a single operation to its plan, by way of one cache.
 
-A call that is not there is described and planned under a trace of its data's sizes and strides. The plan then serves
-every later call that passes the trace's guards, after a few microseconds of arithmetic.
+A call that is not there is described and planned with symbolic sizes and strides for its data. The plan then serves
+every later call that passes its guards, after a few microseconds of arithmetic.
 """
 
-import importlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +12,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from faltung.core import arrays
-from faltung.core.algorithm import Backend, Executable, Explanation, Plan
+from faltung.core.algorithm import Explanation
 from faltung.core.allocation import allocator
 from faltung.core.arrays import Array, signature
-from faltung.core.cache import BoundedCache, cached_property
+from faltung.core.backend import DevicePlan, Executable, backend_for
+from faltung.core.cache import cached_property
 from faltung.core.errors import UnsupportedError
+from faltung.core.plan_cache import PlanCache
 from faltung.core.symbolic import Index, ShapeEnv, SymInt
 from faltung.core.tensor import SHORT_STRIDE, TensorDesc
 
@@ -25,9 +26,6 @@ Shape: TypeAlias = tuple[Index, ...] | int | None
 """The argument that tells the size of a result, where the inputs do not."""
 
 CACHE_BYTES = 24 << 20
-# The Python objects of a call and of its key.
-_CALL_BYTES = 3 << 10
-_MOST_FAMILIES = 64
 _FIXED_INPUTS = ("weight", "bias", "multipliers", "zero_point", "joined", "chunk")
 
 
@@ -67,21 +65,29 @@ class Call(NamedTuple):
     choice: Explanation
 
     @property
+    def bytes(self) -> int:
+        return self.executable.bytes
+
+    @property
     def explanation(self) -> Explanation:
         return replace(self.choice, flops=self.executable.facts[0], workspace_bytes=self.executable.workspace_bytes)
 
 
-class _Family(NamedTuple):
-    """Its plan's facts are the operations, the shape and the strides of each new result, and the spans."""
+class _CallPlan(NamedTuple):
+    """An operation's guarded plan. Its facts are the FLOPs, each new result's shape and strides, and the spans."""
 
-    plan: Plan
+    plan: DevicePlan
     choice: Explanation
     results: Sequence[tuple[int, Any]]
     """The number of axes and the type of each."""
     device: str
     tensor: bool
 
-    def call(self, values: Sequence[int]) -> Call | None:
+    @property
+    def bytes(self) -> int:
+        return self.plan.bytes
+
+    def sized(self, values: Sequence[int]) -> Call | None:
         if (executable := self.plan.sized(values)) is None:
             return None
         facts, at, results, allocators = executable.facts, 1, [], []
@@ -92,13 +98,8 @@ class _Family(NamedTuple):
         return Call(executable, results, allocators, facts[at:], self.choice)
 
 
-_cache: BoundedCache[tuple[Any, ...], Any] = BoundedCache(CACHE_BYTES)
+_cache: PlanCache[Call] = PlanCache(CACHE_BYTES)
 forget = _cache.clear
-
-
-def backend_for(device: str) -> Backend:
-    backend: Any = importlib.import_module("faltung." + device.partition(":")[0])
-    return backend
 
 
 def known(
@@ -110,11 +111,11 @@ def known(
         for a in (*inputs, out)
     ]
     key = operation, spec, in_place, shape, *signatures
-    return _cache.get(key) or _resized(key)
+    return _cache.get(key) or _cache.resized(key, *_kind_of(key))
 
 
-def _family_of(key: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
-    """Part a call's key into that of its families and the numbers that their traces follow."""
+def _kind_of(key: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
+    """Part a call's key into the kind of its plans and the numbers that are symbolic in them."""
     shape = key[3]
     values = list(shape) if type(shape) is tuple else []
     kinds: list[Any] = [len(shape) if type(shape) is tuple else (shape,)]
@@ -124,22 +125,6 @@ def _family_of(key: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
             values += seen[1]
         kinds.append((len(seen[0]), seen[2:]) if is_data and seen else seen)
     return (key[:3], *kinds), values
-
-
-def _resized(key: tuple[Any, ...]) -> Call | None:
-    kind, values = _family_of(key)
-    families = _cache.get(kind, ())
-    for family in families:
-        if call := family.call(values):
-            _keep(kind, family, families)
-            return _cache.remember(key, call, call.executable.bytes + _CALL_BYTES)
-    return None
-
-
-def _keep(kind: tuple[Any, ...], family: _Family, others: Sequence[_Family]) -> None:
-    """A family is as new as its newest call, so that no call holds on to a plan that the cache has stopped counting."""
-    families = [family, *(other for other in others if other is not family)][:_MOST_FAMILIES]
-    _cache.remember(kind, families, sum([each.plan.bytes for each in families]))
 
 
 def call_for(
@@ -152,28 +137,29 @@ def call_for(
     named = dict(zip((*operation.inputs, "out"), (*inputs, out), strict=True))
     operands = [None if array is None else arrays.describe(array, name) for name, array in named.items()]
     place = _common_device(named, operation.inputs[operation.leader]), arrays.is_tensor(inputs[operation.leader])
-    if False not in key[4:] and backend_for(place[0]).FOLLOWS_SIZES:
-        kind, values = _family_of(key)
-        shape_env = ShapeEnv(values)
+
+    def make(shape_env: ShapeEnv | None) -> _CallPlan:
+        if shape_env is None:
+            return _plan(operation.describe(spec, shape, *operands), operands, in_place, None, *place)
         numbers = iter(shape_env.inputs)
-        followed = tuple(_sizes(numbers, len(shape))) if isinstance(shape, tuple) else shape
+        symbolic = tuple(_sizes(numbers, len(shape))) if isinstance(shape, tuple) else shape
         data = [
             _followed(operand, array, numbers) if operand and is_data else operand
             for operand, array, is_data in zip(operands, named.values(), operation.is_data, strict=True)
         ]
-        family = _plan(operation.describe(spec, followed, *data), data, in_place, shape_env, *place)
-        # A trace serves none whose arithmetic outgrows 64 bits.
-        if call := family.call(values):
-            _keep(kind, family, _cache.get(kind, ()))
-            return _cache.remember(key, call, call.executable.bytes + _CALL_BYTES)
-    family = _plan(operation.describe(spec, shape, *operands), operands, in_place, None, *place)
-    call = family.call(())
-    assert call
-    return call if False in key[4:] else _cache.remember(key, call, family.plan.bytes + _CALL_BYTES)
+        return _plan(operation.describe(spec, symbolic, *data), data, in_place, shape_env, *place)
+
+    if False in key[4:]:
+        return _cache.fixed(None, make(None))
+    return (
+        _cache.planned(key, *_kind_of(key), make)
+        if backend_for(place[0]).FOLLOWS_SIZES
+        else _cache.fixed(key, make(None))
+    )
 
 
 def _sizes(numbers: Iterator[SymInt], count: int) -> list[Index]:
-    """An axis with one element or none makes a family of its own."""
+    """The next symbolic sizes. An axis with one element or none takes a plan of its own."""
     return [size if size > 1 else int(size) for size in itertools.islice(numbers, count)]
 
 
@@ -194,7 +180,7 @@ def _plan(
     shape_env: ShapeEnv | None,
     device: str,
     tensor: bool,
-) -> _Family:
+) -> _CallPlan:
     problem, results, algorithm = request
     results, facts = results[1:] if operands[-1] else results, [problem.flops]
     for result in results:
@@ -204,7 +190,7 @@ def _plan(
     problem = replace(problem, in_place=True) if in_place else problem
     plan, choice = backend_for(device).plan(problem, algorithm, device, shape_env, facts)
     forms = [(len(result.shape), result.dtype) for result in results]
-    return _Family(plan, replace(choice, flops=0), forms, device, tensor)
+    return _CallPlan(plan, replace(choice, flops=0), forms, device, tensor)
 
 
 def _common_device(named: dict[str, Array], leader: str) -> str:

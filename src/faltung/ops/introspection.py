@@ -3,10 +3,11 @@
 import sys
 from typing import Any, NamedTuple
 
-from faltung.core.algorithm import ALGORITHM_NAMES, Backend, Explanation
+from faltung.core.algorithm import ALGORITHM_NAMES, Explanation
 from faltung.core.arrays import ArrayLike
+from faltung.core.backend import Backend, backend_for
 from faltung.core.settings import state
-from faltung.ops import calls, conv, dispatch
+from faltung.ops import conv, dispatch
 
 
 class CacheInfo(NamedTuple):
@@ -35,7 +36,7 @@ def explain(
 
 
 def _loaded_backends() -> list[Backend]:
-    return [calls.backend_for(name) for name in ("cpu", "cuda") if f"faltung.{name}" in sys.modules]
+    return [backend_for(name) for name in ("cpu", "cuda") if f"faltung.{name}" in sys.modules]
 
 
 def cache_info() -> CacheInfo:

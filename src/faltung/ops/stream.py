@@ -14,14 +14,16 @@ import numpy as np
 from faltung.core import arrays
 from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import Array
+from faltung.core.backend import backend_for
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.geometry import Axis, forward_axis, transposed_axis
 from faltung.core.problem import FedProblem
 from faltung.core.spec import ConvSpec
-from faltung.core.tensor import TensorDesc
-from faltung.ops import arguments, calls, conv, dispatch
+from faltung.core.streaming import ScatterCounts, WindowCounts
+from faltung.core.tensor import TensorDesc, with_size
+from faltung.ops import arguments, conv, dispatch
 from faltung.ops import layout as layouts
 from faltung.ops.calls import Operation, Request
 from faltung.ops.stored import Stored
@@ -29,64 +31,6 @@ from faltung.ops.stored import Stored
 # What is held is a view of the last input, unless that would keep this many spent samples alive.
 _MAX_SPENT_SAMPLES = 4096
 _FORMS_KEPT = 64
-
-
-class _Forward:
-    """Which outputs a stream's samples settle. The padding's zeros count as samples."""
-
-    def __init__(self, axis: Axis, spec: ConvSpec) -> None:
-        self.zeros_before, self.zeros_after = axis.before, axis.after
-        self._stride, self._extent = axis.stride, axis.extent
-        self._spec = spec._replace(padding=(0, *spec.padding[1:]))  # type: ignore[index]
-
-    def final_outputs(self, samples: int, ended: bool) -> int:
-        return (samples - self._extent) // self._stride + 1
-
-    def first_needed(self, output: int, samples: int) -> int:
-        return min(output * self._stride, samples)
-
-    def keeps_pace(self, samples: int, outputs: int) -> bool:
-        """Whether this many more samples and outputs leave the windows in the same phase."""
-        return samples == outputs * self._stride
-
-    def spec(self, samples: range, outputs: range) -> ConvSpec:
-        """The one under which the layer turns just these samples into just these outputs."""
-        return self._spec
-
-
-class _Transposed:
-    """As `_Forward`. Each call crops the outputs that are not final, or were returned before."""
-
-    zeros_before = zeros_after = 0
-
-    def __init__(self, axis: Axis, spec: ConvSpec) -> None:
-        self._stride, self._extent, self._before, self._after = axis.stride, axis.extent, axis.before, axis.after
-        self._spec: Any = spec
-
-    def _reach(self, samples: int) -> int:
-        return (samples - 1) * self._stride + self._extent - self._before
-
-    def final_outputs(self, samples: int, ended: bool) -> int:
-        """The next sample would change those from its own place on, and the end may yet crop some before that."""
-        existing = self._reach(samples) - self._after
-        return existing if ended else min(existing, samples * self._stride - self._before)
-
-    def first_needed(self, output: int, samples: int) -> int:
-        place = output + self._before
-        return max(0, min((place - self._extent) // self._stride + 1, place // self._stride, samples - 1))
-
-    def keeps_pace(self, samples: int, outputs: int) -> bool:
-        return outputs == samples * self._stride
-
-    def spec(self, samples: range, outputs: range) -> ConvSpec:
-        before, after = (
-            outputs.start + self._before - samples.start * self._stride,
-            self._reach(samples.stop) - outputs.stop,
-        )
-        return self._spec._replace(
-            padding=((before, max(after, 0)), *self._spec.padding[1:]),
-            output_padding=(max(-after, 0), *self._spec.output_padding[1:]),
-        )
 
 
 class _Frame(NamedTuple):
@@ -121,10 +65,10 @@ class _Form(NamedTuple):
     """Of a long input."""
 
     def padding(self, length: int) -> Array:
-        return self.frame.zeros(_with_length(self.frame.shape, self.time, length), self.frame.dtype)
+        return self.frame.zeros(with_size(self.frame.shape, self.time, length), self.frame.dtype)
 
     def no_outputs(self) -> Array:
-        return self.frame.zeros(_with_length(self.result.shape, self.time, 0), self.result.dtype)
+        return self.frame.zeros(with_size(self.result.shape, self.time, 0), self.result.dtype)
 
     def cut(self, array: Array, start: int, stop: int | None = None) -> Array:
         return array[(*[slice(None)] * self.time, slice(start, stop))]
@@ -163,7 +107,7 @@ class _Repeat:
         self._inference = form.frame.tensor and joined.is_inference()
         self.held[...] = self._tail
         # The CPU does the copying as part of the call.
-        self._is_fed = calls.backend_for(form.frame.device).FEEDS and all(joined.shape)
+        self._is_fed = backend_for(form.frame.device).FEEDS and all(joined.shape)
         if self._is_fed:
             self._inputs = *inputs, joined
             self._call = dispatch.prepare(_FED[layer], (*self._inputs, chunk), spec, form.time)
@@ -206,7 +150,13 @@ class Stream(Stored, kind="Stream"):
         by_axis: Any = {name: arguments.per_axis(getattr(spec, name), name, self._rank) for name in names}
         self._spec = spec._replace(prepared=True, **by_axis)
         self._axis = _time_axis(transposed, arrays.describe(weight, "weight"), self._spec)
-        self._schedule = (_Transposed if transposed else _Forward)(self._axis, self._spec)
+        # A forward layer's padding is pushed as zeros, and so counts as samples.
+        extent, stride, before, after = self._axis.extent, self._axis.stride, self._axis.before, self._axis.after
+        self._counts = (
+            ScatterCounts(extent, stride, before, after) if transposed else WindowCounts(extent, stride, 0, 0, False)
+        )
+        self._zeros_before, self._zeros_after = (0, 0) if transposed else (int(before), int(after))
+        self._unpadded_spec = self._spec._replace(padding=(0, *by_axis["padding"][1:]))
         self._forms: BoundedCache[Hashable, _Form] = BoundedCache(_FORMS_KEPT)
         self._form: _Form | None = None
         self._foreign: Any = None
@@ -232,8 +182,8 @@ class Stream(Stored, kind="Stream"):
             raise _mismatch(chunk, form, self._form)
         if not form.length:
             outputs = form.no_outputs()
-        elif self._held is None and self._schedule.zeros_before:
-            outputs = self._advance(form, [form.padding(self._schedule.zeros_before), chunk])
+        elif self._held is None and self._zeros_before:
+            outputs = self._advance(form, [form.padding(self._zeros_before), chunk])
         else:
             outputs = self._advance(form, [chunk])
         if form.length or self._held is None:
@@ -248,24 +198,24 @@ class Stream(Stored, kind="Stream"):
         if self._held is None:
             outputs = form.no_outputs()
         else:
-            outputs = self._advance(form, [form.padding(self._schedule.zeros_after)], ended=True)
+            outputs = self._advance(form, [form.padding(self._zeros_after)], ended=True)
         self.reset()
         return outputs if self._foreign is None else arrays.like(self._foreign, outputs)
 
     def _advance(self, form: _Form, parts: list[Array], ended: bool = False) -> Array:
         """Nothing changes unless the layer runs without an error."""
-        schedule, start = self._schedule, self._first_held
+        counts, start = self._counts, self._first_held
         joined = form.join(parts if self._held is None else [self._held, *parts])
         samples = start + joined.shape[form.time]
-        outputs = range(self._outputs, max(self._outputs, schedule.final_outputs(samples, ended)))
-        first, kept = (schedule.first_needed(output, samples) for output in (outputs.start, outputs.stop))
+        outputs = range(self._outputs, max(self._outputs, counts.total(samples) if ended else counts.final(samples)))
+        first, kept = (max(counts.first(output, samples), start) for output in (outputs.start, outputs.stop))
         inputs = joined if first == start else form.cut(joined, first - start), self._weight, self._bias, None
-        spec = schedule.spec(range(first, samples), outputs)
+        spec = self._spec_for(range(first, samples), outputs)
         result = (
             dispatch.invoke(self._operation, inputs, None, spec, None, self._packed) if outputs else form.no_outputs()
         )
         held, repeat = form.cut(joined, kept - start), None
-        steady = form is self._form and kept - start == form.length and schedule.keeps_pace(form.length, len(outputs))
+        steady = form is self._form and kept - start == form.length and len(outputs) == form.length * counts.rate
         if kept - start > _MAX_SPENT_SAMPLES:
             held = form.join([held])
         elif (
@@ -279,6 +229,17 @@ class Stream(Stored, kind="Stream"):
             held = repeat.held
         self._held, self._repeat, self._first_held, self._outputs = held, repeat, kept, outputs.stop
         return result
+
+    def _spec_for(self, samples: range, outputs: range) -> ConvSpec:
+        """The options under which the layer turns just these samples into just these outputs."""
+        spec: Any = self._spec
+        if isinstance(self._counts, WindowCounts):
+            return self._unpadded_spec
+        before, after = self._counts.crop(samples.start, len(samples), outputs.start, len(outputs))
+        padding, output_padding = (before, max(after, 0)), max(-after, 0)
+        return self._spec._replace(
+            padding=(padding, *spec.padding[1:]), output_padding=(output_padding, *spec.output_padding[1:])
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy goes on from the same point, and shares no memory that either writes."""
@@ -303,7 +264,7 @@ class Stream(Stored, kind="Stream"):
             )
         data = layouts.data_layout(self._spec.layout, self._rank, operand.shape, "chunk")
         time, axis = data.letters.index(data.spatial_letters[0]), self._axis
-        long = _with_length(operand.shape, time, axis.extent + axis.before + abs(axis.after))
+        long = with_size(operand.shape, time, axis.extent + axis.before + abs(axis.after))
         constants = (
             None if array is None else arrays.describe(array, "weight") for array in (self._weight, self._bias)
         )
@@ -315,7 +276,7 @@ class Stream(Stored, kind="Stream"):
             operand.shape[time],
             time,
             order if data.keeps_channels_last(operand) and order != tuple(sorted(order)) else None,
-            _Frame(_with_length(operand.shape, time, 0), operand.dtype, device, arrays.is_tensor(chunk)),
+            _Frame(with_size(operand.shape, time, 0), operand.dtype, device, arrays.is_tensor(chunk)),
             request.results[0],
         )
         return self._forms.remember(key, form) if (key := arrays.signature(chunk)) else form
@@ -344,12 +305,8 @@ def _time_axis(transposed: bool, weight: TensorDesc, spec: Any) -> Axis:
 def _mismatch(chunk: Array, form: _Form, earlier: _Form) -> Exception:
     if form.frame.shape == earlier.frame.shape:
         return DTypeError(f"chunk is {form.frame} but the stream began with {earlier.frame}; convert it")
-    last = _with_length(earlier.frame.shape, earlier.time, earlier.length)
+    last = with_size(earlier.frame.shape, earlier.time, earlier.length)
     return ShapeError(
         f"chunk has shape {tuple(chunk.shape)} but the last had {last}; only axis {earlier.time} may differ. "
         "Call flush() to start a new input."
     )
-
-
-def _with_length(shape: Sequence[int], time: int, length: int) -> tuple[int, ...]:
-    return (*shape[:time], length, *shape[time + 1 :])

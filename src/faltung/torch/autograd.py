@@ -12,10 +12,11 @@ from torch.nn import functional
 
 from faltung.core import arrays, dtypes
 from faltung.core.algorithm import PackedWeights
+from faltung.core.backend import backend_for
 from faltung.core.errors import DTypeError, UnsupportedError
 from faltung.core.spec import Activation
 from faltung.ops import front_ends
-from faltung.ops.calls import Operation, Shape, backend_for
+from faltung.ops.calls import Operation, Shape
 from faltung.ops.dispatch import invoke, needs_gradient
 from faltung.torch import internals
 from faltung.torch.derivatives import RULES, Point, Product, Step, keeps_indices

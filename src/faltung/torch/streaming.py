@@ -10,7 +10,8 @@ from torch import Tensor, fx, nn
 
 from faltung.core.arrays import Array, adopt, as_numpy, as_tensor
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
-from faltung.graph import Graph, Node, shapes
+from faltung.core.tensor import with_size
+from faltung.graph import Graph, Value, shapes
 from faltung.graph.streaming.stream import NetworkStream, Streamable
 from faltung.ops.arguments import one_of
 from faltung.ops.dispatch import needs_gradient
@@ -49,7 +50,7 @@ def stream(model: nn.Module, example: Tensor, axis: int = 2, *, algorithm: str =
     def take(chunk: Any) -> Tensor:
         if not isinstance(chunk, Tensor) or chunk.dtype != dtype or not chunk.is_cpu or needs_gradient([chunk]):
             raise DTypeError(f"chunk must be a tensor of {dtype} on the CPU that needs no gradient")
-        if chunk.ndim != len(frame) or shapes.with_size(tuple(chunk.shape), axis, 0) != frame:
+        if chunk.ndim != len(frame) or with_size(tuple(chunk.shape), axis, 0) != frame:
             raise ShapeError(f"chunk has shape {tuple(chunk.shape)} but must differ from {frame} only on axis {axis}")
         return as_tensor(adopt(chunk.detach().float(), "chunk"))
 
@@ -76,7 +77,7 @@ class _Recorder:
 
         return run
 
-    def build_for(self, example: Tensor, axis: int) -> Callable[..., Sequence[Node]]:
+    def build_for(self, example: Tensor, axis: int) -> Callable[..., Sequence[Value]]:
         try:
             results = self._tracer.trace(self._model, (example,), {})
         except self._error as error:
@@ -99,7 +100,7 @@ class _Recorder:
         length, traces = example.shape[axis], 0
         longer = *range(length + 1, length + _PROBED_LENGTHS), 64 * length, 64 * length + 1
         for other in (*longer, *range(length - 1, max(length - _PROBED_LENGTHS, 1), -1)):
-            arguments: Any = self._model, (example.new_empty(shapes.with_size(tuple(example.shape), axis, other)),), {}
+            arguments: Any = self._model, (example.new_empty(with_size(tuple(example.shape), axis, other)),), {}
             try:
                 self._tracer.known(*arguments)
                 if (traces := traces + 1) <= _PROBING_TRACES:
@@ -135,8 +136,8 @@ def _build(
     input: fx.Node | None,
     result: fx.Node,
     graph: Graph,
-    x: Node,
-) -> list[Node]:
+    x: Value,
+) -> list[Value]:
     """Dynamo also hands a graph the sizes of its input, each by itself."""
     sizes = dict(zip(map(str, internals.example(input).shape), x.shape, strict=True)) if input else {}
     values = {

@@ -7,9 +7,9 @@ import scipy.signal
 
 import faltung
 from faltung import ndimage
-from faltung.cpu import lower
 from faltung.cpu.conv import fft
 from faltung.cpu.conv.fft.weights import gain
+from faltung.cpu.lowering import lower
 from faltung.cpu.runtime.builder import Builder
 from faltung.cpu.runtime.memory import array_buffer
 from faltung.ops import calls

@@ -1,4 +1,4 @@
-"""Merging maps into chains, and running those inside their neighbours."""
+"""Merging element-wise nodes into chains, and running those inside their neighbours."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,8 +6,11 @@ from dataclasses import replace
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.functions import chain_cost
 from faltung.graph import shapes
-from faltung.graph.nodes import Convolution, Map, Node
-from faltung.graph.passes.editor import Editor, fills, operands
+from faltung.graph.ir import Node, Value
+from faltung.graph.ops.conv import Convolution
+from faltung.graph.ops.elementwise import Elementwise
+from faltung.graph.ops.kinds import EpilogueOp
+from faltung.graph.passes.rewriter import Rewriter, fills, operands
 
 # A longer chain saves little more, and runs out of registers for its values and addresses.
 _MOST_STEPS, _MOST_INPUTS = 16, 6
@@ -15,60 +18,62 @@ _MOST_STEPS, _MOST_INPUTS = 16, 6
 _CHEAP = 6
 
 
-def joined(inputs: Sequence[Node], *maps: Map) -> Chain:
-    """The steps of `maps`, one after another. Each reads `inputs` and earlier maps."""
-    refs, steps = {node: Ref(number) for number, node in enumerate(inputs)}, list[Step]()
-    for node in maps:
+def joined(inputs: Sequence[Value], *nodes: Node[Elementwise]) -> Chain:
+    """One chain with the steps of `nodes`, one after another. Each reads only `inputs` and earlier nodes."""
+    refs, steps = {value: Ref(number) for number, value in enumerate(inputs)}, list[Step]()
+    for node in nodes:
         values = [refs[each] for each in node.inputs]
-        for step in node.chain.steps:
+        for step in node.op.chain.steps:
             arguments = tuple(values[each.number] if isinstance(each, Ref) else each for each in step.arguments)
             values.append(Ref(len(inputs) + len(steps)))
             steps.append(replace(step, arguments=arguments))
-        refs[node] = values[-1]
+        refs[node.output] = values[-1]
     return Chain(len(inputs), tuple(steps))
 
 
-def _others(node: Map, first: Node) -> tuple[Node, ...]:
+def _others(node: Node[Elementwise], first: Value) -> tuple[Value, ...]:
     return tuple(each for each in dict.fromkeys(node.inputs) if each is not first)
 
 
-def merge_maps(editor: Editor, node: Map) -> Node | None:
-    """A map that is broadcast stays apart, since merging would repeat its work. Each reader dequantises for itself."""
+def merge_chains(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
+    """Compute an element-wise input inside the node. Each reader dequantises for itself.
+
+    An input that is broadcast stays apart, since merging would repeat its work.
+    """
     for inner in node.inputs:
-        if (
-            isinstance(inner, Map)
-            and (editor.is_private(inner) or operands(inner, "dequantize"))
-            and fills(inner, node)
-        ):
-            inputs = tuple(dict.fromkeys((*inner.inputs, *_others(node, inner))))
-            if len(inputs) <= _MOST_INPUTS and len(inner.chain.steps) + len(node.chain.steps) <= _MOST_STEPS:
-                return editor.revised(node, inputs=inputs, chain=joined(inputs, inner, node), names=inner.names)
+        if not isinstance(inner.op, Elementwise):
+            continue
+        if (graph.is_private(inner) or operands(inner, "dequantize")) and fills(inner, node.output):
+            inputs, producer = tuple(dict.fromkeys((*inner.inputs, *_others(node, inner)))), inner.node
+            if len(inputs) <= _MOST_INPUTS and len(inner.op.chain.steps) + len(node.op.chain.steps) <= _MOST_STEPS:
+                return graph.revised(node, inputs, producer.names, chain=joined(inputs, producer, node))
     return None
 
 
-def fuse_epilogue(editor: Editor, node: Map) -> Node | None:
-    """No other operand can depend on the host, since the map is its only reader."""
+def fuse_epilogue(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
+    """Make a chain the epilogue of an input's kernel. No other operand depends on that, since it has one reader."""
     for host in node.inputs:
-        if isinstance(host, Convolution) and not host.epilogue.steps and editor.is_private(host) and fills(host, node):
+        is_free = isinstance(host.op, EpilogueOp) and not host.op.epilogue.steps
+        if is_free and graph.is_private(host) and fills(host, node.output):
             others = _others(node, host)
             epilogue = joined((host, *others), node)
-            return editor.revised(host, inputs=(*host.inputs, *others), epilogue=epilogue, dtype=node.dtype)
+            return graph.revised(host.node, (*host.inputs, *others), epilogue=epilogue, dtype=node.op.dtype)
     return None
 
 
-def fuse_prologue(editor: Editor, node: Convolution) -> Node | None:
-    """Only if every reader of the map can do the same, so that it needs no pass of its own."""
+def fuse_prologue(graph: Rewriter, node: Node[Convolution]) -> Value | None:
+    """Apply a chain while a convolution packs its input, if every reader of the chain can do the same."""
     source, weight, bias, *later = node.inputs
-    if not isinstance(source, Map) or node.prologue.steps:
+    if not isinstance(source.op, Elementwise) or node.op.prologue.steps:
         return None
-    readers = editor.readers[source]
-    if not all(isinstance(each, Convolution) and source not in each.inputs[1:] for each in readers):
+    readers = graph.readers[source]
+    if not all(each and isinstance(each.op, Convolution) and source not in each.inputs[1:] for each in readers):
         return None
-    if len(readers) > 1 and chain_cost(source.chain) > _CHEAP:
+    if len(readers) > 1 and chain_cost(source.op.chain) > _CHEAP:
         return None
     for x in source.inputs:
-        others = _others(source, x)
+        others = _others(source.node, x)
         if all(shapes.is_one(size) for each in others for size in each.shape[2:]) and fills(x, source):
-            inputs = (x, weight, bias, *others, *later)
-            return editor.revised(node, inputs=inputs, prologue=joined((x, *others), source), names=source.names)
+            prologue = joined((x, *others), source.node)
+            return graph.revised(node, (x, weight, bias, *others, *later), source.node.names, prologue=prologue)
     return None

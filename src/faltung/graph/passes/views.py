@@ -1,100 +1,110 @@
 """Getting views out of the way: joining them, and moving element-wise work to the other side."""
 
+import itertools
+
+from faltung.core.tensor import matching_axes
 from faltung.graph import shapes
-from faltung.graph.nodes import Concat, Constant, Convolution, Expand, GroupNorm, Map, Node, Permute, Reshape, Slice
-from faltung.graph.passes.editor import Editor, fills
+from faltung.graph.ir import Node, Value
+from faltung.graph.ops.concat import Concat
+from faltung.graph.ops.elementwise import Elementwise
+from faltung.graph.ops.group_norm import GroupNorm
+from faltung.graph.ops.kinds import EpilogueOp
+from faltung.graph.ops.sources import is_constant
+from faltung.graph.ops.views import Expand, Permute, Reshape, Slice
+from faltung.graph.passes.rewriter import Rewriter, fills
 
-_HOSTS = (Convolution, GroupNorm, Map)
+# The operators that can absorb the element-wise work after them.
+_HOSTS = (EpilogueOp, GroupNorm, Elementwise)
 
 
-def join_reshapes(editor: Editor, node: Reshape) -> Node | None:
+def join_reshapes(graph: Rewriter, node: Node[Reshape]) -> Value | None:
     (x,) = node.inputs
-    if isinstance(x, Reshape):
-        return editor.revised(node, inputs=x.inputs)
-    return x if shapes.same(x.shape, node.shape) else None
+    if isinstance(x.op, Reshape):
+        return graph.revised(node, x.inputs)
+    return x if shapes.same(x.shape, node.op.shape) else None
 
 
-def join_permutes(editor: Editor, node: Permute) -> Node | None:
+def join_permutes(graph: Rewriter, node: Node[Permute]) -> Value | None:
     (x,) = node.inputs
-    return editor.permute(x.inputs[0], [x.order[axis] for axis in node.order]) if isinstance(x, Permute) else None
+    if not isinstance(x.op, Permute):
+        return None
+    return graph.permute(x.inputs[0], [x.op.order[axis] for axis in node.op.order])
 
 
-def join_slices(editor: Editor, node: Concat) -> Node | None:
+def join_slices(graph: Rewriter, node: Node[Concat]) -> Value | None:
     """Parts that were split off side by side are one part, which their producer can write in place."""
-
-    def is_run(part: Node) -> bool:
-        return isinstance(part, Slice) and part.axis == node.axis and part.step == 1
-
-    for index, (a, b) in enumerate(zip(node.inputs, node.inputs[1:], strict=False)):
-        if is_run(a) and is_run(b) and a.inputs == b.inputs:
-            assert isinstance(a, Slice) and isinstance(b, Slice)
-            if a.start + a.shape[node.axis] == b.start:
-                both = editor.narrow(a.inputs[0], node.axis, a.start, a.shape[node.axis] + b.shape[node.axis])
-                return editor.concat([*node.inputs[:index], both, *node.inputs[index + 2 :]], node.axis)
+    axis = node.op.axis
+    for index, (a, b) in enumerate(itertools.pairwise(node.inputs)):
+        if not (isinstance(a.op, Slice) and isinstance(b.op, Slice) and a.inputs == b.inputs):
+            continue
+        if a.op.axis == b.op.axis == axis and a.op.step == b.op.step == 1 and a.op.start + a.op.count == b.op.start:
+            both = graph.narrow(a.inputs[0], axis, a.op.start, a.op.count + b.op.count)
+            return graph.concat([*node.inputs[:index], both, *node.inputs[index + 2 :]], axis)
     return None
 
 
-def skip_expand(editor: Editor, node: Map) -> Node | None:
-    """A map broadcasts for itself."""
-    inputs = tuple(each.inputs[0] if isinstance(each, Expand) else each for each in node.inputs)
-    return None if inputs == node.inputs else editor.revised(node, inputs=inputs)
+def expand_later(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
+    """Compute on what an input repeats, since element-wise work broadcasts for itself."""
+    inputs = tuple(each.inputs[0] if isinstance(each.op, Expand) else each for each in node.inputs)
+    return None if inputs == node.inputs else graph.expand(graph.revised(node, inputs), node.output.shape)
 
 
-def _host(editor: Editor, node: Node) -> tuple[Node, list[Node]] | None:
-    """What could absorb a map of `node`, and the views from `node` back to it. Nothing else reads any of them."""
-    views: list[Node] = []
-    while editor.is_private(node) and isinstance(node, (Permute, Reshape)):
-        views.append(node)
-        (node,) = node.inputs
-    return (node, views) if editor.is_private(node) and isinstance(node, _HOSTS) else None
+def _host(graph: Rewriter, value: Value) -> tuple[Value, list[Value]] | None:
+    """What could absorb element-wise work on `value`, and the views from `value` back to it, all private."""
+    views: list[Value] = []
+    while graph.is_private(value) and isinstance(value.op, (Permute, Reshape)):
+        views.append(value)
+        (value,) = value.inputs
+    return (value, views) if graph.is_private(value) and isinstance(value.op, _HOSTS) else None
 
 
-def hoist_over_views(editor: Editor, node: Map) -> Node | None:
-    """Apply a map before the permutes and reshapes that part it from a host, such as a linear layer."""
-    hosts = {each: found for each in node.inputs if (found := _host(editor, each)) and fills(each, node)}
-    if not hosts or not all(views for _, views in hosts.values()) or shapes.is_empty(node):
+def hoist_over_views(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
+    """Apply a chain before the permutes and reshapes that part it from a host, such as a linear layer."""
+    hosts = {each: found for each in node.inputs if (found := _host(graph, each)) and fills(each, node.output)}
+    if not hosts or not all(views for _, views in hosts.values()) or shapes.is_empty(node.output):
         return None
     source, (host, views) = next(iter(hosts.items()))
     inputs = []
     for each in node.inputs:
-        moved = host if each is source else _before(editor, each, views)
+        moved = host if each is source else _before(graph, each, views)
         if moved is None:
             return None
         inputs.append(moved)
-    result: Node = editor.revised(node, inputs=tuple(inputs), shape=host.shape)
-    editor.names = ()
+    result = graph.revised(node, inputs)
+    graph.names = ()
     for view in reversed(views):
-        result = editor.revised(view, inputs=(result,))
+        result = graph.revised(view.node, [result])
     return result
 
 
-def _before(editor: Editor, operand: Node, views: list[Node]) -> Node | None:
+def _before(graph: Rewriter, operand: Value, views: list[Value]) -> Value | None:
     """The operand with the views undone, unless that could take a copy or it is broadcast along part of an axis."""
     for view in views:
-        if isinstance(view, Permute):
-            operand = editor.permute(operand, shapes.inverse(view.order))
+        if isinstance(view.op, Permute):
+            operand = graph.permute(operand, shapes.inverse(view.op.order))
             continue
         old = view.inputs[0].shape
         shape = [1] * len(old)
-        for before, after in shapes.matching_axes(old, view.shape):
+        for before, after in matching_axes(old, view.shape):
             if all(shapes.is_one(operand.shape[axis]) for axis in after):
                 continue
             if any(operand.shape[axis] != view.shape[axis] for axis in after):
                 return None
-            if len(after) > 1 and not isinstance(operand, Constant):
+            if len(after) > 1 and not is_constant(operand):
                 return None
             for axis in before:
                 shape[axis] = old[axis]
-        operand = editor.reshape(operand, shape)
+        operand = graph.reshape(operand, shape)
     return operand
 
 
-def hoist_over_concat(editor: Editor, node: Map) -> Node | None:
+def hoist_over_concat(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
     """Apply a function to each part of a concatenation, if each has a host for it."""
-    if len(node.inputs) != 1 or not isinstance(whole := node.inputs[0], Concat):
+    whole = node.inputs[0]
+    if len(node.inputs) != 1 or not isinstance(whole.op, Concat):
         return None
-    if not (editor.is_private(whole) and fills(whole, node) and all(_host(editor, part) for part in whole.inputs)):
+    if not (graph.is_private(whole) and all(_host(graph, part) for part in whole.inputs)):
         return None
-    parts = {part: editor.revised(node, inputs=(part,), shape=part.shape) for part in whole.inputs}
-    editor.names = ()
-    return editor.revised(whole, inputs=tuple(parts[part] for part in whole.inputs))
+    parts = {part: graph.revised(node, [part]) for part in whole.inputs}
+    graph.names = ()
+    return graph.revised(whole.node, [parts[part] for part in whole.inputs])

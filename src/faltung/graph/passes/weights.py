@@ -13,133 +13,128 @@ from faltung.core.coordinates import Coordinates, FloatCoordinates
 from faltung.core.dtypes import FLOAT32
 from faltung.core.geometry import Axis
 from faltung.core.symbolic import identical
-from faltung.core.windows import WindowPass
 from faltung.graph import shapes
-from faltung.graph.nodes import Constant, Convolution, GroupNorm, Map, Node, Pad, Window
-from faltung.graph.passes.editor import Editor, fills, operands
+from faltung.graph.ir import Node, Value
+from faltung.graph.ops.conv import Convolution
+from faltung.graph.ops.elementwise import Elementwise
+from faltung.graph.ops.group_norm import GroupNorm
+from faltung.graph.ops.pad import PADDING_MODES, Pad
+from faltung.graph.ops.resize import Resize
+from faltung.graph.ops.sources import Constant, constant_array, is_constant
+from faltung.graph.passes.rewriter import Rewriter, fills, operands
 
-# Within this, a factor cannot push a weight that was sound out of float32's range.
+# Within this and its reciprocal, a factor cannot push a weight that was sound out of float32's range.
 _GREATEST_FACTOR = 2.0**40
-# A shift before a convolution often centres the data. Moved behind the sum, a large one would cancel its digits.
-_GREATEST_EARLY_SHIFT = 4.0
-_PADDING_MODES = {"constant": "zeros", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
 class _Affine(NamedTuple):
-    """`source` times `numbers` if it `scales`, else plus `numbers`. There is one for each channel."""
+    """`source` times `numbers` if it `scales`, else plus `numbers`. There is one number for each channel."""
 
-    source: Node
+    source: Value
     scales: bool
     numbers: np.ndarray
 
 
-def _affine(node: Node) -> _Affine | None:
-    if not isinstance(node, Map) or node.ndim < 2 or not shapes.is_static(node.shape[1:2]):
+def _affine(value: Value) -> _Affine | None:
+    if not isinstance(value.op, Elementwise) or value.ndim < 2 or not shapes.is_static(value.shape[1:2]):
         return None
-    function = node.chain.steps[0].function
+    function = value.op.chain.steps[0].function
     if function not in ("add", "subtract", "multiply", "divide"):
         return None
-    source, other = operands(node, function)
-    if function in ("add", "multiply") and isinstance(source, (Constant, float)):
+    source, other = operands(value, function)
+    if function in ("add", "multiply") and (isinstance(source, float) or is_constant(source)):
         source, other = other, source
-    if isinstance(other, Constant) and math.prod(other.shape) == other.shape[1]:
-        other = other.value.compute().ravel()
-    if isinstance(other, Node) or not fills(source, node):
+    if is_constant(other) and math.prod(other.shape) == other.shape[1]:
+        other = constant_array(other).ravel()
+    if isinstance(other, Value) or not fills(source, value) or not source.dtype == value.dtype == FLOAT32:
         return None
-    numbers = np.broadcast_to(np.asarray(other, np.float64), node.shape[1])
+    numbers = np.broadcast_to(np.asarray(other, np.float64), value.shape[1])
     with np.errstate(divide="ignore"):
         numbers = -numbers if function == "subtract" else 1 / numbers if function == "divide" else numbers
-    is_tame = np.all(np.abs(numbers) <= _GREATEST_FACTOR)
-    return _Affine(source, function in ("multiply", "divide"), numbers) if is_tame else None
+    scales, sizes = function in ("multiply", "divide"), np.abs(numbers[numbers != 0])
+    is_tame = np.all(sizes <= _GREATEST_FACTOR) and not (scales and np.any(sizes < 1 / _GREATEST_FACTOR))
+    return _Affine(source, scales, numbers) if is_tame else None
 
 
-def fold_affine_after(editor: Editor, node: Map) -> Node | None:
-    """A scale or a shift of each channel of a convolution or a group norm."""
-    if not any(isinstance(each, (Convolution, GroupNorm)) for each in node.inputs) or not (affine := _affine(node)):
+def _can_scale(weight: Value) -> bool:
+    """Whole weights stay as they are, since a factor would blur sums that are exact."""
+    return isinstance(weight.op, Constant) and not weight.op.value.is_whole
+
+
+def fold_affine_after(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
+    """Fold a scale or a shift of each channel into the convolution or the group norm before it."""
+    if not any(isinstance(each.op, (Convolution, GroupNorm)) for each in node.inputs):
+        return None
+    if not (affine := _affine(node.output)):
         return None
     layer, scales, numbers = affine
-    if not isinstance(layer, (Convolution, GroupNorm)) or not editor.is_private(layer) or layer.dtype != FLOAT32:
+    if not isinstance(layer.op, (Convolution, GroupNorm)) or not graph.is_private(layer):
         return None
-    x, weight, bias = layer.inputs
-    if not isinstance(bias, Constant) or (scales and not isinstance(weight, Constant)):
+    (x, weight, bias), is_norm = layer.inputs, isinstance(layer.op, GroupNorm)
+    if not is_constant(bias) or (scales and not (is_constant(weight) if is_norm else _can_scale(weight))):
         return None
     if scales:
-        leading = isinstance(layer, GroupNorm) or not layer.transposed
-        weight = editor.derived(weight.shape, _scaled, weight, editor.constant(numbers), layer.groups, leading)
-    bias = editor.derived(bias.shape, np.multiply if scales else np.add, bias, editor.constant(numbers))
-    return editor.revised(layer, inputs=(x, weight, bias))
+        leading = not (isinstance(layer.op, Convolution) and layer.op.transposed)
+        weight = graph.derived(weight.shape, _scaled, weight, graph.constant(numbers), layer.op.groups, leading)
+    bias = graph.derived(bias.shape, np.multiply if scales else np.add, bias, graph.constant(numbers))
+    return graph.revised(layer.node, (x, weight, bias))
 
 
-def fold_affine_before(editor: Editor, node: Convolution) -> Node | None:
-    """A shift is folded only if every tap of every window lies on a shifted sample, which zero padding is not."""
-    x, weight, bias = node.inputs
-    if not (isinstance(weight, Constant) and editor.is_private(x) and (affine := _affine(x))):
+def fold_scale_before(graph: Rewriter, node: Node[Convolution]) -> Value | None:
+    """Fold a scale of each channel into the convolution after it.
+
+    A shift is left to the prologue. It often centres the data, and behind the sum it would cancel their digits.
+    """
+    x, weight, bias = node.inputs[:3]
+    if node.op.sum_bits is not None or not graph.is_private(x):
         return None
-    numbers = editor.constant(affine.numbers)
-    if affine.scales:
-        weight = editor.derived(weight.shape, _scaled, weight, numbers, node.groups, node.transposed)
-    elif (
-        node.transposed
-        or not isinstance(bias, Constant)
-        or np.any(np.abs(affine.numbers) > _GREATEST_EARLY_SHIFT)
-        or (node.padding_mode == "zeros" and _has_padding(node))
-    ):
+    if not ((affine := _affine(x)) and affine.scales and _can_scale(weight)):
         return None
-    else:
-        bias = editor.derived(bias.shape, _shifted, bias, weight, numbers, node.groups)
-        if not np.isfinite(bias.value.compute()).all():  # type: ignore[attr-defined]
-            return None
-    return editor.revised(node, inputs=(affine.source, weight, bias), names=x.names)
+    factors = graph.constant(affine.numbers)
+    weight = graph.derived(weight.shape, _scaled, weight, factors, node.op.groups, node.op.transposed)
+    return graph.revised(node, (affine.source, weight, bias), x.node.names)
 
 
 def _scaled(weight: np.ndarray, factors: np.ndarray, groups: int, leading: bool) -> np.ndarray:
-    """The factors run along the weight's leading axis, or else along its second, group after group."""
+    """Scale a weight. The factors run along its leading axis, or else along its second, group after group."""
     if leading:
         return weight * factors.reshape(-1, *[1] * (weight.ndim - 1))
     grouped = weight.reshape(groups, -1, weight.shape[1], math.prod(weight.shape[2:]))
     return (grouped * factors.reshape(groups, 1, -1, 1)).reshape(weight.shape)
 
 
-def _shifted(bias: np.ndarray, weight: np.ndarray, shifts: np.ndarray, groups: int) -> np.ndarray:
-    terms = _scaled(weight, shifts, groups, leading=False)
-    return bias + terms.reshape(len(bias), -1).sum(1, np.float64)
-
-
-def _has_padding(node: Convolution) -> bool:
-    """At some size. It leaves no guard."""
-    return not all(identical((axis.before, axis.after), (0, 0)) for axis in node.axes)
-
-
-def fold_padding(editor: Editor, node: Convolution) -> Node | None:
-    pad = node.inputs[0]
-    if not isinstance(pad, Pad) or node.transposed or shapes.is_empty(x := pad.inputs[0]):
+def fold_padding(graph: Rewriter, node: Node[Convolution]) -> Value | None:
+    """Let a convolution do the padding before it."""
+    layer, padded = node.op, node.inputs[0]
+    if not isinstance(pad := padded.op, Pad) or layer.transposed or layer.sum_bits is not None:
         return None
-    mode = _PADDING_MODES[pad.mode]
-    if any(map(any, pad.amounts[:2])) or (mode == "zeros" and pad.value != 0):
+    (x,), mode = padded.inputs, PADDING_MODES[pad.mode]
+    if shapes.is_empty(x) or any(map(any, pad.amounts[:2])) or (mode == "zeros" and pad.value != 0):
         return None
-    if _has_padding(node) and not mode == node.padding_mode == "zeros":
+    has_padding = not all(identical((axis.before, axis.after), (0, 0)) for axis in layer.axes)
+    if has_padding and not mode == layer.padding_mode == "zeros":
         return None
     axes = []
-    for axis, size, (before, after) in zip(node.axes, x.shape[2:], pad.amounts[2:], strict=True):
+    for axis, size, (before, after) in zip(layer.axes, x.shape[2:], pad.amounts[2:], strict=True):
         # A convolution reflects or wraps only once.
         if mode in ("reflect", "circular") and (before >= size or after >= size):
             return None
         axes.append(replace(axis, size=size, before=axis.before + before, after=axis.after + after))
-    return editor.revised(node, inputs=(x, *node.inputs[1:]), axes=tuple(axes), padding_mode=mode, names=pad.names)
+    return graph.revised(node, (x, *node.inputs[1:]), padded.node.names, axes=tuple(axes), padding_mode=mode)
 
 
-def fold_upsampling(editor: Editor, node: Convolution) -> Node | None:
-    """Taps that lie on copies of one sample are added ahead: 2x upsampling and 3x3 taps become a transposed 4x4.
+def fold_upsampling(graph: Rewriter, node: Node[Convolution]) -> Value | None:
+    """Add ahead the taps that lie on copies of one sample: 2x upsampling and 3x3 taps become a transposed 4x4.
 
     The zeros around the copies are copies of zeros around the samples, so the borders agree.
     """
-    resize, weight, bias = node.inputs
-    if not (isinstance(resize, Window) and resize.kind is WindowPass.UPSAMPLE and editor.is_private(resize)):
+    layer, (upsampled, weight, bias) = node.op, node.inputs[:3]
+    if not (isinstance(resize := upsampled.op, Resize) and resize.kind == "nearest" and graph.is_private(upsampled)):
         return None
-    if node.transposed or node.padding_mode != "zeros" or not isinstance(weight, Constant):
+    if layer.transposed or layer.padding_mode != "zeros" or layer.sum_bits is not None or not is_constant(weight):
         return None
     axes = []
-    for axis, resized, places in zip(node.axes, resize.axes, resize.coordinates, strict=True):
+    for axis, resized, places in zip(layer.axes, resize.axes, resize.coordinates, strict=True):
         copies, reach = _copies(resized, places), axis.taps - 1
         if not copies or axis.stride > 1 or axis.dilation > 1 or axis.before > reach or axis.after > reach:
             return None
@@ -147,9 +142,9 @@ def fold_upsampling(editor: Editor, node: Convolution) -> Node | None:
     taps, strides = [axis.taps for axis in axes], tuple(axis.stride for axis in axes)
     if math.prod(taps) >= math.prod(strides) * math.prod(weight.shape[2:]):
         return None
-    shape = (weight.shape[1] * node.groups, weight.shape[0] // node.groups, *taps)
-    inputs = (*resize.inputs, editor.derived(shape, _spread, weight, strides, node.groups), bias)
-    return editor.revised(node, inputs=inputs, axes=tuple(axes), transposed=True, names=resize.names)
+    shape = (weight.shape[1] * layer.groups, weight.shape[0] // layer.groups, *taps)
+    inputs = (*upsampled.inputs, graph.derived(shape, _spread, weight, strides, layer.groups), bias)
+    return graph.revised(node, inputs, upsampled.node.names, axes=tuple(axes), transposed=True)
 
 
 def _copies(axis: Axis, places: Coordinates | FloatCoordinates) -> int | None:

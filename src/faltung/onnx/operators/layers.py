@@ -63,7 +63,7 @@ def _onto(graph: Graph, function: str, x: Any, operand: Any) -> Any:
     return y
 
 
-def _pool(kind: str, graph: Graph, call: NodeCall) -> Any:
+def _pool(kind: Any, graph: Graph, call: NodeCall) -> Any:
     x, taps = _filled(call.values[0]), call.node.attributes["kernel_shape"]
     if x.ndim > MAX_RANK + 2:
         raise UnsupportedError(f"x has more than {MAX_RANK} spatial axes")

@@ -12,7 +12,7 @@ from faltung.core.dtypes import BYTES, FLOAT32, INT8, INT16, INT32, UINT8
 from faltung.core.errors import ShapeError
 from faltung.graph import Graph
 from faltung.graph.integers import in_integers
-from faltung.graph.nodes import Constant
+from faltung.graph.ops.sources import constant_array, is_constant
 from faltung.graph.shapes import axis as axis_of
 from faltung.onnx.model import Model, OnnxNode
 from faltung.onnx.operators import elementwise, layers, moves
@@ -111,22 +111,22 @@ def _sums(graph: Graph, call: NodeCall, weight: np.ndarray, layer: Any) -> Any:
         _along(graph, call.input(2), "zero point", layer, None),
         _along(graph, call.input(3), "zero point", weight, 0),
     )
-    zeros = call.input(3).value.compute().reshape(-1, *[1] * (layer.ndim - 1)) if zeros else np.zeros(1)
-    known = zero.value.compute().item() if isinstance(zero, Constant) else zero
-    return in_integers(graph, layer, layer.inputs[0], known, graph.constant(weight), zeros.astype(INT16))[0]  # type: ignore[arg-type]
+    zeros = constant_array(call.input(3)).reshape(-1, *[1] * (layer.ndim - 1)) if zeros else np.zeros(1)
+    known = constant_array(zero).item() if is_constant(zero) else zero
+    return in_integers(graph, layer.node, layer.inputs[0], known, graph.constant(weight), zeros.astype(INT16))[0]
 
 
 def _convolve_integers(graph: Graph, call: NodeCall) -> Any:
     x, weight = call.values[:2]
     layer = layers.convolution(graph, call.node, x, weight)
-    return _sums(graph, call, weight.value.array, layer)
+    return _sums(graph, call, constant_array(weight), layer)
 
 
 def _multiply_integers(graph: Graph, call: NodeCall) -> Any:
     a, b = call.values[:2]
 
     def layer(x: Any, weight: Any, bias: None) -> Any:
-        return _sums(graph, call, b.value.array.T.reshape(weight.shape), graph.conv(x, weight))
+        return _sums(graph, call, constant_array(b).T.reshape(weight.shape), graph.conv(x, weight))
 
     return graph.linear(a, graph.permute(b, (1, 0)), conv=layer)
 

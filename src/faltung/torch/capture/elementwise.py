@@ -7,7 +7,7 @@ from typing import Any
 
 from faltung.core.errors import UnsupportedError
 from faltung.core.symbolic import maximum, minimum
-from faltung.graph import Graph, Node
+from faltung.graph import Graph, Value
 
 _SAME_NAME = "abs reciprocal sqrt exp log erf sin cos floor ceil sigmoid tanh relu relu6 silu hardswish mish"
 
@@ -17,17 +17,17 @@ def require(condition: Any, what: str) -> None:
         raise UnsupportedError(f"a graph takes only {what}")
 
 
-def _apply(function: str, graph: Graph, *operands: Any) -> Node:
-    return graph.apply(function, *(each if isinstance(each, Node) else float(each) for each in operands))
+def _apply(function: str, graph: Graph, *operands: Any) -> Value:
+    return graph.apply(function, *(each if isinstance(each, Value) else float(each) for each in operands))
 
 
-def _unary(function: str) -> Callable[..., Node]:
+def _unary(function: str) -> Callable[..., Value]:
     return lambda graph, input, inplace=False: graph.apply(function, input)
 
 
 def _binary(function: str, on_sizes: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def rule(graph: Graph, input: Any, other: Any, *, alpha: float = 1) -> Any:
-        if not (isinstance(input, Node) or isinstance(other, Node)):
+        if not (isinstance(input, Value) or isinstance(other, Value)):
             return on_sizes(input, other)
         return _apply(function, graph, input, other if alpha == 1 else _apply("multiply", graph, other, alpha))
 
@@ -36,24 +36,24 @@ def _binary(function: str, on_sizes: Callable[[Any, Any], Any]) -> Callable[...,
 
 def _on_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
     def rule(graph: Graph, *operands: Any) -> Any:
-        require(not any(isinstance(each, Node) for each in operands), "sizes here")
+        require(not any(isinstance(each, Value) for each in operands), "sizes here")
         return function(*operands)
 
     return rule
 
 
-def _clamp(graph: Graph, input: Node, min: Any = None, max: Any = None) -> Node:
-    require(all(bound == bound and not isinstance(bound, Node) for bound in (min, max)), "numbers as bounds")
+def _clamp(graph: Graph, input: Value, min: Any = None, max: Any = None) -> Value:
+    require(all(bound == bound and not isinstance(bound, Value) for bound in (min, max)), "numbers as bounds")
     return _apply("clip", graph, input, -math.inf if min is None else min, math.inf if max is None else max)
 
 
-def _softplus(graph: Graph, input: Node, beta: float = 1, threshold: float = 20) -> Node:
+def _softplus(graph: Graph, input: Value, beta: float = 1, threshold: float = 20) -> Value:
     """From 20 on, float32 cannot tell it from its argument."""
     require(beta == 1 and threshold >= 20, "the usual softplus")
     return graph.apply("softplus", input)
 
 
-def _prelu(graph: Graph, input: Node, weight: Node) -> Node:
+def _prelu(graph: Graph, input: Value, weight: Value) -> Value:
     return graph.apply("leaky_relu", input, graph.reshape(weight, (-1, *[1] * (input.ndim - 2))))
 
 
@@ -71,7 +71,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "div": _ARITHMETIC["truediv"],
     "maximum": _binary("maximum", maximum),
     "minimum": _binary("minimum", minimum),
-    "neg": lambda graph, input: graph.apply("negate", input) if isinstance(input, Node) else -input,
+    "neg": lambda graph, input: graph.apply("negate", input) if isinstance(input, Value) else -input,
     "square": lambda graph, input: graph.apply("power", input, 2),
     "rsqrt": lambda graph, input: graph.apply("reciprocal", graph.apply("sqrt", input)),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),

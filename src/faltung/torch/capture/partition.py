@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from faltung.core.errors import FaltungError
 from faltung.graph import Graph
 from faltung.graph.constants import Constants
-from faltung.graph.nodes import Input, Node
+from faltung.graph.ir import Value
 from faltung.torch import functional, internals
 from faltung.torch.capture import mutation
 from faltung.torch.capture.operators import LAYERS, name_of, rule_for
@@ -72,14 +72,14 @@ def _is_carried(value: Any) -> bool:
 def _stand_in(value: Any) -> Any:
     """A node or a number with the sizes of the call that was traced."""
     if isinstance(value, Tensor):
-        return Input((), tuple(map(internals.hint, value.shape)), 0, tuple(range(value.ndim)))
+        return Graph(Constants()).argument(0, tuple(map(internals.hint, value.shape)))
     return tuple(map(_stand_in, value)) if isinstance(value, (tuple, list)) else internals.hint(value)
 
 
 def _sizes(value: Any) -> Any:
     return (
         value.shape
-        if isinstance(value, Node)
+        if isinstance(value, Value)
         else tuple(map(_sizes, value))
         if isinstance(value, (tuple, list))
         else value

@@ -1,0 +1,48 @@
+"""From a described graph to a plan: the passes, the layout in memory, and a problem for each kernel call."""
+
+from collections.abc import Container, Sequence
+
+import numpy as np
+
+from faltung.core.allocation import check_fits
+from faltung.core.backend import graph_backend
+from faltung.core.dtypes import INT64
+from faltung.core.symbolic import Index, ShapeEnv, hint
+from faltung.graph.constants import Constants
+from faltung.graph.ir import Value
+from faltung.graph.layout import MemoryLayout
+from faltung.graph.passes import optimise
+from faltung.graph.plan import GraphPlan, PlannedStep, ResultForm
+from faltung.graph.report import StepReport
+
+
+def compile_graph(
+    results: Sequence[Value | np.ndarray],
+    inputs: int,
+    shape_env: ShapeEnv | None,
+    constants: Constants,
+    algorithm: str,
+    passes: Container[str],
+) -> GraphPlan:
+    """Plan a graph of that many `inputs`. A result that is an array holds integers which follow from the sizes."""
+    values = optimise([each for each in results if isinstance(each, Value)], constants, passes)
+    layout, builder = MemoryLayout(values, inputs, passes), graph_backend().program_builder(shape_env)
+    forms, steps, facts = list[ResultForm](), list[PlannedStep](), list[Index]()
+    for each in results:
+        facts += each.shape if isinstance(each, Value) else each.ravel().tolist()
+        forms.append(ResultForm(each.ndim, each.dtype) if isinstance(each, Value) else ResultForm(each.shape, INT64))
+    for node, _, outputs in layout.calls:
+        for output in outputs:
+            check_fits(", ".join(node.names) or "a result", list(map(hint, output.shape)), output.dtype)
+    for chain in layout.chains():
+        problems = [node.op.lower(node, inputs, outputs, algorithm == "exact") for node, inputs, outputs in chain]
+        calls = iter(chain)
+        for stages, choices in builder.lower(problems, algorithm):
+            for choice, (node, _, (output, *_)) in zip(choices, calls, strict=False):
+                operation, fused = node.op.describe()
+                types = " to ".join(dict.fromkeys([*(each.dtype.name for each in node.inputs[:1]), output.dtype.name]))
+                name = "" if choice.algorithm == "map" else choice.algorithm
+                report = StepReport(operation, name, types, fused=fused, names=node.names, depth_first=len(choices) > 1)
+                steps.append(PlannedStep(report, slice(len(facts), len(facts) + 1 + len(output.shape)), stages))
+                facts += choice.flops, *output.shape
+    return GraphPlan(builder.program(facts), forms, steps, layout.constants)

@@ -1,0 +1,137 @@
+"""Convolution and transposed convolution, with the element-wise work that is fused before and after."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from faltung.core.backend import BoundProblem
+from faltung.core.buffers import BufferView, Views
+from faltung.core.chain import Chain
+from faltung.core.dtypes import FLOAT32
+from faltung.core.geometry import Axis
+from faltung.core.precision import Accuracy, Precision
+from faltung.core.problem import ConvProblem, Pass
+from faltung.core.tensor import TensorDesc, with_size
+from faltung.graph import shapes
+from faltung.graph.axes import AxisMap, Pointwise, Reduced, Scattered, Windowed
+from faltung.graph.ir import Node, Order, TensorType, Value
+from faltung.graph.ops.elementwise import evaluate_chain
+from faltung.graph.ops.kinds import EpilogueOp, functions_of, fused
+from faltung.graph.ops.pad import PADDING_MODES
+from faltung.graph.ops.sources import is_constant
+
+# For these, a subnormal argument and zero have results that are far apart.
+_MAGNIFYING = {"log", "sqrt", "power", "reciprocal", "divide", "sign", "floor", "ceil", "select"}
+_MAGNIFYING |= {"equal", "less", "less_equal", "greater", "greater_equal", "quantize"}
+
+
+@dataclass(frozen=True)
+class Convolution(EpilogueOp):
+    """Its inputs are x, weight, bias, the prologue's operands and the epilogue's, with PyTorch's order of axes."""
+
+    axes: tuple[Axis, ...]
+    groups: int
+    transposed: bool
+    padding_mode: str = "zeros"
+    prologue: Chain = field(default=Chain())
+    """What becomes of x before it is padded. Its operands vary only with batch and channel."""
+    sum_bits: int | None = None
+    """Only a quantised layer has it: its sums lie within ±2**sum_bits. Without an epilogue it gives those sums."""
+
+    writes_any_strides = True
+
+    def infer(self, inputs: Sequence[Value]) -> Sequence[TensorType]:
+        x, weight = inputs[:2]
+        channels = int(weight.shape[1]) * self.groups if self.transposed else int(weight.shape[0])
+        sizes = (axis.size if self.transposed else axis.count for axis in self.axes)
+        return [TensorType((x.shape[0], channels, *sizes), self.dtype)]
+
+    def evaluate(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x, weight, bias, *operands = inputs
+        x = evaluate_chain(self.prologue, [x, *operands[: self.prologue.inputs - 1]]).astype(np.float64)
+        grouped = x.reshape(len(x), self.groups, -1, *x.shape[2:]), weight.reshape(self.groups, -1, *weight.shape[1:])
+        sums = self._scatter(*grouped) if self.transposed else self._gather(*grouped)
+        y = sums.reshape(len(x), -1, *sums.shape[3:]) + bias.reshape(-1, *[1] * len(self.axes))
+        return [evaluate_chain(self.epilogue, [y, *operands[self.prologue.inputs - 1 :]]).astype(self.dtype)]
+
+    def _gather(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        mode: Any = next(name for name, ours in PADDING_MODES.items() if ours == self.padding_mode)
+        padded = np.pad(x, [(0, 0)] * 3 + [(axis.before, max(axis.after, 0)) for axis in self.axes], mode)
+        terms = (np.einsum("ngc...,goc->ngo...", padded[met], weight[tap]) for tap, met in _taps(self.axes))
+        return np.asarray(sum(terms))
+
+    def _scatter(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        room = (axis.before + axis.size + max(axis.after, 0) for axis in self.axes)
+        padded = np.zeros((len(x), self.groups, weight.shape[2], *room))
+        for tap, met in _taps(self.axes):
+            padded[met] += np.einsum("ngc...,gco->ngo...", x, weight[tap])
+        kept = [slice(axis.before, axis.before + axis.size) for axis in self.axes]
+        return padded[tuple([slice(None)] * 3 + kept)]
+
+    def axis_map(self, node: Node[Any], position: int, axis: int) -> AxisMap:
+        def with_window(new: Axis) -> Convolution:
+            return replace(self, axes=with_size(self.axes, axis - 2, new))
+
+        if position in (1, 2):
+            return Reduced("its weights follow the streamed axis")
+        if axis == 0 or position >= 2 + self.prologue.inputs:
+            return Pointwise(axis)
+        if axis == 1:
+            return Reduced("it sums over the streamed axis")
+        if self.transposed:
+            return Scattered(axis, self.axes[axis - 2], with_window)
+        return Windowed(axis, self.axes[axis - 2], self.padding_mode, with_window)
+
+    def memory_order(self, node: Node[Any], orders: Sequence[Order]) -> Sequence[Order]:
+        return [shapes.image_order(node.output.shape)]
+
+    def lower(self, node: Node[Any], inputs: Views, outputs: Views, exact: bool) -> BoundProblem:
+        (x, weight, bias), before, (y,) = inputs[:3], inputs[3 : 2 + self.prologue.inputs], outputs
+        epilogue, after = self.fused_epilogue(inputs, y)
+        wide, narrow = (y, x) if self.transposed else (x, y)
+        problem = ConvProblem(
+            Pass.GRAD_INPUT if self.transposed else Pass.FORWARD,
+            _image(wide),
+            weight.desc.fixed(),
+            _image(narrow),
+            self.axes,
+            self.groups,
+            self._precision(exact),
+            self.padding_mode,
+            bias=bias.desc.fixed(),
+            epilogue=epilogue,
+            prologue=fused(self.prologue, before, x),
+            prepared=all(map(is_constant, node.inputs[1:3])),
+        )
+        return BoundProblem(problem, (x, weight, bias, *(after or (None,)), *before, y))
+
+    def _precision(self, exact: bool) -> Precision:
+        precision = Precision(FLOAT32) if self.sum_bits is None else Precision.quantized(self.sum_bits)
+        magnifies = not _MAGNIFYING.isdisjoint(functions_of(self.prologue) + functions_of(self.epilogue))
+        return precision if exact or magnifies else replace(precision, accuracy=Accuracy.FLUSH_TO_ZERO)
+
+    def describe(self) -> tuple[str, tuple[str, ...]]:
+        taps, strides = ("x".join(str(getattr(axis, name)) for axis in self.axes) for name in ("taps", "stride"))
+        name = f"conv_transpose {taps}" if self.transposed else f"conv {taps}"
+        before = (f"{function} before" for function in functions_of(self.prologue) if self.sum_bits is None)
+        is_strided = any(axis.stride > 1 for axis in self.axes)
+        return f"{name} /{strides}" if is_strided else name, (*before, *functions_of(self.epilogue))
+
+
+def _taps(axes: Sequence[Axis]) -> list[tuple[Any, Any]]:
+    """For each tap of a window: its index in the weight, and the part of the padded input that it meets."""
+
+    def met(axis: Axis, tap: int) -> slice:
+        return slice(tap * axis.dilation, tap * axis.dilation + (axis.count - 1) * axis.stride + 1, axis.stride)
+
+    return [
+        ((..., *tap), (..., *map(met, axes, tap))) for tap in itertools.product(*(range(axis.taps) for axis in axes))
+    ]
+
+
+def _image(view: BufferView) -> TensorDesc:
+    """A plan is for one number of channels."""
+    return view.desc._replace(shape=with_size(view.shape, 1, int(view.shape[1])))
