@@ -69,7 +69,7 @@ def test_mixed_types(first, second, dtype):
 
 
 @each("function", ["conv", "conv_grad_weight"])
-@each("block", blocks.blocks_for(cuda.gpu_named("cuda"), blocks.Arithmetic(FLOAT16), FLOAT16), ids=str)
+@each("block", blocks.blocks_for(cuda.gpu_named("cuda"), blocks.DotArithmetic(FLOAT16), FLOAT16), ids=str)
 def test_each_block_shape_past_its_edges(block, function, monkeypatch, replanned):
     monkeypatch.setattr(direct, "blocks_for", lambda *_: [block])
     shapes = (1, block.depth, block.rows + 3), (block.columns + 8, block.depth, 3)

@@ -13,8 +13,8 @@ from faltung.core.dtypes import BY_NAME
 from faltung.core.spec import WindowSpec
 from faltung.core.tensor import TensorDesc
 from faltung.cuda import CONVOLUTIONS, language
-from faltung.cuda.kernels.direct import Direct
-from faltung.cuda.kernels.windows import Windows
+from faltung.cuda.kernels.direct import CudaDirect
+from faltung.cuda.kernels.windows import CudaWindows
 from faltung.cuda.steps.copy import channels_last
 from faltung.ops import conv, windows
 from faltung.ops.specs import conv_spec
@@ -134,7 +134,7 @@ def test_a_dense_channels_last_layer_is_one_launch_with_vector_stores(target):
 @each("target", ["sm_86"])
 def test_blocks_follow_the_shared_memory(target):
     for gpu in (GPUS[target], GPUS[target]._replace(shared_bytes=48 * 1024)):
-        launch = Direct(gpu).plan(problem_of(DENSE, "")).launches[-1]
+        launch = CudaDirect(gpu).plan(problem_of(DENSE, "")).launches[-1]
         assert machine_code(launch, gpu).shared_bytes <= gpu.shared_bytes
 
 
@@ -225,5 +225,5 @@ def window_problems(dtype):
 @each("target,dtype", [("sm_80", "uint64"), ("sm_90", "bfloat16")])
 @each("index", range(11))
 def test_pooling_resampling_and_patches(target, dtype, index):
-    for launch in Windows(GPUS[target]).plan(window_problems(dtype)[index].problem).launches:
+    for launch in CudaWindows(GPUS[target]).plan(window_problems(dtype)[index].problem).launches:
         assert_fit(launch, target)

@@ -97,7 +97,7 @@ def cudnn(layer: Layer, wanted: str, operands: Sequence[Array], tf32: bool) -> R
 
 def _direct(block: Any = None) -> Any:
     cuda = importlib.import_module("faltung.cuda")
-    return importlib.import_module("faltung.cuda.kernels.direct").Direct(cuda.gpu_named(DEVICE), block)
+    return importlib.import_module("faltung.cuda.kernels.direct").CudaDirect(cuda.gpu_named(DEVICE), block)
 
 
 def _blocks() -> Any:
@@ -105,7 +105,7 @@ def _blocks() -> Any:
 
 
 def _arithmetic(settings: Settings) -> Any:
-    return _blocks().Arithmetic.of(settings.dtype, settings.dtype, accumulator_type(settings.dtype), settings.tf32)
+    return _blocks().DotArithmetic.of(settings.dtype, settings.dtype, accumulator_type(settings.dtype), settings.tf32)
 
 
 def _with_block(ours: OurCall, block: Any) -> Run:

@@ -18,13 +18,13 @@ if tuple(map(int, _installed.split(".")[:2])) < (3, 6):
     raise UnsupportedError(f"arrays on a GPU need Triton 3.6 or newer, but {_installed} is installed; upgrade it")
 
 from faltung.cuda.device import gpu_named
-from faltung.cuda.kernels.absent import Fft, Winograd
-from faltung.cuda.kernels.columns import Col2im, Im2col
-from faltung.cuda.kernels.depthwise import Depthwise
-from faltung.cuda.kernels.direct import Direct
-from faltung.cuda.kernels.generic import Generic
-from faltung.cuda.kernels.windows import Windows
-from faltung.cuda.program import Program
+from faltung.cuda.kernels.absent import CudaFft, CudaWinograd
+from faltung.cuda.kernels.columns import CudaCol2im, CudaIm2col
+from faltung.cuda.kernels.depthwise import CudaDepthwise
+from faltung.cuda.kernels.direct import CudaDirect
+from faltung.cuda.kernels.generic import CudaGeneric
+from faltung.cuda.kernels.windows import CudaWindows
+from faltung.cuda.program import CudaProgram
 from faltung.cuda.streams import overlap
 
 __all__ = [
@@ -38,20 +38,20 @@ __all__ = [
     "workspace_bytes",
 ]
 
-CONVOLUTIONS = (Depthwise, Direct, Im2col, Col2im, Generic, Winograd, Fft)
+CONVOLUTIONS = (CudaDepthwise, CudaDirect, CudaIm2col, CudaCol2im, CudaGeneric, CudaWinograd, CudaFft)
 FOLLOWS_SIZES = FEEDS = False
 
 
 def algorithms_for(problem: Any, device: str) -> Sequence[Any]:
     gpu = gpu_named(device)
-    return [algorithm(gpu) for algorithm in CONVOLUTIONS] if isinstance(problem, ConvProblem) else [Windows(gpu)]
+    return [algorithm(gpu) for algorithm in CONVOLUTIONS] if isinstance(problem, ConvProblem) else [CudaWindows(gpu)]
 
 
 def plan(
     problem: Any, algorithm: str, device: str, shape_env: ShapeEnv | None, facts: Sequence[int]
-) -> tuple[Program, Explanation]:
+) -> tuple[CudaProgram, Explanation]:
     best, declined = choose(algorithms_for(problem, device), problem, algorithm)
-    program: Program = best.plan(problem)
+    program: CudaProgram = best.plan(problem)
     program.facts = facts
     return program, Explanation(best.name, program.workspace_bytes, problem.flops, declined)
 

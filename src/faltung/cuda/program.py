@@ -19,7 +19,7 @@ from faltung.cuda.language import VECTOR_BYTES, lower
 _LAUNCH_BYTES = 8 << 10
 
 
-class Buffer(NamedTuple):
+class DeviceBuffer(NamedTuple):
     """A view of one of the call's arrays or, in the slots after those, of scratch."""
 
     slot: int
@@ -40,13 +40,13 @@ class Buffer(NamedTuple):
     def bytes(self) -> int:
         return self.operand.size * self.dtype.itemsize
 
-    def viewed(self, shape: Sequence[int], strides: Sequence[int]) -> "Buffer":
+    def viewed(self, shape: Sequence[int], strides: Sequence[int]) -> "DeviceBuffer":
         return self._replace(operand=TensorDesc(tuple(shape), tuple(strides), self.dtype))
 
-    def permuted(self, order: Sequence[int | None]) -> "Buffer":
+    def permuted(self, order: Sequence[int | None]) -> "DeviceBuffer":
         return self._replace(operand=self.operand.permute(order))
 
-    def items(self, first: int, count: int) -> "Buffer":
+    def items(self, first: int, count: int) -> "DeviceBuffer":
         """A range of the first axis."""
         strides = self.operand.strides
         return self.viewed((count, *self.shape[1:]), strides)._replace(start=self.start + first * strides[0])
@@ -58,7 +58,7 @@ class Buffer(NamedTuple):
 
 class Launch:
     def __init__(
-        self, kernel: Any, programs: int, buffers: Sequence[Buffer | None], job: Any, warps: int, stages: int
+        self, kernel: Any, programs: int, buffers: Sequence[DeviceBuffer | None], job: Any, warps: int, stages: int
     ) -> None:
         self.kernel, self.programs, self.buffers, self.job = kernel, programs, buffers, job
         # Left to itself, the assembler spills a few registers to fit one more program on a processor.
@@ -84,7 +84,7 @@ class Launch:
         launcher(*pointers, self.lowered)
 
 
-class Program:
+class CudaProgram:
     """An algorithm adds scratch and launches to it, and it is then the plan.
 
     Scratch comes from PyTorch's caching allocator in each run, uncleared. That allocator reuses memory within a
@@ -97,18 +97,18 @@ class Program:
         self.cycles = 0.0
         self.facts: Sequence[int] = ()
         self._arrays = arrays
-        self._scratch: list[Buffer] = []
+        self._scratch: list[DeviceBuffer] = []
         self._packing = ""
 
-    def scratch(self, operand: TensorDesc, constant: bool = False) -> Buffer:
-        self._scratch.append(Buffer(self._arrays + len(self._scratch), operand, constant))
+    def scratch(self, operand: TensorDesc, constant: bool = False) -> DeviceBuffer:
+        self._scratch.append(DeviceBuffer(self._arrays + len(self._scratch), operand, constant))
         return self._scratch[-1]
 
     def launch(
         self,
         kernel: Any,
         programs: int,
-        buffers: Sequence[Buffer | None],
+        buffers: Sequence[DeviceBuffer | None],
         job: Any,
         cycles: float = 0,
         warps: int = 4,
@@ -131,7 +131,7 @@ class Program:
     def bytes(self) -> int:
         return _LAUNCH_BYTES * len(self.launches)
 
-    def sized(self, values: Sequence[int]) -> "Program":
+    def sized(self, values: Sequence[int]) -> "CudaProgram":
         """It serves just the sizes that it was planned for."""
         return self
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from faltung.core.coordinates import Coordinates, FloatCoordinates
 from faltung.core.dtypes import FLOAT32, INT64
 from faltung.core.symbolic import SymInt
-from faltung.cpu.jit import Index, Known, ceil_div, clamp, convert, maximum, minimum, where
+from faltung.cpu.jit import Index, Known, Value, ceil_div, clamp, convert, maximum, minimum, where
 from faltung.cpu.windows.sources import MAX_PHASES, NO_PERIOD, IndexRange, Period, SourceRun
 
 # Longer than any pattern that planning looks at.
@@ -30,6 +30,7 @@ def _place(places: Coordinates | FloatCoordinates, index: Index) -> Index:
     """Return where element `index` lies, in samples times `places.divisor`."""
     if isinstance(places, Coordinates):
         return index * places.step + places.offset
+    assert isinstance(index, Value), "float32 coordinates have no pattern to plan with"
     position, multiplier, top, bottom = (convert(index.k.index(each), FLOAT32) for each in (index, *places[1:4]))
     return (
         convert((position + places.shift) * multiplier / (top / bottom) * float(places.divisor), INT64) + places.offset

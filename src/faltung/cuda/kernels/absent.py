@@ -3,19 +3,19 @@
 from typing import ClassVar
 
 from faltung.core.problem import ConvProblem
-from faltung.cuda.kernels.convolution import Convolution
+from faltung.cuda.kernels.convolution import CudaConvolution
 
 
-class _Absent(Convolution):
+class _CpuOnly(CudaConvolution):
     exact: ClassVar[bool] = False
 
     def why_unsupported(self, problem: ConvProblem) -> str | None:
         return "it runs on the CPU only"
 
 
-class Winograd(_Absent):
+class CudaWinograd(_CpuOnly):
     name: ClassVar[str] = "winograd"
 
 
-class Fft(_Absent):
+class CudaFft(_CpuOnly):
     name: ClassVar[str] = "fft"

@@ -16,22 +16,22 @@ MEASURED: dict[tuple[int, str], dict[tuple[int, int, int], float]] = {}
 """By capability and arithmetic: each block's time over its estimate, as `faltung bench --sweep` prints it."""
 
 
-class Arithmetic(NamedTuple):
+class DotArithmetic(NamedTuple):
     dtype: DType
     """Of the factors."""
     tf32: bool = False
 
     @staticmethod
-    def of(first: DType, second: DType, accumulator: DType, tf32: bool) -> "Arithmetic | None":
+    def of(first: DType, second: DType, accumulator: DType, tf32: bool) -> "DotArithmetic | None":
         """That in which a matrix product multiplies these with no more loss than is allowed, if there is one."""
         if not is_float(accumulator):
             # Modulo 256 the sign of a byte does not matter.
             is_narrow = accumulator.itemsize == 1 or (first == second == INT8 and accumulator.itemsize <= 4)
-            return Arithmetic(INT8) if is_narrow else None
+            return DotArithmetic(INT8) if is_narrow else None
         if accumulator != FLOAT32 or not (is_float(first) or is_float(second)):
-            return Arithmetic(accumulator)
+            return DotArithmetic(accumulator)
         common = promote(first, second)
-        return Arithmetic(common) if common in (FLOAT16, BFLOAT16) else Arithmetic(FLOAT32, tf32)
+        return DotArithmetic(common) if common in (FLOAT16, BFLOAT16) else DotArithmetic(FLOAT32, tf32)
 
     @property
     def name(self) -> str:
@@ -42,7 +42,7 @@ class Arithmetic(NamedTuple):
         return self.tf32 or self.dtype.itemsize <= 2
 
 
-class Block(NamedTuple):
+class BlockShape(NamedTuple):
     """A program multiplies `rows` by `depth` with `depth` by `columns` at each step, `stages` steps in flight."""
 
     rows: int
@@ -56,7 +56,7 @@ class Block(NamedTuple):
         pipeline = self.stages * (self.rows + self.columns) * self.depth * dtype.itemsize
         return max(pipeline, self.rows * self.columns * max(dtype.itemsize, 4))
 
-    def cycles(self, gpu: Gpu, arithmetic: Arithmetic, steps: int) -> float:
+    def cycles(self, gpu: Gpu, arithmetic: DotArithmetic, steps: int) -> float:
         """One program's time: its steps wait for multipliers, cache or addresses, and it fills the pipeline once."""
         itemsize, half = arithmetic.dtype.itemsize, {80: 1024, 90: 2048, 100: 2048}.get(gpu.capability, 512)
         multiply = self.rows * self.columns * self.depth * itemsize / (2 * half if arithmetic.on_tensor_cores else 256)
@@ -67,7 +67,7 @@ class Block(NamedTuple):
         ) + self.rows * self.columns / 16
         return estimate * MEASURED.get((gpu.capability, arithmetic.name), {}).get(self[:3], 1)
 
-    def summation(self, arithmetic: Arithmetic, accumulator: DType, result: DType, steps: int) -> Summation:
+    def summation(self, arithmetic: DotArithmetic, accumulator: DType, result: DType, steps: int) -> Summation:
         """Tensor cores round once for 16 terms, but toward zero, which is as bad as rounding four times."""
         roundings = self.depth // 4 if arithmetic.dtype.itemsize == 2 else self.depth
         return Summation.of(accumulator, FLOAT16 if arithmetic.tf32 else result, steps, roundings)
@@ -75,33 +75,38 @@ class Block(NamedTuple):
 
 # On tensor cores each thread loads at least 16 bytes of either factor in a step.
 _BLOCKS = {
-    "int8": (Block(64, 64, 64, 4, 3), Block(64, 32, 32, 4, 3)),
+    "int8": (BlockShape(64, 64, 64, 4, 3), BlockShape(64, 32, 32, 4, 3)),
     "half": (
-        Block(128, 256, 64, 8, 3),
-        Block(128, 128, 64, 8, 3),
-        Block(128, 128, 32, 8, 4),
-        Block(128, 64, 64, 4, 3),
-        Block(128, 64, 32, 4, 4),
-        Block(64, 128, 32, 4, 4),
-        Block(64, 64, 64, 4, 4),
-        Block(128, 32, 32, 4, 4),
-        Block(128, 16, 64, 4, 3),
+        BlockShape(128, 256, 64, 8, 3),
+        BlockShape(128, 128, 64, 8, 3),
+        BlockShape(128, 128, 32, 8, 4),
+        BlockShape(128, 64, 64, 4, 3),
+        BlockShape(128, 64, 32, 4, 4),
+        BlockShape(64, 128, 32, 4, 4),
+        BlockShape(64, 64, 64, 4, 4),
+        BlockShape(128, 32, 32, 4, 4),
+        BlockShape(128, 16, 64, 4, 3),
     ),
-    "tf32": (Block(128, 128, 32, 8, 3), Block(128, 64, 32, 4, 3), Block(64, 64, 32, 4, 4), Block(128, 16, 32, 4, 3)),
-    "float32": (Block(64, 64, 16, 8, 3), Block(64, 16, 16, 4, 3)),
-    "float64": (Block(32, 32, 16, 4, 2),),
+    "tf32": (
+        BlockShape(128, 128, 32, 8, 3),
+        BlockShape(128, 64, 32, 4, 3),
+        BlockShape(64, 64, 32, 4, 4),
+        BlockShape(128, 16, 32, 4, 3),
+    ),
+    "float32": (BlockShape(64, 64, 16, 8, 3), BlockShape(64, 16, 16, 4, 3)),
+    "float64": (BlockShape(32, 32, 16, 4, 2),),
 }
 
 
 def blocks_for(
-    gpu: Gpu, arithmetic: Arithmetic, result: DType, terms: int = 0, in_vectors: bool = True, is_wide: bool = False
-) -> list[Block]:
+    gpu: Gpu, arithmetic: DotArithmetic, result: DType, terms: int = 0, in_vectors: bool = True, is_wide: bool = False
+) -> list[BlockShape]:
     """Those that fit the GPU. Long sums take more registers, and so does a result that is not stored in vectors.
 
     With 64-bit indices, blocks of more than 64 rows spill their addresses or load two bytes at a time.
     """
 
-    def fits(block: Block) -> bool:
+    def fits(block: BlockShape) -> bool:
         steps = ceil_div(terms, block.depth)
         is_long = not arithmetic.on_tensor_cores or block.summation(arithmetic, FLOAT32, FLOAT16, steps).period
         most = 32 if result.itemsize > 2 and not arithmetic.tf32 else 64 if is_long or not in_vectors else 128

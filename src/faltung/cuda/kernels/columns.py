@@ -12,9 +12,9 @@ from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
 from faltung.core.tensor import TensorDesc
 from faltung.cuda.kernels.convolution import Work
-from faltung.cuda.kernels.direct import Direct
+from faltung.cuda.kernels.direct import CudaDirect
 from faltung.cuda.kernels.patches import fold, unfold
-from faltung.cuda.program import Buffer, Program
+from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.copy import channels_last, copy, vectorised, whole_vectors
 from faltung.cuda.steps.epilogue import Output
 from faltung.cuda.steps.walks import Walk
@@ -22,7 +22,7 @@ from faltung.cuda.steps.walks import Walk
 MOST_COLUMN_BYTES = 1 << 28
 
 
-def _matrix(program: Program, weights: Buffer, dtype: DType) -> Buffer:
+def _matrix(program: CudaProgram, weights: DeviceBuffer, dtype: DType) -> DeviceBuffer:
     """The weights as those of a kernel of one tap, whose channels are a column's entries."""
     outputs, *entries = weights.shape
     if not weights.operand.is_contiguous:
@@ -31,11 +31,11 @@ def _matrix(program: Program, weights: Buffer, dtype: DType) -> Buffer:
     return vectorised(program, weights.viewed(shape, TensorDesc.dense(shape, dtype).strides), dtype)
 
 
-def _pointwise(columns: Buffer) -> tuple[Walk, ...]:
+def _pointwise(columns: DeviceBuffer) -> tuple[Walk, ...]:
     return tuple(Walk.window(Axis(size, size)) for size in columns.shape[2:])
 
 
-def _parts(program: Program, whole: TensorDesc) -> Iterator[tuple[int, int, Buffer]]:
+def _parts(program: CudaProgram, whole: TensorDesc) -> Iterator[tuple[int, int, DeviceBuffer]]:
     """Ranges of the batch, and the columns of each. All use the same scratch, one after the other."""
     batch, *item = whole.shape
     step = max(min(MOST_COLUMN_BYTES // (math.prod(item) * whole.dtype.itemsize), batch), 1)
@@ -45,7 +45,7 @@ def _parts(program: Program, whole: TensorDesc) -> Iterator[tuple[int, int, Buff
         yield first, count, columns.items(0, count)
 
 
-class _Columns(Direct):
+class _Columns(CudaDirect):
     kind: ClassVar[Pass]
 
     def why_unsupported(self, problem: ConvProblem) -> str | None:
@@ -58,11 +58,11 @@ class _Columns(Direct):
         return super().why_unsupported(problem)
 
 
-class Im2col(_Columns):
+class CudaIm2col(_Columns):
     name: ClassVar[str] = "im2col"
     kind: ClassVar[Pass] = Pass.FORWARD
 
-    def slide(self, program: Program, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: Work) -> None:
         dtype = self.arithmetic(work).dtype
         weights = _matrix(program, work.factor, dtype)
         batch, _, *counts = work.output.result.shape
@@ -75,11 +75,11 @@ class Im2col(_Columns):
             )
 
 
-class Col2im(_Columns):
+class CudaCol2im(_Columns):
     name: ClassVar[str] = "col2im"
     kind: ClassVar[Pass] = Pass.GRAD_INPUT
 
-    def slide(self, program: Program, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: Work) -> None:
         dtype, accumulator = self.arithmetic(work).dtype, work.output.accumulator
         source, weights = vectorised(program, work.source, dtype, work.groups), _matrix(program, work.factor, dtype)
         batch, _, *counts = source.shape

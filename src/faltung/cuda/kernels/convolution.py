@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 from faltung.core.problem import ConvProblem, Pass
 from faltung.core.spec import Activation
 from faltung.cuda.device import Gpu
-from faltung.cuda.program import Buffer, Program
+from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.epilogue import Output
 from faltung.cuda.steps.padding import scratch_like, unpad
 from faltung.cuda.steps.quantization import centred, quantize
@@ -17,8 +17,8 @@ from faltung.cuda.steps.walks import Walk
 class Work(NamedTuple):
     """The weights slide over `source`; for a weight gradient, `factor` is the output's gradient instead."""
 
-    source: Buffer
-    factor: Buffer
+    source: DeviceBuffer
+    factor: DeviceBuffer
     output: Output
     walks: tuple[Walk, ...]
     groups: int
@@ -29,18 +29,18 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Convolution:
+class CudaConvolution:
     """An algorithm for one GPU. Its cost is that of the launches that it plans, copies included."""
 
     gpu: Gpu
     name: ClassVar[str]
     exact: ClassVar[bool] = True
 
-    def slide(self, program: Program, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: Work) -> None:
         """Add the launches of a forward pass or of an input gradient."""
         raise NotImplementedError
 
-    def weight_gradient(self, program: Program, work: Work) -> None:
+    def weight_gradient(self, program: CudaProgram, work: Work) -> None:
         raise NotImplementedError
 
     def why_unsupported(self, problem: ConvProblem) -> str | None:
@@ -49,22 +49,22 @@ class Convolution:
     def cost(self, problem: ConvProblem) -> float:
         return self.plan(problem).cycles
 
-    def plan(self, problem: ConvProblem) -> Program:
-        program = Program(self.gpu, arrays=len(problem.arrays))
-        first, second = Buffer(0, problem.first), Buffer(1, problem.second, problem.prepared)
-        bias, (chain, operands) = problem.bias and Buffer(2, problem.bias), problem.epilogue
-        result, axes, mode = Buffer(len(problem.arrays) - 1, problem.result), problem.axes, problem.padding_mode
+    def plan(self, problem: ConvProblem) -> CudaProgram:
+        program = CudaProgram(self.gpu, arrays=len(problem.arrays))
+        first, second = DeviceBuffer(0, problem.first), DeviceBuffer(1, problem.second, problem.prepared)
+        bias, (chain, operands) = problem.bias and DeviceBuffer(2, problem.bias), problem.epilogue
+        result, axes, mode = DeviceBuffer(len(problem.arrays) - 1, problem.result), problem.axes, problem.padding_mode
         windows = tuple(Walk.window(axis, mode) for axis in axes)
         work = partial(Work, tf32=problem.precision.allows_tf32)
         accumulator = problem.precision.accumulator
         if problem.precision.is_quantized:
-            source = centred(program, first, Buffer(4, problem.prologue.operands[0]))
+            source = centred(program, first, DeviceBuffer(4, problem.prologue.operands[0]))
             sums = Output(scratch_like(program, result, result.shape[2:], accumulator), accumulator, bias)
             self.slide(program, work(source, second, sums, windows, problem.groups))
-            quantize(program, sums.result, Buffer(3, operands[0]), result, chain)
+            quantize(program, sums.result, DeviceBuffer(3, operands[0]), result, chain)
             return program
         # The public functions make the only other chains: a residual, an activation, or both in that order.
-        residual = Buffer(3, operands[0]) if operands else None
+        residual = DeviceBuffer(3, operands[0]) if operands else None
         steps = chain.steps[len(operands) :]
         activation = Activation(steps[0].function, *steps[0].arguments[1:]) if steps else None  # type: ignore[arg-type]
         output = Output(result, accumulator, bias, residual, activation)

@@ -6,12 +6,12 @@ Where channels are adjacent, tiles run along them and the weights are laid out l
 from typing import ClassVar
 
 from faltung.core.problem import ConvProblem
-from faltung.cuda.kernels.convolution import Convolution, Work
+from faltung.cuda.kernels.convolution import CudaConvolution, Work
 from faltung.cuda.kernels.generic import launch_sum_positions, launch_sum_taps
-from faltung.cuda.program import Program
+from faltung.cuda.program import CudaProgram
 
 
-class Depthwise(Convolution):
+class CudaDepthwise(CudaConvolution):
     name: ClassVar[str] = "depthwise"
 
     def why_unsupported(self, problem: ConvProblem) -> str | None:
@@ -20,8 +20,8 @@ class Depthwise(Convolution):
             return f"each group joins {inputs} channels with {outputs}, and one of the two must be 1"
         return None
 
-    def slide(self, program: Program, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: Work) -> None:
         launch_sum_taps(program, work, in_strips=True)
 
-    def weight_gradient(self, program: Program, work: Work) -> None:
+    def weight_gradient(self, program: CudaProgram, work: Work) -> None:
         launch_sum_positions(program, work, in_strips=True)

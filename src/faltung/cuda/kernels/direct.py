@@ -15,16 +15,16 @@ import triton.language as tl
 from faltung.core.dtypes import INT8, DType
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cuda.device import LAUNCH_CYCLES
-from faltung.cuda.kernels.blocks import Arithmetic, Block, blocks_for
-from faltung.cuda.kernels.convolution import Convolution, Work
+from faltung.cuda.kernels.blocks import BlockShape, DotArithmetic, blocks_for
+from faltung.cuda.kernels.convolution import CudaConvolution, Work
 from faltung.cuda.language import NARROW_LIMIT, Fixed, ceil_div, index_type, jit
-from faltung.cuda.program import Buffer, Program
+from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.copy import channels_last, copy, vectorised
-from faltung.cuda.steps.epilogue import Epilogue, Output, finish
+from faltung.cuda.steps.epilogue import CudaEpilogue, Output, finish
 from faltung.cuda.steps.pieces import Pieces, add_pieces, partial_sums
 from faltung.cuda.steps.sums import Summation, carry, settle
 from faltung.cuda.steps.tiling import Tiling, in_item, row_lanes, rows_at, span, tile_at
-from faltung.cuda.steps.views import Radix, View, element, lies_along_channels, read, split, unravel, write
+from faltung.cuda.steps.views import DeviceView, Radix, element, lies_along_channels, read, split, unravel, write
 from faltung.cuda.steps.walks import follow, most_taps, phases_of, steps_of, tap_of, taps_of
 
 # The tensor cores' integer sums saturate instead of wrapping, which fewer products of bytes cannot reach.
@@ -52,8 +52,8 @@ def _multiply(
 class ProductJob(NamedTuple):
     tiling: Tiling
     walks: tl.tuple
-    source: View
-    weights: View
+    source: DeviceView
+    weights: DeviceView
     pieces: Radix
     steps: int
     """Of a piece."""
@@ -68,7 +68,7 @@ class ProductJob(NamedTuple):
     dtype: Fixed[DType]
     precision: Fixed[str]
     summation: Summation
-    epilogue: Epilogue
+    epilogue: CudaEpilogue
 
 
 @jit
@@ -111,14 +111,14 @@ def multiply_windows(
     finish(total, tile, tile.group * job.tiling.channels + tile.channel, bias, residual, result, job.epilogue)
 
 
-class GradientJob(NamedTuple):
+class DirectGradientJob(NamedTuple):
     tiling: Tiling
     """Of the output's gradient. A piece is a run of its tiles."""
     walks: tl.tuple
-    source: View
-    gradient: View
+    source: DeviceView
+    gradient: DeviceView
     """As a matrix of rows by channels."""
-    partials: View
+    partials: DeviceView
     rows: int
     steps: int
     channels: Fixed[int]
@@ -135,7 +135,7 @@ class GradientJob(NamedTuple):
 
 
 @jit
-def multiply_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, job: GradientJob) -> None:
+def multiply_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, job: DirectGradientJob) -> None:
     """(terms by positions) times (positions by the gradient's channels), over one piece of the positions."""
     blocks = job.tiling.groups * ((job.tiling.channels + job.tiling.tile_channels - 1) // job.tiling.tile_channels)
     piece, task = unravel(tl.program_id(0).to(job.tiling.index_type), (blocks, job.term_blocks))
@@ -162,13 +162,13 @@ def multiply_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tens
 
 
 @dataclass(frozen=True)
-class Direct(Convolution):
+class CudaDirect(CudaConvolution):
     name: ClassVar[str] = "direct"
-    block: Block | None = None
+    block: BlockShape | None = None
     """Overrides the choice by estimated cost."""
 
     def why_unsupported(self, problem: ConvProblem) -> str | None:
-        arithmetic = Arithmetic.of(
+        arithmetic = DotArithmetic.of(
             problem.first.dtype, problem.second.dtype, problem.precision.accumulator, problem.precision.allows_tf32
         )
         terms = problem.w.size // (problem.w.shape[0] if problem.kind is Pass.FORWARD else problem.x.shape[1])
@@ -182,14 +182,14 @@ class Direct(Convolution):
             return f"its sums of {terms} terms are too long"
         return None
 
-    def arithmetic(self, work: Work) -> Arithmetic:
-        arithmetic = Arithmetic.of(work.source.dtype, work.factor.dtype, work.output.accumulator, work.tf32)
+    def arithmetic(self, work: Work) -> DotArithmetic:
+        arithmetic = DotArithmetic.of(work.source.dtype, work.factor.dtype, work.output.accumulator, work.tf32)
         assert arithmetic is not None
         return arithmetic
 
     def _best(
-        self, work: Work, terms: int, tiles: Callable[[Block], int], programs: int
-    ) -> tuple[Block, Pieces, float]:
+        self, work: Work, terms: int, tiles: Callable[[BlockShape], int], programs: int
+    ) -> tuple[BlockShape, Pieces, float]:
         """With the cycles of one program. The sums are split where that makes up to so many `programs`."""
         arithmetic, result, options = self.arithmetic(work), work.output.result, []
         in_vectors = lies_along_channels(result) and result.shape[1] % 4 == 0
@@ -206,7 +206,7 @@ class Direct(Convolution):
                 )
         return min(options)[1:]
 
-    def slide(self, program: Program, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: Work) -> None:
         output, walks, groups, result = work.output, work.walks, work.groups, work.output.result
         arithmetic, phases = self.arithmetic(work), phases_of(walks, result.shape[2:])
         source, weights = (
@@ -215,7 +215,7 @@ class Direct(Convolution):
         )
         channels = source.shape[1] // groups
 
-        def tiling_of(block: Block, target: Buffer = result) -> Tiling:
+        def tiling_of(block: BlockShape, target: DeviceBuffer = result) -> Tiling:
             lanes = row_lanes(target) if max(phases) == 1 else 1
             return Tiling.of(target, phases, (block.rows, block.columns), groups, lanes=lanes)
 
@@ -227,7 +227,7 @@ class Direct(Convolution):
         partials = partial_sums(program, result, pieces, summation.dtype)
         first = output if partials is result else Output(partials, summation.dtype)
         tiling = tiling_of(block, partials.items(0, result.shape[0]))
-        views = View.of(source), View.of(weights), Radix.of(pieces.number), pieces.steps, pieces.number > 1
+        views = DeviceView.of(source), DeviceView.of(weights), Radix.of(pieces.number), pieces.steps, pieces.number > 1
         layer = channels, weights.shape[0] // groups, weights.shape[1], work.transposed, block.depth
         job = ProductJob(tiling, walks, *views, *layer, *_dot(arithmetic), summation, first.epilogue(tiling.lanes))
         buffers = source, weights, *first.buffers
@@ -236,7 +236,7 @@ class Direct(Convolution):
         )
         add_pieces(program, partials, output)
 
-    def weight_gradient(self, program: Program, work: Work) -> None:
+    def weight_gradient(self, program: CudaProgram, work: Work) -> None:
         output, groups, arithmetic = work.output, work.groups, self.arithmetic(work)
         source, gradient = (vectorised(program, each, arithmetic.dtype, groups) for each in (work.source, work.factor))
         order = (0, *range(2, len(gradient.shape)), 1)
@@ -245,7 +245,7 @@ class Direct(Convolution):
         outputs, sources, *taps = output.result.shape
         channels, rows = source.shape[1] // groups, gradient.operand.size // gradient.shape[1]
 
-        def tiles(block: Block) -> int:
+        def tiles(block: BlockShape) -> int:
             term_blocks = ceil_div(channels * math.prod(taps), block.rows)
             return groups * ceil_div(gradient.shape[1] // groups, block.columns) * term_blocks
 
@@ -254,13 +254,13 @@ class Direct(Convolution):
         summation = block.summation(arithmetic, output.accumulator, output.result.dtype, pieces.steps)
         partials = partial_sums(program, output.result, pieces, summation.dtype)
         views = (
-            View.of(source),
-            View.of(gradient.viewed((rows, gradient.shape[1]), (gradient.shape[1], 1))),
-            View.of(partials),
+            DeviceView.of(source),
+            DeviceView.of(gradient.viewed((rows, gradient.shape[1]), (gradient.shape[1], 1))),
+            DeviceView.of(partials),
             rows,
         )
         layer = channels, sources, outputs // groups, tuple(taps), ceil_div(channels * math.prod(taps), block.rows)
-        job = GradientJob._make(
+        job = DirectGradientJob._make(
             (tiling, work.walks, *views, pieces.steps, *layer, block.rows, *_dot(arithmetic), summation)
         )
         buffers = source, gradient, partials
@@ -270,11 +270,11 @@ class Direct(Convolution):
         add_pieces(program, partials, Output(output.result, summation.dtype))
 
 
-def _dot(arithmetic: Arithmetic) -> tuple[DType, str]:
+def _dot(arithmetic: DotArithmetic) -> tuple[DType, str]:
     return arithmetic.dtype, "tf32" if arithmetic.tf32 else "ieee"
 
 
-def _weights(program: Program, work: Work, arithmetic: Arithmetic) -> Buffer:
+def _weights(program: CudaProgram, work: Work, arithmetic: DotArithmetic) -> DeviceBuffer:
     """Tensor cores read half precision either way round, and other types along the terms.
 
     On the ordinary cores neighbouring threads take neighbouring results, which must then lie in different banks.

@@ -6,16 +6,16 @@ from typing import ClassVar, NamedTuple
 import triton.language as tl
 
 from faltung.core.dtypes import is_float
-from faltung.cuda.kernels.convolution import Convolution, Work
+from faltung.cuda.kernels.convolution import CudaConvolution, Work
 from faltung.cuda.language import Fixed, ceil_div, jit
-from faltung.cuda.program import Buffer, Program
+from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.copy import vectorised
-from faltung.cuda.steps.epilogue import Epilogue, Output, finish
+from faltung.cuda.steps.epilogue import CudaEpilogue, Output, finish
 from faltung.cuda.steps.pieces import Pieces, add_pieces, partial_sums
 from faltung.cuda.steps.strips import Strip, first_steps, read_run
 from faltung.cuda.steps.sums import Summation, carry, settle, sum_rows
 from faltung.cuda.steps.tiling import Tiling, moved, neighbour, own_tile, tile_at, tile_of
-from faltung.cuda.steps.views import View, element, lies_along_channels, read, unravel, write
+from faltung.cuda.steps.views import DeviceView, element, lies_along_channels, read, unravel, write
 from faltung.cuda.steps.walks import Walk, phases_of, tap_of, taps_of
 
 # Up to this many channels in a group, a matrix product's tiles would be mostly empty. Filling them with other groups
@@ -34,8 +34,8 @@ class SlideJob(NamedTuple):
     tiling: Tiling
     walks: tl.tuple
     strip: Strip
-    source: View
-    weights: View
+    source: DeviceView
+    weights: DeviceView
     terms: Fixed[int]
     """Runs of taps, by the sources of a group."""
     group_sources: Fixed[int]
@@ -44,7 +44,7 @@ class SlideJob(NamedTuple):
     fill: Fixed[float]
     unroll: Fixed[int]
     summation: Summation
-    epilogue: Epilogue
+    epilogue: CudaEpilogue
 
 
 @jit
@@ -106,11 +106,11 @@ def _carry_each(totals: tl.tuple, subtotals: tl.tuple, step: tl.tensor, summatio
     return next_totals, next_subtotals
 
 
-def _is_narrow(work: Work, result: Buffer) -> bool:
+def _is_narrow(work: Work, result: DeviceBuffer) -> bool:
     return work.groups > 1 and max(work.source.shape[1], result.shape[1]) <= _NARROW_GROUP * work.groups
 
 
-def _strip(walks: Sequence[Walk], like: Buffer, wide: bool) -> tuple[Strip, int]:
+def _strip(walks: Sequence[Walk], like: DeviceBuffer, wide: bool) -> tuple[Strip, int]:
     """With the elements of a tile. A thread takes several channels, or else one position and a long strip."""
     strip, along_channels = Strip.of(walks, like, _SHORT_STRIP, _LONGEST_RUN), lies_along_channels(like)
     if like.shape[2 + strip.axis] > _SHORT_STRIP and (
@@ -120,12 +120,12 @@ def _strip(walks: Sequence[Walk], like: Buffer, wide: bool) -> tuple[Strip, int]
     return strip, 512 if along_channels and not wide else 256
 
 
-def _instructions(strip: Strip, like: Buffer) -> float:
+def _instructions(strip: Strip, like: DeviceBuffer) -> float:
     """For each product."""
     return 1 + (strip.loads + 1 / strip.results) * _LOAD_INSTRUCTIONS[lies_along_channels(like)]
 
 
-def launch_sum_taps(program: Program, work: Work, in_strips: bool) -> None:
+def launch_sum_taps(program: CudaProgram, work: Work, in_strips: bool) -> None:
     source, weights, output, walks, groups, transposed, fill, _ = work
     result, wide = output.result, output.accumulator.itemsize > 4
     sources, results = source.shape[1] // groups, result.shape[1] // groups
@@ -144,19 +144,19 @@ def launch_sum_taps(program: Program, work: Work, in_strips: bool) -> None:
         fill = (int(fill) + half) % (2 * half) - half
     unroll = terms if in_strips and terms * len(strip.uses) <= _UNROLLED_PRODUCTS else 1
     layer = terms, sources, results, transposed, fill, unroll, summation, output.epilogue()
-    job = SlideJob(tiling, strip.guarded(walks), strip, View.of(source), View.of(weights), *layer)
+    job = SlideJob(tiling, strip.guarded(walks), strip, DeviceView.of(source), DeviceView.of(weights), *layer)
     cycles = tiling.cycles(_instructions(strip, result) * terms * strip.run)
     program.launch(sum_taps, tiling.programs, (source, weights, *output.buffers), job, cycles=cycles)
 
 
-class GradientJob(NamedTuple):
+class GenericGradientJob(NamedTuple):
     tiling: Tiling
     """Of the output's gradient. A piece is a run of its tiles."""
     walks: tl.tuple
     strip: Strip
-    source: View
-    gradient: View
-    partials: View
+    source: DeviceView
+    gradient: DeviceView
+    partials: DeviceView
     steps: int
     group_sources: Fixed[int]
     group_results: Fixed[int]
@@ -167,7 +167,7 @@ class GradientJob(NamedTuple):
 
 
 @jit
-def sum_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, job: GradientJob) -> None:
+def sum_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, job: GenericGradientJob) -> None:
     blocks = (job.tiling.channels + job.tiling.tile_channels - 1) // job.tiling.tile_channels
     piece, task = unravel(tl.program_id(0).to(job.tiling.index_type), (job.group_sources, blocks, job.bundles))
     member, first_run = task[0], task[2] * job.bundle
@@ -207,7 +207,7 @@ def sum_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, j
         write(element(partials, job.partials, row, member, indices), sums, head.live_channels & is_tap)
 
 
-def launch_sum_positions(program: Program, work: Work, in_strips: bool) -> None:
+def launch_sum_positions(program: CudaProgram, work: Work, in_strips: bool) -> None:
     source, gradient, output, walks, groups, *_ = work
     (outputs, sources, *_), wide = output.result.shape, output.accumulator.itemsize > 4
     strip, elements = _strip(walks, gradient, wide) if in_strips else (Strip.of(walks, gradient, 1, 1), 512)
@@ -217,19 +217,19 @@ def launch_sum_positions(program: Program, work: Work, in_strips: bool) -> None:
     pieces = Pieces.of(ceil_div(tiling.rows, tiling.tile_rows), tiles, _PROGRAMS_PER_PROCESSOR * program.gpu.processors)
     summation = Summation.of(output.accumulator, output.result.dtype, pieces.steps, strip.results)
     partials = partial_sums(program, output.result, pieces, summation.dtype)
-    views = View.of(source), View.of(gradient), View.of(partials)
+    views = DeviceView.of(source), DeviceView.of(gradient), DeviceView.of(partials)
     layer = sources, outputs // groups, bundles, bundle, summation
-    job = GradientJob._make((tiling, strip.guarded(walks), strip, *views, pieces.steps, *layer))
+    job = GenericGradientJob._make((tiling, strip.guarded(walks), strip, *views, pieces.steps, *layer))
     cycles = tiling.cycles(pieces.steps * (bundle * strip.run * _instructions(strip, gradient) + 4))
     program.launch(sum_positions, pieces.number * tiles, (source, gradient, partials), job, cycles=cycles)
     add_pieces(program, partials, Output(output.result, summation.dtype))
 
 
-class Generic(Convolution):
+class CudaGeneric(CudaConvolution):
     name: ClassVar[str] = "generic"
 
-    def slide(self, program: Program, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: Work) -> None:
         launch_sum_taps(program, work, _is_narrow(work, work.output.result))
 
-    def weight_gradient(self, program: Program, work: Work) -> None:
+    def weight_gradient(self, program: CudaProgram, work: Work) -> None:
         launch_sum_positions(program, work, _is_narrow(work, work.factor))

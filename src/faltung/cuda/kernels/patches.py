@@ -6,19 +6,19 @@ from typing import NamedTuple
 import triton.language as tl
 
 from faltung.cuda.language import Fixed, jit
-from faltung.cuda.program import Buffer, Program
-from faltung.cuda.steps.epilogue import Epilogue, Output, finish
+from faltung.cuda.program import CudaProgram, DeviceBuffer
+from faltung.cuda.steps.epilogue import CudaEpilogue, Output, finish
 from faltung.cuda.steps.sums import Summation, carry, settle
 from faltung.cuda.steps.tiling import Tiling, own_tile
-from faltung.cuda.steps.views import View, element, ravel, read, write
+from faltung.cuda.steps.views import DeviceView, element, ravel, read, write
 from faltung.cuda.steps.walks import Walk, follow, most_taps, phases_of, steps_of, tap_of, taps_of
 
 
 class UnfoldJob(NamedTuple):
     tiling: Tiling
     walks: tl.tuple
-    source: View
-    columns: View
+    source: DeviceView
+    columns: DeviceView
     group_sources: Fixed[int]
 
 
@@ -34,21 +34,23 @@ def unfold_windows(source: tl.tensor, columns: tl.tensor, job: UnfoldJob) -> Non
     write(element(columns, job.columns, tile.item, entry, tile.positions), values, tile.live)
 
 
-def unfold(program: Program, source: Buffer, columns: Buffer, walks: tuple[Walk, ...], groups: int = 1) -> None:
+def unfold(
+    program: CudaProgram, source: DeviceBuffer, columns: DeviceBuffer, walks: tuple[Walk, ...], groups: int = 1
+) -> None:
     """`columns` is (N, entries, *positions)."""
     tiling = Tiling.of(columns, groups=groups)
-    job = UnfoldJob(tiling, walks, View.of(source), View.of(columns), source.shape[1] // groups)
+    job = UnfoldJob(tiling, walks, DeviceView.of(source), DeviceView.of(columns), source.shape[1] // groups)
     program.launch(unfold_windows, tiling.programs, (source, columns), job, tiling.cycles(10))
 
 
 class FoldJob(NamedTuple):
     tiling: Tiling
     walks: tl.tuple
-    columns: View
+    columns: DeviceView
     kernel: Fixed[tuple[int, ...]]
     taps: Fixed[int]
     summation: Summation
-    epilogue: Epilogue
+    epilogue: CudaEpilogue
 
 
 @jit
@@ -68,10 +70,10 @@ def fold_columns(columns: tl.tensor, bias: tl.tensor, residual: tl.tensor, resul
     finish(settle(total, subtotal, job.summation), tile, tile.channel, bias, residual, result, job.epilogue)
 
 
-def fold(program: Program, columns: Buffer, output: Output, walks: tuple[Walk, ...]) -> None:
+def fold(program: CudaProgram, columns: DeviceBuffer, output: Output, walks: tuple[Walk, ...]) -> None:
     """`walks` are adjoints."""
     result, kernel = output.result, tuple(walk.taps for walk in walks)
     tiling = Tiling.of(result, phases_of(walks, result.shape[2:]))
     summation = Summation.of(output.accumulator, result.dtype, most_taps(walks))
-    job = FoldJob(tiling, walks, View.of(columns), kernel, math.prod(kernel), summation, output.epilogue())
+    job = FoldJob(tiling, walks, DeviceView.of(columns), kernel, math.prod(kernel), summation, output.epilogue())
     program.launch(fold_columns, tiling.programs, (columns, *output.buffers), job, tiling.cycles(6 * most_taps(walks)))

@@ -8,20 +8,20 @@ from faltung.core.dtypes import BOOL, BY_NAME, INT64, UINT8, DType, accumulator_
 from faltung.core.geometry import Axis
 from faltung.core.windows import WindowProblem
 from faltung.cuda.language import Fixed, index_type, jit
-from faltung.cuda.program import Buffer, Program
+from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.padding import scratch_like
 from faltung.cuda.steps.sums import Summation, carry, settle
 from faltung.cuda.steps.tiling import Tiling, own_tile
-from faltung.cuda.steps.views import View, element, ravel, read, write
+from faltung.cuda.steps.views import DeviceView, element, ravel, read, write
 from faltung.cuda.steps.walks import Walk, follow, most_taps, phases_of, taps_of
 
 
 class MaximumJob(NamedTuple):
     tiling: Tiling
     walks: tl.tuple
-    x: View
-    y: View
-    indices: View
+    x: DeviceView
+    y: DeviceView
+    indices: DeviceView
     sizes: tuple[int, ...]
     dtype: Fixed[DType]
     """In which samples are compared."""
@@ -52,11 +52,13 @@ def _walks(problem: WindowProblem, forward: bool) -> tuple[Walk, ...]:
     return tuple(map(Walk.window if forward else Walk.adjoint, problem.axes))
 
 
-def max_pool(program: Program, x: Buffer, y: Buffer | None, indices: Buffer | None, problem: WindowProblem) -> None:
+def max_pool(
+    program: CudaProgram, x: DeviceBuffer, y: DeviceBuffer | None, indices: DeviceBuffer | None, problem: WindowProblem
+) -> None:
     result = y or indices
     assert result
     tiling, walks = Tiling.of(result), _walks(problem, forward=True)
-    views = View.of(x), View.of(result), View.of(indices or result)
+    views = DeviceView.of(x), DeviceView.of(result), DeviceView.of(indices or result)
     job = MaximumJob(tiling, walks, *views, x.shape[2:], UINT8 if x.dtype == BOOL else accumulator_type(x.dtype))
     program.launch(find_maxima, tiling.programs, (x, y, indices), job)
 
@@ -64,9 +66,9 @@ def max_pool(program: Program, x: Buffer, y: Buffer | None, indices: Buffer | No
 class RouteJob(NamedTuple):
     tiling: Tiling
     walks: tl.tuple
-    y: View
-    indices: View
-    x: View
+    y: DeviceView
+    indices: DeviceView
+    x: DeviceView
     summation: Summation
 
 
@@ -85,13 +87,15 @@ def route_to_maxima(y: tl.tensor, indices: tl.tensor, x: tl.tensor, job: RouteJo
     write(element(x, job.x, tile.item, tile.channel, tile.positions), settle(total, subtotal, job.summation), tile.live)
 
 
-def max_pool_grad(program: Program, y: Buffer, x: Buffer, result: Buffer, problem: WindowProblem) -> None:
+def max_pool_grad(
+    program: CudaProgram, y: DeviceBuffer, x: DeviceBuffer, result: DeviceBuffer, problem: WindowProblem
+) -> None:
     indices = scratch_like(program, x, y.shape[2:], index_type(x.operand.size))
     max_pool(program, x, None, indices, problem)
     walks = _walks(problem, forward=False)
     tiling = Tiling.of(result, phases_of(walks, result.shape[2:]))
     summation = Summation.of(accumulator_type(result.dtype), result.dtype, most_taps(walks))
-    job = RouteJob(tiling, walks, View.of(y), View.of(indices), View.of(result), summation)
+    job = RouteJob(tiling, walks, DeviceView.of(y), DeviceView.of(indices), DeviceView.of(result), summation)
     program.launch(route_to_maxima, tiling.programs, (y, indices, result), job)
 
 
@@ -112,8 +116,8 @@ class Counted(NamedTuple):
 class AverageJob(NamedTuple):
     tiling: Tiling
     walks: tl.tuple
-    source: View
-    result: View
+    source: DeviceView
+    result: DeviceView
     counted: tl.tuple
     summation: Summation
 
@@ -191,7 +195,7 @@ def _counted(axis: Axis, problem: WindowProblem) -> Counted:
     return Counted(low, high, axis.taps, axis.stride, axis.dilation, index_type(high + axis.extent + axis.stride))
 
 
-def average(program: Program, source: Buffer, result: Buffer, problem: WindowProblem) -> None:
+def average(program: CudaProgram, source: DeviceBuffer, result: DeviceBuffer, problem: WindowProblem) -> None:
     walks = _walks(problem, forward := problem.kind.is_forward)
     tiling, dtype = Tiling.of(result, phases_of(walks, result.shape[2:]), elements=512), result.dtype
     if is_float(dtype):
@@ -199,5 +203,5 @@ def average(program: Program, source: Buffer, result: Buffer, problem: WindowPro
     else:
         summation = Summation(dtype if dtype == BY_NAME["uint64"] else INT64, 0)
     counted = tuple(_counted(axis, problem) for axis in problem.axes)
-    job = AverageJob(tiling, walks, View.of(source), View.of(result), counted, summation)
+    job = AverageJob(tiling, walks, DeviceView.of(source), DeviceView.of(result), counted, summation)
     program.launch(average_windows if forward else spread_averages, tiling.programs, (source, result), job)

@@ -8,16 +8,16 @@ import triton.language as tl
 from faltung.core.coordinates import Coordinates
 from faltung.core.dtypes import DType, accumulator_type
 from faltung.cuda.language import Fixed, ceil_div, index_type, jit
-from faltung.cuda.program import Buffer, Program
+from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.sums import Summation, carry, settle
 from faltung.cuda.steps.tiling import Tiling, own_tile
-from faltung.cuda.steps.views import Radix, View, element, read, split, write
+from faltung.cuda.steps.views import DeviceView, Radix, element, read, split, write
 
 
 class ResampleJob(NamedTuple):
     tiling: Tiling
-    source: View
-    result: View
+    source: DeviceView
+    result: DeviceView
     sources: tuple[int, ...]
     """The source's sizes."""
     repeats: tuple[Radix, ...]
@@ -55,22 +55,29 @@ def sum_copies(y: tl.tensor, x: tl.tensor, job: ResampleJob) -> None:
     write(element(x, job.result, tile.item, tile.channel, tile.positions), total, tile.live)
 
 
-def resample(program: Program, source: Buffer, result: Buffer, forward: bool) -> None:
+def resample(program: CudaProgram, source: DeviceBuffer, result: DeviceBuffer, forward: bool) -> None:
     tiling, sources = Tiling.of(result), source.shape[2:]
     repeats = tuple(map(ceil_div, sources, tiling.sizes))
     terms = math.prod(repeats)
     index = index_type(*((have + 1) * (want + 1) for have, want in zip(sources, tiling.sizes, strict=True)))
     summation = Summation.of(accumulator_type(result.dtype), result.dtype, terms)
     job = ResampleJob(
-        tiling, View.of(source), View.of(result), sources, tuple(map(Radix.of, repeats)), terms, index, summation
+        tiling,
+        DeviceView.of(source),
+        DeviceView.of(result),
+        sources,
+        tuple(map(Radix.of, repeats)),
+        terms,
+        index,
+        summation,
     )
     program.launch(pick_nearest if forward else sum_copies, tiling.programs, (source, result), job)
 
 
 class LinearJob(NamedTuple):
     tiling: Tiling
-    source: View
-    result: View
+    source: DeviceView
+    result: DeviceView
     coordinates: tuple[Coordinates, ...]
     samples: tuple[int, ...]
     """The sizes of x."""
@@ -123,7 +130,7 @@ def sum_neighbours(source: tl.tensor, result: tl.tensor, job: LinearJob) -> None
 
 
 def interpolate(
-    program: Program, source: Buffer, result: Buffer, places: tuple[Coordinates, ...], forward: bool
+    program: CudaProgram, source: DeviceBuffer, result: DeviceBuffer, places: tuple[Coordinates, ...], forward: bool
 ) -> None:
     tiling, sources = Tiling.of(result), source.shape[2:]
     axes = list(zip(places, sources, tiling.sizes, strict=True))
@@ -133,5 +140,5 @@ def interpolate(
     index = index_type(*(2 * (max(a, b) + 2) * max(each.step, each.divisor) for each, a, b in axes))
     summation = Summation.of(accumulator_type(result.dtype), result.dtype, terms := math.prod(repeats))
     shape = places, sources if forward else tiling.sizes, sources, tuple(map(Radix.of, repeats)), terms
-    job = LinearJob(tiling, View.of(source), View.of(result), *shape, forward, index, summation)
+    job = LinearJob(tiling, DeviceView.of(source), DeviceView.of(result), *shape, forward, index, summation)
     program.launch(sum_neighbours, tiling.programs, (source, result), job)

@@ -7,15 +7,15 @@ import triton.language as tl
 from faltung.core.dtypes import DType
 from faltung.core.spec import Activation
 from faltung.cuda.language import Fixed, jit
-from faltung.cuda.program import Buffer
-from faltung.cuda.steps.tiling import Tile
-from faltung.cuda.steps.views import View, element, read, write
+from faltung.cuda.program import DeviceBuffer
+from faltung.cuda.steps.tiling import CudaTile
+from faltung.cuda.steps.views import DeviceView, element, read, write
 
 
-class Epilogue(NamedTuple):
+class CudaEpilogue(NamedTuple):
     bias_stride: int
-    residual: View
-    result: View
+    residual: DeviceView
+    result: DeviceView
     accumulator: Fixed[DType]
     activation: Fixed[str]
     slope: Fixed[float]
@@ -24,21 +24,21 @@ class Epilogue(NamedTuple):
 class Output(NamedTuple):
     """A result, and all that is fused into it."""
 
-    result: Buffer
+    result: DeviceBuffer
     accumulator: DType
-    bias: Buffer | None = None
-    residual: Buffer | None = None
+    bias: DeviceBuffer | None = None
+    residual: DeviceBuffer | None = None
     activation: Activation | None = None
 
     @property
-    def buffers(self) -> tuple[Buffer | None, ...]:
+    def buffers(self) -> tuple[DeviceBuffer | None, ...]:
         return self.bias, self.residual, self.result
 
-    def epilogue(self, lanes: int = 1) -> Epilogue:
+    def epilogue(self, lanes: int = 1) -> CudaEpilogue:
         activation = self.activation or Activation("none")
         stride = self.bias.operand.strides[0] if self.bias else 0
-        views = View.of(self.residual or self.result, lanes), View.of(self.result, lanes)
-        return Epilogue(stride, *views, self.accumulator, activation.name, float(activation.slope))
+        views = DeviceView.of(self.residual or self.result, lanes), DeviceView.of(self.result, lanes)
+        return CudaEpilogue(stride, *views, self.accumulator, activation.name, float(activation.slope))
 
     def items(self, first: int, count: int) -> "Output":
         residual = self.residual and self.residual.items(first, count)
@@ -92,12 +92,12 @@ def activate(x: tl.tensor, name: tl.constexpr, slope: tl.constexpr) -> tl.tensor
 @jit
 def finish(
     total: tl.tensor,
-    tile: Tile,
+    tile: CudaTile,
     channel: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     result: tl.tensor,
-    epilogue: Epilogue,
+    epilogue: CudaEpilogue,
 ) -> None:
     """Store `activation(total + bias + residual)`. A program reads just the residuals that it then overwrites."""
     if bias is not None:

@@ -9,18 +9,18 @@ from faltung.core.dtypes import DType
 from faltung.core.geometry import Axis
 from faltung.core.tensor import TensorDesc
 from faltung.cuda.language import Fixed, jit
-from faltung.cuda.program import Buffer, Program
+from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.copy import channels_last
 from faltung.cuda.steps.sums import Summation, carry, settle
-from faltung.cuda.steps.tiling import Tile, Tiling, own_tile
-from faltung.cuda.steps.views import View, element, lies_along_channels, read, write
+from faltung.cuda.steps.tiling import CudaTile, Tiling, own_tile
+from faltung.cuda.steps.views import DeviceView, element, lies_along_channels, read, write
 from faltung.cuda.steps.walks import resolve
 
 
 class UnpadJob(NamedTuple):
     tiling: Tiling
-    padded: View
-    result: View
+    padded: DeviceView
+    result: DeviceView
     before: int
     after: int
     axis: Fixed[int]
@@ -29,7 +29,7 @@ class UnpadJob(NamedTuple):
 
 
 @jit
-def _read_at(padded: tl.tensor, job: UnpadJob, tile: Tile, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _read_at(padded: tl.tensor, job: UnpadJob, tile: CudaTile, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
     positions = ()  # type: tl.tuple
     for axis in tl.static_range(len(tile.positions)):
         positions = positions + (position + job.before if axis == job.axis else tile.positions[axis],)
@@ -51,13 +51,13 @@ def unpad_axis(padded: tl.tensor, result: tl.tensor, job: UnpadJob) -> None:
     write(element(result, job.result, tile.item, tile.channel, tile.positions), total, tile.live)
 
 
-def scratch_like(program: Program, model: Buffer, sizes: Sequence[int], dtype: DType) -> Buffer:
+def scratch_like(program: CudaProgram, model: DeviceBuffer, sizes: Sequence[int], dtype: DType) -> DeviceBuffer:
     """Scratch with the batch, the channels and the orientation of `model`."""
     layout = channels_last if lies_along_channels(model) else TensorDesc.dense
     return program.scratch(layout((*model.shape[:2], *sizes), dtype))
 
 
-def unpad(program: Program, padded: Buffer, result: Buffer, axes: Sequence[Axis], mode: str) -> None:
+def unpad(program: CudaProgram, padded: DeviceBuffer, result: DeviceBuffer, axes: Sequence[Axis], mode: str) -> None:
     """Go axis by axis, so that the work grows with the sum of the paddings and not with their product."""
     for index, axis in enumerate(axes):
         if axis.before + axis.after:
@@ -65,6 +65,8 @@ def unpad(program: Program, padded: Buffer, result: Buffer, axes: Sequence[Axis]
             target = result if sizes == result.shape[2:] else scratch_like(program, result, sizes, padded.dtype)
             tiling, steps = Tiling.of(target), axis.before + axis.after
             summation = Summation.of(padded.dtype, result.dtype, steps)
-            job = UnpadJob(tiling, View.of(padded), View.of(target), axis.before, axis.after, index, mode, summation)
+            job = UnpadJob(
+                tiling, DeviceView.of(padded), DeviceView.of(target), axis.before, axis.after, index, mode, summation
+            )
             program.launch(unpad_axis, tiling.programs, (padded, target), job, cycles=tiling.cycles(4 * steps))
             padded = target

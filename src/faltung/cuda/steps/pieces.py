@@ -6,11 +6,11 @@ import triton.language as tl
 
 from faltung.core.dtypes import DType
 from faltung.cuda.language import ceil_div, jit
-from faltung.cuda.program import Buffer, Program
+from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.copy import channels_last
-from faltung.cuda.steps.epilogue import Epilogue, Output, finish
+from faltung.cuda.steps.epilogue import CudaEpilogue, Output, finish
 from faltung.cuda.steps.tiling import Tiling, own_tile
-from faltung.cuda.steps.views import View, element, read
+from faltung.cuda.steps.views import DeviceView, element, read
 
 # So few add up accurately in a plain loop.
 _MOST_PIECES = 256
@@ -30,7 +30,7 @@ class Pieces(NamedTuple):
         return Pieces(max(ceil_div(steps, each), 1), each)
 
 
-def partial_sums(program: Program, result: Buffer, pieces: Pieces, dtype: DType) -> Buffer:
+def partial_sums(program: CudaProgram, result: DeviceBuffer, pieces: Pieces, dtype: DType) -> DeviceBuffer:
     """Where the pieces go, one after the other along the first axis. A single one goes straight to the result."""
     if pieces.number == 1:
         return result
@@ -40,9 +40,9 @@ def partial_sums(program: Program, result: Buffer, pieces: Pieces, dtype: DType)
 
 class AddJob(NamedTuple):
     tiling: Tiling
-    partials: View
+    partials: DeviceView
     pieces: int
-    epilogue: Epilogue
+    epilogue: CudaEpilogue
 
 
 @jit
@@ -55,9 +55,9 @@ def add_in_order(partials: tl.tensor, bias: tl.tensor, residual: tl.tensor, resu
     finish(total, tile, tile.channel, bias, residual, result, job.epilogue)
 
 
-def add_pieces(program: Program, partials: Buffer, output: Output) -> None:
+def add_pieces(program: CudaProgram, partials: DeviceBuffer, output: Output) -> None:
     if partials is not output.result:
         pieces = partials.shape[0] // output.result.shape[0]
         tiling = Tiling.of(partials.items(0, output.result.shape[0]), elements=256)
-        job = AddJob(tiling, View.of(partials), pieces, output.epilogue())
+        job = AddJob(tiling, DeviceView.of(partials), pieces, output.epilogue())
         program.launch(add_in_order, tiling.programs, (partials, *output.buffers), job, tiling.cycles(4 * pieces))

@@ -8,11 +8,11 @@ from faltung.core.chain import Chain
 from faltung.core.dtypes import INT16
 from faltung.core.spec import Activation
 from faltung.cuda.language import Fixed, jit
-from faltung.cuda.program import Buffer, Program
+from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.epilogue import activate
 from faltung.cuda.steps.padding import scratch_like
 from faltung.cuda.steps.tiling import Tiling, own_tile
-from faltung.cuda.steps.views import View, element, read, write
+from faltung.cuda.steps.views import DeviceView, element, read, write
 
 # Adding it and taking it away again rounds a small float32 to a whole number, and halves to the even one.
 _SHIFTER = tl.constexpr(1.5 * 2**23)
@@ -20,8 +20,8 @@ _SHIFTER = tl.constexpr(1.5 * 2**23)
 
 class CentreJob(NamedTuple):
     tiling: Tiling
-    source: View
-    result: View
+    source: DeviceView
+    result: DeviceView
 
 
 @jit
@@ -33,18 +33,18 @@ def subtract_zero_point(source: tl.tensor, zero_point: tl.tensor, result: tl.ten
     )
 
 
-def centred(program: Program, source: Buffer, zero_point: Buffer) -> Buffer:
+def centred(program: CudaProgram, source: DeviceBuffer, zero_point: DeviceBuffer) -> DeviceBuffer:
     result = scratch_like(program, source, source.shape[2:], INT16)
-    job = CentreJob(Tiling.of(result), View.of(source), View.of(result))
+    job = CentreJob(Tiling.of(result), DeviceView.of(source), DeviceView.of(result))
     program.launch(subtract_zero_point, job.tiling.programs, (source, zero_point, result), job)
     return result
 
 
 class QuantizeJob(NamedTuple):
     tiling: Tiling
-    sums: View
-    multipliers: View
-    result: View
+    sums: DeviceView
+    multipliers: DeviceView
+    result: DeviceView
     scale: float
     zero_point: float
     low: float
@@ -64,10 +64,12 @@ def quantize_sums(sums: tl.tensor, multipliers: tl.tensor, result: tl.tensor, jo
     write(element(result, job.result, tile.item, tile.channel, tile.positions), whole, tile.live)
 
 
-def quantize(program: Program, sums: Buffer, multipliers: Buffer, result: Buffer, chain: Chain) -> None:
+def quantize(
+    program: CudaProgram, sums: DeviceBuffer, multipliers: DeviceBuffer, result: DeviceBuffer, chain: Chain
+) -> None:
     """The chain multiplies, may apply an activation, and quantises."""
     _, *between, last = chain.steps
     name, slope = Activation(between[0].function, *between[0].arguments[1:]) if between else ("none", 0)  # type: ignore[arg-type]
-    views = View.of(sums), View.of(multipliers), View.of(result)
+    views = DeviceView.of(sums), DeviceView.of(multipliers), DeviceView.of(result)
     job = QuantizeJob._make((Tiling.of(result), *views, *last.arguments[1:], name, slope))
     program.launch(quantize_sums, job.tiling.programs, (sums, multipliers, result), job)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import triton.language as tl
 
 from faltung.cuda.language import Fixed, ceil_div, jit
-from faltung.cuda.program import Buffer
-from faltung.cuda.steps.tiling import Tile, moved
-from faltung.cuda.steps.views import View, element, lies_along_channels, read
-from faltung.cuda.steps.walks import Taps, Walk, source_of
+from faltung.cuda.program import DeviceBuffer
+from faltung.cuda.steps.tiling import CudaTile, moved
+from faltung.cuda.steps.views import DeviceView, element, lies_along_channels, read
+from faltung.cuda.steps.walks import PhaseTaps, Walk, source_of
 
 
 class Strip(NamedTuple):
@@ -30,7 +30,7 @@ class Strip(NamedTuple):
     """Whether a run can reach beyond its phase's taps."""
 
     @staticmethod
-    def of(walks: Sequence[Walk], like: Buffer, results: int, longest: int) -> "Strip":
+    def of(walks: Sequence[Walk], like: DeviceBuffer, results: int, longest: int) -> "Strip":
         """Where threads lie along the last axis, strips run along the one before, if that has several taps."""
         axis = len(walks) - 1
         if axis and not lies_along_channels(like) and walks[axis - 1].most_taps > 1:
@@ -78,11 +78,11 @@ def first_steps(strip: Strip, runs: tl.tuple) -> tl.tuple:
 @jit
 def read_run(
     source: tl.tensor,
-    view: View,
+    view: DeviceView,
     walks: tl.tuple,
     strip: Strip,
-    tile: Tile,
-    taps: Taps,
+    tile: CudaTile,
+    taps: PhaseTaps,
     steps: tl.tuple,
     channel: tl.tensor,
     live: tl.tensor,

@@ -13,7 +13,7 @@ import triton.language as tl
 from faltung.core.dtypes import DType
 from faltung.cuda.device import LANES
 from faltung.cuda.language import THREADS_PREFER_LAST_AXIS, VECTOR_BYTES, Fixed, ceil_div, index_type, jit, power_of_two
-from faltung.cuda.program import Buffer
+from faltung.cuda.program import DeviceBuffer
 from faltung.cuda.steps.views import Radix, lies_along_channels, split, unravel
 
 # With four warps a thread has eight elements: one 16-byte load of a half type.
@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
 
     @staticmethod
     def of(
-        buffer: Buffer,
+        buffer: DeviceBuffer,
         phases: Sequence[int] | None = None,
         tile: tuple[int, int] | None = None,
         groups: int = 1,
@@ -78,12 +78,12 @@ class Tiling(NamedTuple):
         return self.tile_rows * self.tile_channels * math.prod(self.strips) * instructions / LANES
 
 
-def orientation(buffer: Buffer) -> bool:
+def orientation(buffer: DeviceBuffer) -> bool:
     """The `along_channels` under which neighbouring threads meet neighbouring elements of `buffer`."""
     return lies_along_channels(buffer) or not THREADS_PREFER_LAST_AXIS
 
 
-def row_lanes(buffer: Buffer) -> int:
+def row_lanes(buffer: DeviceBuffer) -> int:
     """The `lanes` that its last axis allows. Each value is a compilation, so it is a whole vector, half, or 1."""
     (*_, length), (*outer, step), dtype = buffer.operand
     lanes = math.gcd(VECTOR_BYTES // dtype.itemsize, length, *outer) if step == 1 else 1
@@ -98,7 +98,7 @@ def _tile_width(channels: int) -> int:
     return width
 
 
-class Tile(NamedTuple):
+class CudaTile(NamedTuple):
     """A program's part of a tiling. What varies by row and what varies by channel broadcast to the tile's shape."""
 
     item: tl.tensor
@@ -138,7 +138,9 @@ def rows_at(tiling: Tiling, block: tl.tensor, across: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def tile_of(tiling: Tiling, block: tl.tensor, column: tl.tuple, phases: tl.tuple, along_channels: tl.constexpr) -> Tile:
+def tile_of(
+    tiling: Tiling, block: tl.tensor, column: tl.tuple, phases: tl.tuple, along_channels: tl.constexpr
+) -> CudaTile:
     """`column` has the group, and the block of its channels."""
     channel = span(column[1], tiling.tile_channels, along_channels)
     item, places = rows_at(tiling, block, not along_channels)
@@ -151,11 +153,11 @@ def tile_of(tiling: Tiling, block: tl.tensor, column: tl.tuple, phases: tl.tuple
         else:
             positions = positions + (places[axis],)
     live = live_rows & live_channels
-    return Tile(item, column[0], channel, positions, places, phases, live_rows, live_channels, live)
+    return CudaTile(item, column[0], channel, positions, places, phases, live_rows, live_channels, live)
 
 
 @jit
-def tile_at(tiling: Tiling, program: tl.tensor, along_channels: tl.constexpr) -> Tile:
+def tile_at(tiling: Tiling, program: tl.tensor, along_channels: tl.constexpr) -> CudaTile:
     blocks = (tiling.channels + tiling.tile_channels - 1) // tiling.tile_channels
     rest, column = unravel(tl.cast(program, tiling.index_type), (tiling.groups, blocks))
     block, phases = unravel(rest, tiling.phases)
@@ -163,13 +165,13 @@ def tile_at(tiling: Tiling, program: tl.tensor, along_channels: tl.constexpr) ->
 
 
 @jit
-def neighbour(tiling: Tiling, tile: Tile, axis: tl.constexpr, number: tl.constexpr) -> Tile:
+def neighbour(tiling: Tiling, tile: CudaTile, axis: tl.constexpr, number: tl.constexpr) -> CudaTile:
     """The tile that holds this element of each row's strip."""
     positions, rows = moved(tile.positions, axis, number * tiling.phases[axis]), tile.live_rows
     if number > 0:
         rows = rows & (positions[axis] < tiling.sizes[axis])
     live = rows & tile.live_channels
-    return Tile(
+    return CudaTile(
         tile.item, tile.group, tile.channel, positions, tile.places, tile.phases, rows, tile.live_channels, live
     )
 
@@ -183,11 +185,11 @@ def moved(indices: tl.tuple, axis: tl.constexpr, distance: tl.tensor) -> tl.tupl
 
 
 @jit
-def own_tile(tiling: Tiling) -> Tile:
+def own_tile(tiling: Tiling) -> CudaTile:
     return tile_at(tiling, tl.program_id(0), tiling.along_channels)
 
 
 @jit
-def in_item(tile: Tile, item: tl.tensor) -> Tile:
+def in_item(tile: CudaTile, item: tl.tensor) -> CudaTile:
     rows, channels = tile.live_rows, tile.live_channels
-    return Tile(item, tile.group, tile.channel, tile.positions, tile.places, tile.phases, rows, channels, tile.live)
+    return CudaTile(item, tile.group, tile.channel, tile.positions, tile.places, tile.phases, rows, channels, tile.live)

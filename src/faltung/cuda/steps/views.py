@@ -7,10 +7,10 @@ import triton.language as tl
 
 from faltung.core.dtypes import DType
 from faltung.cuda.language import VECTOR_BYTES, Fixed, index_type, jit
-from faltung.cuda.program import Buffer
+from faltung.cuda.program import DeviceBuffer
 
 
-class View(NamedTuple):
+class DeviceView(NamedTuple):
     """The strides of an array, in a form from which the compiler can prove that wide loads are aligned."""
 
     strides: tuple[int, ...]
@@ -21,7 +21,7 @@ class View(NamedTuple):
     index_type: Fixed[DType]
 
     @staticmethod
-    def of(buffer: Buffer, lanes: int = 1) -> "View":
+    def of(buffer: DeviceBuffer, lanes: int = 1) -> "DeviceView":
         """`lanes` are those of the tiling that runs over it."""
         shape, strides, dtype = buffer.operand
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
@@ -29,12 +29,12 @@ class View(NamedTuple):
         outer = [0 if axis == inner else stride for axis, stride in enumerate(strides)]
         unit = math.gcd(VECTOR_BYTES // dtype.itemsize if inner < 2 else lanes, *outer) if inner >= 0 else 1
         first, last = buffer.operand.byte_span
-        return View(
+        return DeviceView(
             tuple(stride // unit for stride in outer), unit, inner, index_type((last - first) // dtype.itemsize)
         )
 
 
-def lies_along_channels(buffer: Buffer) -> bool:
+def lies_along_channels(buffer: DeviceBuffer) -> bool:
     """Whether neighbouring channels are closer in memory than neighbouring positions."""
     shape, strides, _ = buffer.operand
     others = [abs(stride) for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
@@ -42,7 +42,9 @@ def lies_along_channels(buffer: Buffer) -> bool:
 
 
 @jit
-def element(pointer: tl.tensor, view: View, outer: tl.tensor, channel: tl.tensor, positions: tl.tuple) -> tl.tensor:
+def element(
+    pointer: tl.tensor, view: DeviceView, outer: tl.tensor, channel: tl.tensor, positions: tl.tuple
+) -> tl.tensor:
     """The address of `[outer, channel, *positions]`. The indices broadcast against each other."""
     indices = (outer, channel) + positions
     offset = tl.cast(0, view.index_type)

@@ -77,7 +77,7 @@ def most_taps(walks: Sequence[Walk]) -> int:
     return math.prod(walk.most_taps for walk in walks)
 
 
-class Taps(NamedTuple):
+class PhaseTaps(NamedTuple):
     """The taps of one phase, and for each axis the first of them and the source that it reads."""
 
     total: tl.tensor
@@ -112,14 +112,14 @@ def _phase_taps(walk: Walk, place: tl.tensor, phase: tl.tensor) -> tl.tuple:
 
 
 @jit
-def taps_of(walks: tl.tuple, places: tl.tuple, phases: tl.tuple) -> Taps:
+def taps_of(walks: tl.tuple, places: tl.tuple, phases: tl.tuple) -> PhaseTaps:
     total = 1
     counts, firsts, starts, stops = (), (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple, tl.tuple
     for axis in tl.static_range(len(places)):
         count, first, start, stop = _phase_taps(walks[axis], places[axis], phases[axis])
         total = total * count
         counts, firsts, starts, stops = counts + (count,), firsts + (first,), starts + (start,), stops + (stop,)
-    return Taps(total, counts, firsts, starts, stops)
+    return PhaseTaps(total, counts, firsts, starts, stops)
 
 
 @jit
@@ -149,7 +149,7 @@ def resolve(position: tl.tensor, size: tl.tensor, mode: tl.constexpr) -> tl.tens
 
 
 @jit
-def steps_of(walks: tl.tuple, taps: Taps, number: tl.tensor) -> tl.tuple:
+def steps_of(walks: tl.tuple, taps: PhaseTaps, number: tl.tensor) -> tl.tuple:
     """Which of each axis's taps a phase's tap by `number` is. Phases differ by one tap, so divisors are constants."""
     steps = ()  # type: tl.tuple
     for axis in tl.static_range(len(taps.counts) - 1, -1, -1):
@@ -162,7 +162,7 @@ def steps_of(walks: tl.tuple, taps: Taps, number: tl.tensor) -> tl.tuple:
 
 
 @jit
-def tap_of(walks: tl.tuple, taps: Taps, steps: tl.tuple) -> tl.tuple:
+def tap_of(walks: tl.tuple, taps: PhaseTaps, steps: tl.tuple) -> tl.tuple:
     """Its indices in the kernel."""
     indices = ()  # type: tl.tuple
     for axis in tl.static_range(len(steps)):
@@ -172,7 +172,7 @@ def tap_of(walks: tl.tuple, taps: Taps, steps: tl.tuple) -> tl.tuple:
 
 @jit
 def source_of(
-    walks: tl.tuple, taps: Taps, steps: tl.tuple, live: tl.tensor, along: tl.constexpr, further: tl.constexpr
+    walks: tl.tuple, taps: PhaseTaps, steps: tl.tuple, live: tl.tensor, along: tl.constexpr, further: tl.constexpr
 ) -> tl.tuple:
     """The indices of the source that lies `further` along an axis from a tap's, and whether that is a live sample."""
     sources = ()  # type: tl.tuple
@@ -187,6 +187,6 @@ def source_of(
 
 
 @jit
-def follow(walks: tl.tuple, taps: Taps, number: tl.tensor, live: tl.tensor) -> tl.tuple:
+def follow(walks: tl.tuple, taps: PhaseTaps, number: tl.tensor, live: tl.tensor) -> tl.tuple:
     """`source_of` a phase's tap by `number`."""
     return source_of(walks, taps, steps_of(walks, taps, number), live, -1, 0)
