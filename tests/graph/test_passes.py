@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import faltung
 from faltung.core.coordinates import Coordinates
 from faltung.graph import Network
 from faltung.graph.passes import PASSES
@@ -80,3 +81,27 @@ def test_temporaries_share_memory():
     network, x = Network(deep, [None]), normal(1, 16, 32, 32)
     network.run([x])
     assert network.latest.executable.shared_bytes <= 2.5 * x.nbytes
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "exact"])
+@pytest.mark.parametrize("mean", [1.0, 300.0])
+def test_standardising_before_a_convolution_keeps_its_digits(algorithm, mean):
+    def body(g, x):
+        return [g.conv(g.apply("divide", g.apply("subtract", x, mean), 1e-4 * mean), WEIGHT)]
+
+    x = mean * (1 + 1e-4 * normal(1, 16, 9, 11))
+    expected = faltung.conv((x.astype(float) - mean) / (1e-4 * mean), WEIGHT)
+    assert_same(Network(body, [x.shape], algorithm).run([x]), [expected.astype(np.float32)])
+
+
+@pytest.mark.parametrize("factor", [3.0, 49.0, 1e-30])
+def test_a_scale_beside_whole_weights_leaves_their_sums_exact(factor):
+    box, x = np.ones((16, 16, 3, 3), np.float32), np.rint(normal(1, 16, 9, 11))
+    (y,) = Network(lambda g, x: [g.apply("multiply", g.conv(x, box), 1 / factor)], [x.shape]).run([x])
+    np.testing.assert_array_equal(y, faltung.conv(x, box, algorithm="exact") * np.float32(1 / factor))
+
+
+def test_a_tiny_scale_does_not_push_weights_out_of_range():
+    x = normal(1, 16, 9, 11) * np.float32(1e37)
+    (y,) = Network(lambda g, x: [g.conv(g.apply("multiply", x, 1e-37), WEIGHT / 1e3)], [x.shape]).run([x])
+    assert_same([y], [faltung.conv(x * np.float32(1e-37), WEIGHT / 1e3)])
