@@ -62,4 +62,4 @@ class Fused(NamedTuple):
 
     chain: Chain = Chain()
     operands: tuple[TensorDesc, ...] = ()
-    """Its other inputs, in that value's shape: one that is broadcast has strides of 0."""
+    """The chain's other inputs, in that value's shape: one that is broadcast has strides of 0."""

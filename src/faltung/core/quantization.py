@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung.core.chain import Chain, Ref, Step
-from faltung.core.dtypes import INT8, INT16, DType
+from faltung.core.dtypes import BYTES, FLOAT32, INT8, INT16, DType
 
 CLIPPING = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 """The activations that only narrow the range of the bytes, with their bounds."""
+MAX_SUM = 2**31 - 1
 SUBTRACT_ZERO_POINT = Chain(2).then("subtract", Ref(1))
 """A quantised layer's prologue. Padding is added after it, and so stands for the zero point."""
 
@@ -48,12 +49,20 @@ def minus_zero_points(weight: np.ndarray, zero_points: np.ndarray) -> np.ndarray
     return difference.astype(INT8) if -128 <= difference.min() <= difference.max() < 128 else difference
 
 
-def largest_sums(filters: np.ndarray, lowest: int, highest: int) -> np.ndarray:
-    """Bound the magnitude of each row's sum, over samples from `lowest`, which is not positive, to `highest`."""
+def largest_sums(filters: np.ndarray, samples: DType, zero_point: int | None) -> np.ndarray:
+    """Bound the magnitude of each row's sum over bytes less their zero point, which is None if only a run tells it."""
+    limits = np.iinfo(samples)
+    lowest, highest = (-255, 255) if zero_point is None else (limits.min - zero_point, limits.max - zero_point)
+    assert samples in BYTES and lowest <= 0 <= highest
     positive, net = np.maximum(filters, 0).sum(1, np.int64), filters.sum(1, np.int64)
     negative = positive - net
     largest: np.ndarray = np.maximum(positive * highest - negative * lowest, negative * highest - positive * lowest)
     return largest
+
+
+def requantization_multipliers(sum_scales: np.ndarray, out_scale: float) -> np.ndarray:
+    """Return the float32 factors from int32 sums to steps of the result, which then quantises with a scale of 1."""
+    return np.asarray(sum_scales.astype(FLOAT32) / np.float32(out_scale))
 
 
 def sum_bits(largest: int) -> int:

@@ -34,11 +34,11 @@ class TensorDesc(NamedTuple):
         return math.prod(self.shape)
 
     def fixed(self) -> "TensorDesc":
-        """In plain ints."""
+        """Return this descriptor in plain ints, which guards on every symbolic size and stride."""
         return TensorDesc(tuple(map(int, self.shape)), tuple(map(int, self.strides)), self.dtype)
 
     def resized(self, shape: Sequence[int]) -> "TensorDesc":
-        """In plain ints and another shape, with the same order in memory, directions, and places of gaps."""
+        """Return a descriptor in plain ints of another shape, with the same order in memory, directions and gaps."""
         steps = [abs(stride) for stride in self.strides]
         strides = [int(stride) if step <= SHORT_STRIDE else 0 for stride, step in zip(self.strides, steps, strict=True)]
         moving = [axis for axis, size in enumerate(self.shape) if size > 1 and steps[axis] > 0]

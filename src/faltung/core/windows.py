@@ -94,9 +94,7 @@ class WindowProblem:
 def pooling_axis(
     index: int, size: Index, taps: int, stride: int, dilation: int, padding: Padding, ceil_mode: bool
 ) -> Axis:
-    """Describe an axis of a pool. Ceil mode adds a window that overhangs the padding, if it starts on a sample or
-    before.
-    """
+    """Describe an axis of a pool. Ceil mode adds a window beyond the padding, if it starts before the samples end."""
     extent = window_extent(taps, dilation)
     before, after = resolve_padding(padding, extent, same_total(size, extent, stride))
     count = -((extent - before - size - after) // stride) + 1

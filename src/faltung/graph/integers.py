@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from faltung.core.dtypes import BYTES, INT16, INT32
+from faltung.core.dtypes import INT16, INT32
 from faltung.core.quantization import SUBTRACT_ZERO_POINT, largest_sums, minus_zero_points, sum_bits
 from faltung.graph.build import Graph
 from faltung.graph.ir import Node, Value
@@ -22,13 +22,11 @@ def in_integers(
 ) -> tuple[Value, np.ndarray]:
     """Return the int32 sums of bytes under the geometry of `layer`, and the largest sum that each channel can have."""
     given = constant_array(weight)
-    values, (lowest, highest) = minus_zero_points(given, zero_points), (-255, 255)
+    values = minus_zero_points(given, zero_points)
     if values is not given:
         weight = graph.derived(weight.shape, minus_zero_points, weight, graph.constant(zero_points), dtype=values.dtype)
+    sums = largest_sums(_filters(values, layer), x.dtype, None if isinstance(zero_point, Value) else int(zero_point))
     if not isinstance(zero_point, Value):
-        lowest, highest = np.iinfo(x.dtype).min - int(zero_point), np.iinfo(x.dtype).max - int(zero_point)
         zero_point = graph.constant(np.full([1] * x.ndim, zero_point, INT16))
-    assert x.dtype in BYTES and lowest <= 0 <= highest
-    sums = largest_sums(_filters(values, layer), lowest, highest)
     inputs = x, weight, graph.constant(np.zeros(len(sums), INT32)), graph.reshape(zero_point, [1] * x.ndim)
     return graph.revised(layer, inputs, prologue=SUBTRACT_ZERO_POINT, sum_bits=sum_bits(sums.max()), dtype=INT32), sums

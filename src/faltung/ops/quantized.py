@@ -11,7 +11,15 @@ from faltung.core.arrays import Adopted, ArrayLike
 from faltung.core.chain import Chain, Ref
 from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
-from faltung.core.quantization import CLIPPING, QuantParams, largest_sums, minus_zero_points, sum_bits
+from faltung.core.quantization import (
+    CLIPPING,
+    MAX_SUM,
+    QuantParams,
+    largest_sums,
+    minus_zero_points,
+    requantization_multipliers,
+    sum_bits,
+)
 from faltung.core.spec import ConvSpec, QuantizedSpec
 from faltung.ops import conv_request, dispatch
 from faltung.ops import layout as layouts
@@ -86,9 +94,8 @@ class _Quantized:
         self._output_axis: Any = layouts.lone_weight_layout(spec, host.ndim - 2, False).order[0]
         along = [-1 if axis == self._output_axis else 1 for axis in range(host.ndim)]
         channels = host.shape[along.index(-1)]
-        self._filters = minus_zero_points(
-            host, _integers(weight_zero_point, "weight_zero_point", dtype, channels).reshape(along)
-        )
+        weight_zero_points = _integers(weight_zero_point, "weight_zero_point", dtype, channels)
+        self._filters = minus_zero_points(host, weight_zero_points.reshape(along))
         self._bias = _integers(0 if bias is None else bias, "bias", INT32, channels)
         named = (x_zero_point, "x_zero_point"), (out_zero_point, "out_zero_point")
         self._zero_points = [int(_integers(value, name, INT16)[0]) for value, name in named]
@@ -96,7 +103,7 @@ class _Quantized:
         with np.errstate(over="ignore"):
             multipliers = _scales(x_scale, "x_scale") * _scales(weight_scale, "weight_scale", channels)
             if not spec.activation or spec.activation.name in CLIPPING:
-                multipliers /= self._out_scale
+                multipliers = requantization_multipliers(multipliers, self._out_scale)
         if not np.isfinite(multipliers).all():
             raise ShapeError("x_scale * weight_scale / out_scale is too large for float32")
         spread = [np.broadcast_to(each, channels).copy() for each in (self._bias, multipliers)]
@@ -127,15 +134,13 @@ class _Quantized:
         return QuantizedSpec(self._spec._replace(dtype=dtype), epilogue, self._sum_bits(x_type))
 
     def _sum_bits(self, x_type: DType) -> int:
-        """Bound the sums, and refuse any beyond int32. A one-shot call reads its weights only if their type leaves a
-        doubt.
-        """
+        """Bound the sums, and refuse any beyond int32. A one-shot call reads its weights only if in doubt."""
         channels, bias = self._filters.shape[self._output_axis], abs(self._bias.astype(np.int64))
         largest = 255 * 255 * (self._filters.size // channels)
-        if self._spec.prepared or largest + bias.max() >= 2**31:
-            rows, limits = np.moveaxis(self._filters, self._output_axis, 0).reshape(channels, -1), np.iinfo(x_type)
-            sums = largest_sums(rows, limits.min - self._zero_points[0], limits.max - self._zero_points[0])
-            if (totals := sums + bias).max() >= 2**31:
+        if self._spec.prepared or largest + bias.max() > MAX_SUM:
+            rows = np.moveaxis(self._filters, self._output_axis, 0).reshape(channels, -1)
+            sums = largest_sums(rows, x_type, self._zero_points[0])
+            if (totals := sums + bias).max() > MAX_SUM:
                 raise ShapeError(
                     f"with its bias, a sum of output channel {totals.argmax()} could reach {totals.max()}, which int32 "
                     "does not hold; use a coarser weight_scale"

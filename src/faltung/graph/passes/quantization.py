@@ -9,7 +9,7 @@ from faltung.core.backend import graph_backend
 from faltung.core.chain import Chain, Ref, Step, Table
 from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType
 from faltung.core.elementwise import MapProblem
-from faltung.core.quantization import CLIPPING, QuantParams
+from faltung.core.quantization import CLIPPING, MAX_SUM, QuantParams, requantization_multipliers
 from faltung.core.symbolic import identical
 from faltung.core.tensor import TensorDesc
 from faltung.graph import shapes
@@ -140,11 +140,11 @@ def sum_integers(graph: Rewriter, node: Node[Convolution]) -> Value | None:
     layer, sums = in_integers(
         graph, node, x.source, x.zero_point.item(), weight.source, weight.zero_point.astype(INT16)
     )
-    if sums.max() >= 2**31:
+    if sums.max() > MAX_SUM:
         return None
     scales, bias = scales * x.scale.ravel(), node.inputs[2]
     whole, along = _whole_bias(bias, scales), (len(sums), *[1] * (layer.ndim - 2))
-    if whole is None or (sums + np.abs(whole)).max() >= 2**31:
+    if whole is None or (sums + np.abs(whole)).max() > MAX_SUM:
         return graph.apply("add", graph.apply("multiply", layer, scales.reshape(along)), graph.reshape(bias, along))
     bias = graph.constant(np.resize(whole, len(sums)).astype(INT32))
     layer = graph.revised(layer.node, (*layer.inputs[:2], bias, layer.inputs[3]))
@@ -216,6 +216,6 @@ def quantize_earlier(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
     sums, scales = operands(x, "multiply") or (None, None)
     is_sums = isinstance(sums, Value) and isinstance(sums.op, Convolution) and sums.dtype == INT32
     if is_sums and parameters.scale != 1 and (scales := _array(scales)) is not None:
-        multipliers = scales.astype(FLOAT32) / np.float32(parameters.scale)
+        multipliers = requantization_multipliers(scales, parameters.scale)
         return _quantized(graph, graph.apply("multiply", sums, multipliers), parameters._replace(scale=1.0))
     return views.hoist_over_views(graph, node)
