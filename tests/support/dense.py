@@ -55,5 +55,5 @@ def recurrence(kind, direction, inputs, weight, bias, initial, lengths=None, lin
         for time in range(length)[:: -1 if way or direction == "reverse" else 1]:
             states = _cell(kind, inputs[time, row, way], weight[way], bias[way], states, linear_before_reset)
             result[time, row, way] = states[0]
-        final[:, way, row] = states if length else 0
+        final[:, way, row] = states if length or lengths is None else 0
     return result, *final

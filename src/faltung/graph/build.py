@@ -23,6 +23,7 @@ from faltung.core.windows import pooling_axis
 from faltung.graph import shapes
 from faltung.graph.constants import SMALL, Constants
 from faltung.graph.ir import Node, Op, TensorType, Value
+from faltung.graph.ops import attention, matmul, recurrent, row_norm
 from faltung.graph.ops.concat import Concat
 from faltung.graph.ops.conv import Convolution
 from faltung.graph.ops.elementwise import Elementwise
@@ -257,21 +258,6 @@ class Graph:
     def inverse_root(self, variance: Operand, epsilon: float) -> Value:
         return self.apply("reciprocal", self.apply("sqrt", self.apply("add", variance, epsilon)))
 
-    def layer_norm(self, x: Operand, axes: Sequence[int], epsilon: float) -> Value:
-        """Over `axes` together, without its scale and shift."""
-        mean, variance = self.moments(self.constant(x), axes)
-        return self.apply("multiply", self.apply("subtract", x, mean), self.inverse_root(variance, epsilon))
-
-    def softmax(self, x: Operand, axes: Sequence[int], logarithmic: bool = False) -> Value:
-        """Over `axes` together."""
-        lowered = self.apply("subtract", x, self.reduce("max", x, axes))
-        total = self.reduce("sum", powers := self.apply("exp", lowered), axes)
-        return (
-            self.apply("subtract", lowered, self.apply("log", total))
-            if logarithmic
-            else self.apply("divide", powers, total)
-        )
-
     def group_norm(
         self, x: Operand, groups: Index, weight: Operand | None, bias: Operand | None, epsilon: float
     ) -> Value:
@@ -296,6 +282,13 @@ class Graph:
         )
         scale = self.apply("divide", weight, self.apply("sqrt", self.apply("add", variance, epsilon)))
         return self.apply("add", self.apply("multiply", self.apply("subtract", x, mean), scale), bias)
+
+    # Attention and recurrence, each described in its operator's file
+
+    matmul = matmul.matmul
+    softmax, layer_norm, rms_norm = row_norm.softmax, row_norm.layer_norm, row_norm.rms_norm
+    attention = attention.attention
+    recurrent = recurrent.recurrent
 
     # Moving elements
 

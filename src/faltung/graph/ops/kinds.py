@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from faltung.core.backend import BoundProblem
 from faltung.core.buffers import BufferView, Views
 from faltung.core.chain import Chain, Fused
 from faltung.core.dtypes import FLOAT32, DType
+from faltung.core.reference import cast, evaluate_chain
 from faltung.graph.ir import Node, Op, Value
 
 if TYPE_CHECKING:
@@ -46,6 +49,11 @@ class EpilogueOp(KernelOp):
         """The epilogue as a problem takes it, and the views of its operands."""
         operands = inputs[len(inputs) - self.epilogue.inputs + 1 :]
         return fused(self.epilogue, operands, output), operands
+
+    def evaluate_epilogue(self, value: np.ndarray, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        """The output in NumPy, given the operator's own value and all the node's inputs."""
+        operands = inputs[len(inputs) - self.epilogue.inputs + 1 :]
+        return cast(evaluate_chain(self.epilogue, [value, *operands]), self.dtype)
 
 
 @dataclass(frozen=True)

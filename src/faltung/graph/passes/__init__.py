@@ -4,17 +4,20 @@ from collections.abc import Collection, Container, Sequence
 
 from faltung.graph.constants import Constants
 from faltung.graph.ir import Node, Value
+from faltung.graph.ops.attention import Attention, decompose_if_unsuited
 from faltung.graph.ops.concat import Concat
 from faltung.graph.ops.conv import Convolution
 from faltung.graph.ops.elementwise import Elementwise
 from faltung.graph.ops.group_norm import GroupNorm
 from faltung.graph.ops.kinds import CompositeOp, ViewOp
+from faltung.graph.ops.matmul import Matmul
 from faltung.graph.ops.pad import Pad
 from faltung.graph.ops.pool import Pool
 from faltung.graph.ops.reduce import Reduce
 from faltung.graph.ops.resize import Resize
+from faltung.graph.ops.row_norm import RowNorm
 from faltung.graph.ops.views import Permute, Reshape
-from faltung.graph.passes import chains, constants, patterns, quantization, views, weights
+from faltung.graph.passes import attention, chains, constants, norms, patterns, quantization, views, weights
 from faltung.graph.passes.rewriter import Rewriter, RewriteRule
 
 
@@ -44,10 +47,12 @@ _QUANTIZE = (
 )
 # Throughout this sweep an element-wise node has one step, and a float convolution has no chain.
 _SIMPLIFY = (
-    RewriteRule("constants", (ViewOp, Concat, Reduce, Elementwise), constants.fold_constants),
+    RewriteRule("constants", (ViewOp, Concat, Reduce, RowNorm, Elementwise), constants.fold_constants),
     RewriteRule("constants", Elementwise, constants.drop_identity),
     RewriteRule("activations", Elementwise, patterns.name_activation),
     RewriteRule("norms", GroupNorm, patterns.unflatten_group_norm),
+    RewriteRule("norms", Elementwise, norms.name_row_norm),
+    RewriteRule("attention", Elementwise, norms.absorb_nan_guard),
     *_VIEWS,
     RewriteRule("affine", Elementwise, weights.fold_affine_after),
     RewriteRule("padding", Convolution, weights.fold_padding),
@@ -57,6 +62,8 @@ _SIMPLIFY = (
 _MERGE = (
     RewriteRule("constants", ViewOp, constants.fold_constants),
     RewriteRule("chains", Elementwise, chains.merge_chains),
+    RewriteRule(None, Attention, decompose_if_unsuited),
+    RewriteRule("attention", Matmul, attention.fuse_attention),
     *_VIEWS,
 )
 # An epilogue runs once for each element and a prologue may run more often, so epilogues have the first pick.
