@@ -17,7 +17,7 @@ from dask.array.overlap import ensure_minimum_chunksize, overlap
 
 from faltung.core import arrays
 from faltung.core.allocation import new_array
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import DType, parse_dtype
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.geometry import Axis
@@ -96,7 +96,7 @@ def _split_transposed(axis: Axis, chunks: tuple[int, ...]) -> _ChunkSplit:
     return _ChunkSplit(chunks, halo, tuple(parts))
 
 
-def _exchange_halos(x: Array, splits: dict[int, _ChunkSplit]) -> Array:
+def _exchange_halos(x: ArrayLike, splits: dict[int, _ChunkSplit]) -> ArrayLike:
     for dimension, split in splits.items():
         if any(split.wrapped):
             leading, (before, after) = (slice(None),) * dimension, split.wrapped
@@ -107,7 +107,7 @@ def _exchange_halos(x: Array, splits: dict[int, _ChunkSplit]) -> Array:
     return overlap(x, depths, "none", allow_rechunk=False) if depths else x
 
 
-def _result_chunks(x: Array, splits: dict[int, _ChunkSplit]) -> list[tuple[int, ...]]:
+def _result_chunks(x: ArrayLike, splits: dict[int, _ChunkSplit]) -> list[tuple[int, ...]]:
     return [
         tuple(part.outputs for part in splits[dimension].parts) if dimension in splits else chunks
         for dimension, chunks in enumerate(x.chunks)
@@ -115,8 +115,8 @@ def _result_chunks(x: Array, splits: dict[int, _ChunkSplit]) -> list[tuple[int, 
 
 
 def _run_block(
-    convolve: Callable[..., Array], splits: dict[int, _ChunkSplit], *blocks: Array, block_id: Sequence[int] = ()
-) -> Array:
+    convolve: Callable[..., ArrayLike], splits: dict[int, _ChunkSplit], *blocks: ArrayLike, block_id: Sequence[int] = ()
+) -> ArrayLike:
     """Dask fills the cores with tasks, so each keeps to its own thread."""
     parts = {dimension: split.parts[block_id[dimension]] for dimension, split in splits.items()}
     with run_limits(threads=1):
@@ -126,26 +126,26 @@ def _run_block(
 
 
 def _map(
-    convolve: Callable[..., Array],
+    convolve: Callable[..., ArrayLike],
     splits: dict[int, _ChunkSplit],
     chunks: Sequence[tuple[int, ...]],
     dtype: DType,
     *inputs: Any,
-) -> Array:
+) -> ArrayLike:
     x, *others = inputs
     task, meta = partial(_run_block, convolve, splits), np.empty((0,) * x.ndim, dtype)
     return da.map_blocks(task, _exchange_halos(x, splits), *others, chunks=tuple(chunks), meta=meta, token="faltung")
 
 
-def _chunked_like(result: Array, original: Array) -> Array:
+def _chunked_like(result: ArrayLike, original: ArrayLike) -> ArrayLike:
     """With the original's chunks on each axis that kept its length, as writing to a store without a lock needs."""
-    if not isinstance(original, da.Array):
+    if not isinstance(original, da.ArrayLike):
         return result
     axes = enumerate(zip(original.chunks, result.shape, strict=True))
     return result.rechunk({dimension: chunks for dimension, (chunks, length) in axes if sum(chunks) == length})
 
 
-def check(x: Array, out: Any, name: str) -> None:
+def check(x: ArrayLike, out: Any, name: str) -> None:
     if out is not None:
         raise DTypeError(f"the result of a Dask array is lazy, and cannot go to {name}; use dask.array.store")
     if any(map(math.isnan, x.shape)):
@@ -156,22 +156,22 @@ def _whole(array: Any, name: str) -> tuple[Any, TensorDesc | None]:
     """An array that every task takes entire, as one node of the graph; and its description."""
     if array is None:
         return None, None
-    array = array if isinstance(array, da.Array) else _as_numpy(array, name)
+    array = array if isinstance(array, da.ArrayLike) else _as_numpy(array, name)
     return _node(array), _described(array, name)
 
 
-def _node(array: Array) -> Any:
-    if isinstance(array, da.Array):
+def _node(array: ArrayLike) -> Any:
+    if isinstance(array, da.ArrayLike):
         return array.rechunk(-1).to_delayed().item()
     return dask.delayed(np.array(array), pure=True)
 
 
-def _as_numpy(array: Any, name: str) -> Array:
+def _as_numpy(array: Any, name: str) -> ArrayLike:
     array = arrays.adopt(array, name)
     return arrays.as_numpy(array) if arrays.is_tensor(array) else array
 
 
-def _described(array: Array, name: str) -> TensorDesc:
+def _described(array: ArrayLike, name: str) -> TensorDesc:
     return TensorDesc.dense(array.shape, parse_dtype(array.dtype, name))
 
 
@@ -179,11 +179,11 @@ def _convolve_block(
     transposed: bool,
     spec: ConvSpec,
     parts: dict[int, _ChunkPart],
-    x: Array,
-    weight: Array,
-    bias: Array,
-    residual: Array,
-) -> Array:
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike,
+    residual: ArrayLike,
+) -> ArrayLike:
     padding = tuple(part.padding for part in parts.values())
     if transposed:
         spec = spec._replace(padding=0, output_padding=tuple(after for _, after in padding))
@@ -195,7 +195,7 @@ def _convolve_block(
     return invoke(CONV_TRANSPOSE if transposed else CONV, (x, weight, bias, residual), None, spec)
 
 
-def apply(operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, *_: object) -> Array:
+def apply(operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, *_: object) -> ArrayLike:
     """`conv` or `conv_transpose`, lazily. Every argument is checked now."""
     if operation not in (CONV, CONV_TRANSPOSE):
         raise UnsupportedError(f"{operation.name} does not take Dask arrays; pass the result of compute()")
@@ -233,13 +233,15 @@ def apply(operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, *_: 
 front_ends.register("dask", front_ends.FrontEnd(lambda inputs: front_ends.is_lazy(inputs[0]), apply))
 
 
-def _correlate_block(window: FilterSpec, dtype: DType, parts: dict[int, _ChunkPart], x: Array, weights: Array) -> Array:
+def _correlate_block(
+    window: FilterSpec, dtype: DType, parts: dict[int, _ChunkPart], x: ArrayLike, weights: ArrayLike
+) -> ArrayLike:
     window = window._replace(padding=tuple(parts[axis].padding if axis in parts else (0, 0) for axis in range(x.ndim)))
     out = new_array(window.result_shape(x.shape, weights.shape), dtype)
     return correlate_into(out, as_numbers(x, "input"), weights, window)
 
 
-def correlate(x: Array, weights: Array, window: FilterSpec, dtype: DType, like: Array) -> Array:
+def correlate(x: ArrayLike, weights: ArrayLike, window: FilterSpec, dtype: DType, like: ArrayLike) -> ArrayLike:
     """A filter, lazily. Either array may be Dask's; every task takes all of `weights`."""
     x, shape = da.asarray(x), window.result_shape(x.shape, weights.shape)
     if not x.size:
@@ -257,12 +259,12 @@ def correlate(x: Array, weights: Array, window: FilterSpec, dtype: DType, like: 
 
 
 def _filter_block(
-    function: Callable[[Array, Array], Any],
+    function: Callable[[ArrayLike, ArrayLike], Any],
     reaches: Sequence[Any],
     dtype: DType,
     parts: dict[int, _ChunkPart],
-    x: Array,
-) -> Array:
+    x: ArrayLike,
+) -> ArrayLike:
     """What the function makes of the ends of a halo is dropped."""
     function(out := new_array(x.shape, dtype), as_numbers(x, "input"))
     return out[
@@ -273,7 +275,9 @@ def _filter_block(
     ]
 
 
-def filtered(function: Callable[[Array, Array], Any], x: Array, reaches: Sequence[Any], dtype: DType) -> Array:
+def filtered(
+    function: Callable[[ArrayLike, ArrayLike], Any], x: ArrayLike, reaches: Sequence[Any], dtype: DType
+) -> ArrayLike:
     """`function(out, x)` lazily, for a filter that keeps the shape. A reach is samples before and after, and a mode."""
     if not x.size:
         return da.zeros(x.shape, dtype=dtype, chunks=x.chunks)
@@ -286,7 +290,9 @@ def filtered(function: Callable[[Array, Array], Any], x: Array, reaches: Sequenc
     return _chunked_like(_map(task, splits, _result_chunks(x, splits), dtype, x), x)
 
 
-def along_whole_axis(function: Callable[[Array], Array], x: Array, axis: int, length: int, dtype: DType) -> Array:
+def along_whole_axis(
+    function: Callable[[ArrayLike], ArrayLike], x: ArrayLike, axis: int, length: int, dtype: DType
+) -> ArrayLike:
     """A function that gives `axis` a new length, lazily. Only the other axes stay in chunks."""
     x = x.rechunk({axis: -1})
     chunks, meta = (*x.chunks[:axis], (length,), *x.chunks[axis + 1 :]), np.empty((0,) * x.ndim, dtype)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from faltung.core.arrays import Array, as_numpy, as_tensor, is_tensor
+from faltung.core.arrays import ArrayLike, as_numpy, as_tensor, is_tensor
 from faltung.core.dtypes import FLOAT32, DType
 
 OURS = "faltung"
@@ -30,12 +30,12 @@ class Settings:
     """The installed peers to race. A trial may offer others; they are left out."""
     tf32: bool = False
 
-    def random(self, shape: tuple[int, ...], seed: int) -> Array:
+    def random(self, shape: tuple[int, ...], seed: int) -> ArrayLike:
         """An ndarray of the wanted type and memory layout."""
         values = np.random.default_rng(seed).standard_normal(shape, np.float32).astype(self.dtype)
         return np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1) if self.channels_last else values
 
-    def operand(self, array: Array) -> Array:
+    def operand(self, array: ArrayLike) -> ArrayLike:
         """Beside PyTorch, a tensor over the same memory, so that the two share one team of threads."""
         if "torch" not in self.peers:
             return array
@@ -43,7 +43,7 @@ class Settings:
         return as_tensor(array)
 
 
-def as_float64(result: Any) -> Array:
+def as_float64(result: Any) -> ArrayLike:
     """A contender's result on the host. A list holds the items of a batch."""
     if isinstance(result, list):
         return np.stack([as_float64(item) for item in result])
@@ -58,7 +58,7 @@ def wall_seconds(run: Run) -> float:
 
 @dataclass(frozen=True)
 class Trial:
-    exact: Array
+    exact: ArrayLike
     """The right result, as an ndarray."""
     contenders: Mapping[str, Contender]
     """By the name of the package; ours is `OURS`."""
@@ -67,7 +67,7 @@ class Trial:
     """Names the algorithm that we use."""
     clock: Callable[[Run], float] = wall_seconds
     """The seconds that one call takes."""
-    read: Callable[[Any], Array] = as_float64
+    read: Callable[[Any], ArrayLike] = as_float64
     """Makes a contender's result comparable with `exact`."""
     tolerance: float | None = None
     """If it is not that of the type."""

@@ -8,7 +8,7 @@ import faltung
 from faltung.bench import peers
 from faltung.bench.case import OURS, Contender, Run, Settings, Trial
 from faltung.bench.layer import Layer
-from faltung.core.arrays import Array, describe
+from faltung.core.arrays import ArrayLike, describe
 from faltung.core.dtypes import FLOAT32
 from faltung.core.spec import ConvSpec
 from faltung.ops import conv, dispatch
@@ -26,9 +26,9 @@ class OurCall:
     layer: Layer
     mode: str
     algorithm: str
-    x: Array
-    w: Array
-    y: Array
+    x: ArrayLike
+    w: ArrayLike
+    y: ArrayLike
     tf32: bool = False
 
     @property
@@ -36,7 +36,7 @@ class OurCall:
         name = "conv_transpose" if self.layer.transposed else "conv"
         return f"{name}_{self.mode}" if self.mode.startswith("grad") else name
 
-    def _arguments(self) -> tuple[tuple[Array, Array], dict[str, Any]]:
+    def _arguments(self) -> tuple[tuple[ArrayLike, ArrayLike], dict[str, Any]]:
         options = self.layer.options | {"algorithm": self.algorithm, "tf32": self.tf32}
         if self.mode == "grad_input":
             return (self.y, self.w), options | {"input_shape": self.layer.input}
@@ -52,7 +52,7 @@ class OurCall:
             )
         return partial(getattr(faltung, self._function), *operands, **options)
 
-    def _request(self) -> tuple[Operation, tuple[Array, ...], ConvSpec, Shape]:
+    def _request(self) -> tuple[Operation, tuple[ArrayLike, ...], ConvSpec, Shape]:
         operands, options = self._arguments()
         if self.mode == "grad_weight" and self.layer.transposed:
             operands = operands[::-1]
@@ -77,7 +77,7 @@ class ConvCase:
     family: str
     layer: Layer
 
-    def operands(self, settings: Settings) -> list[Array]:
+    def operands(self, settings: Settings) -> list[ArrayLike]:
         shapes = self.layer.input, self.layer.weight, self.layer.output
         return [settings.random(shape, seed) for seed, shape in enumerate(shapes)]
 

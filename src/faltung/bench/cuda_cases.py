@@ -16,7 +16,7 @@ from faltung.bench.layer import Layer
 from faltung.bench.race import TF32_TOLERANCE, Outcome
 from faltung.core.algorithm import PackedWeights
 from faltung.core.allocation import allocator
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import accumulator_type
 from faltung.core.errors import UnsupportedError
 from faltung.core.problem import Pass
@@ -52,7 +52,7 @@ def machine() -> dict[str, Any]:
 
 
 @cache
-def ballast() -> Array:
+def ballast() -> ArrayLike:
     return _torch().empty(_CLEARED_BYTES, dtype=_torch().uint8, device=DEVICE)
 
 
@@ -75,7 +75,7 @@ def filled(layer: Layer) -> Layer:
 
 
 @lru_cache(1)
-def _operands(layer: Layer, settings: Settings) -> tuple[list[Array], Array]:
+def _operands(layer: Layer, settings: Settings) -> tuple[list[ArrayLike], ArrayLike]:
     """The input, the weight and the output's gradient, and the wanted result in float64."""
     torch = _torch()
     generator, dtype = torch.Generator(DEVICE).manual_seed(0), getattr(torch, settings.dtype.name)
@@ -88,7 +88,7 @@ def _operands(layer: Layer, settings: Settings) -> tuple[list[Array], Array]:
     return operands, exact.cpu().numpy()
 
 
-def cudnn(layer: Layer, wanted: str, operands: Sequence[Array], tf32: bool) -> Run:
+def cudnn(layer: Layer, wanted: str, operands: Sequence[ArrayLike], tf32: bool) -> Run:
     """In its benchmark mode, and held to the precision that we keep."""
     settings = _torch().backends.cudnn
     settings.benchmark, settings.allow_tf32 = True, tf32
@@ -115,7 +115,7 @@ def _with_block(ours: OurCall, block: Any) -> Run:
     x, y = (ours.y, ours.x) if ours.layer.transposed else (ours.x, ours.y)
     operands = {Pass.FORWARD: (x, ours.w), Pass.GRAD_INPUT: (y, ours.w), Pass.GRAD_WEIGHT: (y, x)}[problem.kind]
 
-    def run() -> Array:
+    def run() -> ArrayLike:
         result = allocate()
         plan.run((*operands, None, None, result), packed)
         return result

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.cache import cached_property
 from faltung.ops.arguments import PerAxis, parse_steps, per_axis
 from faltung.ops.conv_request import Geometry
@@ -52,7 +52,7 @@ class Layer:
         batch, _, *positions = self.input if self.transposed else self.output
         return 2 * batch * math.prod(positions) * math.prod(self.weight)
 
-    def exact(self, wanted: str, x: Array, w: Array, y: Array) -> Array:
+    def exact(self, wanted: str, x: ArrayLike, w: ArrayLike, y: ArrayLike) -> ArrayLike:
         """In float64, the one of "x", "w" and "y" that is `wanted`, from the other two: one product for each tap."""
         if self.transposed:
             x, y, wanted = y, x, {"x": "y", "y": "x"}.get(wanted, wanted)

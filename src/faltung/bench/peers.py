@@ -15,7 +15,7 @@ import numpy as np
 
 from faltung.bench.case import Run
 from faltung.bench.layer import Layer
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.errors import FaltungError, UnsupportedError
 from faltung.core.settings import get_num_threads
 
@@ -35,7 +35,7 @@ def _import(name: str) -> Any:
     return importlib.import_module(name)
 
 
-def pytorch(layer: Layer, wanted: str, x: Array, w: Array, y: Array) -> Run:
+def pytorch(layer: Layer, wanted: str, x: ArrayLike, w: ArrayLike, y: ArrayLike) -> Run:
     """Computes the one of "x", "w" and "y" that is `wanted`, from tensors."""
     torch, options = _import("torch"), layer.options
     torch.set_num_threads(get_num_threads())
@@ -47,7 +47,7 @@ def pytorch(layer: Layer, wanted: str, x: Array, w: Array, y: Array) -> Run:
     return lambda: backward(y, x, w, None, *geometry, mask)[wanted == "w"]
 
 
-def _onnx_model(layer: Layer, w: Array) -> bytes:
+def _onnx_model(layer: Layer, w: ArrayLike) -> bytes:
     onnx, options = _import("onnx"), layer.options
     attributes = {"strides": options["stride"], "pads": 2 * options["padding"], "dilations": options["dilation"]}
     if layer.transposed:
@@ -88,7 +88,7 @@ def blaming_onnxruntime() -> Iterator[None]:
         raise UnsupportedError(f"ONNX Runtime, which is the reference, fails: {error}") from error
 
 
-def openvino_model(model: str | bytes, feed: dict[str, Array]) -> Run:
+def openvino_model(model: str | bytes, feed: dict[str, ArrayLike]) -> Run:
     core = _import("openvino").Core()
     # Left alone it would compute in bfloat16 where it can, and pin threads that the other contenders share.
     options = {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
@@ -97,12 +97,12 @@ def openvino_model(model: str | bytes, feed: dict[str, Array]) -> Run:
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
 
 
-def _as_model(engine: Callable[..., Run], layer: Layer, x: Array, w: Array) -> Run:
+def _as_model(engine: Callable[..., Run], layer: Layer, x: ArrayLike, w: ArrayLike) -> Run:
     run = engine(_onnx_model(layer, w), {"x": x})
     return lambda: run()[0]
 
 
-def ncnn(layer: Layer, x: Array, w: Array) -> Run | None:
+def ncnn(layer: Layer, x: ArrayLike, w: ArrayLike) -> Run | None:
     """It has no batch axis, and races on 2-D layers that are not transposed."""
     if x.ndim != 4 or layer.transposed:
         return None
@@ -133,7 +133,7 @@ def ncnn(layer: Layer, x: Array, w: Array) -> Run | None:
     return lambda: list(map(convolve, images))
 
 
-ENGINES: dict[str, Callable[[Layer, Array, Array], Run | None]] = {
+ENGINES: dict[str, Callable[[Layer, ArrayLike, ArrayLike], Run | None]] = {
     "onnxruntime": partial(_as_model, onnxruntime_model),
     "openvino": partial(_as_model, openvino_model),
     "ncnn": ncnn,

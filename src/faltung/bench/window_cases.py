@@ -12,7 +12,7 @@ import numpy as np
 import faltung
 from faltung.bench.case import OURS, Case, Run, Settings, Trial
 from faltung.bench.layer import Layer
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,19 @@ class Windows:
     def options(self) -> dict[str, Any]:
         return {"kernel": self.kernel, "stride": self.stride, "padding": self.padding}
 
-    def _taps(self, padded: Array) -> list[Array]:
+    def _taps(self, padded: ArrayLike) -> list[ArrayLike]:
         rows, columns = self.output[2:]
         corners = np.ndindex(self.kernel, self.kernel)
         return [padded[..., i :: self.stride, j :: self.stride][..., :rows, :columns] for i, j in corners]
 
-    def _padded(self, x: Array, fill: float) -> Array:
+    def _padded(self, x: ArrayLike, fill: float) -> ArrayLike:
         return np.pad(x.astype(np.float64), [(0, 0), (0, 0), *[(self.padding,) * 2] * 2], constant_values=fill)
 
-    def unfold(self, x: Array, fill: float = 0) -> Array:
+    def unfold(self, x: ArrayLike, fill: float = 0) -> ArrayLike:
         """(N, C, taps, rows, columns)."""
         return np.stack(self._taps(self._padded(x, fill)), 2)
 
-    def fold(self, unfolded: Array) -> Array:
+    def fold(self, unfolded: ArrayLike) -> ArrayLike:
         """The adjoint of `unfold`. One tap stands for all."""
         padded = self._padded(np.zeros(self.input), 0)
         for number, tap in enumerate(self._taps(padded)):
@@ -62,13 +62,13 @@ def _torch() -> Any:
     return torch
 
 
-def _operands(settings: Settings, *shapes: tuple[int, ...]) -> list[Array]:
+def _operands(settings: Settings, *shapes: tuple[int, ...]) -> list[ArrayLike]:
     """Each as an ndarray, then each as the contenders take it."""
     arrays = [settings.random(shape, seed) for seed, shape in enumerate(shapes)]
     return [*arrays, *map(settings.operand, arrays)]
 
 
-def _trial(exact: Array, ours: Run, theirs: Callable[[Any], Run]) -> Trial:
+def _trial(exact: ArrayLike, ours: Run, theirs: Callable[[Any], Run]) -> Trial:
     return Trial(exact, {OURS: lambda: ours, "torch": lambda: theirs(_torch())}, algorithm=lambda: "gather")
 
 
@@ -195,7 +195,7 @@ class StreamCase:
             return Trial(exact, {OURS: lambda: partial(layer, x)}, self.layer.flops, lambda: layer.explain(x).algorithm)
         chunks, stream = [x[..., start : start + self.chunk] for start in range(0, length, self.chunk)], layer.stream()
 
-        def run() -> Array:
+        def run() -> ArrayLike:
             """As a live consumer does, it lets go of each output before the next. The last one is checked."""
             stream.reset()
             for chunk in chunks[:-1]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array, as_tensor, numpy_address
+from faltung.core.arrays import Adopted, as_tensor, numpy_address
 from faltung.core.cores import container_memory
 from faltung.core.dtypes import DType
 from faltung.core.errors import ShapeError
@@ -43,19 +43,19 @@ def check_allocation(size: int) -> None:
         raise MemoryError(f"cannot allocate {size:,} bytes: this process may use {_memory_bytes():,}")
 
 
-def aligned_bytes(count: int) -> Array:
+def aligned_bytes(count: int) -> np.ndarray:
     buffer = np.empty(count + ALIGNMENT, np.uint8)
     start = -numpy_address(buffer) % ALIGNMENT
     return buffer[start : start + count]
 
 
-def _aligned(shape: Sequence[int], dtype: DType, strides: list[int] | None, size: int) -> Array:
+def _aligned(shape: Sequence[int], dtype: DType, strides: list[int] | None, size: int) -> np.ndarray:
     check_allocation(size)
     buffer = np.empty(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, buffer, -numpy_address(buffer) % ALIGNMENT, strides)
 
 
-def new_array(shape: Sequence[int], dtype: DType) -> Array:
+def new_array(shape: Sequence[int], dtype: DType) -> np.ndarray:
     """A contiguous, uninitialised ndarray."""
     size = math.prod(shape) * dtype.itemsize
     return np.empty(shape, dtype) if size < _ALIGN_FROM_BYTES else _aligned(shape, dtype, None, size)
@@ -67,7 +67,7 @@ def _tensor_maker(dtype: DType, device: str) -> Any:
     return partial(torch.empty_strided, dtype=getattr(torch, dtype.name), device=torch.device(device))
 
 
-def allocator(result: TensorDesc, device: str, tensor: bool) -> Callable[[], Array]:
+def allocator(result: TensorDesc, device: str, tensor: bool) -> Callable[[], Adopted]:
     """Return a function that makes a new, uninitialised array as the dense `result` describes it."""
     shape, strides, dtype = result
     size = math.prod(shape) * dtype.itemsize

@@ -7,7 +7,7 @@ import ctypes
 import importlib
 import sys
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 
 import numpy as np
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 ArrayLike: TypeAlias = Any
 """What a caller passes or gets back: an ndarray, a tensor, a DLPack producer, or whatever `numpy.asarray` takes."""
-Adopted: TypeAlias = "np.ndarray | torch.Tensor"
+Adopted: TypeAlias = Union[np.ndarray, "torch.Tensor"]
 """An array as `adopt` returns it, which a back end can read where it lies."""
 Array: TypeAlias = Any
 

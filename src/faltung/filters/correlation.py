@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from faltung.core.allocation import new_array
-from faltung.core.arrays import Array, refuse_masked
+from faltung.core.arrays import refuse_masked
 from faltung.core.dtypes import BY_NAME, FLOAT32, FLOAT64, INT64, UINT8, DType, is_float
 from faltung.core.errors import DTypeError
 from faltung.filters.layout import FilterSpec, new_filtered, run_filter
@@ -52,13 +52,13 @@ def check_type(dtype: DType, name: str) -> DType:
     return native
 
 
-def as_numbers(array: Any, name: str) -> Array:
+def as_numbers(array: Any, name: str) -> np.ndarray:
     refuse_masked(array, name)
     numbers = np.asarray(array)
     return numbers.astype(check_type(numbers.dtype, name), copy=False)
 
 
-def correlated(x: Array, weights: Array, spec: FilterSpec, shape: Sequence[int], dtype: DType) -> Array:
+def correlated(x: np.ndarray, weights: np.ndarray, spec: FilterSpec, shape: Sequence[int], dtype: DType) -> np.ndarray:
     """Into a new array. Short filters of plain floats take the shortest way, since Python is most of their time."""
     is_plain = weights.dtype == dtype == x.dtype and dtype.kind == "f" and dtype.itemsize >= 4 and not spec.fill
     if is_plain and weights.size <= MOST_DIRECT_TAPS and x.ndim <= MAX_RANK:
@@ -66,7 +66,7 @@ def correlated(x: Array, weights: Array, spec: FilterSpec, shape: Sequence[int],
     return correlate_into(new_array(shape, dtype), x, weights, spec)
 
 
-def correlate_into(out: Array, x: Array, weights: Array, spec: FilterSpec) -> Array:
+def correlate_into(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> np.ndarray:
     """The three arrays have one rank, and `out` is complex if another is. Nothing is conjugated."""
     if not out.size:
         return out
@@ -82,7 +82,7 @@ def correlate_into(out: Array, x: Array, weights: Array, spec: FilterSpec) -> Ar
     return out
 
 
-def _correlate_complex(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+def _correlate_complex(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     fill = complex(spec.fill)
     real, imag = spec._replace(fill=fill.real), spec._replace(fill=fill.imag)
     _correlate_real(out.real, x.real, weights.real, real)
@@ -99,7 +99,7 @@ def _correlate_complex(out: Array, x: Array, weights: Array, spec: FilterSpec) -
             out.imag += correlate_into(part, x.imag, weights.real, imag)
 
 
-def _correlate_real(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+def _correlate_real(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     x = x.view(UINT8) if x.dtype.kind == "b" else x
     weights = weights.view(UINT8) if weights.dtype.kind == "b" else weights
     if spec.fill and spec.mode != "zeros":
@@ -126,7 +126,7 @@ def _border(spec: FilterSpec, reach: int = 1) -> FilterBorder:
     )
 
 
-def _correlate_by_passes(out: Array, x: Array, weights: Array, spec: FilterSpec) -> bool:
+def _correlate_by_passes(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
     """Do it, if the kernel or its factors are short."""
     is_exact = is_float(out.dtype) or spec.saturate
     is_exact = is_exact or (not is_float(x.dtype) and float(spec.fill).is_integer() and are_whole(weights))
@@ -150,12 +150,12 @@ def _short_passes(
     return plan_passes(out, x, [kernels], _border(spec), spec.saturate, snap=snap)
 
 
-def _run(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+def _run(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     # A NaN equals no other, so only this one finds its plan again.
     run_filter(out, x, weights, spec if spec.fill == spec.fill else spec._replace(fill=math.nan))
 
 
-def _correlate_floats(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+def _correlate_floats(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     if spec.fill:
         spec = spec._replace(fill=float(spec.fill))
     narrow = out.itemsize <= 4 and survive_float32(weights) and (not spec.fill or 1e-37 < abs(spec.fill) < 1e38)
@@ -169,14 +169,14 @@ def _correlate_floats(out: Array, x: Array, weights: Array, spec: FilterSpec) ->
         _correlate_within_footprint(out, x, weights, spec)
 
 
-def _has_wide_range(x: Array) -> bool:
+def _has_wide_range(x: np.ndarray) -> bool:
     """Whether a float32 transform would set so many samples aside that a float64 one is quicker. A guess will do."""
     probes = np.abs(x.flat[:: x.size // _PROBES | 1], dtype=FLOAT64)
     probes = np.sort(probes[(probes > 0) & (probes < math.inf)])
     return bool(probes.size and probes[-1] > min(_NARROW_RANGE * probes[probes.size // 10], _NARROW_PEAK))
 
 
-def _correlate_around_holes(out: Array, x: Array, weights: Array, spec: FilterSpec) -> bool:
+def _correlate_around_holes(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
     """If there are many NaN: fill them in, and then mark the results whose windows hold one."""
     probes = x[(slice(None, None, 7),) * x.ndim]
     is_padded_alone = any(any(pads) and taps == 1 for pads, taps in zip(spec.padding, weights.shape, strict=True))
@@ -208,27 +208,27 @@ def _correlate_around_holes(out: Array, x: Array, weights: Array, spec: FilterSp
     return True
 
 
-def _zeros_could_spread(x: Array, weights: Array, spec: FilterSpec) -> bool:
+def _zeros_could_spread(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
     if not spec.per_element or (not is_float(x.dtype) and math.isfinite(spec.fill)):
         return False
     return not weights.all() and bool(np.isfinite(weights).all())
 
 
-def _is_free_of_nan_windows(out: Array, taps: Sequence[int]) -> bool:
+def _is_free_of_nan_windows(out: np.ndarray, taps: Sequence[int]) -> bool:
     """A sample that is not finite spoils a whole box of the kernel's shape, so one slice in each such box tells."""
     axis = next((axis for axis, count in enumerate(taps) if count > 1), 0)
     slices = out.swapaxes(0, axis)
     return bool(np.isfinite(slices[:: taps[axis]]).all() and np.isfinite(slices[-1]).all())
 
 
-def _correlate_within_footprint(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+def _correlate_within_footprint(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     """Filter the finite samples, then count the others that each result meets under a weight that is not zero."""
 
-    def filtered(target: Array, part: Any, kernel: Array, spec: FilterSpec) -> Array:
+    def filtered(target: np.ndarray, part: Any, kernel: np.ndarray, spec: FilterSpec) -> np.ndarray:
         _run(target, part(x), kernel, spec._replace(fill=float(part(np.float64(spec.fill)))))
         return target
 
-    def count(part: Any, kernel: Array) -> Array:
+    def count(part: Any, kernel: np.ndarray) -> np.ndarray:
         return filtered(new_array(out.shape, FLOAT64), part, kernel.astype(FLOAT64), spec._replace(per_element=False))
 
     filtered(out, lambda samples: np.where(np.isfinite(samples), samples, samples.dtype.type(0)), weights, spec)
@@ -240,7 +240,7 @@ def _correlate_within_footprint(out: Array, x: Array, weights: Array, spec: Filt
     out[count(np.isnan, weights != 0) > 0.5] = np.nan
 
 
-def _largest_sum(x: Array, weights: Array, spec: FilterSpec) -> float:
+def _largest_sum(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> float:
     """A bound on the finite sums. Narrow integers are bounded by their type, which takes no pass over them."""
     if not is_float(x.dtype) and x.itemsize <= 2:
         peak = 2.0 ** (8 * x.itemsize)
@@ -249,11 +249,11 @@ def _largest_sum(x: Array, weights: Array, spec: FilterSpec) -> float:
     return max(peak, abs(float(spec.fill))) * float(np.abs(weights.astype(FLOAT64)).sum())
 
 
-def _signed(array: Array) -> Array:
+def _signed(array: np.ndarray) -> np.ndarray:
     return array.view(array.dtype.str.replace("u", "i"))
 
 
-def _split(numbers: Array, bits: int, count: int) -> list[Array]:
+def _split(numbers: np.ndarray, bits: int, count: int) -> list[np.ndarray]:
     """Parts whose sum, each `bits` higher than the last, is `numbers` modulo 2**64. The digits are signed."""
     parts, rest = [], numbers if count == 1 else numbers.astype(INT64)
     for _ in range(count - 1):
@@ -262,7 +262,9 @@ def _split(numbers: Array, bits: int, count: int) -> list[Array]:
     return [*parts, rest]
 
 
-def _limbs(x: Array, weights: Array, spec: FilterSpec) -> list[tuple[Array, Array, FilterSpec, int]]:
+def _limbs(
+    x: np.ndarray, weights: np.ndarray, spec: FilterSpec
+) -> list[tuple[np.ndarray, np.ndarray, FilterSpec, int]]:
     """As few filters as can be, whose transforms are all exact, each with the bits by which it counts higher."""
     widths = [
         max(int(max(abs(float(each.max())), abs(float(each.min())), abs(fill))).bit_length(), 1)
@@ -281,7 +283,7 @@ def _limbs(x: Array, weights: Array, spec: FilterSpec) -> list[tuple[Array, Arra
     ]
 
 
-def _correlate_limbs(out: Array, limbs: Sequence[tuple[Array, Array, FilterSpec, int]]) -> None:
+def _correlate_limbs(out: np.ndarray, limbs: Sequence[tuple[np.ndarray, np.ndarray, FilterSpec, int]]) -> None:
     for number, (x, weights, spec, shift) in enumerate(limbs):
         part = new_array(out.shape, INT64) if number else out
         _run(part, x, weights.astype(FLOAT64), spec)
@@ -289,7 +291,7 @@ def _correlate_limbs(out: Array, limbs: Sequence[tuple[Array, Array, FilterSpec,
             out += (part << shift).astype(out.dtype)
 
 
-def _correlate_integers(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+def _correlate_integers(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     """Exact modulo the result's width, so the sums need be no wider than that, and their sign does not matter."""
     long = min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS and spec.algorithm == "auto"
     if long and min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS * len(pairs := _limbs(x, weights, spec)):
@@ -301,13 +303,13 @@ def _correlate_integers(out: Array, x: Array, weights: Array, spec: FilterSpec) 
     _run(out, _signed(x) if x.itemsize >= out.itemsize else x, weights.astype(INT64).astype(dtype), wrapped)
 
 
-def _snap(x: Array, weights: Array, spec: FilterSpec) -> float:
+def _snap(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> float:
     """The distance is compiled in, so it takes only a few values."""
     error = _largest_sum(x, weights, spec) * _ROUNDING
     return 16.0 ** math.ceil(math.log(max(error, _ROUNDING), 16)) if error < _WIDEST_SNAP else _WIDEST_SNAP
 
 
-def _correlate_snapped(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+def _correlate_snapped(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     weights, spec = weights.astype(FLOAT64), spec._replace(fill=float(spec.fill))
     snap = _snap(x, weights, spec)
     if _zeros_could_spread(x, weights, spec) and not (math.isfinite(spec.fill) and np.isfinite(x).all()):

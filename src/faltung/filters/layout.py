@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from faltung.core.arrays import Array
+import numpy as np
+
 from faltung.core.chain import Chain, Fused
 from faltung.core.dtypes import FLOAT64, DType
 from faltung.core.errors import ShapeError
@@ -110,11 +111,11 @@ def _describe(
 _FILTER = Operation("filter", CONV.inputs, _describe)
 
 
-def new_filtered(x: Array, weights: Array, spec: FilterSpec) -> Array:
+def new_filtered(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> np.ndarray:
     return invoke(_FILTER, (x, weights, None, None), None, (spec, x.dtype), recorded=True)
 
 
-def run_filter(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
+def run_filter(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     """Correlate arrays of equal rank."""
     if x.ndim <= MAX_RANK:
         dtype = out.dtype if out.dtype.isnative else out.dtype.newbyteorder("=")
@@ -126,5 +127,5 @@ def run_filter(out: Array, x: Array, weights: Array, spec: FilterSpec) -> None:
     axis = min(unfiltered, key=x.shape.__getitem__)
     rest = spec._replace(padding=spec.padding[:axis] + spec.padding[axis + 1 :])
     for index in range(x.shape[axis]):
-        leading = (slice(None),) * axis
+        leading: tuple[Any, ...] = (slice(None),) * axis
         run_filter(out[(*leading, index)], x[(*leading, index)], weights[(*leading, 0)], rest)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from faltung.core.allocation import check_fits, new_array
-from faltung.core.arrays import Array
 from faltung.core.filters import PolyphaseProblem
 from faltung.core.tensor import TensorDesc
 from faltung.ops.calls import Operation, Request
@@ -22,8 +21,8 @@ _POLYPHASE = Operation("polyphase", ("x", "weight"), _describe)
 
 
 def resample(
-    x: Array, weights: Array, up: int, down: int, shift: int, count: int, beyond: Callable[[Array], Any]
-) -> Array:
+    x: np.ndarray, weights: np.ndarray, up: int, down: int, shift: int, count: int, beyond: Callable[[np.ndarray], Any]
+) -> np.ndarray:
     """`y[m] = Σ x[k] * weights[m * down + shift - k * up]`, for `count` outputs in the type of the weights.
 
     `beyond` gives the samples at positions outside x.
@@ -47,14 +46,14 @@ def resample(
         beyond(np.arange(length, total - lead)),
     )
 
-    def real(samples: Array, taps: Array) -> Array:
+    def real(samples: np.ndarray, taps: np.ndarray) -> np.ndarray:
         out = new_array((math.prod(x.shape[:-1]), periods * up), taps.dtype)
         if out.size:
             arrays = np.ascontiguousarray(samples).reshape(len(out), total), np.ascontiguousarray(taps)
             invoke(_POLYPHASE, arrays, out, (up, down, shift + lead * up))
         return out.reshape(*x.shape[:-1], periods * up)[..., :count]
 
-    def by(taps: Array) -> Array:
+    def by(taps: np.ndarray) -> np.ndarray:
         if x.dtype.kind != "c":
             return real(padded, taps)
         result = np.empty((*x.shape[:-1], count), padded.dtype)

@@ -5,7 +5,6 @@ from functools import reduce
 
 import numpy as np
 
-from faltung.core.arrays import Array
 from faltung.core.dtypes import FLOAT64, INT64
 from faltung.filters.passes import are_whole
 
@@ -13,7 +12,7 @@ from faltung.filters.passes import are_whole
 _PASS_TAPS = 6
 
 
-def factors(weights: Array, tolerance: float) -> list[Array]:
+def factors(weights: np.ndarray, tolerance: float) -> list[np.ndarray]:
     """Kernels that each extend along one axis, if their product is within `tolerance` of every weight and cheaper.
 
     Whole weights have whole factors. Else the result is `[weights]`.

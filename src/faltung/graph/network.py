@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from faltung.core.algorithm import PackedWeights
-from faltung.core.arrays import Array, as_numpy, memory_order, signature
+from faltung.core.arrays import ArrayLike, as_numpy, memory_order, signature
 from faltung.core.dtypes import DType, parse_dtype
 from faltung.core.plan_cache import PlanCache
 from faltung.core.symbolic import Index, ShapeEnv
@@ -67,27 +67,27 @@ class Network:
         self._plans: PlanCache[SizedPlan] = PlanCache(PLAN_BYTES)
         self.latest: SizedPlan | None = None
 
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
+    def run(self, arrays: Sequence[ArrayLike]) -> list[ArrayLike]:
         sized, arrays = self.prepare(arrays)
         return sized(arrays, self.packed)
 
-    def compile(self, arrays: Sequence[Array]) -> None:
+    def compile(self, arrays: Sequence[ArrayLike]) -> None:
         """Plan and compile all that a run on arrays like these needs, without reading them."""
         program = self.prepare(arrays)[0].plan.program
         if not program.is_compiled:
             program.compile(range(len(program.functions)))
             program.is_compiled = True
 
-    def timed_steps(self, arrays: Sequence[Array]) -> list[StepReport]:
+    def timed_steps(self, arrays: Sequence[ArrayLike]) -> list[StepReport]:
         sized, arrays = self.prepare(arrays)
         return list(sized.timed_steps(arrays, self.packed))
 
-    def steps(self, example: Sequence[Array] | None = None) -> list[StepReport]:
+    def steps(self, example: Sequence[ArrayLike] | None = None) -> list[StepReport]:
         """The steps for arrays like these, which it does not read, or else those of the latest run."""
         sized = self.latest if example is None else self.prepare(example)[0]
         return list(sized.steps()) if sized else []
 
-    def prepare(self, arrays: Sequence[Array]) -> tuple[SizedPlan, Sequence[Array]]:
+    def prepare(self, arrays: Sequence[ArrayLike]) -> tuple[SizedPlan, Sequence[ArrayLike]]:
         """Return the plan for these inputs, and the inputs as it takes them: any that has gaps is copied."""
         pairs = zip(arrays, self.declared, strict=True)
         key = tuple([(a.shape, *a.ravel().tolist()) if declared is BY_VALUE else signature(a) for a, declared in pairs])
@@ -115,11 +115,11 @@ class Network:
         return plan
 
 
-def _dense(array: Array) -> Array:
+def _dense(array: ArrayLike) -> ArrayLike:
     return array.copy() if type(array) is np.ndarray else array.resolve_neg().contiguous().clone()
 
 
-def _kind(array: Array, declared: Declared, values: list[int]) -> _InputKind | None:
+def _kind(array: ArrayLike, declared: Declared, values: list[int]) -> _InputKind | None:
     """Classify an input, and add to `values` its numbers that are symbolic. None if it has gaps."""
     given = list(map(int, array.ravel().tolist()) if declared is BY_VALUE else array.shape)
     expected = given if declared is FIXED else declared if isinstance(declared, tuple) else ()

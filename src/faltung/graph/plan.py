@@ -10,7 +10,7 @@ import numpy as np
 
 from faltung.core.algorithm import PackedWeights
 from faltung.core.allocation import allocator, check_fits
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import INT64, UINT8, DType
 from faltung.core.tensor import TensorDesc
 from faltung.graph.report import StepReport
@@ -65,10 +65,10 @@ class SizedPlan:
     def __init__(self, plan: GraphPlan, executable: "SizedProgram") -> None:
         self.plan, self.executable, self.bytes = plan, executable, executable.bytes
         self._is_computed = [isinstance(form, int) for form, _ in plan.results]
-        self._makers: dict[bool, list[Callable[[], Array]]] = {}
+        self._makers: dict[bool, list[Callable[[], ArrayLike]]] = {}
         check_fits("the bytes of all activations", (executable.shared_bytes,), UINT8)
 
-    def __call__(self, arrays: Sequence[Array], packed: PackedWeights) -> list[Array]:
+    def __call__(self, arrays: Sequence[ArrayLike], packed: PackedWeights) -> list[ArrayLike]:
         """Compute the results, as tensors if any input is one."""
         tensor = any(type(array) is not np.ndarray for array in arrays)
         makers = self._makers.get(tensor) or self._makers.setdefault(tensor, list(self._result_makers(tensor)))
@@ -92,7 +92,7 @@ class SizedPlan:
             flops, *shape = self.executable.facts[step.facts]
             yield replace(step.report, flops=flops, shape=tuple(shape))
 
-    def timed_steps(self, arrays: Sequence[Array], packed: PackedWeights) -> Iterator[StepReport]:
+    def timed_steps(self, arrays: Sequence[ArrayLike], packed: PackedWeights) -> Iterator[StepReport]:
         """The steps, each with its median time over a few whole runs, so that it finds the caches as in a real one.
 
         Steps that run depth first share their time as they do their operations.

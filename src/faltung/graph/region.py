@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.cache import BoundedCache
 from faltung.core.errors import FaltungError
 from faltung.graph.network import BY_VALUE, Network
@@ -22,7 +22,7 @@ class GraphRegion(Generic[Fallback]):
         self.network, self._fall_back = network, fall_back
         self._refusals: BoundedCache[Hashable, Fallback] = BoundedCache(_REMEMBERED_REFUSALS)
 
-    def run(self, arrays: Sequence[Array]) -> list[Array] | Fallback:
+    def run(self, arrays: Sequence[ArrayLike]) -> list[ArrayLike] | Fallback:
         """Return the results, or else the fallback, for the caller to run."""
         if self._refusals and (fallback := self._refusals.get(self._sizes(arrays))) is not None:
             return fallback
@@ -32,7 +32,7 @@ class GraphRegion(Generic[Fallback]):
             return self._refusals.remember(self._sizes(arrays), self._fall_back(error))
         return sized(usable, self.network.packed)
 
-    def _sizes(self, arrays: Sequence[Array]) -> Hashable:
+    def _sizes(self, arrays: Sequence[ArrayLike]) -> Hashable:
         pairs = zip(arrays, self.network.declared, strict=True)
         return tuple(
             (a.shape, *a.ravel().tolist()) if declared is BY_VALUE else tuple(a.shape) for a, declared in pairs

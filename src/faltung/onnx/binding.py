@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array
 from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.onnx import ort
 from faltung.onnx.interface import ModelSignature
@@ -99,7 +98,7 @@ def _check_device(name: str, device: str) -> None:
         raise UnsupportedError(f"{name!r} is bound to {device!r}, but faltung.onnx runs on the CPU")
 
 
-def _buffer(name: str, element_type: Any, shape: Sequence[int] | None, address: int) -> Array:
+def _buffer(name: str, element_type: Any, shape: Sequence[int] | None, address: int) -> np.ndarray:
     if element_type is None or shape is None or min(shape, default=0) < 0 or not (address or 0 in shape):
         raise ShapeError(f"{name!r} is bound to memory, which needs an address, an element type and a shape")
     dtype = ELEMENT_TYPES.get(element_type, object) if isinstance(element_type, int) else element_type
@@ -108,7 +107,7 @@ def _buffer(name: str, element_type: Any, shape: Sequence[int] | None, address: 
     return array_at(address, tuple(shape), dtype)
 
 
-def _view(name: str, target: Any) -> Array:
+def _view(name: str, target: Any) -> np.ndarray:
     if isinstance(target, np.ndarray):
         return target
     return _buffer(name, target.element_type(), target.shape(), target.data_ptr())

@@ -12,7 +12,6 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from faltung.core.allocation import check_fits
-from faltung.core.arrays import Array
 from faltung.onnx.errors import ModelError
 
 Source: TypeAlias = str | os.PathLike[str] | bytes
@@ -35,8 +34,8 @@ def parse(source: Source) -> onnx.ModelProto:
 
 
 def split(
-    model: onnx.ModelProto, path: Path | None, replaced: Mapping[str, Array]
-) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    model: onnx.ModelProto, path: Path | None, replaced: Mapping[str, np.ndarray]
+) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """Return the model without the initializers and `Constant` nodes of its main graph, and their values by name.
 
     External data lies beside `path`. The initializers that are `replaced` are not read.
@@ -62,7 +61,9 @@ def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
             yield from _tensors(graph.node)
 
 
-def take_weights(graph: onnx.GraphProto, path: Path | None, replaced: Mapping[str, Array]) -> dict[str, Array]:
+def take_weights(
+    graph: onnx.GraphProto, path: Path | None, replaced: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
     weights = {
         tensor.name: _replacement(tensor, replaced[tensor.name]) if tensor.name in replaced else _array(tensor, path)
         for tensor in graph.initializer
@@ -78,7 +79,7 @@ def take_weights(graph: onnx.GraphProto, path: Path | None, replaced: Mapping[st
     return weights
 
 
-def _replacement(tensor: onnx.TensorProto, value: Array) -> Array:
+def _replacement(tensor: onnx.TensorProto, value: np.ndarray) -> np.ndarray:
     if value.shape != tuple(tensor.dims) or onnx.helper.np_dtype_to_tensor_dtype(value.dtype) != tensor.data_type:
         raise ModelError(
             f"the options replace {tensor.name!r} of shape {tensor.dims} by {value.dtype} of shape {value.shape}, "
@@ -87,7 +88,7 @@ def _replacement(tensor: onnx.TensorProto, value: Array) -> Array:
     return value
 
 
-def _constant(node: onnx.NodeProto, path: Path | None) -> Array:
+def _constant(node: onnx.NodeProto, path: Path | None) -> np.ndarray:
     (attribute,) = node.attribute
     if attribute.name == "value":
         return _array(attribute.t, path, node.output[0])
@@ -100,7 +101,7 @@ def _constant(node: onnx.NodeProto, path: Path | None) -> Array:
         raise ModelError(f"Constant node {node.name!r} has a bad attribute {attribute.name!r}") from error
 
 
-def _array(tensor: onnx.TensorProto, path: Path | None, name: str = "") -> Array:
+def _array(tensor: onnx.TensorProto, path: Path | None, name: str = "") -> np.ndarray:
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
@@ -112,7 +113,7 @@ def _array(tensor: onnx.TensorProto, path: Path | None, name: str = "") -> Array
         raise ModelError(f"cannot read tensor {name or tensor.name!r} of shape {tensor.dims}: {error}") from error
 
 
-def _dense(tensor: onnx.SparseTensorProto, path: Path | None) -> Array:
+def _dense(tensor: onnx.SparseTensorProto, path: Path | None) -> np.ndarray:
     values, indices, shape = _array(tensor.values, path), _array(tensor.indices, path), tuple(tensor.dims)
     check_fits(f"sparse tensor {tensor.values.name!r}", shape, values.dtype)
     try:

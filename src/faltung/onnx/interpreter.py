@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array
 from faltung.core.errors import ShapeError
 from faltung.onnx import arithmetic
 from faltung.onnx.errors import blaming
@@ -21,7 +20,7 @@ class Interpreter:
     def __init__(self, model: Model, subgraph: Subgraph, algorithm: str) -> None:
         self._model, self._piece, self._algorithm = model, subgraph, algorithm
 
-    def run(self, values: Sequence[Array], run_options: Any = None) -> Sequence[Array]:
+    def run(self, values: Sequence[np.ndarray], run_options: Any = None) -> Sequence[np.ndarray]:
         known, constants = dict(zip(self._piece.inputs, values, strict=True)), self._model.constants
         for node in self._piece.nodes:
             call = NodeCall(node, [known.get(name, constants.get(name)) for name in node.inputs])
@@ -34,7 +33,7 @@ class Interpreter:
         return [known[name] for name in self._piece.outputs]
 
 
-def _convolve(call: NodeCall, algorithm: str) -> Array:
+def _convolve(call: NodeCall, algorithm: str) -> np.ndarray:
     (x, weight), bias = call.values[:2], call.input(2)
     options: dict[str, Any] = convolution_options(call.node, x.shape, weight.shape) | {"algorithm": algorithm}
     if call.node.operator == "Conv":

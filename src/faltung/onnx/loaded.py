@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
-from faltung.core.arrays import Array
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import FLOAT32
 from faltung.core.errors import ShapeError, UnsupportedError
@@ -31,7 +31,7 @@ _GUESSED_SIZE = 64
 
 class _PlannedModel(NamedTuple):
     plan: ModelPlan
-    constant_outputs: dict[str, Array]
+    constant_outputs: dict[str, np.ndarray]
 
 
 class LoadedModel:
@@ -41,7 +41,7 @@ class LoadedModel:
     """
 
     def __init__(
-        self, structure: onnx.ModelProto, weights: dict[str, Array], algorithm: str, config: SessionConfig
+        self, structure: onnx.ModelProto, weights: dict[str, np.ndarray], algorithm: str, config: SessionConfig
     ) -> None:
         self._structure, self._weights, self._algorithm, self._config = structure, weights, algorithm, config
         model = Model(structure, weights)

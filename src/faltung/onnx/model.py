@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 import onnx.version_converter
 from onnx import helper, numpy_helper
 
-from faltung.core.arrays import Array
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import DType
 from faltung.onnx import contrib, nchwc, scopes
@@ -74,7 +74,7 @@ class Model:
     `structure` and `weights` are what `files.split` returns. The `overridden` initializers become inputs.
     """
 
-    def __init__(self, structure: onnx.ModelProto, weights: Mapping[str, Array], overridden: Iterable[str] = ()):
+    def __init__(self, structure: onnx.ModelProto, weights: Mapping[str, np.ndarray], overridden: Iterable[str] = ()):
         self.constants = {name: value for name, value in weights.items() if name not in overridden}
         self.inputs = {each.name: each for each in structure.graph.input if each.name not in self.constants}
         self.outputs = [each.name for each in structure.graph.output]
@@ -224,7 +224,7 @@ class Model:
         return types, doubt
 
 
-def describe(name: str, value: Array) -> onnx.ValueInfoProto:
+def describe(name: str, value: np.ndarray) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
 

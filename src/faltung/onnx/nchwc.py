@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from faltung.core.arrays import Array
 from faltung.onnx.contrib import MICROSOFT, NCHWC
 from faltung.onnx.scopes import unique
 
@@ -22,7 +21,7 @@ _BY_CHANNEL = (
 )
 
 
-def unblock(graph: onnx.GraphProto, constants: MutableMapping[str, Array]) -> bool:
+def unblock(graph: onnx.GraphProto, constants: MutableMapping[str, np.ndarray]) -> bool:
     """Rewrite a graph's blocked layers as plain ones, and return whether it could. Otherwise nothing has changed."""
     layers = [node for node in graph.node if node.domain == NCHWC and node.op_type == "Conv"]
     blocked = _blocked_values(graph, constants)
@@ -48,7 +47,7 @@ def unblock(graph: onnx.GraphProto, constants: MutableMapping[str, Array]) -> bo
     return True
 
 
-def _blocked_values(graph: onnx.GraphProto, constants: MutableMapping[str, Array]) -> set[str] | None:
+def _blocked_values(graph: onnx.GraphProto, constants: MutableMapping[str, np.ndarray]) -> set[str] | None:
     """Return the names of the blocked values, or None if something reads them that could tell the layout."""
     blocked: set[str] = set()
     for node in graph.node:
@@ -66,7 +65,7 @@ def _blocked_values(graph: onnx.GraphProto, constants: MutableMapping[str, Array
     return blocked if blocked.isdisjoint(each.name for each in graph.output) else None
 
 
-def _has_plain_weights(layer: onnx.NodeProto, constants: MutableMapping[str, Array]) -> bool:
+def _has_plain_weights(layer: onnx.NodeProto, constants: MutableMapping[str, np.ndarray]) -> bool:
     if len(layer.input) < 2 or not all(name in constants for name in (layer.input[1], *filter(None, layer.input[2:3]))):
         return False
     return constants[layer.input[1]].ndim == 4 and len(constants[layer.input[1]]) % 8 == 0
@@ -79,7 +78,7 @@ def _block_size(filter_counts: Iterable[int]) -> int:
     return 16 if is_wide and not any(count % 16 for count in filter_counts) else 8
 
 
-def _unblocked(weight: Array, block: int) -> Array:
+def _unblocked(weight: np.ndarray, block: int) -> np.ndarray:
     """Return OIHW weights. The file has OIHWio, or OIHWo where a group has less than a block of input channels."""
     filters, inputs, height, width = weight.shape
     inner = 1 if inputs % block else block
@@ -88,7 +87,7 @@ def _unblocked(weight: Array, block: int) -> Array:
 
 
 def _useful_channels(
-    graph: onnx.GraphProto, blocked: set[str], weights: dict[str, Array], block: int
+    graph: onnx.GraphProto, blocked: set[str], weights: dict[str, np.ndarray], block: int
 ) -> dict[str, int]:
     """Return how many leading channels of a value any result depends on. A value that is absent keeps them all."""
     classes = {name: {name} for name in blocked}  # The values of a class must keep the same number.
@@ -116,8 +115,8 @@ def _useful_channels(
 
 
 def _trimmed(
-    layer: onnx.NodeProto, weight: Array, constants: MutableMapping[str, Array], channels: dict[str, int]
-) -> list[Array]:
+    layer: onnx.NodeProto, weight: np.ndarray, constants: MutableMapping[str, np.ndarray], channels: dict[str, int]
+) -> list[np.ndarray]:
     """Return a layer's weight, and its bias if it has one, for the channels that are kept."""
     filters = channels.get(layer.output[0])
     if _get(layer, "group", 1) == 1:

@@ -7,7 +7,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from faltung.core.arrays import Array
 from faltung.core.errors import DTypeError
 from faltung.onnx import ort
 
@@ -49,13 +48,13 @@ def to_ort_value(value: Any) -> Any:
     return factory.ortvalue_from_numpy(array)
 
 
-def to_array(value: Any) -> Array:
+def to_array(value: Any) -> np.ndarray:
     """Return the elements of an `OrtValue`, which may share its memory."""
     dtype = EXTENDED_TYPES.get(value.element_type())
     return value.numpy() if dtype is None else array_at(value.data_ptr(), value.shape(), dtype).copy()
 
 
-def array_at(address: int, shape: Any, dtype: Any) -> Array:
+def array_at(address: int, shape: Any, dtype: Any) -> np.ndarray:
     """View memory that somebody else keeps alive as a contiguous array."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return np.frombuffer((ctypes.c_char * size).from_address(address) if size else bytearray(), dtype).reshape(shape)

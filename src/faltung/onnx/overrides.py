@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from faltung.core.arrays import Array
+import numpy as np
+
 from faltung.onnx import probes
 from faltung.onnx.errors import ModelError
 from faltung.onnx.options import EXTERNAL_FOLDER, SessionConfig
@@ -17,7 +18,7 @@ class Overrides(NamedTuple):
     """All that options change in a model. `any(overrides)` tells whether there is anything."""
 
     sizes: dict[tuple[str, str], int]
-    weights: dict[str, Array]
+    weights: dict[str, np.ndarray]
 
     def fix_sizes(self, graph: "onnx.GraphProto") -> None:
         for dimension in _free_dimensions(graph):

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array
 from faltung.core.dtypes import DType
 from faltung.onnx import ort
 from faltung.onnx.errors import RunError
@@ -59,7 +58,7 @@ def is_accepted(options: Any, tensors: Mapping[str, bytes] | None = None) -> boo
 
 def apply_options(
     options: Any, dimensions: Sequence[tuple[str, str]], names: Iterable[str], external: Mapping[str, bytes]
-) -> tuple[dict[tuple[str, str], int], dict[str, Array]]:
+) -> tuple[dict[tuple[str, str], int], dict[str, np.ndarray]]:
     """Return the sizes that `options` give to free dimensions, and the values that they give to named initializers.
 
     A dimension is a name and a denotation. `external` has encoded `TensorProto`s, which ONNX Runtime loads.

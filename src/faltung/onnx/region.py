@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import BYTES, FLOAT32, INT32, DType
 from faltung.core.errors import UnsupportedError
 from faltung.graph import BY_VALUE, FIXED, Graph, Network
@@ -40,12 +40,12 @@ class Region:
         declared = [FIXED if fixed and each is not BY_VALUE else each for each in self._inferred]
         self._network = Network(self.build, declared, algorithm)
 
-    def run(self, values: Sequence[Array], run_options: Any = None) -> Sequence[Array]:
+    def run(self, values: Sequence[ArrayLike], run_options: Any = None) -> Sequence[ArrayLike]:
         network, arrays = self._bind(values)
         results = network.run(arrays)
         return [result.astype(dtype, copy=False) for result, dtype in zip(results, self.dtypes, strict=True)]
 
-    def compile(self, values: Sequence[Array]) -> None:
+    def compile(self, values: Sequence[ArrayLike]) -> None:
         network, arrays = self._bind(values)
         network.compile(arrays)
 
@@ -53,7 +53,7 @@ class Region:
         """For a stream, whose chunks are float32."""
         return self.build(graph, graph.quantize(x, 1, 0, self._carried[0]) if self._carried[0] in BYTES else x)
 
-    def timed_steps(self, values: Sequence[Array]) -> Sequence[StepReport]:
+    def timed_steps(self, values: Sequence[ArrayLike]) -> Sequence[StepReport]:
         network, arrays = self._bind(values)
         return network.timed_steps(arrays)
 
@@ -66,7 +66,7 @@ class Region:
         network, arrays = self._bind([np.empty(*each) for each in zip(self._inferred, self._carried, strict=True)])
         return network.steps(arrays)
 
-    def _bind(self, values: Sequence[Array]) -> tuple[Network, list[Array]]:
+    def _bind(self, values: Sequence[ArrayLike]) -> tuple[Network, list[ArrayLike]]:
         given = zip(values, self._inferred, self._carried, strict=True)
         return self._network, [x if kind is BY_VALUE else x.astype(dtype, copy=False) for x, kind, dtype in given]
 

@@ -6,9 +6,9 @@ importing `onnx`, which a small model would feel at every start.
 
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import onnx
 
-from faltung.core.arrays import Array
 from faltung.onnx.errors import ModelError
 from faltung.onnx.files import subgraphs, take_weights
 
@@ -54,11 +54,11 @@ def unique(name: str, taken: set[str]) -> str:
     return name
 
 
-def open_branches(graph: onnx.GraphProto, outer: Iterable[str]) -> dict[str, Array]:
+def open_branches(graph: onnx.GraphProto, outer: Iterable[str]) -> dict[str, np.ndarray]:
     """Give the values of every branch names that nothing else has, and take the constants out of it."""
     pending = [branch for node in graph.node if node.op_type == "If" for branch in branches(node)]
     taken = {*outer, *_defined(graph)} if pending else set()
-    constants: dict[str, Array] = {}
+    constants: dict[str, np.ndarray] = {}
     while pending:
         branch = pending.pop()
         names = {name: unique(name, taken) for name in _defined(branch) if name}

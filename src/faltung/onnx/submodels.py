@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from faltung.core.arrays import Array
 from faltung.onnx.files import subgraphs
 from faltung.onnx.model import dtype_of
 
@@ -31,7 +30,7 @@ class Submodel:
     inputs: list[onnx.ValueInfoProto]
     outputs: dict[str, int]
     """The element type of each output, or 0 if it is not known to be a tensor."""
-    constants: dict[str, Array]
+    constants: dict[str, np.ndarray]
 
     @property
     def has_only_tensors(self) -> bool:
@@ -44,7 +43,7 @@ class Ports:
 
     inputs: list[str]
     outputs: list[str]
-    switches: dict[str, Array]
+    switches: dict[str, np.ndarray]
 
 
 @dataclass
@@ -52,7 +51,7 @@ class Assembly:
     """A model for ONNX Runtime, the weights that go beside it, and the ports of each of its submodels."""
 
     model: onnx.ModelProto
-    beside: dict[str, Array]
+    beside: dict[str, np.ndarray]
     ports: list[Ports]
 
 
@@ -83,7 +82,7 @@ def unseeded_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [node for node in nodes if all(each.name != "seed" for each in node.attribute)]
 
 
-def _is_large(value: Array) -> bool:
+def _is_large(value: np.ndarray) -> bool:
     return value.nbytes > _EMBEDDED_BYTES and value.dtype.isbuiltin == 1 and value.dtype.kind in "fiu"
 
 

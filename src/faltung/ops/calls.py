@@ -14,7 +14,7 @@ import numpy as np
 from faltung.core import arrays
 from faltung.core.algorithm import Explanation
 from faltung.core.allocation import allocator
-from faltung.core.arrays import Array, signature
+from faltung.core.arrays import Adopted, ArrayLike, signature
 from faltung.core.backend import DevicePlan, Executable, backend_for
 from faltung.core.cache import cached_property
 from faltung.core.errors import UnsupportedError
@@ -59,7 +59,7 @@ class Call(NamedTuple):
     executable: Executable
     results: Sequence[TensorDesc]
     """Those that it allocates: all but `out`."""
-    allocators: Sequence[Callable[[], Array]]
+    allocators: Sequence[Callable[[], Adopted]]
     spans: Sequence[int]
     """If there is an `out`: the first byte and the end of each input, and then its own."""
     choice: Explanation
@@ -128,7 +128,7 @@ def _kind_of(key: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
 
 
 def call_for(
-    operation: Operation, inputs: Sequence[Array], out: Array, spec: Any, shape: Shape, in_place: bool = False
+    operation: Operation, inputs: Sequence[ArrayLike], out: ArrayLike, spec: Any, shape: Shape, in_place: bool = False
 ) -> Call:
     """Validate and plan, for arrays that a back end can use as they lie."""
     if call := known(operation, inputs, out, spec, shape, in_place):
@@ -163,7 +163,7 @@ def _sizes(numbers: Iterator[SymInt], count: int) -> list[Index]:
     return [size if size > 1 else int(size) for size in itertools.islice(numbers, count)]
 
 
-def _followed(operand: TensorDesc, array: Array, numbers: Iterator[SymInt]) -> TensorDesc:
+def _followed(operand: TensorDesc, array: Adopted, numbers: Iterator[SymInt]) -> TensorDesc:
     shape, unit = _sizes(numbers, len(operand.shape)), operand.dtype.itemsize if type(array) is np.ndarray else 1
     strides = []
     for stride in itertools.islice(numbers, len(shape)):
@@ -193,7 +193,7 @@ def _plan(
     return _CallPlan(plan, replace(choice, flops=0), forms, device, tensor)
 
 
-def _common_device(named: dict[str, Array], leader: str) -> str:
+def _common_device(named: dict[str, Adopted], leader: str) -> str:
     device = arrays.device_of(named[leader])
     for name, array in named.items():
         host_scalar = name == "bias" and isinstance(array, np.ndarray) and array.ndim == 0

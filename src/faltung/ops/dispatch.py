@@ -13,7 +13,7 @@ from faltung.core.errors import DTypeError
 from faltung.ops.calls import Call, Operation, Shape, call_for, known
 from faltung.ops.front_ends import front_end_of, is_lazy
 
-Inputs: TypeAlias = Sequence["Adopted | None"]
+Inputs: TypeAlias = Sequence[Adopted | None]
 """The adopted inputs of a call, with None for a bias or a residual that is left out."""
 
 
@@ -126,7 +126,7 @@ def _call_into(
     return None if shared else call
 
 
-def _is_same_view(a: "Adopted | None", b: Adopted) -> bool:
+def _is_same_view(a: Adopted | None, b: Adopted) -> bool:
     if a is None or arrays.address(a) != arrays.address(b):
         return False
     return arrays.describe(a, "residual") == arrays.describe(b, "out")

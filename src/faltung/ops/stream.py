@@ -13,7 +13,7 @@ import numpy as np
 
 from faltung.core import arrays
 from faltung.core.algorithm import PackedWeights
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.backend import backend_for
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import DType
@@ -45,7 +45,7 @@ class _Frame(NamedTuple):
     def __str__(self) -> str:
         return f"{'a tensor' if self.tensor else 'an array'} of {self.dtype}"
 
-    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> ArrayLike:
         if not self.tensor:
             return np.zeros(shape, dtype)
         torch = sys.modules["torch"]
@@ -64,16 +64,16 @@ class _Form(NamedTuple):
     result: TensorDesc
     """Of a long input."""
 
-    def padding(self, length: int) -> Array:
+    def padding(self, length: int) -> ArrayLike:
         return self.frame.zeros(with_size(self.frame.shape, self.time, length), self.frame.dtype)
 
-    def no_outputs(self) -> Array:
+    def no_outputs(self) -> ArrayLike:
         return self.frame.zeros(with_size(self.result.shape, self.time, 0), self.result.dtype)
 
-    def cut(self, array: Array, start: int, stop: int | None = None) -> Array:
+    def cut(self, array: ArrayLike, start: int, stop: int | None = None) -> ArrayLike:
         return array[(*[slice(None)] * self.time, slice(start, stop))]
 
-    def join(self, parts: Sequence[Array]) -> Array:
+    def join(self, parts: Sequence[ArrayLike]) -> ArrayLike:
         """A new array, so that the caller may reuse a chunk's memory. PyTorch records the gradient of its own."""
         torch, order = sys.modules["torch"] if self.frame.tensor else None, self.memory_order
         concatenate, permute = (torch.cat, torch.permute) if torch else (np.concatenate, np.transpose)
@@ -99,7 +99,13 @@ class _Repeat:
     """A push that left the stream as it found it, ready to be done again in the same buffer and with the same plan."""
 
     def __init__(
-        self, form: _Form, joined: Array, chunk: Array, layer: Operation, inputs: Sequence[Array], spec: ConvSpec
+        self,
+        form: _Form,
+        joined: ArrayLike,
+        chunk: ArrayLike,
+        layer: Operation,
+        inputs: Sequence[ArrayLike],
+        spec: ConvSpec,
     ) -> None:
         held = joined.shape[form.time] - form.length
         self.form, self.held = form, form.cut(joined, 0, held)
@@ -114,12 +120,12 @@ class _Repeat:
         else:
             self._inputs, self._call = tuple(inputs), dispatch.prepare(layer, inputs, spec)
 
-    def takes_tensor(self, chunk: Array) -> bool:
+    def takes_tensor(self, chunk: ArrayLike) -> bool:
         """The buffer must stay out of PyTorch's graphs, and one made in inference mode can be written only there."""
         writable = not self._inference or sys.modules["torch"].is_inference_mode_enabled()
         return writable and not dispatch.is_tracked((chunk,))
 
-    def push(self, chunk: Array, packed: PackedWeights) -> Array:
+    def push(self, chunk: ArrayLike, packed: PackedWeights) -> ArrayLike:
         if self._is_fed:
             return dispatch.run(self._call, (*self._inputs, chunk), packed)
         self._chunk[...] = chunk
@@ -138,7 +144,12 @@ class Stream(Stored, kind="Stream"):
     """
 
     def __init__(
-        self, transposed: bool, weight: Array, bias: Array, options: dict[str, Any], packed: PackedWeights | None = None
+        self,
+        transposed: bool,
+        weight: ArrayLike,
+        bias: ArrayLike,
+        options: dict[str, Any],
+        packed: PackedWeights | None = None,
     ) -> None:
         self._operation = conv.CONV_TRANSPOSE if transposed else conv.CONV
         self._weight, self._bias, self._rank = weight, bias, weight.ndim - 2
@@ -164,12 +175,12 @@ class Stream(Stored, kind="Stream"):
 
     def reset(self) -> None:
         """Forget the input so far, so that the next chunk starts a new one."""
-        self._held: Array = None
+        self._held: ArrayLike = None
         self._repeat: _Repeat | None = None
         # Only their difference matters, so a repeated push leaves them as they are.
         self._first_held = self._outputs = 0
 
-    def push(self, chunk: Array) -> Array:
+    def push(self, chunk: ArrayLike) -> ArrayLike:
         """Take the next samples, any number of them, and return the outputs that are now final."""
         given, form = chunk, self._forms.get(arrays.signature(chunk))
         repeat = self._repeat
@@ -190,7 +201,7 @@ class Stream(Stored, kind="Stream"):
             self._form, self._foreign = form, None if given is chunk else given
         return outputs if given is chunk else arrays.like(given, outputs)
 
-    def flush(self) -> Array:
+    def flush(self) -> ArrayLike:
         """End the input, and return the outputs that are left. The stream is then ready for a new input."""
         form = self._form
         if form is None:
@@ -202,7 +213,7 @@ class Stream(Stored, kind="Stream"):
         self.reset()
         return outputs if self._foreign is None else arrays.like(self._foreign, outputs)
 
-    def _advance(self, form: _Form, parts: list[Array], ended: bool = False) -> Array:
+    def _advance(self, form: _Form, parts: list[ArrayLike], ended: bool = False) -> ArrayLike:
         """Nothing changes unless the layer runs without an error."""
         counts, start = self._counts, self._first_held
         joined = form.join(parts if self._held is None else [self._held, *parts])
@@ -248,14 +259,14 @@ class Stream(Stored, kind="Stream"):
         transposed = self._operation is conv.CONV_TRANSPOSE
         return {"transposed": transposed, **layer, "progress": (held, self._first_held, self._outputs)}
 
-    def __setstate__(self, state: dict[str, Any] | tuple[Array, int, int]) -> None:
+    def __setstate__(self, state: dict[str, Any] | tuple[ArrayLike, int, int]) -> None:
         """Format 1 calls the constructor, and has only the progress for its state."""
         if isinstance(state, dict):
             Stream.__init__(self, state["transposed"], state["weight"], state["bias"], state["options"])
         self._held, self._first_held, self._outputs = state["progress"] if isinstance(state, dict) else state
         self._form = None if self._held is None else self._describe(self._held)
 
-    def _describe(self, chunk: Array) -> _Form:
+    def _describe(self, chunk: ArrayLike) -> _Form:
         """Validate a chunk as the layer would a long input like it."""
         operand, device = arrays.describe(chunk, "chunk"), arrays.device_of(chunk)
         if device != arrays.device_of(self._weight):
@@ -302,7 +313,7 @@ def _time_axis(transposed: bool, weight: TensorDesc, spec: Any) -> Axis:
     return axis
 
 
-def _mismatch(chunk: Array, form: _Form, earlier: _Form) -> Exception:
+def _mismatch(chunk: ArrayLike, form: _Form, earlier: _Form) -> Exception:
     if form.frame.shape == earlier.frame.shape:
         return DTypeError(f"chunk is {form.frame} but the stream began with {earlier.frame}; convert it")
     last = with_size(earlier.frame.shape, earlier.time, earlier.length)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from faltung.core.arrays import Array, adopt, as_numpy, as_tensor
+from faltung.core.arrays import ArrayLike, adopt, as_numpy, as_tensor
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.tensor import with_size
 from faltung.graph import Graph, Value, shapes
@@ -54,7 +54,7 @@ def stream(model: nn.Module, example: Tensor, axis: int = 2, *, algorithm: str =
             raise ShapeError(f"chunk has shape {tuple(chunk.shape)} but must differ from {frame} only on axis {axis}")
         return as_tensor(adopt(chunk.detach().float(), "chunk"))
 
-    def give(outputs: Array) -> Tensor:
+    def give(outputs: ArrayLike) -> Tensor:
         return (outputs if isinstance(outputs, Tensor) else as_tensor(outputs)).to(dtype)
 
     return NetworkStream(network, take, give)

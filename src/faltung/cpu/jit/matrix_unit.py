@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from faltung.core.arrays import Array
 from faltung.core.dtypes import INT8
 from faltung.core.symbolic import Index
 from faltung.cpu.jit.kernel import Kernel
@@ -16,7 +15,7 @@ from faltung.cpu.jit.values import Pointer
 MOST_ROWS, ROW_BYTES = 16, 64
 
 
-def shapes(rows: Sequence[int], row_bytes: Sequence[int]) -> Array:
+def shapes(rows: Sequence[int], row_bytes: Sequence[int]) -> np.ndarray:
     """What `configure` reads, for the eight registers."""
     return np.frombuffer(struct.pack("<B15x8H16x8B8x", 1, *row_bytes, *rows), np.uint8)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung.core.algorithm import PackedWeights
-from faltung.core.arrays import Array, numpy_address
+from faltung.core.arrays import ArrayLike, numpy_address
 from faltung.core.dtypes import INT64
 from faltung.core.errors import FaltungError
 from faltung.core.progress import with_progress
@@ -44,7 +44,7 @@ class Program:
         compilers: Sequence[Callable[[], Code]],
         steps: range,
         packed: Sequence[PackedForm],
-        constants: Sequence[Array],
+        constants: Sequence[np.ndarray],
         failures: Sequence[tuple[type[FaltungError], str]],
     ) -> None:
         self._template, self._summary, self._compilers, self.constants = template, summary, compilers, constants
@@ -95,7 +95,7 @@ class SizedProgram:
         slots, packed = min(get_num_threads(), self._slots), sum(each.size for each in self.program.packed)
         return (slots + 1) * LINE_BYTES + self.shared_bytes + slots * self.scratch_bytes + packed
 
-    def run(self, arrays: Sequence[Array], packed: PackedWeights | None, only: range | None = None) -> None:
+    def run(self, arrays: Sequence[ArrayLike], packed: PackedWeights | None, only: range | None = None) -> None:
         """`only` picks some of the builder's stages, to time them."""
         program, tensor = self.program, type(arrays[-1]) is not np.ndarray
         if not program.is_compiled:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array, numpy_address
+from faltung.core.arrays import numpy_address
 from faltung.core.dtypes import INT64
 from faltung.core.symbolic import Index, ShapeEnv, SymArray, SymInt, SymOp
 from faltung.cpu.runtime.native import replayer
@@ -74,7 +74,7 @@ class Template:
         is_huge = any(type(key) is int and abs(key) > LIMIT for key in places)
         return [SymOp.GUARD, FAILED, place(0), place(1)] if is_huge else tape
 
-    def fill(self, values: Sequence[int]) -> Array | None:
+    def fill(self, values: Sequence[int]) -> np.ndarray | None:
         """The words for these values of the symbolic inputs, or None if it does not serve them."""
         if not len(self._tape):
             return self._image

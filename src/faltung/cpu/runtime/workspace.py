@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from faltung.core.allocation import ALIGNMENT, check_allocation
-from faltung.core.arrays import Array, numpy_address
+from faltung.core.arrays import numpy_address
 from faltung.core.settings import core_count
 
 # From here on a block has pages of its own, which go back to the system with it. `malloc` would keep up to 32 MiB.
@@ -22,7 +22,7 @@ class MemoryBlock:
 
     __slots__ = ("__weakref__", "address", "array", "borrower", "size", "words")
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: np.ndarray) -> None:
         self.array, self.address, self.size = array, numpy_address(array), array.nbytes
         self.words = array.data.cast("q")
         self.borrower: weakref.ref[object] | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array, as_numpy
+from faltung.core.arrays import ArrayLike, as_numpy
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import FLOAT32
 from faltung.core.errors import FaltungError, ShapeError, UnsupportedError
@@ -36,7 +36,7 @@ class PushNetwork:
         push = Push(graph, self.schedule, chunk, self._state.read(graph, state), samples, bool(ended))
         return [push.outputs] if ended else [push.outputs, *self._state.write(graph, push.state)]
 
-    def run(self, chunk: Array, state: Sequence[Array], samples: int, ended: bool = False) -> list[Array]:
+    def run(self, chunk: ArrayLike, state: Sequence[ArrayLike], samples: int, ended: bool = False) -> list[ArrayLike]:
         """Push a chunk that follows that many samples. Return the outputs, and the new state unless it has ended."""
         warm_up, period = self.schedule.warm_up, self.schedule.period
         # Steady pushes all look alike, and so far from the start that their whole bucket of sizes does.
@@ -68,7 +68,7 @@ class Streamable:
 class NetworkStream:
     """One thread at a time may use it. `copy.copy` gives one that goes on from the same point."""
 
-    def __init__(self, network: Streamable, take: Callable[[Any], Array], give: Callable[[Array], Any]) -> None:
+    def __init__(self, network: Streamable, take: Callable[[Any], ArrayLike], give: Callable[[ArrayLike], Any]) -> None:
         """`take` checks a chunk and makes it float32, and `give` turns outputs into what the caller gets."""
         self._network, self._take, self._give = network, take, give
         self._steps: PushNetwork | None = None
@@ -77,7 +77,7 @@ class NetworkStream:
     def reset(self) -> None:
         """Forget the input so far, so that the next chunk starts a new one."""
         self._samples = 0
-        self._state: Sequence[Array] = ()
+        self._state: Sequence[ArrayLike] = ()
         self._history: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
         """Each chunk and its outputs, while the input is so short that the network may treat it apart."""
 
@@ -136,5 +136,5 @@ class NetworkStream:
         return rest.copy()
 
 
-def _copy(array: Array) -> np.ndarray:
+def _copy(array: ArrayLike) -> np.ndarray:
     return np.array(array if isinstance(array, np.ndarray) else as_numpy(array))
