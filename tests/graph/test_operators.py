@@ -9,6 +9,7 @@ import pytest
 
 import faltung
 from faltung.core.coordinates import Coordinates, FloatCoordinates
+from faltung.core.dense import GATES
 from faltung.core.symbolic import ShapeEnv
 from faltung.graph import Graph, Network, ops
 from faltung.graph.constants import Constants
@@ -22,6 +23,18 @@ X = normal(2, 8, 24)
 
 def resized(g, x, kind, coordinates):
     return g.resize(kind, x, [2 * x.shape[2]], [coordinates])
+
+
+def attended(g, x, causal):
+    """Each time step is a query. Keys and values are fixed."""
+    return g.attention(g.permute(x, (0, 2, 1)), normal(7, 8), normal(7, 5), mask=normal(7), causal=causal)
+
+
+def recurred(g, x, kind, direction="forward", **options):
+    shape = (2 if direction == "bidirectional" else 1, GATES[kind] * 3)
+    weights = normal(*shape, 8) / 3, normal(*shape, 3) / 3, normal(*shape), normal(*shape)
+    y = g.recurrent(kind, g.permute(x, (2, 0, 1)), *weights, direction=direction, **options)[0]
+    return g.permute(y, (1, 2, 3, 0))
 
 
 # A network of X that applies an operator, and whether it streams along X's last axis. A new operator adds a row.
@@ -38,6 +51,18 @@ CASES = {
     "reduce time": (lambda g, x: g.apply("add", x, g.reduce("mean", x, [2])), False),
     "moments": (lambda g, x: g.concat(g.moments(x, [1]), 1), True),
     "group norm": (lambda g, x: g.group_norm(x, 2, normal(8), normal(8), 1e-5), False),
+    "matmul": (lambda g, x: g.matmul(normal(2, 5, 8), x), True),
+    "matmul over time": (lambda g, x: g.matmul(x, g.permute(x, (0, 2, 1))), False),
+    "softmax": (lambda g, x: g.softmax(x, [1]), True),
+    "log softmax over time": (lambda g, x: g.softmax(x, [2], logarithmic=True), False),
+    "layer norm": (lambda g, x: g.layer_norm(x, [0, 1], 1e-5), True),
+    "rms norm": (lambda g, x: g.rms_norm(x, [1], 1e-5), True),
+    "attention": (lambda g, x: attended(g, x, None), True),
+    "causal attention": (lambda g, x: attended(g, x, -2), False),
+    "lstm": (lambda g, x: recurred(g, x, "lstm", clip=1.5), True),
+    "gru": (lambda g, x: recurred(g, x, "gru"), True),
+    "bidirectional gru": (lambda g, x: recurred(g, x, "gru", "bidirectional", linear_before_reset=True), False),
+    "rnn with lengths": (lambda g, x: recurred(g, x, "rnn", lengths=np.int32([0, 9])), False),
     "pad": (lambda g, x: g.pad(x, [(0, 0), (1, 0), (2, 3)], "reflect"), True),
     "views": (lambda g, x: g.slice(g.reshape(g.permute(x, (1, 0, 2)), (16, -1)), 1, 1, None, 2), True),
     "expand": (lambda g, x: g.expand(g.slice(x, 1, 2, 3), (2, 3, 1)), True),
