@@ -5,7 +5,7 @@ import pytest
 
 from faltung.core.chain import Chain
 from faltung.core.dense import GATES, LONGEST_ROW
-from faltung.core.errors import ShapeError
+from faltung.core.errors import DTypeError, ShapeError
 from faltung.graph import Network
 from support import dense
 from support.accuracy import assert_close
@@ -42,7 +42,7 @@ def test_a_weight_on_either_side_is_packed_once():
     assert operations == ["conv 1", "conv 1"]
 
 
-def test_shapes_that_do_not_fit_are_refused():
+def test_operands_that_do_not_fit_are_refused():
     x = normal(2, 6, 4)
     for body, message in (
         (lambda g, x: g.matmul(x, x), "do not fit a matrix product"),
@@ -53,6 +53,8 @@ def test_shapes_that_do_not_fit_are_refused():
     ):
         with pytest.raises(ShapeError, match=message):
             run(body, x)
+    with pytest.raises(DTypeError, match="only float32"):
+        run(lambda g, x: g.matmul(x, x), np.ones((2, 2), np.int32))
 
 
 @pytest.mark.parametrize("kind", ["softmax", "layer_norm", "rms_norm"])

@@ -21,7 +21,7 @@ from faltung.graph.axes import AxisMap, Pointwise, Reduced
 from faltung.graph.ir import Node, Order, TensorType, Value
 from faltung.graph.ops.elementwise import Elementwise
 from faltung.graph.ops.kinds import EpilogueOp, functions_of
-from faltung.graph.ops.matmul import batch_shape, in_batch_of, rows_like, transpose, with_rank
+from faltung.graph.ops.matmul import batch_shape, floats, in_batch_of, rows_like, transpose, with_rank
 from faltung.graph.ops.row_norm import RowNorm, evaluate_softmax, normalise
 
 if TYPE_CHECKING:
@@ -132,8 +132,8 @@ def attention(
     the `softcap`, and a boolean one is true where a key is seen. With `causal`, query i sees keys up to i + `causal`.
     A query that sees no key gives zeros, or else NaN.
     """
-    given = [graph.constant(each) for each in (q, k, v, mask) if each is not None]
-    q, k, v = given[:3]
+    q, k, v = floats(graph, q), floats(graph, k), floats(graph, v)
+    given = [q, k, v] if mask is None else [q, k, v, graph.constant(mask)]
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ShapeError(f"queries {q.shape}, keys {k.shape} and values {v.shape} do not fit each other")
     rank = max(each.ndim for each in given)

@@ -9,7 +9,8 @@ import numpy as np
 from faltung.core.backend import BoundProblem
 from faltung.core.buffers import BufferView, Views
 from faltung.core.dense import MatmulProblem
-from faltung.core.errors import ShapeError
+from faltung.core.dtypes import FLOAT32
+from faltung.core.errors import DTypeError, ShapeError
 from faltung.core.tensor import TensorDesc
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced
@@ -72,6 +73,14 @@ def rows_like(order: Order) -> Order:
     return *(axis for axis in order if axis != last), last
 
 
+def floats(graph: "Graph", operand: "Operand") -> Value:
+    """Return an operand as a value, which must be float32: the dense kernels read nothing else."""
+    value = graph.constant(operand)
+    if value.dtype != FLOAT32:
+        raise DTypeError(f"an operand of shape {value.shape} is {value.dtype}, but this operator takes only float32")
+    return value
+
+
 def transpose(graph: "Graph", x: Value) -> Value:
     """Exchange the last two axes."""
     return graph.permute(x, (*range(x.ndim - 2), -1, -2))
@@ -93,7 +102,7 @@ def _is_weight(value: Value) -> bool:
 
 def matmul(graph: "Graph", a: "Operand", b: "Operand") -> Value:
     """`numpy.matmul`, with its rules for vectors and for broadcasting."""
-    a, b = graph.constant(a), graph.constant(b)
+    a, b = floats(graph, a), floats(graph, b)
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ShapeError(f"the shapes {a.shape} and {b.shape} do not fit a matrix product")
     rank = max(a.ndim, b.ndim, 2)

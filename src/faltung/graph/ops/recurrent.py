@@ -11,12 +11,13 @@ from faltung.core.buffers import Views
 from faltung.core.chain import Chain
 from faltung.core.dense import GATES, CellKind, Direction, RecurrentCell, RecurrentProblem
 from faltung.core.dtypes import FLOAT32, FLOAT64
-from faltung.core.errors import DTypeError, ShapeError
+from faltung.core.errors import ShapeError
 from faltung.core.reference import evaluate_chain
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced, Sequential
 from faltung.graph.ir import Node, Order, Shape, TensorType, Value
 from faltung.graph.ops.kinds import KernelOp
+from faltung.graph.ops.matmul import floats
 from faltung.graph.ops.sources import is_constant
 
 if TYPE_CHECKING:
@@ -137,14 +138,14 @@ def recurrent(
     the gates in the order of a `RecurrentCell`. `h` and `c` are the initial states, and `lengths` has B integers.
     With `quantize_hidden`, `r` multiplies the hidden state as DynamicQuantizeLinear rounds it.
     """
-    x, r = graph.constant(x), graph.constant(r)
+    x, r = floats(graph, x), floats(graph, r)
     if x.ndim != 3 or r.ndim != 3 or shapes.is_empty(r) or not x.shape[2]:
         raise ShapeError(f"a recurrent layer cannot take an input of shape {x.shape} with a weight of shape {r.shape}")
     (times, batch, features), hidden = x.shape, int(r.shape[2])
     ways, gates = 2 if direction == "bidirectional" else 1, GATES[kind] * hidden
 
     def checked(name: str, operand: "Operand | None", shape: Shape) -> Value:
-        value = graph.expand(0.0, shape) if operand is None else graph.constant(operand)
+        value = graph.expand(0.0, shape) if operand is None else floats(graph, operand)
         if not shapes.same(value.shape, shape):
             raise ShapeError(f"{name} has shape {value.shape} but must have shape {shape}")
         return value
@@ -161,9 +162,9 @@ def recurrent(
     if kind == "lstm":
         inputs.append(checked("the initial cell state", c, (ways, batch, hidden)))
     if lengths is not None:
-        inputs.append(checked("the sequence lengths", lengths, (batch,)))
-        if inputs[-1].dtype.kind != "i":
-            raise DTypeError(f"the sequence lengths are {inputs[-1].dtype} but must be signed integers")
+        inputs.append(lengths := graph.constant(lengths))
+        if lengths.dtype.kind != "i" or not shapes.same(lengths.shape, (batch,)):
+            raise ShapeError(f"the sequence lengths are {lengths.dtype}{lengths.shape} but must be {batch} integers")
     usual = [Chain().then(name) for name in _ACTIVATIONS[kind]]
     functions = usual if activations is None else activations
     if len(functions) != len(usual):

@@ -14,6 +14,7 @@ from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced
 from faltung.graph.ir import Node, Order, TensorType, Value
 from faltung.graph.ops.kinds import EpilogueOp, functions_of
+from faltung.graph.ops.matmul import floats
 
 if TYPE_CHECKING:
     from faltung.graph.build import Graph, Operand
@@ -65,7 +66,8 @@ class RowNorm(EpilogueOp):
 def evaluate_softmax(x: np.ndarray, axes: tuple[int, ...], undefined: UndefinedRows) -> np.ndarray:
     """Softmax in NumPy."""
     largest = x.max(axes, keepdims=True, initial=-np.inf)
-    powers = np.exp(x - largest)
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x - largest)
     y: np.ndarray = powers / powers.sum(axes, keepdims=True)
     if undefined is UndefinedRows.NAN:
         return y
@@ -99,7 +101,7 @@ def normalise(graph: "Graph", op: RowNorm, x: Value) -> Value:
 
 
 def _over(graph: "Graph", kind: RowKind, x: "Operand", axes: Sequence[int], epsilon: float = 0.0) -> Value:
-    x = graph.constant(x)
+    x = floats(graph, x)
     return normalise(graph, RowNorm(kind, shapes.sorted_axes(axes, x.ndim), float(epsilon)), x)
 
 
