@@ -14,7 +14,7 @@ from faltung.patching.scipy import filter_substitutes
 _MODULES = {"onnxruntime": ("onnxruntime",), "scipy": ("scipy.ndimage", "scipy.signal")}
 
 
-class Patch:
+class PatchScope:
     """What `patch` returns. At the end of a `with` block, it undoes what that call added."""
 
     def __init__(self, packages: list[str]) -> None:
@@ -28,7 +28,7 @@ class Patch:
             unpatch(*self._packages)
 
 
-def patch(*packages: str) -> Patch:
+def patch(*packages: str) -> PatchScope:
     """Use faltung for `onnxruntime.InferenceSession` and for the filters of `scipy.ndimage` and `scipy.signal`.
 
     Name "onnxruntime" or "scipy" to patch only that one. Neither is imported before the program imports it, and a name
@@ -39,7 +39,7 @@ def patch(*packages: str) -> Patch:
         _watcher.watch(name)
         if name in sys.modules:
             _substitute(importlib.import_module(name))  # This waits if another thread is still importing it.
-    return Patch(added)
+    return PatchScope(added)
 
 
 def unpatch(*packages: str) -> None:
