@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from faltung.core.dtypes import DType
-from faltung.core.symbolic import Index, maximum, minimum
+from faltung.core.symbolic import Index, maximum, minimum, surely
 
 # A stride up to this is part of a plan's choice, as that of a colour's plane in a photo is.
 SHORT_STRIDE = 4
@@ -40,7 +40,8 @@ class TensorDesc(NamedTuple):
     def resized(self, shape: Sequence[int]) -> "TensorDesc":
         """Return a descriptor in plain ints of another shape, with the same order in memory, directions and gaps."""
         steps = [abs(stride) for stride in self.strides]
-        strides = [int(stride) if step <= SHORT_STRIDE else 0 for stride, step in zip(self.strides, steps, strict=True)]
+        is_short = [surely(step <= SHORT_STRIDE) for step in steps]
+        strides = [int(stride) if short else 0 for stride, short in zip(self.strides, is_short, strict=True)]
         moving = [axis for axis, size in enumerate(self.shape) if size > 1 and steps[axis] > 0]
         old_reach, reach, gap = 1, 1, 63
         for number, axis in enumerate(sorted(moving, key=steps.__getitem__)):
@@ -48,7 +49,7 @@ class TensorDesc(NamedTuple):
             strides[axis] = -step if self.strides[axis] < 0 else step
             old_reach, reach, gap = steps[axis] * self.shape[axis], step * shape[axis], 3 * step
         for axis in set(range(len(shape))) - set(moving):
-            strides[axis] = reach if steps[axis] > SHORT_STRIDE else strides[axis]
+            strides[axis] = strides[axis] if is_short[axis] else reach
         return TensorDesc(tuple(shape), tuple(strides), self.dtype)
 
     def permute(self, order: Sequence[int | None]) -> "TensorDesc":

@@ -185,7 +185,9 @@ def fit_blocks(
         fitting = math.ceil((max(slack, 2) if is_row else slack) * split.extent * usual) // inner
         most = clamp(fitting // multiple, 1, ceil_div(int(growth * split.extent), multiple)) * multiple
         blocks = round_up(ceil_div(size, most), team)
-        splits.insert(0, EvenSplit.of(size, 1 if is_row and split.size < 32 and size <= most else blocks, multiple))
+        # The limit lies far beyond the bucket's usual rows, so that its guard seldom asks for another plan.
+        is_whole = is_row and split.size < 32 and size <= int(max(MAX_SCRATCH_BYTES / footprint, 1) * split.extent)
+        splits.insert(0, EvenSplit.of(size, 1 if is_whole else blocks, multiple))
     return splits
 
 

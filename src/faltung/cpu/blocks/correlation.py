@@ -16,6 +16,7 @@ from faltung.core.dtypes import UINT8, DType
 from faltung.core.geometry import Axis
 from faltung.core.precision import Precision
 from faltung.core.problem import ConvProblem, Pass
+from faltung.core.symbolic import SymInt, identical
 from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.pack import Runs
 from faltung.cpu.jit import Index, Pointer, ceil_div, current_target, round_up
@@ -47,12 +48,16 @@ class Dim:
     """How many outputs before and after the result's are padding whose gradient is added back."""
     loose: bool = False
     """Whether it stands for a whole bucket of sizes, so that a choice must not count on its very length."""
+    may_pad: bool = False
+    """Whether to plan for padding without asking if the size at hand reaches it, which would take a guard."""
 
     @staticmethod
     def of(axis: Axis, transposed: bool, bordered: bool) -> "Dim":
         if not transposed:
             down = axis.stride if axis.count > 1 else 1
-            return Dim(axis.size, axis.count, axis.taps, 1, down, -axis.before, axis.dilation, loose=axis.loose)
+            may_pad = axis.taps > 1 and type(axis.size) is SymInt and not identical((axis.before, axis.after), (0, 0))
+            geometry = axis.size, axis.count, axis.taps, 1, down, -axis.before, axis.dilation
+            return Dim(*geometry, loose=axis.loose, may_pad=may_pad)
         # A lone sample has no stride. With one as long as its window, no tap multiplies padding.
         up = axis.extent if axis.count == 1 and axis.stride < axis.extent <= _MOST_LONE_PHASES else axis.stride
         dim = Dim(axis.count, axis.size, axis.taps, up, 1, int(axis.before), -axis.dilation, loose=axis.loose)
@@ -117,7 +122,8 @@ class Dim:
 
     @cached_property
     def is_padded(self) -> bool:
-        return bool((self.low < 0) | ((self.positions - 1) * self.down + self.low + self.reach > self.samples))
+        end = (self.positions - 1) * self.down + self.low + self.reach
+        return self.may_pad or bool((self.low < 0) | (end > self.samples))
 
     @property
     def is_pointwise(self) -> bool:
