@@ -277,15 +277,18 @@ def _transpose_quads(vectors: list[Value]) -> list[Value]:
 
 
 def _store_block(view: View, moves: Moves, block: list[Value]) -> None:
-    rows, columns = len(block), block[0].lanes
-    if moves.weave and columns > 1:
-        joined = join(block)
-        for start in range(0, rows * columns, columns):
-            woven = joined.shuffle([at % rows * columns + at // rows for at in range(start, start + columns)])
-            view.pointer[start] = woven
+    if moves.weave and block[0].lanes > 1:
+        store_interleaved(view.pointer, block)
         return
-    for pointer, value in zip(_rows(view, moves, rows), block, strict=True):
+    for pointer, value in zip(_rows(view, moves, len(block)), block, strict=True):
         store_strided(pointer, 1 if moves.accesses[0].step == 1 else view.strides[moves.column], value)
+
+
+def store_interleaved(target: Pointer, vectors: Sequence[Value]) -> None:
+    """Store the first lane of each vector, then the second lane of each, and so on."""
+    count, lanes, joined = len(vectors), vectors[0].lanes, join(vectors)
+    for start in range(0, count * lanes, lanes):
+        target[start] = joined.shuffle([at % count * lanes + at // count for at in range(start, start + lanes)])
 
 
 def store_strided(pointer: Pointer, step: Index, value: Value) -> None:

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from faltung.cpu.blocks.blocking import Split, locate
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, Variable, clamp, convert, dot, join, minimum, routine, where
-from faltung.cpu.micro.copy import MAX_SHUFFLED_STEP, View, load_strided, strided
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, Variable, clamp, convert, dot, minimum, routine, where
+from faltung.cpu.micro.copy import MAX_SHUFFLED_STEP, View, load_strided, store_interleaved, strided
 from faltung.cpu.windows.reductions import Cell, Places, Reduction, State, Term
 from faltung.cpu.windows.resampling import Blend, Blended, Nearest, Repeats
 from faltung.cpu.windows.sources import Adaptive, Cover, SlidingWindow, SourceRun
@@ -314,6 +314,4 @@ def _store(target: Pointer, step: Index, phases: Sequence[Value]) -> None:
     elif count == 1:
         target[0] = phases[0]
     else:
-        joined = join(phases)
-        for start in range(0, count * lanes, lanes):
-            target[start] = joined.shuffle([at % count * lanes + at // count for at in range(start, start + lanes)])
+        store_interleaved(target, phases)
