@@ -1,5 +1,6 @@
 """What programs that were written for ONNX Runtime expect of its options, bindings and errors."""
 
+import copy
 import json
 import pickle
 import queue
@@ -73,8 +74,10 @@ class TestOptions:
         limits, session = [], InferenceSession(doubling().SerializeToString(), options_with(intra_op_num_threads=1))
         session.run(None, X, Spy())
         assert limits.pop() == 1
-        session.stream().push(Spy())
+        copy.copy(stream := session.stream()).push(Spy())
         assert limits.pop() == 1
+        with pytest.raises(faltung.ShapeError, match="no chunk"):
+            stream.flush()
 
     def test_a_replacement_of_another_shape_is_refused(self):
         options, value = options_with(), onnxruntime.OrtValue.ortvalue_from_numpy(X["x"])
@@ -184,8 +187,8 @@ def test_handlers_for_the_runtimes_errors_catch_ours(session, tmp_path):
         InferenceSession(b"no model")
     with pytest.raises(InvalidArgument) as caught:
         session.run(None, {"x": normal(1, 3, 6)})
-    copy = pickle.loads(pickle.dumps(caught.value))
-    assert isinstance(copy, faltung.ShapeError) and isinstance(copy, InvalidArgument) and "'x'" in str(copy)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(error, faltung.ShapeError) and isinstance(error, InvalidArgument) and "'x'" in str(error)
 
 
 def test_the_module_can_take_the_place_of_onnxruntime():

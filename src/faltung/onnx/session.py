@@ -160,10 +160,8 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
 
     def stream(self, axis: int = 2) -> "NetworkStream":
         """Return a stream that takes the model's one input in chunks along `axis`, and gives its one output."""
-        stream: Any = self._model.stream(axis)
-        if self._config.threads:
-            limited = run_limits(self._config.threads)
-            stream.push, stream.flush = limited(stream.push), limited(stream.flush)
+        stream = self._model.stream(axis)
+        stream.threads = self._config.threads
         return stream
 
     def end_profiling(self) -> str:

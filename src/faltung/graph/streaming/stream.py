@@ -10,6 +10,7 @@ from faltung.core.arrays import ArrayLike, as_numpy
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import FLOAT32
 from faltung.core.errors import FaltungError, ShapeError, UnsupportedError
+from faltung.core.settings import run_limits
 from faltung.core.tensor import with_size
 from faltung.graph import BY_VALUE, FIXED, Graph, Network, Value
 from faltung.graph.passes import LAYOUT_PASSES
@@ -72,6 +73,8 @@ class NetworkStream:
         """`take` checks a chunk and makes it float32, and `give` turns outputs into what the caller gets."""
         self._network, self._take, self._give = network, take, give
         self._steps: PushNetwork | None = None
+        self.threads: int | None = None
+        """The most threads that it may use, if that is fewer than the process allows."""
         self.reset()
 
     def reset(self) -> None:
@@ -83,6 +86,12 @@ class NetworkStream:
 
     def push(self, chunk: Any) -> Any:
         """Take the next samples, any number of them, and return the outputs that are now final."""
+        if self.threads is None:
+            return self._push(chunk)
+        with run_limits(self.threads):
+            return self._push(chunk)
+
+    def _push(self, chunk: Any) -> Any:
         x, axis = self._take(chunk), self._network.axis
         steps = self._steps if self._steps and self._samples else self._network.steps(x.shape)
         if with_size(x.shape, axis, 0) != steps.frame:
@@ -100,6 +109,10 @@ class NetworkStream:
 
     def flush(self) -> Any:
         """End the input, and return the outputs that are left. The stream is then ready for a new input."""
+        with run_limits(self.threads):
+            return self._flush()
+
+    def _flush(self) -> Any:
         if (steps := self._steps) is None:
             raise ShapeError("the stream has had no chunk to give its outputs a shape; push one, if only an empty one")
         state = self._state if self._samples else steps.initial_state
