@@ -66,6 +66,12 @@ CASES = {
     "pad": (lambda g, x: g.pad(x, [(0, 0), (1, 0), (2, 3)], "reflect"), True),
     "views": (lambda g, x: g.slice(g.reshape(g.permute(x, (1, 0, 2)), (16, -1)), 1, 1, None, 2), True),
     "expand": (lambda g, x: g.expand(g.slice(x, 1, 2, 3), (2, 3, 1)), True),
+    "gather": (lambda g, x: g.take_along(x, g.arg_reduce("max", x, 1), 1), True),
+    "gather time": (lambda g, x: g.take(x, np.array([0, 7, 3]), 2), False),
+    "scatter": (lambda g, x: g.index_put(x, [np.array([5, 0, 5])], g.slice(x, 1, 0, 3), 1, "add"), True),
+    "cumsum channels": (lambda g, x: g.cumsum(x, 1, exclusive=True), True),
+    "cumsum time": (lambda g, x: g.cumsum(x, 2), False),
+    "iota": (lambda g, x: g.apply("add", x, g.arange(x.shape[2])), False),
     "sizes": (lambda g, x: g.apply("divide", x, np.array([x.shape[2]], object)), False),
 }
 

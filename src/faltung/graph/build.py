@@ -11,34 +11,30 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from faltung.core.chain import Chain, Ref, Step
 from faltung.core.coordinates import Coordinates, FloatCoordinates
-from faltung.core.dtypes import FLOAT32, INT64, DType
+from faltung.core.dtypes import FLOAT32, INT64, DType, is_float
 from faltung.core.errors import ShapeError
-from faltung.core.functions import FUNCTIONS
 from faltung.core.geometry import Axis, Padding, forward_axis, window_extent
-from faltung.core.symbolic import Index, ceil_div, clamp, identical, maximum, where
+from faltung.core.symbolic import Index, SymInt, ceil_div, clamp, identical, maximum, where
 from faltung.core.tensor import with_size
 from faltung.core.windows import pooling_axis
 from faltung.graph import shapes
 from faltung.graph.constants import SMALL, Constants
 from faltung.graph.ir import Node, Op, TensorType, Value
-from faltung.graph.ops import attention, matmul, recurrent, row_norm
+from faltung.graph.ops import attention, cumsum, elementwise, indexing, iota, matmul, recurrent, row_norm
+from faltung.graph.ops import reduce as reductions
 from faltung.graph.ops.concat import Concat
 from faltung.graph.ops.conv import Convolution
-from faltung.graph.ops.elementwise import Elementwise
 from faltung.graph.ops.group_norm import GroupNorm
 from faltung.graph.ops.pad import Pad, PadMode
 from faltung.graph.ops.pool import Pool, PoolKind
-from faltung.graph.ops.reduce import Moments, Reduce, ReduceKind
+from faltung.graph.ops.reduce import Moments
 from faltung.graph.ops.resize import Resize, ResizeKind
-from faltung.graph.ops.sources import Argument, Constant, SizeArray, constant_array, is_constant
+from faltung.graph.ops.sources import Argument, Constant, SizeArray
 from faltung.graph.ops.views import Expand, Permute, Reshape, Slice
 from faltung.ops import arguments
 
 Operand: TypeAlias = Value | np.ndarray | float
-
-_OF_NOTHING = {"sum": 0.0, "mean": math.nan, "max": -math.inf, "min": math.inf}
 
 
 class Graph:
@@ -66,19 +62,26 @@ class Graph:
 
     # Constants
 
-    def constant(self, value: Operand) -> Value:
-        """A number or a float array becomes float32, and an array of type `object` holds integers and `SymInt`s.
+    def constant(self, value: Operand, dtype: DType | None = None) -> Value:
+        """Without a `dtype`, a number or a float array becomes float32. An `object` array holds ints and `SymInt`s.
 
         A large array is not copied and must never change. Pass the same memory for every plan.
         """
         if isinstance(value, Value):
             return value
-        array = np.asarray(value, None if isinstance(value, (np.ndarray, np.generic)) else FLOAT32)
+        array = np.asarray(value, object if isinstance(value, SymInt) else None)
         if array.dtype != object:
-            return Node(Constant(self.constants.of(array)), ()).output
+            is_typed = isinstance(value, (np.ndarray, np.generic)) and not is_float(array.dtype)
+            default = array.dtype if is_typed else FLOAT32
+            return Node(Constant(self.constants.of(array, default if dtype is None else dtype)), ()).output
         if all(isinstance(each, (int, np.integer)) for each in array.flat):
-            return self.constant(array.astype(INT64))
-        return Node(SizeArray(array.shape, tuple(array.flat)), ()).output
+            return self.constant(array.astype(INT64), dtype)
+        sizes = Node(SizeArray(array.shape, tuple(array.flat)), ()).output
+        return sizes if dtype is None else self.cast(sizes, dtype)
+
+    def from_sizes(self, sizes: Index | Sequence[Index], dtype: DType = INT64) -> Value:
+        """Return one size or several as a tensor, which is filled at run time and so leaves no guard."""
+        return self.constant(np.array(sizes, object), dtype)
 
     def derived(
         self, shape: Sequence[Index], function: Callable[..., Any], *operands: Hashable, dtype: DType = FLOAT32
@@ -93,8 +96,8 @@ class Graph:
         """The output of a node of constants, as a constant."""
         return self.derived(node.output.shape, _first_output, node.op, *node.inputs, dtype=node.output.dtype)
 
-    def _move(self, op: Op, *inputs: Value) -> Value:
-        """Add a view or a concatenation. Of a few known integers, such as a shape, it is computed at once."""
+    def move(self, op: Op, *inputs: Value) -> Value:
+        """Add an operator that moves elements. Of a few known integers, such as a shape, it is computed at once."""
         moved = self.add(op, *inputs)
         if moved.dtype != INT64 or not all(isinstance(each.op, (Constant, SizeArray)) for each in inputs):
             return moved
@@ -218,34 +221,14 @@ class Graph:
 
     # Element-wise work, reductions and norms
 
-    def apply(self, function: str, *operands: Operand, dtype: DType | None = None) -> Value:
-        """One of `faltung.core.functions.FUNCTIONS`, with NumPy's broadcasting. One that gives bytes has a `dtype`."""
-        definition = FUNCTIONS[function]
-        defaults = definition.defaults
-        missing = definition.arguments - len(operands)
-        if not 0 <= missing <= len(defaults):
-            raise ShapeError(f"{function} takes {definition.arguments} operands, not {len(operands)}")
-        given = [self.constant(each) for each in (*operands, *defaults[len(defaults) - missing :])]
-        rank, numbers = max(each.ndim for each in given), {each: _as_number(each) for each in given}
-        inputs = [each for each, number in numbers.items() if number is None] or given[:1]
-        step_arguments: Any = tuple(Ref(inputs.index(each)) if each in inputs else numbers[each] for each in given)
-        op = Elementwise(
-            Chain(len(inputs), (Step(function, step_arguments, dtype),)), FLOAT32 if dtype is None else dtype
-        )
-        return self.add(op, *(self._ranked(each, rank) for each in inputs))
+    apply = elementwise.apply
+    cast = elementwise.cast
+    reduce = reductions.reduce
+    arg_reduce = reductions.arg_reduce
+    cumsum = cumsum.cumsum
 
     def quantize(self, x: Operand, scale: Operand, zero_point: Operand, dtype: DType) -> Value:
         return self.apply("quantize", x, scale, zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max, dtype=dtype)
-
-    def reduce(self, kind: ReduceKind, x: Operand, axes: Sequence[int], keepdims: bool = True) -> Value:
-        x = self.constant(x)
-        axes = shapes.sorted_axes(axes, x.ndim)
-        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        if any(x.shape[axis] == 0 for axis in axes):
-            y = self.expand(_OF_NOTHING[kind], shape)
-        else:
-            y = self.add(Reduce(kind, axes), x) if axes else x
-        return y if keepdims else self.reshape(y, [size for axis, size in enumerate(shape) if axis not in axes])
 
     def moments(self, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
         """The mean and the variance, from one pass. The axes stay."""
@@ -290,13 +273,25 @@ class Graph:
     attention = attention.attention
     recurrent = recurrent.recurrent
 
+    # Indexing
+
+    arange = iota.arange
+    triangle = iota.triangle
+    take = indexing.take
+    take_along = indexing.take_along
+    index = indexing.index
+    gather_nd = indexing.gather_nd
+    index_put = indexing.index_put
+    scatter_along = indexing.scatter_along
+    scatter_nd = indexing.scatter_nd
+
     # Moving elements
 
     def reshape(self, x: Operand, shape: Sequence[Index]) -> Value:
         """Give x another shape, of which one size may be -1."""
         x = self.constant(x)
         shape = shapes.reshaped(x.shape, shape)
-        return x if identical(x.shape, shape) else self._move(Reshape(shape), x)
+        return x if identical(x.shape, shape) else self.move(Reshape(shape), x)
 
     def permute(self, x: Operand, order: Sequence[int]) -> Value:
         x = self.constant(x)
@@ -305,7 +300,7 @@ class Graph:
         order = tuple(shapes.axis(axis, x.ndim) for axis in order)
         if order == tuple(range(x.ndim)):
             return x
-        return self._move(Permute(order), x)
+        return self.move(Permute(order), x)
 
     def expand(self, x: Operand, shape: Sequence[Index]) -> Value:
         """Broadcast x and `shape` against each other."""
@@ -313,8 +308,8 @@ class Graph:
         if any(size < 0 for size in shape):
             raise ShapeError(f"the shape {tuple(shape)} has a negative size")
         shape = shapes.broadcast([x.shape, tuple(shape)])
-        x = self._ranked(x, len(shape))
-        return x if identical(x.shape, shape) else self._move(Expand(shape), x)
+        x = self.ranked(x, len(shape))
+        return x if identical(x.shape, shape) else self.move(Expand(shape), x)
 
     def slice(
         self, x: Operand, axis: int, start: Index | None = None, stop: Index | None = None, step: int = 1
@@ -343,7 +338,7 @@ class Graph:
         """`count` elements from `start` on, all of which x has."""
         if step == 1 and identical((start, count), (0, x.shape[axis])):
             return x
-        return self._move(Slice(axis, start, count, step), x)
+        return self.move(Slice(axis, start, count, step), x)
 
     def concat(self, parts: Sequence[Operand], axis: int) -> Value:
         inputs = tuple(map(self.constant, parts))
@@ -353,7 +348,7 @@ class Graph:
         for each in inputs[1:]:
             if each.ndim != first.ndim or not shapes.same(*(with_size(n.shape, axis, 0) for n in (first, each))):
                 raise ShapeError(f"the shapes {first.shape} and {each.shape} differ on an axis other than {axis}")
-        return self._move(Concat(axis), *inputs) if len(inputs) > 1 else first
+        return self.move(Concat(axis), *inputs) if len(inputs) > 1 else first
 
     def pad(
         self, x: Operand, amounts: Sequence[tuple[Index, Index]], mode: PadMode = "constant", value: float = 0.0
@@ -373,20 +368,13 @@ class Graph:
             return x
         return self.add(Pad(tuple(added), mode, value), x)
 
-    def _ranked(self, x: Value, rank: int) -> Value:
-        return x if x.ndim == rank else self._move(Reshape((1,) * (rank - x.ndim) + x.shape), x)
+    def ranked(self, x: Value, rank: int) -> Value:
+        """Give x leading axes of length 1, up to `rank`."""
+        return x if x.ndim == rank else self.move(Reshape((1,) * (rank - x.ndim) + x.shape), x)
 
 
 def _first_output(op: Op, *inputs: np.ndarray) -> np.ndarray:
     return op.evaluate(inputs)[0]
-
-
-def _as_number(value: Value) -> float | None:
-    """A constant of one element, if a chain can hold it. Chains are compared, which fails for NaN and for -0.0."""
-    if not is_constant(value) or math.prod(value.shape) != 1:
-        return None
-    number = float(constant_array(value).item())
-    return number if abs(number) > 0 or str(number) == "0.0" else None
 
 
 def _window_options(taps: Sequence[Index], stride: Any, dilation: Any) -> tuple[tuple[int, ...], ...]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from faltung.core.arrays import memory_order, numpy_address
 from faltung.core.cache import cached_property
-from faltung.core.dtypes import FLOAT32, DType, is_float
+from faltung.core.dtypes import DType
 
 SMALL = 4096
 """Up to this many elements, a constant is computed at once and told from others by its contents."""
@@ -57,11 +57,10 @@ class Constants:
     def __init__(self) -> None:
         self._known: WeakValueDictionary[Hashable, LazyArray] = WeakValueDictionary()
 
-    def of(self, array: np.ndarray) -> LazyArray:
-        """Floats become float32. A large array is not copied: it is told by its address, so it must never change."""
-        dtype = FLOAT32 if is_float(array.dtype) else array.dtype
+    def of(self, array: np.ndarray, dtype: DType) -> LazyArray:
+        """The array as `dtype`. A large one is not copied: it is told by its address, so it must never change."""
         if array.size > SMALL:
-            key = (numpy_address(array), array.shape, array.strides, array.dtype)
+            key = (numpy_address(array), array.shape, array.strides, array.dtype, dtype)
             return self._known.setdefault(key, LazyArray(np.asarray, (array,), array.shape, dtype))
         contents = array.astype(dtype).tobytes(), array.shape, dtype
         return self._known.setdefault(contents, LazyArray(_from_bytes, contents, array.shape, dtype))
@@ -72,7 +71,7 @@ class Constants:
         """The constant `function(*arguments)`, which has `shape`. `function` is the same object in every plan."""
         lazy = LazyArray(function, arguments, shape, dtype)
         if math.prod(shape) <= SMALL:
-            return self.of(lazy.compute())
+            return self.of(lazy.compute(), dtype)
         return self._known.setdefault((function, *arguments), lazy)
 
 

@@ -64,6 +64,7 @@ def check(name, arrays, *numbers):
         exact = EXACT[name](*(array.astype(float) for array in arrays), *numbers).astype(np.float32)
         slack = 1 + np.clip(-arrays[0], 0, 30) ** 2 if name in DECAYING else 1
         (result,) = network.run(arrays)
+        result = result.astype(np.float32)
         right = (result == exact) | (np.isnan(result) & np.isnan(exact))
         right |= np.isfinite(exact) & (
             abs(result - exact) <= 1e-6 * slack * abs(exact) + 1e-30 * abs(arrays[0]).clip(1, 1e30)

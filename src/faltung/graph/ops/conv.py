@@ -11,21 +11,18 @@ from faltung.core.backend import BoundProblem
 from faltung.core.buffers import BufferView, Views
 from faltung.core.chain import Chain
 from faltung.core.dtypes import FLOAT32
+from faltung.core.functions import magnifies_subnormals
 from faltung.core.geometry import Axis
 from faltung.core.precision import Accuracy, Precision
 from faltung.core.problem import ConvProblem, Pass
+from faltung.core.reference import evaluate_chain
 from faltung.core.tensor import TensorDesc, with_size
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced, Scattered, Windowed
 from faltung.graph.ir import Node, Order, TensorType, Value
-from faltung.graph.ops.elementwise import evaluate_chain
 from faltung.graph.ops.kinds import EpilogueOp, functions_of, fused
 from faltung.graph.ops.pad import PADDING_MODES
 from faltung.graph.ops.sources import is_constant
-
-# For these, a subnormal argument and zero have results that are far apart.
-_MAGNIFYING = {"log", "sqrt", "power", "reciprocal", "divide", "sign", "floor", "ceil", "select"}
-_MAGNIFYING |= {"equal", "less", "less_equal", "greater", "greater_equal", "quantize"}
 
 
 @dataclass(frozen=True)
@@ -110,7 +107,7 @@ class Convolution(EpilogueOp):
 
     def _precision(self, exact: bool) -> Precision:
         precision = Precision(FLOAT32) if self.sum_bits is None else Precision.quantized(self.sum_bits)
-        magnifies = not _MAGNIFYING.isdisjoint(functions_of(self.prologue) + functions_of(self.epilogue))
+        magnifies = magnifies_subnormals(self.prologue) or magnifies_subnormals(self.epilogue)
         return precision if exact or magnifies else replace(precision, accuracy=Accuracy.FLUSH_TO_ZERO)
 
     def describe(self) -> tuple[str, tuple[str, ...]]:

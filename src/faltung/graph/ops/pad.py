@@ -60,7 +60,7 @@ class Pad(CompositeOp):
     def _pad_axis(self, graph: "Graph", x: Value, axis: int, before: Index, after: Index) -> Value:
         size = x.shape[axis]
         if self.mode == "constant":
-            first = last = graph.constant(np.array(self.value, x.dtype))
+            first = last = graph.constant(np.array(self.value), x.dtype)
         elif self.mode == "edge" or size <= 1:
             first, last = (graph.narrow(x, axis, at, min(size, 1)) for at in (0, size - 1))
         elif before < size and after < size:

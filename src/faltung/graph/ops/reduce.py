@@ -1,19 +1,28 @@
 """Reductions over some axes, which stay with a length of 1."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from faltung.core.backend import BoundProblem
 from faltung.core.buffers import Views
-from faltung.core.elementwise import ReduceProblem
+from faltung.core.dtypes import BOOL, FLOAT64, INT64, UINT64, DType, is_float
+from faltung.core.elementwise import ArgReduceProblem, ReduceProblem
+from faltung.core.errors import ShapeError
+from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced
 from faltung.graph.ir import Node, Order, TensorType, Value
 from faltung.graph.ops.kinds import KernelOp
 
-ReduceKind: TypeAlias = Literal["sum", "mean", "max", "min"]
+if TYPE_CHECKING:
+    from faltung.graph.build import Graph, Operand
+
+ReduceKind: TypeAlias = Literal["sum", "prod", "mean", "max", "min"]
+
+_OF_BOOL: dict[str, ReduceKind] = {"any": "max", "sum": "max", "all": "min", "prod": "min"}
 
 
 def _reduced_type(x: Value, axes: Sequence[int]) -> TensorType:
@@ -22,7 +31,7 @@ def _reduced_type(x: Value, axes: Sequence[int]) -> TensorType:
 
 @dataclass(frozen=True)
 class Reduce(KernelOp):
-    """The sum, mean, maximum or minimum over `axes`, none of which is empty."""
+    """A reduction over `axes`, none of which is empty, in the type of its input. Only floats have a mean."""
 
     kind: ReduceKind
     axes: tuple[int, ...]
@@ -34,7 +43,8 @@ class Reduce(KernelOp):
 
     def evaluate(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         (x,) = inputs
-        return [getattr(np, self.kind)(x.astype(np.float64), self.axes, keepdims=True).astype(x.dtype)]
+        terms = x.astype(FLOAT64) if is_float(x.dtype) else x
+        return [getattr(np, self.kind)(terms, self.axes, keepdims=True).astype(x.dtype)]
 
     def axis_map(self, node: Node[Any], position: int, axis: int) -> AxisMap:
         return Reduced(f"a {self.kind} needs the whole input") if axis in self.axes else Pointwise(axis)
@@ -76,3 +86,77 @@ class Moments(KernelOp):
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
         return "moments", ()
+
+
+@dataclass(frozen=True)
+class ArgReduce(KernelOp):
+    """The int64 index of the extreme along `axis`. NaN wins, and a tie goes to the first or else to the `last`."""
+
+    kind: Literal["max", "min"]
+    axis: int
+    last: bool
+
+    writes_any_strides = True
+
+    def infer(self, inputs: Sequence[Value]) -> Sequence[TensorType]:
+        return [_reduced_type(inputs[0], [self.axis])._replace(dtype=INT64)]
+
+    def evaluate(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x = inputs[0].astype(FLOAT64) if is_float(inputs[0].dtype) else inputs[0]
+        found = getattr(np, f"arg{self.kind}")(np.flip(x, self.axis) if self.last else x, self.axis, keepdims=True)
+        return [(x.shape[self.axis] - 1 - found if self.last else found).astype(INT64)]
+
+    def axis_map(self, node: Node[Any], position: int, axis: int) -> AxisMap:
+        return Reduced(f"an arg{self.kind} needs the whole input") if axis == self.axis else Pointwise(axis)
+
+    def memory_order(self, node: Node[Any], orders: Sequence[Order]) -> Sequence[Order]:
+        return orders
+
+    def lower(self, node: Node[Any], inputs: Views, outputs: Views, exact: bool) -> BoundProblem:
+        problem = ArgReduceProblem(self.kind, inputs[0].desc, outputs[0].desc, self.axis, self.last)
+        return BoundProblem(problem, (*inputs, *outputs))
+
+    def describe(self) -> tuple[str, tuple[str, ...]]:
+        return f"arg{self.kind}", ()
+
+
+def reduce(
+    graph: "Graph", kind: ReduceKind | Literal["any", "all"], x: "Operand", axes: Sequence[int], keepdims: bool = True
+) -> Value:
+    """Reduce x over some axes, in its own type; "any" and "all" give bool. The mean of integers is truncated."""
+    x = graph.cast(x, BOOL) if kind in ("any", "all") else graph.constant(x)
+    axes = shapes.sorted_axes(axes, x.ndim)
+    reduction: Any = _OF_BOOL.get(kind, kind) if x.dtype == BOOL else kind
+    if reduction == "mean" and not is_float(x.dtype):
+        total = reduce(graph, "sum", graph.cast(x, UINT64 if x.dtype == UINT64 else INT64), axes)
+        y = graph.cast(graph.apply("trunc_divide", total, math.prod(x.shape[axis] for axis in axes)), x.dtype)
+    elif any(x.shape[axis] == 0 for axis in axes):
+        y = graph.expand(
+            graph.constant(np.array(_of_nothing(reduction, x.dtype)), x.dtype), _reduced_type(x, axes).shape
+        )
+    else:
+        y = graph.add(Reduce(reduction, axes), x) if axes else x
+    return y if keepdims else _without(graph, y, axes)
+
+
+def arg_reduce(
+    graph: "Graph", kind: Literal["max", "min"], x: "Operand", axis: int, keepdims: bool = True, last: bool = False
+) -> Value:
+    """Return the index of the maximum or the minimum along an axis: the first of equals, or else the `last`."""
+    x = graph.constant(x)
+    axis = shapes.axis(axis, x.ndim)
+    if x.shape[axis] == 0:
+        raise ShapeError(f"x has shape {x.shape}, so axis {axis} has no {kind}imum")
+    y = graph.add(ArgReduce(kind, axis, last), x)
+    return y if keepdims else _without(graph, y, [axis])
+
+
+def _without(graph: "Graph", x: Value, axes: Sequence[int]) -> Value:
+    return graph.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def _of_nothing(kind: ReduceKind, dtype: DType) -> float:
+    least, most = (False, True) if dtype == BOOL else (-math.inf, math.inf)
+    if dtype.kind in "iu":
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return {"sum": 0, "prod": 1, "mean": math.nan, "max": least, "min": most}[kind]

@@ -7,13 +7,16 @@ from faltung.graph.ir import Node, Value
 from faltung.graph.ops.attention import Attention, decompose_if_unsuited
 from faltung.graph.ops.concat import Concat
 from faltung.graph.ops.conv import Convolution
+from faltung.graph.ops.cumsum import CumSum
 from faltung.graph.ops.elementwise import Elementwise
 from faltung.graph.ops.group_norm import GroupNorm
+from faltung.graph.ops.indexing import Gather, Scatter
+from faltung.graph.ops.iota import Iota
 from faltung.graph.ops.kinds import CompositeOp, ViewOp
 from faltung.graph.ops.matmul import Matmul
 from faltung.graph.ops.pad import Pad
 from faltung.graph.ops.pool import Pool
-from faltung.graph.ops.reduce import Reduce
+from faltung.graph.ops.reduce import ArgReduce, Reduce
 from faltung.graph.ops.resize import Resize
 from faltung.graph.ops.row_norm import RowNorm
 from faltung.graph.ops.views import Permute, Reshape
@@ -29,6 +32,7 @@ def _decompose_but_padding(graph: Rewriter, node: Node[CompositeOp]) -> Value | 
     return None if isinstance(node.op, Pad) else _decompose(graph, node)
 
 
+_FOLDABLE = (ViewOp, Concat, Elementwise, Reduce, ArgReduce, RowNorm, CumSum, Iota, Gather, Scatter)
 _VIEWS = (
     RewriteRule("views", Reshape, views.join_reshapes),
     RewriteRule("views", Permute, views.join_permutes),
@@ -47,7 +51,7 @@ _QUANTIZE = (
 )
 # Throughout this sweep an element-wise node has one step, and a float convolution has no chain.
 _SIMPLIFY = (
-    RewriteRule("constants", (ViewOp, Concat, Reduce, RowNorm, Elementwise), constants.fold_constants),
+    RewriteRule("constants", _FOLDABLE, constants.fold_constants),
     RewriteRule("constants", Elementwise, constants.drop_identity),
     RewriteRule("activations", Elementwise, patterns.name_activation),
     RewriteRule("norms", GroupNorm, patterns.unflatten_group_norm),

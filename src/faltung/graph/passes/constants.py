@@ -30,6 +30,8 @@ def drop_identity(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
     """Skip a step that changes nothing, such as a product with ones."""
     result, function = node.output, node.op.chain.steps[0].function
     given = operands(result, function)
+    if not given:
+        return None
     if function == "identity" and fills(given[0], result) and given[0].dtype == result.dtype:
         return node.inputs[0]
     if function not in _NEUTRAL:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from faltung.core.chain import Ref
+from faltung.core.dtypes import FLOAT32
 from faltung.graph import shapes
 from faltung.graph.build import Graph
 from faltung.graph.constants import Constants
@@ -88,11 +89,11 @@ class Rewriter(Graph):
 
 
 def operands(value: Value | float | None, function: str) -> tuple[Any, ...]:
-    """The values and numbers that `function` is applied to, if just that and nothing more gives `value`. Else ()."""
+    """The values and numbers that `function` is applied to, if just that, in float32, gives `value`. Else ()."""
     if not (isinstance(value, Value) and isinstance(value.op, Elementwise)):
         return ()
     steps = value.op.chain.steps
-    if len(steps) != 1 or steps[0].function != function:
+    if len(steps) != 1 or steps[0].function != function or steps[0].compute_type(FLOAT32) != FLOAT32:
         return ()
     return tuple(value.inputs[each.number] if isinstance(each, Ref) else each for each in steps[0].arguments)
 

@@ -39,9 +39,9 @@ def _affine(value: Value) -> _Affine | None:
     if not isinstance(value.op, Elementwise) or value.ndim < 2 or not shapes.is_static(value.shape[1:2]):
         return None
     function = value.op.chain.steps[0].function
-    if function not in ("add", "subtract", "multiply", "divide"):
+    if function not in ("add", "subtract", "multiply", "divide") or not (given := operands(value, function)):
         return None
-    source, other = operands(value, function)
+    source, other = given
     if function in ("add", "multiply") and (isinstance(source, float) or is_constant(source)):
         source, other = other, source
     if is_constant(other) and math.prod(other.shape) == other.shape[1]:
