@@ -6,7 +6,7 @@ import numpy as np
 
 import faltung
 from faltung.core.chain import Chain, Ref, Step, Table
-from faltung.core.elementwise import MapProblem
+from faltung.core.elementwise import ElementwiseProblem
 from faltung.core.tensor import TensorDesc
 from support import definition, generator
 from support.guarded import VIEWS, Guarded, view_strides
@@ -131,5 +131,5 @@ def check_a_table():
     chain = Chain(1, (Step("lookup", (Ref(0), Table(entries.tobytes())), entries.dtype),))
     for x in (np.arange(256, dtype=np.uint8)[::-1].copy(), entries[:11], entries[:3]):
         operand, y = TensorDesc.dense(x.shape, x.dtype), np.empty_like(x)
-        cpu.plan(MapProblem(chain, (operand,), operand), "auto", "cpu", None, ())[0].sized().run((x, y), None)
+        cpu.plan(ElementwiseProblem(chain, (operand,), operand), "auto", "cpu", None, ())[0].sized().run((x, y), None)
         np.testing.assert_array_equal(y, entries[x])

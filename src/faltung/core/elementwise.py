@@ -15,7 +15,7 @@ ReduceKind: TypeAlias = Literal["sum", "prod", "mean", "max", "min", "moments"]
 
 
 @dataclass(frozen=True)
-class MapProblem:
+class ElementwiseProblem:
     """`result = chain(*inputs)`. Without steps it is a copy."""
 
     chain: Chain

@@ -13,7 +13,7 @@ from faltung.core.algorithm import Explanation, choose
 from faltung.core.backend import BoundProblem, Lowered
 from faltung.core.buffers import ArgumentBuffer, BufferView, ConstantBuffer, TemporaryBuffer
 from faltung.core.dense import AttentionProblem, MatmulProblem, RecurrentProblem, RowProblem
-from faltung.core.elementwise import ArgReduceProblem, CumSumProblem, MapProblem, ReduceProblem
+from faltung.core.elementwise import ArgReduceProblem, CumSumProblem, ElementwiseProblem, ReduceProblem
 from faltung.core.filters import FilterProblem, PolyphaseProblem
 from faltung.core.problem import ConvProblem, FedProblem, Pass
 from faltung.core.symbolic import Index, ShapeEnv
@@ -36,7 +36,7 @@ from faltung.cpu.windows import WINDOWS
 ALGORITHMS: dict[type, Sequence[Any]] = {
     ConvProblem: CONVOLUTIONS,
     WindowProblem: WINDOWS,
-    MapProblem: ELEMENTWISE,
+    ElementwiseProblem: ELEMENTWISE,
     ArgReduceProblem: ARG_REDUCTIONS,
     CumSumProblem: CUMULATIVE_SUMS,
     ReduceProblem: REDUCTIONS,

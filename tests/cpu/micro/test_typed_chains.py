@@ -8,7 +8,7 @@ import pytest
 from faltung import cpu
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.dtypes import BFLOAT16, BOOL, BY_NAME, FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, is_float
-from faltung.core.elementwise import MapProblem
+from faltung.core.elementwise import ElementwiseProblem
 from faltung.core.functions import FUNCTIONS
 from faltung.core.reference import evaluate_chain
 from faltung.core.tensor import TensorDesc
@@ -49,7 +49,7 @@ def check(chain, *inputs):
     expected = evaluate_chain(chain, inputs)
     result = np.empty_like(expected)
     *descriptions, target = (TensorDesc.dense(each.shape, each.dtype) for each in (*inputs, result))
-    plan, _ = cpu.plan(MapProblem(chain, tuple(descriptions), target), "auto", "cpu", None, ())
+    plan, _ = cpu.plan(ElementwiseProblem(chain, tuple(descriptions), target), "auto", "cpu", None, ())
     plan.sized().run((*inputs, result), None)
     wide = np.float64 if is_float(result.dtype) else result.dtype
     np.testing.assert_array_equal(result.astype(wide), expected.astype(wide))

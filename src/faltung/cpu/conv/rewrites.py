@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from faltung.core.chain import Chain, Fused, Ref
 from faltung.core.dtypes import is_float
-from faltung.core.elementwise import MapProblem
+from faltung.core.elementwise import ElementwiseProblem
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
 from faltung.core.symbolic import Index, ceil_div, maximum, minimum
@@ -76,7 +76,7 @@ def _phases_as_channels(problem: ConvProblem, pointers: Sequence[Any]) -> Subpro
         epilogue=Fused(),
     )
     count = len(problem.epilogue.operands)
-    cropped = MapProblem(
+    cropped = ElementwiseProblem(
         problem.epilogue.chain,
         (whole._replace(shape=x.shape), *problem.epilogue.operands),
         x,
@@ -134,7 +134,7 @@ def _through_columns(problem: ConvProblem, pointers: Sequence[Any]) -> Subproble
     (operand, target), *later = *((sums, _shared(sums)) for _ in maps), (x, pointers[-1])
     subproblems.append((WindowProblem(WindowPass.COL2IM, operand, windows, problem.axes), [source, target]))
     for (fused, others), (result, place) in zip(maps, later, strict=True):
-        finishing = MapProblem(fused.chain, (sums, *fused.operands), result, x.dtype)
+        finishing = ElementwiseProblem(fused.chain, (sums, *fused.operands), result, x.dtype)
         subproblems.append((finishing, [subproblems[-1][1][-1], *others, place]))
     return subproblems
 

@@ -13,7 +13,7 @@ from faltung.core.algorithm import Sole
 from faltung.core.chain import Chain
 from faltung.core.dense import MatmulProblem
 from faltung.core.dtypes import FLOAT32
-from faltung.core.elementwise import MapProblem, ReduceProblem
+from faltung.core.elementwise import ElementwiseProblem, ReduceProblem
 from faltung.core.functions import chain_cost
 from faltung.core.symbolic import SymInt, surely
 from faltung.core.tensor import TensorDesc
@@ -245,5 +245,5 @@ class PanelMatmul(Sole):
         builder.add(_stage(partial, blocking, Chain(), splits))
         REDUCTIONS[0].lower(ReduceProblem("sum", terms, totals, (0,)), (term_buffer, total_buffer), builder)
         *others, result = (TensorDesc(shape, view.strides, view.pointer.dtype) for view in operands.outputs)
-        finishing = MapProblem(problem.epilogue.chain, (TensorDesc.dense(shape, FLOAT32), *others), result)
+        finishing = ElementwiseProblem(problem.epilogue.chain, (TensorDesc.dense(shape, FLOAT32), *others), result)
         ELEMENTWISE[0].lower(finishing, (total_buffer, *pointers[2:]), builder)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.core.algorithm import Sole
-from faltung.core.elementwise import MapProblem
+from faltung.core.elementwise import ElementwiseProblem
 from faltung.core.functions import chain_cost
 from faltung.core.symbolic import surely
 from faltung.cpu.blocks.blocking import Split, count_blocks, locate
@@ -31,7 +31,7 @@ def _apply_chain(k: Kernel, task: Value, job: _ElementwiseJob) -> None:
     copy(k, job.route, counts, *(view.at(*starts) for view in job.views), epilogue=job.epilogue)
 
 
-def lower_elementwise(problem: MapProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
+def lower_elementwise(problem: ElementwiseProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
     machine, result, dtype = current_machine(), problem.result, problem.working_type
     loops = loops_over(range(len(result.shape)), (result, *problem.inputs))
     sides = list(zip(*(loop.strides for loop in loops), strict=True))

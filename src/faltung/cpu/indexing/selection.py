@@ -13,7 +13,7 @@ import numpy as np
 from faltung.core.algorithm import Sole
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.dtypes import INT64, UINT64
-from faltung.core.elementwise import MapProblem
+from faltung.core.elementwise import ElementwiseProblem
 from faltung.core.errors import OutOfRangeError
 from faltung.core.indexing import GatherProblem, ScatterProblem, Selection
 from faltung.core.symbolic import surely
@@ -142,7 +142,7 @@ class ScatterAlgorithm(Sole):
 
     def lower(self, problem: ScatterProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
         x, *indices, updates, result = pointers
-        lower_elementwise(MapProblem(Chain(), (problem.x,), problem.result), [x, result], builder)
+        lower_elementwise(ElementwiseProblem(Chain(), (problem.x,), problem.result), [x, result], builder)
         reduction, dtype = problem.reduction, problem.result.dtype
         combine = Chain(2, (Step(reduction, (Ref(0), Ref(1)), dtype),)) if reduction else None
         arrays = [updates, result, *indices]

@@ -12,7 +12,7 @@ from faltung.core.backend import BoundProblem
 from faltung.core.buffers import Views
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, promote
-from faltung.core.elementwise import MapProblem
+from faltung.core.elementwise import ElementwiseProblem
 from faltung.core.errors import DTypeError, ShapeError, UnsupportedError
 from faltung.core.functions import FUNCTIONS, Domain, Function, result_type
 from faltung.core.symbolic import SymInt
@@ -55,7 +55,7 @@ class Elementwise(KernelOp):
         return [shapes.leading_order(node.inputs, orders)]
 
     def lower(self, node: Node[Any], inputs: Views, outputs: Views, exact: bool) -> BoundProblem:
-        problem = MapProblem(self.chain, fused(self.chain, inputs, outputs[0]).operands, outputs[0].desc)
+        problem = ElementwiseProblem(self.chain, fused(self.chain, inputs, outputs[0]).operands, outputs[0].desc)
         return BoundProblem(problem, (*inputs, *outputs))
 
     def describe(self) -> tuple[str, tuple[str, ...]]:

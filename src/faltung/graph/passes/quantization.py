@@ -8,7 +8,7 @@ import numpy as np
 from faltung.core.backend import graph_backend
 from faltung.core.chain import Chain, Ref, Step, Table
 from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, DType
-from faltung.core.elementwise import MapProblem
+from faltung.core.elementwise import ElementwiseProblem
 from faltung.core.quantization import CLIPPING, MAX_SUM, QuantParams, requantization_multipliers
 from faltung.core.symbolic import identical
 from faltung.core.tensor import TensorDesc
@@ -192,7 +192,7 @@ def tabulate(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
 def _table(chain: Chain, source: DType, target: DType) -> Table:
     """A chain's result for each byte, from the kernels that would otherwise compute each element."""
     arrays = np.arange(256, dtype=np.uint8).view(source), np.empty(256, target)
-    problem = MapProblem(chain, (TensorDesc.dense([256], source),), TensorDesc.dense([256], target))
+    problem = ElementwiseProblem(chain, (TensorDesc.dense([256], source),), TensorDesc.dense([256], target))
     executable = graph_backend().plan(problem, "auto", "cpu", None, ())[0].sized(())
     assert executable
     executable.run(arrays, None)
