@@ -147,3 +147,32 @@ def test_other_names_are_scipys():
     assert ndimage.label is scipy.ndimage.label
     with pytest.raises(AttributeError, match="no_such_filter"):
         _ = ndimage.no_such_filter
+
+
+def test_one_axis_is_filtered_however_narrow_the_gaussian():
+    x = np.arange(9.0)
+    np.testing.assert_array_equal(ndimage.gaussian_filter1d(x, 1e-16, order=1), 0)
+    np.testing.assert_array_equal(ndimage.gaussian_filter(x, 1e-16, order=1), x)
+
+
+@pytest.mark.parametrize("cval", [300, -1, 2.5])
+@pytest.mark.parametrize("name", ["maximum_filter", "minimum_filter"])
+def test_a_constant_beyond_the_type_is_cast_as_scipy_casts_it(name, cval):
+    x = np.random.default_rng(0).integers(0, 256, (9, 20), np.uint8)
+    for footprint in np.eye(3), np.ones((3, 3)):
+        assert_like_scipy(name, x, footprint=footprint, mode="constant", cval=cval)
+
+
+def test_extremes_wrap_between_passes_into_a_narrower_result():
+    assert_like_scipy("maximum_filter", np.random.default_rng(0).integers(0, 999, (9, 20), np.int16), 3, output="u1")
+
+
+def test_uint64_keeps_its_upper_half():
+    """SciPy's own edge filters overflow here, since they pass a wrapped difference through float64."""
+    x = np.random.default_rng(0).integers(0, 99, (9, 20))
+    for name in "sobel", "prewitt":
+        exact = getattr(scipy.ndimage, name)(x, mode="constant", cval=3).view(np.uint64)
+        np.testing.assert_array_equal(getattr(ndimage, name)(x.view(np.uint64), mode="constant", cval=3), exact)
+    large = x.view(np.uint64) + np.uint64(3 << 62)
+    np.testing.assert_allclose(ndimage.gaussian_filter(large, 1), large, rtol=1e-14)
+    np.testing.assert_array_equal(ndimage.correlate1d(np.uint64([4, 4]) << np.uint64(60), [2.5, -0.5]), 1 << 63)

@@ -68,3 +68,19 @@ def test_a_wide_range_keeps_its_faint_part(scale):
     result, expected = signal.convolve(x, weights), np.convolve(x.astype(float), weights.astype(float))
     for part in slice(15_000), slice(15_500, None):
         assert np.linalg.norm(result[part] - expected[part]) < 1e-5 * np.linalg.norm(expected[part])
+
+
+def test_numbers_may_be_arrays_without_axes():
+    x, (two, three) = np.arange(40.0), map(np.array, (2, 3))
+    expected = scipy.signal.resample_poly(x, 3, 2, window=("kaiser", 3))
+    np.testing.assert_allclose(
+        signal.resample_poly(x, three, two, np.array(0), ("kaiser", three)), expected, atol=1e-12
+    )
+    np.testing.assert_array_equal(signal.upfirdn([1, 1], x, three, two), scipy.signal.upfirdn([1, 1], x, 3, 2))
+    np.testing.assert_allclose(signal.savgol_filter(x, three, two), x, atol=1e-12)
+
+
+def test_scipys_submodules_can_be_imported_from():
+    from faltung.signal.windows import hann
+
+    assert hann is scipy.signal.windows.hann

@@ -293,9 +293,7 @@ def filtered(
 def along_whole_axis(
     function: Callable[[ArrayLike], ArrayLike], x: ArrayLike, axis: int, length: int, dtype: DType
 ) -> ArrayLike:
-    """A function that gives `axis` a new length, lazily. Only the other axes stay in chunks."""
-    x = x.rechunk({axis: -1})
+    """Lazily apply a function that needs the whole of `axis`, and gives it `length`."""
     chunks, meta = (*x.chunks[:axis], (length,), *x.chunks[axis + 1 :]), np.empty((0,) * x.ndim, dtype)
-    return da.map_blocks(
-        partial(_run_block, lambda _, block: function(block), {}), x, chunks=chunks, meta=meta, token="faltung"
-    )
+    task = partial(_run_block, lambda _, block: function(block), {})
+    return _chunked_like(da.map_blocks(task, x.rechunk({axis: -1}), chunks=chunks, meta=meta, token="faltung"), x)

@@ -2,45 +2,50 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from faltung.core.chain import Chain
 from faltung.core.dtypes import DType
 from faltung.core.symbolic import Index
 from faltung.core.tensor import TensorDesc
 
+PassKind: TypeAlias = Literal["weighted", "add", "maximum", "minimum", "rank"]
+
 
 class FilterPass(NamedTuple):
-    """Each output joins the samples in a box."""
+    """One reduction of the samples in a sliding window. A pass of the kind "rank" is its filter's only one."""
 
-    kind: Literal["weighted", "add", "maximum", "minimum"]
+    kind: PassKind
     taps: tuple[int, ...]
-    """For each axis."""
+    """The window's length along each axis."""
     footprint: bytes | None = None
-    """A byte for each tap that tells whether it counts. Without one, the box extends along one axis and all do."""
-    first_weight: int = 0
+    """A byte for each tap that tells whether it counts. Without one, the window extends along one axis and all do."""
+    first_weight: int | None = None
+    """Where its weights start in `numbers`, if it has any. A maximum or minimum adds them to the samples."""
+    rank: int = 0
+    """How many of the window's samples come before the result in sorted order, in which NaN is last."""
 
 
 class Arithmetic(NamedTuple):
-    """With `numbers[1]` as its operand, the prologue leads from a sample to `dtype`, in which all passes compute.
-
-    Weights of type uint16 are fractions of 65536. The epilogue takes the result of each term and then `scale[0]`.
-    """
+    """The types in which a filter computes, and the conversions before and after its passes."""
 
     dtype: DType
+    """The type of all passes. Weights of type uint16 are fractions of 65536."""
     prologue: Chain = Chain()
+    """Converts a sample to `dtype`, with `numbers[1]` as its operand."""
     epilogue: Chain = Chain()
+    """Takes the result of each term, and then `scale[0]`."""
     finishing: DType | None = None
-    """The type of the epilogue, if it is another."""
+    """The type in which the epilogue computes, if that is not `dtype`."""
     bounded: bool = False
     """Whether the epilogue's result is sure to fit 32 bits."""
 
 
 @dataclass(frozen=True)
 class FilterProblem:
-    """Its arrays are x, `numbers`, `scale` and the result. `numbers` starts with what the mode "zeros" pads with.
+    """A filter whose terms each run a sequence of passes over x, which is padded once for all of them.
 
-    The input is padded once, and each term runs its passes on that. All terms reach equally far along each axis.
+    All terms reach equally far along each axis. `numbers` starts with the constant that the mode "zeros" pads with.
     """
 
     x: TensorDesc

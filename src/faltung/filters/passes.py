@@ -9,7 +9,7 @@ import numpy as np
 from faltung.core.arrays import Array
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, UINT16, DType, is_float
-from faltung.core.filters import Arithmetic, FilterPass, FilterProblem
+from faltung.core.filters import Arithmetic, FilterPass, FilterProblem, PassKind
 from faltung.core.tensor import TensorDesc
 from faltung.ops.calls import Operation, Request
 from faltung.ops.dispatch import invoke
@@ -25,14 +25,20 @@ Join: TypeAlias = Literal["add", "length"]
 
 
 class PassKernel(NamedTuple):
-    """`taps` has the input's rank. It holds weights, or a footprint, or for a plain box just has its shape."""
+    """The window of one pass, as a front end describes it."""
 
-    kind: Literal["weighted", "add", "maximum", "minimum"]
+    kind: PassKind
     taps: Array
+    """The weights or the footprint, with the input's rank. Of a box, only the shape counts."""
     is_box: bool = False
+    rank: int = 0
+    heights: Array | None = None
+    """What a maximum or minimum adds to the sample under each tap."""
 
 
 class FilterBorder(NamedTuple):
+    """How the input is padded along each axis."""
+
     before: tuple[int, ...]
     modes: tuple[str, ...]
     fill: Any = 0
@@ -50,7 +56,7 @@ _PASSES = Operation("filter", ("x", "weight", "bias"), _describe)
 
 
 def fit_one_block(kernels: Sequence[PassKernel]) -> bool:
-    """Whether these can share a pass over the input. Otherwise their halo would outweigh any block."""
+    """Whether these kernels can share one visit to the input. Otherwise their halo would outweigh any block."""
     halos = [sum(taps) - len(taps) for taps in zip(*(kernel.taps.shape for kernel in kernels), strict=True)]
     return math.prod(4 * halo + 16 for halo in halos if halo) <= _MOST_PATCH
 
@@ -63,7 +69,7 @@ def are_whole(numbers: Array) -> bool:
 
 
 def survive_float32(values: Array) -> bool:
-    """Whether none overflows, and none that is not zero loses its precision."""
+    """Whether float32 holds all `values` without overflow, and without underflow of any that is not zero."""
     if values.dtype != FLOAT64:
         return True
     sizes = np.abs(values)
@@ -75,12 +81,15 @@ def _range(dtype: DType) -> tuple[int, int]:
 
 
 def holds(dtype: DType, number: Any) -> bool:
+    """Whether `dtype` represents `number` exactly."""
     if is_float(dtype):
         return bool(abs(number) < 1e38 and dtype.type(number) == float(number)) or not math.isfinite(number)
     return float(number).is_integer() and _range(dtype)[0] <= number <= _range(dtype)[1]
 
 
 class _Numerics(NamedTuple):
+    """A filter's arithmetic, and the numbers that its kernel reads: the prologue's `factor`, the epilogue's `scale`."""
+
     arithmetic: Arithmetic
     fill: Any
     weights: Sequence[Array] = ()
@@ -89,7 +98,7 @@ class _Numerics(NamedTuple):
 
 
 def _stored(chain: Chain, out: DType, saturate: bool) -> Chain:
-    """Beyond 2**53 the bounds are the nearest that float64 has within the range."""
+    """Append rounding and clipping if asked. Beyond 2**53, the bounds are float64's nearest within the range."""
     if is_float(out) or not saturate:
         return chain
     low, high = _range(out)
@@ -101,8 +110,34 @@ def _extremes(x: DType, fill: Any) -> _Numerics:
     return _Numerics(Arithmetic(dtype if holds(dtype, fill) else FLOAT64), fill)
 
 
+def cast_like_scipy(numbers: Any, dtype: DType) -> Array:
+    """Convert through float64 with a C cast, which truncates and wraps."""
+    with np.errstate(all="ignore"):
+        return np.asarray(numbers, FLOAT64).astype(dtype)
+
+
+def _raised(x: DType, kernel: PassKernel, fill: Any) -> tuple[_Numerics, list[list[PassKernel]]]:
+    """Plan an extreme of samples plus heights, and return its terms.
+
+    SciPy adds the first tap's height in float64, and all others in the input's type, where integers wrap.
+    """
+    assert kernel.heights is not None
+    dtype = _extremes(x, fill).arithmetic.dtype
+    heights = cast_like_scipy(kernel.heights, dtype)
+    if is_float(x):
+        return _Numerics(Arithmetic(dtype), fill, [heights]), [[kernel]]
+    first = np.zeros(kernel.taps.shape, bool)
+    first.flat[np.argmax(kernel.taps)] = True
+    terms, height = [[PassKernel(kernel.kind, first)]], kernel.heights[first].item()
+    if (others := kernel.taps & ~first).any():
+        terms.insert(0, [kernel._replace(taps=others)])
+    chain = Chain(len(terms) + 1, (Step("add", (Ref(len(terms) - 1), Ref(len(terms)))),))
+    chain = chain.then(kernel.kind, Ref(0)) if len(terms) > 1 else chain
+    return _Numerics(Arithmetic(dtype, epilogue=chain, finishing=FLOAT64), fill, [heights], scale=height), terms
+
+
 def _boxes(x: DType, out: DType, kernels: Sequence[PassKernel], fill: Any, saturate: bool) -> _Numerics:
-    """Integers are summed exactly. Floats are first scaled by a power of two, so that no sum overflows."""
+    """Plan a mean: integers are summed exactly, and floats are scaled by a power of two so that no sum overflows."""
     count, mean = (
         math.prod(kernel.taps.size for kernel in kernels),
         _stored(Chain(2).then("divide", Ref(1)), out, saturate),
@@ -125,7 +160,7 @@ def _float_type(x: DType, out: DType, *numbers: Array) -> DType:
 
 
 def _integers(x: DType, out: DType, weights: Sequence[Array], fill: int, saturate: bool) -> _Numerics | None:
-    """Exact. Sums that wrap need be no wider than the result."""
+    """Plan exact integer sums, if any type holds them. Sums that wrap need be no wider than the result."""
     dtype, chain = np.dtype(f"i{max(out.itemsize, 2)}"), Chain()
     if saturate:
         bound = max(*map(abs, _range(x)), abs(fill)) * math.prod(np.abs(each.astype(FLOAT64)).sum() for each in weights)
@@ -142,7 +177,7 @@ def _integers(x: DType, out: DType, weights: Sequence[Array], fill: int, saturat
 
 
 def _fixed_point(weights: Sequence[Array], fill: int) -> _Numerics:
-    """Each kernel sums to one. The result is raised by all that the products can drop, and then truncated."""
+    """Plan 16-bit sums for kernels that each sum to one. The result is raised by all that the products can drop."""
     fractions = [np.diff(np.rint(np.cumsum(each) * 65535), prepend=0).astype(UINT16) for each in weights]
     raised = Chain(2).then("add", Ref(1)).then("multiply", 1 / 256)
     arithmetic = Arithmetic(UINT16, Chain(2).then("multiply", Ref(1)), raised, FLOAT32, bounded=True)
@@ -184,12 +219,14 @@ def _joined(count: int, join: Join) -> Chain:
 
 
 class PassPlan(NamedTuple):
+    """A filter that is ready for arrays of the types for which it was planned."""
+
     numbers: Array
     scale: Array
     spec: Any
 
     def run(self, out: Array, x: Array) -> None:
-        """On real arrays that share no memory."""
+        """Filter `x` into `out`. Both are real, and they share no memory."""
         invoke(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape)
 
 
@@ -202,15 +239,19 @@ def plan_passes(
     join: Join = "add",
     snap: float | None = None,
 ) -> PassPlan:
-    """Several terms need a float result.
+    """Plan a filter whose `terms` each run their kernels in turn. Several weighted terms need a float result.
 
     Without `snap` or `saturate`, fractional weights with an integer result must only smooth an 8- or 16-bit input.
     """
     kind, dtype, fill = terms[0][0].kind, out.newbyteorder("="), border.fill if "zeros" in border.modes else 0
     if kind == "weighted":
         numerics = _weighted(x, dtype, terms, fill, saturate, join, snap)
+    elif kind == "add":
+        numerics = _boxes(x, dtype, terms[0], fill, saturate)
+    elif terms[0][0].heights is not None:
+        numerics, terms = _raised(x, terms[0][0], fill)
     else:
-        numerics = _boxes(x, dtype, terms[0], fill, saturate) if kind == "add" else _extremes(x, fill)
+        numerics = _extremes(x, fill)
     arithmetic, first = numerics.arithmetic, 2
     parts = [np.array([numerics.fill, numerics.factor], arithmetic.dtype), *(each.ravel() for each in numerics.weights)]
     passes: list[list[FilterPass]] = []
@@ -218,8 +259,9 @@ def plan_passes(
         passes.append([])
         for each in term:
             footprint = None if each.is_box else (each.taps != 0).tobytes()
-            passes[-1].append(FilterPass(kind, each.taps.shape, footprint, first))
-            first += each.taps.size * (kind == "weighted")
+            has_weights = kind == "weighted" or each.heights is not None
+            passes[-1].append(FilterPass(kind, each.taps.shape, footprint, first if has_weights else None, each.rank))
+            first += each.taps.size * has_weights
     numbers = np.concatenate(parts, dtype=arithmetic.dtype, casting="unsafe")
     scale = np.array([numerics.scale], arithmetic.finishing or arithmetic.dtype)
     return PassPlan(numbers, scale, (dtype, border.before, border.modes, tuple(map(tuple, passes)), arithmetic))

@@ -5,9 +5,13 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
+from faltung.core.errors import UnsupportedError
+from faltung.core.originals import forward_submodules, original
+
 
 def forwarder(module: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`."""
+    """Make SciPy's submodules importable from our `module`, and return a `__getattr__` for its other names."""
+    forward_submodules(f"faltung.{module}", f"scipy.{module}")
 
     def forward(name: str) -> Any:
         if name.startswith("_") or not importlib.util.find_spec("scipy"):
@@ -16,3 +20,10 @@ def forwarder(module: str) -> Callable[[str], Any]:
         return getattr(importlib.import_module(f"scipy.{module}"), name)
 
     return forward
+
+
+def scipy_signal(name: str, purpose: str) -> Any:
+    """Return SciPy's own function, also under `faltung.patch`."""
+    if not importlib.util.find_spec("scipy"):
+        raise UnsupportedError(f"{purpose} needs SciPy, which is not installed")
+    return original("scipy.signal", name)

@@ -4,17 +4,21 @@ import importlib
 import numbers
 import operator
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from faltung.core.allocation import new_array
 from faltung.core.arrays import Array
+from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.filters.correlation import as_numbers, check_type
 from faltung.ops.front_ends import is_lazy
+
+Planned = TypeVar("Planned")
 
 _PADDING_MODES = {
     "reflect": "symmetric",
@@ -26,6 +30,8 @@ _PADDING_MODES = {
     "constant": "zeros",
     "grid-constant": "zeros",
 }
+_PLAIN_TYPES = {int, float, bool, complex, str, type(None)}
+_MOST_REMEMBERED_ITEMS, _MOST_REMEMBERED_FILTERS = 4096, 64
 
 
 class FilterError(ShapeError, RuntimeError):
@@ -33,7 +39,7 @@ class FilterError(ShapeError, RuntimeError):
 
 
 def samples(input: Any) -> Array:
-    return input if is_lazy(input) else as_numbers(input, "input")
+    return input if type(input) is not np.ndarray and is_lazy(input) else as_numbers(input, "input")
 
 
 def parse_axes(axes: Any, rank: int) -> list[int]:
@@ -60,6 +66,11 @@ def parse_mode(mode: Any) -> str:
     return _PADDING_MODES[mode]
 
 
+def check_real(x: Array, operation: str) -> None:
+    if x.dtype.kind == "c":
+        raise DTypeError(f"input is complex, and so has no {operation}")
+
+
 def parse_cval(cval: Any, x: Array) -> Any:
     cval = np.asarray(cval).item()
     if not isinstance(cval, numbers.Complex if x.dtype.kind == "c" else numbers.Real):
@@ -68,7 +79,7 @@ def parse_cval(cval: Any, x: Array) -> Any:
 
 
 def samples_before(origin: Any, axis: int, taps: int) -> int:
-    """Of a window's samples, how many come before the one that it belongs to."""
+    """Return how many of a window's samples come before the one that it belongs to."""
     before = taps // 2 + operator.index(origin)
     if not 0 <= before < taps:
         raise ShapeError(
@@ -90,7 +101,7 @@ def footprint_padding(origin: Any, axes: Sequence[int], taps: Sequence[int]) -> 
 
 
 def spread(kernel: Array, axes: Sequence[int], rank: int) -> Array:
-    """With an axis of length 1 for each that is not among `axes`."""
+    """Give a kernel an axis of length 1 for each that is not among `axes`."""
     lengths = iter(kernel.shape)
     return kernel.reshape([next(lengths) if axis in axes else 1 for axis in range(rank)])
 
@@ -106,7 +117,7 @@ def _result_type(output: Any, x: Array, is_complex: bool) -> DType:
         dtype = check_type(x.dtype, "input") if output is None else np.dtype(output)
         if is_complex and dtype.kind != "c" and not isinstance(output, str):
             if output is not None:
-                warnings.warn(f"output is {dtype}, which is promoted to hold a complex result", stacklevel=5)
+                warnings.warn(f"output is {dtype}, which is promoted to hold a complex result", stacklevel=4)
             dtype = np.promote_types(dtype, np.complex64)
     else:
         raise DTypeError(f"output is a {type(output).__name__} but must be a NumPy array or a type")
@@ -117,27 +128,62 @@ def _result_type(output: Any, x: Array, is_complex: bool) -> DType:
 
 
 class AxisHalo(NamedTuple):
-    """Of a filter along one axis."""
+    """The samples that a window has before and after its own along one axis, and the padding mode there."""
 
     before: int = 0
     after: int = 0
     mode: str = "replicate"
 
 
-def apply(
-    function: Callable[[Array, Array], Any],
-    x: Array,
-    output: Any,
-    reaches: Sequence[AxisHalo],
-    is_complex: bool = False,
-) -> Array:
-    """Have `function(out, x)` fill the result: now, or for a Dask array chunk by chunk. The two share no memory."""
-    dtype = _result_type(output, x, is_complex or x.dtype.kind == "c")
-    if is_lazy(x):
-        front = importlib.import_module("faltung.dask")
-        front.check(x, output if isinstance(output, np.ndarray) else None, "an output array")
-        return front.filtered(function, x, reaches, dtype)
-    result = output if isinstance(output, np.ndarray) else new_array(x.shape, dtype)
-    if x.size:
-        function(np.asarray(result), x.copy() if result is output and np.may_share_memory(x, output) else x)
-    return result
+class ArrayFilter(NamedTuple):
+    """A filter whose arguments have been checked, for any input of one rank and type."""
+
+    run: Callable[[Array, Array], Any]
+    """Takes the result and the input, which share no memory."""
+    halos: Sequence[AxisHalo]
+    is_complex: bool = False
+
+    def apply(self, x: Array, output: Any) -> Array:
+        """Compute the result now, or for a Dask array chunk by chunk. `output` is an array, a type or None."""
+        dtype = _result_type(output, x, self.is_complex or x.dtype.kind == "c")
+        if type(x) is not np.ndarray:
+            front_end = importlib.import_module("faltung.dask")
+            front_end.check(x, output if isinstance(output, np.ndarray) else None, "an output array")
+            return front_end.filtered(self.run, x, self.halos, dtype)
+        result = output if isinstance(output, np.ndarray) else new_array(x.shape, dtype)
+        if x.size:
+            self.run(np.asarray(result), x.copy() if result is output and np.may_share_memory(x, output) else x)
+        return result
+
+
+class _NotRemembered(Exception):
+    """An argument is too large to be part of a cache's key, or of an unusual kind."""
+
+
+def _key(value: Any) -> Hashable:
+    """Return what tells an argument from every other."""
+    if type(value) in _PLAIN_TYPES or isinstance(value, np.generic):
+        return type(value), value
+    if type(value) in (tuple, list) and len(value) <= _MOST_REMEMBERED_ITEMS:
+        return tuple, *map(_key, value)
+    if type(value) is np.ndarray and value.size <= _MOST_REMEMBERED_ITEMS and not value.dtype.hasobject:
+        return value.shape, value.dtype, value.tobytes()
+    raise _NotRemembered
+
+
+def remembered(plan: Callable[..., Planned]) -> Callable[..., Planned]:
+    """Cache `plan(x, *arguments)`, which may use only the rank and the type of `x`, and must copy what it keeps.
+
+    On a small array, checking the arguments would take longer than the filter.
+    """
+    cache: BoundedCache[Hashable, Planned] = BoundedCache(_MOST_REMEMBERED_FILTERS)
+
+    @wraps(plan)
+    def cached(x: Array, *arguments: Any) -> Planned:
+        try:
+            key = x.ndim, x.dtype, *[each if each is None or type(each) is str else _key(each) for each in arguments]
+        except _NotRemembered:
+            return plan(x, *arguments)
+        return cache.get(key) or cache.remember(key, plan(x, *arguments), 1)
+
+    return cached

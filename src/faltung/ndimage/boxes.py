@@ -1,19 +1,14 @@
-"""The mean, the maximum and the minimum over a box. They cost the same at any size."""
+"""The mean over a box, which costs the same at any size, and the passes of any filter over a box."""
 
-import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import numpy as np
-
-from faltung.core.allocation import check_fits, new_array
+from faltung.core.allocation import check_fits
 from faltung.core.arrays import Array
-from faltung.core.dtypes import FLOAT64, UINT8
-from faltung.core.errors import DTypeError, ShapeError
-from faltung.filters.passes import FilterBorder, PassKernel, run_pass
+from faltung.core.dtypes import FLOAT64
+from faltung.core.filters import PassKind
 from faltung.ndimage import arguments
-from faltung.ndimage.arguments import AxisHalo, FilterError, per_axis
+from faltung.ndimage.arguments import ArrayFilter, FilterError, per_axis, remembered
 from faltung.ndimage.separable import AxisPass, separable
 
 
@@ -35,7 +30,7 @@ def uniform_filter(
     array([3. , 4.5, 3. , 2. ])
     """
     x = arguments.samples(input)
-    return separable(x, [_boxes("add", x, size, mode, origin, axes)], output, cval, saturate, nan_policy)
+    return _mean(x, size, mode, cval, origin, axes, saturate, nan_policy).apply(x, output)
 
 
 def uniform_filter1d(
@@ -51,78 +46,22 @@ def uniform_filter1d(
     nan_policy: str = "propagate",
 ) -> Array:
     """`uniform_filter` along one axis."""
-    return uniform_filter(
-        input, [_positive(size)], output, [mode], cval, [origin], axes=[axis], saturate=saturate, nan_policy=nan_policy
-    )
+    x = arguments.samples(input)
+    return _mean(x, positive_size(size), mode, cval, origin, [axis], saturate, nan_policy).apply(x, output)
 
 
-def maximum_filter(
-    input: Array,
-    size: int | Sequence[int] | None = None,
-    footprint: Array = None,
-    output: Any = None,
-    mode: str | Sequence[str] = "reflect",
-    cval: float = 0.0,
-    origin: int | Sequence[int] = 0,
-    *,
-    axes: int | Sequence[int] | None = None,
-) -> Array:
-    """The maximum over a box of `size`, or over the true elements of `footprint`. NaN wins over every number.
-
-    >>> maximum_filter([1, 5, 2, 0, 3], 3)
-    array([5, 5, 5, 3, 3])
-    """
-    return _extreme("maximum", input, size, footprint, output, mode, cval, origin, axes)
+@remembered
+def _mean(x: Array, size: Any, mode: Any, cval: Any, origin: Any, axes: Any, *options: Any) -> ArrayFilter:
+    return separable(x, [box_passes("add", x, size, mode, origin, axes)], cval, *options)
 
 
-def maximum_filter1d(
-    input: Array,
-    size: int,
-    axis: int = -1,
-    output: Any = None,
-    mode: str = "reflect",
-    cval: float = 0.0,
-    origin: int = 0,
-) -> Array:
-    """`maximum_filter` along one axis."""
-    return _extreme("maximum", input, [_positive(size)], None, output, [mode], cval, [origin], [axis])
-
-
-def minimum_filter(
-    input: Array,
-    size: int | Sequence[int] | None = None,
-    footprint: Array = None,
-    output: Any = None,
-    mode: str | Sequence[str] = "reflect",
-    cval: float = 0.0,
-    origin: int | Sequence[int] = 0,
-    *,
-    axes: int | Sequence[int] | None = None,
-) -> Array:
-    """As `maximum_filter`."""
-    return _extreme("minimum", input, size, footprint, output, mode, cval, origin, axes)
-
-
-def minimum_filter1d(
-    input: Array,
-    size: int,
-    axis: int = -1,
-    output: Any = None,
-    mode: str = "reflect",
-    cval: float = 0.0,
-    origin: int = 0,
-) -> Array:
-    """`minimum_filter` along one axis."""
-    return _extreme("minimum", input, [_positive(size)], None, output, [mode], cval, [origin], [axis])
-
-
-def _positive(size: Any) -> int:
+def positive_size(size: Any) -> int:
     if size < 1:
         raise FilterError(f"size is {size!r} but must be at least 1")
     return size
 
 
-def _boxes(kind: Any, x: Array, size: Any, mode: Any, origin: Any, axes: Any) -> list[AxisPass]:
+def box_passes(kind: PassKind, x: Array, size: Any, mode: Any, origin: Any, axes: Any) -> list[AxisPass]:
     axes = arguments.parse_axes(axes, x.ndim)
     options = (
         per_axis(value, len(axes), name) for name, value in {"size": size, "mode": mode, "origin": origin}.items()
@@ -134,40 +73,3 @@ def _boxes(kind: Any, x: Array, size: Any, mode: Any, origin: Any, axes: Any) ->
             before = arguments.samples_before(shift, axis, int(taps))
             lines.append(AxisPass(axis, kind, int(taps), before, arguments.parse_mode(border)))
     return lines
-
-
-def _extreme(
-    kind: Any, input: Any, size: Any, footprint: Any, output: Any, mode: Any, cval: Any, origin: Any, axes: Any
-) -> Array:
-    x = arguments.samples(input)
-    if x.dtype.kind == "c":
-        raise DTypeError(f"input is complex, and so has no {kind}")
-    if footprint is None and size is None:
-        raise FilterError("give a size or a footprint")
-    if footprint is not None:
-        if size is not None:
-            warnings.warn("size is ignored, since there is a footprint", stacklevel=3)
-        if not (footprint := np.array(footprint, bool)).any():
-            raise ShapeError("footprint has no true element")
-        size = footprint.shape
-    if footprint is None or footprint.all():
-        return separable(x, [_boxes(kind, x, size, mode, origin, axes)], output, cval)
-    axes, mode = arguments.parse_axes(axes, x.ndim), arguments.parse_mode(mode)
-    if footprint.ndim != len(axes):
-        raise FilterError(f"footprint has shape {footprint.shape} but needs {len(axes)} axes")
-    footprint = arguments.spread(footprint, axes, x.ndim)
-    padding = arguments.footprint_padding(origin, axes, footprint.shape)
-    border = FilterBorder(tuple(before for before, _ in padding), (mode,) * x.ndim, arguments.parse_cval(cval, x))
-    return arguments.apply(
-        partial(_over_footprint, PassKernel(kind, footprint), border),
-        x,
-        output,
-        [AxisHalo(*pair, mode) for pair in padding],
-    )
-
-
-def _over_footprint(kernel: PassKernel, border: FilterBorder, out: Array, x: Array) -> None:
-    target = new_array(out.shape, UINT8) if out.dtype.kind == "b" else out.real
-    run_pass(target, x.view(UINT8) if x.dtype.kind == "b" else x, kernel, border)
-    if out.dtype.kind in "bc":
-        out[...] = target

@@ -8,9 +8,9 @@ import numpy as np
 from faltung.core.arrays import Array
 from faltung.core.dtypes import is_float
 from faltung.ndimage import arguments
-from faltung.ndimage.arguments import per_axis
+from faltung.ndimage.arguments import ArrayFilter, per_axis, remembered
 from faltung.ndimage.gaussian import gaussian_lines
-from faltung.ndimage.linear import correlate
+from faltung.ndimage.linear import linear_filter
 from faltung.ndimage.separable import AxisPass, separable
 
 
@@ -29,7 +29,8 @@ def sobel(
     array([[ 4, 16, 12],
            [ 4, 16, 12]])
     """
-    return _edges(input, axis, [1, 2, 1], output, mode, cval, saturate)
+    x = arguments.samples(input)
+    return _edges(x, axis, 2, mode, cval, saturate).apply(x, output)
 
 
 def prewitt(
@@ -41,8 +42,9 @@ def prewitt(
     *,
     saturate: bool = False,
 ) -> Array:
-    """As `sobel`, smoothed by 1, 1, 1."""
-    return _edges(input, axis, [1, 1, 1], output, mode, cval, saturate)
+    """The difference of the two neighbours along `axis`, smoothed by 1, 1, 1 along every other."""
+    x = arguments.samples(input)
+    return _edges(x, axis, 1, mode, cval, saturate).apply(x, output)
 
 
 def laplace(
@@ -56,17 +58,8 @@ def laplace(
 ) -> Array:
     """The sum of the second differences along `axes`."""
     x = arguments.samples(input)
-    axes = arguments.parse_axes(axes, x.ndim)
-    modes = per_axis(mode, len(axes), "mode")
-    # One kernel does it all, unless SciPy would truncate each difference by itself.
     result = x.dtype if output is None else np.dtype(output.dtype if isinstance(output, np.ndarray) else output)
-    truncates = not (is_float(result) or saturate) and (is_float(x.dtype) or not float(cval.real).is_integer())
-    if 0 < len(axes) <= 3 and len(set(modes)) == 1 and not truncates:
-        distances = np.abs(np.indices([3] * len(axes)) - 1).sum(0)
-        kernel = np.where(distances, distances == 1, -2 * len(axes))
-        return correlate(x, kernel, output, modes[0], cval, axes=axes, saturate=saturate)
-    terms = [[AxisPass.weighted(axis, [1, -2, 1], border)] for axis, border in zip(axes, modes, strict=True)]
-    return separable(x, terms, output, cval, saturate)
+    return _laplace(x, is_float(result), mode, cval, axes, saturate).apply(x, output)
 
 
 def gaussian_laplace(
@@ -82,8 +75,7 @@ def gaussian_laplace(
 ) -> Array:
     """The sum of a Gaussian's second derivatives along `axes`. `kwargs` are `truncate` and `radius`."""
     x = arguments.samples(input)
-    axes = arguments.parse_axes(axes, x.ndim)
-    return separable(x, _gaussian_terms(axes, axes, sigma, 2, mode, kwargs), output, cval, saturate)
+    return _gaussian_derivatives(x, 2, sigma, mode, cval, axes, saturate, list(kwargs.items())).apply(x, output)
 
 
 def gaussian_gradient_magnitude(
@@ -102,22 +94,39 @@ def gaussian_gradient_magnitude(
     As in SciPy, it is derived along `axes` but smoothed along all.
     """
     x = arguments.samples(input)
-    terms = _gaussian_terms(arguments.parse_axes(axes, x.ndim), range(x.ndim), sigma, 1, mode, kwargs)
-    return separable(x, terms, output, cval, saturate, join="length")
+    return _gaussian_derivatives(x, 1, sigma, mode, cval, axes, saturate, list(kwargs.items())).apply(x, output)
 
 
-def _edges(input: Any, axis: int, smoothing: Sequence[int], output: Any, mode: Any, cval: Any, saturate: bool) -> Array:
-    x = arguments.samples(input)
+@remembered
+def _edges(x: Array, axis: int, middle_weight: int, mode: Any, cval: Any, saturate: bool) -> ArrayFilter:
     (axis,), modes = arguments.parse_axes([axis], x.ndim), per_axis(mode, x.ndim, "mode")
-    lines = [AxisPass.weighted(other, smoothing, modes[other]) for other in range(x.ndim) if other != axis]
-    return separable(x, [[AxisPass.weighted(axis, [-1, 0, 1], modes[axis]), *lines]], output, cval, saturate)
+    lines = [AxisPass.weighted(other, [1, middle_weight, 1], modes[other]) for other in range(x.ndim) if other != axis]
+    return separable(x, [[AxisPass.weighted(axis, [-1, 0, 1], modes[axis]), *lines]], cval, saturate)
 
 
-def _gaussian_terms(
-    axes: Sequence[int], smoothed: Sequence[int], sigma: Any, order: int, mode: Any, options: dict[str, Any]
-) -> list[list[AxisPass]]:
-    """As in SciPy, each term has one mode on all axes: that of its own derivative."""
-    return [
-        gaussian_lines(smoothed, sigma, [order * (other == axis) for other in smoothed], border, **options)
+@remembered
+def _laplace(x: Array, gives_floats: bool, mode: Any, cval: Any, axes: Any, saturate: bool) -> ArrayFilter:
+    axes = arguments.parse_axes(axes, x.ndim)
+    modes = per_axis(mode, len(axes), "mode")
+    # One kernel does it all, unless SciPy would truncate each difference by itself.
+    truncates = not (gives_floats or saturate) and (is_float(x.dtype) or not float(cval.real).is_integer())
+    if 0 < len(axes) <= 3 and len(set(modes)) == 1 and not truncates:
+        distances = np.abs(np.indices([3] * len(axes)) - 1).sum(0)
+        kernel = np.where(distances, distances == 1, -2 * len(axes))
+        return linear_filter(x, kernel, False, modes[0], cval, 0, axes, saturate, "propagate")
+    terms = [[AxisPass.weighted(axis, [1, -2, 1], border)] for axis, border in zip(axes, modes, strict=True)]
+    return separable(x, terms, cval, saturate)
+
+
+@remembered
+def _gaussian_derivatives(
+    x: Array, order: int, sigma: Any, mode: Any, cval: Any, axes: Any, saturate: bool, keywords: Any
+) -> ArrayFilter:
+    """Plan the length of the first derivatives or the sum of the second. As in SciPy, each has one mode on all axes."""
+    axes = arguments.parse_axes(axes, x.ndim)
+    smoothed = range(x.ndim) if order == 1 else axes
+    terms = [
+        gaussian_lines(smoothed, sigma, [order * (other == axis) for other in smoothed], border, **dict(keywords))
         for axis, border in zip(axes, per_axis(mode, len(axes), "mode"), strict=True)
     ]
+    return separable(x, terms, cval, saturate, join="length" if order == 1 else "add")

@@ -1,5 +1,6 @@
 """Gaussian filters, and those by a Gaussian's derivatives."""
 
+import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from faltung.core.arrays import Array
 from faltung.core.dtypes import FLOAT64
 from faltung.core.errors import ShapeError
 from faltung.ndimage import arguments
-from faltung.ndimage.arguments import per_axis
+from faltung.ndimage.arguments import ArrayFilter, per_axis, remembered
 from faltung.ndimage.separable import AxisPass, separable
 
 
@@ -39,8 +40,7 @@ def gaussian_filter(
     array([12, 48, 80, 48, 12], dtype=uint8)
     """
     x = arguments.samples(input)
-    lines = gaussian_lines(arguments.parse_axes(axes, x.ndim), sigma, order, mode, truncate, radius)
-    return separable(x, [lines], output, cval, saturate, nan_policy)
+    return _gaussian(x, sigma, order, mode, cval, truncate, radius, axes, saturate, nan_policy).apply(x, output)
 
 
 def gaussian_filter1d(
@@ -58,36 +58,52 @@ def gaussian_filter1d(
     nan_policy: str = "propagate",
 ) -> Array:
     """`gaussian_filter` along one axis."""
-    if not sigma > 0:
-        raise ShapeError(f"sigma is {sigma!r} but must be positive")
-    options: Any = {"radius": [radius], "axes": [axis], "saturate": saturate, "nan_policy": nan_policy}
-    return gaussian_filter(input, [sigma], [order], output, [mode], cval, truncate, **options)
+    x = arguments.samples(input)
+    return _gaussian1d(x, sigma, axis, order, mode, cval, truncate, radius, saturate, nan_policy).apply(x, output)
+
+
+@remembered
+def _gaussian(
+    x: Array, sigma: Any, order: Any, mode: Any, cval: Any, truncate: float, radius: Any, axes: Any, *options: Any
+) -> ArrayFilter:
+    lines = gaussian_lines(arguments.parse_axes(axes, x.ndim), sigma, order, mode, truncate, radius)
+    return separable(x, [lines], cval, *options)
+
+
+@remembered
+def _gaussian1d(
+    x: Array, sigma: Any, axis: int, order: Any, mode: Any, cval: Any, truncate: float, radius: Any, *options: Any
+) -> ArrayFilter:
+    (axis,) = arguments.parse_axes([axis], x.ndim)
+    return separable(x, [[_gaussian_pass(axis, sigma, order, mode, truncate, radius)]], cval, *options)
 
 
 def gaussian_lines(
     axes: Sequence[int], sigma: Any, order: Any, mode: Any, truncate: float = 4.0, radius: Any = None
 ) -> list[AxisPass]:
+    """Return the passes of `gaussian_filter`, which leaves out each axis whose sigma is next to nothing."""
     named = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
-    lines = []
-    for axis, (deviation, derivative, border, reach) in zip(
-        axes, zip(*(per_axis(value, len(axes), name) for name, value in named.items()), strict=True), strict=True
-    ):
-        if not np.isfinite(deviation):
-            raise ShapeError(f"sigma is {sigma!r} but must be finite")
-        if deviation > 1e-15:
-            reach = int(truncate * float(deviation) + 0.5) if reach is None else reach
-            if not isinstance(reach, numbers.Integral) or reach < 0 or derivative < 0:
-                raise ShapeError(f"radius is {reach!r} and order {derivative!r}, but both must be integers from 0 on")
-            check_fits("the Gaussian", [16 * int(reach)], FLOAT64)
-            lines.append(
-                AxisPass.weighted(axis, _weights(float(deviation), operator.index(derivative), int(reach)), border)
-            )
-    return lines
+    columns = zip(axes, *(per_axis(value, len(axes), name) for name, value in named.items()), strict=True)
+    return [
+        _gaussian_pass(axis, deviation, derivative, border, truncate, reach)
+        for axis, deviation, derivative, border, reach in columns
+        if not deviation <= 1e-15
+    ]
+
+
+def _gaussian_pass(axis: int, sigma: Any, order: Any, mode: Any, truncate: float, radius: Any) -> AxisPass:
+    if not 0 < sigma < math.inf:
+        raise ShapeError(f"sigma is {sigma!r} but must be positive and finite")
+    radius = int(truncate * float(sigma) + 0.5) if radius is None else radius
+    if not isinstance(radius, numbers.Integral) or radius < 0 or order < 0:
+        raise ShapeError(f"radius is {radius!r} and order {order!r}, but both must be integers from 0 on")
+    check_fits("the Gaussian", [16 * int(radius)], FLOAT64)
+    return AxisPass.weighted(axis, _weights(float(sigma), operator.index(order), int(radius)), mode)
 
 
 @lru_cache(16)
 def _weights(sigma: float, order: int, radius: int) -> Array:
-    """As a correlation takes them. Each derivative is a Hermite polynomial times the Gaussian."""
+    """Return the weights as a correlation takes them. Each derivative is a Hermite polynomial times the Gaussian."""
     places = np.arange(-radius, radius + 1) / sigma
     bell = np.exp(-0.5 * places**2)
     return np.polynomial.hermite_e.hermeval(places, [0] * order + [1]) / sigma**order * bell / bell.sum()

@@ -10,7 +10,7 @@ from faltung.core.arrays import Array
 from faltung.filters.correlation import as_numbers, correlate_into
 from faltung.filters.layout import FilterSpec
 from faltung.ndimage import arguments
-from faltung.ndimage.arguments import AxisHalo, FilterError
+from faltung.ndimage.arguments import ArrayFilter, AxisHalo, FilterError, remembered
 from faltung.ndimage.omission import omits, without_nan
 
 
@@ -37,7 +37,8 @@ def correlate(
     array([[-1, -2, -1],
            [-1, -2, -1]])
     """
-    return _filter(input, weights, output, mode, cval, origin, axes, saturate, nan_policy, flip=False)
+    x = arguments.samples(input)
+    return linear_filter(x, weights, False, mode, cval, origin, axes, saturate, nan_policy).apply(x, output)
 
 
 def convolve(
@@ -57,7 +58,8 @@ def convolve(
     >>> convolve([0, 0, 1, 0, 0], [1, 2, 3])
     array([0, 1, 2, 3, 0])
     """
-    return _filter(input, weights, output, mode, cval, origin, axes, saturate, nan_policy, flip=True)
+    x = arguments.samples(input)
+    return linear_filter(x, weights, True, mode, cval, origin, axes, saturate, nan_policy).apply(x, output)
 
 
 def correlate1d(
@@ -77,7 +79,8 @@ def correlate1d(
     >>> correlate1d([2, 8, 0, 4], [1, 3])
     array([ 8, 26,  8, 12])
     """
-    return _filter(input, weights, output, mode, cval, origin, (axis,), saturate, nan_policy, flip=False)
+    x = arguments.samples(input)
+    return linear_filter(x, weights, False, mode, cval, origin, (axis,), saturate, nan_policy).apply(x, output)
 
 
 def convolve1d(
@@ -97,22 +100,16 @@ def convolve1d(
     >>> convolve1d([2, 8, 0, 4], [1, 3])
     array([14, 24,  4, 16])
     """
-    return _filter(input, weights, output, mode, cval, origin, (axis,), saturate, nan_policy, flip=True)
+    x = arguments.samples(input)
+    return linear_filter(x, weights, True, mode, cval, origin, (axis,), saturate, nan_policy).apply(x, output)
 
 
-def _filter(
-    x: Any,
-    weights: Any,
-    output: Any,
-    mode: Any,
-    cval: Any,
-    origin: Any,
-    axes: Any,
-    saturate: bool,
-    nan_policy: str,
-    flip: bool,
-) -> Array:
-    x, weights = arguments.samples(x), as_numbers(weights, "weights")
+@remembered
+def linear_filter(
+    x: Array, weights: Any, flip: bool, mode: Any, cval: Any, origin: Any, axes: Any, saturate: bool, nan_policy: str
+) -> ArrayFilter:
+    """Plan a convolution if `flip`, and else a correlation."""
+    weights = as_numbers(weights, "weights")
     axes = arguments.parse_axes(axes, x.ndim)
     if weights.ndim != len(axes) or not weights.size:
         raise FilterError(f"weights has shape {weights.shape} but needs {len(axes)} axes, none of them empty")
@@ -124,14 +121,14 @@ def _filter(
             weights[(..., *[slice(None, None, -1)] * weights.ndim)],
             tuple(pair[::-1] for pair in padding),
         )
-    # A copy, since a lazy result reads it later.
+    # A copy, since later calls and lazy results read it.
     weights = np.array(weights.conj() if weights.dtype.kind == "c" and not flip else weights)
     spec = FilterSpec(padding, mode, per_element=True)
     function = partial(_correlate, weights, spec)
     if omits(nan_policy, x, [weights]):
         function = partial(without_nan, function, float(weights.sum(dtype=float)))
     reaches = [AxisHalo(*pair, mode) for pair in padding]
-    return arguments.apply(partial(function, cval, bool(saturate)), x, output, reaches, weights.dtype.kind == "c")
+    return ArrayFilter(partial(function, cval, bool(saturate)), reaches, weights.dtype.kind == "c")
 
 
 def _correlate(weights: Array, spec: FilterSpec, cval: Any, saturate: bool, out: Array, x: Array) -> None:

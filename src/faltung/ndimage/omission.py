@@ -27,7 +27,7 @@ def omits(nan_policy: str, x: Array, weights: Iterable[Array]) -> bool:
 
 
 def without_nan(function: Callable[..., None], total: float, cval: Any, saturate: bool, out: Array, x: Array) -> None:
-    """`function(cval, saturate, out, x)` is the filter, and `total` the sum of its weights."""
+    """Run the filter `function(cval, saturate, out, x)`, whose weights sum to `total`, with NaN samples left out."""
     holes, is_blank = np.isnan(x) if is_float(x.dtype) else np.zeros(x.shape, bool), math.isnan(cval)
     if not (is_blank or holes.any()):
         function(cval, saturate, out, x)

@@ -6,13 +6,14 @@ stated accuracy, all passes share one visit to the input.
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from faltung.core.allocation import new_array
 from faltung.core.arrays import Array
 from faltung.core.dtypes import FLOAT32, FLOAT64, UINT8, DType, is_float
+from faltung.core.filters import PassKind
 from faltung.filters.correlation import MOST_DIRECT_TAPS, correlate_into
 from faltung.filters.layout import FilterSpec
 from faltung.filters.passes import (
@@ -26,15 +27,15 @@ from faltung.filters.passes import (
     plan_passes,
 )
 from faltung.ndimage import arguments
-from faltung.ndimage.arguments import AxisHalo
+from faltung.ndimage.arguments import ArrayFilter, AxisHalo
 from faltung.ndimage.omission import omits, without_nan
 
 
 class AxisPass(NamedTuple):
-    """One pass. A box has no `weights`."""
+    """A pass of a filter along one axis. That of a box has no `weights`."""
 
     axis: int
-    kind: Literal["weighted", "add", "maximum", "minimum"]
+    kind: PassKind
     taps: int
     before: int
     mode: str
@@ -60,17 +61,17 @@ class AxisPass(NamedTuple):
 def separable(
     x: Array,
     terms: Sequence[Sequence[AxisPass]],
-    output: Any,
     cval: Any,
     saturate: bool = False,
     nan_policy: str = "propagate",
     join: Join = "add",
-) -> Array:
+) -> ArrayFilter:
+    """Return the filter that runs the passes of each term in turn, and joins the terms' results."""
     lines, cval = [line for term in terms for line in term], arguments.parse_cval(cval, x)
-    function = partial(_filter, terms, join)
+    function = partial(_filter, tuple(map(tuple, terms)), join)
     if omits(nan_policy, x, (np.array(line.weights) for line in lines if line.weights)):
         function = partial(without_nan, function, 1.0)
-    return arguments.apply(partial(function, cval, bool(saturate)), x, output, _reaches(lines, x.ndim))
+    return ArrayFilter(partial(function, cval, bool(saturate)), _reaches(lines, x.ndim))
 
 
 def _reaches(lines: Sequence[AxisPass], rank: int) -> list[AxisHalo]:
@@ -126,8 +127,11 @@ def _share_a_visit(
         return False
     if fill != 0 and not all(line.averages for line in lines) and len({line.mode for line in lines}) > 1:
         return False
-    if is_float(out) or saturate or lines[0].kind in ("maximum", "minimum"):
+    if is_float(out) or saturate:
         return True
+    if lines[0].kind in ("maximum", "minimum"):
+        # A result that wraps between passes changes its place in the order.
+        return len(lines) == 1 or np.can_cast(x, out)
     if len(terms) > 1 or join != "add":
         return False
     if lines[0].kind == "add" and len(lines) == 1:
@@ -140,7 +144,7 @@ def _share_a_visit(
 
 
 def _between(out: Array, saturate: bool) -> DType:
-    """The type of what lies between passes."""
+    """Return the type of what lies between passes."""
     if is_float(out.dtype):
         return np.promote_types(FLOAT32 if out.itemsize < 4 else out.dtype, FLOAT32)
     return FLOAT64 if saturate else out.dtype.newbyteorder("=")
@@ -148,8 +152,7 @@ def _between(out: Array, saturate: bool) -> DType:
 
 def _pass_by_pass(lines: Sequence[AxisPass], cval: Any, saturate: bool, out: Array, x: Array) -> None:
     for line in lines:
-        dtype = x.dtype if line.kind in ("maximum", "minimum") else _between(out, saturate)
-        target = out if line is lines[-1] else new_array(out.shape, dtype)
+        target = out if line is lines[-1] else new_array(out.shape, _between(out, saturate))
         if line.weights is None:
             _filter([[line]], "add", cval, saturate, target, x)
         else:

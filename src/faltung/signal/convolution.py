@@ -45,7 +45,7 @@ def convolve(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -
     if not a.size:
         return a.astype(dtype)
 
-    return _part(a, b, starts, counts, dtype, algorithm)
+    return convolved_part(a, b, starts, counts, dtype, algorithm)
 
 
 @lru_cache(256)
@@ -61,7 +61,7 @@ def _window(
     return tuple(needed), FilterSpec(tuple(padding), algorithm=algorithm)
 
 
-def _part(a: Array, b: Array, starts: Shape, counts: Shape, dtype: DType, algorithm: str = "auto") -> Array:
+def convolved_part(a: Array, b: Array, starts: Shape, counts: Shape, dtype: DType, algorithm: str = "auto") -> Array:
     x, kernel = (a, b) if a.size >= b.size else (b, a)
     needed, spec = _window(x.shape, kernel.shape, starts, counts, algorithm)
     return _correlated(x[needed], _reversed(kernel), spec, counts, dtype, a)
@@ -128,7 +128,7 @@ def _in_pairs(a: Array, b: Array, mode: str, paired: Sequence[int], dtype: DType
         return np.concatenate([_in_pairs(a[each], b[each], mode, paired[1:], dtype) for each in slices], paired[0])
     parts = (_part_of_full(mode, (m,), (n,)) for m, n in zip(a.shape, b.shape, strict=True))
     starts, counts = (tuple(part[0] for part in side) for side in zip(*parts, strict=True))
-    return _part(a, b, starts, counts, dtype)
+    return convolved_part(a, b, starts, counts, dtype)
 
 
 def convolve2d(in1: Array, in2: Array, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0) -> Array:
@@ -159,7 +159,7 @@ def _two_dimensional(x: Array, kernel: Array, mode: str, boundary: str, fill: An
     if fill.size != 1 or fill.dtype.kind not in "biufc" or (fill.dtype.kind == "c" and dtype.kind != "c"):
         raise ShapeError(f"fillvalue is {fill!r} but must be one number that {dtype} can hold")
     if mode == "valid" or (border == "zeros" and not fill.any()):
-        return _part(x, _reversed(kernel), starts, counts, dtype, "auto")
+        return convolved_part(x, _reversed(kernel), starts, counts, dtype, "auto")
     spec = _window(x.shape, kernel.shape, starts, counts, "auto")[1]
     return _correlated(x, kernel, spec._replace(mode=border, fill=fill.astype(dtype).item()), counts, dtype, x)
 

@@ -1,53 +1,28 @@
-"""Planning a filter's blocks, and the task that takes one through all passes.
+"""The task that all filters share: pack a block with its halo, compute it band by band, and store each band."""
 
-A block is packed with its halo. Then a band of a few rows at a time goes through every pass and on to the result, so
-that what lies between passes stays in the first- or second-level cache.
-"""
-
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from faltung.core.algorithm import Sole
 from faltung.core.dtypes import INT64
 from faltung.core.filters import FilterPass, FilterProblem
-from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import EvenSplit, count_blocks, locate
-from faltung.cpu.filters import passes
-from faltung.cpu.filters.passes import FEW_TAPS, TILE
 from faltung.cpu.filters.patch import RowPacking, pack_rows
-from faltung.cpu.jit import (
-    Index,
-    Kernel,
-    Known,
-    Pointer,
-    Value,
-    ceil_div,
-    clamp,
-    dot,
-    known_if_one,
-    maximum,
-    minimum,
-    round_up,
-    routine,
-)
-from faltung.cpu.machine import current_machine
-from faltung.cpu.micro.copy import Route, View, copy, fill, padded_pitch, plan_route
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, dot, known_if_one, minimum, routine
+from faltung.cpu.micro.copy import Route, View, copy, fill, plan_route
 from faltung.cpu.micro.epilogue import Epilogue
-from faltung.cpu.runtime.builder import Builder, Stage
-from faltung.cpu.runtime.memory import Arena, Region
+from faltung.cpu.runtime.builder import Stage
+from faltung.cpu.runtime.memory import Arena
 
-# An unfiltered innermost axis up to this long is colour, say, and a filtered one this short would leave rows empty.
-_MOST_CHANNELS, _SHORT_ROW = 16, 8
-# A block is this many times as long as its halo, or at least this long.
-_PER_HALO, _LEAST_ROWS, _LEAST_ROW = 4, 32, 256
-_LEAST_BLOCKS = 16
+Preparation: TypeAlias = Callable[[Kernel, Pointer, Index], None]
+"""Emits work on a whole patch, given its start and its length. It is a named tuple, as all parts of a job are."""
+BandStep: TypeAlias = Callable[[Kernel, View, Sequence[Index]], None]
+"""Emits work on a band, given the patch from the band's first row on, and the band's outputs along each axis."""
 
 
-class _Axis(NamedTuple):
-    """Number None is one that the arrays lack."""
+class FilterAxis(NamedTuple):
+    """An axis of the input and the result, or one of length 1 that a schedule adds, whose `number` is None."""
 
     number: int | None = None
     size: Index = 1
@@ -56,221 +31,144 @@ class _Axis(NamedTuple):
     before: int = 0
     mode: str = "replicate"
     strides: tuple[Index, Index] = (0, 0)
+    """In the input and in the result."""
 
 
-class _Step(NamedTuple):
-    run: Any
-    target: Pointer
-    source: Pointer | None
-    """None for the patch."""
-    axis: int
-    halos: tuple[Index, ...]
-    """What later passes still need along each axis."""
+ONE_CHANNEL = FilterAxis(strides=(1, 1))
 
 
-class _Job(NamedTuple):
+class FilterSchedule(NamedTuple):
+    """How a filter is split into blocks, and what is done to each."""
+
+    batch: Sequence[FilterAxis]
+    """The axes of which a block has one element."""
+    box: Sequence[FilterAxis]
+    """The axes of a block, at least two. Bands split the first, and rows lie along the last."""
+    channels: FilterAxis
+    """An unfiltered axis that stays interleaved with the pixels of a row."""
+    splits: Sequence[EvenSplit]
+    band: Index
+    patch: View
+    cleared: Index
+    """How many elements from the patch's start on a thread sets to zero before its first block."""
+    preparations: tuple[Preparation, ...]
+    steps: tuple[BandStep, ...]
+    terms: Sequence[Pointer]
+    """Where the steps leave each term's band, with the strides of the patch."""
+    cycles: Index
+
+
+def filter_axes(problem: FilterProblem) -> list[FilterAxis]:
+    """Return the axes in the input's memory order, without idle ones, and with adjoining unfiltered ones merged."""
+    x, result, axes = problem.x, problem.result, list[FilterAxis]()
+    for n in sorted(range(len(x.shape)), key=lambda n: -abs(x.strides[n])):
+        halo, strides = sum(each.taps[n] - 1 for each in problem.terms[0]), (x.strides[n], result.strides[n])
+        axis = FilterAxis(n, x.shape[n], result.shape[n], halo, problem.before[n], problem.modes[n], strides)
+        if not halo and axes and not axes[-1].halo and axes[-1].strides == tuple(step * axis.size for step in strides):
+            size = axes.pop().size * axis.size
+            axis = axis._replace(size=size, outputs=size)
+        if halo or axis.size > 1:
+            axes.append(axis)
+    return axes
+
+
+def in_box(filter_pass: FilterPass, box: Sequence[FilterAxis]) -> tuple[FilterPass, np.ndarray]:
+    """Return the pass with the axes of a block, and the index of each of its taps among its weights."""
+    taps = tuple(1 if axis.number is None else filter_pass.taps[axis.number] for axis in box)
+    order = [axis.number for axis in box if axis.number is not None]
+    indices = np.arange(np.prod(taps)).reshape(filter_pass.taps)
+    indices = np.moveaxis(indices, order, range(len(order))).reshape(taps)
+    footprint = filter_pass.footprint and np.frombuffer(filter_pass.footprint, bool)[indices].tobytes()
+    return filter_pass._replace(taps=taps, footprint=footprint), indices
+
+
+def footprint_of(filter_pass: FilterPass) -> np.ndarray:
+    if filter_pass.footprint is None:
+        return np.ones(filter_pass.taps, bool)
+    return np.frombuffer(filter_pass.footprint, bool).reshape(filter_pass.taps)
+
+
+class _FilterJob(NamedTuple):
     batch: tuple[EvenSplit, ...]
     batch_strides: tuple[tuple[Index, ...], tuple[Index, ...]]
     splits: tuple[EvenSplit, ...]
-    reaches: tuple[tuple[Index, Index], ...]
-    """The padding before, and the halo."""
+    halos: tuple[tuple[Index, Index], ...]
+    """The part of each axis's halo that comes before the block, and the whole of it."""
     rows: RowPacking
     band: Index
-    steps: tuple[_Step, ...]
-    inputs: tuple[View, ...]
-    """The epilogue's."""
+    preparations: tuple[Preparation, ...]
+    steps: tuple[BandStep, ...]
+    epilogue_inputs: tuple[View, ...]
     result: View
     route: Route
     epilogue: Epilogue | None
-    scratch: tuple[Pointer, Index]
-    """Whether this thread has cleared the patch and what follows it, and the length of all that."""
+    is_cleared: Pointer
+    cleared: Index
 
 
 @routine
-def _filter_block(k: Kernel, task: Value, job: _Job) -> None:
+def _filter_block(k: Kernel, task: Value, job: _FilterJob) -> None:
     k.is_glue()
     (starts, counts), items, patch = locate(task, job.batch + job.splits), len(job.batch), job.rows.target
     source, result = (
         view.pointer + dot(starts[:items], strides)
         for view, strides in zip((job.rows.source, job.result), job.batch_strides, strict=True)
     )
-    starts, counts, (is_clear, length) = starts[items:], counts[items:], job.scratch
+    starts, counts = starts[items:], counts[items:]
     # Passes also run over the gaps, where stale subnormal numbers would slow them down.
-    with k.when(is_clear[0] == 0):
-        fill(k, patch.pointer, length, k.constant(0, patch.pointer.dtype))
-        is_clear[0] = 1
-    origins = tuple(start - before for start, (before, _) in zip(starts, job.reaches, strict=True))
-    spans = tuple(count + halo for count, (_, halo) in zip(counts, job.reaches, strict=True))
+    with k.when(job.is_cleared[0] == 0):
+        fill(k, patch.pointer, job.cleared, k.constant(0, patch.pointer.dtype))
+        job.is_cleared[0] = 1
+    origins = tuple(start - before for start, (before, _) in zip(starts, job.halos, strict=True))
+    spans = tuple(count + halo for count, (_, halo) in zip(counts, job.halos, strict=True))
     pack_rows(k, job.rows._replace(source=View(source, job.rows.source.strides)), origins, spans)
+    for prepare in job.preparations:
+        prepare(k, patch.pointer, spans[0] * patch.strides[0])
     for row in k.range(0, counts[0], job.band, nonempty=True):
         box = [minimum(job.band, counts[0] - row), *counts[1:]]
         for step in job.steps:
-            _run_step(k, step, step.source or patch.at(row).pointer, box, patch.strides)
+            step(k, patch.at(row), box)
         target = View(result, job.result.strides).at(starts[0] + row, *starts[1:])
-        copy(k, job.route, (*box, job.rows.channels), target, *job.inputs, epilogue=job.epilogue)
+        copy(k, job.route, (*box, job.rows.channels), target, *job.epilogue_inputs, epilogue=job.epilogue)
 
 
-def _run_step(k: Kernel, step: _Step, source: Pointer, box: Sequence[Index], strides: Sequence[Index]) -> None:
-    """Along the last axis, a plane's rows are one flat run."""
-    counts, is_last = [n + halo for n, halo in zip(box, step.halos, strict=True)], step.axis == len(box) - 1
-    outer = step.axis - is_last
-    flat = outer + (not is_last)
-    length = dot([n - 1 for n in counts[flat:]], strides[flat:-1]) + strides[-2]
-    for indices in k.grid(counts[:outer]):
-        offset = dot(indices, strides[:outer])
-        step.run(k, step.target + offset, source + offset, 1 if is_last else counts[step.axis], length)
-
-
-def _axes(problem: FilterProblem) -> tuple[list[_Axis], list[_Axis], _Axis]:
-    """Those of the batch, those of a block, and that of a pixel's channels."""
-    x, result, axes = problem.x, problem.result, list[_Axis]()
-    for n in sorted(range(len(x.shape)), key=lambda n: -abs(x.strides[n])):
-        halo, strides = sum(each.taps[n] - 1 for each in problem.terms[0]), (x.strides[n], result.strides[n])
-        axis = _Axis(n, x.shape[n], result.shape[n], halo, problem.before[n], problem.modes[n], strides)
-        if not halo and axes and not axes[-1].halo and axes[-1].strides == tuple(step * axis.size for step in strides):
-            axis = axis._replace(size=(size := axes.pop().size * axis.size), outputs=size)
-        axes += [axis] * bool(halo or axis.size > 1)
-    pixel = _Axis(strides=(1, 1))
-    if len(axes) > 1 and not axes[-1].halo and axes[-1].size <= _MOST_CHANNELS:
-        pixel = axes.pop()
-    if len(axes) > 1 and axes[-1].size < _SHORT_ROW <= axes[-2].size:
-        axes[-2:] = axes[-1], axes[-2]
-    *outer, row = axes or [_Axis()]
-    box = [axis for axis in outer if axis.halo] or outer[-1:] or [_Axis()]
-    return [axis for axis in outer if not any(axis is each for each in box)], [*box, row], pixel
-
-
-def _cuts(box: Sequence[_Axis], channels: int, room: int, band: int) -> list[EvenSplit]:
-    """`room` is the elements that a patch should have."""
-    lengths = [max(_PER_HALO * axis.halo // max(len(box) - 1 - n, 1), _LEAST_ROWS) for n, axis in enumerate(box[:-1])]
-    lengths[0] = round_up(lengths[0], band) if box[0].halo else 1
-    spans = [minimum(n, axis.outputs) + axis.halo for n, axis in zip(lengths, box, strict=False)]
-    row = maximum(room // (math.prod(spans) * channels) - box[-1].halo, max(_PER_HALO * box[-1].halo, _LEAST_ROW))
-    row = minimum(row, max(room // (TILE * channels), _PER_HALO * box[-1].halo))
-    inner = [
-        EvenSplit.of(a.outputs, ceil_div(a.outputs, n), 16 if a is box[-1] else TILE)
-        for a, n in zip(box[1:], [*lengths[1:], row], strict=True)
-    ]
-    slab = math.prod(split.extent + axis.halo for split, axis in zip(inner, box[1:], strict=True)) * channels
-    rows = clamp(ceil_div(box[0].outputs, _LEAST_BLOCKS), lengths[0], maximum(room // slab - box[0].halo, lengths[0]))
-    return [
-        EvenSplit.of(box[0].outputs, ceil_div(box[0].outputs, maximum(rows, 4096 // slab)), band if box[0].halo else 1),
-        *inner,
-    ]
-
-
-def _slides(sweep: FilterPass) -> bool:
-    return sweep.footprint is None and max(sweep.taps) > FEW_TAPS
-
-
-class Filtering(Sole):
-    name = "filter"
-
-    def lower(self, problem: FilterProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
-        (x, numbers, scale, result), arithmetic, machine = pointers, problem.arithmetic, current_machine()
-        (batch, box, pixel), dtype, scratch = _axes(problem), arithmetic.dtype, Arena(Region.SCRATCH)
-        channels, lanes = int(pixel.size), machine.target.lanes(dtype)
-        terms = [
-            sorted((_in_box(each, box) for each in term), key=lambda each: _first_axis(each[0]))
-            for term in problem.terms
-        ]
-        window = terms[0][0][0].taps[0]
-        band = window * ceil_div(TILE, window) if _slides(terms[0][0][0]) else TILE
-        splits = _cuts(box, channels, machine.second_level_bytes * 3 // 8 // dtype.itemsize, band)
-        spans = [split.extent + axis.halo for split, axis in zip(splits, box, strict=True)]
-        *strides, _ = TensorDesc.dense([*spans[:-1], padded_pitch(spans[-1] * channels, dtype)], dtype).strides
-        strides.append(channels)
-        band = minimum(band, splits[0].extent)
-        # Tiles reach beyond a box, along any axis that they run down.
-        slack = TILE * (strides[0] if box[0].halo else 0) + (TILE + 2) * lanes + 32 * channels
-        pitch, size = (round_up(rows * strides[0] + slack, lanes) for rows in (band, spans[0]))
-        buffers = max(map(len, terms)) - 1 + len(terms) + 3 * any(_slides(term[-1][0]) for term in terms)
-        patch = scratch.take(size + buffers * pitch, dtype)
-        plan = _Planner(patch + size, pitch, strides, numbers, lanes, len(terms))
-        steps = tuple(step for number, term in enumerate(terms) for step in plan.steps(term, number, box))
-
-        source, target = (tuple(axis.strides[side] for axis in (*box, pixel)) for side in range(2))
-        prologue = Epilogue.of(arithmetic.prologue, dtype)
-        sides = [(channels, 1), source[-2:], *[(0, 0)] * (prologue is not None)]
-        rows = RowPacking(
-            View(x, source),
-            View(patch, (*strides, 1)),
-            tuple(axis.size for axis in box),
-            tuple(axis.mode for axis in box),
-            known_if_one(channels),
-            plan_route([spans[-1], channels], sides, [False, True], follow=1),
-            prologue,
-            numbers,
-            scratch.take(2 * spans[-1], INT64),
-        )
-        inputs = [View(plan.buffer(number), (*strides, 1)) for number in range(len(terms))]
-        inputs += [View(scale, (0,) * len(target))] * (arithmetic.epilogue.inputs - len(terms))
-        limits = [band, *(split.extent for split in splits[1:]), channels]
-        job = _Job(
-            tuple(EvenSplit.fixed(axis.size, 1) for axis in batch),
-            (tuple(axis.strides[0] for axis in batch), tuple(axis.strides[1] for axis in batch)),
-            tuple(splits),
-            tuple((axis.before, axis.halo) for axis in box),
-            rows,
-            band,
-            steps,
-            tuple(inputs),
-            View(result, target),
-            plan_route(limits, [target, *(view.strides for view in inputs)], [*[False] * len(box), True]),
-            Epilogue(arithmetic.epilogue, arithmetic.finishing or dtype, arithmetic.bounded)
-            if arithmetic.epilogue.steps
-            else None,
-            (scratch.take_state(1), size + buffers * pitch),
-        )
-        taps = sum(12 if _slides(each) else math.prod(each.taps) for term in terms for each, _ in term)
-        builder.add(
-            Stage(_filter_block, job, count_blocks(job.batch + job.splits), problem.result.size * (taps + 16) // lanes)
-        )
-
-
-def _in_box(sweep: FilterPass, box: Sequence[_Axis]) -> tuple[FilterPass, np.ndarray]:
-    """With the axes of a block; and the place among the weights of each of its taps."""
-    taps = tuple(1 if axis.number is None else sweep.taps[axis.number] for axis in box)
-    order = [axis.number for axis in box if axis.number is not None]
-    places = np.moveaxis(np.arange(math.prod(taps)).reshape(sweep.taps), order, range(len(order))).reshape(taps)
-    footprint = sweep.footprint and np.frombuffer(sweep.footprint, bool)[places].tobytes()
-    return sweep._replace(taps=taps, footprint=footprint), places
-
-
-def _first_axis(sweep: FilterPass) -> int:
-    return next((axis for axis, taps in enumerate(sweep.taps) if taps > 1), len(sweep.taps) - 1)
-
-
-class _Planner(NamedTuple):
-    """Its buffers each hold a band: the terms' results, then what lies between passes, then partial windows."""
-
-    start: Pointer
-    pitch: Index
-    strides: Sequence[Index]
-    numbers: Pointer
-    lanes: int
-    terms: int
-
-    def buffer(self, number: int) -> Pointer:
-        return self.start + number * self.pitch
-
-    def steps(
-        self, term: Sequence[tuple[FilterPass, np.ndarray]], result: int, box: Sequence[_Axis]
-    ) -> Iterator[_Step]:
-        halos, source = [axis.halo for axis in box], None
-        for number, (sweep, places) in enumerate(term):
-            halos = [halo - (taps - 1) for halo, taps in zip(halos, sweep.taps, strict=True)]
-            target, axis = self.buffer(result if number == len(term) - 1 else self.terms + number), _first_axis(sweep)
-            run: Any
-            if sweep.kind == "weighted":
-                run = passes.weighted(sweep, self.numbers + sweep.first_weight, places, self.strides, axis, self.lanes)
-            elif not _slides(sweep):
-                run = passes.joined(sweep, self.strides, axis)
-            elif axis < len(box) - 1:
-                run = passes.Slid(sweep.kind, Known(self.lanes), sweep.taps[axis], self.strides[axis])
-            else:
-                run = passes.stacked(
-                    sweep, self.strides[-1], self.lanes, self.buffer(self.terms + len(term) - 1), self.pitch
-                )
-            yield _Step(run, target, source, Known(axis), tuple(halos))
-            source = target
+def filter_stage(
+    problem: FilterProblem, pointers: Sequence[Pointer], schedule: FilterSchedule, scratch: Arena
+) -> Stage:
+    (x, numbers, scale, result), arithmetic = pointers, problem.arithmetic
+    box, patch, channels = schedule.box, schedule.patch, int(schedule.channels.size)
+    source, target = (tuple(axis.strides[side] for axis in (*box, schedule.channels)) for side in range(2))
+    row, prologue = schedule.splits[-1].extent + box[-1].halo, Epilogue.of(arithmetic.prologue, arithmetic.dtype)
+    sides = [(channels, 1), source[-2:], *[(0, 0)] * (prologue is not None)]
+    rows = RowPacking(
+        View(x, source),
+        patch,
+        tuple(axis.size for axis in box),
+        tuple(axis.mode for axis in box),
+        known_if_one(channels),
+        plan_route([row, channels], sides, [False, True], follow=1),
+        prologue,
+        numbers,
+        scratch.take(2 * row, INT64),
+    )
+    inputs = [View(term, patch.strides) for term in schedule.terms]
+    inputs += [View(scale, (0,) * len(target))] * (arithmetic.epilogue.inputs - len(inputs))
+    limits = [schedule.band, *(split.extent for split in schedule.splits[1:]), channels]
+    epilogue = Epilogue(arithmetic.epilogue, arithmetic.finishing or arithmetic.dtype, arithmetic.bounded)
+    job = _FilterJob(
+        tuple(EvenSplit.fixed(axis.size, 1) for axis in schedule.batch),
+        (tuple(axis.strides[0] for axis in schedule.batch), tuple(axis.strides[1] for axis in schedule.batch)),
+        tuple(schedule.splits),
+        tuple((axis.before, axis.halo) for axis in box),
+        rows,
+        schedule.band,
+        schedule.preparations,
+        schedule.steps,
+        tuple(inputs),
+        View(result, target),
+        plan_route(limits, [target, *(view.strides for view in inputs)], [*[False] * len(box), True]),
+        epilogue if arithmetic.epilogue.steps else None,
+        scratch.take_state(1),
+        schedule.cleared,
+    )
+    return Stage(_filter_block, job, count_blocks(job.batch + job.splits), schedule.cycles)

@@ -6,12 +6,13 @@ one flat run, in which taps lie a pixel apart. Each may write up to `TILE` rows 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from faltung.core.chain import Chain, Ref
 from faltung.core.filters import FilterPass
+from faltung.cpu.filters.blocks import footprint_of
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, minimum, routine
 from faltung.cpu.micro.dot import PLAIN
 from faltung.cpu.micro.functions import evaluate
@@ -28,20 +29,20 @@ FEW_TAPS = 6
 _RADIX, _WIDEST_PARTIAL = 4, 16
 
 
-class Weighted(NamedTuple):
+class WeightedPass(NamedTuple):
     line: StencilTile
     weights: Pointer
     chains: tuple[Offsets, ...]
     tap_stride: Index
     step: Index | None
-    """Between rows, if a tile runs down them."""
+    """The stride between rows, if a tile runs down them."""
 
     def __call__(self, k: Kernel, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
         _weigh(k, self, target, source, rows, length)
 
 
 @routine
-def _weigh(k: Kernel, job: Weighted, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
+def _weigh(k: Kernel, job: WeightedPass, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
     lanes = k.lanes(source.dtype)
     spacing = lanes if job.step is None else job.step
     stencil = StencilArgs(
@@ -53,30 +54,30 @@ def _weigh(k: Kernel, job: Weighted, target: Pointer, source: Pointer, rows: Ind
 
 
 def weighted(
-    sweep: FilterPass, weights: Pointer, order: np.ndarray, strides: Sequence[Index], axis: int, lanes: int
-) -> Weighted:
-    """Taps that lie as far apart as a tile's outputs do form chains, in which a load serves several of those.
+    filter_pass: FilterPass, weights: Pointer, order: np.ndarray, strides: Sequence[Index], axis: int, lanes: int
+) -> WeightedPass:
+    """Plan a weighted sum. Taps that lie as far apart as a tile's outputs form chains, which share their loads.
 
     `order` has the place of each tap among the weights.
     """
     is_last = axis == len(strides) - 1
-    skip = 1 if not is_last else lanes // strides[-1] if lanes % strides[-1] == 0 else sweep.taps[-1]
-    numbers = np.arange(math.prod(sweep.taps)).reshape(sweep.taps)
-    counts, heads = np.frombuffer(sweep.footprint or b"", bool), {length: list[int]() for length in _CHAINS}
-    for line in np.moveaxis(numbers, axis, -1).reshape(-1, sweep.taps[axis]):
+    skip = 1 if not is_last else lanes // strides[-1] if lanes % strides[-1] == 0 else filter_pass.taps[-1]
+    numbers = np.arange(math.prod(filter_pass.taps)).reshape(filter_pass.taps)
+    counts, heads = np.frombuffer(filter_pass.footprint or b"", bool), {length: list[int]() for length in _CHAINS}
+    for line in np.moveaxis(numbers, axis, -1).reshape(-1, filter_pass.taps[axis]):
         for taps in (line[start::skip].tolist() for start in range(min(skip, len(line)))):
             at = 0
             while at < len(taps):
                 length = next((n for n in _CHAINS if at + n <= len(taps) and counts[taps[at : at + n]].all()), 0)
                 heads.get(length, []).append(taps[at])
                 at += length or 1
-    places = outer_sum([np.arange(taps) * stride for taps, stride in zip(sweep.taps, strides, strict=True)])
+    places = _tap_offsets(filter_pass, strides)
     chains = tuple(
         Offsets.of(order.ravel()[np.array(each, int)], places[np.array(each, int)]) for each in heads.values()
     )
     tile = StencilTile(PLAIN[weights.dtype], TILE, _CHAINS, along_channels=False, subtotals=bool(counts.sum() > 2 * KC))
     tap_stride = skip * int(np.diff(order, axis=axis).max(initial=0))
-    return Weighted(tile, weights, chains, tap_stride, None if is_last else strides[axis])
+    return WeightedPass(tile, weights, chains, tap_stride, None if is_last else strides[axis])
 
 
 def _joiner(kind: str) -> Callable[[Value, Value], Value]:
@@ -113,7 +114,7 @@ def _slide(
     rows: Index,
     length: Index,
 ) -> None:
-    """After van Herk: a window is the end of one stretch of `taps` rows and the start of the next."""
+    """Slide a window by van Herk's method: it is the end of one stretch of `taps` rows and the start of the next."""
     join = _joiner(kind)
     for first in k.range(0, rows, taps, nonempty=True):
         count = minimum(taps, rows - first)
@@ -133,8 +134,38 @@ def _slide(
                 results[row * step] = join(results.vector(row * step, lanes), total.value)
 
 
-class Joined(NamedTuple):
-    """A few taps, or any footprint."""
+@routine
+def _join_raised(k: Kernel, job: "RaisedPass", target: Pointer, source: Pointer, length: Index) -> None:
+    lanes, join = k.lanes(target.dtype), _joiner(job.kind)
+
+    def raised_samples(at: Index, tap: Index) -> list[Value]:
+        weight, offset = job.taps.pair(tap)
+        return [(source + (at + offset)).vector(n * lanes) + job.heights[weight] for n in range(_BUNDLE)]
+
+    for at in k.range(0, length, _BUNDLE * lanes, nonempty=True):
+        totals = list(map(k.variable, raised_samples(at, 0)))
+        for tap in k.range(1, job.taps.length):
+            for total, samples in zip(totals, raised_samples(at, tap), strict=True):
+                total.value = join(total.value, samples)
+        for n, total in enumerate(totals):
+            target[at + n * lanes] = total.value
+
+
+class RaisedPass(NamedTuple):
+    """The maximum or minimum of the samples plus a height for each tap: morphology by a structure that is not flat."""
+
+    kind: str
+    heights: Pointer
+    taps: Offsets
+    """Into the heights and into the source."""
+    step: Index
+
+    def __call__(self, k: Kernel, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
+        _join_raised(k, self, target, source, (rows - 1) * self.step + length)
+
+
+class JoiningPass(NamedTuple):
+    """A sum, maximum or minimum that takes its taps one by one, from a table of their offsets."""
 
     kind: str
     places: Pointer
@@ -145,8 +176,8 @@ class Joined(NamedTuple):
         _join(k, self.kind, target, ((source, self.places, self.number),), (rows - 1) * self.step + length)
 
 
-class Slid(NamedTuple):
-    """A long window along an outer axis."""
+class SlidingPass(NamedTuple):
+    """A sum, maximum or minimum of a long window along an outer axis."""
 
     kind: str
     lanes: int
@@ -157,12 +188,12 @@ class Slid(NamedTuple):
         _slide(k, self.kind, self.lanes, target, source, self.taps, self.step, rows, length)
 
 
-class Stacked(NamedTuple):
-    """A long window along a row, from windows of 4 and of 16 pixels. The latter fill vectors, so they slide."""
+class StackedPass(NamedTuple):
+    """A sum, maximum or minimum of a long window along a row, from partial windows of 4 and of 16 pixels."""
 
-    partials: tuple[Joined, ...]
-    slid: Slid | None
-    last: tuple[Joined, Joined]
+    partials: tuple[JoiningPass, ...]
+    slid: SlidingPass | None
+    last: tuple[JoiningPass, JoiningPass]
     """The runs that make up a window: in `spare`, and in the source."""
     spare: Pointer
     pitch: Index
@@ -181,26 +212,37 @@ class Stacked(NamedTuple):
         _join(k, self.last[0].kind, target, groups, length)
 
 
-def joined(sweep: FilterPass, strides: Sequence[Index], axis: int) -> Joined:
-    places = outer_sum([np.arange(taps) * stride for taps, stride in zip(sweep.taps, strides, strict=True)])
-    places = places[np.frombuffer(sweep.footprint, bool)] if sweep.footprint else places
-    return Joined(sweep.kind, table(places), len(places), strides[axis])
+def _tap_offsets(filter_pass: FilterPass, strides: Sequence[Index]) -> Any:
+    return outer_sum([np.arange(taps) * stride for taps, stride in zip(filter_pass.taps, strides, strict=True)])
 
 
-def stacked(sweep: FilterPass, pixel: int, lanes: int, spare: Pointer, pitch: Index) -> Stacked:
-    """`spare` has room for three runs."""
-    kind, taps = sweep.kind, sweep.taps[-1]
+def raised(
+    filter_pass: FilterPass, heights: Pointer, order: np.ndarray, strides: Sequence[Index], axis: int
+) -> RaisedPass:
+    counts = footprint_of(filter_pass).ravel()
+    taps = Offsets.of(order.ravel()[counts], _tap_offsets(filter_pass, strides)[counts])
+    return RaisedPass(filter_pass.kind, heights, taps, strides[axis])
+
+
+def joined(filter_pass: FilterPass, strides: Sequence[Index], axis: int) -> JoiningPass:
+    places = _tap_offsets(filter_pass, strides)[footprint_of(filter_pass).ravel()]
+    return JoiningPass(filter_pass.kind, table(places), len(places), strides[axis])
+
+
+def stacked(filter_pass: FilterPass, pixel: int, lanes: int, spare: Pointer, pitch: Index) -> StackedPass:
+    """Plan a long window along a row. `spare` has room for three runs of partial results."""
+    kind, taps = filter_pass.kind, filter_pass.taps[-1]
     widths = [1, _RADIX, *[_WIDEST_PARTIAL] * (taps >= 2 * _WIDEST_PARTIAL)]
     starts = [n * pitch for n in range(len(widths))]
-    partials = tuple(Joined(kind, table(np.arange(_RADIX) * width * pixel), _RADIX, 0) for width in widths[:-1])
+    partials = tuple(JoiningPass(kind, table(np.arange(_RADIX) * width * pixel), _RADIX, 0) for width in widths[:-1])
     whole, slid, places, done = taps // widths[-1], None, [], 0
     if whole > FEW_TAPS and widths[-1] == _WIDEST_PARTIAL:
-        slid = Slid(kind, Known(min(lanes, _WIDEST_PARTIAL)), whole, _WIDEST_PARTIAL * pixel)
+        slid = SlidingPass(kind, Known(min(lanes, _WIDEST_PARTIAL)), whole, _WIDEST_PARTIAL * pixel)
         places, done = [starts[-1]], whole * _WIDEST_PARTIAL
     for width, start in reversed(list(zip(widths[1:], starts, strict=False))):
         while done < taps and (done + width <= taps or kind != "add"):  # Extremes may see a sample twice.
             places.append(start + min(done, taps - width) * pixel)
             done += width
     rest = [n * pixel for n in range(done, taps)]
-    last = Joined(kind, table(places), len(places), 0), Joined(kind, table(rest), len(rest), 0)
-    return Stacked(partials, slid, last, spare, pitch, (taps - 1) * pixel)
+    last = JoiningPass(kind, table(places), len(places), 0), JoiningPass(kind, table(rest), len(rest), 0)
+    return StackedPass(partials, slid, last, spare, pitch, (taps - 1) * pixel)

@@ -1,4 +1,8 @@
-"""Bringing a block and its halo into scratch, row by row. Each axis has a padding mode of its own."""
+"""Packing a filter's block and its halo into scratch, row by row.
+
+A convolution's `pack` cannot serve here. It has one padding mode for all axes, where `ndimage` has one for each, and it
+copies each mirrored border as a box of its own, which is slow for the one or two columns beside a small window.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +14,7 @@ from faltung.cpu.micro.padding import resolve
 
 
 class RowPacking(NamedTuple):
-    """Its views have the outer axes, then a row's pixels, then a pixel's channels."""
+    """The arguments of `pack_rows`. Both views have the outer axes, then a row's pixels, then a pixel's channels."""
 
     source: View
     target: View
@@ -26,7 +30,7 @@ class RowPacking(NamedTuple):
 
 
 def _sample(k: Kernel, position: Value, size: Index, mode: str) -> Value:
-    """The one that a position shows, or -1 for the constant."""
+    """Return the index of the sample that a padded position shows, or -1 for the constant."""
     sample = k.variable(position)
     with k.when((position < 0) | (position >= size)):
         sample.value = k.index(-1) if mode == "zeros" else resolve(position, size, mode).first
@@ -36,7 +40,7 @@ def _sample(k: Kernel, position: Value, size: Index, mode: str) -> Value:
 def _rows(
     k: Kernel, rows: RowPacking, origins: Sequence[Index], counts: Sequence[Index]
 ) -> Iterator[list[tuple[Value, Value]]]:
-    """For each outer axis, the place in the patch and the sample."""
+    """Loop over the patch's rows, giving for each outer axis the index in the patch and that in the input."""
     if len(counts) == 1:
         yield []
         return

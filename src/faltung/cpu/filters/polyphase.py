@@ -26,7 +26,7 @@ _BLOCK_BYTES, _TILE = 64 << 10, 8
 
 
 class _PolyphaseJob(NamedTuple):
-    """Its views have the axes (place in the period, period); the arrays' also have rows."""
+    """The arguments of a resampling task. Views have the axes (place in the period, period), after any rows."""
 
     splits: tuple[Split, Split]
     x: View
@@ -35,13 +35,13 @@ class _PolyphaseJob(NamedTuple):
     result: View
     routes: tuple[Route, Route]
     places: tuple[Index, Index]
-    """In a period of samples, and in one of outputs."""
+    """The length of a period of samples, and that of a period of outputs."""
     halo: Index
     line: StencilTile
     weights: Pointer
     taps: Offsets
     phases: Offsets
-    """For each: its first tap, and their number."""
+    """The first tap and the number of taps of each phase."""
 
 
 @routine

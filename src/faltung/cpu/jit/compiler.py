@@ -1,12 +1,13 @@
 """From a kernel to loaded machine code, by way of the caches in memory and on disk."""
 
+import ctypes
 import hashlib
 import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from faltung.core import disk_cache
 from faltung.core.cache import BoundedCache
@@ -44,6 +45,12 @@ class Code:
         if self.loaded is None:
             load([self])
         return self.loaded.addresses[self.symbol] if self.loaded else 0
+
+    def as_function(self, *parameters: Any) -> Callable[..., None]:
+        """Return it for Python to call, without the GIL. The parameters are ctypes' types."""
+        function: Any = ctypes.CFUNCTYPE(None, *parameters)(self.address)
+        function.code = self
+        return function
 
 
 class _Batch:

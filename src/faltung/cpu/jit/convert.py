@@ -2,7 +2,20 @@
 
 from llvmlite import ir
 
-from faltung.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT16, UINT32, DType, is_float
+from faltung.core.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+    is_float,
+)
 from faltung.core.symbolic import Index, where
 from faltung.cpu.jit.values import Value, ir_type
 
@@ -23,6 +36,9 @@ def convert(value: Index, dtype: DType) -> Value:
     if is_float(value.dtype):
         if is_float(dtype):
             return _cast("fpext" if wider else "fptrunc", value, dtype)
+        if dtype == UINT64:  # The upper half of its range has the bits of the negative numbers.
+            value = value - where(value >= 2.0**63, value.k.constant(2.0**64, value.dtype), 0)
+            return _cast("fptosi", where((value >= -(2.0**63)) & (value < 2.0**63), value, 0), INT64).bits(UINT64)
         return convert(_cast("fptosi", where(abs(value) < 2.0**63, value, 0), INT64), dtype)
     signed = value.dtype.kind == "i"
     if is_float(dtype):

@@ -1,0 +1,193 @@
+"""Morphology of grey values: erosion is a minimum filter, and dilation a maximum filter by the reflected element."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from faltung.core.arrays import Array
+from faltung.core.dtypes import FLOAT64, UINT8
+from faltung.core.errors import DTypeError, ShapeError
+from faltung.core.filters import PassKind
+from faltung.filters.passes import PassKernel
+from faltung.ndimage import arguments
+from faltung.ndimage.arguments import ArrayFilter, FilterError, per_axis, remembered
+from faltung.ndimage.extremes import extreme
+from faltung.ndimage.footprints import over_footprint, parse_footprint, reflected_origin, warn_of_unused_size
+
+
+def grey_erosion(
+    input: Array,
+    size: int | Sequence[int] | None = None,
+    footprint: Array = None,
+    structure: Array = None,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: float = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+) -> Array:
+    """The minimum over a box of `size` or a `footprint`, of the samples less the heights in `structure`, if given.
+
+    >>> grey_erosion([5, 4, 9, 8, 7], 3)
+    array([4, 4, 4, 7, 7])
+    """
+    warn_of_unused_size(size, footprint)
+    x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
+    return _morphology(x, "minimum", *element).apply(x, output)
+
+
+def grey_dilation(
+    input: Array,
+    size: int | Sequence[int] | None = None,
+    footprint: Array = None,
+    structure: Array = None,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: float = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+) -> Array:
+    """The maximum over the reflected box or footprint, of the samples plus the heights in `structure`, if given."""
+    warn_of_unused_size(size, footprint)
+    x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
+    return _morphology(x, "maximum", *element).apply(x, output)
+
+
+def grey_opening(
+    input: Array,
+    size: int | Sequence[int] | None = None,
+    footprint: Array = None,
+    structure: Array = None,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: float = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+) -> Array:
+    """The dilation of the erosion, which removes bright details that are smaller than the element."""
+    warn_of_unused_size(size, footprint)
+    x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
+    return _in_turn(x, "minimum", "maximum", element, output)
+
+
+def grey_closing(
+    input: Array,
+    size: int | Sequence[int] | None = None,
+    footprint: Array = None,
+    structure: Array = None,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: float = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+) -> Array:
+    """The erosion of the dilation, which removes dark details that are smaller than the element."""
+    warn_of_unused_size(size, footprint)
+    x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
+    return _in_turn(x, "maximum", "minimum", element, output)
+
+
+def white_tophat(
+    input: Array,
+    size: int | Sequence[int] | None = None,
+    footprint: Array = None,
+    structure: Array = None,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: float = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+) -> Array:
+    """The input less its opening: the bright details that are smaller than the element."""
+    warn_of_unused_size(size, footprint)
+    x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
+    x = _unshared(x, output)
+    opened = _in_turn(x, "minimum", "maximum", element, output)
+    return _difference(x, opened, opened)
+
+
+def black_tophat(
+    input: Array,
+    size: int | Sequence[int] | None = None,
+    footprint: Array = None,
+    structure: Array = None,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: float = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+) -> Array:
+    """The closing less the input: the dark details that are smaller than the element."""
+    warn_of_unused_size(size, footprint)
+    x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
+    x = _unshared(x, output)
+    closed = _in_turn(x, "maximum", "minimum", element, output)
+    return _difference(closed, x, closed)
+
+
+def morphological_gradient(
+    input: Array,
+    size: int | Sequence[int] | None = None,
+    footprint: Array = None,
+    structure: Array = None,
+    output: Any = None,
+    mode: str | Sequence[str] = "reflect",
+    cval: float = 0.0,
+    origin: int | Sequence[int] = 0,
+    *,
+    axes: int | Sequence[int] | None = None,
+) -> Array:
+    """The dilation less the erosion. As in SciPy, `output` counts only if it is an array."""
+    warn_of_unused_size(size, footprint)
+    x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
+    dilated = _morphology(x, "maximum", *element).apply(x, None)
+    eroded = _morphology(x, "minimum", *element).apply(x, output if isinstance(output, np.ndarray) else None)
+    return _difference(dilated, eroded, eroded)
+
+
+def _in_turn(x: Array, first: PassKind, second: PassKind, element: tuple[Any, ...], output: Any) -> Array:
+    """Run two operations. As in SciPy, a bool between them keeps the whole byte that a structure's heights give it."""
+    between = _morphology(x, first, *element).apply(x, UINT8 if x.dtype.kind == "b" else None)
+    return _morphology(between, second, *element).apply(between, x.dtype if output is None else output)
+
+
+def _unshared(x: Array, output: Any) -> Array:
+    is_shared = isinstance(x, np.ndarray) and isinstance(output, np.ndarray) and np.may_share_memory(x, output)
+    return x.copy() if is_shared else x
+
+
+def _difference(a: Array, b: Array, out: Array) -> Array:
+    """Subtract into `out`, or lazily into its type. Bools differ where just one is true."""
+    subtract = np.not_equal if a.dtype.kind == b.dtype.kind == "b" else np.subtract
+    if not np.can_cast(np.result_type(a.dtype, b.dtype), out.dtype, "same_kind"):
+        raise DTypeError(f"output has type {out.dtype}, which cannot hold the difference of {a.dtype} and {b.dtype}")
+    return subtract(a, b, out=out) if isinstance(out, np.ndarray) else subtract(a, b).astype(out.dtype)
+
+
+@remembered
+def _morphology(
+    x: Array, kind: PassKind, size: Any, footprint: Any, structure: Any, mode: Any, cval: Any, origin: Any, axes: Any
+) -> ArrayFilter:
+    if size is None and footprint is None and structure is None:
+        raise ShapeError("give a size, a footprint or a structure")
+    heights = None if structure is None else np.array(structure, FLOAT64)
+    if footprint is not None or heights is not None:
+        footprint = parse_footprint(np.ones(np.shape(heights)) if footprint is None else footprint)
+    if heights is not None and heights.shape != footprint.shape:
+        raise FilterError(f"structure has shape {heights.shape} but the footprint has {footprint.shape}")
+    if kind == "maximum":
+        count = len(arguments.parse_axes(axes, x.ndim))
+        origin = reflected_origin(origin, per_axis(size if footprint is None else footprint.shape, count, "the shape"))
+        footprint, heights = (None if each is None else np.flip(each) for each in (footprint, heights))
+    if heights is None:
+        return extreme(x, kind, size, footprint, mode, cval, origin, axes)
+    arguments.check_real(x, kind)
+    kernel = PassKernel(kind, footprint, heights=heights if kind == "maximum" else -heights)
+    return over_footprint(x, kernel if heights.any() else PassKernel(kind, footprint), mode, cval, origin, axes)
