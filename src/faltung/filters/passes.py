@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from faltung.core.arrays import Array
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, UINT16, DType, is_float
 from faltung.core.filters import Arithmetic, FilterPass, FilterProblem, PassKind
@@ -28,11 +27,11 @@ class PassKernel(NamedTuple):
     """The window of one pass, as a front end describes it."""
 
     kind: PassKind
-    taps: Array
+    taps: np.ndarray
     """The weights or the footprint, with the input's rank. Of a box, only the shape counts."""
     is_box: bool = False
     rank: int = 0
-    heights: Array | None = None
+    heights: np.ndarray | None = None
     """What a maximum or minimum adds to the sample under each tap."""
 
 
@@ -61,14 +60,14 @@ def fit_one_block(kernels: Sequence[PassKernel]) -> bool:
     return math.prod(4 * halo + 16 for halo in halos if halo) <= _MOST_PATCH
 
 
-def are_whole(numbers: Array) -> bool:
+def are_whole(numbers: np.ndarray) -> bool:
     if not is_float(numbers.dtype):
         return True
     wide = numbers.astype(FLOAT64)
     return bool(((np.rint(wide) == wide) & (np.abs(wide) < 2.0**63)).all())
 
 
-def survive_float32(values: Array) -> bool:
+def survive_float32(values: np.ndarray) -> bool:
     """Whether float32 holds all `values` without overflow, and without underflow of any that is not zero."""
     if values.dtype != FLOAT64:
         return True
@@ -92,7 +91,7 @@ class _Numerics(NamedTuple):
 
     arithmetic: Arithmetic
     fill: Any
-    weights: Sequence[Array] = ()
+    weights: Sequence[np.ndarray] = ()
     factor: float = 1
     scale: float = 0
 
@@ -110,7 +109,7 @@ def _extremes(x: DType, fill: Any) -> _Numerics:
     return _Numerics(Arithmetic(dtype if holds(dtype, fill) else FLOAT64), fill)
 
 
-def cast_like_scipy(numbers: Any, dtype: DType) -> Array:
+def cast_like_scipy(numbers: Any, dtype: DType) -> np.ndarray:
     """Convert through float64 with a C cast, which truncates and wraps."""
     with np.errstate(all="ignore"):
         return np.asarray(numbers, FLOAT64).astype(dtype)
@@ -154,12 +153,12 @@ def _boxes(x: DType, out: DType, kernels: Sequence[PassKernel], fill: Any, satur
     )
 
 
-def _float_type(x: DType, out: DType, *numbers: Array) -> DType:
+def _float_type(x: DType, out: DType, *numbers: np.ndarray) -> DType:
     is_narrow = all(each == FLOAT32 or each.itemsize <= 2 for each in (x, out))
     return FLOAT32 if is_narrow and all(map(survive_float32, numbers)) else FLOAT64
 
 
-def _integers(x: DType, out: DType, weights: Sequence[Array], fill: int, saturate: bool) -> _Numerics | None:
+def _integers(x: DType, out: DType, weights: Sequence[np.ndarray], fill: int, saturate: bool) -> _Numerics | None:
     """Plan exact integer sums, if any type holds them. Sums that wrap need be no wider than the result."""
     dtype, chain = np.dtype(f"i{max(out.itemsize, 2)}"), Chain()
     if saturate:
@@ -176,7 +175,7 @@ def _integers(x: DType, out: DType, weights: Sequence[Array], fill: int, saturat
     )
 
 
-def _fixed_point(weights: Sequence[Array], fill: int) -> _Numerics:
+def _fixed_point(weights: Sequence[np.ndarray], fill: int) -> _Numerics:
     """Plan 16-bit sums for kernels that each sum to one. The result is raised by all that the products can drop."""
     fractions = [np.diff(np.rint(np.cumsum(each) * 65535), prepend=0).astype(UINT16) for each in weights]
     raised = Chain(2).then("add", Ref(1)).then("multiply", 1 / 256)
@@ -221,11 +220,11 @@ def _joined(count: int, join: Join) -> Chain:
 class PassPlan(NamedTuple):
     """A filter that is ready for arrays of the types for which it was planned."""
 
-    numbers: Array
-    scale: Array
+    numbers: np.ndarray
+    scale: np.ndarray
     spec: Any
 
-    def run(self, out: Array, x: Array) -> None:
+    def run(self, out: np.ndarray, x: np.ndarray) -> None:
         """Filter `x` into `out`. Both are real, and they share no memory."""
         invoke(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape)
 
@@ -267,5 +266,5 @@ def plan_passes(
     return PassPlan(numbers, scale, (dtype, border.before, border.modes, tuple(map(tuple, passes)), arithmetic))
 
 
-def run_pass(out: Array, x: Array, kernel: PassKernel, border: FilterBorder, saturate: bool = False) -> None:
+def run_pass(out: np.ndarray, x: np.ndarray, kernel: PassKernel, border: FilterBorder, saturate: bool = False) -> None:
     plan_passes(out.dtype, x.dtype, [[kernel]], border, saturate).run(out, x)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from faltung.core.allocation import new_array
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
@@ -38,7 +38,7 @@ class FilterError(ShapeError, RuntimeError):
     """Raised where SciPy raises a RuntimeError, so that handlers written for it go on working."""
 
 
-def samples(input: Any) -> Array:
+def samples(input: Any) -> ArrayLike:
     return input if type(input) is not np.ndarray and is_lazy(input) else as_numbers(input, "input")
 
 
@@ -66,12 +66,12 @@ def parse_mode(mode: Any) -> str:
     return _PADDING_MODES[mode]
 
 
-def check_real(x: Array, operation: str) -> None:
+def check_real(x: ArrayLike, operation: str) -> None:
     if x.dtype.kind == "c":
         raise DTypeError(f"input is complex, and so has no {operation}")
 
 
-def parse_cval(cval: Any, x: Array) -> Any:
+def parse_cval(cval: Any, x: ArrayLike) -> Any:
     cval = np.asarray(cval).item()
     if not isinstance(cval, numbers.Complex if x.dtype.kind == "c" else numbers.Real):
         raise ShapeError(f"cval is {cval!r} but must be a number, and real unless the input is complex")
@@ -100,13 +100,13 @@ def footprint_padding(origin: Any, axes: Sequence[int], taps: Sequence[int]) -> 
     return tuple(padding)
 
 
-def spread(kernel: Array, axes: Sequence[int], rank: int) -> Array:
+def spread(kernel: ArrayLike, axes: Sequence[int], rank: int) -> ArrayLike:
     """Give a kernel an axis of length 1 for each that is not among `axes`."""
     lengths = iter(kernel.shape)
     return kernel.reshape([next(lengths) if axis in axes else 1 for axis in range(rank)])
 
 
-def _result_type(output: Any, x: Array, is_complex: bool) -> DType:
+def _result_type(output: Any, x: ArrayLike, is_complex: bool) -> DType:
     if isinstance(output, np.ndarray):
         if output.shape != x.shape:
             raise FilterError(f"output has shape {output.shape} but must have the input's shape, {x.shape}")
@@ -138,12 +138,12 @@ class AxisHalo(NamedTuple):
 class ArrayFilter(NamedTuple):
     """A filter whose arguments have been checked, for any input of one rank and type."""
 
-    run: Callable[[Array, Array], Any]
+    run: Callable[[ArrayLike, ArrayLike], Any]
     """Takes the result and the input, which share no memory."""
     halos: Sequence[AxisHalo]
     is_complex: bool = False
 
-    def apply(self, x: Array, output: Any) -> Array:
+    def apply(self, x: ArrayLike, output: Any) -> ArrayLike:
         """Compute the result now, or for a Dask array chunk by chunk. `output` is an array, a type or None."""
         dtype = _result_type(output, x, self.is_complex or x.dtype.kind == "c")
         if type(x) is not np.ndarray:
@@ -179,7 +179,7 @@ def remembered(plan: Callable[..., Planned]) -> Callable[..., Planned]:
     cache: BoundedCache[Hashable, Planned] = BoundedCache(_MOST_REMEMBERED_FILTERS)
 
     @wraps(plan)
-    def cached(x: Array, *arguments: Any) -> Planned:
+    def cached(x: ArrayLike, *arguments: Any) -> Planned:
         try:
             key = x.ndim, x.dtype, *[each if each is None or type(each) is str else _key(each) for each in arguments]
         except _NotRemembered:

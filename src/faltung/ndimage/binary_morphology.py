@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.allocation import new_array
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import BOOL, UINT8
 from faltung.core.errors import DTypeError
 from faltung.core.filters import PassKind
@@ -28,17 +28,17 @@ _CHECK_EVERY = 8
 
 
 def binary_erosion(
-    input: Array,
-    structure: Array = None,
+    input: ArrayLike,
+    structure: ArrayLike = None,
     iterations: int = 1,
-    mask: Array = None,
+    mask: ArrayLike = None,
     output: Any = None,
     border_value: int = 0,
     origin: int | Sequence[int] = 0,
     brute_force: bool = False,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """Keep the nonzero elements around which `structure`, by default a cross, meets only nonzero ones.
 
     It is repeated `iterations` times, or if that is below 1, until nothing changes. Only elements where `mask` is true
@@ -51,56 +51,56 @@ def binary_erosion(
 
 
 def binary_dilation(
-    input: Array,
-    structure: Array = None,
+    input: ArrayLike,
+    structure: ArrayLike = None,
     iterations: int = 1,
-    mask: Array = None,
+    mask: ArrayLike = None,
     output: Any = None,
     border_value: int = 0,
     origin: int | Sequence[int] = 0,
     brute_force: bool = False,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """Set the elements that `structure` covers around any nonzero one. The arguments are those of `binary_erosion`."""
     return _repeated("maximum", input, output, structure, iterations, mask, border_value, origin, axes)
 
 
 def binary_opening(
-    input: Array,
-    structure: Array = None,
+    input: ArrayLike,
+    structure: ArrayLike = None,
     iterations: int = 1,
     output: Any = None,
     origin: int | Sequence[int] = 0,
-    mask: Array = None,
+    mask: ArrayLike = None,
     border_value: int = 0,
     brute_force: bool = False,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """`binary_dilation` of the `binary_erosion`, which removes the objects that `structure` does not fit into."""
     options = structure, iterations, mask, border_value, origin, axes
     return _repeated("maximum", _repeated("minimum", input, None, *options), output, *options)
 
 
 def binary_closing(
-    input: Array,
-    structure: Array = None,
+    input: ArrayLike,
+    structure: ArrayLike = None,
     iterations: int = 1,
     output: Any = None,
     origin: int | Sequence[int] = 0,
-    mask: Array = None,
+    mask: ArrayLike = None,
     border_value: int = 0,
     brute_force: bool = False,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """`binary_erosion` of the `binary_dilation`, which fills the holes that `structure` does not fit into."""
     options = structure, iterations, mask, border_value, origin, axes
     return _repeated("minimum", _repeated("maximum", input, None, *options), output, *options)
 
 
-def _truths(array: Any, name: str) -> Array:
+def _truths(array: Any, name: str) -> ArrayLike:
     array = array if is_lazy(array) else as_numbers(array, name)
     if array.dtype.kind == "c":
         raise DTypeError(f"{name} is complex; pass {name} != 0")
@@ -117,7 +117,7 @@ def _repeated(
     border_value: Any,
     origin: Any,
     axes: Any,
-) -> Array:
+) -> ArrayLike:
     x, count = _truths(input, "input"), operator.index(iterations)
     output = output if isinstance(output, np.ndarray) else None
     if output is not None and output.dtype.kind == "c":
@@ -144,12 +144,12 @@ class _BinaryStep(NamedTuple):
     once: ArrayFilter
     spreading: bool
     """The value that spreads: true in a dilation, false in an erosion."""
-    moves: Array | None
+    moves: ArrayLike | None
     """From a changed element to each that it changes next. None if a change can be undone, for lack of a centre."""
 
 
 @remembered
-def _plan_step(x: Array, kind: PassKind, structure: Any, border: bool, origin: Any, axes: Any) -> _BinaryStep:
+def _plan_step(x: ArrayLike, kind: PassKind, structure: Any, border: bool, origin: Any, axes: Any) -> _BinaryStep:
     axes, dilates = arguments.parse_axes(axes, x.ndim), kind == "maximum"
     structure = np.abs(np.indices([3] * len(axes)) - 1).sum(0) <= 1 if structure is None else structure
     structure = np.array(structure, bool)
@@ -166,15 +166,15 @@ def _plan_step(x: Array, kind: PassKind, structure: Any, border: bool, origin: A
     return _BinaryStep(once, dilates, centre - np.argwhere(structure) if structure[centre] else None)
 
 
-def _fill(value: bool, out: Array, x: Array) -> None:
+def _fill(value: bool, out: ArrayLike, x: ArrayLike) -> None:
     out[...] = value
 
 
-def _iterate_chunk(step: _BinaryStep, count: int, out: Array, both: Array) -> None:
+def _iterate_chunk(step: _BinaryStep, count: int, out: ArrayLike, both: ArrayLike) -> None:
     _iterate(step, count, both > 1, out, (both & 1).view(BOOL))
 
 
-def _iterate(step: _BinaryStep, count: int, mask: Array | None, out: Array, x: Array) -> None:
+def _iterate(step: _BinaryStep, count: int, mask: ArrayLike | None, out: ArrayLike, x: ArrayLike) -> None:
     buffers = [new_array(x.shape, BOOL) for _ in range(2)]
     for done in range(1, count + 1) if count > 0 else itertools.count(1):
         previous, x = x, buffers[done % 2]

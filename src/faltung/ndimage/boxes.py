@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung.core.allocation import check_fits
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import FLOAT64
 from faltung.core.filters import PassKind
 from faltung.ndimage import arguments
@@ -13,7 +13,7 @@ from faltung.ndimage.separable import AxisPass, separable
 
 
 def uniform_filter(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] = 3,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
@@ -23,7 +23,7 @@ def uniform_filter(
     axes: int | Sequence[int] | None = None,
     saturate: bool = False,
     nan_policy: str = "propagate",
-) -> Array:
+) -> ArrayLike:
     """The mean of a box of `size`. Each is summed from its own samples, so nothing drifts, and no NaN spreads.
 
     >>> uniform_filter([3.0, np.nan, 6.0, 0.0], 3, nan_policy="omit")
@@ -34,7 +34,7 @@ def uniform_filter(
 
 
 def uniform_filter1d(
-    input: Array,
+    input: ArrayLike,
     size: int,
     axis: int = -1,
     output: Any = None,
@@ -44,14 +44,14 @@ def uniform_filter1d(
     *,
     saturate: bool = False,
     nan_policy: str = "propagate",
-) -> Array:
+) -> ArrayLike:
     """`uniform_filter` along one axis."""
     x = arguments.samples(input)
     return _mean(x, positive_size(size), mode, cval, origin, [axis], saturate, nan_policy).apply(x, output)
 
 
 @remembered
-def _mean(x: Array, size: Any, mode: Any, cval: Any, origin: Any, axes: Any, *options: Any) -> ArrayFilter:
+def _mean(x: ArrayLike, size: Any, mode: Any, cval: Any, origin: Any, axes: Any, *options: Any) -> ArrayFilter:
     return separable(x, [box_passes("add", x, size, mode, origin, axes)], cval, *options)
 
 
@@ -61,7 +61,7 @@ def positive_size(size: Any) -> int:
     return size
 
 
-def box_passes(kind: PassKind, x: Array, size: Any, mode: Any, origin: Any, axes: Any) -> list[AxisPass]:
+def box_passes(kind: PassKind, x: ArrayLike, size: Any, mode: Any, origin: Any, axes: Any) -> list[AxisPass]:
     axes = arguments.parse_axes(axes, x.ndim)
     options = (
         per_axis(value, len(axes), name) for name, value in {"size": size, "mode": mode, "origin": origin}.items()

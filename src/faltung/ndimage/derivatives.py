@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import is_float
 from faltung.ndimage import arguments
 from faltung.ndimage.arguments import ArrayFilter, per_axis, remembered
@@ -15,14 +15,14 @@ from faltung.ndimage.separable import AxisPass, separable
 
 
 def sobel(
-    input: Array,
+    input: ArrayLike,
     axis: int = -1,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: complex = 0.0,
     *,
     saturate: bool = False,
-) -> Array:
+) -> ArrayLike:
     """The difference of the two neighbours along `axis`, smoothed by 1, 2, 1 along every other.
 
     >>> sobel([[0, 1, 4], [0, 1, 4]])
@@ -34,28 +34,28 @@ def sobel(
 
 
 def prewitt(
-    input: Array,
+    input: ArrayLike,
     axis: int = -1,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: complex = 0.0,
     *,
     saturate: bool = False,
-) -> Array:
+) -> ArrayLike:
     """The difference of the two neighbours along `axis`, smoothed by 1, 1, 1 along every other."""
     x = arguments.samples(input)
     return _edges(x, axis, 1, mode, cval, saturate).apply(x, output)
 
 
 def laplace(
-    input: Array,
+    input: ArrayLike,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: complex = 0.0,
     *,
     axes: int | Sequence[int] | None = None,
     saturate: bool = False,
-) -> Array:
+) -> ArrayLike:
     """The sum of the second differences along `axes`."""
     x = arguments.samples(input)
     result = x.dtype if output is None else np.dtype(output.dtype if isinstance(output, np.ndarray) else output)
@@ -63,7 +63,7 @@ def laplace(
 
 
 def gaussian_laplace(
-    input: Array,
+    input: ArrayLike,
     sigma: float | Sequence[float],
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
@@ -72,14 +72,14 @@ def gaussian_laplace(
     axes: int | Sequence[int] | None = None,
     saturate: bool = False,
     **kwargs: Any,
-) -> Array:
+) -> ArrayLike:
     """The sum of a Gaussian's second derivatives along `axes`. `kwargs` are `truncate` and `radius`."""
     x = arguments.samples(input)
     return _gaussian_derivatives(x, 2, sigma, mode, cval, axes, saturate, list(kwargs.items())).apply(x, output)
 
 
 def gaussian_gradient_magnitude(
-    input: Array,
+    input: ArrayLike,
     sigma: float | Sequence[float],
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
@@ -88,7 +88,7 @@ def gaussian_gradient_magnitude(
     axes: int | Sequence[int] | None = None,
     saturate: bool = False,
     **kwargs: Any,
-) -> Array:
+) -> ArrayLike:
     """The length of the gradient, by a Gaussian's first derivatives. `kwargs` are `truncate` and `radius`.
 
     As in SciPy, it is derived along `axes` but smoothed along all.
@@ -98,14 +98,14 @@ def gaussian_gradient_magnitude(
 
 
 @remembered
-def _edges(x: Array, axis: int, middle_weight: int, mode: Any, cval: Any, saturate: bool) -> ArrayFilter:
+def _edges(x: ArrayLike, axis: int, middle_weight: int, mode: Any, cval: Any, saturate: bool) -> ArrayFilter:
     (axis,), modes = arguments.parse_axes([axis], x.ndim), per_axis(mode, x.ndim, "mode")
     lines = [AxisPass.weighted(other, [1, middle_weight, 1], modes[other]) for other in range(x.ndim) if other != axis]
     return separable(x, [[AxisPass.weighted(axis, [-1, 0, 1], modes[axis]), *lines]], cval, saturate)
 
 
 @remembered
-def _laplace(x: Array, gives_floats: bool, mode: Any, cval: Any, axes: Any, saturate: bool) -> ArrayFilter:
+def _laplace(x: ArrayLike, gives_floats: bool, mode: Any, cval: Any, axes: Any, saturate: bool) -> ArrayFilter:
     axes = arguments.parse_axes(axes, x.ndim)
     modes = per_axis(mode, len(axes), "mode")
     # One kernel does it all, unless SciPy would truncate each difference by itself.
@@ -120,7 +120,7 @@ def _laplace(x: Array, gives_floats: bool, mode: Any, cval: Any, axes: Any, satu
 
 @remembered
 def _gaussian_derivatives(
-    x: Array, order: int, sigma: Any, mode: Any, cval: Any, axes: Any, saturate: bool, keywords: Any
+    x: ArrayLike, order: int, sigma: Any, mode: Any, cval: Any, axes: Any, saturate: bool, keywords: Any
 ) -> ArrayFilter:
     """Plan the length of the first derivatives or the sum of the second. As in SciPy, each has one mode on all axes."""
     axes = arguments.parse_axes(axes, x.ndim)

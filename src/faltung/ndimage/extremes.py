@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.filters import PassKind
 from faltung.filters.passes import PassKernel
 from faltung.ndimage import arguments
@@ -14,16 +14,16 @@ from faltung.ndimage.separable import separable
 
 
 def maximum_filter(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
+    footprint: ArrayLike = None,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The maximum over a box of `size`, or over the true elements of `footprint`. NaN wins over every number.
 
     >>> maximum_filter([1, 5, 2, 0, 3], 3)
@@ -35,30 +35,30 @@ def maximum_filter(
 
 
 def maximum_filter1d(
-    input: Array,
+    input: ArrayLike,
     size: int,
     axis: int = -1,
     output: Any = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: int = 0,
-) -> Array:
+) -> ArrayLike:
     """`maximum_filter` along one axis."""
     x = arguments.samples(input)
     return extreme(x, "maximum", positive_size(size), None, mode, cval, origin, [axis]).apply(x, output)
 
 
 def minimum_filter(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
+    footprint: ArrayLike = None,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The minimum over a box or a footprint. The arguments are those of `maximum_filter`."""
     x = arguments.samples(input)
     warn_of_unused_size(size, footprint)
@@ -66,14 +66,14 @@ def minimum_filter(
 
 
 def minimum_filter1d(
-    input: Array,
+    input: ArrayLike,
     size: int,
     axis: int = -1,
     output: Any = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: int = 0,
-) -> Array:
+) -> ArrayLike:
     """`minimum_filter` along one axis."""
     x = arguments.samples(input)
     return extreme(x, "minimum", positive_size(size), None, mode, cval, origin, [axis]).apply(x, output)
@@ -81,7 +81,7 @@ def minimum_filter1d(
 
 @remembered
 def extreme(
-    x: Array, kind: PassKind, size: Any, footprint: Any, mode: Any, cval: Any, origin: Any, axes: Any
+    x: ArrayLike, kind: PassKind, size: Any, footprint: Any, mode: Any, cval: Any, origin: Any, axes: Any
 ) -> ArrayFilter:
     arguments.check_real(x, kind)
     if footprint is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import UINT8, DType
 from faltung.core.errors import ShapeError
 from faltung.filters.passes import FilterBorder, PassKernel, PassPlan, cast_like_scipy, holds, plan_passes
@@ -19,7 +19,7 @@ def warn_of_unused_size(size: Any, footprint: Any) -> None:
         warnings.warn("ignoring size because footprint is set", stacklevel=3)
 
 
-def parse_footprint(footprint: Any) -> Array:
+def parse_footprint(footprint: Any) -> ArrayLike:
     footprint = np.array(footprint, bool)
     if not footprint.any():
         raise ShapeError("footprint has no true element")
@@ -32,7 +32,7 @@ def reflected_origin(origin: Any, shape: Sequence[int]) -> list[int]:
     return [-shift - (taps % 2 == 0) for shift, taps in zip(origins, shape, strict=True)]
 
 
-def over_footprint(x: Array, kernel: PassKernel, mode: Any, cval: Any, origin: Any, axes: Any) -> ArrayFilter:
+def over_footprint(x: ArrayLike, kernel: PassKernel, mode: Any, cval: Any, origin: Any, axes: Any) -> ArrayFilter:
     """Return the filter by a kernel that has an axis for each of `axes`. As in SciPy, `cval` takes the type of `x`."""
     axes, mode, cval = arguments.parse_axes(axes, x.ndim), arguments.parse_mode(mode), arguments.parse_cval(cval, x)
     if kernel.taps.ndim != len(axes):
@@ -57,7 +57,7 @@ class _FootprintPass:
         self._kernel, self._border = kernel, border
         self._plans: dict[DType, PassPlan] = {}
 
-    def __call__(self, out: Array, x: Array) -> None:
+    def __call__(self, out: ArrayLike, x: ArrayLike) -> None:
         x, target = x.view(_as_stored(x.dtype)), out.real.view(_as_stored(out.real.dtype))
         if target.dtype not in self._plans:
             self._plans[target.dtype] = plan_passes(target.dtype, x.dtype, [[self._kernel]], self._border)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from faltung.core.allocation import check_fits
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import FLOAT64
 from faltung.core.errors import ShapeError
 from faltung.ndimage import arguments
@@ -19,7 +19,7 @@ from faltung.ndimage.separable import AxisPass, separable
 
 
 def gaussian_filter(
-    input: Array,
+    input: ArrayLike,
     sigma: float | Sequence[float],
     order: int | Sequence[int] = 0,
     output: Any = None,
@@ -31,7 +31,7 @@ def gaussian_filter(
     axes: int | Sequence[int] | None = None,
     saturate: bool = False,
     nan_policy: str = "propagate",
-) -> Array:
+) -> ArrayLike:
     """Blur by a Gaussian of deviation `sigma`, or its derivative of `order`, which ends after `truncate` deviations.
 
     `radius` gives that end in samples instead. The other arguments are those of `correlate`.
@@ -44,7 +44,7 @@ def gaussian_filter(
 
 
 def gaussian_filter1d(
-    input: Array,
+    input: ArrayLike,
     sigma: float,
     axis: int = -1,
     order: int = 0,
@@ -56,7 +56,7 @@ def gaussian_filter1d(
     radius: int | None = None,
     saturate: bool = False,
     nan_policy: str = "propagate",
-) -> Array:
+) -> ArrayLike:
     """`gaussian_filter` along one axis."""
     x = arguments.samples(input)
     return _gaussian1d(x, sigma, axis, order, mode, cval, truncate, radius, saturate, nan_policy).apply(x, output)
@@ -64,7 +64,7 @@ def gaussian_filter1d(
 
 @remembered
 def _gaussian(
-    x: Array, sigma: Any, order: Any, mode: Any, cval: Any, truncate: float, radius: Any, axes: Any, *options: Any
+    x: ArrayLike, sigma: Any, order: Any, mode: Any, cval: Any, truncate: float, radius: Any, axes: Any, *options: Any
 ) -> ArrayFilter:
     lines = gaussian_lines(arguments.parse_axes(axes, x.ndim), sigma, order, mode, truncate, radius)
     return separable(x, [lines], cval, *options)
@@ -72,7 +72,7 @@ def _gaussian(
 
 @remembered
 def _gaussian1d(
-    x: Array, sigma: Any, axis: int, order: Any, mode: Any, cval: Any, truncate: float, radius: Any, *options: Any
+    x: ArrayLike, sigma: Any, axis: int, order: Any, mode: Any, cval: Any, truncate: float, radius: Any, *options: Any
 ) -> ArrayFilter:
     (axis,) = arguments.parse_axes([axis], x.ndim)
     return separable(x, [[_gaussian_pass(axis, sigma, order, mode, truncate, radius)]], cval, *options)
@@ -102,7 +102,7 @@ def _gaussian_pass(axis: int, sigma: Any, order: Any, mode: Any, truncate: float
 
 
 @lru_cache(16)
-def _weights(sigma: float, order: int, radius: int) -> Array:
+def _weights(sigma: float, order: int, radius: int) -> ArrayLike:
     """Return the weights as a correlation takes them. Each derivative is a Hermite polynomial times the Gaussian."""
     places = np.arange(-radius, radius + 1) / sigma
     bell = np.exp(-0.5 * places**2)

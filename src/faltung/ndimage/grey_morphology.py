@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import FLOAT64, UINT8
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.core.filters import PassKind
@@ -17,17 +17,17 @@ from faltung.ndimage.footprints import over_footprint, parse_footprint, reflecte
 
 
 def grey_erosion(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
-    structure: Array = None,
+    footprint: ArrayLike = None,
+    structure: ArrayLike = None,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The minimum over a box of `size` or a `footprint`, of the samples less the heights in `structure`, if given.
 
     >>> grey_erosion([5, 4, 9, 8, 7], 3)
@@ -39,17 +39,17 @@ def grey_erosion(
 
 
 def grey_dilation(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
-    structure: Array = None,
+    footprint: ArrayLike = None,
+    structure: ArrayLike = None,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The maximum over the reflected box or footprint, of the samples plus the heights in `structure`, if given."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
@@ -57,17 +57,17 @@ def grey_dilation(
 
 
 def grey_opening(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
-    structure: Array = None,
+    footprint: ArrayLike = None,
+    structure: ArrayLike = None,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The dilation of the erosion, which removes bright details that are smaller than the element."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
@@ -75,17 +75,17 @@ def grey_opening(
 
 
 def grey_closing(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
-    structure: Array = None,
+    footprint: ArrayLike = None,
+    structure: ArrayLike = None,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The erosion of the dilation, which removes dark details that are smaller than the element."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
@@ -93,17 +93,17 @@ def grey_closing(
 
 
 def white_tophat(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
-    structure: Array = None,
+    footprint: ArrayLike = None,
+    structure: ArrayLike = None,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The input less its opening: the bright details that are smaller than the element."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
@@ -113,17 +113,17 @@ def white_tophat(
 
 
 def black_tophat(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
-    structure: Array = None,
+    footprint: ArrayLike = None,
+    structure: ArrayLike = None,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The closing less the input: the dark details that are smaller than the element."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
@@ -133,17 +133,17 @@ def black_tophat(
 
 
 def morphological_gradient(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
-    structure: Array = None,
+    footprint: ArrayLike = None,
+    structure: ArrayLike = None,
     output: Any = None,
     mode: str | Sequence[str] = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The dilation less the erosion. As in SciPy, `output` counts only if it is an array."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
@@ -152,18 +152,18 @@ def morphological_gradient(
     return _difference(dilated, eroded, eroded)
 
 
-def _in_turn(x: Array, first: PassKind, second: PassKind, element: tuple[Any, ...], output: Any) -> Array:
+def _in_turn(x: ArrayLike, first: PassKind, second: PassKind, element: tuple[Any, ...], output: Any) -> ArrayLike:
     """Run two operations. As in SciPy, a bool between them keeps the whole byte that a structure's heights give it."""
     between = _morphology(x, first, *element).apply(x, UINT8 if x.dtype.kind == "b" else None)
     return _morphology(between, second, *element).apply(between, x.dtype if output is None else output)
 
 
-def _unshared(x: Array, output: Any) -> Array:
+def _unshared(x: ArrayLike, output: Any) -> ArrayLike:
     is_shared = isinstance(x, np.ndarray) and isinstance(output, np.ndarray) and np.may_share_memory(x, output)
     return x.copy() if is_shared else x
 
 
-def _difference(a: Array, b: Array, out: Array) -> Array:
+def _difference(a: ArrayLike, b: ArrayLike, out: ArrayLike) -> ArrayLike:
     """Subtract into `out`, or lazily into its type. Bools differ where just one is true."""
     subtract = np.not_equal if a.dtype.kind == b.dtype.kind == "b" else np.subtract
     if not np.can_cast(np.result_type(a.dtype, b.dtype), out.dtype, "same_kind"):
@@ -173,7 +173,15 @@ def _difference(a: Array, b: Array, out: Array) -> Array:
 
 @remembered
 def _morphology(
-    x: Array, kind: PassKind, size: Any, footprint: Any, structure: Any, mode: Any, cval: Any, origin: Any, axes: Any
+    x: ArrayLike,
+    kind: PassKind,
+    size: Any,
+    footprint: Any,
+    structure: Any,
+    mode: Any,
+    cval: Any,
+    origin: Any,
+    axes: Any,
 ) -> ArrayFilter:
     if size is None and footprint is None and structure is None:
         raise ShapeError("give a size, a footprint or a structure")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.filters.correlation import as_numbers, correlate_into
 from faltung.filters.layout import FilterSpec
 from faltung.ndimage import arguments
@@ -15,8 +15,8 @@ from faltung.ndimage.omission import omits, without_nan
 
 
 def correlate(
-    input: Array,
-    weights: Array,
+    input: ArrayLike,
+    weights: ArrayLike,
     output: Any = None,
     mode: str = "reflect",
     cval: complex = 0.0,
@@ -25,7 +25,7 @@ def correlate(
     axes: int | Sequence[int] | None = None,
     saturate: bool = False,
     nan_policy: str = "propagate",
-) -> Array:
+) -> ArrayLike:
     """Slide `weights`, conjugated if complex, over the `axes` of `input`, by default all.
 
     `output` is an array to write to or the result's type, by default that of `input`. `mode` says what lies beyond
@@ -42,8 +42,8 @@ def correlate(
 
 
 def convolve(
-    input: Array,
-    weights: Array,
+    input: ArrayLike,
+    weights: ArrayLike,
     output: Any = None,
     mode: str = "reflect",
     cval: complex = 0.0,
@@ -52,7 +52,7 @@ def convolve(
     axes: int | Sequence[int] | None = None,
     saturate: bool = False,
     nan_policy: str = "propagate",
-) -> Array:
+) -> ArrayLike:
     """As `correlate`, with the weights reversed and not conjugated, and `origin` reversed with them.
 
     >>> convolve([0, 0, 1, 0, 0], [1, 2, 3])
@@ -63,8 +63,8 @@ def convolve(
 
 
 def correlate1d(
-    input: Array,
-    weights: Array,
+    input: ArrayLike,
+    weights: ArrayLike,
     axis: int = -1,
     output: Any = None,
     mode: str = "reflect",
@@ -73,7 +73,7 @@ def correlate1d(
     *,
     saturate: bool = False,
     nan_policy: str = "propagate",
-) -> Array:
+) -> ArrayLike:
     """`correlate` along one axis.
 
     >>> correlate1d([2, 8, 0, 4], [1, 3])
@@ -84,8 +84,8 @@ def correlate1d(
 
 
 def convolve1d(
-    input: Array,
-    weights: Array,
+    input: ArrayLike,
+    weights: ArrayLike,
     axis: int = -1,
     output: Any = None,
     mode: str = "reflect",
@@ -94,7 +94,7 @@ def convolve1d(
     *,
     saturate: bool = False,
     nan_policy: str = "propagate",
-) -> Array:
+) -> ArrayLike:
     """`convolve` along one axis.
 
     >>> convolve1d([2, 8, 0, 4], [1, 3])
@@ -106,7 +106,15 @@ def convolve1d(
 
 @remembered
 def linear_filter(
-    x: Array, weights: Any, flip: bool, mode: Any, cval: Any, origin: Any, axes: Any, saturate: bool, nan_policy: str
+    x: ArrayLike,
+    weights: Any,
+    flip: bool,
+    mode: Any,
+    cval: Any,
+    origin: Any,
+    axes: Any,
+    saturate: bool,
+    nan_policy: str,
 ) -> ArrayFilter:
     """Plan a convolution if `flip`, and else a correlation."""
     weights = as_numbers(weights, "weights")
@@ -131,5 +139,5 @@ def linear_filter(
     return ArrayFilter(partial(function, cval, bool(saturate)), reaches, weights.dtype.kind == "c")
 
 
-def _correlate(weights: Array, spec: FilterSpec, cval: Any, saturate: bool, out: Array, x: Array) -> None:
+def _correlate(weights: ArrayLike, spec: FilterSpec, cval: Any, saturate: bool, out: ArrayLike, x: ArrayLike) -> None:
     correlate_into(out, x, weights, spec._replace(fill=cval, saturate=saturate))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from faltung.core.allocation import new_array
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import FLOAT32, FLOAT64, UINT8, is_float
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.filters.correlation import correlate_into
@@ -15,7 +15,7 @@ from faltung.filters.layout import FilterSpec
 from faltung.ops.arguments import one_of
 
 
-def omits(nan_policy: str, x: Array, weights: Iterable[Array]) -> bool:
+def omits(nan_policy: str, x: ArrayLike, weights: Iterable[ArrayLike]) -> bool:
     if one_of(nan_policy, "nan_policy", ("propagate", "omit")) == "propagate":
         return False
     kernels = list(weights)
@@ -26,7 +26,9 @@ def omits(nan_policy: str, x: Array, weights: Iterable[Array]) -> bool:
     return True
 
 
-def without_nan(function: Callable[..., None], total: float, cval: Any, saturate: bool, out: Array, x: Array) -> None:
+def without_nan(
+    function: Callable[..., None], total: float, cval: Any, saturate: bool, out: ArrayLike, x: ArrayLike
+) -> None:
     """Run the filter `function(cval, saturate, out, x)`, whose weights sum to `total`, with NaN samples left out."""
     holes, is_blank = np.isnan(x) if is_float(x.dtype) else np.zeros(x.shape, bool), math.isnan(cval)
     if not (is_blank or holes.any()):

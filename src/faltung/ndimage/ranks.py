@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.errors import ShapeError
 from faltung.filters.passes import PassKernel
 from faltung.ndimage import arguments
@@ -20,16 +20,16 @@ _MOST_SORTED = 1 << 28
 
 
 def median_filter(
-    input: Array,
+    input: ArrayLike,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
+    footprint: ArrayLike = None,
     output: Any = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The median of a box of `size`, or of the true elements of `footprint`; of an even number, the upper middle one.
 
     NaN sorts last, as in `numpy.sort`. The other arguments are those of `correlate`.
@@ -43,17 +43,17 @@ def median_filter(
 
 
 def rank_filter(
-    input: Array,
+    input: ArrayLike,
     rank: int,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
+    footprint: ArrayLike = None,
     output: Any = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """The sample at index `rank` of each sorted window. The other arguments are those of `median_filter`.
 
     The first and the last rank are `minimum_filter` and `maximum_filter`.
@@ -64,17 +64,17 @@ def rank_filter(
 
 
 def percentile_filter(
-    input: Array,
+    input: ArrayLike,
     percentile: float,
     size: int | Sequence[int] | None = None,
-    footprint: Array = None,
+    footprint: ArrayLike = None,
     output: Any = None,
     mode: str = "reflect",
     cval: float = 0.0,
     origin: int | Sequence[int] = 0,
     *,
     axes: int | Sequence[int] | None = None,
-) -> Array:
+) -> ArrayLike:
     """`rank_filter` with the rank as a percentage of the window's samples. A negative one counts from 100."""
     x = arguments.samples(input)
     warn_of_unused_size(size, footprint)
@@ -100,7 +100,7 @@ def _check_size(shape: Sequence[int]) -> None:
 
 @remembered
 def _order_statistic(
-    x: Array, unit: Any, which: Any, size: Any, footprint: Any, mode: Any, cval: Any, origin: Any, axes: Any
+    x: ArrayLike, unit: Any, which: Any, size: Any, footprint: Any, mode: Any, cval: Any, origin: Any, axes: Any
 ) -> ArrayFilter:
     arguments.check_real(x, unit)
     axes = arguments.parse_axes(axes, x.ndim)

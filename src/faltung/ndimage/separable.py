@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.allocation import new_array
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import FLOAT32, FLOAT64, UINT8, DType, is_float
 from faltung.core.filters import PassKind
 from faltung.filters.correlation import MOST_DIRECT_TAPS, correlate_into
@@ -59,7 +59,7 @@ class AxisPass(NamedTuple):
 
 
 def separable(
-    x: Array,
+    x: ArrayLike,
     terms: Sequence[Sequence[AxisPass]],
     cval: Any,
     saturate: bool = False,
@@ -81,7 +81,9 @@ def _reaches(lines: Sequence[AxisPass], rank: int) -> list[AxisHalo]:
     return reaches
 
 
-def _filter(terms: Sequence[Sequence[AxisPass]], join: Join, cval: Any, saturate: bool, out: Array, x: Array) -> None:
+def _filter(
+    terms: Sequence[Sequence[AxisPass]], join: Join, cval: Any, saturate: bool, out: ArrayLike, x: ArrayLike
+) -> None:
     x = x.view(UINT8) if x.dtype.kind == "b" else x
     if not any(terms):
         out[...] = abs(x) * len(terms) ** 0.5 if join == "length" and terms else x
@@ -143,14 +145,14 @@ def _share_a_visit(
     return out.itemsize <= 2 and np.can_cast(x, out) and holds(x, fill) and all(line.averages for line in lines)
 
 
-def _between(out: Array, saturate: bool) -> DType:
+def _between(out: ArrayLike, saturate: bool) -> DType:
     """Return the type of what lies between passes."""
     if is_float(out.dtype):
         return np.promote_types(FLOAT32 if out.itemsize < 4 else out.dtype, FLOAT32)
     return FLOAT64 if saturate else out.dtype.newbyteorder("=")
 
 
-def _pass_by_pass(lines: Sequence[AxisPass], cval: Any, saturate: bool, out: Array, x: Array) -> None:
+def _pass_by_pass(lines: Sequence[AxisPass], cval: Any, saturate: bool, out: ArrayLike, x: ArrayLike) -> None:
     for line in lines:
         target = out if line is lines[-1] else new_array(out.shape, _between(out, saturate))
         if line.weights is None:
@@ -163,7 +165,7 @@ def _pass_by_pass(lines: Sequence[AxisPass], cval: Any, saturate: bool, out: Arr
 
 
 def _join_terms(
-    terms: Sequence[Sequence[AxisPass]], join: Join, cval: Any, saturate: bool, out: Array, x: Array
+    terms: Sequence[Sequence[AxisPass]], join: Join, cval: Any, saturate: bool, out: ArrayLike, x: ArrayLike
 ) -> None:
     total, part = np.zeros(out.shape, dtype := _between(out, saturate)), new_array(out.shape, dtype)
     with np.errstate(all="ignore"):

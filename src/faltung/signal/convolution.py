@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import INT64, DType
 from faltung.core.errors import ShapeError
 from faltung.filters.correlation import as_numbers, check_type, correlated
@@ -23,7 +23,7 @@ _ALGORITHMS = {"auto": "auto", "fft": "auto", "direct": "exact"}
 _METHODS, _MODES = tuple(_ALGORITHMS), ("full", "same", "valid")
 
 
-def convolve(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -> Array:
+def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> ArrayLike:
     """Convolve two arrays of equal rank, with zeros beyond their edges.
 
     `mode` is "full", "same" (the middle of that, in the shape of `in1`) or "valid" (where one array covers the other).
@@ -61,13 +61,17 @@ def _window(
     return tuple(needed), FilterSpec(tuple(padding), algorithm=algorithm)
 
 
-def convolved_part(a: Array, b: Array, starts: Shape, counts: Shape, dtype: DType, algorithm: str = "auto") -> Array:
+def convolved_part(
+    a: ArrayLike, b: ArrayLike, starts: Shape, counts: Shape, dtype: DType, algorithm: str = "auto"
+) -> ArrayLike:
     x, kernel = (a, b) if a.size >= b.size else (b, a)
     needed, spec = _window(x.shape, kernel.shape, starts, counts, algorithm)
     return _correlated(x[needed], _reversed(kernel), spec, counts, dtype, a)
 
 
-def _correlated(x: Array, kernel: Array, spec: FilterSpec, counts: Shape, dtype: DType, like: Array) -> Array:
+def _correlated(
+    x: ArrayLike, kernel: ArrayLike, spec: FilterSpec, counts: Shape, dtype: DType, like: ArrayLike
+) -> ArrayLike:
     # Bools are counted, so that a result is true if any of its terms is.
     sums = INT64 if dtype.kind == "b" else dtype
     if type(x) is type(kernel) is np.ndarray:
@@ -75,7 +79,7 @@ def _correlated(x: Array, kernel: Array, spec: FilterSpec, counts: Shape, dtype:
     return importlib.import_module("faltung.dask").correlate(x, kernel, spec, sums, like).astype(dtype)
 
 
-def correlate(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -> Array:
+def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> ArrayLike:
     """`convolve` with `in2` reversed and conjugated.
 
     >>> correlate([1, 2, 3], [1, 10], "valid")
@@ -85,7 +89,9 @@ def correlate(in1: Array, in2: Array, mode: str = "full", method: str = "auto") 
     return convolve(in1, b.conj() if b.dtype.kind == "c" else b, mode, method)
 
 
-def fftconvolve(in1: Array, in2: Array, mode: str = "full", axes: int | Sequence[int] | None = None) -> Array:
+def fftconvolve(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
+) -> ArrayLike:
     """`convolve` in floats along `axes`, by default all. The other axes broadcast. It takes the quickest algorithm.
 
     >>> fftconvolve([[1, 2], [3, 4]], [[1, 10]], axes=1)
@@ -116,12 +122,14 @@ def fftconvolve(in1: Array, in2: Array, mode: str = "full", axes: int | Sequence
     return _in_pairs(a, b, mode, paired, dtype)
 
 
-def oaconvolve(in1: Array, in2: Array, mode: str = "full", axes: int | Sequence[int] | None = None) -> Array:
+def oaconvolve(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
+) -> ArrayLike:
     """The same as `fftconvolve`, which works in overlapping blocks wherever that pays."""
     return fftconvolve(in1, in2, mode, axes)
 
 
-def _in_pairs(a: Array, b: Array, mode: str, paired: Sequence[int], dtype: DType) -> Array:
+def _in_pairs(a: ArrayLike, b: ArrayLike, mode: str, paired: Sequence[int], dtype: DType) -> ArrayLike:
     """Along a paired axis, each slice of one array meets just that of the other."""
     if paired:
         slices = [(*[slice(None)] * paired[0], slice(n, n + 1)) for n in range(a.shape[paired[0]])]
@@ -131,7 +139,9 @@ def _in_pairs(a: Array, b: Array, mode: str, paired: Sequence[int], dtype: DType
     return convolved_part(a, b, starts, counts, dtype)
 
 
-def convolve2d(in1: Array, in2: Array, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0) -> Array:
+def convolve2d(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> ArrayLike:
     """`convolve` of two matrices. Beyond its edges `in1` has `fillvalue`, or else it is "wrap"ped or "symm"etric.
 
     >>> convolve2d([[1, 2, 3]], [[1, 1]], "same", "wrap")
@@ -140,13 +150,15 @@ def convolve2d(in1: Array, in2: Array, mode: str = "full", boundary: str = "fill
     return _two_dimensional(samples(in1, "in1"), _reversed(samples(in2, "in2")), mode, boundary, fillvalue, 1)
 
 
-def correlate2d(in1: Array, in2: Array, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0) -> Array:
+def correlate2d(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> ArrayLike:
     """`convolve2d` with `in2` reversed and conjugated. For an even size, "same" starts one sample later."""
     b = samples(in2, "in2")
     return _two_dimensional(samples(in1, "in1"), b.conj() if b.dtype.kind == "c" else b, mode, boundary, fillvalue, 0)
 
 
-def _two_dimensional(x: Array, kernel: Array, mode: str, boundary: str, fill: Any, earlier: int) -> Array:
+def _two_dimensional(x: ArrayLike, kernel: ArrayLike, mode: str, boundary: str, fill: Any, earlier: int) -> ArrayLike:
     if not x.ndim == kernel.ndim == 2 or not (x.size and kernel.size):
         raise ShapeError(f"in1 has shape {x.shape} and in2 {kernel.shape}, but both must be matrices with samples")
     dtype, border = (
@@ -164,14 +176,14 @@ def _two_dimensional(x: Array, kernel: Array, mode: str, boundary: str, fill: An
     return _correlated(x, kernel, spec._replace(mode=border, fill=fill.astype(dtype).item()), counts, dtype, x)
 
 
-def samples(array: Any, name: str) -> Array:
+def samples(array: Any, name: str) -> ArrayLike:
     if type(array) is np.ndarray or not is_lazy(array):
         return as_numbers(array, name)
     importlib.import_module("faltung.dask").check(array, None, name)
     return array.astype(check_type(array.dtype, name))
 
 
-def _reversed(array: Array) -> Array:
+def _reversed(array: ArrayLike) -> ArrayLike:
     return array[(slice(None, None, -1),) * array.ndim] if array.ndim else array
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import FLOAT64, DType
 from faltung.core.errors import ShapeError
 from faltung.filters.correlation import as_numbers
@@ -21,7 +21,7 @@ from faltung.signal.convolution import convolved_part, samples
 _PADDINGS = ("odd", "even", "constant")
 
 
-def lfilter(b: Array, a: Array, x: Array, axis: int = -1, zi: Array = None) -> Any:
+def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike = None) -> Any:
     """Filter `x` along `axis` by the transfer function `b / a`.
 
     Given the delays' initial state `zi`, it returns the result and their final state.
@@ -50,15 +50,15 @@ def lfilter(b: Array, a: Array, x: Array, axis: int = -1, zi: Array = None) -> A
 
 
 def filtfilt(
-    b: Array,
-    a: Array,
-    x: Array,
+    b: ArrayLike,
+    a: ArrayLike,
+    x: ArrayLike,
     axis: int = -1,
     padtype: str | None = "odd",
     padlen: int | None = None,
     method: str = "pad",
     irlen: int | None = None,
-) -> Array:
+) -> ArrayLike:
     """Filter `x` along `axis` forward and then backward, which delays no frequency.
 
     Each end is first extended by `padlen` samples, by default three times the filter's length: by an "odd" or "even"
@@ -82,8 +82,8 @@ def filtfilt(
 
 
 def on_whole_axis(
-    function: Callable[[Array], Array], x: Any, axis: int, step: int = 1, dtype: DType | None = None
-) -> Array:
+    function: Callable[[ArrayLike], ArrayLike], x: Any, axis: int, step: int = 1, dtype: DType | None = None
+) -> ArrayLike:
     """Apply a function that keeps every `step`th place of `axis`. For a Dask array it is lazy."""
     if not is_lazy(x):
         return function(x)
@@ -93,13 +93,13 @@ def on_whole_axis(
     return importlib.import_module("faltung.dask").along_whole_axis(function, x, axis, -(-x.shape[axis] // step), dtype)
 
 
-def _checked_axis(x: Array, axis: int) -> int:
+def _checked_axis(x: ArrayLike, axis: int) -> int:
     if not x.ndim:
         raise ShapeError("x has no axis, but needs at least one")
     return normalize_axis_index(axis, x.ndim)
 
 
-def _taps(b: Any, a: Any, dtype: DType) -> Array:
+def _taps(b: Any, a: Any, dtype: DType) -> ArrayLike:
     """Return `b / a` in the type of the result, for samples of `dtype`."""
     b, a = np.atleast_1d(as_numbers(b, "b"), as_numbers(a, "a"))
     if b.ndim != 1 or a.shape != (1,) or not b.size:
@@ -116,7 +116,7 @@ def _span(axis: int, start: int | None, stop: int | None, step: int = 1) -> tupl
     return *[slice(None)] * axis, slice(start, stop, step)
 
 
-def _along(x: Array, taps: Array, axis: int, start: int, count: int) -> Array:
+def _along(x: ArrayLike, taps: ArrayLike, axis: int, start: int, count: int) -> ArrayLike:
     """Return `count` outputs of the full convolution along one axis, from `start` on."""
     kernel, shape = taps.reshape(_with_length((1,) * x.ndim, axis, len(taps))), _with_length(x.shape, axis, count)
     if not x.size:
@@ -124,7 +124,7 @@ def _along(x: Array, taps: Array, axis: int, start: int, count: int) -> Array:
     return convolved_part(x, kernel, _with_length((0,) * x.ndim, axis, start), shape, taps.dtype)
 
 
-def _extended(x: Array, axis: int, padtype: str, padding: int, length: int) -> tuple[Array, Array]:
+def _extended(x: ArrayLike, axis: int, padtype: str, padding: int, length: int) -> tuple[ArrayLike, ArrayLike]:
     """Return `length` samples before `x` and as many after it: `padding` reflected ones, and then the last again."""
     inward = np.minimum(np.arange(1, length + 1), 0 if padtype == "constant" else padding)
     before, after = x.take(inward[::-1], axis), x.take(-1 - inward, axis)
@@ -133,7 +133,7 @@ def _extended(x: Array, axis: int, padtype: str, padding: int, length: int) -> t
     return 2 * x[_span(axis, 0, 1)] - before, 2 * x[_span(axis, -1, None)] - after
 
 
-def _both_ways(taps: Array, axis: int, padtype: str, padding: int, x: Array) -> Array:
+def _both_ways(taps: ArrayLike, axis: int, padtype: str, padding: int, x: ArrayLike) -> ArrayLike:
     """Each direction starts in the steady state, as if its first sample had always been there."""
     length, delays, x = x.shape[axis], len(taps) - 1, x.astype(taps.dtype, copy=False)
     before, after = _extended(x, axis, padtype, padding, delays)
@@ -146,13 +146,13 @@ def _both_ways(taps: Array, axis: int, padtype: str, padding: int, x: Array) -> 
     return _along(np.concatenate([forward, steady], axis), taps[::-1], axis, delays, length)
 
 
-def _gustafsson(taps: Array, axis: int, irlen: int | None, x: Array) -> Array:
+def _gustafsson(taps: ArrayLike, axis: int, irlen: int | None, x: ArrayLike) -> ArrayLike:
     """Filter forward and backward, from the initial states with which the other order gives the nearest result."""
 
-    def forward(signal: Array) -> Array:
+    def forward(signal: ArrayLike) -> ArrayLike:
         return _along(signal, taps, 0, 0, len(signal))
 
-    def backward(signal: Array) -> Array:
+    def backward(signal: ArrayLike) -> ArrayLike:
         return forward(signal[::-1])[::-1]
 
     x, length, delays = x.swapaxes(0, axis), x.shape[axis], len(taps) - 1

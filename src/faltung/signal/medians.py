@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.errors import ShapeError
 from faltung.ndimage import median_filter
 from faltung.signal.convolution import samples
 
 
-def medfilt(volume: Array, kernel_size: int | Sequence[int] | None = None) -> Array:
+def medfilt(volume: ArrayLike, kernel_size: int | Sequence[int] | None = None) -> ArrayLike:
     """The median of a box of odd `kernel_size`, by default 3 along each axis. NaN sorts last.
 
     >>> medfilt([4, 9, 2, 3, 8])
@@ -25,7 +25,7 @@ def medfilt(volume: Array, kernel_size: int | Sequence[int] | None = None) -> Ar
     return median_filter(x, sizes, mode="constant")
 
 
-def medfilt2d(input: Array, kernel_size: int | Sequence[int] | None = 3) -> Array:
+def medfilt2d(input: ArrayLike, kernel_size: int | Sequence[int] | None = 3) -> ArrayLike:
     """`medfilt` of a matrix."""
     x = samples(input, "input")
     if x.dtype.char not in "Bfd":
@@ -35,7 +35,7 @@ def medfilt2d(input: Array, kernel_size: int | Sequence[int] | None = 3) -> Arra
     return median_filter(x, _checked_sizes(x, kernel_size), mode="constant")
 
 
-def _checked_sizes(x: Array, kernel_size: int | Sequence[int] | None) -> list[int]:
+def _checked_sizes(x: ArrayLike, kernel_size: int | Sequence[int] | None) -> list[int]:
     if x.dtype.kind not in "iu" and x.dtype.char not in "fd":
         raise ShapeError(f"dtype={x.dtype} is not supported by medfilt; use an integer type, float32 or float64")
     given = np.asarray(3 if kernel_size is None else kernel_size).tolist()

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from faltung.core.allocation import check_fits
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.core.errors import ShapeError
 from faltung.filters.correlation import as_numbers
@@ -23,7 +23,7 @@ from faltung.signal.convolution import samples
 from faltung.signal.fir import on_whole_axis
 
 _MODES = "constant", "edge", "wrap", "symmetric", "reflect", "antisymmetric", "antireflect", "smooth", "line"
-_BACKGROUNDS: dict[str, Callable[..., Array]] = {
+_BACKGROUNDS: dict[str, Callable[..., ArrayLike]] = {
     "mean": np.mean,
     "median": np.median,
     "maximum": np.max,
@@ -34,8 +34,8 @@ _CROSSINGS = 10
 
 
 def upfirdn(
-    h: Array, x: Array, up: int = 1, down: int = 1, axis: int = -1, mode: str = "constant", cval: complex = 0
-) -> Array:
+    h: ArrayLike, x: ArrayLike, up: int = 1, down: int = 1, axis: int = -1, mode: str = "constant", cval: complex = 0
+) -> ArrayLike:
     """Put `up - 1` zeros between the samples along `axis`, convolve with `h`, and keep every `down`th result.
 
     `mode` says what lies beyond the ends: "constant" for `cval`, "edge", "wrap", "symmetric", "reflect",
@@ -53,14 +53,14 @@ def upfirdn(
 
 
 def resample_poly(
-    x: Array,
+    x: ArrayLike,
     up: int,
     down: int,
     axis: int = 0,
     window: Any = ("kaiser", 5.0),
     padtype: str = "constant",
     cval: Any = None,
-) -> Array:
+) -> ArrayLike:
     """Change the rate along `axis` by `up / down`, with no delay.
 
     `window` shapes the low-pass filter, or is an array of its weights. Any but Kaiser's and Hamming's needs SciPy.
@@ -85,8 +85,8 @@ def resample_poly(
 
 
 def decimate(
-    x: Array, q: int, n: int | None = None, ftype: Any = "iir", axis: int = -1, zero_phase: bool = True
-) -> Array:
+    x: ArrayLike, q: int, n: int | None = None, ftype: Any = "iir", axis: int = -1, zero_phase: bool = True
+) -> ArrayLike:
     """Keep every `q`th sample along `axis`, after a low-pass filter of order `n`.
 
     `ftype` is "fir" for a Hamming-windowed filter, by default of order `20 * q`, or "iir", or a `dlti` system.
@@ -123,7 +123,7 @@ def _hashable(window: Any) -> Any:
 
 
 @lru_cache(8)
-def _low_pass(rate: int, taps: int, window: Any) -> Array:
+def _low_pass(rate: int, taps: int, window: Any) -> ArrayLike:
     """Design a windowed-sinc filter that passes `1 / rate` of the band."""
     check_fits("the filter", [taps, 8], FLOAT64)
     if isinstance(window, tuple) and window[0] == "kaiser":
@@ -136,7 +136,9 @@ def _low_pass(rate: int, taps: int, window: Any) -> Array:
     return weights / weights.sum()
 
 
-def _apply(x: Array, h: Array, up: int, down: int, shift: int, count: int, axis: int, mode: str, cval: Any) -> Array:
+def _apply(
+    x: ArrayLike, h: ArrayLike, up: int, down: int, shift: int, count: int, axis: int, mode: str, cval: Any
+) -> ArrayLike:
     dtype = np.result_type(
         h.dtype, FLOAT64 if mode in ("mean", "median") and x.dtype.kind in "biu" else x.dtype, FLOAT32
     )
@@ -147,8 +149,8 @@ def _apply(x: Array, h: Array, up: int, down: int, shift: int, count: int, axis:
 
 
 def _resampled(
-    h: Array, up: int, down: int, shift: int, count: int, axis: int, mode: str, cval: Any, x: Array
-) -> Array:
+    h: ArrayLike, up: int, down: int, shift: int, count: int, axis: int, mode: str, cval: Any, x: ArrayLike
+) -> ArrayLike:
     x, background = np.moveaxis(x, axis, -1), None
     if mode in _BACKGROUNDS and x.shape[-1]:
         background = _BACKGROUNDS[mode](x, -1, keepdims=True).astype(h.dtype)
@@ -158,13 +160,13 @@ def _resampled(
     return np.moveaxis(y if background is None else y + background, -1, axis)
 
 
-def _beyond(x: Array, dtype: Any, mode: str, cval: Any, places: Array) -> Any:
+def _beyond(x: ArrayLike, dtype: Any, mode: str, cval: Any, places: ArrayLike) -> Any:
     """Return the samples at `places`, which lie outside the last axis."""
     if mode == "constant":
         return cval
     last, dtype = x.shape[-1] - 1, dtype if x.dtype.kind == "c" else np.finfo(dtype).dtype
 
-    def at(indices: Any) -> Array:
+    def at(indices: Any) -> ArrayLike:
         return x[..., np.atleast_1d(indices)].astype(dtype)
 
     ends = np.clip(places, 0, last)

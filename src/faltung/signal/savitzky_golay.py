@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.polynomial import legendre
 
 from faltung.core.allocation import check_fits
-from faltung.core.arrays import Array
+from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import FLOAT64
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.ndimage import correlate1d
@@ -19,7 +19,7 @@ from faltung.signal.fir import on_whole_axis
 
 
 def savgol_filter(
-    x: Array,
+    x: ArrayLike,
     window_length: int,
     polyorder: int,
     deriv: int = 0,
@@ -27,7 +27,7 @@ def savgol_filter(
     axis: int = -1,
     mode: str = "interp",
     cval: float = 0.0,
-) -> Array:
+) -> ArrayLike:
     """Fit a polynomial of `polyorder` to each window along `axis`, and take its derivative `deriv` in the middle.
 
     `delta` is the spacing of the samples. With `mode="interp"`, the first and the last window's polynomials give the
@@ -54,7 +54,7 @@ def savgol_filter(
 
 
 @lru_cache(16)
-def _fit(length: int, order: int, derivative: int, spacing: float) -> tuple[Array, Array, Array]:
+def _fit(length: int, order: int, derivative: int, spacing: float) -> tuple[ArrayLike, ArrayLike, ArrayLike]:
     """Return the filter's weights, the matrix from a window to its polynomial, and that from a polynomial to results.
 
     Legendre polynomials on [-1, 1] keep the fit well conditioned, however long the window is.
@@ -67,12 +67,14 @@ def _fit(length: int, order: int, derivative: int, spacing: float) -> tuple[Arra
     return legendre.legval(0, derivatives) @ to_polynomial, to_polynomial, legendre.legval(places, derivatives).T
 
 
-def _filtered(weights: Array, axis: int, mode: str, cval: Any, x: Array) -> Array:
+def _filtered(weights: ArrayLike, axis: int, mode: str, cval: Any, x: ArrayLike) -> ArrayLike:
     """An even window has one more sample after its own than before."""
     return correlate1d(x, weights, axis, None, mode, cval, len(weights) % 2 - 1)
 
 
-def _with_fitted_ends(weights: Array, to_polynomial: Array, to_results: Array, axis: int, x: Array) -> Array:
+def _with_fitted_ends(
+    weights: ArrayLike, to_polynomial: ArrayLike, to_results: ArrayLike, axis: int, x: ArrayLike
+) -> ArrayLike:
     y, length, half = _filtered(weights, axis, "constant", 0, x), len(weights), len(weights) // 2
     x, ends = x.swapaxes(axis, -1), y.swapaxes(axis, -1)
     with np.errstate(all="ignore"):

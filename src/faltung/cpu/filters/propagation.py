@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from faltung.core.arrays import Array, numpy_address
+from faltung.core.arrays import numpy_address
 from faltung.core.dtypes import INT64, UINT8
 from faltung.cpu.jit import Index, Kernel, Pointer, routine
 from faltung.cpu.runtime.memory import table
@@ -35,7 +35,7 @@ def _compiled() -> Callable[..., None]:
     return _search.compile(table([], UINT8), table([]), 0, table([]), 0, 0).as_function(*[ctypes.c_int64] * 6)
 
 
-def reached(frontier: Array, passable: Array, steps: Array, rounds: int) -> Array:
+def reached(frontier: np.ndarray, passable: np.ndarray, steps: np.ndarray, rounds: int) -> np.ndarray:
     """Return the `passable` elements that up to `rounds` steps over such elements lead to from `frontier`.
 
     Both are bool arrays of one shape, and each row of `steps` is a move along their axes.
