@@ -1,8 +1,12 @@
+import os
 from contextlib import suppress
 
 import pytest
 
 from faltung.core.settings import state
+
+# A test sees its own planning, and leaves no weights in the user's cache. Those of saved plans lift this.
+os.environ.setdefault("FALTUNG_MODEL_CACHE_MIB", "0")
 
 pytest.register_assert_rewrite("support.cases")
 

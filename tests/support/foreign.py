@@ -4,6 +4,7 @@ Both change the library for the rest of the process, so they belong in one of it
 """
 
 import ctypes
+import os
 import platform
 import re
 import subprocess
@@ -71,7 +72,8 @@ def plan_for(name, **changes):
 
 
 def _plan_for(name, **changes):
-    """Nothing is loaded either."""
+    """Nothing is loaded either, so no plan can be saved."""
+    os.environ["FALTUNG_MODEL_CACHE_MIB"] = "0"
     plan_for(name, **changes)
     compiler.current_target = lambda: None
 
@@ -86,7 +88,7 @@ def collect_assembly(name, **changes):
         return parse(text, target, optimise)
 
     codegen.Compilation, disk_cache.read = list_and_parse, lambda symbol, processor: None
-    program.SizedProgram.run = lambda self, arrays, packed: self.program.compile(range(len(self.program.functions)))
+    program.SizedProgram.run = lambda self, arrays, packed: self.program.compile()
     return listings
 
 
@@ -129,17 +131,29 @@ def _execute(start, memory, image):
 def _run_emulated(self, arrays, packed):
     memory, words, count = _Memory(), self.words.copy(), len(self.program.functions)
     assert len(self.program.packed) <= 1
-    self.program.compile(range(count))
+    self.program.compile()
     constants = [memory.mirror(constant) for constant in reversed(self.program.constants)]
     # The steps that pack weights come last in a program, and run first here.
-    steps = words[self.program.first_step :][: count * len(records.StageRecord)]
-    steps[:] = np.roll(steps, -len(self.program.steps) * len(records.StageRecord))
+    steps = words[self.program.outline.first_record :][: count * len(records.StageRecord)]
+    steps[:] = np.roll(steps, -len(self.program.outline.stages) * len(records.StageRecord))
     job_state, scratch, shared = (
         memory.put(b"\xff" * size) for size in (2 * records.LINE_BYTES, self.scratch_bytes, self.shared_bytes)
     )
     addresses = [0 if array is None else memory.mirror(array) for array in arrays]
     # The emulated clock may end a launch early, so it is resumed until the job state says that all steps are done.
-    frame = [self.program.first_step, "functions", 0, count, 1, 1, 0, 0, job_state, scratch, self.scratch_bytes]
+    frame = [
+        self.program.outline.first_record,
+        "functions",
+        0,
+        count,
+        1,
+        1,
+        0,
+        0,
+        job_state,
+        scratch,
+        self.scratch_bytes,
+    ]
     frame += [
         job_state,
         memory.put(words.tobytes()),
@@ -148,7 +162,7 @@ def _run_emulated(self, arrays, packed):
         *addresses,
     ]
     memory[job_state - _BASE : job_state - _BASE + records.LINE_BYTES] = _FRESH_JOB_STATE
-    order = [*range(len(self.program.steps), count), *self.program.steps]
+    order = [*range(len(self.program.outline.stages), count), *self.program.outline.stages]
     launch, codes = scheduler.launch.compile(table([])), [self.program.codes[number] for number in order]
     listed = {"functions": ", ".join([*(code.symbol for code in codes), "0"]), "frame": ", ".join(map(str, frame))}
     listed["constants"] = ", ".join(map(str, [0, *constants]))

@@ -87,6 +87,9 @@ class GraphBackend(Backend, Protocol):
 
     def program_builder(self, shape_env: ShapeEnv | None) -> ProgramBuilder: ...
 
+    def plan_fingerprint(self) -> bytes:
+        """A digest of all that its plans depend on, beside their graphs."""
+
 
 def backend_for(device: str) -> Backend:
     """The back end of a device such as "cpu" or "cuda:0", imported on first use."""

@@ -28,6 +28,8 @@ class ConstantBuffer:
     """A contiguous array that the plan keeps. If its type is `object`, it holds integers that follow the sizes."""
 
     array: np.ndarray
+    identity: object = None
+    """What stands for the same values in every plan, if anything does."""
 
 
 @dataclass(eq=False)
@@ -53,9 +55,10 @@ class BufferView(NamedTuple):
         return BufferView(ArgumentBuffer(position), 0, tuple(shape), _strides(shape, order), dtype)
 
     @staticmethod
-    def of_constant(array: np.ndarray, dtype: DType, order: Sequence[int]) -> "BufferView":
+    def of_constant(array: np.ndarray, dtype: DType, order: Sequence[int], identity: object = None) -> "BufferView":
         """An array without gaps, whose axes lie in memory in `order`."""
-        return BufferView(ConstantBuffer(array.transpose(order)), 0, array.shape, _strides(array.shape, order), dtype)
+        buffer = ConstantBuffer(array.transpose(order), identity)
+        return BufferView(buffer, 0, array.shape, _strides(array.shape, order), dtype)
 
     @staticmethod
     def of_temporary(shape: Sequence[Index], dtype: DType, order: Sequence[int]) -> "BufferView":

@@ -10,7 +10,7 @@ from faltung.core.symbolic import ShapeEnv
 _CALL_BYTES = 3 << 10
 # A call is made again in microseconds, so it counts as larger than it is, and leaves the room to plans.
 _CALL_WEIGHT = 8
-_MOST_PLANS_OF_A_KIND = 64
+MOST_PLANS_OF_A_KIND = 64
 
 
 class _Sized(Protocol):
@@ -59,6 +59,11 @@ class PlanCache(BoundedCache[Hashable, Any], Generic[CallT]):
         # No guarded plan serves sizes whose arithmetic outgrows 64 bits.
         return self.fixed(key, make(None))
 
+    def add(self, kind: Hashable, plans: Sequence[GuardedPlan[CallT]]) -> None:
+        """Put plans first among those of their kind."""
+        plans = [*plans, *(other for other in self.get(kind, ()) if other not in plans)][:MOST_PLANS_OF_A_KIND]
+        self.remember(kind, plans, sum([each.bytes for each in plans]))
+
     def fixed(self, key: Hashable | None, plan: GuardedPlan[CallT]) -> CallT:
         """The one call of a plan without symbolic sizes. It is kept if there is a `key`."""
         call = plan.sized(())
@@ -69,7 +74,6 @@ class PlanCache(BoundedCache[Hashable, Any], Generic[CallT]):
         if (call := plan.sized(values)) is None:
             return None
         # A plan is as new as its newest call, so that no call holds on to a plan that the cache has stopped counting.
-        plans = [plan, *(other for other in self.get(kind, ()) if other is not plan)][:_MOST_PLANS_OF_A_KIND]
-        self.remember(kind, plans, sum([each.bytes for each in plans]))
+        self.add(kind, [plan])
         self.remember(key, call, _CALL_WEIGHT * call.bytes + _CALL_BYTES)
         return call

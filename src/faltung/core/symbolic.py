@@ -37,6 +37,9 @@ else:
 
 E = TypeVar("E", bound=Emitted)
 
+# Sums of a few such numbers stay far inside the 64 bits in which kernels index.
+MAX_INTEGER = 2**48
+
 # Areas fall into classes this many times as wide as the last. The first ends at the least, and the last has no end.
 _BREADTH, _LEAST_AREA, _GREATEST_AREA = 8, 16, 1 << 18
 # An axis that is this many times shorter or longer than its even share of the area falls into another class.

@@ -10,9 +10,10 @@ import weakref
 from collections.abc import Callable, Mapping
 from ctypes import c_int, c_int64, c_size_t, c_uint32, c_void_p
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from faltung.core.errors import UnsupportedError
+from faltung.core.mapping import map_pages, system_function, unmap_pages
 
 
 class Image(NamedTuple):
@@ -62,55 +63,41 @@ def _refusal(cause: str) -> UnsupportedError:
     )
 
 
-@cache
-def _system_function(name: str, returns: Any, *parameters: Any) -> Any:
-    library = ctypes.CDLL("kernel32" if sys.platform == "win32" else None, use_errno=True)
-    return ctypes.CFUNCTYPE(returns, *parameters, use_errno=True)((name, library))
-
-
 if sys.platform == "win32":
     _COMMIT_AND_RESERVE, _RELEASE, _READ_WRITE, _EXECUTE_READ = 0x3000, 0x8000, 0x04, 0x20
 
     def _executable_copy(code: bytes) -> tuple[int, Callable[[], object]]:
         """Return the address of the copy, and a function that frees it."""
-        allocate = _system_function("VirtualAlloc", c_void_p, c_void_p, c_size_t, c_uint32, c_uint32)
-        protect = _system_function("VirtualProtect", c_int, c_void_p, c_size_t, c_uint32, c_void_p)
+        allocate = system_function("VirtualAlloc", c_void_p, c_void_p, c_size_t, c_uint32, c_uint32)
+        protect = system_function("VirtualProtect", c_int, c_void_p, c_size_t, c_uint32, c_void_p)
         if not (start := allocate(None, len(code), _COMMIT_AND_RESERVE, _READ_WRITE)):
             raise MemoryError("there is no memory for a kernel's code")
-        free = partial(_system_function("VirtualFree", c_int, c_void_p, c_size_t, c_uint32), start, 0, _RELEASE)
+        free = partial(system_function("VirtualFree", c_int, c_void_p, c_size_t, c_uint32), start, 0, _RELEASE)
         ctypes.memmove(start, code, len(code))
         if not protect(start, len(code), _EXECUTE_READ, ctypes.byref(c_uint32())):
             free()
             raise _refusal("VirtualProtect failed")
-        _system_function("FlushInstructionCache", c_int, c_int64, c_void_p, c_size_t)(-1, start, len(code))
+        system_function("FlushInstructionCache", c_int, c_int64, c_void_p, c_size_t)(-1, start, len(code))
         return start, free
 
 else:
 
     def _executable_copy(code: bytes) -> tuple[int, Callable[[], object]]:
         """Return the address of the copy, and a function that frees it."""
-        unmap = _system_function("munmap", c_int, c_void_p, c_size_t)
         try:
-            start = _map(len(code), mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
+            start = map_pages(len(code), mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
             ctypes.memmove(start, code, len(code))
-            protect = _system_function("mprotect", c_int, c_void_p, c_size_t, c_int)
+            protect = system_function("mprotect", c_int, c_void_p, c_size_t, c_int)
             if protect(start, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
-                unmap(start, len(code))
+                unmap_pages(start, len(code))
                 start = _map_as_file(code)
         except OSError as error:
             if error.errno == errno.ENOMEM:
                 raise MemoryError("there is no memory for a kernel's code") from error
             raise _refusal(str(error.strerror)) from error
         if sys.platform == "darwin":  # Linux does this itself.
-            _system_function("sys_icache_invalidate", None, c_void_p, c_size_t)(start, len(code))
-        return start, partial(unmap, start, len(code))
-
-    def _map(size: int, access: int, flags: int, descriptor: int) -> int:
-        """Python's own `mmap` would keep a file descriptor open for each image."""
-        call = _system_function("mmap", c_int64, c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
-        if (start := call(None, size, access, flags, descriptor, 0)) == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return int(start)
+            system_function("sys_icache_invalidate", None, c_void_p, c_size_t)(start, len(code))
+        return start, partial(unmap_pages, start, len(code))
 
     def _map_as_file(code: bytes) -> int:
         """Where memory that was writable may not become executable, a file may still be mapped as a library is."""
@@ -119,4 +106,4 @@ else:
         with open(os.memfd_create("faltung-kernels"), "wb") as file:
             file.write(code)
             file.flush()
-            return _map(len(code), mmap.PROT_READ | mmap.PROT_EXEC, mmap.MAP_PRIVATE, file.fileno())
+            return map_pages(len(code), mmap.PROT_READ | mmap.PROT_EXEC, mmap.MAP_PRIVATE, file.fileno())

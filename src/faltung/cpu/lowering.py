@@ -114,7 +114,12 @@ class GraphLowering:
             else:
                 is_symbolic = buffer.array.dtype == object
                 self._starts[buffer] = table(buffer.array.ravel().tolist() if is_symbolic else buffer.array, view.dtype)
+                if buffer.identity is not None:
+                    self._builder.identify(self._starts[buffer], buffer.identity)
         return self._starts[buffer] + view.offset
+
+
+program_builder = GraphLowering
 
 
 def _as_layer(problem: Any, algorithm: str) -> BlockedLayer | None:

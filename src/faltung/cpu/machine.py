@@ -1,15 +1,16 @@
 """All that planning knows of the processor. A plan may depend on any of it but the number of cores."""
 
+import hashlib
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from faltung.core.cores import usable_cores
 from faltung.cpu.core_kinds import core_of
-from faltung.cpu.target import Target, current_target
+from faltung.cpu.target import Target, code_fingerprint, current_target, has_matrices
 
 
 @dataclass(frozen=True)
@@ -86,3 +87,11 @@ def _host() -> Machine:
 
 def current_machine() -> Machine:
     return _host()
+
+
+def plan_fingerprint() -> bytes:
+    """Return a digest of all that a plan depends on here. Asking for AMX also lets a saved plan use it."""
+    machine = replace(current_machine(), cores=0)
+    return hashlib.sha256(
+        repr((code_fingerprint(machine.target), machine, has_matrices(machine.target))).encode()
+    ).digest()

@@ -3,22 +3,23 @@
 import enum
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from faltung.core.algorithm import PackedWeights
 from faltung.core.arrays import ArrayLike, as_numpy, memory_order, signature
+from faltung.core.cache import cached_property
 from faltung.core.dtypes import DType, parse_dtype
-from faltung.core.plan_cache import PlanCache
-from faltung.core.symbolic import Index, ShapeEnv
-from faltung.graph.build import Graph
-from faltung.graph.compiler import compile_graph
-from faltung.graph.constants import Constants
-from faltung.graph.passes import PASSES, allowed
+from faltung.core.plan_cache import GuardedPlan, PlanCache
+from faltung.core.symbolic import MAX_INTEGER, Index, ShapeEnv
 from faltung.graph.plan import GraphPlan, SizedPlan
 from faltung.graph.report import StepReport
-from faltung.ops.arguments import MAX_INTEGER
+from faltung.graph.serialize import PlanStore
+
+if TYPE_CHECKING:
+    from faltung.graph.build import Graph
+    from faltung.graph.constants import Constants
 
 
 class _Marker(enum.Enum):
@@ -51,7 +52,8 @@ class _InputKind(NamedTuple):
 class Network:
     """Runs what `build(graph, *inputs)` describes, on NumPy arrays or tensors. Threads may share it.
 
-    The results are new contiguous arrays, of the kind that the inputs are.
+    The results are new contiguous arrays, of the kind that the inputs are. With a `store`, plans are saved there and
+    looked for there first. The planners are imported only when one must be made.
     """
 
     def __init__(
@@ -59,11 +61,12 @@ class Network:
         build: Callable[..., Sequence[Any]],
         declared: Sequence[Declared],
         algorithm: str = "auto",
-        passes: Collection[str] = PASSES,
+        passes: Collection[str] | None = None,
+        store: PlanStore | None = None,
     ) -> None:
         self._build, self.declared, self._algorithm = build, declared, algorithm
-        self._passes = allowed(passes, algorithm)
-        self._constants, self.packed = Constants(), PackedWeights(0)
+        self._passes, self.store = passes, store
+        self.packed = PackedWeights(0)
         self._plans: PlanCache[SizedPlan] = PlanCache(PLAN_BYTES)
         self.latest: SizedPlan | None = None
 
@@ -75,7 +78,7 @@ class Network:
         """Plan and compile all that a run on arrays like these needs, without reading them."""
         program = self.prepare(arrays)[0].plan.program
         if not program.is_compiled:
-            program.compile(range(len(program.functions)))
+            program.compile()
             program.is_compiled = True
 
     def timed_steps(self, arrays: Sequence[ArrayLike]) -> list[StepReport]:
@@ -97,22 +100,41 @@ class Network:
             if None in kinds:
                 return self.prepare([each if kind else _dense(each) for each, kind in zip(arrays, kinds, strict=True)])
             kind = "plans", *kinds
-            make = partial(self._plan, kinds, values)
-            sized = self._plans.resized(key, kind, values) or self._plans.planned(key, kind, values, make)
+            sized = self._plans.resized(key, kind, values)
+            if sized is None and self.store:
+                self._plans.add(kind, self.store.load(kind, self._plans.get(kind, ())))
+                sized = self._plans.resized(key, kind, values)
+            sized = sized or self._plans.planned(key, kind, values, partial(self._plan, kind, values))
         self.latest = sized
         return sized, arrays
 
-    def _plan(self, kinds: Sequence[Any], values: Sequence[int], shape_env: ShapeEnv | None) -> GraphPlan:
+    @cached_property
+    def _constants(self) -> "Constants":
+        from faltung.graph.constants import Constants
+
+        return Constants()
+
+    def _plan(self, kind: tuple[Any, ...], values: Sequence[int], shape_env: ShapeEnv | None) -> GuardedPlan[SizedPlan]:
+        plan = self._compile_graph(kind[1:], values, shape_env)
+        if self.store and shape_env and (saved := self.store.save(kind, values, plan)):
+            return saved
+        room = PackedWeights(sum(each.array.nbytes for each in set(plan.constants))).capacity
+        self.packed.capacity = max(self.packed.capacity, room)
+        return plan
+
+    def _compile_graph(self, kinds: Sequence[Any], values: Sequence[int], shape_env: ShapeEnv | None) -> GraphPlan:
+        from faltung.graph.build import Graph
+        from faltung.graph.compiler import compile_graph
+        from faltung.graph.passes import PASSES, allowed
+
         graph, numbers = Graph(self._constants), iter(shape_env.inputs if shape_env else values)
         inputs = [_input(graph, kind, position, numbers, shape_env) for position, kind in enumerate(kinds)]
         results = [
             graph.constant(each) if isinstance(each, np.ndarray) and each.dtype.kind not in "iO" else each
             for each in self._build(graph, *inputs)
         ]
-        plan = compile_graph(results, len(kinds), shape_env, self._constants, self._algorithm, self._passes)
-        room = PackedWeights(sum(each.array.nbytes for each in set(plan.constants))).capacity
-        self.packed.capacity = max(self.packed.capacity, room)
-        return plan
+        passes = allowed(PASSES if self._passes is None else self._passes, self._algorithm)
+        return compile_graph(results, len(kinds), shape_env, self._constants, self._algorithm, passes)
 
 
 def _dense(array: ArrayLike) -> ArrayLike:
@@ -138,7 +160,7 @@ def _kind(array: ArrayLike, declared: Declared, values: list[int]) -> _InputKind
     return _InputKind(numbers, order, parse_dtype(array.dtype, "input"))
 
 
-def _input(graph: Graph, kind: _InputKind, position: int, values: Iterator[Index], shape_env: ShapeEnv | None) -> Any:
+def _input(graph: "Graph", kind: _InputKind, position: int, values: Iterator[Index], shape_env: ShapeEnv | None) -> Any:
     """What the description gets for an input."""
     numbers = [next(values) if number is None else number for number in kind.numbers]
     if shape_env:

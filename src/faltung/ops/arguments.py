@@ -13,14 +13,13 @@ from faltung.core.chain import ACTIVATIONS
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import PADDING_NAMES, Padding
 from faltung.core.spec import Activation, Paddings, Steps
+from faltung.core.symbolic import MAX_INTEGER as MAX_INTEGER
 
 PerAxis: TypeAlias = int | Sequence[int]
 PaddingArgument: TypeAlias = int | str | Sequence[int | str | Sequence[int]]
 ActivationArgument: TypeAlias = str | tuple[str, float] | None
 
 MAX_RANK = 6
-# Sums of a few such numbers stay far inside the 64 bits in which kernels index.
-MAX_INTEGER = 2**48
 
 
 def is_array(value: object) -> bool:

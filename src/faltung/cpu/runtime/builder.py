@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from faltung.core.arrays import numpy_address
 from faltung.core.dtypes import INT64, DType
 from faltung.core.errors import FaltungError
 from faltung.core.symbolic import Index, ShapeEnv, SymInt, maximum, minimum
@@ -17,7 +16,7 @@ from faltung.cpu.jit.routine import flatten, unflatten
 from faltung.cpu.machine import current_machine
 from faltung.cpu.runtime.memory import Arena, Buffer, Region, table
 from faltung.cpu.runtime.placement import Lifetime, place
-from faltung.cpu.runtime.program import PackedForm, Program
+from faltung.cpu.runtime.program import PackedForm, Program, ProgramOutline
 from faltung.cpu.runtime.records import Base, Frame, JobState
 from faltung.cpu.runtime.template import Template
 
@@ -57,10 +56,10 @@ class Failure(NamedTuple):
 _JOB_STATE = Arena(Region.SHARED)
 
 
-class _Key(str):
-    """It names constants by their addresses, and so keeps them alive, lest others come to lie there."""
+class _PackingKey(str):
+    """Names a packed form by the identities of its constants. It keeps those alive, lest others get their `id`."""
 
-    sources: Sequence[Any]
+    identities: Sequence[object]
 
 
 @dataclass(frozen=True)
@@ -96,16 +95,21 @@ def _is_scratch(buffer: Buffer) -> bool:
 
 
 class Builder:
-    """Stages run in the order in which they are added. With a trace, all their numbers may follow its sizes."""
+    """Stages run in the order in which they are added. With a shape environment, their numbers may be symbolic."""
 
     def __init__(self, shape_env: ShapeEnv | None = None) -> None:
         self.shape_env = shape_env
         self.stages: list[Stage] = []
         self._packings: list[Packing] = []
+        self._identities: dict[int, object] = {}
         self._failures: list[tuple[type[FaltungError], str]] = []
 
     def add(self, *stages: Stage) -> None:
         self.stages += stages
+
+    def identify(self, constant: Buffer, identity: object) -> None:
+        """Say what stands for a constant from plan to plan, so that they share its packed forms."""
+        self._identities[id(constant.base)] = identity
 
     def failure(self, error: type[FaltungError], message: str) -> Failure:
         """Return the means for a task to make its run raise `error(message)`. Of several, the earliest made wins."""
@@ -117,58 +121,54 @@ class Builder:
         if sources is None:
             self.add(*packing.stages)
         elif packing.stages:
-            names = [buffer and (_name(buffer.base), buffer.offset) for buffer in sources]
-            key = _Key(repr((names, packing.key)))
-            key.sources = sources
+            identities = [buffer and self._identities.get(id(buffer.base), buffer.base) for buffer in sources]
+            names = [each if each is None or isinstance(each, int) else hex(id(each)) for each in identities]
+            key = _PackingKey(repr((names, [buffer and buffer.offset for buffer in sources], packing.key)))
+            key.identities = identities
             self._packings.append(packing._replace(key=key))
 
     def program(self, facts: Sequence[Index] = ()) -> Program:
-        """Each of its executables has the values that `facts` take for its sizes."""
+        """Return the program. Each time that it is sized, it tells the values of `facts` at those sizes."""
         stages = [*self.stages, *(stage for packing in self._packings for stage in packing.stages)]
         leaves: list[list[Any]] = [[] for _ in stages]
         trees = [flatten(stage.job, found) for stage, found in zip(stages, leaves, strict=True)]
         buffers = [[leaf for leaf in found if type(leaf) is Buffer] for found in leaves]
-        linker = _Linker(self.shape_env, buffers, [packing.arena for packing in self._packings])
-        steps, slots, share = [], 1, current_machine().costs.share
-        for stage, found in zip(stages, leaves, strict=True):
-            width = maximum(
-                minimum(
-                    stage.tasks, (stage.cycles if isinstance(stage.cycles, SymInt) else int(stage.cycles)) // share
-                ),
-                1,
-            )
-            steps += [linker.template.add(linker.words(found)), stage.tasks, width]
-            slots = maximum(slots, width)
-        summary = [slots, linker.scratch_bytes, linker.shared_bytes, *facts]
-        first_step, first_summary = linker.template.add(steps), linker.template.add(summary)
-        linker.template.close()
-        edges = itertools.accumulate((len(packing.stages) for packing in self._packings), initial=len(self.stages))
-        return Program(
-            linker.template,
-            first_step,
-            slice(first_summary, first_summary + len(summary)),
-            [
-                partial(_entry.compile, stage.task, _JobForm(tree, tuple(map(_is_scratch, found))), *_ENTRY_EXAMPLES)
-                for stage, tree, found in zip(stages, trees, buffers, strict=True)
-            ],
-            range(len(self.stages)),
-            [
-                PackedForm(packing.key, packing.arena.bytes, range(*span))
-                for packing, span in zip(self._packings, itertools.pairwise(edges), strict=True)
-            ],
-            linker.constants,
-            self._failures,
+        encoder = _BufferEncoder(self.shape_env, buffers, [packing.arena for packing in self._packings])
+        records, most_slots, run_constants = list[Index](), 1, 0
+        for number, (stage, found) in enumerate(zip(stages, leaves, strict=True)):
+            slots = _worthwhile_slots(stage)
+            records += [encoder.template.add(encoder.words(found)), stage.tasks, slots]
+            most_slots = maximum(most_slots, slots)
+            run_constants = len(encoder.constants) if number < len(self.stages) else run_constants
+        summary = [most_slots, encoder.scratch_bytes, encoder.shared_bytes, *facts]
+        first_record, first_summary = encoder.template.add(records), encoder.template.add(summary)
+        encoder.template.close()
+        summary_words, run_stages = slice(first_summary, first_summary + len(summary)), range(len(self.stages))
+        outline = ProgramOutline(
+            encoder.template, first_record, summary_words, run_stages, run_constants, self._failures
         )
+        compilers = [
+            partial(_entry.compile, stage.task, _JobForm(tree, tuple(map(_is_scratch, found))), *_ENTRY_EXAMPLES)
+            for stage, tree, found in zip(stages, trees, buffers, strict=True)
+        ]
+        return Program(outline, encoder.constants, compilers, self._packed_forms())
+
+    def _packed_forms(self) -> list[PackedForm]:
+        edges = itertools.accumulate((len(packing.stages) for packing in self._packings), initial=len(self.stages))
+        spans = zip(self._packings, itertools.pairwise(edges), strict=True)
+        return [PackedForm(packing.key, packing.arena.bytes, range(*span)) for packing, span in spans]
+
+
+def _worthwhile_slots(stage: Stage) -> Index:
+    """Return how many threads a stage has enough work for."""
+    cycles = stage.cycles if isinstance(stage.cycles, SymInt) else int(stage.cycles)
+    return maximum(minimum(stage.tasks, cycles // current_machine().costs.share), 1)
 
 
 _ENTRY_EXAMPLES = table([]), table([]), 0, 0
 
 
-def _name(base: Any) -> Hashable:
-    return ("constant", numpy_address(base)) if isinstance(base, np.ndarray) else base
-
-
-class _Linker:
+class _BufferEncoder:
     """Turns a buffer into words: its offset, and unless it is scratch, which of the frame's bases that counts from."""
 
     def __init__(self, shape_env: ShapeEnv | None, buffers: Sequence[Sequence[Buffer]], kept: Sequence[Arena]) -> None:
@@ -184,9 +184,8 @@ class _Linker:
                 if arena.region is Region.SCRATCH:
                     self.scratch_bytes = maximum(self.scratch_bytes, arena.bytes)
                 elif id(arena) not in self._places:
-                    lifetimes[id(arena)] = lifetimes.get(id(arena), Lifetime(arena.bytes, number, number))._replace(
-                        last=number
-                    )
+                    first = lifetimes[id(arena)].first if id(arena) in lifetimes else number
+                    lifetimes[id(arena)] = Lifetime(arena.bytes, first, number)
         self.scratch_bytes = maximum(self.scratch_bytes, Arena(Region.SCRATCH).bytes)
         offsets, self.shared_bytes = place(list(lifetimes.values()))
         self._places |= {key: (offset, Base.SHARED) for key, offset in zip(lifetimes, offsets, strict=True)}

@@ -1,6 +1,8 @@
-"""The layouts of the records that Python and the scheduler's native code share. Each field is a 64-bit word."""
+"""The layouts of the records that Python and the runtime's native code share. Each field is a 64-bit word."""
 
 from enum import IntEnum, auto
+
+from faltung.core.symbolic import SymOp
 
 LINE_WORDS = 16
 """The distance between words that different threads write: two cache lines, since they are fetched in pairs."""
@@ -74,3 +76,9 @@ class JobState(IntEnum):
 
 
 NO_FAILURE = 2**63 - 1
+
+# A template's first word is set where the sizes fail a guard, or their arithmetic passes the limit. The inputs follow.
+FAILED, FIRST_INPUT = 0, 1
+LIMIT = 2**62
+SCALE = len(SymOp)
+"""The operation of a template's tape that adds a multiple of the constants which follow it to a run of words."""

@@ -3,7 +3,7 @@
 from faltung.core.dtypes import FLOAT64, INT64
 from faltung.core.symbolic import Index, SymOp
 from faltung.cpu.jit import Kernel, Pointer, Value, convert, maximum, minimum, routine, where
-from faltung.cpu.runtime.template import FAILED, LIMIT, SCALE
+from faltung.cpu.runtime.records import FAILED, LIMIT, SCALE
 
 
 def _floor_divide(a: Value, b: Value) -> Index:

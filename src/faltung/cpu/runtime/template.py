@@ -1,5 +1,6 @@
 """A program's words as a function of the sizes: the planners' symbolic arithmetic, replayed natively."""
 
+import builtins
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,7 @@ from faltung.core.arrays import numpy_address
 from faltung.core.dtypes import INT64
 from faltung.core.symbolic import Index, ShapeEnv, SymArray, SymInt, SymOp
 from faltung.cpu.runtime.native import replayer
-
-# Adds a multiple of some constants to a run of words. The constants follow it on the tape.
-SCALE = len(SymOp)
-# Word 0 is set where the sizes fail a guard, or the arithmetic outgrows 64 bits. The inputs come next.
-FAILED, _INPUTS = 0, 1
-LIMIT = 2**62
+from faltung.cpu.runtime.records import FAILED, FIRST_INPUT, LIMIT, SCALE
 
 
 class Template:
@@ -23,7 +19,7 @@ class Template:
     def __init__(self, shape_env: ShapeEnv | None) -> None:
         self._shape_env = shape_env
         self._inputs = len(shape_env.inputs) if shape_env else 0
-        self._words: list[int] = [0] * (_INPUTS + self._inputs)
+        self._words: list[int] = [0] * (FIRST_INPUT + self._inputs)
         self._sized: list[tuple[int, SymInt, Any]] = []
         """Where a size goes; or where a run starts, to which it adds its multiples of some constants."""
 
@@ -47,6 +43,14 @@ class Template:
         self.bytes = self._image.nbytes + self._tape.nbytes
         del self._words, self._sized, self._shape_env
 
+    def __getstate__(self) -> tuple[int, builtins.bytes, builtins.bytes]:
+        """As bytes, which a saved plan's own checksum covers: the tape is replayed before the weights are checked."""
+        return self._inputs, self._image.tobytes(), self._tape.tobytes()
+
+    def __setstate__(self, state: tuple[int, builtins.bytes, builtins.bytes]) -> None:
+        self._inputs, self._image, self._tape = state[0], np.frombuffer(state[1], INT64), np.frombuffer(state[2], INT64)
+        self.bytes = self._image.nbytes + self._tape.nbytes
+
     def _assemble(self, shape_env: ShapeEnv) -> list[int]:
         """Only the arithmetic that a guard or a word needs is kept."""
         needed, kept = {size.number for _, size, _ in self._sized}, []
@@ -54,7 +58,7 @@ class Template:
             if entry[3] is None or entry[3].number in needed:
                 needed.update(operand.number for operand in entry[1:3] if type(operand) is SymInt)
                 kept.append(entry)
-        places: dict[Any, int] = {(number,): _INPUTS + number for number in range(self._inputs)}
+        places: dict[Any, int] = {(number,): FIRST_INPUT + number for number in range(self._inputs)}
 
         def place(operand: Index) -> int:
             key = (operand.number,) if type(operand) is SymInt else operand
@@ -79,6 +83,6 @@ class Template:
         if not len(self._tape):
             return self._image
         words = self._image.copy()
-        words[_INPUTS : _INPUTS + self._inputs] = values
+        words[FIRST_INPUT : FIRST_INPUT + self._inputs] = values
         replayer()(numpy_address(self._tape), len(self._tape), numpy_address(words))
         return None if words[FAILED] else words

@@ -66,7 +66,7 @@ class Constant(SourceOp):
 
     def view(self) -> BufferView:
         array = self.value.array
-        return BufferView.of_constant(array, array.dtype, memory_order(array) or range(array.ndim))
+        return BufferView.of_constant(array, array.dtype, memory_order(array) or range(array.ndim), self.value)
 
 
 @dataclass(frozen=True)
