@@ -76,7 +76,7 @@ def _move_row(k: Kernel, job: _SelectionJob, selected: Pointer, plain: Pointer, 
     selected_step, plain_step = job.origins.strides[-1], job.plain.strides[-1]
     lanes, done = k.target.vector_bytes // plain.dtype.itemsize, k.variable(0)
     with k.when((selected_step == 1) & (plain_step == 1)):
-        done.value = length & -lanes
+        done.value = k.index(length & -lanes)
         for at in k.range(0, done.value, lanes):
             _move(job, selected + at, plain + at, lanes)
     for at in k.range(done.value, length):
