@@ -62,13 +62,13 @@ class TestBench:
         assert case["algorithm"] in faltung.algorithms()
 
     def test_checks_a_model_against_onnx_runtime_and_times_each_step(self, tmp_path, capsys):
-        text = "m (float[n, 4, t] x) => (float[n, 8, u] y) { c = Conv(x, w) y = Atan(c) }"
+        text = "m (float[n, 4, t] x) => (float[n, 8, u] y) { c = Conv(x, w) y = Asinh(c) }"
         (tmp_path / "own.onnx").write_bytes(parse(text, w=normal(8, 4, 3)).SerializeToString())
         arguments = [*QUICK, str(tmp_path / "own.onnx"), "--peers", "onnxruntime", "--no-startup"]
         assert main(arguments) == 2 and "--input" in capsys.readouterr().err
         assert main([*arguments, "--input", "1,4,50"]) == 0
         text = capsys.readouterr().out
-        assert all(words in text for words in ("1 of 1 results agree", "conv 3", "Of peak", "1 Atan"))
+        assert all(words in text for words in ("1 of 1 results agree", "conv 3", "Of peak", "1 Asinh"))
 
     def test_times_a_models_start_and_its_changing_sizes(self, tmp_path, capsys, monkeypatch):
         monkeypatch.setattr(serving, "_WARM_STARTS", 1)

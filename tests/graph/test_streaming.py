@@ -158,7 +158,7 @@ def test_a_refused_chunk_changes_nothing_and_a_copy_goes_on_alone():
         ('y = Conv <auto_pad = "SAME_LOWER", strides = [2]> (x, w)', "length"),
         ("y = MaxPool <kernel_shape = [2], strides = [2], ceil_mode = 1> (x)", "keep pace"),
         ("y = Concat <axis = 2> (x, x)", "concatenates"),
-        ("y = Atan(x)", "Atan"),
+        ("y = Asinh(x)", "Asinh"),
     ],
 )
 def test_a_model_that_cannot_stream_names_the_cause(body, reason):

@@ -23,7 +23,7 @@ def network(activation="Relu"):
     return parse(NETWORK.format(activation=activation), **weights)
 
 
-@pytest.mark.parametrize("activation,heights", [("Relu", "20:150"), ("Atan", "24:40:8")], ids=["ours", "in pieces"])
+@pytest.mark.parametrize("activation,heights", [("Relu", "20:150"), ("Asinh", "24:40:8")], ids=["ours", "in pieces"])
 def test_a_warmed_folder_serves_read_only_and_compiles_nothing(activation, heights, tmp_path):
     onnx.save(network(activation), tmp_path / "model.onnx")
     options = {"cwd": tmp_path, "FALTUNG_CACHE_DIR": tmp_path / "kernels"}

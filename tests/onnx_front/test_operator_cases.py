@@ -102,4 +102,4 @@ def test_a_random_network_gives_the_reference_result_at_each_size(seed):
     network = RandomGraph(seed)
     session = check(network.model, network.feed(), network.feed(), delegated=None, tolerance=1e-4)
     delegated = session.report().delegated
-    assert "Conv" not in delegated and ("Atan" in delegated or not delegated)
+    assert "Conv" not in delegated and ("Asinh" in delegated or not delegated)

@@ -50,6 +50,16 @@ def test_resizing_of_opset_10_rounds_up_when_it_shrinks():
     check(on_a_row("y = Resize(x, scales)", 10, scales=np.float32([1, 1, 0.6])), *rows(60), oracle=by_runtime)
 
 
+@each("kind", ['mode = "cubic"', 'mode = "linear", antialias = 1'])
+def test_a_resizing_that_is_delegated_takes_a_computed_size(kind):
+    text = f"""m (float[1, 4, h, w] x) => (y) {{
+        low = Conv <strides = [2, 2]> (x, weight)
+        size = Shape(x)
+        y = Resize <{kind}> (low, , , size)
+    }}"""
+    check(parse(text, weight=normal(4, 4, 1, 1)), {"x": normal(1, 4, 12, 10)}, oracle=by_runtime, delegated=None)
+
+
 @each("function", [operator.add, operator.sub, operator.mul, operator.truediv])
 @each("operand", [0.7, 1 / 3, 3, 32, 1.1, 1000.5])
 def test_a_float_that_follows_from_a_size_is_rounded_as_float32_at_every_size(function, operand):

@@ -83,15 +83,14 @@ class TestModels:
         text = "m (float[1, 4, t] x, float[2, 4, 3] w) => (float[1, 2, u] y) { y = Conv(x, w) }"
         check(parse(text, w=normal(2, 4, 3)), X, {**X, "w": normal(2, 4, 3, seed=1)}, X, oracle=by_runtime)
 
-    def test_control_flow_is_delegated_between_our_convolutions(self):
-        text = """m (float[1, 4, t] x, bool flag) => (float[1, 4, u] y) {
+    def test_a_loop_is_delegated_between_our_convolutions(self):
+        text = """m (float[1, 4, t] x) => (float[1, 4, u] y) {
             c = Conv(x, w)
-            d = If <then_branch = a () => (float[1, 4, v] p) { p = Abs(c) },
-                    else_branch = b () => (float[1, 4, v] q) { q = Neg(c) }> (flag)
+            d = Loop <body = b (int64 i, bool go, float[1, 4, v] p) => (bool go, float[1, 4, v] q) { q = Add(p, c) }>
+                (count, , c)
             y = Conv(d, w)
         }"""
-        feeds = [{**X, "flag": np.array(flag)} for flag in (True, False)]
-        check(parse(text, w=normal(4, 4, 3)), *feeds, delegated=["If"])
+        check(parse(text, w=normal(4, 4, 3), count=2), X, oracle=by_runtime, delegated=["Loop"])
 
     @pytest.mark.parametrize(("kind", "dtype", "tolerance"), [("float16", "f2", 2e-3), ("double", "f8", 1e-12)])
     def test_convolutions_of_other_floats_are_ours(self, kind, dtype, tolerance):

@@ -178,4 +178,4 @@ class RandomGraph:
         return self.add("Transpose", y, perm=[0, self.rank + 1, *range(1, self.rank + 1)]), 6
 
     def foreign(self, x, channels):
-        return self.add("Atan", x), channels
+        return self.add("Asinh", x), channels

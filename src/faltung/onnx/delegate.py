@@ -1,11 +1,13 @@
 """Nodes that run in ONNX Runtime, which is imported only once a model needs it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import onnx
 from onnx import helper
 
+from faltung.core.dtypes import INT64
 from faltung.core.errors import FaltungError
 from faltung.onnx.declarations import parse_type
 from faltung.onnx.errors import ModelError, RunError
@@ -48,17 +50,25 @@ def evaluate(model: Model, nodes: Sequence[OnnxNode], outputs: Sequence[str], ho
 
 def complete_types(model: Model, host: DelegateHost) -> None:
     """Ask ONNX Runtime for the types that follow nodes which the `onnx` package does not know, or objects to."""
-    unknown = [name for node in model.nodes for name in node.outputs if name and name not in model.types]
-    if not (unknown or model.doubt):
+    _ask_for_types(model, model.nodes, model.doubt, host)
+    if any(node.branches for node in model.nodes):
+        # If a branch is valid only where it is taken, its types stay unknown, and its `If` is delegated.
+        with suppress(FaltungError):
+            _ask_for_types(model, list(model.flattened()), "", host)
+
+
+def _ask_for_types(model: Model, nodes: Sequence[OnnxNode], doubt: str, host: DelegateHost) -> None:
+    unknown = [name for node in nodes for name in node.outputs if name and name not in model.types]
+    if not (unknown or doubt):
         return
     large = [describe(name, value) for name, value in model.constants.items() if value.size > SMALL]
-    wanted = unknown or [name for name in model.nodes[-1].outputs if name]
+    wanted = unknown or [name for name in nodes[-1].outputs if name]
     try:
-        part = _submodel(model, model.nodes, [*model.inputs.values(), *large], wanted)
+        part = _submodel(model, nodes, [*model.inputs.values(), *large], wanted)
         session = host.open_alone(part, optimise=False).session
     except FaltungError as error:
-        if model.doubt:
-            raise ModelError(f"the model is not valid: {model.doubt}") from error
+        if doubt:
+            raise ModelError(f"the model is not valid: {doubt}") from error
         raise
     for output in session.get_outputs():
         kind = model.types[output.name] = parse_type(output.type)
@@ -74,6 +84,8 @@ def _declared(model: Model, name: str) -> onnx.ValueInfoProto:
     value = helper.make_value_info(name, model.types[name])
     for dim in value.type.tensor_type.shape.dim:
         dim.Clear()
+    if model.dtype(name) == INT64 and len(value.type.tensor_type.shape.dim) == 1:
+        value.type.tensor_type.ClearField("shape")  # Its inference takes a list of sizes of unknown length for empty.
     return value
 
 

@@ -55,6 +55,21 @@ def as_float(whole: Index, dtype: DType) -> Any:
     return _rounded(whole, 1, dtype, is_dyadic=True)
 
 
+def converted(number: SymFloat, dtype: DType) -> Any:
+    """Return a float in another type, or None if no `SymFloat` holds it."""
+    if number.dtype == dtype:
+        return number
+    return _rounded(number.top, number.bottom, dtype, is_dyadic=True) if number.is_exact else None
+
+
+def compare(a: Any, b: Any) -> Index | None:
+    """Return a whole number with the sign of `a - b`, or None if that takes pinning."""
+    if (operands := _short_terms(a, b)) is None:
+        return None
+    a_top, a_bottom, b_top, b_bottom = operands
+    return a_top * b_bottom - b_top * a_bottom
+
+
 def terms(number: Any) -> tuple[Index, Index]:
     """Return the numerator and the denominator of a finite float."""
     return (number.top, number.bottom) if type(number) is SymFloat else float(number).as_integer_ratio()
@@ -64,11 +79,9 @@ def combine(function: Callable[[Any, Any], Any], a: Any, b: Any, dtype: DType) -
     """Return the sum, difference, product or quotient of two floats, or None if no `SymFloat` holds it."""
     if SymFloat not in (type(a), type(b)):
         return function(dtype.type(a), dtype.type(b))
-    if not all(each.is_exact if type(each) is SymFloat else np.isfinite(each) for each in (a, b)):
+    if (operands := _short_terms(a, b)) is None:
         return None
-    (a_top, a_bottom), (b_top, b_bottom) = terms(a), terms(b)
-    if not all(abs(term) <= _LARGEST_TERM for term in (a_top, a_bottom, b_top, b_bottom)):
-        return None
+    a_top, a_bottom, b_top, b_bottom = operands
     if function is operator.mul:
         return _rounded(a_top * b_top, a_bottom * b_bottom, dtype, is_dyadic=True)
     if function is operator.truediv:
@@ -76,6 +89,14 @@ def combine(function: Callable[[Any, Any], Any], a: Any, b: Any, dtype: DType) -
         return _rounded(a_top * b_bottom, a_bottom * b_top, dtype, is_dyadic) if b_top > 0 else None
     bottom = maximum(a_bottom, b_bottom)
     return _rounded(function(a_top * (bottom // a_bottom), b_top * (bottom // b_bottom)), bottom, dtype, is_dyadic=True)
+
+
+def _short_terms(a: Any, b: Any) -> tuple[Index, ...] | None:
+    """Return the exact terms of two floats, or None if their products might not fit 64 bits."""
+    if not all(each.is_exact if type(each) is SymFloat else np.isfinite(each) for each in (a, b)):
+        return None
+    both = (*terms(a), *terms(b))
+    return both if all(abs(term) <= _LARGEST_TERM for term in both) else None
 
 
 def _rounded(top: Index, bottom: Index, dtype: DType, is_dyadic: bool) -> Any:

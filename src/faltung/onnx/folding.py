@@ -1,57 +1,88 @@
 """Computes, once, what depends on constants alone."""
 
-from typing import Any
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
-from faltung.onnx import arithmetic
-from faltung.onnx.delegate import evaluate
+from faltung.graph import Graph
+from faltung.graph.constants import Constants
+from faltung.onnx import delegate
 from faltung.onnx.errors import blaming
-from faltung.onnx.model import Model, OnnxNode, needed_by
-from faltung.onnx.operators import CONVERTERS
-from faltung.onnx.shapes import NodeCall
+from faltung.onnx.host import DelegateHost
+from faltung.onnx.model import IfBranch, Model, OnnxNode, needed_by
+from faltung.onnx.placement import is_supported
+from faltung.onnx.tracing import Declined, Tracer
 
-# Their results differ from run to run, or they are convolutions, which ONNX Runtime is never given.
-_NEVER_FOLDED = ("If", "microsoft.", "nchwc.", "Random", "Bernoulli", "Multinomial", "Dropout", "Conv", "QLinearConv")
-_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+# Their results differ from run to run, or they are or may hold layers, for which NumPy is slow.
+_NEVER_FOLDED = (
+    *("Random", "Bernoulli", "Multinomial", "Dropout", "Conv", "QLinearConv", "LSTM", "GRU", "RNN"),
+    *("If", "microsoft.", "nchwc."),
+)
+_LAYERS = (
+    *("Conv", "ConvTranspose", "MatMul", "Gemm"),
+    *("microsoft.FusedConv", "microsoft.FusedMatMul", "microsoft.FusedGemm"),
+)
 
 
-def fold_constants(model: Model, options: Any) -> None:
-    """Replace such nodes by constants. What NumPy does not cover takes a single run of ONNX Runtime."""
-    constants, known = model.constants, set(model.constants)
+def fold_constants(model: Model, host: DelegateHost) -> None:
+    """Replace such nodes by constants, and drop the constants that nothing reads any more."""
+    model.nodes = _fold(model, model.nodes, model.outputs, host)
+    used = _read_by(model.nodes, model.outputs)
+    model.constants = {name: value for name, value in model.constants.items() if name in used}
+
+
+def _fold(model: Model, nodes: Sequence[OnnxNode], outputs: Sequence[str], host: DelegateHost) -> list[OnnxNode]:
+    """Return the nodes that stay. What a graph cannot evaluate takes a single run of ONNX Runtime."""
+    nodes, known = needed_by(nodes, outputs), set(model.constants)
+    read = _read_by(nodes, outputs)
+    weights = {name for node in nodes if node.operator in _LAYERS for name in node.inputs[1:]}
+    tracer = Tracer(model, Graph(Constants()), {})
     kept: list[OnnxNode] = []
     left: list[OnnxNode] = []
-    weights = {name for node in model.nodes if node.operator in _LAYERS for name in node.inputs[1:]}
-    for node in needed_by(model.nodes, model.outputs):
-        if known.issuperset(node.reads) and node.outputs[:1] and node.outputs[0] in weights and _is_coded(node, model):
-            model.quantized_weights[node.outputs[0]] = node.inputs[0]
+    for node in nodes:
+        if not known.issuperset(node.reads) or not node.operator or node.operator.startswith(_NEVER_FOLDED):
             kept.append(node)
-            continue
-        if not known.issuperset(node.reads) or not _can_fold(node, model):
-            kept.append(node)
-            continue
-        known.update(node.outputs)
-        if arithmetic.can_evaluate(node, model) and all(name in constants for name in node.reads):
-            with blaming(node):
-                call = NodeCall(node, [constants.get(name) for name in node.inputs])
-                constants.update(
-                    zip(node.outputs, arithmetic.evaluate(call, model.dtype(node.outputs[0])), strict=True)
-                )
-        else:
+        elif node.operator == "DequantizeLinear" and node.outputs[0] in weights and is_supported(node, model, read):
+            kept.append(node)  # A graph must see that a layer's weights are integers.
+        elif all(name in model.constants for name in node.reads) and _evaluate(node, model, read, tracer):
+            known.update(node.outputs)
+        elif all(_is_array(model, name) for name in node.outputs if name):
+            known.update(node.outputs)
             left.append(node)
-    used = {*model.outputs, *(name for node in kept for name in node.reads)}
+        else:
+            kept.append(node)
+    used = _read_by(kept, outputs)
     if wanted := [name for node in left for name in node.outputs if name in used]:
-        constants.update(zip(wanted, evaluate(model, left, wanted, options), strict=True))
-    model.nodes, model.constants = kept, {name: value for name, value in constants.items() if name in used}
+        model.constants.update(zip(wanted, delegate.evaluate(model, left, wanted, host), strict=True))
+    for node in kept:
+        node.branches = tuple(IfBranch(_fold(model, *branch, host), branch.outputs) for branch in node.branches)
+    return kept
 
 
-def _is_coded(node: OnnxNode, model: Model) -> bool:
-    """A graph must see that a layer's weights are integers."""
-    return node.operator == "DequantizeLinear" and CONVERTERS[node.operator].supports(node, model)
+def _evaluate(node: OnnxNode, model: Model, read: Container[str], tracer: Tracer) -> bool:
+    """Add a node's results to the model's constants, and return whether a graph could compute them."""
+    if node.operator == "Identity":
+        model.constants[node.outputs[0]] = model.constants[node.inputs[0]]
+        return True
+    if not is_supported(node, model, read):
+        return False
+    try:
+        tracer.trace([node])
+    except Declined:
+        return False
+    with blaming(node), np.errstate(all="ignore"):
+        for name in node.outputs:
+            if name and name in read:
+                model.constants[name] = tracer.take(name).astype(model.dtype(name), copy=False)
+    return True
 
 
-def _can_fold(node: OnnxNode, model: Model) -> bool:
-    dtypes = [model.dtype(name) for name in node.outputs if name]
-    plain = all(isinstance(dtype, np.dtype) and dtype.isbuiltin == 1 for dtype in dtypes)
-    foldable = bool(node.operator) and not node.operator.startswith(_NEVER_FOLDED)
-    return foldable and (plain or arithmetic.can_evaluate(node, model))
+def _is_array(model: Model, name: str) -> bool:
+    return (dtype := model.dtype(name)) is not None and dtype.isbuiltin == 1
+
+
+def _read_by(nodes: Iterable[OnnxNode], outputs: Iterable[str]) -> set[str]:
+    names = set(outputs)
+    for node in nodes:
+        names.update(node.reads, *(_read_by(*branch) for branch in node.branches))
+    return names

@@ -12,7 +12,6 @@ import onnx
 import onnx.version_converter
 from onnx import helper, numpy_helper
 
-from faltung.core.cache import cached_property
 from faltung.core.dtypes import DType
 from faltung.onnx import contrib, nchwc, scopes
 from faltung.onnx.errors import ModelError
@@ -78,8 +77,6 @@ class Model:
         self.constants = {name: value for name, value in weights.items() if name not in overridden}
         self.inputs = {each.name: each for each in structure.graph.input if each.name not in self.constants}
         self.outputs = [each.name for each in structure.graph.output]
-        self.quantized_weights: dict[str, str] = {}
-        """For each weight that is dequantised for a layer, the constant that it is made from."""
         self._node_names: set[str] = set()
         self._is_blocked = False
         try:
@@ -89,11 +86,6 @@ class Model:
             self.types, self.doubt = self._infer_types()
         except _ONNX_ERRORS as error:
             raise ModelError(f"the model is not valid: {error}") from error
-
-    @cached_property
-    def sums(self) -> set[str]:
-        """The int32 tensors of integer products. Other integers that are wider than a byte are sizes and indices."""
-        return {node.outputs[0] for node in self.nodes if node.operator in ("ConvInteger", "MatMulInteger")}
 
     def dtype(self, name: str) -> DType | None:
         """Return a value's element type, or None if it is not known to be a tensor."""

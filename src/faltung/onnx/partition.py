@@ -1,124 +1,124 @@
-"""Cuts a model into as few subgraphs as its convolutions and its foreign operators allow.
+"""Cuts a model into as few subgraphs as the placements of its nodes allow.
 
-The runners take turns, and a node's turn is the first that follows all of its inputs and that has a runner for it.
-Arithmetic on shapes has no turn: each subgraph repeats what it needs of it, so only tensors and their shapes cross.
+Subgraphs are numbered in the order in which they run, and their executors take turns. A node gets the first index
+that follows all of its inputs and that has its executor. Arithmetic on shapes belongs to no one subgraph: each graph
+repeats what it needs of it, so that sizes stay symbolic.
 """
 
 import enum
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from typing import NamedTuple
 
 from faltung.onnx.model import OnnxNode
-from faltung.onnx.placement import Placement
+from faltung.onnx.placement import IN_GRAPH, Placement, Placements
 
 
 class Executor(enum.IntEnum):
-    RUNTIME, GRAPH, NUMPY = range(3)
+    GRAPH, RUNTIME, PYTHON = range(3)
 
 
 class Subgraph(NamedTuple):
     executor: Executor
     nodes: list[OnnxNode]
+    """In Python, each node is a subgraph of its own."""
     inputs: list[str]
     outputs: list[str]
 
 
-_FORCED = {
-    Placement.FOREIGN: Executor.RUNTIME,
-    Placement.CONVOLUTION: Executor.GRAPH,
-    Placement.LONE_CONVOLUTION: Executor.NUMPY,
-}
+_CYCLE = len(Executor)
 _ON_SHAPES = (Placement.MEASURE, Placement.ARITHMETIC)
-_BEFORE_ALL = -1
 
 
-def partition(
-    placements: Mapping[OnnxNode, Placement], outputs: Sequence[str], constants: Iterable[str]
-) -> list[Subgraph]:
-    """`placements` has the nodes in order. A subgraph reads only what is given and what earlier subgraphs return."""
-    starts = [Executor.GRAPH, Executor.RUNTIME] if Placement.FOREIGN in placements.values() else [Executor.GRAPH]
-    choices = [_postponed(placements, _earliest(placements, start)) for start in starts]
-    turns = min(
-        choices, key=lambda turns: len({turn for node, turn in turns.items() if placements[node] not in _ON_SHAPES})
-    )
-    return _subgraphs(placements, turns, outputs, set(constants))
+def partition(placements: Placements, outputs: Sequence[str], constants: Container[str]) -> list[Subgraph]:
+    """Return subgraphs of which each reads only what is given and what earlier ones return."""
+    placed = placements.nodes
+    starts = [Executor.GRAPH, Executor.RUNTIME] if Placement.DELEGATE in placed.values() else [Executor.GRAPH]
+    choices = [_postpone_views(placements, _earliest(placements, start)) for start in starts]
+    indices = min(choices, key=lambda each: len({each[node] for node in placed if placed[node] not in _ON_SHAPES}))
+    return list(_Cutter(placements, indices, constants).subgraphs(outputs))[::-1]
 
 
-def _runner(turn: int) -> Executor:
-    return Executor(turn % len(Executor))
+def _executor(placement: Placement) -> Executor:
+    if placement in IN_GRAPH:
+        return Executor.GRAPH
+    return Executor.RUNTIME if placement is Placement.DELEGATE else Executor.PYTHON
 
 
-def _earliest(placements: Mapping[OnnxNode, Placement], start: int) -> dict[OnnxNode, int]:
-    turns: dict[OnnxNode, int] = {}
+def _earliest(placements: Placements, start: int) -> dict[OnnxNode, int]:
+    indices: dict[OnnxNode, int] = {}
     ready: dict[str, int] = {}
-    for node, placement in placements.items():
-        turn = max((ready.get(name, start) for name in node.reads), default=start)
-        if placement in _FORCED or (placement not in _ON_SHAPES and _runner(turn) is Executor.NUMPY):
-            turn += (_FORCED.get(placement, Executor.GRAPH) - turn) % len(Executor)
-        turns[node] = turn
-        ready.update(dict.fromkeys(node.outputs, turn))
-    return turns
+    for node, placement in placements.nodes.items():
+        index = max([ready.get(name, start) for name in node.reads], default=start)
+        if placements.by_value and placement in IN_GRAPH:
+            for name in placements.by_value.intersection(placements.awaited(node), ready):
+                index = max(index, ready[name] + 1)
+        indices[node] = index + (_executor(placement) - index) % _CYCLE
+        ready.update(dict.fromkeys(node.outputs, indices[node]))
+    return indices
 
 
-def _postponed(placements: Mapping[OnnxNode, Placement], turns: dict[OnnxNode, int]) -> dict[OnnxNode, int]:
-    """A view joins its first reader, and so does work that ONNX Runtime would do only for a graph."""
+def _postpone_views(placements: Placements, indices: dict[OnnxNode, int]) -> dict[OnnxNode, int]:
+    """Move each view to the last graph that is in time for its first reader."""
     needed: dict[str, float] = {}
-    for node, placement in reversed(list(placements.items())):
-        first = min(needed.get(name, math.inf) for name in node.outputs)
-        if placement in (Placement.VIEW, Placement.WORK) and first < math.inf:
-            here, there = _runner(turns[node]), _runner(int(first))
-            if (
-                there is not Executor.NUMPY
-                if placement is Placement.VIEW
-                else (here, there) == (Executor.RUNTIME, Executor.GRAPH)
-            ):
-                turns[node] = int(first)
-        deadline = first if placement in _ON_SHAPES else turns[node]
+    for node, placement in reversed(placements.nodes.items()):
+        first = min([needed.get(name, math.inf) for name in node.outputs], default=math.inf)
+        if placement is Placement.VIEW and first < math.inf and placements.by_value.isdisjoint(node.outputs):
+            indices[node] = int(first) // _CYCLE * _CYCLE
+        deadline = first if placement in _ON_SHAPES else indices[node]
         for name in node.reads:
             needed[name] = min(needed.get(name, math.inf), deadline)
-    return turns
+    return indices
 
 
-def _subgraphs(
-    placements: Mapping[OnnxNode, Placement], turns: dict[OnnxNode, int], outputs: Sequence[str], constants: set[str]
-) -> list[Subgraph]:
-    """Going backwards, each subgraph returns what later ones lack."""
-    place = {node: number for number, node in enumerate(placements)}
-    makers = {name: node for node in placements for name in node.outputs if name}
-    members: dict[int, list[OnnxNode]] = {_BEFORE_ALL: []}
-    for node, placement in placements.items():
-        if placement not in _ON_SHAPES:
-            members.setdefault(turns[node], []).append(node)
-    members[max(members) + 1 + (Executor.NUMPY - max(members) - 1) % len(Executor)] = []
-    wanted, subgraphs = dict.fromkeys(outputs), []
-    for turn in sorted(members, reverse=True):
-        nodes = set(members[turn])
-        made = {name for node in nodes for name in node.outputs}
-        at_hand = made | {name for node in nodes for name in node.reads}
-        # Only the last subgraph can be asked for arithmetic: the others' readers have repeated it.
-        results = [name for name in wanted if name in makers and _returns(makers[name], placements, made, makers, turn)]
-        pending = [*results, *at_hand]
+class _Cutter:
+    """Makes subgraphs from the last to the first, each of which returns what later ones lack."""
+
+    def __init__(self, placements: Placements, indices: dict[OnnxNode, int], constants: Container[str]) -> None:
+        self._placed, self._indices, self._constants = placements.nodes, indices, constants
+        self._positions = {node: number for number, node in enumerate(self._placed)}
+        self._makers = {name: node for node in self._placed for name in node.outputs if name}
+
+    def subgraphs(self, outputs: Sequence[str]) -> Iterator[Subgraph]:
+        members: dict[int, list[OnnxNode]] = {}
+        for node, placement in self._placed.items():
+            if placement not in _ON_SHAPES:
+                members.setdefault(self._indices[node], []).append(node)
+        wanted = dict.fromkeys(name for name in outputs if name in self._makers)
+        for index in reversed(range(max(self._indices.values(), default=0) + 1)):
+            executor, nodes = Executor(index % _CYCLE), members.get(index, [])
+            for group in [[node] for node in reversed(nodes)] if executor is Executor.PYTHON else [nodes]:
+                if results := [name for name in wanted if self._is_returned(name, index, group)]:
+                    yield (subgraph := self._subgraph(executor, group, results))
+                    for name in results:
+                        del wanted[name]
+                    wanted.update(dict.fromkeys(name for name in subgraph.inputs if name in self._makers))
+
+    def _is_returned(self, name: str, index: int, group: Collection[OnnxNode]) -> bool:
+        maker = self._makers[name]
+        if self._placed[maker] not in _ON_SHAPES:
+            return self._indices[maker] == index and (index % _CYCLE != Executor.PYTHON or maker in group)
+        if source := self._measured_in_graph(maker):
+            return self._indices[source] == index
+        return index % _CYCLE == Executor.GRAPH and (bool(group) or self._indices[maker] == index)
+
+    def _measured_in_graph(self, node: OnnxNode) -> OnnxNode | None:
+        """Return the node of a graph whose result `node` measures. That graph returns the shape, and not the tensor."""
+        source = self._makers.get(node.inputs[0]) if self._placed[node] is Placement.MEASURE else None
+        return source if source and self._placed[source] in (Placement.KERNEL, Placement.VIEW) else None
+
+    def _subgraph(self, executor: Executor, group: Sequence[OnnxNode], results: list[str]) -> Subgraph:
+        nodes = set(group)
+        at_hand = {name for node in group for name in (*node.reads, *node.outputs)}
+        pending = [*results, *at_hand] if executor is Executor.GRAPH else []
         while pending:
-            maker = makers.get(pending.pop())
-            if maker is None or maker in nodes or placements[maker] not in _ON_SHAPES:
+            maker = self._makers.get(pending.pop())
+            if maker is None or maker in nodes or self._placed[maker] not in _ON_SHAPES:
                 continue
-            if placements[maker] is Placement.ARITHMETIC or maker.inputs[0] in at_hand or maker.outputs[0] in results:
+            if not self._measured_in_graph(maker) or maker.inputs[0] in at_hand:
                 nodes.add(maker)
                 pending += maker.reads
-        ordered = sorted(nodes, key=place.__getitem__)
-        known = constants.union(*(node.outputs for node in nodes))
-        inputs = list(dict.fromkeys(name for node in ordered for name in node.reads if name not in known))
-        if results:
-            subgraphs.append(Subgraph(_runner(turn), ordered, inputs, results))
-            wanted = dict.fromkeys([*(name for name in wanted if name not in results), *inputs])
-    return subgraphs[::-1]
-
-
-def _returns(
-    maker: OnnxNode, placements: Mapping[OnnxNode, Placement], made: set[str], makers: Mapping[str, OnnxNode], turn: int
-) -> bool:
-    """A shape is taken where its tensor is made, so that the tensor need not cross."""
-    if placements[maker] is Placement.MEASURE:
-        return maker.inputs[0] in made or (turn == _BEFORE_ALL and maker.inputs[0] not in makers)
-    return placements[maker] is Placement.ARITHMETIC or not made.isdisjoint(filter(None, maker.outputs))
+        ordered = sorted(nodes, key=self._positions.__getitem__)
+        made = {name for node in nodes for name in node.outputs}
+        reads = dict.fromkeys(name for node in ordered for name in node.reads)
+        return Subgraph(executor, ordered, [n for n in reads if n not in made and n not in self._constants], results)

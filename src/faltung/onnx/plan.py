@@ -1,42 +1,47 @@
 """A model's subgraphs, run one after the other."""
 
+import copy
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import is_float
-from faltung.core.errors import UnsupportedError
+from faltung.core.errors import FaltungError, UnsupportedError
 from faltung.graph.report import StepReport
 from faltung.onnx.delegate import Delegate, complete_types
+from faltung.onnx.eager import EagerNode
+from faltung.onnx.errors import blaming
 from faltung.onnx.folding import fold_constants
-from faltung.onnx.interpreter import Interpreter
-from faltung.onnx.model import SMALL, Model, OnnxNode
+from faltung.onnx.host import DelegateHost
+from faltung.onnx.model import Model, OnnxNode
 from faltung.onnx.operators import CONVERTERS
 from faltung.onnx.partition import Executor, Subgraph, partition
-from faltung.onnx.placement import CONVOLUTIONS, Placement, place_nodes
-from faltung.onnx.region import Declined, Region
+from faltung.onnx.placement import IN_GRAPH, Placement, Placements
+from faltung.onnx.region import OnnxRegion
 from faltung.onnx.report import whole_step
+from faltung.onnx.tracing import Declined, branch_number
 
-_SIZED_BY_DATA = ("", "NonZero", "Unique", "Compress", "NonMaxSuppression", "Range", "Cast")
-_REMEMBERED_REFUSALS = 64
+_SIZED_BY_DATA = ("", "If", "NonZero", "Unique", "Compress", "NonMaxSuppression", "Range", "Resize", "Upsample")
 
 
 class PlanOptions(NamedTuple):
     algorithm: str
-    options: Any
-    """The user's `SessionOptions`, or None."""
+    host: DelegateHost
     fixed: bool = False
-    """Whether every value is expected to have the same shape in every run."""
+    """Whether the inputs have the same shapes in every run."""
+    declined: frozenset[str] = frozenset()
+    """The operators that a graph cannot take at the sizes for which this plan is the fallback."""
 
 
 class ModelPlan:
-    def __init__(
-        self, model: Model, placements: dict[OnnxNode, Placement], outputs: Sequence[str], settings: PlanOptions
-    ) -> None:
+    """Computes `outputs` from what some ordered nodes of a model read."""
+
+    def __init__(self, model: Model, nodes: Sequence[OnnxNode], outputs: Sequence[str], options: PlanOptions) -> None:
+        placements = Placements(model, nodes, outputs, options.declined)
+        options = options._replace(fixed=options.fixed and _keeps_sizes(model, placements))
         subgraphs = partition(placements, outputs, model.constants)
-        self._stages = [_SubgraphRunner(model, subgraph, placements, settings) for subgraph in subgraphs]
+        self._runners = [_runner(model, subgraph, placements, options) for subgraph in subgraphs]
         last_readers = {name: subgraph for subgraph in subgraphs for name in subgraph.inputs}
         self._spent = [
             [name for name in subgraph.inputs if last_readers[name] is subgraph and name not in outputs]
@@ -45,122 +50,154 @@ class ModelPlan:
 
     def run(self, values: dict[str, Any], run_options: Any = None, steps: list[StepReport] | None = None) -> None:
         """Add the outputs to `values`, and take from it what is spent. If there are `steps`, add each with its time."""
-        for stage, spent in zip(self._stages, self._spent, strict=True):
-            stage.run(values, run_options, steps)
+        for runner, spent in zip(self._runners, self._spent, strict=True):
+            results = runner.run([values[name] for name in runner.subgraph.inputs], run_options, steps)
+            values.update(zip(runner.subgraph.outputs, results, strict=True))
             for name in spent:
                 del values[name]
 
     def compile(self, values: dict[str, Any]) -> None:
-        """A model in subgraphs tells its inner sizes only by running."""
-        if len(self._stages) == 1 and isinstance(region := self._stages[0].runner, Region):
+        """Compile the kernels for a feed. A model of several subgraphs tells its inner sizes only by running."""
+        if len(self._runners) == 1 and isinstance(runner := self._runners[0], _GraphRunner):
             with suppress(Declined):
-                region.compile([values[name] for name in self._stages[0].subgraph.inputs])
+                runner.region.network.compile([values[name] for name in runner.subgraph.inputs])
                 return
         self.run(values)
 
     def steps(self) -> Iterator[StepReport]:
-        """Those of the latest run."""
-        for stage in self._stages:
-            yield from stage.steps()
+        """Yield the steps of the latest run."""
+        for runner in self._runners:
+            yield from runner.steps()
 
     def delegated(self) -> Iterator[OnnxNode]:
-        for stage in self._stages:
-            yield from stage.delegated()
+        for runner in self._runners:
+            yield from runner.delegated()
 
-    def only_region(self) -> Region:
-        """For a stream."""
-        foreign = [
-            node for stage in self._stages if not isinstance(stage.runner, Region) for node in stage.subgraph.nodes
-        ]
-        if len(self._stages) == 1 and isinstance(region := self._stages[0].runner, Region):
-            return region
-        blamed = next(
-            (node for node in foreign if node.operator not in CONVERTERS), foreign[0] if foreign else "the model"
-        )
+    def only_region(self) -> OnnxRegion["ModelPlan"]:
+        """Return the region that is the whole model, for a stream."""
+        if len(self._runners) == 1 and isinstance(runner := self._runners[0], _GraphRunner):
+            return runner.region
+        outside = [node for each in self._runners if not isinstance(each, _GraphRunner) for node in each.subgraph.nodes]
+        if not outside:
+            raise UnsupportedError("the model cannot stream: it is constant, or a size in it depends on the data")
+        blamed = next((node for node in outside if node.operator not in CONVERTERS), outside[0])
         raise UnsupportedError(f"{blamed} cannot stream: it does not run in our graph")
 
 
-def plan_model(model: Model, algorithm: str, options: Any) -> ModelPlan:
-    complete_types(model, options)
-    fold_constants(model, options)
-    placements = place_nodes(model)
-    dtypes, shapes = map(model.dtype, model.inputs), map(model.shape, model.inputs)
-    fixed = (
-        all(dtype is not None and (is_float(dtype) or dtype.itemsize == 1) for dtype in dtypes)
-        and all(shape is not None and None not in shape for shape in shapes)
-        and not any(
-            placement is Placement.FOREIGN and node.operator in _SIZED_BY_DATA for node, placement in placements.items()
-        )
-    )
-    return ModelPlan(model, placements, model.outputs, PlanOptions(algorithm, options, fixed))
+def plan_model(model: Model, algorithm: str, host: DelegateHost) -> ModelPlan:
+    complete_types(model, host)
+    fold_constants(model, host)
+    fixed = all(shape is not None and None not in shape for shape in map(model.shape, model.inputs))
+    return ModelPlan(model, model.nodes, model.outputs, PlanOptions(algorithm, host, fixed))
 
 
-class _SubgraphRunner:
-    """One subgraph. At sizes where its graph declines a node, a plan that delegates that operator stands in."""
+def _keeps_sizes(model: Model, placements: Placements) -> bool:
+    """Whether inputs of the same shapes are expected to give every value the same shape."""
+    outside = [node for node, placement in placements.nodes.items() if placement not in IN_GRAPH]
+    if placements.by_value or any(node.operator in _SIZED_BY_DATA for node in outside):
+        return False
+    dtypes = (model.dtype(name) for node in outside for name in node.reads if name not in placements.sizes)
+    return all(dtype is not None and (is_float(dtype) or dtype.itemsize == 1) for dtype in dtypes)
 
-    def __init__(
-        self, model: Model, subgraph: Subgraph, placements: dict[OnnxNode, Placement], settings: PlanOptions
-    ) -> None:
-        self._model, self.subgraph, self._roles, self._settings = model, subgraph, placements, settings
-        self.runner: Delegate | Region | Interpreter
-        if subgraph.executor is Executor.RUNTIME:
-            self.runner = Delegate(model, subgraph.nodes, subgraph.inputs, subgraph.outputs, settings.options)
-        elif subgraph.executor is Executor.GRAPH:
-            self.runner = Region(model, subgraph, placements, settings.algorithm, settings.fixed)
-        else:
-            self.runner = Interpreter(model, subgraph, settings.algorithm)
+
+def _runner(
+    model: Model, subgraph: Subgraph, placements: Placements, options: PlanOptions
+) -> "_GraphRunner | _BranchRunner | _OpaqueRunner":
+    if subgraph.executor is Executor.GRAPH:
+        return _GraphRunner(model, subgraph, placements, options)
+    if placements.nodes[subgraph.nodes[0]] is Placement.BRANCH:
+        return _BranchRunner(model, subgraph, options)
+    return _OpaqueRunner(model, subgraph, options)
+
+
+class _GraphRunner:
+    """Runs a region. At sizes where its graph declines a node, the fallback is a plan without that operator."""
+
+    def __init__(self, model: Model, subgraph: Subgraph, placements: Placements, options: PlanOptions) -> None:
+        self._model, self.subgraph, self._options = model, subgraph, options
+        self.region = OnnxRegion(model, subgraph, placements, options.algorithm, options.fixed, self._fall_back)
         self._fallbacks: dict[str, ModelPlan] = {}
-        self._refusals: BoundedCache[tuple[Any, ...], ModelPlan] = BoundedCache(_REMEMBERED_REFUSALS)
         self._latest: ModelPlan | None = None
 
-    def run(self, values: dict[str, Any], run_options: Any, steps: list[StepReport] | None) -> None:
-        given = [values[name] for name in self.subgraph.inputs]
-        fallback = self._refusals.get(_sizes(given)) if self._refusals else None
-        if fallback is None:
-            try:
-                start = time.perf_counter()
-                values.update(zip(self.subgraph.outputs, self.runner.run(given, run_options), strict=True))
-            except Declined as refusal:
-                fallback = self._refusals.remember(_sizes(given), self._fallback(refusal.node.operator))
-        self._latest = fallback
-        if fallback:
-            own = dict(zip(self.subgraph.inputs, given, strict=True))
-            fallback.run(own, run_options, steps)
-            values.update((name, own[name]) for name in self.subgraph.outputs)
-        elif steps is not None:
-            steps += self._steps(given, time.perf_counter() - start)
+    def run(self, given: Sequence[Any], run_options: Any, steps: list[StepReport] | None) -> Sequence[Any]:
+        results = self.region.run(given)
+        if not isinstance(results, ModelPlan):
+            self._latest = None
+            if steps is not None:
+                steps += self.region.network.timed_steps(given)
+            return results
+        self._latest, values = results, dict(zip(self.subgraph.inputs, given, strict=True))
+        results.run(values, run_options, steps)
+        return [values[name] for name in self.subgraph.outputs]
 
     def steps(self) -> Sequence[StepReport]:
         try:
-            return list(self._latest.steps()) if self._latest else self._steps(None, None)
+            return list(self._latest.steps()) if self._latest else self.region.steps()
         except Declined as refusal:
-            self._latest = self._fallback(refusal.node.operator)
+            self._latest = self._fall_back(refusal)
             return self.steps()
 
     def delegated(self) -> Sequence[OnnxNode]:
-        if self.subgraph.executor is Executor.RUNTIME:
-            return self.subgraph.nodes
         return list(self._latest.delegated()) if self._latest else ()
 
-    def _steps(self, given: Sequence[Any] | None, seconds: float | None) -> Sequence[StepReport]:
-        if isinstance(self.runner, Region):
-            return self.runner.steps() if given is None else self.runner.timed_steps(given)
-        return [whole_step(self._model, self.subgraph, seconds)]
-
-    def _fallback(self, operator: str) -> ModelPlan:
-        if operator not in self._fallbacks:
-            instead = Placement.LONE_CONVOLUTION if operator in CONVOLUTIONS else Placement.FOREIGN
-            placements = {node: self._roles[node] for node in self.subgraph.nodes}
-            placements |= {
-                node: instead
-                for node in placements
-                if node.operator == operator and placements[node] is not Placement.ARITHMETIC
-            }
-            self._fallbacks[operator] = ModelPlan(self._model, placements, self.subgraph.outputs, self._settings)
+    def _fall_back(self, error: FaltungError) -> ModelPlan:
+        if not isinstance(error, Declined) or error.node.operator in self._options.declined:
+            raise error
+        if (operator := error.node.operator) not in self._fallbacks:
+            options = self._options._replace(declined=self._options.declined | {operator})
+            self._fallbacks[operator] = ModelPlan(self._model, self.subgraph.nodes, self.subgraph.outputs, options)
         return self._fallbacks[operator]
 
 
-def _sizes(values: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(
-        value.tobytes() if value.dtype.kind == "i" and value.size <= SMALL else value.shape for value in values
-    )
+class _BranchRunner:
+    """Runs an `If` by the plan of the branch that it takes."""
+
+    def __init__(self, model: Model, subgraph: Subgraph, options: PlanOptions) -> None:
+        self.subgraph, (self._node,) = subgraph, subgraph.nodes
+        self._plans = [ModelPlan(model, *branch, options) for branch in self._node.branches]
+        passed_on = [*self._node.inputs, *(name for branch in self._node.branches for name in branch.outputs)]
+        self._constants = {name: model.constants[name] for name in passed_on if name in model.constants}
+        self._latest = self._plans[0]
+
+    def run(self, given: Sequence[Any], run_options: Any, steps: list[StepReport] | None) -> Sequence[Any]:
+        unowned = self._constants | dict(zip(self.subgraph.inputs, given, strict=True))
+        with blaming(self._node):
+            number = branch_number(unowned[self._node.inputs[0]])
+        self._latest = plan = self._plans[number]
+        plan.run(values := dict(unowned), run_options, steps)
+        sources = dict(zip(self._node.outputs, self._node.branches[number].outputs, strict=True))
+        results = []
+        for name in map(sources.__getitem__, self.subgraph.outputs):
+            results.append(copy.deepcopy(unowned[name]) if name in unowned else unowned.setdefault(name, values[name]))
+        return results
+
+    def steps(self) -> Sequence[StepReport]:
+        return list(self._latest.steps())
+
+    def delegated(self) -> Sequence[OnnxNode]:
+        return [node for plan in self._plans for node in plan.delegated()]
+
+
+class _OpaqueRunner:
+    """Runs a subgraph in ONNX Runtime or in Python, which reports show as one step."""
+
+    def __init__(self, model: Model, subgraph: Subgraph, options: PlanOptions) -> None:
+        self._model, self.subgraph = model, subgraph
+        self._executor: Delegate | EagerNode
+        if subgraph.executor is Executor.RUNTIME:
+            self._executor = Delegate(model, subgraph.nodes, subgraph.inputs, subgraph.outputs, options.host)
+        else:
+            self._executor = EagerNode(model, subgraph, options.algorithm)
+
+    def run(self, given: Sequence[Any], run_options: Any, steps: list[StepReport] | None) -> Sequence[Any]:
+        start = time.perf_counter()
+        results = self._executor.run(given, run_options)
+        if steps is not None:
+            steps.append(whole_step(self._model, self.subgraph, time.perf_counter() - start))
+        return results
+
+    def steps(self) -> Sequence[StepReport]:
+        return [whole_step(self._model, self.subgraph, None)]
+
+    def delegated(self) -> Sequence[OnnxNode]:
+        return self.subgraph.nodes if self.subgraph.executor is Executor.RUNTIME else ()

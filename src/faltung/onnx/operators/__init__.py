@@ -1,10 +1,21 @@
-"""The operators that are ours, each as a rule that describes a node to a `Graph`."""
+"""The supported operators, each with a converter that describes its nodes to a `Graph`."""
 
-from faltung.onnx.operators import elementwise, layers, moves, quantized, resize
+from faltung.onnx.operators import (
+    attention,
+    elementwise,
+    indexing,
+    layers,
+    moves,
+    norms,
+    products,
+    quantized,
+    recurrent,
+    resize,
+    shapes,
+)
 from faltung.onnx.operators.converter import Converter
 
-CONVERTERS: dict[str, Converter] = (
-    elementwise.CONVERTERS | layers.CONVERTERS | moves.CONVERTERS | quantized.CONVERTERS | resize.CONVERTERS
-)
+_MODULES = (attention, elementwise, indexing, layers, moves, norms, products, quantized, recurrent, resize, shapes)
+CONVERTERS: dict[str, Converter] = {name: each for module in _MODULES for name, each in module.CONVERTERS.items()}
 
 __all__ = ["CONVERTERS", "Converter"]

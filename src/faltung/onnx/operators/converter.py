@@ -1,23 +1,72 @@
-"""How an operator is described to a graph."""
+"""How an ONNX operator is described to a graph."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from faltung.core.dtypes import BFLOAT16, BOOL, BYTES, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from faltung.graph import Graph
 from faltung.onnx.model import Model, OnnxNode
-from faltung.onnx.shapes import NodeCall
+
+if TYPE_CHECKING:
+    from faltung.onnx.tracing import Tracer
+
+FLOATS = frozenset({FLOAT32, FLOAT16, BFLOAT16})
+"""A graph holds all of these as float32. As in ONNX Runtime, only a `Cast` and the model's outputs round to 16 bits."""
+INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+PLAIN_TYPES = FLOATS | INTEGERS | {BOOL, FLOAT64}
+QUANTIZED_TYPES = frozenset({FLOAT32, INT32, *BYTES})
+
+
+def held_as(dtype: DType) -> DType:
+    """Return the type in which a graph holds a tensor of the model."""
+    return FLOAT32 if dtype in FLOATS else dtype
+
+
+class NodeCall(NamedTuple):
+    """A node with the values of its inputs. One that is left out is None."""
+
+    node: OnnxNode
+    values: Sequence[Any]
+    tracer: "Tracer"
+
+    @property
+    def dtype(self) -> DType:
+        """The type that the model gives the first output."""
+        dtype = self.tracer.model.dtype(self.node.outputs[0])
+        assert dtype is not None
+        return dtype
+
+    def input(self, position: int) -> Any:
+        return self.values[position] if position < len(self.values) else None
+
+    def inputs(self, count: int) -> list[Any]:
+        return [*self.values[:count], *[None] * (count - len(self.values))]
+
+    def numbers(self, position: int, attribute: str = "") -> list[Any]:
+        """Return the elements of a parameter, or of the attribute that it was in earlier opsets. Without, none."""
+        if (given := self.input(position)) is not None:
+            return list(self.tracer.array(given).ravel().tolist())
+        given = self.node.attributes.get(attribute, [])
+        return given if isinstance(given, list) else [given]
+
+    def with_values(self, *values: Any) -> "NodeCall":
+        return self._replace(values=values)
 
 
 class Converter(NamedTuple):
+    """Describes the nodes of one operator to a graph."""
+
     build: Callable[[Graph, NodeCall], Any]
-    """Returns the first output, or a list of all. It raises `UnsupportedError` for sizes that the graph cannot take."""
+    """Returns the first output, or a list of outputs. It raises `UnsupportedError` at sizes that it cannot take."""
     parameters: tuple[int, ...] = ()
-    """The inputs whose numbers it reads, as NumPy arrays. The others come as the graph's nodes."""
+    """The inputs whose numbers it needs while planning, such as a shape. The others are tensors of the graph."""
     supports: Callable[[OnnxNode, Model], bool] = lambda node, model: True
-    """Whether the node's attributes and constants allow it."""
+    """Whether a node's attributes and constants allow it."""
+    types: Collection[DType] = FLOATS
+    """The element types that its tensors may have."""
+    outputs: Collection[int] | None = (0,)
+    """The outputs that it gives, or None for all. A node of which another is read is delegated."""
     is_view: bool = False
-    """Whether it only shows its input in another way."""
-    integers: bool = False
-    """Whether it takes and gives bytes as well as floats, and takes the int32 of a bias or of a sum."""
-    all_outputs: bool = False
-    """Whether it gives more than the first."""
+    """Whether it costs nothing where its result is read, and so is best placed there."""

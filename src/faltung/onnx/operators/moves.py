@@ -1,54 +1,61 @@
 """Operators that move, repeat or drop elements."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from faltung.core.errors import ShapeError, UnsupportedError
+from faltung.core.symbolic import Index, ceil_div, maximum
 from faltung.graph import Graph
 from faltung.graph.shapes import axis as axis_of
-from faltung.onnx import shapes
-from faltung.onnx.arithmetic import fill_value
 from faltung.onnx.floats import pin
-from faltung.onnx.model import Model, OnnxNode
-from faltung.onnx.operators.converter import Converter
-from faltung.onnx.shapes import NodeCall, Span
+from faltung.onnx.operators.converter import PLAIN_TYPES, Converter, NodeCall
+from faltung.onnx.operators.shapes import axes_of, view
 
 _PADDING_MODES = ("constant", "reflect", "edge", "wrap")
+# To ONNX Runtime these mean "to the end" even in a backward slice.
+_LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)
 
 
-def _reshape(graph: Graph, call: NodeCall) -> Any:
-    return graph.reshape(call.values[0], shapes.reshaped(call, call.values[0].shape))
-
-
-def _narrowed(graph: Graph, x: Any, spans: Sequence[Span]) -> Any:
-    for span in spans:
-        x = graph.narrow(x, *span)
-    return x
+def _transpose(graph: Graph, call: NodeCall) -> Any:
+    (x,) = call.values
+    return graph.permute(x, call.node.attributes.get("perm", range(x.ndim)[::-1]))
 
 
 def _slice(graph: Graph, call: NodeCall) -> Any:
-    return _narrowed(graph, call.values[0], shapes.sliced(call, call.values[0].shape))
+    x, starts, ends = call.values[0], call.numbers(1, "starts"), call.numbers(2, "ends")
+    axes, steps = call.numbers(3, "axes") or range(len(starts)), call.numbers(4) or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise ShapeError(f"starts {starts}, ends {ends}, axes {list(axes)} and steps {steps} do not make a slice")
+    for axis, start, end, step in zip(axes_of(axes, x.ndim), starts, ends, map(int, steps), strict=True):
+        first: Index | None = None if step > 0 and type(start) is int and start == 0 else start
+        if step < 0 and start < -1:
+            first = maximum(start, -x.shape[axis])  # Unlike Python, it then takes the first element.
+        last = None if type(end) is int and end in _LARGEST_INTEGERS else end
+        if first is not None or last is not None or step != 1:
+            x = graph.slice(x, axis, first, last, step)
+    return x
 
 
 def _split(graph: Graph, call: NodeCall) -> Any:
-    return [_narrowed(graph, call.values[0], [span]) for span in shapes.parts(call, call.values[0].shape)]
+    """Where the lengths are not given, all but the last are equal."""
+    x, lengths, count = call.values[0], call.numbers(1, "split"), len(call.node.outputs)
+    axis = axis_of(call.node.attributes.get("axis", 0), x.ndim)
+    size = x.shape[axis]
+    if not lengths and "num_outputs" in call.node.attributes:
+        lengths = [ceil_div(size, count)] * (count - 1) + [size - ceil_div(size, count) * (count - 1)]
+    lengths = lengths or [size // count] * count
+    if len(lengths) != count or any(length < 0 for length in lengths) or sum(lengths) != size:
+        raise ShapeError(f"cannot split axis {axis} of {x.shape} into {count} parts of lengths {lengths}")
+    return [graph.narrow(x, axis, sum(lengths[:number]), length) for number, length in enumerate(lengths)]
 
 
-def _gather(graph: Graph, call: NodeCall) -> Any:
-    x, indices = call.values
-    axis, index = axis_of(call.node.attributes["axis"], x.ndim), indices.item()
-    if not -x.shape[axis] <= index < x.shape[axis]:
-        raise ShapeError(f"index {index} is out of range for axis {axis} of shape {x.shape}")
-    chosen = graph.narrow(x, axis, index + x.shape[axis] if index < 0 else index, 1)
-    return graph.reshape(chosen, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-
-
-def _has_one_index(node: OnnxNode, model: Model) -> bool:
-    return node.inputs[1] in model.constants and model.constants[node.inputs[1]].size == 1
+def _concat(graph: Graph, call: NodeCall) -> Any:
+    """ONNX Runtime skips empty parts, whatever their other sizes are."""
+    parts = [each for each in call.values if all(each.shape)]
+    return graph.concat(parts or call.values, call.node.attributes["axis"])
 
 
 def _tile(graph: Graph, call: NodeCall) -> Any:
-    x, repeats = call.values[0], call.numbers(1) or []
+    x, repeats = call.values[0], call.numbers(1)
     if len(repeats) != x.ndim:
         raise ShapeError(f"repeats {repeats} must have a number for each axis of {x.shape}")
     for axis, count in enumerate(repeats):
@@ -60,8 +67,8 @@ def _tile(graph: Graph, call: NodeCall) -> Any:
 
 
 def _pad(graph: Graph, call: NodeCall) -> Any:
-    x, pads = call.values[0], call.numbers(1, "pads") or []
-    axes = shapes.axes_of(range(x.ndim) if call.input(3) is None else call.numbers(3) or [], x.ndim)
+    x, pads = call.values[0], call.numbers(1, "pads")
+    axes = axes_of(range(x.ndim) if call.input(3) is None else call.numbers(3), x.ndim)
     if len(pads) != 2 * len(axes):
         raise ShapeError(f"pads {pads} must have two numbers for each of {len(axes)} axes")
     given = {axis: (pads[number], pads[number + len(axes)]) for number, axis in enumerate(axes)}
@@ -71,7 +78,7 @@ def _pad(graph: Graph, call: NodeCall) -> Any:
         raise UnsupportedError("it crops into its own padding")
     value, *_ = call.numbers(2, "value") or [0.0]
     amounts = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
-    return graph.pad(x, amounts, call.node.attributes["mode"], float(pin(value)))
+    return graph.pad(x, amounts, call.node.attributes["mode"], pin(value))
 
 
 def _blocks(call: NodeCall) -> tuple[Any, int, bool]:
@@ -100,28 +107,28 @@ def _space_to_depth(graph: Graph, call: NodeCall) -> Any:
     return graph.reshape(y, (batch, channels * side * side, height, width))
 
 
-def _is_not_training(node: OnnxNode, model: Model) -> bool:
-    return not node.input(2) or (node.input(2) in model.constants and not model.constants[node.input(2)].any())
+def _reorder_input(graph: Graph, call: NodeCall) -> Any:
+    """Give x the channels that the layers expect once `nchwc.unblock` has made them plain."""
+    (x,), attributes = call.values, call.node.attributes
+    x = graph.permute(x, (0, 3, 1, 2)) if attributes["channels_last"] else x
+    added = attributes["channels"] - x.shape[1] if attributes["channels"] else -x.shape[1] % attributes["block"]
+    return graph.pad(x, [(0, 0), (0, added), (0, 0), (0, 0)])
 
 
-def _view(build: Any, *parameters: int, **more: Any) -> Converter:
-    return Converter(build, parameters, is_view=True, integers=True, **more)
+def _reorder_output(graph: Graph, call: NodeCall) -> Any:
+    y = graph.slice(call.values[0], 1, None, call.node.attributes["channels"])
+    return graph.permute(y, (0, 2, 3, 1)) if call.node.attributes["channels_last"] else y
 
 
 CONVERTERS = {
-    **dict.fromkeys(shapes.RESHAPING, _view(_reshape, 1)),
-    "Dropout": _view(lambda graph, call: call.values[0], supports=_is_not_training),
-    "Transpose": _view(
-        lambda graph, call: graph.permute(call.values[0], shapes.permutation(call.node, call.values[0].ndim))
-    ),
-    "Slice": _view(_slice, 1, 2, 3, 4),
-    "Split": _view(_split, 1, all_outputs=True),
-    "Gather": _view(_gather, 1, supports=_has_one_index),
-    "Expand": _view(lambda graph, call: graph.expand(call.values[0], call.numbers(1) or []), 1),
-    "ConstantOfShape": _view(lambda graph, call: graph.expand(fill_value(call.node), call.numbers(0) or []), 0),
-    "Concat": Converter(lambda graph, call: graph.concat(call.values, call.node.attributes["axis"]), integers=True),
-    "Tile": Converter(_tile, (1,), integers=True),
-    "Pad": Converter(_pad, (1, 2, 3), lambda node, _: node.attributes["mode"] in _PADDING_MODES, integers=True),
-    "DepthToSpace": Converter(_depth_to_space, integers=True),
-    "SpaceToDepth": Converter(_space_to_depth, integers=True),
+    "Transpose": view(_transpose),
+    "Slice": view(_slice, 1, 2, 3, 4),
+    "Split": view(_split, 1, outputs=None),
+    "Concat": Converter(_concat, types=PLAIN_TYPES),
+    "Tile": Converter(_tile, (1,), types=PLAIN_TYPES),
+    "Pad": Converter(_pad, (1, 2, 3), lambda node, _: node.attributes["mode"] in _PADDING_MODES, PLAIN_TYPES),
+    "DepthToSpace": Converter(_depth_to_space, types=PLAIN_TYPES),
+    "SpaceToDepth": Converter(_space_to_depth, types=PLAIN_TYPES),
+    "nchwc.ReorderInput": Converter(_reorder_input),
+    "nchwc.ReorderOutput": Converter(_reorder_output),
 }

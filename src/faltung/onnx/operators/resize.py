@@ -16,8 +16,8 @@ from faltung.graph import Graph
 from faltung.onnx import floats
 from faltung.onnx.floats import SymFloat
 from faltung.onnx.model import Model, OnnxNode
-from faltung.onnx.operators.converter import Converter
-from faltung.onnx.shapes import NodeCall, axes_of
+from faltung.onnx.operators.converter import PLAIN_TYPES, Converter, NodeCall
+from faltung.onnx.operators.shapes import axes_of
 from faltung.ops.arguments import MAX_RANK
 
 # Under a scale whose denominator is at most this, float32 picks the exact samples of a million elements or more.
@@ -82,7 +82,7 @@ def _by_size(size: Index, count: Index) -> _Target:
 
 def _resize(graph: Graph, call: NodeCall) -> Any:
     x = call.values[0]
-    scales, sizes = call.numbers(1 if call.node.version < 11 else 2, "scales") or [], call.numbers(3) or []
+    scales, sizes = call.numbers(1 if call.node.version < 11 else 2, "scales"), call.numbers(3)
     axes = axes_of(call.node.attributes.get("axes") or range(x.ndim), x.ndim)
     if sorted((len(scales), len(sizes))) != [0, len(axes)] or any(size < 0 for size in sizes):
         raise ShapeError(
@@ -143,6 +143,6 @@ def _is_exact(places: FloatCoordinates, interpolation: str) -> bool:
 
 
 CONVERTERS = {
-    **dict.fromkeys(("Resize", "Upsample"), Converter(_resize, (1, 2, 3), _supports, integers=True)),
+    **dict.fromkeys(("Resize", "Upsample"), Converter(_resize, (1, 2, 3), _supports, PLAIN_TYPES)),
     "nchwc.Upsample": Converter(_upsample_blocked, supports=_supports),
 }

@@ -1,0 +1,198 @@
+"""Models that hold more than convolutions: where each node runs, and that new sizes need no new plan."""
+
+import numpy as np
+import onnx
+import pytest
+
+import faltung
+from faltung.graph.network import Network
+from support.onnx_models import assert_same, by_runtime, check, normal, parse, session_of
+
+each = pytest.mark.parametrize
+f32, i32 = np.float32, np.int32
+
+
+def on_a_sequence(body, inputs="", opset=19, **constants):
+    return parse(f"m (float[1, 4, n] x{inputs}) => (y) {{ {body} }}", opset, **constants)
+
+
+def sequences(*lengths, **more):
+    return [{"x": normal(1, 4, length)} | {name: np.array(each) for name, each in more.items()} for length in lengths]
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Gets an entry for each plan that a network makes."""
+    made, plan = [], Network._plan
+    monkeypatch.setattr(Network, "_plan", lambda *arguments: made.append(1) or plan(*arguments))
+    return made
+
+
+LENGTH = "s = Shape(x) n = Gather(s, two) f = Cast <to = 1> (n) "
+CROP = " e = Unsqueeze(k, zero) y = Slice(x, zero, e, last)"
+SIZE_ARITHMETIC = {
+    "a cast to int64": LENGTH + "h = Div(n, two) k = Cast <to = 7> (h)" + CROP,
+    "a cast to int32": LENGTH + "h = Cast <to = 6> (n) g = Sub(h, one32) k = Cast <to = 7> (g)" + CROP,
+    "a rounded product": LENGTH + "p = Mul(f, ratio) g = Floor(p) k = Cast <to = 7> (g)" + CROP,
+    "a rounded quotient": LENGTH + "p = Div(f, three) g = Ceil(p) k = Cast <to = 7> (g)" + CROP,
+    "float64": LENGTH + "d = Cast <to = 11> (n) p = Div(d, three64) g = Ceil(p) k = Cast <to = 7> (g)" + CROP,
+    "a product of sizes": "s = Shape(x) k = ReduceProd(s) y = Reshape(x, k)",
+    "a root of the length": LENGTH + "r = Sqrt(f) y = Div(x, r)",
+    "a range": LENGTH + "r = Range(ratio, f, step) c = Pad(r, edges) e = Unsqueeze(n, zero) y = Slice(c, zero, e)",
+    "a constant of the input's shape": "s = Shape(x) y = ConstantOfShape <value = float[1] {2}> (s)",
+    "a resizing by a ratio": "y = Resize(x, , scales)",
+    "a small size": "p = MaxPool <kernel_shape = [1], strides = [32]> (x) s = Shape(p) y = Resize(x, , , s)",
+}
+NUMBERS = {"zero": [0], "last": [2], "two": 2, "one32": i32(1), "ratio": f32(0.7), "three": f32(3), "step": f32(1)}
+NUMBERS |= {"three64": 3.0, "edges": [1, 1], "scales": f32([1, 1, 0.7])}
+
+
+@each("name", SIZE_ARITHMETIC)
+def test_arithmetic_on_sizes_needs_no_plan_for_each_size(name, plans):
+    check(on_a_sequence(SIZE_ARITHMETIC[name], **NUMBERS), *sequences(*range(200, 211)), oracle=by_runtime)
+    assert len(plans) == 1
+
+
+class TestCuts:
+    def test_a_delegated_node_takes_no_neighbour_with_it(self):
+        model = on_a_sequence("a = Asinh(x) b = Relu(a) c = Asinh(b) s = Shape(x) y = Reshape(c, s)")
+        check(model, *sequences(9), oracle=by_runtime, delegated=["Asinh", "Asinh"])
+
+    def test_a_size_that_depends_on_the_data_is_read_between_two_graphs(self, plans):
+        body = """a = Abs(x) t = ReduceSum <keepdims = 0> (a) k = Cast <to = 7> (t)
+            r = Range(zero, k, one) y = Cast <to = 1> (r)"""
+        check(on_a_sequence(body, zero=0, one=1), *sequences(*range(50, 56)), oracle=by_runtime)
+        assert len(plans) == 2
+
+    def test_arithmetic_on_an_integer_input_can_set_a_size(self):
+        model = on_a_sequence("k = Add(count, two)" + CROP, ", int64 count", **NUMBERS)
+        feeds = [feed for count in (3, 4, -2, 50) for feed in sequences(20, count=count)]
+        check(model, *feeds, oracle=by_runtime)
+
+    def test_nonzero_and_the_indexing_after_it_are_not_delegated(self):
+        body = (
+            "m = Greater(x, ratio) i = NonZero(m) t = Transpose(i) v = GatherND(x, t) w = Neg(v) y = ScatterND(x, t, w)"
+        )
+        check(on_a_sequence(body, **NUMBERS), *sequences(20), {"x": np.zeros((1, 4, 20), f32)}, oracle=by_runtime)
+
+    def test_an_index_out_of_range_names_the_node(self):
+        session = session_of(on_a_sequence("y = Gather <axis = 2> (x, i)", ", int64[2] i"))
+        with pytest.raises(faltung.OutOfRangeError, match=r"\by\b"):
+            session.run(None, *sequences(5, i=[1, 5]))
+
+
+def branching(condition, then, otherwise):
+    return f"y = If <then_branch = a () => (r) {{ {then} }}, else_branch = b () => (r) {{ {otherwise} }}> ({condition})"
+
+
+class TestIf:
+    CHOICES = (*sequences(9, flag=True), *sequences(9, flag=False))
+
+    def test_branches_are_part_of_the_graph(self):
+        body = "c = Conv(x, w) " + branching("flag", "r = Relu(c)", "k = Constant <value_float = 2.0> () r = Mul(c, k)")
+        session = check(on_a_sequence(body, ", bool flag", w=normal(4, 4, 1)), *self.CHOICES, oracle=by_runtime)
+        assert len(session.report().steps) == 1
+
+    def test_a_condition_may_follow_from_a_size_and_decide_a_rank(self):
+        body = LENGTH + "c = Less(n, two) " + branching("c", "r = Squeeze(x, last)", "r = Identity(x)")
+        check(on_a_sequence(body, **NUMBERS), *sequences(1, 9), oracle=by_runtime)
+
+    def test_a_condition_may_follow_from_the_data(self):
+        body = "t = ReduceMax <keepdims = 0> (x) c = Less(t, ratio) " + branching("c", "r = Neg(x)", "r = Abs(x)")
+        check(on_a_sequence(body, **NUMBERS), *sequences(9), {"x": np.full((1, 4, 9), 0.5, f32)}, oracle=by_runtime)
+
+    def test_only_the_foreign_nodes_of_a_branch_are_delegated(self):
+        inner = branching("flag", "c = Conv(x, w) r = com.microsoft.Inverse(c)", "r = Identity(w)").replace(
+            "(r)", "(q)"
+        )
+        body = branching("flag", inner.replace("r =", "q =").replace("y =", "r ="), "r = Identity(x)")
+        feeds = [feed | {"x": normal(1, 4, 4)} for feed in self.CHOICES]
+        model = on_a_sequence(body, ", bool flag", domains=', "com.microsoft": 1', w=normal(4, 4, 1))
+        check(model, *feeds, oracle=by_runtime, delegated=["Inverse"], tolerance=1e-3)
+
+
+def codes(*shape):
+    return (normal(*shape) * 30).astype(np.int8)
+
+
+CONSTANTS = {
+    "m": normal(8, 8),
+    "v": normal(8),
+    "qkv": normal(8, 24) / 3,
+    "b24": normal(24),
+    "q": codes(8, 8),
+    "q24": codes(8, 24),
+    "scale": f32(0.01),
+    "scales": np.abs(normal(8)),
+    "zero": np.int8(3),
+    "ends": i32([3, 5]),
+    "bounds": i32([4, 5, 1, 0]),
+    "mask": i32([[1, 1, 1, 0, 0], [1, 0, 1, 1, 1]]),
+    "bias": normal(1, 2, 5, 5),
+    "past": normal(2, 2, 2, 3, 4),
+    "cache": normal(2, 2, 3, 4),
+    "gates": codes(1, 8, 32),
+    "scale1": f32([0.01]),
+    "zero1": np.int8([0]),
+}
+BYTES = "a, s, z = DynamicQuantizeLinear(x) "
+CONTRIB = [
+    "y = QuickGelu(x)",
+    "y = BiasGelu(x, v)",
+    "y = FastGelu(x, v)",
+    "y = FusedMatMul <transB = 1, alpha = 0.5> (x, x)",
+    "y = FusedMatMul <transA = 1, transBatchA = 1, transBatchB = 1> (x, x)",
+    'f = Flatten <axis = 2> (x) y = FusedGemm <activation = "LeakyRelu", activation_alpha = 0.3> (f, m, v)',
+    "a, , , b = SkipLayerNormalization(x, x, v, scales, v) y = Add(a, b)",
+    "y = SkipSimplifiedLayerNormalization(x, x, v)",
+    "a, n = EmbedLayerNormalization(mask, mask, m, m, m, v, v, mask) y = Attention <num_heads = 2> (a, qkv, b24, n)",
+    "y = Attention <num_heads = 2, scale = 0.3> (x, qkv, b24, bounds)",
+    "y = Attention <num_heads = 2, unidirectional = 1> (x, qkv, b24, mask, , bias)",
+    "a, p = Attention <num_heads = 2, unidirectional = 1> (x, qkv, b24, , past) s = ReduceMean(p) y = Add(a, s)",
+    "y = MultiHeadAttention <num_heads = 2> (x, x, x, b24, ends)",
+    "y, k, l = MultiHeadAttention <num_heads = 2, unidirectional = 1> (x, x, x, , , , cache, cache)",
+    "y = DynamicQuantizeMatMul(x, q, scales, zero, v)",
+    BYTES + "y = MatMulIntegerToFloat(a, q, s, scale, z, zero, v)",
+    BYTES + "y = QAttention <num_heads = 2> (a, q24, b24, s, scale, ends, z, zero)",
+    "y = DynamicQuantizeLSTM <hidden_size = 8> (x, gates, gates, , , , , , scale1, zero1, scale1, zero1)",
+]
+
+
+@each("body", [pytest.param(body, marks=pytest.mark.slow if n % 3 else ()) for n, body in enumerate(CONTRIB)])
+def test_an_operator_of_onnx_runtime_is_not_delegated(body):
+    model = parse(f"m (float[2, 5, 8] x) => (y) {{ {body} }}", **{k: v for k, v in CONSTANTS.items() if k in body})
+    for node in model.graph.node:
+        node.domain = "" if onnx.defs.has(node.op_type, 19) else "com.microsoft"
+    check(model, {"x": normal(2, 5, 8)}, oracle=by_runtime)
+
+
+@each("equation", ["bij,bkj->bik", "...j,...j", "bij,bkl->lbi", "bij->jb", "bij,bij,bkj->k"])
+def test_einsum(equation):
+    operands = ", ".join("x" * (equation.count(",") + 1))
+    model = parse(f'm (float[2, 5, 8] x) => (y) {{ y = Einsum <equation = "{equation}"> ({operands}) }}')
+    check(model, {"x": normal(2, 5, 8)}, oracle=by_runtime)
+
+
+def test_a_file_that_onnx_runtime_has_optimised_keeps_its_channels_and_is_not_delegated(tmp_path):
+    import onnxruntime
+
+    text = """m (float[1, 3, h, w] x) => (y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, first)
+        b = Relu(a)
+        c = Conv <pads = [1, 1, 1, 1], group = 20> (b, depthwise)
+        d = MaxPool <kernel_shape = [1, 1]> (c)
+        p = GlobalAveragePool(d)
+        e = Add(d, p)
+        f = Conv(e, pointwise, bias)
+        g = Add(f, b)
+        r = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> (g, , scales)
+        y = Clip(r, low, high)
+    }"""
+    weights = {"first": normal(20, 3, 3, 3), "depthwise": normal(20, 1, 3, 3), "pointwise": normal(20, 20, 1, 1)}
+    model = parse(text, bias=normal(20), scales=f32([1, 1, 2, 2]), low=f32(-9), high=f32(9), **weights)
+    options, feed = onnxruntime.SessionOptions(), {"x": normal(1, 3, 6, 7)}
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimised.onnx"), 4
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = faltung.onnx.InferenceSession(options.optimized_model_filepath)
+    assert_same(session.run(None, feed), by_runtime(model, feed), 1e-4)
+    assert not session.report().delegated and {step.shape[1] for step in session.report().steps} <= {3, 20}
