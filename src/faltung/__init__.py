@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from faltung.core.errors import DTypeError, FaltungError, OutOfRangeError, ShapeError, UnsupportedError
 from faltung.core.lazy import lazy_names
 from faltung.core.settings import get_num_threads, set_num_threads
+from faltung.ops import migrations  # noqa: F401 (older pickles name modules that it stands in for)
 
 if TYPE_CHECKING:
     from faltung import ndimage, signal
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from faltung.ops.layers import Conv, ConvTranspose
     from faltung.ops.quantized import QuantizedConv, conv_quantized
     from faltung.ops.stored import unpickle
-    from faltung.ops.stream import Stream
+    from faltung.ops.streaming import Stream
     from faltung.ops.windows import (
         adaptive_avg_pool,
         adaptive_avg_pool_grad,
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     )
     from faltung.patching import patch, unpatch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Conv",
@@ -88,7 +89,7 @@ __all__ = [
 ]
 
 # A process that only serves an ONNX model needs none of these.
-_OPERATIONS = ("conv", "introspection", "layers", "quantized", "stored", "stream", "windows")
+_OPERATIONS = ("conv", "introspection", "layers", "quantized", "stored", "streaming", "windows")
 __getattr__ = lazy_names(
     __name__, "core.algorithm", *(f"ops.{name}" for name in _OPERATIONS), "patching", "ndimage", "signal"
 )

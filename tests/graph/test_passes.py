@@ -105,3 +105,27 @@ def test_a_tiny_scale_does_not_push_weights_out_of_range():
     x = normal(1, 16, 9, 11) * np.float32(1e37)
     (y,) = Network(lambda g, x: [g.conv(g.apply("multiply", x, 1e-37), WEIGHT / 1e3)], [x.shape]).run([x])
     assert_same([y], [faltung.conv(x * np.float32(1e-37), WEIGHT / 1e3)])
+
+
+def test_a_network_says_what_asked_for_its_latest_plan():
+    def body(g, x):
+        g.names = ("halving",)
+        return [g.apply("abs", x) if x.shape[2] % 2 else g.apply("relu", x)]
+
+    network, causes = Network(body, [(1, 4, None)]), []
+    for length in (200, 202, 201, 5001, 1):
+        network.compile([normal(1, 4, length)])
+        causes.append((network.plans_made, network.latest_cause.split(",")[0]))
+    assert causes[:4] == [(1, "the first run"), (1, "the first run"), (2, "halving"), (3, "a new bucket of sizes")]
+    assert causes[4][0] == 4
+
+
+def test_strided_and_dilated_layers_serve_a_whole_bucket_with_one_plan():
+    def body(g, x):
+        halved = g.conv(g.conv(x, WEIGHT, stride=2, padding="same"), WEIGHT, stride=2, padding=[(0, 1)] * 2)
+        return [g.conv(halved, WEIGHT, dilation=4, padding="same")]
+
+    network = Network(body, [(1, 16, None, None)])
+    for sides in [(40, 40), (41, 40), (33, 67), (90, 31), (29, 99)]:
+        network.prepare([normal(1, 16, *sides)])
+    assert network.plans_made == 1

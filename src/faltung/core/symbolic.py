@@ -40,9 +40,9 @@ E = TypeVar("E", bound=Emitted)
 # Sums of a few such numbers stay far inside the 64 bits in which kernels index.
 MAX_INTEGER = 2**48
 
-# Areas fall into classes this many times as wide as the last. The first ends at the least, and the last has no end.
+# Areas fall into buckets this many times as wide as the last. The first ends at the least, and the last has no end.
 _BREADTH, _LEAST_AREA, _GREATEST_AREA = 8, 16, 1 << 18
-# An axis that is this many times shorter or longer than its even share of the area falls into another class.
+# An axis that is this many times shorter or longer than its even share of the area falls into another bucket.
 _SLENDER = 4
 
 
@@ -67,6 +67,9 @@ class ShapeEnv:
         self.inputs = [SymInt(self, number, value, None) for number, value in enumerate(values)]
         self.tape: list[tuple[SymOp, Index, Index, SymInt | None]] = []
         self._results: dict[tuple[Any, ...], SymInt] = {}
+        self.origin: tuple[str, ...] = ()
+        """The names of the model's operators that are being planned, which new guards are attributed to."""
+        self.guard_origins: list[tuple[str, ...]] = []
 
     def apply(self, op: SymOp, a: Index, b: Index) -> Index:
         x, first, usual_x = (a.value, a.key, a.representative) if type(a) is SymInt else (a, a, a)
@@ -86,17 +89,29 @@ class ShapeEnv:
 
     def replayed(self, values: Sequence[int]) -> Callable[[Index], int] | None:
         """What each number is for these inputs, or None if they fail a guard. Programs do this natively."""
-        known = dict(enumerate(values))
+        value, failed = self._replay(values)
+        return value if failed is None else None
+
+    def blame(self, values: Sequence[int]) -> tuple[str, ...] | None:
+        """The origin of the first guard that these inputs fail, or None if they pass all."""
+        failed = self._replay(values)[1]
+        return None if failed is None else self.guard_origins[failed]
+
+    def _replay(self, values: Sequence[int]) -> tuple[Callable[[Index], int], int | None]:
+        known, guards = dict(enumerate(values)), 0
 
         def value(number: Index) -> int:
             return known[number.number] if type(number) is SymInt else number
 
         for op, a, b, result in self.tape:
-            if result is not None and (op is not SymOp.DIVIDE or value(b)):
-                known[result.number] = _FUNCTIONS[op](value(a), value(b))
-            elif result is not None or value(a) != value(b):
-                return None
-        return value
+            if result is not None:
+                # A divisor is 0 only for inputs that a guard refuses.
+                known[result.number] = _FUNCTIONS[op](value(a), (value(b) or 1) if op is SymOp.DIVIDE else value(b))
+            elif value(a) == value(b):
+                guards += 1
+            else:
+                return value, guards
+        return value, None
 
     def guards_passed(self, values: np.ndarray) -> tuple[np.ndarray, int]:
         """For each value of the only input, how many guards it passes before one fails; and how many there are."""
@@ -117,7 +132,7 @@ class ShapeEnv:
         return passed, guards
 
     def classify(self, sizes: Sequence[Index]) -> None:
-        """Put these inputs, the batch first, in a class. All that is then computed from them shares that class."""
+        """Put these inputs, the batch first, in a bucket. All that is then computed from them shares that bucket."""
         for size, representative in zip(sizes, bucket_of(sizes), strict=True):
             if type(size) is SymInt:
                 size.representative = representative
@@ -138,6 +153,7 @@ class SymInt(IntLike):
     def __index__(self) -> int:
         if type(self.key) is not int:
             self.shape_env.tape.append((SymOp.GUARD, self, self.value, None))
+            self.shape_env.guard_origins.append(self.shape_env.origin)
             self.key = self.value
         return self.value
 
@@ -376,7 +392,7 @@ def hint(number: Index) -> int:
 
 
 def bucket_of(sizes: Sequence[Index]) -> tuple[int, ...]:
-    """The typical member of the class of a batch and its spatial sizes. Ints are as they are, and so is a size of 1."""
+    """The representative of the bucket of a batch and its spatial sizes. Ints stay as they are, and so does a 1."""
     if all(type(size) is not SymInt or size.representative is not None for size in sizes):
         return tuple(max(size.representative, 2) if type(size) is SymInt and size > 1 else int(size) for size in sizes)  # type: ignore[type-var,misc]
     batch, *representative = sizes

@@ -15,7 +15,7 @@ from faltung.core.coordinates import Coordinates, FloatCoordinates
 from faltung.core.dtypes import FLOAT32, INT64, DType, is_float
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import Axis, Padding, forward_axis, window_extent
-from faltung.core.symbolic import Index, SymInt, ceil_div, clamp, identical, maximum, where
+from faltung.core.symbolic import Index, ShapeEnv, SymInt, ceil_div, clamp, identical, maximum, where
 from faltung.core.tensor import with_size
 from faltung.core.windows import pooling_axis
 from faltung.graph import shapes
@@ -40,10 +40,20 @@ Operand: TypeAlias = Value | np.ndarray | float
 class Graph:
     """Makes the nodes of a graph. A node that no result needs is never run."""
 
-    def __init__(self, constants: Constants) -> None:
-        self.constants = constants
-        self.names: tuple[str, ...] = ()
-        """What new nodes are called in reports. A front end sets it before each of its operators."""
+    def __init__(self, constants: Constants, shape_env: ShapeEnv | None = None) -> None:
+        self.constants, self.shape_env = constants, shape_env
+        self._names: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What new nodes and guards are called in reports. A front end sets it before each of its operators."""
+        return self._names
+
+    @names.setter
+    def names(self, names: tuple[str, ...]) -> None:
+        self._names = names
+        if self.shape_env:
+            self.shape_env.origin = names
 
     def add(self, op: Op, *inputs: Value) -> Value:
         """Apply an operator, and return its first output. `add(...).node.outputs` has them all."""

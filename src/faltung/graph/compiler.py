@@ -7,8 +7,8 @@ import numpy as np
 from faltung.core.allocation import check_fits
 from faltung.core.backend import graph_backend
 from faltung.core.dtypes import INT64
-from faltung.core.symbolic import Index, ShapeEnv, hint
-from faltung.graph.constants import Constants
+from faltung.core.symbolic import Index, hint
+from faltung.graph.build import Graph
 from faltung.graph.ir import Value
 from faltung.graph.layout import MemoryLayout
 from faltung.graph.passes import optimise
@@ -17,16 +17,12 @@ from faltung.graph.report import StepReport
 
 
 def compile_graph(
-    results: Sequence[Value | np.ndarray],
-    inputs: int,
-    shape_env: ShapeEnv | None,
-    constants: Constants,
-    algorithm: str,
-    passes: Container[str],
+    graph: Graph, results: Sequence[Value | np.ndarray], inputs: int, algorithm: str, passes: Container[str]
 ) -> GraphPlan:
     """Plan a graph of that many `inputs`. A result that is an array holds integers which follow from the sizes."""
-    values = optimise([each for each in results if isinstance(each, Value)], constants, passes)
-    layout, builder = MemoryLayout(values, inputs, passes), graph_backend().program_builder(shape_env)
+    values = optimise(graph, [each for each in results if isinstance(each, Value)], passes)
+    graph.names = ("the layout in memory",)
+    layout, builder = MemoryLayout(values, inputs, passes), graph_backend().program_builder(graph.shape_env)
     forms, steps, facts = list[ResultForm](), list[PlannedStep](), list[Index]()
     for each in results:
         facts += each.shape if isinstance(each, Value) else each.ravel().tolist()
@@ -35,8 +31,9 @@ def compile_graph(
         for output in outputs:
             check_fits(", ".join(node.names) or "a result", list(map(hint, output.shape)), output.dtype)
     for chain in layout.chains():
+        graph.names = chain[0].node.names
         problems = [node.op.lower(node, inputs, outputs, algorithm == "exact") for node, inputs, outputs in chain]
-        calls = iter(chain)
+        calls, done = iter(chain), 0
         for stages, choices in builder.lower(problems, algorithm):
             for choice, (node, _, (output, *_)) in zip(choices, calls, strict=False):
                 operation, fused = node.op.describe()
@@ -45,4 +42,6 @@ def compile_graph(
                 report = StepReport(operation, name, types, fused=fused, names=node.names, depth_first=len(choices) > 1)
                 steps.append(PlannedStep(report, slice(len(facts), len(facts) + 1 + len(output.shape)), stages))
                 facts += choice.flops, *output.shape
+            done += len(choices)
+            graph.names = chain[min(done, len(chain) - 1)].node.names
     return GraphPlan(builder.program(facts), forms, steps, layout.constants)

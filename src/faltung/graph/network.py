@@ -69,6 +69,9 @@ class Network:
         self.packed = PackedWeights(0)
         self._plans: PlanCache[SizedPlan] = PlanCache(PLAN_BYTES)
         self.latest: SizedPlan | None = None
+        self.plans_made, self.latest_cause = 0, ""
+        """How often it has planned, and what asked for the latest plan."""
+        self._latest_sizes: tuple[Any, Sequence[int]] | None = None
 
     def run(self, arrays: Sequence[ArrayLike]) -> list[ArrayLike]:
         sized, arrays = self.prepare(arrays)
@@ -105,6 +108,7 @@ class Network:
                 self._plans.add(kind, self.store.load(kind, self._plans.get(kind, ())))
                 sized = self._plans.resized(key, kind, values)
             sized = sized or self._plans.planned(key, kind, values, partial(self._plan, kind, values))
+            self._latest_sizes = kind, values
         self.latest = sized
         return sized, arrays
 
@@ -116,6 +120,7 @@ class Network:
 
     def _plan(self, kind: tuple[Any, ...], values: Sequence[int], shape_env: ShapeEnv | None) -> GuardedPlan[SizedPlan]:
         plan = self._compile_graph(kind[1:], values, shape_env)
+        self.plans_made, self.latest_cause = self.plans_made + 1, self._cause(kind, shape_env)
         if self.store and shape_env and (saved := self.store.save(kind, values, plan)):
             return saved
         room = PackedWeights(sum(each.array.nbytes for each in set(plan.constants))).capacity
@@ -127,14 +132,25 @@ class Network:
         from faltung.graph.compiler import compile_graph
         from faltung.graph.passes import PASSES, allowed
 
-        graph, numbers = Graph(self._constants), iter(shape_env.inputs if shape_env else values)
+        graph, numbers = Graph(self._constants, shape_env), iter(shape_env.inputs if shape_env else values)
         inputs = [_input(graph, kind, position, numbers, shape_env) for position, kind in enumerate(kinds)]
         results = [
             graph.constant(each) if isinstance(each, np.ndarray) and each.dtype.kind not in "iO" else each
             for each in self._build(graph, *inputs)
         ]
         passes = allowed(PASSES if self._passes is None else self._passes, self._algorithm)
-        return compile_graph(results, len(kinds), shape_env, self._constants, self._algorithm, passes)
+        return compile_graph(graph, results, len(kinds), self._algorithm, passes)
+
+    def _cause(self, kind: tuple[Any, ...], shape_env: ShapeEnv | None) -> str:
+        """Why the sizes before could not share a new plan: its first guard that they fail."""
+        if self._latest_sizes is None:
+            return "the first run"
+        if shape_env is None:
+            return "sizes so large that a plan serves only those"
+        if self._latest_sizes[0] != kind:
+            return "an input of another type or order in memory, or with another size of 1"
+        names = shape_env.blame(self._latest_sizes[1])
+        return "the bound on memory for plans" if names is None else ", ".join(names[:3]) or "a new bucket of sizes"
 
 
 def _dense(array: ArrayLike) -> ArrayLike:

@@ -10,7 +10,7 @@ from faltung.ops.arguments import frozen
 from faltung.ops.calls import Operation
 from faltung.ops.conv_request import check_layer
 from faltung.ops.stored import Stored
-from faltung.ops.stream import Stream
+from faltung.ops.streaming import Stream
 
 
 class _Layer(Stored):

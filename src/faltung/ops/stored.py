@@ -1,21 +1,16 @@
-"""What pickles hold: a format number, the name of a kind, and plain state, under one public constructor.
-
-| Format | Written by | Names |
-|---|---|---|
-| 1 | 0.1.0 | Each class by its module's path, so those paths stay |
-| 2 | Later releases | Only `faltung.unpickle` |
-"""
+"""What pickles hold: a format number, the name of a kind, and plain state, under one public constructor."""
 
 import importlib
 from typing import Any, ClassVar
 
 from faltung.core.errors import UnsupportedError
+from faltung.ops.migrations import RENAMED_KINDS
 
 FORMAT = 2
 
 
 class Stored:
-    """A subclass with a `kind` is pickled under that name. A kind of a front starts with the front's name and a dot."""
+    """A subclass with a `kind` is pickled under that name. In a front end, a kind starts with its name and a dot."""
 
     _kinds: ClassVar[dict[str, type["Stored"]]] = {}
 
@@ -24,7 +19,7 @@ class Stored:
             Stored._kinds[kind] = cls
 
     def __setstate__(self, state: Any) -> None:
-        """Takes what `__getstate__` gives, or gave in any earlier format."""
+        """Restore what `__getstate__` gave."""
         vars(self).update(state)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,7 +33,7 @@ class Stored:
     def named(kind: "str | type[Stored]") -> type["Stored"]:
         if isinstance(kind, str) and "." in kind:
             importlib.import_module(f"faltung.{kind.partition('.')[0]}")
-        return Stored._kinds[kind] if isinstance(kind, str) else kind
+        return Stored._kinds[RENAMED_KINDS.get(kind, kind)] if isinstance(kind, str) else kind
 
     @classmethod
     def reduced(cls, state: Any) -> tuple[Any, ...]:

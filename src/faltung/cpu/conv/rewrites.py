@@ -40,11 +40,12 @@ def _without_idle_taps(problem: ConvProblem, pointers: Sequence[Any]) -> Subprob
     """Drop the outer taps that only ever meet padding, as under a dilation as long as the input."""
     for number, axis in enumerate(problem.axes):
         last_start = (axis.count - 1) * axis.stride - axis.before
-        if axis.taps == 1 or not (last_start < 0 or axis.extent - axis.before > axis.size):
+        if axis.taps == 1 or axis.dilation == 1:
             continue
-        first = int(maximum(ceil_div(-last_start, axis.dilation), 0))
-        taps = int(minimum(ceil_div(axis.size + axis.before, axis.dilation), axis.taps)) - first
-        if 0 < 2 * taps <= axis.taps and axis.dilation > 1:
+        first = maximum(-(last_start // axis.dilation), 0)
+        taps = minimum(ceil_div(axis.size + axis.before, axis.dilation), axis.taps) - first
+        if (taps > 0) & (2 * taps <= axis.taps):
+            first, taps = int(first), int(taps)
             after = axis.after - (axis.taps - taps - first) * axis.dilation
             dilation = axis.dilation if taps > 1 else 1
             trimmed = replace(

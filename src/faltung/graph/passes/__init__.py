@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Container, Sequence
 
-from faltung.graph.constants import Constants
+from faltung.graph.build import Graph
 from faltung.graph.ir import Node, Value
 from faltung.graph.ops.attention import Attention, decompose_if_unsuited
 from faltung.graph.ops.concat import Concat
@@ -87,10 +87,10 @@ def allowed(passes: Collection[str], algorithm: str) -> set[str]:
 
 
 def optimise(
-    results: Sequence[Value], known: Constants, passes: Container[str], keep_padding: bool = False
+    described: Graph, results: Sequence[Value], passes: Container[str], keep_padding: bool = False
 ) -> tuple[Value, ...]:
     """Return values equal to `results`, computed by operators that have kernels. The given nodes are changed."""
-    graph = Rewriter(known, results)
+    graph = Rewriter(described, results)
     decompose = RewriteRule(None, CompositeOp, _decompose_but_padding if keep_padding else _decompose)
     for sweep in (_QUANTIZE, _SIMPLIFY, (decompose, *_MERGE), *_FUSE):
         if rules := [rule for rule in sweep if rule.name is None or rule.name in passes]:

@@ -7,7 +7,6 @@ from faltung.core.chain import Ref
 from faltung.core.dtypes import FLOAT32
 from faltung.graph import shapes
 from faltung.graph.build import Graph
-from faltung.graph.constants import Constants
 from faltung.graph.ir import Node, Op, Value, in_order
 from faltung.graph.ops.elementwise import Elementwise
 
@@ -22,8 +21,8 @@ class RewriteRule(NamedTuple):
 class Rewriter(Graph):
     """A graph that knows which nodes read each value. A result counts as read by None."""
 
-    def __init__(self, constants: Constants, results: Sequence[Value]) -> None:
-        super().__init__(constants)
+    def __init__(self, graph: Graph, results: Sequence[Value]) -> None:
+        super().__init__(graph.constants, graph.shape_env)
         self.results = tuple(results)
         self.readers: dict[Value, dict[Node[Any] | None, None]] = {}
         self._nodes: set[Node[Any]] = set()

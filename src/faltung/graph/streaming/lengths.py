@@ -71,7 +71,7 @@ class AnyLength:
         result: Value | ShapeError
         try:
             (given,) = self._build(graph, graph.argument(0, with_size(self._shape, self._axis, shape_env.inputs[0])))
-            (result,) = optimise([graph.constant(given)], self._constants, self._passes, keep_padding=True)
+            (result,) = optimise(graph, [graph.constant(given)], self._passes, keep_padding=True)
         except ShapeError as error:
             result = error.with_traceback(None)
         self._descriptions.append(_Description(shape_env, result))

@@ -154,8 +154,7 @@ class Stream(Stored, kind="Stream"):
         self._operation = conv.CONV_TRANSPOSE if transposed else conv.CONV
         self._weight, self._bias, self._rank = weight, bias, weight.ndim - 2
         self._packed = PackedWeights(weight.nbytes) if packed is None else packed
-        # Format 1 has "prepared" among the options.
-        self._options = {name: value for name, value in options.items() if name != "prepared"}
+        self._options = options
         spec = conv.layer_spec(transposed, self._options)
         names = "stride", "padding", "output_padding", "dilation"
         by_axis: Any = {name: arguments.per_axis(getattr(spec, name), name, self._rank) for name in names}
@@ -259,11 +258,9 @@ class Stream(Stored, kind="Stream"):
         transposed = self._operation is conv.CONV_TRANSPOSE
         return {"transposed": transposed, **layer, "progress": (held, self._first_held, self._outputs)}
 
-    def __setstate__(self, state: dict[str, Any] | tuple[ArrayLike, int, int]) -> None:
-        """Format 1 calls the constructor, and has only the progress for its state."""
-        if isinstance(state, dict):
-            Stream.__init__(self, state["transposed"], state["weight"], state["bias"], state["options"])
-        self._held, self._first_held, self._outputs = state["progress"] if isinstance(state, dict) else state
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Stream.__init__(self, state["transposed"], state["weight"], state["bias"], state["options"])
+        self._held, self._first_held, self._outputs = state["progress"]
         self._form = None if self._held is None else self._describe(self._held)
 
     def _describe(self, chunk: ArrayLike) -> _Form:
