@@ -7,12 +7,11 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from faltung.core.dtypes import INT64
 from faltung.core.errors import FaltungError
 from faltung.onnx.declarations import parse_type
 from faltung.onnx.errors import ModelError, RunError
 from faltung.onnx.host import DelegateHost
-from faltung.onnx.model import SMALL, Model, OnnxNode, describe
+from faltung.onnx.model import SMALL, Model, OnnxNode, describe, without_shape
 from faltung.onnx.ort_values import EXTENDED_TYPES, to_array, to_ort_value
 from faltung.onnx.submodels import Submodel
 
@@ -24,7 +23,11 @@ class Delegate:
         self, model: Model, nodes: Sequence[OnnxNode], inputs: Sequence[str], outputs: Sequence[str], host: DelegateHost
     ) -> None:
         self._host = host
-        self._part = part = _submodel(model, nodes, [_declared(model, name) for name in inputs], outputs)
+        declared = [_declared(model, name) for name in inputs]
+        if any(node.operator == "Resize" and node.input(3) for node in nodes):
+            # Given the rank of x, ONNX Runtime's inference refuses `sizes` of a length that it does not know.
+            declared = [helper.make_value_info(each.name, without_shape(each.type)) for each in declared]
+        self._part = part = _submodel(model, nodes, declared, outputs)
         self._extended_inputs = [each.type.tensor_type.elem_type in EXTENDED_TYPES for each in part.inputs]
         self._has_extended_outputs = not EXTENDED_TYPES.keys().isdisjoint(part.outputs.values())
         host.add(part)
@@ -84,8 +87,6 @@ def _declared(model: Model, name: str) -> onnx.ValueInfoProto:
     value = helper.make_value_info(name, model.types[name])
     for dim in value.type.tensor_type.shape.dim:
         dim.Clear()
-    if model.dtype(name) == INT64 and len(value.type.tensor_type.shape.dim) == 1:
-        value.type.tensor_type.ClearField("shape")  # Its inference takes a list of sizes of unknown length for empty.
     return value
 
 

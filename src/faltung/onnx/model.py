@@ -210,7 +210,7 @@ class Model:
         for output in self.proto.graph.output:
             if _typed(output) and output.name not in self.inputs and output.name not in self.constants:
                 declared = dtype_of(output.type)
-                actual = dtype_of(types.setdefault(output.name, _without_shape(output.type)))
+                actual = dtype_of(types.setdefault(output.name, without_shape(output.type)))
                 if declared is not None and actual is not None and declared != actual:
                     raise ModelError(f"output {output.name!r} is declared as {declared}, but is computed as {actual}")
         return types, doubt
@@ -302,7 +302,7 @@ def _noted_values(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
     yield from (*graph.value_info, *graph.output, *graph.input)
 
 
-def _without_shape(kind: onnx.TypeProto) -> onnx.TypeProto:
+def without_shape(kind: onnx.TypeProto) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(kind.tensor_type.elem_type, None) if kind.HasField("tensor_type") else kind
 
 

@@ -1,12 +1,11 @@
 """Convolutions, pools and reductions."""
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from faltung.core.dtypes import BYTES, is_float
+from faltung.core.dtypes import BYTES
 from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.core.symbolic import Index
 from faltung.graph import Graph, shapes
@@ -104,16 +103,6 @@ def _reduction(formula: Callable[..., Any], types: Any = FLOATS) -> Converter:
     return Converter(build, (1,), types=types)
 
 
-def _mean(f: Callable[..., Any], fold: Callable[..., Any], x: Any) -> Any:
-    """In ONNX Runtime the mean of nothing is 0."""
-    if not all(x.shape):
-        return fold("sum", x)
-    if is_float(x.dtype):
-        return fold("mean", x)
-    total = fold("sum", x)
-    return f("trunc_divide", total, math.prod(x.shape) // math.prod(total.shape))
-
-
 def _log_sum_exp(f: Callable[..., Any], fold: Callable[..., Any], x: Any) -> Any:
     largest = fold("max", x)
     shift = f("select", f("isinf", largest), 0.0, largest)
@@ -134,7 +123,8 @@ CONVERTERS = {
     "ReduceProd": _reduction(lambda f, fold, x: fold("prod", x), _NUMBERS),
     "ReduceMax": _reduction(lambda f, fold, x: fold("max", x), PLAIN_TYPES),
     "ReduceMin": _reduction(lambda f, fold, x: fold("min", x), PLAIN_TYPES),
-    "ReduceMean": _reduction(_mean, _NUMBERS),
+    # In ONNX Runtime the mean of nothing is 0.
+    "ReduceMean": _reduction(lambda f, fold, x: fold("mean" if all(x.shape) else "sum", x), _NUMBERS),
     "ReduceL1": _reduction(lambda f, fold, x: fold("sum", f("abs", x)), _NUMBERS),
     "ReduceL2": _reduction(lambda f, fold, x: f("sqrt", fold("sum", f("multiply", x, x)))),
     "ReduceSumSquare": _reduction(lambda f, fold, x: fold("sum", f("multiply", x, x)), _NUMBERS),
