@@ -60,7 +60,7 @@ SIGNATURES = {
     "get_num_threads": "",
     "set_num_threads": "n",
 }
-TYPES = {"Explanation", "Stream", "FaltungError", "ShapeError", "DTypeError", "UnsupportedError"}
+TYPES = {"Explanation", "Stream", "FaltungError", "ShapeError", "DTypeError", "OutOfRangeError", "UnsupportedError"}
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITH_DOCTESTS = [

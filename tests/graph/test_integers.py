@@ -158,6 +158,13 @@ def test_an_embedding_serves_every_length_with_one_plan():
     assert len(plans) == 1
 
 
+def test_a_quantised_embedding_picks_bytes():
+    table, indices = noise(50, 32, dtype=INT8), picks(50, 9)
+    network = network_of(lambda graph, at: graph.take(graph.apply("dequantize", table, 0.5, 3), at, 0), 1)
+    assert_same(network.run([indices])[0], (table[indices].astype(FLOAT32) - 3) / 2)
+    assert network.steps()[0].dtype == "int8"
+
+
 def test_several_index_tensors():
     x, rows, columns = noise(2, 5, 6, 3), picks(5, 4, 1), picks(6, 7)
     assert_same(run(lambda graph, x, *indices: graph.index(x, indices, 1), x, rows, columns), x[:, rows, columns])

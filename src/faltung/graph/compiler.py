@@ -38,7 +38,7 @@ def compile_graph(
             for choice, (node, _, (output, *_)) in zip(choices, calls, strict=False):
                 operation, fused = node.op.describe()
                 types = " to ".join(dict.fromkeys([*(each.dtype.name for each in node.inputs[:1]), output.dtype.name]))
-                name = "" if choice.algorithm == "map" else choice.algorithm
+                name = "" if choice.algorithm == "elementwise" else choice.algorithm
                 report = StepReport(operation, name, types, fused=fused, names=node.names, depth_first=len(choices) > 1)
                 steps.append(PlannedStep(report, slice(len(facts), len(facts) + 1 + len(output.shape)), stages))
                 facts += choice.flops, *output.shape

@@ -45,5 +45,5 @@ def lower_elementwise(problem: ElementwiseProblem, pointers: Sequence[Pointer], 
 
 
 class ElementwiseAlgorithm(Sole):
-    name = "map"
+    name = "elementwise"
     lower = staticmethod(lower_elementwise)

@@ -59,7 +59,7 @@ class Elementwise(KernelOp):
         return BoundProblem(problem, (*inputs, *outputs))
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
-        return "map" if self.chain.steps else "copy", functions_of(self.chain)
+        return "elementwise" if self.chain.steps else "copy", functions_of(self.chain)
 
 
 def apply(graph: "Graph", function: str, *operands: "Operand", dtype: DType | None = None) -> Value:

@@ -44,7 +44,7 @@ _VIEWS = (
 # It comes first, since the other rules would fold its patterns into floats. An element-wise node has one step.
 _QUANTIZE = (
     RewriteRule("integers", (ViewOp, Elementwise), quantization.fold_parameters),
-    RewriteRule("integers", (ViewOp, Pool, Resize, Pad), quantization.dequantize_later),
+    RewriteRule("integers", (ViewOp, Pool, Resize, Pad, Gather), quantization.dequantize_later),
     RewriteRule("integers", Convolution, quantization.sum_integers),
     RewriteRule("integers", Elementwise, quantization.tabulate),
     RewriteRule("integers", Elementwise, quantization.quantize_earlier),

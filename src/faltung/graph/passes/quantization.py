@@ -93,7 +93,7 @@ def fold_parameters(graph: Rewriter, node: Node[Any]) -> Value | None:
 
 
 def dequantize_later(graph: Rewriter, node: Node[Any]) -> Value | None:
-    """Move, pad and compare the bytes themselves, and dequantise afterwards."""
+    """Move, pick, pad and compare the bytes themselves, and dequantise afterwards."""
     op = node.op
     if not (x := _dequantized_bytes(node.inputs[0])) or shapes.is_empty(node.output):
         return None
@@ -105,7 +105,7 @@ def dequantize_later(graph: Rewriter, node: Node[Any]) -> Value | None:
     if any(each is None for each in parameters) or (isinstance(op, Pad) and op.value != 0):
         return None
     changes: dict[str, Any] = {"value": float(parameters[1])} if isinstance(op, Pad) else {}
-    return graph.apply("dequantize", graph.revised(node, [x.source], **changes), *parameters)
+    return graph.apply("dequantize", graph.revised(node, [x.source, *node.inputs[1:]], **changes), *parameters)
 
 
 def _viewed(parameter: np.ndarray, view: Node[Any]) -> np.ndarray | None:
@@ -168,7 +168,7 @@ def tabulate(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
     steps, sources, pending = {result}, set[Value](), list(node.inputs)
     while pending and len(steps) <= _MOST_TABULATED:
         each = pending.pop()
-        if isinstance(each.op, Elementwise) and (each.dtype == FLOAT32 or operands(each, "lookup")):
+        if isinstance(each.op, Elementwise) and (each.dtype not in BYTES or operands(each, "lookup")):
             pending += each.inputs if each not in steps else ()
             steps.add(each)
         else:
