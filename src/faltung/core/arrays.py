@@ -23,7 +23,6 @@ ArrayLike: TypeAlias = Any
 """What a caller passes or gets back: an ndarray, a tensor, a DLPack producer, or whatever `numpy.asarray` takes."""
 Adopted: TypeAlias = Union[np.ndarray, "torch.Tensor"]
 """An array as `adopt` returns it, which a back end can read where it lies."""
-Array: TypeAlias = Any
 
 # The devices of DLPack that are the host's memory: plain, and pinned by CUDA or ROCm.
 _DLPACK_HOST = (1, 3, 11)
