@@ -50,7 +50,7 @@ class _Work(NamedTuple):
     term_divisors: tuple[SourceRule, ...] = ()
 
 
-class Gather:
+class WindowGather:
     name = "gather"
     exact = True
 
@@ -73,7 +73,7 @@ class Gather:
         builder.add(*(_stage(work, pitches) for work in _PASSES[problem.kind](problem, arrays)))
 
 
-WINDOWS = (Gather(),)
+WINDOWS = (WindowGather(),)
 
 
 def _windows(problem: WindowProblem) -> tuple[SourceRule, ...]:
