@@ -24,14 +24,15 @@ def network(activation="Relu"):
 
 
 @pytest.mark.parametrize("activation,heights", [("Relu", "20:150"), ("Asinh", "24:40:8")], ids=["ours", "in pieces"])
-def test_a_warmed_folder_serves_read_only_and_compiles_nothing(activation, heights, tmp_path):
+def test_a_warmed_folder_serves_read_only_and_neither_plans_nor_compiles(activation, heights, tmp_path):
     onnx.save(network(activation), tmp_path / "model.onnx")
-    options = {"cwd": tmp_path, "FALTUNG_CACHE_DIR": tmp_path / "kernels"}
+    (tmp_path / "model.onnx").chmod(0o644)
+    options = {"cwd": tmp_path, "FALTUNG_CACHE_DIR": tmp_path / "kernels", "FALTUNG_MODEL_CACHE_MIB": None}
     command = ["warm", "model.onnx", "--size", "batch=1", "--size", f"height={heights}", "--size", "width=33:64"]
     assert "kernels" in processes.run(
         f"from faltung.cli import main; main({command})", FALTUNG_NUM_THREADS=1, **options
     )
-    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "kernels").iterdir()} == {0o644}
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "kernels").rglob("*")} == {0o644, 0o755}
     script = f"""
         import warnings, faltung.onnx
         warnings.simplefilter("error", RuntimeWarning)
@@ -40,18 +41,21 @@ def test_a_warmed_folder_serves_read_only_and_compiles_nothing(activation, heigh
         for height in rng.choice(range(*{[int(part) for part in heights.split(":")]}), 60):
             session.run(None, {{"x": np.ones((1, 3, height, rng.integers(33, 65)), "f4")}})
         os.chmod("kernels", 0o755)
-        print(faltung.cache_info().compiled)
+        print(faltung.cache_info().compiled, "faltung.cpu.lowering" in sys.modules)
     """
-    assert processes.run(script, **options) == "0"
+    assert processes.run(script, **options) == "0 False"
 
 
 @pytest.mark.parametrize("mode", [0o700, 0o1777])
-def test_warming_leaves_the_mode_of_a_folder_that_exists(mode, tmp_path, monkeypatch):
+def test_warming_leaves_the_mode_of_a_folder_and_keeps_private_weights_private(mode, tmp_path, monkeypatch):
     onnx.save(network(), tmp_path / "model.onnx")
+    (tmp_path / "model.onnx").chmod(0o600)
     tmp_path.chmod(mode)
+    monkeypatch.delenv("FALTUNG_MODEL_CACHE_MIB")
     monkeypatch.setenv("FALTUNG_CACHE_DIR", str(tmp_path))
     assert main(["warm", str(tmp_path / "model.onnx"), *("--size=batch=1", "--size=height=40", "--size=width=40")]) == 0
     assert tmp_path.stat().st_mode & 0o7777 == mode
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("*.model/*")} == {0o600}
 
 
 def test_warming_names_the_free_axes(tmp_path, capsys):

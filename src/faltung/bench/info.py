@@ -1,4 +1,4 @@
-"""Show the processor, its measured peak, the threads and the kernel cache."""
+"""Show the processor, its measured peak, the threads and the cache."""
 
 import argparse
 import json
@@ -48,15 +48,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _cache() -> dict[str, Any]:
-    from faltung.core import disk_cache
+    from faltung.core import disk_cache, model_cache
     from faltung.cpu.target import current_target
 
-    sizes = [status.st_size for _, status in disk_cache.files()]
+    sizes, models = [status.st_size for _, status in disk_cache.files()], model_cache.folders()
     return {
         "folder": disk_cache.describe_folder(),
         "kernels": len(sizes),
         "bytes": sum(sizes),
         "limit_bytes": disk_cache.LIMIT_BYTES,
+        "models": len(models),
+        "model_bytes": sum(models.values()),
+        "model_limit_bytes": model_cache.limit_bytes(),
         "ignored": disk_cache.why_unused(current_target().label),
     }
 
@@ -74,6 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
         "threads": facts["threads"],
         "FMA peak": ", ".join(f"{peak:.0f} GFLOP/s in {name}" for name, peak in facts["peak_gflops"].items()),
         "cache": f"{cache['folder']}: {cache['kernels']} kernels, {filled}",
+        "models": f"{cache['models']}, {cache['model_bytes'] / 2**20:.1f} of {cache['model_limit_bytes'] >> 20} MiB",
         "ignored": "; ".join(cache["ignored"]),
         "versions": ", ".join(f"{name} {version}" for name, version in facts["versions"].items()),
     }

@@ -127,20 +127,21 @@ class SavedRecord:
 class ModelFolder:
     """All that is saved under one key, which must be a digest of everything that the records depend on."""
 
-    def __init__(self, key: bytes) -> None:
-        self._name = key.hex()[:32] + _FOLDER_SUFFIX
+    def __init__(self, key: bytes, origin: "ModelFolder | None" = None) -> None:
+        self.name, self._origin = key.hex()[:32] + _FOLDER_SUFFIX, origin
+        """The `origin` is the folder whose records lead to this one's key."""
         self._files: weakref.WeakValueDictionary[str, _WeightsFile] = weakref.WeakValueDictionary()
         self._known: dict[bytes, _Extent] = {}
         """The arrays of the records so far, by their checksums."""
         self.takes_more = True
         """False once a record could not be saved, after which none is worth preparing."""
         with suppress(OSError, CacheError):
-            os.utime(os.path.join(disk_cache.folder(), self._name))  # The folders unused for longest go first.
+            os.utime(os.path.join(disk_cache.folder(), self.name))  # The folders unused for longest go first.
 
     def names(self, suffix: str) -> list[str]:
         """List the records whose names end so, newest first."""
         times = {}
-        for entry in disk_cache.entries(suffix, self._name):
+        for entry in disk_cache.entries(suffix, self.name):
             with suppress(OSError):
                 times[entry.name] = entry.stat().st_mtime_ns
         return sorted(times, key=times.__getitem__, reverse=True)
@@ -148,7 +149,7 @@ class ModelFolder:
     def load(self, name: str) -> SavedRecord | None:
         """Read a record, unless it is missing, damaged or not to be trusted."""
         try:
-            if (stored := disk_cache.read_file(f"{self._name}/{name}")) is None:
+            if (stored := disk_cache.read_file(f"{self.name}/{name}")) is None:
                 return self._discard(name)
             pickled, places, small = marshal.loads(stored)
             extents = [_Extent(*each) for each in places]
@@ -168,16 +169,16 @@ class ModelFolder:
 
     def _discard(self, name: str) -> SavedRecord | None:
         with suppress(OSError):
-            os.unlink(os.path.join(disk_cache.folder(), self._name, name))
+            os.unlink(os.path.join(disk_cache.folder(), self.name, name))
         return None
 
     def _mapped(self, name: str) -> _WeightsFile:
         """Return a file of weights. One that is missing is empty."""
         if (found := self._files.get(name)) is None or found.is_damaged:
-            with disk_cache.reading(f"{self._name}/{name}") as file:
+            with disk_cache.reading(f"{self.name}/{name}") as file:
                 size = os.fstat(file.fileno()).st_size if file else 0
                 data = map_file(file.fileno(), size) if file and size else np.empty(0, np.uint8)
-            found = self._files[name] = _WeightsFile(os.path.join(disk_cache.folder(), self._name, name), data)
+            found = self._files[name] = _WeightsFile(os.path.join(disk_cache.folder(), self.name, name), data)
         return found
 
     def save(self, name: str, value: Any) -> SavedRecord | None:
@@ -194,7 +195,7 @@ class ModelFolder:
                 self.takes_more = False
                 return None
             self._write_weights(new)
-            disk_cache.write_file(f"{self._name}/{name}", marshal.dumps((pickled, [*map(tuple, extents)], small)))
+            disk_cache.write_file(f"{self.name}/{name}", marshal.dumps((pickled, [*map(tuple, extents)], small)))
         except CacheError as error:
             disk_cache.warn(error)
             self.takes_more = False
@@ -204,7 +205,7 @@ class ModelFolder:
             file.release_pages()
         chance = max(size, _LEAST_FOLDER_BYTES // 4) * _TRIMS_PER_LIMIT / limit_bytes()
         if int.from_bytes(os.urandom(4)) < chance * 2**32:
-            trim(self._name)
+            trim(self.name)
         return record
 
     def _placed(
@@ -232,7 +233,7 @@ class ModelFolder:
 
     def _write_weights(self, arrays: dict[_Extent, np.ndarray]) -> None:
         if arrays:
-            with disk_cache.writing(f"{self._name}/{next(iter(arrays)).file}") as file:
+            with disk_cache.writing(f"{self.name}/{next(iter(arrays)).file}") as file:
                 for extent, data in arrays.items():
                     file.seek(extent.start)
                     file.write(data.data)
@@ -244,15 +245,17 @@ class ModelFolder:
         with suppress(OSError):
             if size > _SHARE_OF_DISK * shutil.disk_usage(disk_cache.folder()).free:
                 return False
-        return _folder_bytes(self._name) + size <= limit_bytes()
+        return _folder_bytes(self.name) + size <= limit_bytes()
 
     def publish(self, mode: int) -> None:
         """Let those read the folder who may read a file of this mode."""
         readers = mode & (stat.S_IRGRP | stat.S_IROTH)
-        for entry in disk_cache.entries("", self._name):
+        for entry in disk_cache.entries("", self.name):
             disk_cache.add_permissions(entry, readers)
-        for entry in disk_cache.entries(self._name):
+        for entry in disk_cache.entries(self.name):
             disk_cache.add_permissions(entry, readers | readers >> 2)
+        if self._origin:
+            self._origin.publish(mode)
 
 
 def _folder_bytes(name: str) -> int:

@@ -53,8 +53,8 @@ def link(objects: Mapping[str, bytes]) -> Image:
         entries[name] = _append(code, name, elf, relocations)
         stub = _STUBS[struct.unpack_from("<H", elf, 18)[0]]
     places, imports = dict(entries), dict[str, int]()
-    for name in dict.fromkeys(each.symbol for each in relocations):
-        if isinstance(name, str) and name not in places:
+    for name in [each.symbol for each in relocations if isinstance(each.symbol, str)]:
+        if name not in places:
             places[name] = _align(code, 16)
             imports[name] = places[name] + len(stub)
             code += stub + bytes(8)

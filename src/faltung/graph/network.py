@@ -26,6 +26,10 @@ class _Marker(enum.Enum):
     BY_VALUE = enum.auto()
     FIXED = enum.auto()
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """By value, since early releases of Python 3.11 pickle a member through `getattr`, which the cache refuses."""
+        return _Marker, (self.value,)
+
 
 BY_VALUE = _Marker.BY_VALUE
 """Declares an input of a few integers, which the description gets as an array of ints and `SymInt`s."""

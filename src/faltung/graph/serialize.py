@@ -11,7 +11,8 @@ from faltung.graph.plan import GraphPlan, SizedPlan
 PLAN_SUFFIX = ".plan"
 
 
-def _digest(value: object) -> str:
+def short_digest(value: object) -> str:
+    """Return a word for a file's name, which tells values apart by their `repr`."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
@@ -35,13 +36,13 @@ class SavedPlan:
 
 
 class PlanStore:
-    """The saved plans of one network. `network` must tell it from all others in the folder by its `repr`."""
+    """The saved plans of one network, which `name` tells from all others in the folder."""
 
-    def __init__(self, folder: ModelFolder, network: object) -> None:
-        self._folder, self.name = folder, _digest(network)
+    def __init__(self, folder: ModelFolder, name: str) -> None:
+        self._folder, self.name = folder, name
 
     def _suffix(self, kind: Hashable) -> str:
-        return f".{_digest((self.name, kind))}{PLAN_SUFFIX}"
+        return f".{short_digest((self.name, kind))}{PLAN_SUFFIX}"
 
     def load(self, kind: Hashable, known: Collection[object]) -> list[SavedPlan]:
         """Read all plans for this kind of inputs that are not among the `known`, so that later requests need not."""
@@ -54,6 +55,6 @@ class PlanStore:
         is_full = not self._folder.takes_more or len(self._folder.names(self._suffix(kind))) >= MOST_PLANS_OF_A_KIND
         if is_full or (sized := plan.sized(values)) is None:
             return None
-        name = _digest(values) + self._suffix(kind)
+        name = short_digest(values) + self._suffix(kind)
         record = self._folder.save(name, replace(plan, program=sized.executable.sealed(), constants=()))
-        return record and SavedPlan(name, record)
+        return SavedPlan(name, record) if record else None

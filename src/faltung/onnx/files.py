@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from faltung.core.allocation import check_fits
+from faltung.onnx import external
 from faltung.onnx.errors import ModelError
 
 Source: TypeAlias = str | os.PathLike[str] | bytes
@@ -34,9 +35,9 @@ def parse(source: Source) -> onnx.ModelProto:
 
 
 def split(
-    model: onnx.ModelProto, path: Path | None, replaced: Mapping[str, np.ndarray]
-) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    """Return the model without the initializers and `Constant` nodes of its main graph, and their values by name.
+    model: onnx.ModelProto, path: str | None, replaced: Mapping[str, np.ndarray]
+) -> tuple[bytes, dict[str, np.ndarray]]:
+    """Return the encoded model without its main graph's initializers and `Constant` nodes, and their values by name.
 
     External data lies beside `path`. The initializers that are `replaced` are not read.
     """
@@ -44,8 +45,16 @@ def split(
     for tensor in _tensors([*model.graph.node, *(node for function in model.functions for node in function.node)]):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(numpy_helper.from_array(_array(tensor, path), tensor.name))
-    # Protobuf frees a message's memory only as a whole.
-    return onnx.ModelProto.FromString(model.SerializeToString()), weights
+    return model.SerializeToString(), weights
+
+
+def external_locations(model: onnx.ModelProto) -> list[str]:
+    """Return the name of each file of external data that `split` may read."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    constants = [node for node in model.graph.node if node.op_type == "Constant"]
+    sparse = [*model.graph.sparse_initializer, *(each.sparse_tensor for node in constants for each in node.attribute)]
+    tensors = [*model.graph.initializer, *_tensors(nodes), *(t for each in sparse for t in (each.values, each.indices))]
+    return sorted({each.value for tensor in tensors for each in tensor.external_data if each.key == "location"})
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -61,9 +70,7 @@ def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
             yield from _tensors(graph.node)
 
 
-def take_weights(
-    graph: onnx.GraphProto, path: Path | None, replaced: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
+def take_weights(graph: onnx.GraphProto, path: str | None, replaced: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     weights = {
         tensor.name: _replacement(tensor, replaced[tensor.name]) if tensor.name in replaced else _array(tensor, path)
         for tensor in graph.initializer
@@ -88,7 +95,7 @@ def _replacement(tensor: onnx.TensorProto, value: np.ndarray) -> np.ndarray:
     return value
 
 
-def _constant(node: onnx.NodeProto, path: Path | None) -> np.ndarray:
+def _constant(node: onnx.NodeProto, path: str | None) -> np.ndarray:
     (attribute,) = node.attribute
     if attribute.name == "value":
         return _array(attribute.t, path, node.output[0])
@@ -101,7 +108,7 @@ def _constant(node: onnx.NodeProto, path: Path | None) -> np.ndarray:
         raise ModelError(f"Constant node {node.name!r} has a bad attribute {attribute.name!r}") from error
 
 
-def _array(tensor: onnx.TensorProto, path: Path | None, name: str = "") -> np.ndarray:
+def _array(tensor: onnx.TensorProto, path: str | None, name: str = "") -> np.ndarray:
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("a size is negative")
@@ -113,7 +120,7 @@ def _array(tensor: onnx.TensorProto, path: Path | None, name: str = "") -> np.nd
         raise ModelError(f"cannot read tensor {name or tensor.name!r} of shape {tensor.dims}: {error}") from error
 
 
-def _dense(tensor: onnx.SparseTensorProto, path: Path | None) -> np.ndarray:
+def _dense(tensor: onnx.SparseTensorProto, path: str | None) -> np.ndarray:
     values, indices, shape = _array(tensor.values, path), _array(tensor.indices, path), tuple(tensor.dims)
     check_fits(f"sparse tensor {tensor.values.name!r}", shape, values.dtype)
     try:
@@ -124,22 +131,17 @@ def _dense(tensor: onnx.SparseTensorProto, path: Path | None) -> np.ndarray:
     return dense
 
 
-def _external_bytes(tensor: onnx.TensorProto, path: Path | None) -> bytes:
+def _external_bytes(tensor: onnx.TensorProto, path: str | None) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = Path(entries.get("location", ""))
+    location = entries.get("location", "")
     if path is None:
-        raise ValueError(f"it is stored in {str(location)!r}, so open the model by its path, or name its folder")
-    # A hub's cache links both the model and its data into another folder.
-    file, folders = (path.parent / location).resolve(), (path.parent.resolve(), path.resolve().parent)
-    if location.is_absolute() or ".." in location.parts or not any(map(file.is_relative_to, folders)):
-        raise ValueError(f"its data, {str(location)!r}, lies outside the model's folder")
-    if not file.is_file():
-        raise ValueError(f"its data, {str(location)!r}, is not a file in the model's folder")
+        raise ValueError(f"it is stored in {location!r}, so open the model by its path, or name its folder")
+    file = Path(external.locate(path, location))
     offset, size = int(entries.get("offset", 0)), file.stat().st_size
     whole = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     length = int(entries.get("length", min(whole, size - offset)))
     if not 0 <= offset <= offset + length <= size:
-        raise ValueError(f"it takes {length} bytes from byte {offset} of {str(location)!r}, which has {size}")
+        raise ValueError(f"it takes {length} bytes from byte {offset} of {location!r}, which has {size}")
     with file.open("rb") as data:
         data.seek(offset)
         return data.read(length)

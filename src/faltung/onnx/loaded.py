@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +11,17 @@ import onnx
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import FLOAT32
 from faltung.core.errors import ShapeError, UnsupportedError
+from faltung.core.model_cache import ModelFolder
 from faltung.graph import shapes
 from faltung.graph.report import StepReport
 from faltung.graph.streaming.stream import NetworkStream, Streamable
-from faltung.onnx import files
 from faltung.onnx.declarations import signature_of
 from faltung.onnx.errors import ModelError
 from faltung.onnx.host import DelegateHost
 from faltung.onnx.model import Model, shape_of
 from faltung.onnx.options import SessionConfig
-from faltung.onnx.overrides import OverrideSites
 from faltung.onnx.plan import ModelPlan, plan_model
+from faltung.onnx.records import Contents, Route
 from faltung.onnx.report import Report
 
 _VARIANTS = 4
@@ -35,38 +34,26 @@ class _PlannedModel(NamedTuple):
 
 
 class LoadedModel:
-    """Runs checked feeds. `structure` and `weights` are what `files.split` returns.
+    """Runs checked feeds. Its plans are saved in `folder`, if it has one in the cache.
 
     A feed that replaces an initializer, or that has axes where a scalar is declared, is planned as a variant.
     """
 
-    def __init__(
-        self, structure: onnx.ModelProto, weights: dict[str, np.ndarray], algorithm: str, config: SessionConfig
-    ) -> None:
-        self._structure, self._weights, self._algorithm, self._config = structure, weights, algorithm, config
-        model = Model(structure, weights)
-        self._default = self._latest = self._planned(model)
+    def __init__(self, contents: Contents, algorithm: str, config: SessionConfig, folder: ModelFolder | None) -> None:
+        structure = onnx.ModelProto.FromString(contents.structure)
+        self._structure, self._weights, self._algorithm, self._config = structure, contents.weights, algorithm, config
+        model, self.folder = Model(structure, contents.weights), folder
+        self._default = self._latest = self._planned(model, folder)
         self.signature = signature_of(structure, model)
         self._absent = dict.fromkeys(model.inputs)
         self._scalars = [each.name for each in structure.graph.input if shape_of(each.type) == []]
         self._variants: BoundedCache[tuple[Any, ...], _PlannedModel | None] = BoundedCache(_VARIANTS)
         self._streamables: dict[int, Streamable] = {}
 
-    @staticmethod
-    def read(source: files.Source, algorithm: str, config: SessionConfig) -> "LoadedModel":
-        """Read a file or bytes, with the weights and sizes that the options override."""
-        model, folder = files.parse(source), config.external_folder
-        path = (folder and folder / "model") if isinstance(source, bytes) else Path(source)
-        overrides = OverrideSites.of(model.graph).overrides(config, path and path.parent)
-        overrides.fix_sizes(model.graph)
-        structure, weights = files.split(model, path, overrides.weights)
-        del model  # Its memory is freed before planning takes more.
-        return LoadedModel(structure, weights, algorithm, config)
-
-    @staticmethod
-    def restore(state: dict[str, Any], config: SessionConfig) -> "LoadedModel":
-        structure = onnx.ModelProto.FromString(state["model"])
-        return LoadedModel(structure, state["weights"], state["algorithm"], config)
+    @property
+    def route(self) -> Route:
+        """What a later session needs to run the saved plans without parsing the model."""
+        return Route(self.signature, self._default.constant_outputs, self._scalars, self._default.plan.outlines())
 
     def state(self) -> dict[str, Any]:
         return {"model": self._structure.SerializeToString(), "weights": self._weights, "algorithm": self._algorithm}
@@ -109,9 +96,9 @@ class LoadedModel:
             lambda result: result.astype(region.dtypes[0], copy=False),
         )
 
-    def _planned(self, model: Model) -> _PlannedModel:
+    def _planned(self, model: Model, folder: ModelFolder | None = None) -> _PlannedModel:
         host = DelegateHost(self._config)
-        plan = plan_model(model, self._algorithm, host)
+        plan = plan_model(model, self._algorithm, host, folder)
         host.open()
         return _PlannedModel(plan, {name: model.constants[name] for name in model.outputs if name in model.constants})
 

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from faltung.core.errors import DTypeError, UnsupportedError
@@ -55,9 +54,9 @@ class SessionConfig:
         self.has_external_initializers = not probes.is_accepted(self._snapshot)
 
     @property
-    def external_folder(self) -> Path | None:
+    def external_folder(self) -> str | None:
         """The folder that holds the external data of a model that is given as bytes."""
-        return Path(folder) if (folder := self.entry(EXTERNAL_FOLDER)) else None
+        return self.entry(EXTERNAL_FOLDER) or None
 
     def entry(self, key: str) -> str | None:
         """Return what `add_session_config_entry` has set."""

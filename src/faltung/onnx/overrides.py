@@ -1,7 +1,6 @@
 """The weights and sizes that `SessionOptions` put in the place of a model's own. Both records are plain data."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -48,7 +47,7 @@ class OverrideSites(NamedTuple):
             list(files.values()),
         )
 
-    def overrides(self, config: SessionConfig, folder: Path | None) -> Overrides:
+    def overrides(self, config: SessionConfig, folder: str | None) -> Overrides:
         """Ask the options what they change. `folder` holds the model's external data."""
         if config.given is None or not (self.dimensions or self.initializers or config.has_external_initializers):
             return Overrides({}, {})

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from faltung.core.dtypes import is_float
 from faltung.core.errors import FaltungError, UnsupportedError
+from faltung.core.model_cache import ModelFolder
 from faltung.graph.report import StepReport
 from faltung.onnx.delegate import Delegate, complete_types
 from faltung.onnx.eager import EagerNode
@@ -18,6 +19,7 @@ from faltung.onnx.model import Model, OnnxNode
 from faltung.onnx.operators import CONVERTERS
 from faltung.onnx.partition import Executor, Subgraph, partition
 from faltung.onnx.placement import IN_GRAPH, Placement, Placements
+from faltung.onnx.records import RegionOutline
 from faltung.onnx.region import OnnxRegion
 from faltung.onnx.report import whole_step
 from faltung.onnx.tracing import Declined, branch_number
@@ -28,6 +30,8 @@ _SIZED_BY_DATA = ("", "If", "NonZero", "Unique", "Compress", "NonMaxSuppression"
 class PlanOptions(NamedTuple):
     algorithm: str
     host: DelegateHost
+    folder: ModelFolder | None
+    """Where the plans of its graphs are saved."""
     fixed: bool = False
     """Whether the inputs have the same shapes in every run."""
     declined: frozenset[str] = frozenset()
@@ -73,6 +77,11 @@ class ModelPlan:
         for runner in self._runners:
             yield from runner.delegated()
 
+    def outlines(self) -> list[RegionOutline] | None:
+        """Return its regions in order, or None if it runs anything else."""
+        regions = [runner.region.outline for runner in self._runners if isinstance(runner, _GraphRunner)]
+        return regions if len(regions) == len(self._runners) else None
+
     def only_region(self) -> OnnxRegion["ModelPlan"]:
         """Return the region that is the whole model, for a stream."""
         if len(self._runners) == 1 and isinstance(runner := self._runners[0], _GraphRunner):
@@ -84,11 +93,11 @@ class ModelPlan:
         raise UnsupportedError(f"{blamed} cannot stream: it does not run in our graph")
 
 
-def plan_model(model: Model, algorithm: str, host: DelegateHost) -> ModelPlan:
+def plan_model(model: Model, algorithm: str, host: DelegateHost, folder: ModelFolder | None) -> ModelPlan:
     complete_types(model, host)
     fold_constants(model, host)
     fixed = all(shape is not None and None not in shape for shape in map(model.shape, model.inputs))
-    return ModelPlan(model, model.nodes, model.outputs, PlanOptions(algorithm, host, fixed))
+    return ModelPlan(model, model.nodes, model.outputs, PlanOptions(algorithm, host, folder, fixed))
 
 
 def _keeps_sizes(model: Model, placements: Placements) -> bool:
@@ -115,7 +124,9 @@ class _GraphRunner:
 
     def __init__(self, model: Model, subgraph: Subgraph, placements: Placements, options: PlanOptions) -> None:
         self._model, self.subgraph, self._options = model, subgraph, options
-        self.region = OnnxRegion(model, subgraph, placements, options.algorithm, options.fixed, self._fall_back)
+        self.region = OnnxRegion(
+            model, subgraph, placements, options.algorithm, options.fixed, self._fall_back, options.folder
+        )
         self._fallbacks: dict[str, ModelPlan] = {}
         self._latest: ModelPlan | None = None
 

@@ -8,19 +8,25 @@ import numpy as np
 
 from faltung.core.dtypes import BYTES
 from faltung.core.errors import FaltungError
+from faltung.core.model_cache import ModelFolder
 from faltung.graph import BY_VALUE, FIXED, Graph, Network
 from faltung.graph.region import GraphRegion
 from faltung.graph.report import StepReport
+from faltung.graph.serialize import PlanStore, short_digest
 from faltung.onnx.model import Model
 from faltung.onnx.partition import Subgraph
 from faltung.onnx.placement import Placements
+from faltung.onnx.records import RegionOutline
 from faltung.onnx.tracing import Tracer
 
 Fallback = TypeVar("Fallback")
 
 
 class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
-    """Runs a subgraph's nodes. If its sizes are `fixed` from run to run, it plans for just those."""
+    """Runs a subgraph's nodes. If its sizes are `fixed` from run to run, it plans for just those.
+
+    Its plans are saved in the model's `folder` of the cache, if there is one.
+    """
 
     def __init__(
         self,
@@ -30,6 +36,7 @@ class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
         algorithm: str,
         fixed: bool,
         fall_back: Callable[[FaltungError], Fallback],
+        folder: ModelFolder | None,
     ) -> None:
         self.build = partial(_trace, model, subgraph, placements.sizes)
         self.dtypes = [model.dtype(name) for name in subgraph.outputs]
@@ -42,7 +49,11 @@ class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
             else model.shape(name)
             for name in subgraph.inputs
         ]
-        super().__init__(Network(self.build, declared, algorithm), fall_back)
+        nodes = [(node.outputs, placements.nodes[node]) for node in subgraph.nodes]
+        name = short_digest((subgraph.inputs, subgraph.outputs, declared, nodes))
+        self.outline = RegionOutline(subgraph.inputs, subgraph.outputs, declared, name)
+        store = PlanStore(folder, name) if folder else None
+        super().__init__(Network(self.build, declared, algorithm, store=store), fall_back)
 
     def build_from_floats(self, graph: Graph, x: Any) -> list[Any]:
         """Describe the subgraph to a stream, whose chunks are float32."""

@@ -22,6 +22,7 @@ from faltung.onnx.ort_format import OrtFormatModel, is_ort_format
 from faltung.onnx.ort_values import to_ort_value
 from faltung.onnx.probes import AdapterProbe
 from faltung.onnx.profiling import Profiler
+from faltung.onnx.saved import ModelSource, SavedModel, open_model, open_state
 from faltung.ops.stored import Stored
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
     Runtime's session. `enable_fallback` changes nothing, since the CPU is the only provider.
     """
 
-    _model: "LoadedModel | OrtFormatModel"
+    _model: "LoadedModel | SavedModel | OrtFormatModel"
     _model_path: str | None = None
     _model_bytes: bytes | None = None
     _profiler: Profiler | None = None
@@ -212,17 +213,13 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
         if "ort" in state:
             self._model = OrtFormatModel(state["ort"], self._config)
         else:
-            from faltung.onnx.loaded import LoadedModel
-
-            self._model = LoadedModel.restore(state, self._config)
+            self._model = open_state(state, self._config)
 
 
-def _load(source: str | bytes, algorithm: str, config: SessionConfig) -> "LoadedModel | OrtFormatModel":
+def _load(source: str | bytes, algorithm: str, config: SessionConfig) -> "LoadedModel | SavedModel | OrtFormatModel":
     if is_ort_format(source) or config.entry(MODEL_FORMAT) == "ORT":
         return OrtFormatModel(source, config)
-    from faltung.onnx.loaded import LoadedModel
-
-    model = LoadedModel.read(source, algorithm, config)
+    model = open_model(ModelSource(source, algorithm, config))
     if config.given is not None and config.given.optimized_model_filepath:
         try:
             config.open(source, config.given)  # Opening it is what saves the optimised model.

@@ -1,0 +1,225 @@
+"""Plans on disk: what an earlier session has planned is not planned again, and nothing stale or damaged is used."""
+
+import gc
+import os
+import pickle
+import shutil
+import sys
+import weakref
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import faltung
+from faltung.core import disk_cache, model_cache
+from faltung.graph import compiler
+from faltung.onnx import InferenceSession, ModelError, saved
+from support import processes
+from support.onnx_models import normal, parse
+
+NETWORK = """g (float[batch, 64, length] x) => (float[batch, 64, length] y) {{
+    a = Conv <pads = [1, 1]> (x, w)
+    y = {last}(a)
+}}"""
+WEIGHT = normal(64, 64, 3)
+ONE, MANY = {"x": normal(1, 64, 40)}, {"x": normal(3, 64, 40)}
+
+
+def network(weight=WEIGHT, last="Relu"):
+    return parse(NETWORK.format(last=last), w=weight)
+
+
+def answer(session, feed=ONE):
+    return session.run(None, feed)[0].tobytes()
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FALTUNG_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("FALTUNG_MODEL_CACHE_MIB", "64")
+    monkeypatch.setattr(disk_cache, "_warned", False)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def path(tmp_path):
+    onnx.save(network(), tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Has an entry for each plan that is made."""
+    made, compile_graph = [], compiler.compile_graph
+    monkeypatch.setattr(compiler, "compile_graph", lambda *given: made.append(None) or compile_graph(*given))
+    return made
+
+
+@pytest.fixture
+def unsaved(monkeypatch):
+    """Gives the answer of a session that has no cache."""
+
+    def run(model, feed=ONE):
+        with monkeypatch.context() as patch:
+            patch.setenv("FALTUNG_MODEL_CACHE_MIB", "0")
+            return answer(InferenceSession(model.SerializeToString()), feed)
+
+    return run
+
+
+@pytest.mark.parametrize("last", ["Relu", "Hardmax"], ids=["one graph", "delegated"])
+def test_a_later_session_plans_only_what_is_new_and_gives_the_same_bits(last, plans, unsaved):
+    model = network(last=last)
+    expected = [unsaved(model, feed) for feed in (ONE, MANY)]
+    plans.clear()
+    assert answer(InferenceSession(model.SerializeToString())) == expected[0] and len(plans) == 1
+    later = InferenceSession(model.SerializeToString())
+    assert answer(later) == expected[0] and len(plans) == 1
+    assert later.report().steps[0].shape == (1, 64, 40)
+    assert answer(later, MANY) == expected[1] and len(plans) == 2
+    last_one = InferenceSession(model.SerializeToString())
+    assert [answer(last_one, feed) for feed in (ONE, MANY)] == expected and len(plans) == 2
+
+
+def test_a_restarted_process_imports_neither_onnx_nor_llvm_nor_a_planner(path):
+    script = f"""
+        import faltung.onnx
+        session = faltung.onnx.InferenceSession({str(path)!r})
+        print(session.get_inputs()[0].shape, session.run(None, {{"x": np.ones((1, 64, 40), "f4")}})[0].data.hex())
+        heavy = "onnx", "onnxruntime", "llvmlite.ir", "faltung.graph.build", "faltung.cpu.lowering", "faltung.ops.conv"
+        print(*sorted(sys.modules.keys() & {{*heavy, *["llvmlite.binding"] * (sys.platform == "linux")}}), "imported")
+    """
+    cold, warm = (processes.run(script).splitlines() for _ in range(2))
+    assert warm == [cold[0], "imported"]
+
+
+def test_a_pickled_session_shares_its_plans_with_its_other_copies(path, plans):
+    stored = pickle.dumps(InferenceSession(path))
+    assert answer(pickle.loads(stored)) == answer(pickle.loads(stored)) and len(plans) == 1
+
+
+def test_the_key_covers_the_weights_the_algorithm_the_package_and_the_processor(path, plans, unsaved, monkeypatch):
+    before, status = answer(InferenceSession(path)), path.stat()
+    onnx.save(network(-WEIGHT), path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert before != answer(InferenceSession(path)) == unsaved(network(-WEIGHT))
+    plans.clear()
+    answer(InferenceSession(path, algorithm="exact"))
+    monkeypatch.setattr(saved, "source_digest", lambda name: b"another release")
+    answer(InferenceSession(path))
+    monkeypatch.setattr("faltung.cpu.plan_fingerprint", lambda: b"another processor")
+    answer(InferenceSession(path))
+    assert len(plans) == 3
+
+
+def test_the_key_covers_external_data_and_the_weights_and_sizes_in_the_options(path, plans, unsaved):
+    expected = [unsaved(network(factor * WEIGHT)) for factor in (1, 2, 3)]
+    onnx.save(network(), path, save_as_external_data=True, location="data")
+    plans.clear()
+    assert [answer(InferenceSession(path)) for _ in range(2)] == expected[:1] * 2 and len(plans) == 1
+    path.with_name("data").write_bytes((2 * WEIGHT).tobytes())
+    assert answer(InferenceSession(path)) == expected[1]
+    options, tripled = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(3 * WEIGHT)
+    options.add_external_initializers(["w"], [tripled])
+    assert answer(InferenceSession(path, options)) == expected[2]
+    options = onnxruntime.SessionOptions()
+    options.add_free_dimension_override_by_name("batch", 1)
+    assert [InferenceSession(path, each).get_inputs()[0].shape[0] for each in (options, None)] == [1, "batch"]
+    path.with_name("data").unlink()
+    with pytest.raises(ModelError, match="not a file"):
+        InferenceSession(path)
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_saved_under_its_old_key(path, unsaved, monkeypatch):
+    from faltung.onnx import files
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "parse", lambda _: (path.unlink(), network(-WEIGHT))[1])
+        answer(InferenceSession(path))
+    onnx.save(network(), path)
+    assert answer(InferenceSession(path)) == unsaved(network())
+
+
+def test_a_session_outlives_its_file_and_the_cache(path, cache, unsaved):
+    answer(InferenceSession(path))
+    session = InferenceSession(path)
+    onnx.save(network(-WEIGHT), path)
+    shutil.rmtree(cache)
+    assert [answer(session, feed) for feed in (ONE, MANY)] == [unsaved(network(), feed) for feed in (ONE, MANY)]
+
+
+DAMAGES = {
+    "flipped": lambda data: data[: len(data) // 2] + bytes([data[len(data) // 2] ^ 64]) + data[len(data) // 2 + 1 :],
+    "truncated": lambda data: data[: len(data) // 2],
+    "deleted": None,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_any_damaged_file_is_made_again(damage, path, cache, plans, tmp_path):
+    expected = [answer(InferenceSession(path), feed) for feed in (ONE, MANY)]
+    (folder,) = cache.glob("*.model")
+    for name in list(folder.glob("*.plan"))[:1]:
+        name.unlink()  # So that the copy of the model is needed too.
+    shutil.copytree(folder, tmp_path / "sound")
+    for name in os.listdir(folder):
+        shutil.rmtree(folder)
+        shutil.copytree(tmp_path / "sound", folder)
+        data = (folder / name).read_bytes()
+        (folder / name).unlink()
+        if DAMAGES[damage]:
+            (folder / name).write_bytes(DAMAGES[damage](data))
+            (folder / name).chmod(0o600)
+        for _ in range(2):
+            session = InferenceSession(path)
+            plans.clear()
+            assert [answer(session, feed) for feed in (ONE, MANY)] == expected, name
+        assert not plans, name
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's permissions")
+@pytest.mark.parametrize("pattern", ["*.plan", "*.weights", "route"])
+def test_files_are_private_and_those_that_others_could_write_are_not_used(pattern, path, cache):
+    expected = answer(InferenceSession(path))
+    assert {file.stat().st_mode & 0o777 for file in cache.glob("*.model/*")} == {0o600}
+    for file in cache.glob(f"*.model/{pattern}"):
+        file.chmod(0o666)
+    with pytest.warns(RuntimeWarning, match="other users may write"):
+        assert answer(InferenceSession(path)) == expected
+
+
+def test_a_record_may_name_no_function():
+    with pytest.warns(RuntimeWarning, match="may not name"):
+        assert model_cache.ModelFolder(bytes(16)).save("record", [os.getcwd]) is None
+    assert model_cache.ModelFolder(bytes(16)).save("record", [faltung.release_workspace]) is None
+
+
+def test_records_share_the_weights_that_are_the_same():
+    folder, (first, second) = model_cache.ModelFolder(bytes(16)), normal(2, 1 << 16)
+    one, two = folder.save("one", [first]), folder.save("two", [first.copy(), second])
+    assert two.is_intact() and np.shares_memory(one.value[0], two.value[0]) and (two.value[1] == second).all()
+    assert sum(model_cache.folders().values()) < 2.1 * first.nbytes
+
+
+def test_the_least_recently_used_models_go_beyond_the_limit_and_a_larger_one_is_not_saved(monkeypatch, cache):
+    monkeypatch.setenv("FALTUNG_MODEL_CACHE_MIB", "4")
+    (cache / "mine.model").mkdir(parents=True)
+    folders = [model_cache.ModelFolder(bytes([number] * 16)) for number in range(5)]
+    for number, folder in enumerate(folders):
+        assert folder.save("record", np.zeros(1_500_000, np.uint8))
+        os.utime(cache / folder.name, (number, number))
+    assert list(model_cache.folders()) == [folders[4].name, folders[3].name] and (cache / "mine.model").exists()
+    assert folders[0].save("large", np.zeros(5 << 20, np.uint8)) is None
+
+
+def test_a_deleted_session_gives_back_its_plans_and_its_workspace(path):
+    faltung.release_workspace()
+    session = InferenceSession(path)
+    answer(session)
+    folder = weakref.ref(session._model.folder)
+    assert faltung.cache_info().workspace_bytes > 0
+    del session
+    gc.collect()
+    assert folder() is None and faltung.cache_info().workspace_bytes == 0
