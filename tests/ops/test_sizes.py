@@ -8,8 +8,9 @@ import pytest
 
 import faltung
 from faltung import cpu, ndimage, signal
+from faltung.core.buckets import bucket_of
 from faltung.core.settings import state
-from faltung.core.symbolic import ShapeEnv, bucket_of, maximum, where
+from faltung.core.symbolic import ShapeEnv, maximum, where
 from faltung.cpu.runtime.template import Template
 from faltung.ops import calls
 from support.layers import ONE_PER_PASS, case_of

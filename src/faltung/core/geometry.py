@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from faltung.core.buckets import follows_inputs
 from faltung.core.errors import ShapeError
 from faltung.core.symbolic import Index, SymInt, ceil_div, maximum, round_up
 
@@ -49,8 +50,7 @@ class Axis:
 
     def narrow_class(self) -> int | None:
         """Return the count, rounded up a little, if the windows are wide and few. One tile more then costs much."""
-        has_bucket = type(self.count) is SymInt and self.count.representative
-        if self.stride > 1 or self.extent < _WIDE_WINDOW or has_bucket or self.count > 4 * self.extent:
+        if self.stride > 1 or self.extent < _WIDE_WINDOW or follows_inputs(self.count) or self.count > 4 * self.extent:
             return None
         step = max(self.dilation, ceil_div(self.extent, 4))
         while step > 4 and 2 * self.count <= step:

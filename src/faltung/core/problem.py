@@ -4,11 +4,12 @@ import enum
 import math
 from dataclasses import dataclass, replace
 
+from faltung.core.buckets import bucket_of
 from faltung.core.cache import cached_property
 from faltung.core.chain import Fused
 from faltung.core.geometry import Axis
 from faltung.core.precision import Precision
-from faltung.core.symbolic import Index, bucket_of
+from faltung.core.symbolic import Index
 from faltung.core.tensor import TensorDesc
 
 _NOTHING = Fused()

@@ -10,13 +10,12 @@ the recorded arithmetic gives the numbers that planning would, in microseconds.
 | `if`, `and`, `or`, `min`, `max`, `sorted` | A guard on the comparison |
 | `int`, `range`, an index, arithmetic with a float | A guard on the very value |
 
-A choice that only bears on speed looks at `bucket_of`, which is the same for a wide range of sizes.
+A choice that only bears on speed looks at `faltung.core.buckets`, whose answer is the same for many sizes.
 """
 
 from __future__ import annotations
 
 import enum
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
@@ -40,16 +39,14 @@ E = TypeVar("E", bound=Emitted)
 # Sums of a few such numbers stay far inside the 64 bits in which kernels index.
 MAX_INTEGER = 2**48
 
-# Areas fall into buckets this many times as wide as the last. The first ends at the least, and the last has no end.
-_BREADTH, _LEAST_AREA, _GREATEST_AREA = 8, 16, 1 << 18
-# An axis that is this many times shorter or longer than its even share of the area falls into another bucket.
-_SLENDER = 4
-
 
 class SymOp(enum.IntEnum):
     ADD, SUBTRACT, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, LESS, EQUAL = range(8)
     GUARD = 8
     """The trace serves only sizes for which its operands are equal."""
+
+    def of(self, a: int, b: int) -> int:
+        return _FUNCTIONS[self](a, b)
 
 
 _FUNCTIONS: Sequence[Callable[[Any, Any], int]] = (
@@ -70,19 +67,18 @@ class ShapeEnv:
         self.origin: tuple[str, ...] = ()
         """The names of the model's operators that are being planned, which new guards are attributed to."""
         self.guard_origins: list[tuple[str, ...]] = []
+        self.groups: dict[int, Sequence[Index]] = {}
+        """In a network, for each input's number, the batch and the sizes with which it shares a bucket."""
+        self.representatives: dict[int, int] = {}
 
     def apply(self, op: SymOp, a: Index, b: Index) -> Index:
-        x, first, usual_x = (a.value, a.key, a.representative) if type(a) is SymInt else (a, a, a)
-        y, second, usual_y = (b.value, b.key, b.representative) if type(b) is SymInt else (b, b, b)
+        x, first = (a.value, a.key) if type(a) is SymInt else (a, a)
+        y, second = (b.value, b.key) if type(b) is SymInt else (b, b)
         if type(first) is int and type(second) is int:
             return _FUNCTIONS[op](x, y)
         result = self._results.get((op, first, second))
         if result is None:
-            known = usual_x is not None and usual_y is not None
-            representative = (
-                _FUNCTIONS[op](usual_x, (usual_y or 1) if op is SymOp.DIVIDE else usual_y) if known else None
-            )
-            result = SymInt(self, len(self.inputs) + len(self._results), _FUNCTIONS[op](x, y), representative)
+            result = SymInt(self, len(self.inputs) + len(self._results), _FUNCTIONS[op](x, y), (op, a, b))
             self._results[op, first, second] = result
             self.tape.append((op, a, b, result))
         return result.value if type(result.key) is int else result
@@ -131,22 +127,22 @@ class ShapeEnv:
                 )
         return passed, guards
 
-    def classify(self, sizes: Sequence[Index]) -> None:
-        """Put these inputs, the batch first, in a bucket. All that is then computed from them shares that bucket."""
-        for size, representative in zip(sizes, bucket_of(sizes), strict=True):
-            if type(size) is SymInt:
-                size.representative = representative
+    def group(self, sizes: Sequence[Index]) -> None:
+        """Let these inputs, the batch first, fall into a bucket together."""
+        self.groups.update((size.number, sizes) for size in sizes if type(size) is SymInt)
 
 
 class SymInt(IntLike):
     """An integer that a `ShapeEnv` follows. A comparison gives 0 or 1. It has no hash, so no cache can keep it."""
 
-    __slots__ = ("key", "number", "representative", "shape_env", "value")
+    __slots__ = ("definition", "key", "number", "shape_env", "value")
     __array_ufunc__ = None
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, shape_env: ShapeEnv, number: int, value: int, representative: int | None) -> None:
-        self.shape_env, self.number, self.value, self.representative = shape_env, number, value, representative
+    def __init__(
+        self, shape_env: ShapeEnv, number: int, value: int, definition: tuple[SymOp, Index, Index] | None
+    ) -> None:
+        self.shape_env, self.number, self.value, self.definition = shape_env, number, value, definition
         self.key: int | tuple[int] = (number,)
         """What tells it from other operands: its number in a tuple, or its value once a guard has fixed that."""
 
@@ -389,26 +385,3 @@ def dot(a: Sequence[Index], b: Sequence[Index]) -> Index:
 def hint(number: Index) -> int:
     """Its value in the call at hand, with no guard. Only for what no plan depends on, such as a message."""
     return number.value if type(number) is SymInt else number
-
-
-def bucket_of(sizes: Sequence[Index]) -> tuple[int, ...]:
-    """The representative of the bucket of a batch and its spatial sizes. Ints stay as they are, and so does a 1."""
-    if all(type(size) is not SymInt or size.representative is not None for size in sizes):
-        return tuple(max(size.representative, 2) if type(size) is SymInt and size > 1 else int(size) for size in sizes)  # type: ignore[type-var,misc]
-    batch, *representative = sizes
-    if type(batch) is SymInt:
-        batch = int(batch) if batch <= 1 else 4 if batch < 8 else 16
-    free = [axis for axis, size in enumerate(representative) if type(size) is SymInt and size > 1]
-    area, edge = math.prod(representative[axis] for axis in free), _LEAST_AREA
-    while edge <= _GREATEST_AREA * _BREADTH // 2 and area >= edge:
-        edge *= _BREADTH
-    room = edge / math.sqrt(_BREADTH)
-    for left, axis in reversed(list(enumerate(free, 1))):
-        side = room ** (1 / left)
-        while left > 1 and representative[axis] * _SLENDER < int(side):
-            side /= 2 * _SLENDER
-        while left > 1 and side < room and representative[axis] > int(side * _SLENDER):
-            side *= 2 * _SLENDER
-        representative[axis] = max(round(side), 2)
-        room = max(room / representative[axis], 2)
-    return batch, *(1 if type(size) is SymInt else size for size in representative)

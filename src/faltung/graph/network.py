@@ -186,7 +186,7 @@ def _input(graph: "Graph", kind: _InputKind, position: int, values: Iterator[Ind
     if shape_env:
         is_image = kind.dtype is not None and len(numbers) > 1
         for sizes in [numbers] if is_image else ([1, number] for number in numbers):
-            shape_env.classify(sizes)
+            shape_env.group(sizes)
     if kind.dtype is None:
         return np.array(numbers, object if None in kind.numbers else np.int64).reshape(kind.order)
     return graph.argument(position, numbers, kind.dtype, kind.order)

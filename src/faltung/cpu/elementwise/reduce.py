@@ -8,9 +8,10 @@ import math
 from collections.abc import Sequence
 
 from faltung.core.algorithm import Sole
+from faltung.core.buckets import bucket_of
 from faltung.core.dtypes import FLOAT32, FLOAT64, DType
 from faltung.core.elementwise import ReduceProblem
-from faltung.core.symbolic import bucket_of
+from faltung.core.symbolic import surely
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import LARGEST_TEAM, EvenSplit, count_blocks
 from faltung.cpu.elementwise.fused_reduction import fuse_into_producer
@@ -24,6 +25,8 @@ from faltung.cpu.runtime.memory import Arena, Region
 _TERMS_PER_CYCLE = 2
 # With this many results or more, the terms stay in one piece.
 _MANY_RESULTS = 512
+# So they do if there are no more than this at any size.
+_FEW_TERMS = 1024
 
 
 def _choose_reducer(kind: str, dtype: DType, kept: Loop, summed: Loop) -> Reducer:
@@ -39,6 +42,12 @@ def _choose_reducer(kind: str, dtype: DType, kept: Loop, summed: Loop) -> Reduce
     if (kept if across else summed).length < 4:
         across = kept.length > summed.length
     return Reducer(kind, state_type(dtype), lanes_for(kept if across else summed), bool(across))
+
+
+def _is_worth_splitting(count: Index, terms: Index) -> bool:
+    """Whether, in this bucket of sizes, `count` results are too few to keep the threads busy with their terms."""
+    usual_count, usual_terms = (bucket_of((1, size))[1] for size in (count, terms))
+    return usual_count < _MANY_RESULTS and usual_count * usual_terms >= 2 * _TERMS_PER_CYCLE * CYCLES_PER_TASK
 
 
 def _stage(
@@ -92,8 +101,7 @@ class ReduceAlgorithm(Sole):
         if partial := fuse_into_producer(problem, source, len(results), builder):
             builder.add(_joining(problem.kind, kept, *partial, targets, terms))
             return
-        usual_count, usual_terms = (bucket_of((1, size))[1] for size in (count, terms))
-        if usual_count >= _MANY_RESULTS or usual_count * usual_terms < 2 * _TERMS_PER_CYCLE * CYCLES_PER_TASK:
+        if surely(terms <= _FEW_TERMS) or not _is_worth_splitting(count, terms):
             builder.add(_stage(problem.kind, kept, summed, [source], targets, 1, terms))
             return
         wanted = clamp(x.size // (_TERMS_PER_CYCLE * CYCLES_PER_TASK), 1, 2 * LARGEST_TEAM)
