@@ -110,11 +110,11 @@ def test_a_tiny_scale_does_not_push_weights_out_of_range():
 def test_a_network_says_what_asked_for_its_latest_plan():
     def body(g, x):
         g.names = ("halving",)
-        return [g.apply("abs", x) if x.shape[2] % 2 else g.apply("relu", x)]
+        return [g.conv(g.apply("abs", x) if x.shape[2] % 2 else x, WEIGHT[:, :4, 1, :1])]
 
     network, causes = Network(body, [(1, 4, None)]), []
     for length in (200, 202, 201, 5001, 1):
-        network.compile([normal(1, 4, length)])
+        network.prepare([normal(1, 4, length)])
         causes.append((network.plans_made, network.latest_cause.split(",")[0]))
     assert causes[:4] == [(1, "the first run"), (1, "the first run"), (2, "halving"), (3, "a new bucket of sizes")]
     assert causes[4][0] == 4
