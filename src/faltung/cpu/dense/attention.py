@@ -21,7 +21,7 @@ from faltung.core.dtypes import FLOAT32, INT32, UINT32
 from faltung.core.functions import chain_cost
 from faltung.core.symbolic import SymInt, surely
 from faltung.cpu.blocks.blocking import EvenSplit
-from faltung.cpu.dense.panel import multiply_panel, usual_tile
+from faltung.cpu.dense.panel import Upcoming, multiply_panel, usual_tile
 from faltung.cpu.dense.rows import LOWEST_SCORE, normalised, reciprocal_total
 from faltung.cpu.dense.staging import (
     ResultWriter,
@@ -95,6 +95,7 @@ class _AttentionJob(NamedTuple):
     """Transposed, as the values are."""
     keys: View
     values: View
+    prefetches: bool
     packing: Route
     scores: Epilogue | None
     operands: tuple[_ScoreOperand, ...]
@@ -145,11 +146,15 @@ def _attend_block(
             copy(k, packing, counts, View(block, (width, 1)), given)
         operands.append(View(block, (width, Known(1))) if block else View(given.pointer, (given.strides[0], Known(0))))
     diagonal = None if job.causal is None else clamp(key - query - job.causal, -_BLOCK_KEYS, width)
+    these_values = next_keys = None
+    if job.prefetches:
+        these_values = Upcoming(values.pointer, values.strides[1], key_count, scratch.features)
+        next_keys = Upcoming(keys.at(_BLOCK_KEYS).pointer, keys.strides[0], key_count, job.key_features)
     for vectors in smallest_fitting(k, ceil_div(query_count, k.lanes(FLOAT32)), job.vectors):
         tile = replace(usual_tile(k.target), columns=int(vectors))
-        multiply_panel(k, tile, keys, queries, scores, key_count, job.key_features, 0)
+        multiply_panel(k, tile, keys, queries, scores, key_count, job.key_features, 0, these_values)
         _weigh(k, Known(vectors), scratch, key_count, job.scores, tuple(operands), diagonal)
-        multiply_panel(k, tile, values, scores, sums, scratch.features, key_count, 1)
+        multiply_panel(k, tile, values, scores, sums, scratch.features, key_count, 1, next_keys)
 
 
 @routine
@@ -239,6 +244,7 @@ class OnlineSoftmaxAttention(Sole):
             transposed(queries),
             keys,
             transposed(values),
+            all(surely(each.strides[-1] == 1) for each in (keys, values)),
             unguarded_route((key_features, query_count), ((width, 1), transposed(queries).strides[-2:])),
             Epilogue.of(problem.scores.chain, FLOAT32),
             tuple(operands),

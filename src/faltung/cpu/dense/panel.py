@@ -1,13 +1,17 @@
 """The GEMM microkernel on plain strides: any rows of the left operand times one panel of the right."""
 
+from typing import NamedTuple
+
 from faltung.core.dtypes import FLOAT32, INT32
-from faltung.cpu.jit import Index, Kernel, Known, Target, convert, minimum, routine
+from faltung.cpu.blocks.blocking import unravel
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, Target, convert, minimum, routine
 from faltung.cpu.micro.copy import View, strided
 from faltung.cpu.micro.dot import PLAIN
-from faltung.cpu.micro.gemm import Lanes, Tile, Unroll, accumulate
+from faltung.cpu.micro.gemm import Lanes, NextPanel, Tile, Unroll, accumulate
 from faltung.cpu.micro.offsets import EvenOffsets
 
 _PANEL_VECTORS = 3
+_LINE_FLOATS = 16
 
 
 def float_tile(rows: int, columns: int, lanes: Lanes = Lanes.COLUMNS) -> Tile:
@@ -19,9 +23,32 @@ def usual_tile(target: Target) -> Tile:
     return float_tile(target.registers // 4, _PANEL_VECTORS)
 
 
+class Upcoming(NamedTuple):
+    """Rows that the next product reads. They lie too far apart for the processor to foresee that."""
+
+    first: Pointer
+    stride: Index
+    rows: Index
+    length: Index
+
+    def fetcher(self, k: Kernel, steps_before: Index) -> NextPanel:
+        """Fetch a cache line in each step of a tile: the first line of every row, then the second, and so on."""
+        line, row = unravel(steps_before, (0, self.rows))
+        start = self.first + row * self.stride + minimum(line * _LINE_FLOATS, self.length - 1)
+        return NextPanel(k.variable(start.address()), k.index(self.stride * FLOAT32.itemsize), 1)
+
+
 @routine
 def multiply_panel(
-    k: Kernel, tile: Tile, left: View, right: View, sums: View, rows: Index, depth: Index, beta: Index
+    k: Kernel,
+    tile: Tile,
+    left: View,
+    right: View,
+    sums: View,
+    rows: Index,
+    depth: Index,
+    beta: Index,
+    upcoming: Upcoming | None = None,
 ) -> None:
     """`sums = left @ right + beta * sums`, for a `beta` of 0 or 1, with as many columns as the tile has.
 
@@ -43,7 +70,8 @@ def multiply_panel(
                 accumulate(k, tile, totals, ends[0], ends[1], EvenOffsets((0, 0), Known(1)), Unroll(), mask=fresh)
         else:
             steps = EvenOffsets((left.strides[1], right.strides[0]), depth)
-            accumulate(k, tile, totals, lefts, rights, steps, Unroll())
+            ahead = upcoming and upcoming.fetcher(k, first // tile.rows * depth)
+            accumulate(k, tile, totals, lefts, rights, steps, Unroll(), ahead)
         values = {cell: totals[cell].sum() if along_depth else totals[cell] for cell in totals}
         for adds in k.cases(beta == 0, True):
             targets = strided(sums.at(first).pointer, sums.strides[0], tile.rows)

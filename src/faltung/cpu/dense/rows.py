@@ -1,7 +1,7 @@
 """Softmax, log-softmax, layer norm and RMS norm, on blocks of rows that stay in the cache.
 
 A row is the elements that are normalised together. Where they are neighbours in memory, vectors run along a row.
-Otherwise, and for rows shorter than a vector, each lane holds another row.
+Otherwise, and for short rows, each lane holds another row.
 """
 
 import math
@@ -29,6 +29,7 @@ from faltung.cpu.jit import (
     ceil_div,
     convert,
     current_target,
+    dot,
     join,
     maximum,
     minimum,
@@ -48,6 +49,8 @@ LOWEST_SCORE = float(np.finfo(np.float32).min)
 _BLOCK_ELEMENTS = 4096
 # This many vectors of different rows are in flight, which hides the latency of their sums.
 _STREAMS = 4
+# Up to this many vectors, transposing a row costs less than waiting for the sums of its lanes.
+_SHORT_VECTORS = 2
 _CYCLES_PER_VECTOR = {"softmax": 20, "log_softmax": 20, "layer_norm": 10, "rms_norm": 9}
 
 
@@ -159,6 +162,8 @@ class _RowJob(NamedTuple):
     items: WorkItems
     splits: tuple[EvenSplit, ...]
     """Of the loops over rows."""
+    row_numbers: tuple[Index, ...]
+    """How far each of those loops moves among the rows of a block."""
     lengths: tuple[Index, ...]
     """Of the loops within a row."""
     form: _RowForm
@@ -181,7 +186,8 @@ def _rows(k: Kernel, task: Value, job: _RowJob) -> None:
     for numbers in job.items.of_task(k, task):
         corner, counts = zip(*map(EvenSplit.block, job.splits, numbers), strict=True)
         copy(k, job.packing, (*counts, *job.lengths), job.block, job.x.at(*corner))
-        _normalise(k, job.form, job.block.pointer, job.pitch, math.prod(counts), math.prod(job.lengths))
+        rows = dot([count - 1 for count in counts], job.row_numbers) + 1
+        _normalise(k, job.form, job.block.pointer, job.pitch, rows, math.prod(job.lengths))
         job.store(k, job.block, corner, (*counts, *job.lengths))
 
 
@@ -198,7 +204,7 @@ def _choose_form(problem: RowProblem, kept: Sequence[Loop], within: Sequence[Loo
     lanes = current_target().lanes(FLOAT32)
     rows, length = (math.prod(loop.length for loop in loops) for loops in (kept, within))
     is_strided = 0 < abs(kept[-1].strides[0]) < abs(within[-1].strides[0])
-    across = bool(is_strided or surely(length < lanes)) and not surely(rows < lanes // 2)
+    across = bool(is_strided or surely(length <= _SHORT_VECTORS * lanes)) and not surely(rows < lanes // 2)
     streams = 1 if length > _BLOCK_ELEMENTS or surely(rows <= (lanes if across else 1)) else _STREAMS
     ragged = not (across or surely(length % lanes == 0))
     return _RowForm(problem.kind, problem.epsilon, problem.undefined, across, streams, ragged)
@@ -218,7 +224,10 @@ class RowKernel(Sole):
         extents = [split.extent for split in splits]
         rows = round_up(math.prod(extents), group)
         pitch = rows if form.across else round_up(length, lanes)
-        of_rows, of_elements = (TensorDesc.dense(shape, FLOAT32).strides for shape in (extents, lengths))
+        # Copies run their vectors along the loop that is innermost in the block, so that must not be a short one.
+        order = sorted(range(len(kept)), key=lambda loop: not (form.across and surely(kept[loop].length < lanes)))
+        of_rows = TensorDesc.dense(extents, FLOAT32, order).strides
+        of_elements = TensorDesc.dense(lengths, FLOAT32).strides
         if form.across:
             size, strides = length * pitch, (*of_rows, *(stride * pitch for stride in of_elements))
         else:
@@ -228,5 +237,7 @@ class RowKernel(Sole):
         store = ResultWriter.of(problem.epilogue.chain, outputs, limits, strides)
         cycles = problem.x.size * (_CYCLES_PER_VECTOR[problem.kind] + chain_cost(problem.epilogue.chain) // 2) // lanes
         items = WorkItems.of([split.blocks for split in splits], cycles)
-        job = _RowJob(items, splits, lengths, form, x, packing, block, pitch, size, scratch.take_state(1), store)
+        job = _RowJob(
+            items, splits, of_rows, lengths, form, x, packing, block, pitch, size, scratch.take_state(1), store
+        )
         builder.add(Stage(_rows, job, items.tasks.blocks, cycles))
