@@ -49,6 +49,7 @@ CASES = {
     "elementwise": (lambda g, x: g.apply("multiply", g.apply("tanh", x), normal(8, 1)), True),
     "reduce channels": (lambda g, x: g.reduce("max", x, [1]), True),
     "reduce time": (lambda g, x: g.apply("add", x, g.reduce("mean", x, [2])), False),
+    "extremes": (lambda g, x: g.concat(g.extremes(x, [1]), 1), True),
     "moments": (lambda g, x: g.concat(g.moments(x, [1]), 1), True),
     "group norm": (lambda g, x: g.group_norm(x, 2, normal(8), normal(8), 1e-5), False),
     "matmul": (lambda g, x: g.matmul(normal(2, 5, 8), x), True),

@@ -193,3 +193,17 @@ def test_a_quantised_network_streams():
     stream = session_of(model).stream()
     parts = [*(stream.push(chunk) for chunk in np.split(x, [1, 17], 2)), stream.flush()]
     np.testing.assert_array_equal(np.concatenate(parts, 2), by_reference(model, {"x": x})[0])
+
+
+@pytest.mark.parametrize("activation", ["Relu", "Neg"])
+def test_dynamic_quantisation_takes_its_range_in_one_pass_and_leaves_padding_to_the_layer(activation):
+    text = f"""m (float[1, 16, h, w] x) => (y) {{
+        a = {activation}(x)
+        p = Pad(a, pads)
+        q, scale, zero = DynamicQuantizeLinear(p)
+        y = ConvInteger <pads = [1, 0, 0, 0]> (q, w, zero)
+    }}"""
+    model = parse(text, pads=[0, 0, 0, 1, 0, 0, 2, 1], w=(normal(4, 16, 3, 3) * 20 + 99).astype(np.uint8))
+    steps = check(model, {"x": normal(1, 16, 7, 9)}, oracle=by_runtime).report().steps
+    operations = [step.operation for step in steps]
+    assert "copy" not in operations and ("extremes" in operations) == (activation == "Neg")

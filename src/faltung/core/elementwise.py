@@ -11,7 +11,7 @@ from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.symbolic import Index
 from faltung.core.tensor import TensorDesc
 
-ReduceKind: TypeAlias = Literal["sum", "prod", "mean", "max", "min", "moments"]
+ReduceKind: TypeAlias = Literal["sum", "prod", "mean", "max", "min", "moments", "extremes"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class ReduceProblem:
     """A reduction of x over some of its axes. The result has the rank of x, and a length of 1 on `axes`.
 
     Floats accumulate in float64, and integers wrap. NaN wins a maximum or a minimum. "mean" and "moments" take only
-    floats. "moments" has two results with the same strides: the mean and the variance.
+    floats. "moments" has two results with the same strides: the mean and the variance. So has "extremes": the minimum
+    and the maximum.
     """
 
     kind: ReduceKind

@@ -235,6 +235,7 @@ class Graph:
     cast = elementwise.cast
     reduce = reductions.reduce
     arg_reduce = reductions.arg_reduce
+    extremes = reductions.extremes
     cumsum = cumsum.cumsum
 
     def quantize(self, x: Operand, scale: Operand, zero_point: Operand, dtype: DType) -> Value:

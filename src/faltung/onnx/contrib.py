@@ -93,7 +93,7 @@ def schema_of(node: onnx.NodeProto) -> ContribSchema | None:
     if not all(position < len(node.input) and node.input[position] for position in schema.required):
         return None
     inherited = onnx.defs.get_schema(schema.extends).attributes if schema.extends else {}
-    codes = {name: int(each.type) for name, each in inherited.items()}
+    codes = {name: each.type.value for name, each in inherited.items()}
     codes |= {name: _TYPE_CODES.get(type(each)) or each.type for name, each in schema.attributes.items()}
     given = {each.name: each.type for each in node.attribute}
     has_required = all(name in given for name, each in inherited.items() if each.required)

@@ -30,7 +30,7 @@ class EagerNode:
 
 
 def _convolve(node: OnnxNode, algorithm: str, x: np.ndarray, weight: np.ndarray, bias: Any = None) -> np.ndarray:
-    options = convolution_options(node, x.shape, weight.shape) | {"algorithm": algorithm}
+    options: dict[str, Any] = convolution_options(node, x.shape, weight.shape) | {"algorithm": algorithm}
     if node.operator == "Conv":
         x = x[:, :, *(slice(start, None) for start in skipped_samples(node, x.shape[2:], weight.shape[2:]))]
         return np.ascontiguousarray(conv(x, weight, bias, **options))

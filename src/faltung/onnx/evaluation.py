@@ -46,7 +46,7 @@ class Evaluator:
 
 def _evaluate(node: Node[Any], arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
     if not arrays:
-        return node.op.evaluate(())  # type: ignore[no-any-return]
+        return node.op.evaluate(())
     shape, dtype = node.types[0]
     check_fits("the result", tuple(map(int, shape)), dtype)
     if any(each.dtype == object for each in arrays) and (result := _symbolically(node, arrays)) is not None:

@@ -144,8 +144,8 @@ def is_supported(node: OnnxNode, model: Model, read: Container[str]) -> bool:
     converter = CONVERTERS.get(node.operator)
     if converter is None or not ((node.outputs and node.outputs[0]) or converter.outputs is None):
         return False
-    for position, name in enumerate(node.outputs) if converter.outputs is not None else ():
-        if name in read and position not in converter.outputs:
+    for position, name in enumerate(node.outputs):
+        if converter.outputs is not None and position not in converter.outputs and name in read:
             return False
     for position, name in enumerate((*node.inputs, *node.outputs)):
         is_parameter = position < len(node.inputs) and position in converter.parameters

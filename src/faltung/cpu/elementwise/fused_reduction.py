@@ -70,7 +70,7 @@ def fuse_into_producer(
         return None
     (batch, channels), (_, view, splits) = problem.x.shape[:2], stage.writes
     arena, pieces = Arena(Region.SHARED), count_blocks(splits[2:-1])
-    reducer = Reducer(problem.kind, state_type(problem.x.dtype), lanes, across=True)
+    reducer = Reducer(problem.kind, state_type(problem.x.dtype, problem.kind), lanes, across=True)
     states = [arena.take(pieces * batch * channels, reducer.dtype) for _ in range(count)]
     by_item = View(view.pointer, (view.strides[1], Known(1), *view.strides[2:]))
     views = tuple(View(at, (batch * channels, channels, Known(1))) for at in states)

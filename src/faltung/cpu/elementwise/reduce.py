@@ -41,7 +41,7 @@ def _choose_reducer(kind: str, dtype: DType, kept: Loop, summed: Loop) -> Reduce
     across = abs(kept.strides[0]) < abs(summed.strides[0])
     if (kept if across else summed).length < 4:
         across = kept.length > summed.length
-    return Reducer(kind, state_type(dtype), lanes_for(kept if across else summed), bool(across))
+    return Reducer(kind, state_type(dtype, kind), lanes_for(kept if across else summed), bool(across))
 
 
 def _is_worth_splitting(count: Index, terms: Index) -> bool:
@@ -106,6 +106,6 @@ class ReduceAlgorithm(Sole):
             return
         wanted = clamp(x.size // (_TERMS_PER_CYCLE * CYCLES_PER_TASK), 1, 2 * LARGEST_TEAM)
         arena, dense = Arena(Region.SHARED), TensorDesc.dense([loop.length for loop in kept], FLOAT64).strides
-        states = [arena.take(wanted * count, state_type(x.dtype)) for _ in results]
+        states = [arena.take(wanted * count, state_type(x.dtype, problem.kind)) for _ in results]
         first = _stage(problem.kind, kept, summed, [source], [View(at, (count, *dense)) for at in states], wanted, None)
         builder.add(first, _joining(problem.kind, kept, states, first.job.pieces.blocks, targets, terms))

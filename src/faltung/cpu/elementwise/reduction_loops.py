@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from faltung.core.dtypes import FLOAT64, INT32, INT64, UINT64, DType, is_float
+from faltung.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType, is_float
 from faltung.cpu.blocks.blocking import EvenSplit, Split, count_blocks, locate
 from faltung.cpu.jit import Index, Kernel, Value, convert, maximum, minimum, routine, where
 from faltung.cpu.micro.copy import View, load_strided, store_strided
 
 
-def state_type(dtype: DType) -> DType:
+def state_type(dtype: DType, kind: str = "sum") -> DType:
     """Return the type in which elements of `dtype` are accumulated."""
+    if dtype == FLOAT32 and kind in ("min", "max", "extremes"):
+        return dtype
     return FLOAT64 if is_float(dtype) else UINT64 if dtype == UINT64 else INT64
 
 
@@ -27,6 +29,10 @@ class Reducer:
     lanes: int
     across: bool
     """Whether the lanes hold different results, or else terms of one."""
+
+    def of_state(self, number: int) -> "Reducer":
+        """Return the reducer of one state. "extremes" has a minimum and a maximum."""
+        return replace(self, kind=("min", "max")[number]) if self.kind == "extremes" else self
 
     @property
     def neutral(self) -> float:
@@ -88,23 +94,26 @@ def _terms(k: Kernel, job: ReduceJob, sources: Sequence[View], start: Index, len
         # The last vector moves back to end with the row.
         with k.when((seen := -lengths[-1] & (reducer.lanes - 1)) > 0):
             fresh = k.constant(range(reducer.lanes), INT32) >= convert(seen, INT32)
-            yield [where(fresh, value, reducer.neutral) for value in load([*row, end - reducer.lanes])]
+            values = load([*row, end - reducer.lanes])
+            yield values if reducer.kind == "extremes" else [where(fresh, each, reducer.neutral) for each in values]
 
 
 @routine
 def reduce_terms(k: Kernel, task: Value, job: ReduceJob) -> None:
     reducer, piece = job.reducer, task // count_blocks(job.kept)
     (start, *starts), (length, *lengths) = locate(task, (job.pieces, *job.kept))
+    reducers = [reducer.of_state(number) for number in range(len(job.targets))]
     for offsets in k.grid(lengths):
         indices = [a + b for a, b in zip(offsets, starts, strict=True)]
         if reducer.across:
             indices[-1] = minimum(indices[-1] * reducer.lanes, job.last_vector)
-        states = [k.variable(k.constant(reducer.neutral, reducer.dtype, reducer.lanes)) for _ in job.targets]
+        states = [k.variable(k.constant(each.neutral, reducer.dtype, reducer.lanes)) for each in reducers]
         for terms in _terms(k, job, [view.at(*indices) for view in job.sources], start, length):
-            squares = [terms[0] * terms[0]] * (len(states) - len(terms))
-            for state, term in zip(states, [*terms, *squares], strict=True):
-                state.value = reducer.join(state.value, term)
-        values: Sequence[Value] = [reducer.join_lanes(state.value) for state in states]
+            if len(terms) < len(states):
+                terms.append(terms[0] * terms[0] if reducer.kind == "moments" else terms[0])
+            for each, state, term in zip(reducers, states, terms, strict=True):
+                state.value = each.join(state.value, term)
+        values: Sequence[Value] = [each.join_lanes(state.value) for each, state in zip(reducers, states, strict=True)]
         for view, value in zip(
             job.targets, values if job.terms is None else reducer.finish(values, job.terms), strict=True
         ):

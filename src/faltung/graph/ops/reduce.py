@@ -89,6 +89,34 @@ class Moments(KernelOp):
 
 
 @dataclass(frozen=True)
+class Extremes(KernelOp):
+    """Two outputs from one pass: the minimum and the maximum over `axes`, none of which is empty."""
+
+    axes: tuple[int, ...]
+
+    # The kernel takes one set of strides for both outputs.
+    writes_any_strides = False
+
+    def infer(self, inputs: Sequence[Value]) -> Sequence[TensorType]:
+        return [_reduced_type(inputs[0], self.axes)] * 2
+
+    def evaluate(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return [extreme(inputs[0], self.axes, keepdims=True) for extreme in (np.min, np.max)]
+
+    def axis_map(self, node: Node[Any], position: int, axis: int) -> AxisMap:
+        return Reduced("a range needs the whole input") if axis in self.axes else Pointwise(axis)
+
+    def memory_order(self, node: Node[Any], orders: Sequence[Order]) -> Sequence[Order]:
+        return [orders[0]] * 2
+
+    def lower(self, node: Node[Any], inputs: Views, outputs: Views, exact: bool) -> BoundProblem:
+        return BoundProblem(ReduceProblem("extremes", inputs[0].desc, outputs[0].desc, self.axes), (*inputs, *outputs))
+
+    def describe(self) -> tuple[str, tuple[str, ...]]:
+        return "extremes", ()
+
+
+@dataclass(frozen=True)
 class ArgReduce(KernelOp):
     """The int64 index of the extreme along `axis`. NaN wins, and a tie goes to the first or else to the `last`."""
 
@@ -137,6 +165,15 @@ def reduce(
     else:
         y = graph.add(Reduce(reduction, axes), x) if axes else x
     return y if keepdims else _without(graph, y, axes)
+
+
+def extremes(graph: "Graph", x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """Return the minimum and the maximum, from one pass. The axes stay."""
+    axes = shapes.sorted_axes(axes, x.ndim)
+    if not axes or shapes.is_empty(x):
+        return reduce(graph, "min", x, axes), reduce(graph, "max", x, axes)
+    least, most = graph.add(Extremes(axes), x).node.outputs
+    return least, most
 
 
 def arg_reduce(

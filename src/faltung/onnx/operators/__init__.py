@@ -2,6 +2,7 @@
 
 from faltung.onnx.operators import (
     attention,
+    dynamic,
     elementwise,
     indexing,
     layers,
@@ -15,7 +16,10 @@ from faltung.onnx.operators import (
 )
 from faltung.onnx.operators.converter import Converter
 
-_MODULES = (attention, elementwise, indexing, layers, moves, norms, products, quantized, recurrent, resize, shapes)
+_MODULES = (
+    *(attention, dynamic, elementwise, indexing, layers, moves),
+    *(norms, products, quantized, recurrent, resize, shapes),
+)
 CONVERTERS: dict[str, Converter] = {name: each for module in _MODULES for name, each in module.CONVERTERS.items()}
 
 __all__ = ["CONVERTERS", "Converter"]

@@ -53,7 +53,7 @@ def _attention(graph: Graph, call: NodeCall) -> Any:
     return [y if q.ndim == 4 else _join_heads(graph, y), keys, values]
 
 
-def _visible_keys(graph: Graph, node: OnnxNode, queries: Index, keys: Index, offset: Index, lengths: Any) -> list[Any]:
+def _visible_keys(graph: Graph, node: OnnxNode, queries: Index, keys: Index, offset: Any, lengths: Any) -> list[Any]:
     """Return the masks that sliding windows and the `lengths` of a padded cache make."""
     behind, ahead = (node.attributes.get(f"{side}_window_size", -1) for side in ("left", "right"))
     if lengths is None and behind < 0 and ahead < 0:

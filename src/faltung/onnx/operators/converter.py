@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 FLOATS = frozenset({FLOAT32, FLOAT16, BFLOAT16})
 """A graph holds all of these as float32. As in ONNX Runtime, only a `Cast` and the model's outputs round to 16 bits."""
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-PLAIN_TYPES = FLOATS | INTEGERS | {BOOL, FLOAT64}
+NUMBERS = FLOATS | INTEGERS | {FLOAT64}
+PLAIN_TYPES = NUMBERS | {BOOL}
 QUANTIZED_TYPES = frozenset({FLOAT32, INT32, *BYTES})
 
 

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from faltung.core.dtypes import INT64
 from faltung.core.errors import OutOfRangeError, ShapeError
 from faltung.graph import Graph
@@ -12,7 +10,7 @@ from faltung.graph.ops.sources import array_of
 from faltung.graph.shapes import axis as axis_of
 from faltung.onnx.floats import pin
 from faltung.onnx.model import Model, OnnxNode
-from faltung.onnx.operators.converter import FLOATS, INTEGERS, PLAIN_TYPES, Converter, NodeCall
+from faltung.onnx.operators.converter import NUMBERS, PLAIN_TYPES, Converter, NodeCall
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
 
@@ -59,7 +57,7 @@ def _arg_reduction(kind: Any) -> Converter:
         keepdims, last = bool(attributes["keepdims"]), bool(attributes.get("select_last_index"))
         return graph.arg_reduce(kind, call.values[0], attributes["axis"], keepdims, last)
 
-    return Converter(build, types=FLOATS | INTEGERS)
+    return Converter(build, types=NUMBERS)
 
 
 def _trilu(graph: Graph, call: NodeCall) -> Any:
@@ -73,7 +71,7 @@ def _one_hot(graph: Graph, call: NodeCall) -> Any:
     if depth < 1 or math.prod(values.shape) != 2:
         raise ShapeError(f"depth is {depth} and values has shape {values.shape}, but must be positive and (2,)")
     axis, f = axis_of(call.node.attributes["axis"], indices.ndim + 1), graph.apply
-    indices = f("select", f("less", indices, np.int64(0)), f("add", indices, graph.from_sizes(depth)), indices)
+    indices = f("select", f("less", indices, 0), f("add", indices, depth), indices)
     spread = graph.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
     classes = graph.reshape(graph.arange(depth), (depth, *[1] * (indices.ndim - axis)))
     off, on = (graph.narrow(graph.reshape(values, (2,)), 0, position, 1) for position in (0, 1))
@@ -83,15 +81,17 @@ def _one_hot(graph: Graph, call: NodeCall) -> Any:
 CONVERTERS = {
     "Gather": Converter(_gather, types=PLAIN_TYPES),
     "GatherElements": Converter(
-        lambda graph, call: graph.take_along(*call.values, call.node.attributes["axis"]), types=PLAIN_TYPES
+        lambda graph, call: graph.take_along(call.input(0), call.input(1), call.node.attributes["axis"]),
+        types=PLAIN_TYPES,
     ),
     "GatherND": Converter(
-        lambda graph, call: graph.gather_nd(*call.values, call.node.attributes.get("batch_dims", 0)), types=PLAIN_TYPES
+        lambda graph, call: graph.gather_nd(call.input(0), call.input(1), call.node.attributes.get("batch_dims", 0)),
+        types=PLAIN_TYPES,
     ),
     "Scatter": Converter(_scatter_elements, (), _has_known_reduction, PLAIN_TYPES),
     "ScatterElements": Converter(_scatter_elements, (), _has_known_reduction, PLAIN_TYPES),
     "ScatterND": Converter(_scatter_nd, (), _has_known_reduction, PLAIN_TYPES),
-    "CumSum": Converter(_cumsum, (1,), types=FLOATS | INTEGERS),
+    "CumSum": Converter(_cumsum, (1,), types=NUMBERS),
     "ArgMax": _arg_reduction("max"),
     "ArgMin": _arg_reduction("min"),
     "Trilu": Converter(_trilu, types=PLAIN_TYPES),

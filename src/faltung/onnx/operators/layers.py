@@ -10,7 +10,7 @@ from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.core.symbolic import Index
 from faltung.graph import Graph, shapes
 from faltung.onnx.model import OnnxNode
-from faltung.onnx.operators.converter import FLOATS, INTEGERS, PLAIN_TYPES, Converter, NodeCall
+from faltung.onnx.operators.converter import FLOATS, NUMBERS, PLAIN_TYPES, Converter, NodeCall
 from faltung.onnx.operators.elementwise import ACTIVATIONS
 from faltung.onnx.operators.shapes import axis_set
 from faltung.onnx.windows import convolution_options, pool_options, skipped_samples
@@ -109,8 +109,6 @@ def _log_sum_exp(f: Callable[..., Any], fold: Callable[..., Any], x: Any) -> Any
     return f("add", f("log", fold("sum", f("exp", f("subtract", x, shift)))), shift)
 
 
-_NUMBERS = FLOATS | INTEGERS
-
 CONVERTERS = {
     "Conv": Converter(_convolution),
     "ConvTranspose": Converter(_convolution),
@@ -119,15 +117,15 @@ CONVERTERS = {
     "AveragePool": Converter(partial(_pool, "average")),
     "GlobalMaxPool": Converter(partial(_global_pool, "max")),
     "GlobalAveragePool": Converter(partial(_global_pool, "mean")),
-    "ReduceSum": _reduction(lambda f, fold, x: fold("sum", x), _NUMBERS),
-    "ReduceProd": _reduction(lambda f, fold, x: fold("prod", x), _NUMBERS),
+    "ReduceSum": _reduction(lambda f, fold, x: fold("sum", x), NUMBERS),
+    "ReduceProd": _reduction(lambda f, fold, x: fold("prod", x), NUMBERS),
     "ReduceMax": _reduction(lambda f, fold, x: fold("max", x), PLAIN_TYPES),
     "ReduceMin": _reduction(lambda f, fold, x: fold("min", x), PLAIN_TYPES),
     # In ONNX Runtime the mean of nothing is 0.
-    "ReduceMean": _reduction(lambda f, fold, x: fold("mean" if all(x.shape) else "sum", x), _NUMBERS),
-    "ReduceL1": _reduction(lambda f, fold, x: fold("sum", f("abs", x)), _NUMBERS),
+    "ReduceMean": _reduction(lambda f, fold, x: fold("mean" if all(x.shape) else "sum", x), NUMBERS),
+    "ReduceL1": _reduction(lambda f, fold, x: fold("sum", f("abs", x)), NUMBERS),
     "ReduceL2": _reduction(lambda f, fold, x: f("sqrt", fold("sum", f("multiply", x, x)))),
-    "ReduceSumSquare": _reduction(lambda f, fold, x: fold("sum", f("multiply", x, x)), _NUMBERS),
+    "ReduceSumSquare": _reduction(lambda f, fold, x: fold("sum", f("multiply", x, x)), NUMBERS),
     "ReduceLogSum": _reduction(lambda f, fold, x: f("log", fold("sum", x))),
     "ReduceLogSumExp": _reduction(_log_sum_exp),
 }

@@ -57,7 +57,7 @@ def _embedding_norm(graph: Graph, call: NodeCall) -> Any:
     for table, indices in lookups:
         total = onto(graph, "add", total, table and graph.take(table, indices, 0, negative=False))
     if mask is None:
-        lengths = graph.expand(np.int32(0), tokens.shape[:1])
+        lengths = graph.expand(np.zeros((), INT32), tokens.shape[:1])
     else:
         lengths = graph.reduce("sum", graph.cast(graph.apply("equal", mask, 1), INT32), [1], keepdims=False)
     return [_normalized(graph, call.node, total, scale, bias), lengths, total]

@@ -20,13 +20,13 @@ def _product(graph: Graph, call: NodeCall, a: Any, b: Any) -> Any:
     """Return `alpha * (a @ b)`, of operands that the node's attributes may transpose."""
     attributes = call.node.attributes
     a, b = (
-        _transposed(graph, x, attributes.get(f"trans{name}"), attributes.get(f"transBatch{name}"))
+        _transposed(graph, x, attributes.get(f"trans{name}", 0), attributes.get(f"transBatch{name}", 0))
         for x, name in ((a, "A"), (b, "B"))
     )
     return _scaled(graph, graph.matmul(a, b), attributes.get("alpha", 1))
 
 
-def _transposed(graph: Graph, x: Any, is_transposed: bool, has_batch_inside: bool) -> Any:
+def _transposed(graph: Graph, x: Any, is_transposed: int, has_batch_inside: int) -> Any:
     if has_batch_inside and x.ndim > 2:
         x = graph.permute(x, (*range(1, x.ndim - 1), 0, x.ndim - 1))
     return graph.permute(x, (*range(x.ndim - 2), -1, -2)) if is_transposed and x.ndim > 1 else x

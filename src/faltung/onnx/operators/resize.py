@@ -26,7 +26,7 @@ _LARGEST_TERM = 2**48
 
 
 class _Modes(NamedTuple):
-    interpolation: str
+    interpolation: Any
     coordinates: str
     rounding: str
     """Before opset 11 it is "", which rounds up when shrinking and down otherwise."""
@@ -35,7 +35,7 @@ class _Modes(NamedTuple):
 class _Target(NamedTuple):
     """The new size of an axis. Its scale is `top / bottom`."""
 
-    count: Index
+    length: Index
     top: Index
     bottom: Index
 
@@ -102,12 +102,12 @@ def _upsample_blocked(graph: Graph, call: NodeCall) -> Any:
 
 def _resized(graph: Graph, x: Any, targets: Sequence[_Target], modes: _Modes) -> Any:
     # Whatever the scales are, ONNX Runtime copies an input whose shape stays.
-    if all(target.count == size for target, size in zip(targets, x.shape, strict=True)):
+    if all(target.length == size for target, size in zip(targets, x.shape, strict=True)):
         return x
     # Two axes that stay as they are stand for the batch and the channels.
     kept = [axis for axis, target in enumerate(targets) if target.top == target.bottom][:2]
     others = [axis for axis in range(x.ndim) if axis not in kept]
-    counts = [targets[axis].count for axis in others]
+    counts = [targets[axis].length for axis in others]
     if len(others) > MAX_RANK or not all(x.shape[axis] for axis in (*kept[1:], *others)) or not all(counts):
         raise UnsupportedError("x or the result is empty, or has too many axes")
     places = [_coordinates(x.shape[axis], targets[axis], modes) for axis in others]
