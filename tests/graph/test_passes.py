@@ -23,6 +23,14 @@ def doubled(g, x):
     return g.resize("nearest", x, [2 * n for n in x.shape[2:]], [Coordinates(1, 0, 2)] * 2)
 
 
+def merged_levels(g, x):
+    """A decoder's head: a linear layer on each level, upsampling, and a layer over all of them."""
+    tokens = g.conv(g.reshape(x, (1, 16, -1)), normal(64, 16, 1), normal(64))
+    coarse = g.conv(g.slice(x, 3, 0, 4), normal(40, 16, 1, 1), normal(40))
+    upsampled = g.resize("linear", coarse, x.shape[2:], [Coordinates(1, 0, 1), Coordinates(3, 0, 10)])
+    return g.conv(g.concat([upsampled, g.reshape(tokens, (1, 64, 9, 11))], 1), normal(24, 104, 1, 1) / 9, normal(24))
+
+
 # For each pass, a network and the steps that it then takes.
 SHOWCASES = {
     "constants": (lambda g, x: g.conv(x, g.apply("multiply", WEIGHT, CHANNELS)), ["conv 3x3"]),
@@ -34,6 +42,7 @@ SHOWCASES = {
     "prologues": (lambda g, x: conv(g, g.apply("tanh", x)), ["conv 3x3: tanh before"]),
     "hoisting": (lambda g, x: g.apply("relu", g.reshape(conv(g, x), (1, 16, -1))), ["conv 3x3: relu"]),
     "upsampling": (lambda g, x: conv(g, doubled(g, x)), ["conv_transpose 4x4 /2x2"]),
+    "pointwise": (merged_levels, ["conv 1x1", "conv 1x1: add", "upsample_linear"]),
     "placement": (lambda g, x: g.concat([conv(g, x), g.apply("abs", x)], 1), ["conv 3x3", "map: abs"]),
 }
 
@@ -56,6 +65,16 @@ def test_a_random_network_is_right_without_a_pass(off, seed, monkeypatch):
     monkeypatch.setattr("faltung.onnx.region.Network", partial(Network, passes=() if off == "all" else PASSES - {off}))
     network = RandomGraph(seed)
     check(network.model, network.feed(), delegated=None, tolerance=1e-4)
+
+
+def test_a_narrowing_layer_joins_a_wider_kernel_unless_its_weights_are_whole():
+    def network(weight, passes=PASSES):
+        return Network(lambda g, x: [g.conv(conv(g, x, stride=2), weight, normal(8))], [None], passes=passes)
+
+    x, weight = normal(2, 16, 9, 11), normal(8, 16, 1, 1)
+    joined, whole = network(weight), network(np.rint(weight))
+    assert_same(joined.run([x]), network(weight, ()).run([x]))
+    assert [len(each.steps([x])) for each in (joined, whole)] == [1, 2]
 
 
 def test_exact_keeps_the_upsampling_apart():

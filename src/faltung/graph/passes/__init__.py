@@ -20,7 +20,7 @@ from faltung.graph.ops.reduce import ArgReduce, Reduce
 from faltung.graph.ops.resize import Resize
 from faltung.graph.ops.row_norm import RowNorm
 from faltung.graph.ops.views import Permute, Reshape
-from faltung.graph.passes import attention, chains, constants, norms, patterns, quantization, views, weights
+from faltung.graph.passes import attention, chains, constants, norms, patterns, pointwise, quantization, views, weights
 from faltung.graph.passes.rewriter import Rewriter, RewriteRule
 
 
@@ -63,6 +63,11 @@ _SIMPLIFY = (
     RewriteRule("affine", Convolution, weights.fold_scale_before),
     RewriteRule("upsampling", Convolution, weights.fold_upsampling),
 )
+# It follows the folding of scales and shifts, which would otherwise stand between the layers.
+_REASSOCIATE = (
+    RewriteRule("pointwise", Convolution, pointwise.convolve_before_upsampling),
+    RewriteRule("pointwise", Convolution, pointwise.compose_with_layer_before),
+)
 _MERGE = (
     RewriteRule("constants", ViewOp, constants.fold_constants),
     RewriteRule("chains", Elementwise, chains.merge_chains),
@@ -78,12 +83,13 @@ _FUSE = (
 
 LAYOUT_PASSES = frozenset({"layout", "placement", "depth first"})
 """The passes of `faltung.graph.layout`."""
-PASSES = LAYOUT_PASSES | {rule.name for sweep in (_QUANTIZE, _SIMPLIFY, _MERGE, *_FUSE) for rule in sweep if rule.name}
+_SWEEPS = _QUANTIZE, _SIMPLIFY, _REASSOCIATE, _MERGE, *_FUSE
+PASSES = LAYOUT_PASSES | {rule.name for sweep in _SWEEPS for rule in sweep if rule.name}
 
 
 def allowed(passes: Collection[str], algorithm: str) -> set[str]:
-    """The passes that an algorithm allows. Folded upsampling sums other terms than the definition does."""
-    return set(passes) - ({"upsampling"} if algorithm == "exact" else set())
+    """The passes that an algorithm allows. Those that combine weights sum other terms than the definition does."""
+    return set(passes) - ({"upsampling", "pointwise"} if algorithm == "exact" else set())
 
 
 def optimise(
@@ -92,7 +98,7 @@ def optimise(
     """Return values equal to `results`, computed by operators that have kernels. The given nodes are changed."""
     graph = Rewriter(described, results)
     decompose = RewriteRule(None, CompositeOp, _decompose_but_padding if keep_padding else _decompose)
-    for sweep in (_QUANTIZE, _SIMPLIFY, (decompose, *_MERGE), *_FUSE):
+    for sweep in (_QUANTIZE, _SIMPLIFY, _REASSOCIATE, (decompose, *_MERGE), *_FUSE):
         if rules := [rule for rule in sweep if rule.name is None or rule.name in passes]:
             graph.sweep(rules)
     return graph.results

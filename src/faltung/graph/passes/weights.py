@@ -56,7 +56,7 @@ def _affine(value: Value) -> _Affine | None:
     return _Affine(source, scales, numbers) if is_tame else None
 
 
-def _can_scale(weight: Value) -> bool:
+def can_scale(weight: Value) -> bool:
     """Whole weights stay as they are, since a factor would blur sums that are exact."""
     return isinstance(weight.op, Constant) and not weight.op.value.is_whole
 
@@ -71,7 +71,7 @@ def fold_affine_after(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
     if not isinstance(layer.op, (Convolution, GroupNorm)) or not graph.is_private(layer):
         return None
     (x, weight, bias), is_norm = layer.inputs, isinstance(layer.op, GroupNorm)
-    if not is_constant(bias) or (scales and not (is_constant(weight) if is_norm else _can_scale(weight))):
+    if not is_constant(bias) or (scales and not (is_constant(weight) if is_norm else can_scale(weight))):
         return None
     if scales:
         leading = not (isinstance(layer.op, Convolution) and layer.op.transposed)
@@ -88,7 +88,7 @@ def fold_scale_before(graph: Rewriter, node: Node[Convolution]) -> Value | None:
     x, weight, bias = node.inputs[:3]
     if node.op.sum_bits is not None or not graph.is_private(x):
         return None
-    if not ((affine := _affine(x)) and affine.scales and _can_scale(weight)):
+    if not ((affine := _affine(x)) and affine.scales and can_scale(weight)):
         return None
     factors = graph.constant(affine.numbers)
     weight = graph.derived(weight.shape, _scaled, weight, factors, node.op.groups, node.op.transposed)
