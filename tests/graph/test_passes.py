@@ -36,14 +36,14 @@ SHOWCASES = {
     "constants": (lambda g, x: g.conv(x, g.apply("multiply", WEIGHT, CHANNELS)), ["conv 3x3"]),
     "affine": (lambda g, x: g.apply("multiply", conv(g, x), CHANNELS), ["conv 3x3"]),
     "padding": (lambda g, x: g.conv(g.pad(x, [(0, 0), (0, 0), (1, 2), (2, 1)], "reflect"), WEIGHT), ["conv 3x3"]),
-    "activations": (lambda g, x: g.apply("multiply", x, g.apply("sigmoid", x)), ["map: silu"]),
-    "chains": (lambda g, x: g.apply("abs", g.apply("sin", x)), ["map: sin, abs"]),
+    "activations": (lambda g, x: g.apply("multiply", x, g.apply("sigmoid", x)), ["elementwise: silu"]),
+    "chains": (lambda g, x: g.apply("abs", g.apply("sin", x)), ["elementwise: sin, abs"]),
     "epilogues": (lambda g, x: g.apply("relu", g.apply("add", conv(g, x), x)), ["conv 3x3: add, relu"]),
     "prologues": (lambda g, x: conv(g, g.apply("tanh", x)), ["conv 3x3: tanh before"]),
     "hoisting": (lambda g, x: g.apply("relu", g.reshape(conv(g, x), (1, 16, -1))), ["conv 3x3: relu"]),
     "upsampling": (lambda g, x: conv(g, doubled(g, x)), ["conv_transpose 4x4 /2x2"]),
     "pointwise": (merged_levels, ["conv 1x1", "conv 1x1: add", "upsample_linear"]),
-    "placement": (lambda g, x: g.concat([conv(g, x), g.apply("abs", x)], 1), ["conv 3x3", "map: abs"]),
+    "placement": (lambda g, x: g.concat([conv(g, x), g.apply("abs", x)], 1), ["conv 3x3", "elementwise: abs"]),
 }
 
 

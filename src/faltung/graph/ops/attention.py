@@ -21,7 +21,7 @@ from faltung.graph.axes import AxisMap, Pointwise, Reduced
 from faltung.graph.ir import Node, Order, TensorType, Value
 from faltung.graph.ops.elementwise import Elementwise
 from faltung.graph.ops.kinds import EpilogueOp, functions_of
-from faltung.graph.ops.matmul import batch_shape, floats, in_batch_of, rows_like, transpose, with_rank
+from faltung.graph.ops.matmul import batch_shape, floats, in_batch_of, rows_like, transpose
 from faltung.graph.ops.row_norm import RowNorm, evaluate_softmax, normalise
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ def attention(
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ShapeError(f"queries {q.shape}, keys {k.shape} and values {v.shape} do not fit each other")
     rank = max(each.ndim for each in given)
-    inputs, lengths = [with_rank(graph, each, rank) for each in given], (q.shape[-2], k.shape[-2])
+    inputs, lengths = [graph.ranked(each, rank) for each in given], (q.shape[-2], k.shape[-2])
     if mask is not None and not shapes.same(shapes.broadcast([inputs[3].shape[-2:], lengths]), lengths):
         raise ShapeError(
             f"the mask has shape {given[3].shape}, but there are {lengths[0]} queries and {lengths[1]} keys"

@@ -86,10 +86,6 @@ def transpose(graph: "Graph", x: Value) -> Value:
     return graph.permute(x, (*range(x.ndim - 2), -1, -2))
 
 
-def with_rank(graph: "Graph", x: Value, rank: int) -> Value:
-    return graph.reshape(x, (*[1] * (rank - x.ndim), *x.shape))
-
-
 def _is_fixed(value: Value, depth: int = _WEIGHT_DEPTH) -> bool:
     """Whether a value is a constant, or the passes will make it one."""
     folds = depth > 0 and isinstance(value.op, (ViewOp, Elementwise, Concat))
@@ -106,8 +102,8 @@ def matmul(graph: "Graph", a: "Operand", b: "Operand") -> Value:
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ShapeError(f"the shapes {a.shape} and {b.shape} do not fit a matrix product")
     rank = max(a.ndim, b.ndim, 2)
-    left = with_rank(graph, a, rank)
-    right = with_rank(graph, b if b.ndim > 1 else graph.reshape(b, (*b.shape, 1)), rank)
+    left = graph.ranked(a, rank)
+    right = graph.ranked(b if b.ndim > 1 else graph.reshape(b, (*b.shape, 1)), rank)
     shape = (*batch_shape(left, right), *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
     if shapes.is_empty(a) or shapes.is_empty(b):
         return graph.expand(0.0, shape)

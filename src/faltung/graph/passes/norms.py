@@ -62,8 +62,8 @@ def _norm(numerator: Any, radicand: Any) -> tuple[RowNorm, Value] | None:
         or (mean and mean.axes == centred.axes and _less_its(squared, "mean") == centred)
     ):
         return RowNorm("layer_norm", centred.axes, epsilon), centred.source
-    if mean and isinstance(numerator, Value) and squared is numerator:
-        return RowNorm("rms_norm", mean.axes, epsilon), numerator
+    if mean and isinstance(squared, Value) and squared is numerator:
+        return RowNorm("rms_norm", mean.axes, epsilon), squared
     return None
 
 
