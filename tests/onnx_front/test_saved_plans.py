@@ -88,7 +88,7 @@ def test_a_restarted_process_imports_neither_onnx_nor_llvm_nor_a_planner(path):
         import faltung.onnx
         session = faltung.onnx.InferenceSession({str(path)!r})
         print(session.get_inputs()[0].shape, session.run(None, {{"x": np.ones((1, 64, 40), "f4")}})[0].data.hex())
-        heavy = "onnx", "onnxruntime", "llvmlite.ir", "faltung.graph.build", "faltung.cpu.lowering", "faltung.ops.conv"
+        heavy = "onnx", "onnxruntime", "faltung.cpu.jit", "faltung.graph.build", "faltung.cpu.lowering"
         print(*sorted(sys.modules.keys() & {{*heavy, *["llvmlite.binding"] * (sys.platform == "linux")}}), "imported")
     """
     cold, warm = (processes.run(script).splitlines() for _ in range(2))

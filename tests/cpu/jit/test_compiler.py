@@ -7,15 +7,15 @@ import threading
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from llvmlite import ir
 
 from faltung.core import disk_cache
 from faltung.core.cache import BoundedCache
-from faltung.core.dtypes import FLOAT32, INT64
+from faltung.core.dtypes import FLOAT32
 from faltung.cpu.jit import codegen, compiler, current_target, routine
+from faltung.cpu.jit.assembly import POINTER, VOID, FunctionWriter, constant
 from faltung.cpu.jit.kernel import Kernel
 from faltung.cpu.jit.routine import Known
-from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
+from faltung.cpu.jit.values import Pointer
 from faltung.cpu.loader import LoadedImage
 from faltung.cpu.target import Target
 from support import processes
@@ -28,14 +28,11 @@ SYSTEMS = [
 
 def kernel_with_every_relocation(target):
     """A vector constant, a call to another routine, and one to the C library."""
-    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [POINTER, ir_type(INT64)]), "kernel")
-    k = Kernel(function, target)
-    data, count = Pointer(k, function.args[0], FLOAT32), Value(k, function.args[1], INT64, 1)
-    k.builder.call(k.declare("callee", ir.VoidType(), [POINTER]), [data.ir])
-    byte, volatile = ir.Constant(ir.IntType(8), 1), ir.Constant(ir.IntType(1), 0)
-    k.call_intrinsic("llvm.memset.p0.i64", ir.VoidType(), data.ir, byte, count.ir, volatile)
-    k.builder.store(k.constant([1.5, 2.5, 3.5, 4.7], FLOAT32).ir, data.ir, align=4)
-    k.builder.ret_void()
+    k = Kernel(FunctionWriter("kernel", [POINTER, "i64"]), target)
+    address, count = k.builder.parameters
+    k.builder.call("callee", VOID, address)
+    k.builder.call("llvm.memset.p0.i64", VOID, address, constant("i8", [1]), count, constant("i1", [0]))
+    Pointer(k, address, FLOAT32)[0] = k.constant([1.5, 2.5, 3.5, 4.7], FLOAT32)
     return k
 
 
@@ -50,7 +47,9 @@ def test_every_system_gets_objects_that_link_and_follow_its_convention(triple, m
     k = kernel_with_every_relocation(Target(triple, "", "", 16, 16, False))
     image = compiler.link([compiled(k, monkeypatch)])
     assert image.entries == {"kernel": 0} and image.imports.keys() == {"callee", "memset"}
-    listing = codegen.target_machine(k.target).emit_assembly(llvm.parse_assembly(str(k.builder.module)))
+    listing = codegen.target_machine(k.target).emit_assembly(
+        llvm.parse_assembly(codegen.module_text(k.builder, k.target))
+    )
     assert ("%rcx" in listing) == (triple == "x86_64-pc-windows-msvc"), listing
 
 

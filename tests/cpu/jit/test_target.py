@@ -100,7 +100,7 @@ def test_large_layers_of_bytes_take_matrix_registers():
     script = """
         from support import foreign
         listings = foreign.collect_assembly("amx")
-        import faltung
+        import faltung.cpu.conv.direct
         faltung.cpu.conv.direct.has_matrices = lambda target: True
         faltung.conv(np.ones((1, 28, 28, 64), "u1"), np.ones((64, 64, 3, 3), "i1"), dtype="i4", layout="NHWC")
         loops = [loop for listing in listings for loop in foreign.innermost_loops(listing)]

@@ -86,7 +86,7 @@ def _radix_sort(k: Kernel, keys: Pointer, size: Index, order: Pointer, inverse: 
 
 
 def _population(word: Value) -> Value:
-    return word.like(word.k.builder.ctpop(word.ir)).bits(INT64)
+    return word.like(word.k.builder.call("llvm.ctpop.i64", "i64", word.ir)).bits(INT64)
 
 
 def _nth_bit(word: Value, number: Value) -> Value:

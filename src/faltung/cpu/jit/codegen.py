@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from faltung.core.cores import unpin
+from faltung.cpu.jit.assembly import FunctionWriter
 from faltung.cpu.target import Target
 
 llvm.initialize_all_targets()
@@ -33,6 +34,12 @@ def object_triple(target: Target) -> str:
     if "windows" in target.triple or "apple" in target.triple:
         return "aarch64-unknown-none-elf" if target.is_arm else "x86_64-unknown-none-elf"
     return target.triple
+
+
+def module_text(function: FunctionWriter, target: Target) -> str:
+    triple = object_triple(target)
+    # Windows grows a stack one page at a time.
+    return function.module(triple, "nounwind" + ' "probe-stack"="inline-asm"' * ("none" in triple))
 
 
 def target_machine(target: Target, optimise: bool = True) -> Any:

@@ -48,8 +48,8 @@ class Code:
 
     def as_function(self, *parameters: Any) -> Callable[..., None]:
         """Return it for Python to call, without the GIL. The parameters are ctypes' types."""
-        function: Any = ctypes.CFUNCTYPE(None, *parameters)(self.address)
-        function.code = self
+        function = ctypes.CFUNCTYPE(None, *parameters)(self.address)
+        vars(function)["code"] = self
         return function
 
 
@@ -65,13 +65,7 @@ class _Batch:
     def compile(self, symbol: str, k: Kernel) -> Code:
         from faltung.cpu.jit import codegen
 
-        module, attributes = k.builder.module, k.builder.function.attributes
-        module.triple = codegen.object_triple(k.target)
-        attributes.add("nounwind")
-        if "none" in module.triple:
-            # Windows grows a stack one page at a time. llvmlite's own `add` does not know the attribute.
-            set.add(attributes, '"probe-stack"="inline-asm"')
-        compilation = codegen.Compilation(str(module), k.target, k.optimise)
+        compilation = codegen.Compilation(codegen.module_text(k.builder, k.target), k.target, k.optimise)
         code = self.codes[symbol] = Code(symbol, list(k.callees.values()), k.target)
         self._compilations[code] = compilation
         if self._threads is None:

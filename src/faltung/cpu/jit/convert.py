@@ -1,7 +1,5 @@
 """Conversion between element types. Floats round once, to nearest even; integers wrap."""
 
-from llvmlite import ir
-
 from faltung.core.dtypes import (
     BFLOAT16,
     BOOL,
@@ -17,6 +15,7 @@ from faltung.core.dtypes import (
     is_float,
 )
 from faltung.core.symbolic import Index, where
+from faltung.cpu.jit.assembly import vector_of
 from faltung.cpu.jit.values import Value, ir_type
 
 _HALVES = (FLOAT16, BFLOAT16)
@@ -52,18 +51,14 @@ def truncate_bounded(value: Value, dtype: DType = INT32) -> Value:
 
 
 def _cast(instruction: str, value: Value, dtype: DType) -> Value:
-    cast = getattr(value.k.builder, instruction)(value.ir, ir_type(dtype, value.lanes))
+    cast = value.k.builder.cast(instruction, value.ir, ir_type(dtype, value.lanes))
     return Value(value.k, cast, dtype, value.lanes)
-
-
-def _native_half(lanes: int) -> object:
-    return ir.HalfType() if lanes == 1 else ir.VectorType(ir.HalfType(), lanes)
 
 
 def _widen_half(value: Value) -> Value:
     k = value.k
     if value.dtype == FLOAT16 and k.target.converts_half:
-        return _cast("fpext", value.like(k.builder.bitcast(value.ir, _native_half(value.lanes))), FLOAT32)
+        return _cast("fpext", value.like(k.builder.cast("bitcast", value.ir, vector_of("half", value.lanes))), FLOAT32)
     bits = convert(value.bits(UINT16), UINT32)
     if value.dtype == BFLOAT16:
         return (bits << 16).bits(FLOAT32)
@@ -92,7 +87,8 @@ def _round_to_float16(value: Value) -> Value:
     if k.target.converts_half:
         # Left to look through it to a float64 sum, LLVM narrows that at one go, by a library call that we cannot link.
         value = value.pinned() if value.lanes == 1 else value
-        return Value(k, k.builder.fptrunc(value.ir, _native_half(value.lanes)), FLOAT16, value.lanes).bits(FLOAT16)
+        half = k.builder.cast("fptrunc", value.ir, vector_of("half", value.lanes))
+        return Value(k, half, FLOAT16, value.lanes).bits(FLOAT16)
     size = abs(value)
     bits = size.bits(UINT32)
     # Adding 0.5 leaves a subnormal's ten bits, rounded, at the bottom of the sum.

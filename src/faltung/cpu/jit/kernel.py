@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from llvmlite import ir
-
-from faltung.core.dtypes import BOOL, INT32, INT64, DType
+from faltung.core.dtypes import BOOL, FLOAT16, INT32, INT64, DType
 from faltung.core.symbolic import Index, minimum
-from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
+from faltung.cpu.jit.assembly import POINTER, VOID, BasicBlock, FunctionWriter, SsaValue, constant, splat
+from faltung.cpu.jit.values import Pointer, Value, ir_type
 from faltung.cpu.target import Target
 
 # x86's control word: all exceptions masked, and the bits that only record which have occurred.
@@ -45,9 +44,9 @@ class Sums:
 
 
 class Kernel:
-    def __init__(self, function: Any, target: Target) -> None:
+    def __init__(self, builder: FunctionWriter, target: Target) -> None:
         self.target = target
-        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.builder = builder
         self.optimise = self.contracts = True
         self.callees: dict[str, Any] = {}
         self._variables: list[Variable] = []
@@ -68,16 +67,16 @@ class Kernel:
 
     def constant(self, number: float | Sequence[float], dtype: DType = INT64, lanes: int = 1) -> Value:
         """One number in every lane, or a number for each."""
-        numbers = number if isinstance(number, Sequence) else [number] * lanes
-        elements = [ir.Constant(ir_type(dtype), float(n) if dtype.kind == "f" else int(n)) for n in numbers]
-        value = elements[0] if len(elements) == 1 else ir.Constant(ir_type(dtype, len(elements)), elements)
-        return Value(self, value, dtype, len(elements))
+        assert dtype != FLOAT16 or number == 0, "a float16 is held as its bits"
+        if isinstance(number, Sequence):
+            return Value(self, constant(ir_type(dtype), number), dtype, len(number))
+        return Value(self, splat(ir_type(dtype), number, lanes), dtype, lanes)
 
     def index(self, number: Index) -> Value:
         return number if isinstance(number, Value) else self.constant(number, BOOL if type(number) is bool else INT64)
 
     def pointer(self, address: Value, dtype: DType) -> Pointer:
-        return Pointer(self, self.builder.inttoptr(address.ir, POINTER), dtype)
+        return Pointer(self, self.builder.cast("inttoptr", address.ir, POINTER), dtype)
 
     def variable(self, initial: Index) -> Variable:
         self._variables.append(Variable(self.index(initial)))
@@ -90,20 +89,20 @@ class Kernel:
     def loop(self) -> Iterator[Variable]:
         """Run the body, and again for as long as it sets the variable that it is given to true."""
         builder, outer = self.builder, list(self._variables)
-        entry, body = builder.block, builder.append_basic_block()
-        builder.branch(body)
-        builder.position_at_end(body)
+        entry, body = builder.block, builder.new_block()
+        builder.jump(body)
+        builder.block = body
         merges = [builder.phi(variable.value.ir.type) for variable in outer]
         for variable, merge in zip(outer, merges, strict=True):
-            merge.add_incoming(variable.value.ir, entry)
-            variable.value = variable.value.like(merge)
+            merge.add(variable.value.ir, entry)
+            variable.value = variable.value.like(merge.value)
         again = self.variable(False)
         yield again
         for variable, merge in zip(outer, merges, strict=True):
-            merge.add_incoming(variable.value.ir, builder.block)
-        done = builder.append_basic_block()
-        builder.cbranch(again.value.ir, body, done)
-        builder.position_at_end(done)
+            merge.add(variable.value.ir, builder.block)
+        done = builder.new_block()
+        builder.branch(again.value.ir, body, done)
+        builder.block = done
         self._variables = outer
 
     def range(
@@ -140,11 +139,11 @@ class Kernel:
 
     def lanes_where(self, mask: Value) -> Iterator[Value]:
         """The numbers of the lanes in which a comparison holds."""
-        packed = self.builder.zext(self.builder.bitcast(mask.ir, ir.IntType(mask.lanes)), ir_type(INT64))
+        packed = self.builder.cast("zext", self.builder.cast("bitcast", mask.ir, f"i{mask.lanes}"), "i64")
         left = self.variable(Value(self, packed, INT64))
         with self.when(left.value != 0):
             for again in self.loop():
-                yield left.value.like(self.builder.cttz(left.value.ir, self.index(True).ir))
+                yield left.value.like(self.builder.call("llvm.cttz.i64", "i64", left.value.ir, self.index(True).ir))
                 left.value &= left.value - 1
                 again.value = left.value != 0
         self._variables.remove(left)
@@ -159,33 +158,33 @@ class Kernel:
                 continue
             otherwise = None
             if isinstance(condition, Value):
-                body, otherwise = builder.append_basic_block(), builder.append_basic_block()
-                builder.cbranch(condition.ir, body, otherwise)
-                builder.position_at_end(body)
+                body, otherwise = builder.new_block(), builder.new_block()
+                builder.branch(condition.ir, body, otherwise)
+                builder.block = body
             yield number
             self._variables = list(outer)
             if otherwise is None:
                 break
             exits.append((builder.block, [variable.value for variable in outer]))
-            builder.position_at_end(otherwise)
+            builder.block = otherwise
             for variable, value in zip(outer, initial, strict=True):
                 variable.value = value
         if exits:
             self._merge(outer, [*exits, (builder.block, [variable.value for variable in outer])])
 
-    def _merge(self, variables: list[Variable], exits: list[tuple[Any, list[Value]]]) -> None:
+    def _merge(self, variables: list[Variable], exits: list[tuple[BasicBlock, list[Value]]]) -> None:
         builder = self.builder
-        done = builder.append_basic_block()
+        done = builder.new_block()
         for block, _ in exits:
-            builder.position_at_end(block)
-            builder.branch(done)
-        builder.position_at_end(done)
+            builder.block = block
+            builder.jump(done)
+        builder.block = done
         for number, variable in enumerate(variables):
             if any(values[number] is not variable.value for _, values in exits):
                 merge = builder.phi(variable.value.ir.type)
                 for block, values in exits:
-                    merge.add_incoming(values[number].ir, block)
-                variable.value = variable.value.like(merge)
+                    merge.add(values[number].ir, block)
+                variable.value = variable.value.like(merge.value)
 
     @contextmanager
     def when(self, condition: Index) -> Iterator[None]:
@@ -196,42 +195,34 @@ class Kernel:
         """An element-wise function of LLVM's on floats, such as "fabs" or "copysign"."""
         first = operands[0]
         suffix = f"v{first.lanes}" * (first.lanes > 1) + f"f{8 * first.dtype.itemsize}"
-        return first.like(self.call_intrinsic(f"llvm.{name}.{suffix}", first.ir.type, *(o.ir for o in operands)))
-
-    def call_intrinsic(self, name: str, returns: Any, *arguments: Any) -> Any:
-        return self.builder.call(self.declare(name, returns, [argument.type for argument in arguments]), arguments)
-
-    def declare(self, name: str, returns: Any, parameters: Sequence[Any]) -> Any:
-        module = self.builder.module
-        return module.globals.get(name) or ir.Function(module, ir.FunctionType(returns, parameters), name)
+        return first.like(self.builder.call(f"llvm.{name}.{suffix}", first.ir.type, *(o.ir for o in operands)))
 
     def call_address(self, address: Value, *words: Index) -> None:
         """Call a C function whose arguments are all integers or pointers."""
-        signature = ir.FunctionType(ir.VoidType(), [ir_type(INT64)] * len(words))
-        function = self.builder.inttoptr(address.ir, signature.as_pointer())
-        self.builder.call(function, [self.index(word).ir for word in words])
+        function, arguments = self.pointer(address, INT64).ir, [str(self.index(word).ir) for word in words]
+        self.builder.emit(VOID, f"call void {function.text}({', '.join(arguments)})")
 
     def clock(self) -> Value:
         """A counter that ticks `clock_rate()` times in a second."""
-        return Value(self, self.call_intrinsic("llvm.readcyclecounter", ir_type(INT64)), INT64)
+        return Value(self, self.builder.call("llvm.readcyclecounter", ir_type(INT64)), INT64)
 
     def clock_rate(self) -> Value:
         """Arm tells it. On x86 it is the processor's nominal frequency, which is taken to be the usual one."""
         if not self.target.is_arm:
             return self.constant(2_500_000_000)
-        register = self.builder.module.add_metadata(["cntfrq_el0"])
-        return Value(self, self.call_intrinsic("llvm.read_register.i64", ir_type(INT64), register), INT64)
+        register = SsaValue("metadata", '!{!"cntfrq_el0"}')
+        return Value(self, self.builder.call("llvm.read_register.i64", ir_type(INT64), register), INT64)
 
     @contextmanager
     def flushing(self, words: Pointer) -> Iterator[None]:
         """Within, x86 takes subnormal numbers for zero, and does not slow down on them. It needs two 32-bit words."""
         if self.target.is_x86:
-            self.call_intrinsic("llvm.x86.sse.stmxcsr", ir.VoidType(), words.ir)
+            self.builder.call("llvm.x86.sse.stmxcsr", VOID, words.ir)
             words[1] = words[0] | 0x8040
-            self.call_intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), (words + 1).ir)
+            self.builder.call("llvm.x86.sse.ldmxcsr", VOID, (words + 1).ir)
         yield
         if self.target.is_x86:
-            self.call_intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), words.ir)
+            self.builder.call("llvm.x86.sse.ldmxcsr", VOID, words.ir)
 
     @contextmanager
     def default_float_mode(self) -> Iterator[None]:
@@ -247,30 +238,28 @@ class Kernel:
 
     def _float_mode(self) -> Value:
         if self.target.is_arm:
-            return Value(self, self.call_intrinsic("llvm.aarch64.get.fpcr", ir_type(INT64)), INT64)
+            return Value(self, self.builder.call("llvm.aarch64.get.fpcr", ir_type(INT64)), INT64)
         if not self.target.is_x86:
             return self.constant(0)
         word = self._stack_word()
-        self.call_intrinsic("llvm.x86.sse.stmxcsr", ir.VoidType(), word.ir)
+        self.builder.call("llvm.x86.sse.stmxcsr", VOID, word.ir)
         return word[0]
 
     def _set_float_mode(self, mode: Value) -> None:
         if self.target.is_arm:
-            self.call_intrinsic("llvm.aarch64.set.fpcr", ir.VoidType(), mode.ir)
+            self.builder.call("llvm.aarch64.set.fpcr", VOID, mode.ir)
         elif self.target.is_x86:
             word = self._stack_word()
             word[0] = mode
-            self.call_intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), word.ir)
+            self.builder.call("llvm.x86.sse.ldmxcsr", VOID, word.ir)
 
     def _stack_word(self) -> Pointer:
-        with self.builder.goto_entry_block():
-            word = self.builder.alloca(ir_type(INT32))
-        word.type = POINTER
-        return Pointer(self, word, INT32)
+        with self.builder.at_entry():
+            return Pointer(self, self.builder.emit(POINTER, "alloca i32"), INT32)
 
     def pause(self) -> None:
         """Tell the processor that this is a spin wait."""
         if self.target.is_x86:
-            self.call_intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+            self.builder.call("llvm.x86.sse2.pause", VOID)
         elif self.target.is_arm:
-            self.call_intrinsic("llvm.aarch64.isb", ir.VoidType(), ir.Constant(ir.IntType(32), 15))
+            self.builder.call("llvm.aarch64.isb", VOID, constant("i32", [15]))

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from faltung.core.dtypes import INT8
 from faltung.core.symbolic import Index
+from faltung.cpu.jit.assembly import VOID, SsaValue
 from faltung.cpu.jit.kernel import Kernel
 from faltung.cpu.jit.values import Pointer
 
@@ -21,12 +21,12 @@ def shapes(rows: Sequence[int], row_bytes: Sequence[int]) -> np.ndarray:
 
 
 def configure(k: Kernel, shapes: Pointer) -> None:
-    k.call_intrinsic("llvm.x86.ldtilecfg", ir.VoidType(), shapes.ir)
+    k.builder.call("llvm.x86.ldtilecfg", VOID, shapes.ir)
 
 
 def release(k: Kernel) -> None:
     """So that the system need not save the registers, and other libraries find them as a new thread would."""
-    k.call_intrinsic("llvm.x86.tilerelease", ir.VoidType())
+    k.builder.call("llvm.x86.tilerelease", VOID)
 
 
 class Matrix(NamedTuple):
@@ -35,8 +35,8 @@ class Matrix(NamedTuple):
     k: Kernel
     number: int
 
-    def _emit(self, name: str, *operands: object) -> None:
-        self.k.call_intrinsic(f"llvm.x86.{name}", ir.VoidType(), self.k.constant(self.number, INT8).ir, *operands)
+    def _emit(self, name: str, *operands: SsaValue) -> None:
+        self.k.builder.call(f"llvm.x86.{name}", VOID, self.k.constant(self.number, INT8).ir, *operands)
 
     def clear(self) -> None:
         self._emit("tilezero")

@@ -17,7 +17,7 @@ _LEAST_BYTES = 16
 
 def _call(name: str, dtype: DType, lanes: int, *operands: Value) -> Value:
     k = operands[0].k
-    return Value(k, k.call_intrinsic(name, ir_type(dtype, lanes), *(each.ir for each in operands)), dtype, lanes)
+    return Value(k, k.builder.call(name, ir_type(dtype, lanes), *(each.ir for each in operands)), dtype, lanes)
 
 
 def _by_register(function: Callable[..., Value], *operands: Value) -> Value:

@@ -8,17 +8,16 @@ int, `SymInt`, `Value` and `Pointer` found that way is passed at run time. All e
 import hashlib
 import linecache
 import marshal
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, Concatenate, Generic, ParamSpec
-
-from llvmlite import ir
 
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import BY_NAME
 from faltung.core.symbolic import SymInt
 from faltung.cpu.jit import compiler
+from faltung.cpu.jit.assembly import POINTER, VOID, FunctionWriter
 from faltung.cpu.jit.kernel import Kernel
-from faltung.cpu.jit.values import POINTER, Pointer, Value, ir_type
+from faltung.cpu.jit.values import Pointer, Value, ir_type
 from faltung.cpu.target import Target, current_target
 
 P = ParamSpec("P")
@@ -62,8 +61,8 @@ def unflatten(form: Any, leaf: Callable[..., Any]) -> Any:
     return tuple.__new__(form[0], [unflatten(branch, leaf) for branch in form[1:]])
 
 
-def _leaf_types(form: Any) -> list[Any]:
-    types: list[Any] = []
+def _leaf_types(form: Any) -> list[str]:
+    types: list[str] = []
     unflatten(form, lambda kind, *element: types.append(POINTER if kind is Pointer else ir_type(*element)))
     return types
 
@@ -93,7 +92,7 @@ class Routine(Generic[P]):
         code = self.code(flatten((arguments, tuple(keywords.items())), leaves), k.target)
         k.callees[code.symbol] = code
         values = [(k.index(leaf) if type(leaf) is int else leaf).ir for leaf in leaves]
-        k.builder.call(k.declare(code.symbol, ir.VoidType(), [value.type for value in values]), values)
+        k.builder.call(code.symbol, VOID, *values)
 
     def compile(self, *arguments: Any) -> compiler.Code:
         """The C function that takes the run-time arguments among these examples, in order."""
@@ -101,12 +100,10 @@ class Routine(Generic[P]):
 
     def code(self, form: Hashable, target: Target) -> compiler.Code:
         def build(symbol: str) -> Kernel:
-            function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), _leaf_types(form)), symbol)
-            k = Kernel(function, target)
-            parameters: Iterator[Any] = iter(function.args)
+            k = Kernel(FunctionWriter(symbol, _leaf_types(form)), target)
+            parameters = iter(k.builder.parameters)
             arguments, keywords = unflatten(form, lambda kind, *element: kind(k, next(parameters), *element))
             self.emit(k, *arguments, **dict(keywords))
-            k.builder.ret_void()
             return k
 
         return compiler.obtain(self.name, (self, form), target, build)

@@ -7,37 +7,32 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from llvmlite import ir
-
-from faltung.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from faltung.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8, DType
 from faltung.core.symbolic import Emitted, Index, maximum
+from faltung.cpu.jit.assembly import POINTER, VOID, SsaValue, constant, vector_of
 
 if TYPE_CHECKING:
     from faltung.cpu.jit.kernel import Kernel
 
-POINTER = ir.PointerType()
+_PREDICATES = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 
 
 @cache
-def ir_type(dtype: DType, lanes: int = 1) -> Any:
-    """The 16-bit floats are held as their bits, and only converted, shuffled and stored."""
-    if dtype in (FLOAT32, FLOAT64):
-        element = ir.FloatType() if dtype == FLOAT32 else ir.DoubleType()
-    else:
-        element = ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
-    return element if lanes == 1 else ir.VectorType(element, lanes)
+def ir_type(dtype: DType, lanes: int = 1) -> str:
+    """Return LLVM's name for a type. The 16-bit floats are held as their bits, and only converted, moved and stored."""
+    floats = {FLOAT32: "float", FLOAT64: "double"}
+    return vector_of(floats.get(dtype) or f"i{1 if dtype == BOOL else 8 * dtype.itemsize}", lanes)
 
 
 @cache
-def _lane(index: int) -> Any:
-    return ir.Constant(ir_type(INT32), index)
+def _mask(*picks: int) -> SsaValue:
+    return SsaValue(f"<{len(picks)} x i32>", f"<{', '.join(f'i32 {pick}' for pick in picks)}>")
 
 
-@cache
-def _mask(*picks: int) -> Any:
-    return ir.Constant(ir_type(INT32, len(picks)), list(map(_lane, picks)))
+def _inserted(vector: SsaValue, element: Value, lane: int) -> SsaValue:
+    return element.k.builder.emit(vector.type, f"insertelement {vector}, {element.ir}, i32 {lane}")
 
 
 class Value(Emitted):
@@ -45,13 +40,13 @@ class Value(Emitted):
 
     __slots__ = ("dtype", "ir", "k", "lanes")
 
-    def __init__(self, k: Kernel, value: Any, dtype: DType, lanes: int = 1) -> None:
+    def __init__(self, k: Kernel, value: SsaValue, dtype: DType, lanes: int = 1) -> None:
         self.k, self.ir, self.dtype, self.lanes = k, value, dtype, lanes
 
     def __bool__(self) -> bool:
         raise TypeError("this value is not known while emitting; branch on it with k.when or k.cases")
 
-    def like(self, value: Any) -> Value:
+    def like(self, value: SsaValue) -> Value:
         return Value(self.k, value, self.dtype, self.lanes)
 
     def matched(self, other: Value | float) -> tuple[Value, Value]:
@@ -65,8 +60,8 @@ class Value(Emitted):
         a, b = self.matched(other)[:: -1 if reverse else 1]
         if self.dtype.kind == "f":
             # `contract` lets a product and the sum that takes it become one fused instruction.
-            return a.like(getattr(self.k.builder, real)(a.ir, b.ir, flags=["contract"] * self.k.contracts))
-        return a.like(getattr(self.k.builder, integer)(a.ir, b.ir))
+            return a.like(self.k.builder.binary(f"{real} contract" if self.k.contracts else real, a.ir, b.ir))
+        return a.like(self.k.builder.binary(integer, a.ir, b.ir))
 
     def _is(self, other: object, number: int) -> bool:
         return isinstance(other, int) and other == number and self.dtype.kind != "f"
@@ -98,16 +93,16 @@ class Value(Emitted):
         return self._apply("urem" if self.dtype.kind == "u" else "srem", "", other)
 
     def __neg__(self) -> Value:
-        return self.like(self.k.builder.fneg(self.ir)) if self.dtype.kind == "f" else 0 - self
+        return self.like(self.k.builder.emit(self.ir.type, f"fneg {self.ir}")) if self.dtype.kind == "f" else 0 - self
 
     def __abs__(self) -> Value:
         return self.k.intrinsic("fabs", self) if self.dtype.kind == "f" else maximum(self, -self)
 
     def __and__(self, other: Value | int) -> Value:
-        return self if other is True else self._apply("and_", "", other)
+        return self if other is True else self._apply("and", "", other)
 
     def __or__(self, other: Value | int) -> Value:
-        return self if other is False else self._apply("or_", "", other)
+        return self if other is False else self._apply("or", "", other)
 
     def __xor__(self, other: Value | int) -> Value:
         return self._apply("xor", "", other)
@@ -128,9 +123,12 @@ class Value(Emitted):
 
     def _compare(self, relation: str, other: Value | float) -> Value:
         a, b = self.matched(other)
-        real = "fcmp_unordered" if relation == "!=" else "fcmp_ordered"
-        method = {"f": real, "i": "icmp_signed"}.get(self.dtype.kind, "icmp_unsigned")
-        return Value(self.k, getattr(self.k.builder, method)(relation, a.ir, b.ir), BOOL, a.lanes)
+        predicate, kind = _PREDICATES[relation], self.dtype.kind
+        if kind == "f":
+            operation = "fcmp une" if predicate == "ne" else f"fcmp o{predicate}"
+        else:
+            operation = f"icmp {'' if predicate in ('eq', 'ne') else 's' if kind == 'i' else 'u'}{predicate}"
+        return Value(self.k, self.k.builder.binary(operation, a.ir, b.ir, vector_of("i1", a.lanes)), BOOL, a.lanes)
 
     def __lt__(self, other: Value | float) -> Value:
         return self._compare("<", other)
@@ -153,15 +151,18 @@ class Value(Emitted):
     def __getitem__(self, lane: int) -> Value:
         if self.lanes == 1:
             return self
-        return Value(self.k, self.k.builder.extract_element(self.ir, _lane(lane)), self.dtype)
+        return Value(
+            self.k, self.k.builder.emit(ir_type(self.dtype), f"extractelement {self.ir}, i32 {lane}"), self.dtype
+        )
 
     def pinned(self) -> Value:
         """The same, computed before any later load. It keeps LLVM from starting so many loads that registers spill."""
         if self.lanes * self.dtype.itemsize > self.k.target.register_bytes:
             return self
         kind = "v" if self.k.target.is_x86 else "w"
-        signature = ir.FunctionType(self.ir.type, [self.ir.type])
-        return self.like(self.k.builder.asm(signature, "", f"={kind},0", [self.ir], side_effect=True))
+        return self.like(
+            self.k.builder.emit(self.ir.type, f'call {self.ir.type} asm sideeffect "", "={kind},0"({self.ir})')
+        )
 
     def select(self, a: Value | float, b: Value | float) -> Value:
         """For `where`: `a` in the lanes in which this comparison holds, and `b` in the others."""
@@ -172,23 +173,23 @@ class Value(Emitted):
         else:
             a, b = self.k.constant(a), self.k.constant(b)
         a, b = (value.broadcast(max(self.lanes, value.lanes)) for value in (a, b))
-        return a.like(self.k.builder.select(self.ir, a.ir, b.ir))
+        return a.like(self.k.builder.emit(a.ir.type, f"select {self.ir}, {a.ir}, {b.ir}"))
 
     def bits(self, dtype: DType) -> Value:
         """The same bits, read as another type."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
-        return Value(self.k, self.k.builder.bitcast(self.ir, ir_type(dtype, lanes)), dtype, lanes)
+        return Value(self.k, self.k.builder.cast("bitcast", self.ir, ir_type(dtype, lanes)), dtype, lanes)
 
     def broadcast(self, lanes: int) -> Value:
         if self.lanes == lanes:
             return self
-        blank = ir.Constant(ir_type(self.dtype, lanes), ir.Undefined)
-        first = self.k.builder.insert_element(blank, self.ir, _lane(0))
+        first = _inserted(SsaValue(ir_type(self.dtype, lanes), "undef"), self, 0)
         return Value(self.k, first, self.dtype, lanes).shuffle([0] * lanes)
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
         """The lanes that `picks` names; those of `other` are numbered after this vector's."""
-        shuffled = self.k.builder.shuffle_vector(self.ir, (self if other is None else other).ir, _mask(*picks))
+        second, kind = self if other is None else other, f"<{len(picks)} x {ir_type(self.dtype)}>"
+        shuffled = self.k.builder.emit(kind, f"shufflevector {self.ir}, {second.ir}, {_mask(*picks)}")
         return Value(self.k, shuffled, self.dtype, len(picks))
 
     def halves(self) -> tuple[Value, Value]:
@@ -206,8 +207,8 @@ class Value(Emitted):
 
     def any(self) -> Value:
         """Whether any lane of a comparison holds."""
-        packed = self.k.builder.bitcast(self.ir, ir.IntType(self.lanes))
-        return Value(self.k, self.k.builder.icmp_unsigned("!=", packed, ir.Constant(packed.type, 0)), BOOL)
+        packed = self.k.builder.cast("bitcast", self.ir, f"i{self.lanes}")
+        return Value(self.k, self.k.builder.emit("i1", f"icmp ne {packed}, 0"), BOOL)
 
 
 def join(parts: Sequence[Value]) -> Value:
@@ -216,9 +217,9 @@ def join(parts: Sequence[Value]) -> Value:
     if len(parts) == 1:
         return first
     if first.lanes == 1:
-        vector = ir.Constant(ir_type(first.dtype, len(parts)), ir.Undefined)
+        vector = SsaValue(ir_type(first.dtype, len(parts)), "undef")
         for lane, part in enumerate(parts):
-            vector = first.k.builder.insert_element(vector, part.ir, _lane(lane))
+            vector = _inserted(vector, part, lane)
         return Value(first.k, vector, first.dtype, len(parts))
     if len(parts) % 2:
         return join([*parts, first]).shuffle(range(len(parts) * first.lanes))
@@ -228,13 +229,14 @@ def join(parts: Sequence[Value]) -> Value:
 class Pointer:
     """An address of elements of one type. Offsets count elements, and nothing has to be aligned."""
 
-    def __init__(self, k: Kernel, address: Any, dtype: DType) -> None:
+    def __init__(self, k: Kernel, address: SsaValue, dtype: DType) -> None:
         self.k, self.ir, self.dtype = k, address, UINT8 if dtype == BOOL else dtype
 
     def __add__(self, offset: Index) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
-        moved = self.k.builder.gep(self.ir, [self.k.index(offset).ir], source_etype=ir_type(self.dtype))
+        index = f"i64 {offset}" if type(offset) is int else self.k.index(offset).ir
+        moved = self.k.builder.emit(POINTER, f"getelementptr {ir_type(self.dtype)}, {self.ir}, {index}")
         return Pointer(self.k, moved, self.dtype)
 
     def __getitem__(self, offset: Index) -> Value:
@@ -244,17 +246,18 @@ class Pointer:
         """Store a scalar, or a whole vector from `offset` on."""
         stored = value if isinstance(value, Value) else self.k.constant(value, self.dtype)
         assert stored.dtype == self.dtype, f"{stored.dtype} stored through a pointer to {self.dtype}"
-        self.k.builder.store(stored.ir, (self + offset).ir, align=1)
+        self.k.builder.emit(VOID, f"store {stored.ir}, {(self + offset).ir}, align 1")
 
     def vector(self, offset: Index = 0, lanes: int | None = None) -> Value:
         """Load `lanes` elements, by default a register's worth."""
         lanes = lanes or self.k.lanes(self.dtype)
-        loaded = self.k.builder.load((self + offset).ir, align=1, typ=ir_type(self.dtype, lanes))
+        kind = ir_type(self.dtype, lanes)
+        loaded = self.k.builder.emit(kind, f"load {kind}, {(self + offset).ir}, align 1")
         return Value(self.k, loaded, self.dtype, lanes)
 
     def fixed(self, offset: int) -> Value:
         """Load an element that never changes, ahead of all loops. The pointer is one of the routine's arguments."""
-        with self.k.builder.goto_entry_block():
+        with self.k.builder.at_entry():
             return self[offset]
 
     def broadcast(self, offset: Index = 0) -> Value:
@@ -265,21 +268,23 @@ class Pointer:
         return Pointer(self.k, self.ir, dtype)
 
     def address(self) -> Value:
-        return Value(self.k, self.k.builder.ptrtoint(self.ir, ir_type(INT64)), INT64)
+        return Value(self.k, self.k.builder.cast("ptrtoint", self.ir, "i64"), INT64)
 
     def prefetch(self, offset: Index = 0) -> None:
         """Ask for a cache line. This is a hint, not an access: any address will do."""
-        read, into_second_level, data = _lane(0), _lane(2), _lane(1)
-        self.k.call_intrinsic("llvm.prefetch.p0", ir.VoidType(), (self + offset).ir, read, into_second_level, data)
+        read, into_second_level, data = (constant("i32", [number]) for number in (0, 2, 1))
+        self.k.builder.call("llvm.prefetch.p0", VOID, (self + offset).ir, read, into_second_level, data)
 
     def atomic(self, operation: str, value: Index) -> Value:
         """Apply "add", "and", "min" or "xchg" to a 64-bit word, and return what it held."""
-        return Value(self.k, self.k.builder.atomic_rmw(operation, self.ir, self.k.index(value).ir, "seq_cst"), INT64)
+        instruction = f"atomicrmw {operation} {self.ir}, {self.k.index(value).ir} seq_cst"
+        return Value(self.k, self.k.builder.emit("i64", instruction), INT64)
 
     def atomic_load(self) -> Value:
-        return Value(self.k, self.k.builder.load_atomic(self.ir, "acquire", 8, typ=ir_type(INT64)), INT64)
+        return Value(self.k, self.k.builder.emit("i64", f"load atomic i64, {self.ir} acquire, align 8"), INT64)
 
     def compare_and_swap(self, expected: Index, value: Index) -> Value:
         """Whether the word held `expected`, and so holds `value` now."""
-        outcome = self.k.builder.cmpxchg(self.ir, self.k.index(expected).ir, self.k.index(value).ir, "seq_cst")
-        return Value(self.k, self.k.builder.extract_value(outcome, 1), BOOL)
+        instruction = f"cmpxchg {self.ir}, {self.k.index(expected).ir}, {self.k.index(value).ir} seq_cst seq_cst"
+        outcome = self.k.builder.emit("{i64, i1}", instruction)
+        return Value(self.k, self.k.builder.emit("i1", f"extractvalue {outcome}, 1"), BOOL)
