@@ -176,3 +176,8 @@ def test_uint64_keeps_its_upper_half():
     large = x.view(np.uint64) + np.uint64(3 << 62)
     np.testing.assert_allclose(ndimage.gaussian_filter(large, 1), large, rtol=1e-14)
     np.testing.assert_array_equal(ndimage.correlate1d(np.uint64([4, 4]) << np.uint64(60), [2.5, -0.5]), 1 << 63)
+
+
+@pytest.mark.parametrize(("shape", "size"), [((90_000,), 40_001), ((5000, 20), (3001, 1))])
+def test_a_long_mean_of_float32_keeps_its_digits(shape, size):
+    np.testing.assert_allclose(ndimage.uniform_filter(np.full(shape, 0.1, np.float32), size), 0.1, rtol=1e-6)

@@ -139,7 +139,7 @@ def _map(
 
 def _chunked_like(result: ArrayLike, original: ArrayLike) -> ArrayLike:
     """With the original's chunks on each axis that kept its length, as writing to a store without a lock needs."""
-    if not isinstance(original, da.ArrayLike):
+    if not isinstance(original, da.Array):
         return result
     axes = enumerate(zip(original.chunks, result.shape, strict=True))
     return result.rechunk({dimension: chunks for dimension, (chunks, length) in axes if sum(chunks) == length})
@@ -156,12 +156,12 @@ def _whole(array: Any, name: str) -> tuple[Any, TensorDesc | None]:
     """An array that every task takes entire, as one node of the graph; and its description."""
     if array is None:
         return None, None
-    array = array if isinstance(array, da.ArrayLike) else _as_numpy(array, name)
+    array = array if isinstance(array, da.Array) else _as_numpy(array, name)
     return _node(array), _described(array, name)
 
 
 def _node(array: ArrayLike) -> Any:
-    if isinstance(array, da.ArrayLike):
+    if isinstance(array, da.Array):
         return array.rechunk(-1).to_delayed().item()
     return dask.delayed(np.array(array), pure=True)
 

@@ -87,3 +87,26 @@ class PolyphaseProblem:
     @property
     def flops(self) -> Index:
         return 2 * self.result.size * self.weights.size // self.up
+
+
+@dataclass(frozen=True)
+class PartitionedProblem:
+    """The convolution of two rows of floats, each held as a matrix of partitions whose length is a power of two.
+
+    The first and the last partition of `x` are zeros that do not count. `result` has the partitions from `first` on.
+    """
+
+    x: TensorDesc
+    weights: TensorDesc
+    result: TensorDesc
+    spectra: TensorDesc
+    """Working memory, too large to keep between calls: a row for each partition, of over twice its length."""
+    first: Index
+
+    @property
+    def arrays(self) -> tuple[TensorDesc, ...]:
+        return self.x, self.weights, self.result, self.spectra
+
+    @property
+    def flops(self) -> Index:
+        return 8 * self.result.size * self.weights.shape[0]

@@ -14,7 +14,7 @@ from faltung.core.backend import BoundProblem, Lowered
 from faltung.core.buffers import ArgumentBuffer, BufferView, ConstantBuffer, TemporaryBuffer
 from faltung.core.dense import AttentionProblem, MatmulProblem, RecurrentProblem, RowProblem
 from faltung.core.elementwise import ArgReduceProblem, CumSumProblem, ElementwiseProblem, ReduceProblem
-from faltung.core.filters import FilterProblem, PolyphaseProblem
+from faltung.core.filters import FilterProblem, PartitionedProblem, PolyphaseProblem
 from faltung.core.problem import ConvProblem, FedProblem, Pass
 from faltung.core.symbolic import Index, ShapeEnv
 from faltung.core.windows import WindowProblem
@@ -23,6 +23,7 @@ from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.depth_first import BlockedLayer, divide, lower_bands
 from faltung.cpu.blocks.feed import feed
 from faltung.cpu.conv import CONVOLUTIONS
+from faltung.cpu.conv.fft.partitioned import PARTITIONED
 from faltung.cpu.conv.rewrites import rewritten
 from faltung.cpu.dense import ATTENTION, MATMUL, RECURRENCE, ROWS
 from faltung.cpu.elementwise import ARG_REDUCTIONS, CUMULATIVE_SUMS, ELEMENTWISE, REDUCTIONS
@@ -46,6 +47,7 @@ ALGORITHMS: dict[type, Sequence[Any]] = {
     RecurrentProblem: RECURRENCE,
     FilterProblem: FILTERS,
     PolyphaseProblem: POLYPHASE,
+    PartitionedProblem: PARTITIONED,
     **INDEXING,
 }
 

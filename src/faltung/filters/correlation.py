@@ -11,6 +11,8 @@ from faltung.core.allocation import new_array
 from faltung.core.arrays import refuse_masked
 from faltung.core.dtypes import BY_NAME, FLOAT32, FLOAT64, INT64, UINT8, DType, is_float
 from faltung.core.errors import DTypeError
+from faltung.cpu.filters.unplanned import correlate_small, is_small
+from faltung.filters.large_kernels import LEAST_TAPS, correlate_large
 from faltung.filters.layout import FilterSpec, new_filtered, run_filter
 from faltung.filters.passes import (
     FilterBorder,
@@ -39,11 +41,15 @@ _FEW_NAN_TERMS = 16
 # A float32 transform takes samples whose peak is up to this many times their faintest tenth, and up to this large.
 _NARROW_RANGE, _NARROW_PEAK = 500, 2.0**39
 _PROBES = 1024
-_MOST_REMEMBERED_TAPS = 4096
+_MOST_REMEMBERED_TAPS = 1 << 14
+# From here on `signal` checks whether a kernel is an outer product.
+_LEAST_FACTORED_TAPS = 81
+# Up to these lengths, a kernel along one axis, and a side of any other, has a plan of its own.
+_MOST_EXACT_LINE, _MOST_EXACT_SIDE = 8, 32
 
 
 def check_type(dtype: DType, name: str) -> DType:
-    """Return it in this machine's byte order."""
+    """Refuse a type that no filter takes, and return any other in this machine's byte order."""
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
     if native not in _TYPES:
         raise DTypeError(
@@ -53,21 +59,23 @@ def check_type(dtype: DType, name: str) -> DType:
 
 
 def as_numbers(array: Any, name: str) -> np.ndarray:
+    if type(array) is np.ndarray and array.dtype in _TYPES:
+        return array
     refuse_masked(array, name)
     numbers = np.asarray(array)
     return numbers.astype(check_type(numbers.dtype, name), copy=False)
 
 
 def correlated(x: np.ndarray, weights: np.ndarray, spec: FilterSpec, shape: Sequence[int], dtype: DType) -> np.ndarray:
-    """Into a new array. Short filters of plain floats take the shortest way, since Python is most of their time."""
+    """Correlate into a new array. Short filters of plain floats take the shortest way, to save time in Python."""
     is_plain = weights.dtype == dtype == x.dtype and dtype.kind == "f" and dtype.itemsize >= 4 and not spec.fill
-    if is_plain and weights.size <= MOST_DIRECT_TAPS and x.ndim <= MAX_RANK:
+    if is_plain and weights.size < _LEAST_FACTORED_TAPS and x.ndim <= MAX_RANK and not _spare_taps(weights.shape):
         return new_filtered(x, weights, spec)
     return correlate_into(new_array(shape, dtype), x, weights, spec)
 
 
 def correlate_into(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> np.ndarray:
-    """The three arrays have one rank, and `out` is complex if another is. Nothing is conjugated."""
+    """Correlate arrays of one rank and any types, without conjugating. `out` is complex if another is."""
     if not out.size:
         return out
     if not out.ndim:
@@ -107,8 +115,10 @@ def _correlate_real(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: F
     if out.dtype.kind == "b":
         # SciPy stores a bool as it does a byte.
         np.not_equal(correlate_into(new_array(out.shape, UINT8), x, weights, spec), 0, out=out)
-    elif spec.per_element and _correlate_by_passes(out, x, weights, spec):
-        return
+    elif (spec.per_element or _may_be_factored(out, weights, spec)) and (
+        passes := _passes_for(out.dtype, x, weights, spec)
+    ):
+        passes.run(out, x)
     elif spec.saturate and not is_float(out.dtype):
         sums = correlate_into(new_array(out.shape, FLOAT64), x, weights, spec)
         run_pass(out, sums, PassKernel("weighted", np.ones((1,) * x.ndim)), _border(spec, 0), saturate=True)
@@ -126,15 +136,33 @@ def _border(spec: FilterSpec, reach: int = 1) -> FilterBorder:
     )
 
 
-def _correlate_by_passes(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
-    """Do it, if the kernel or its factors are short."""
-    is_exact = is_float(out.dtype) or spec.saturate
+def _may_be_factored(out: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
+    """Whether passes, which skip zero weights, could do a convolution of `signal` if its kernel is an outer product."""
+    if spec.paired or spec.algorithm != "auto" or not is_float(out.dtype):
+        return False
+    return (
+        _LEAST_FACTORED_TAPS <= weights.size > max(weights.shape)
+        and sum(weights.shape) <= MOST_DIRECT_TAPS
+        and bool(weights.all())
+    )
+
+
+def _passes_for(out: DType, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> PassPlan | None:
+    """Plan passes, if the kernel or its factors are short."""
+    is_exact = is_float(out) or spec.saturate
     is_exact = is_exact or (not is_float(x.dtype) and float(spec.fill).is_integer() and are_whole(weights))
     plan = _short_passes if weights.size <= _MOST_REMEMBERED_TAPS else _short_passes.__wrapped__
     snap = None if is_exact else _snap(x, weights, spec)
-    if passes := plan(out.dtype, x.dtype, weights.tobytes(), weights.dtype, weights.shape, spec, snap):
-        passes.run(out, x)
-    return passes is not None
+    return plan(out, x.dtype, weights.tobytes(), weights.dtype, weights.shape, spec, snap)
+
+
+def passes_for_type(dtype: DType, weights: np.ndarray, spec: FilterSpec) -> PassPlan | None:
+    """Return the passes that `correlate_into` takes for any input and result of `dtype`, if there are such."""
+    # A snap follows the samples of wider integers.
+    is_known = dtype.kind == "f" or (dtype.kind in "iu" and dtype.itemsize <= 2)
+    if not (is_known and dtype.isnative and weights.ndim and weights.dtype.kind in "iuf"):
+        return None
+    return _passes_for(dtype, np.empty(0, dtype), weights, spec if spec.mode == "zeros" else spec._replace(fill=0))
 
 
 @lru_cache(maxsize=64)
@@ -143,6 +171,8 @@ def _short_passes(
 ) -> PassPlan | None:
     weights, is_narrow = np.frombuffer(taps, dtype).reshape(shape), is_float(out) and out.itemsize <= 4
     kernels = [PassKernel("weighted", each) for each in factors(weights, 1e-6 if is_narrow else 1e-15)]
+    if len(kernels) == 1 and not spec.per_element:
+        return None
     if sum(np.count_nonzero(kernel.taps) for kernel in kernels) > MOST_DIRECT_TAPS or not fit_one_block(kernels):
         return None
     if not is_float(out) and not np.isfinite(weights).all():
@@ -150,19 +180,57 @@ def _short_passes(
     return plan_passes(out, x, [kernels], _border(spec), spec.saturate, snap=snap)
 
 
+@lru_cache(256)
+def _spare_taps(taps: tuple[int, ...]) -> dict[int, int]:
+    """Return, by axis, the zero taps that round a long kernel up to a length whose plan serves its neighbours too."""
+    is_line = math.prod(taps) == max(taps)
+    spare = {}
+    for axis, count in enumerate(taps):
+        if count > (_MOST_EXACT_LINE if is_line else _MOST_EXACT_SIDE):
+            spare[axis] = -count % max(1 << (count - 1).bit_length() - (3 if is_line else 4), 4)
+    return spare
+
+
 def _run(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
-    # A NaN equals no other, so only this one finds its plan again.
-    run_filter(out, x, weights, spec if spec.fill == spec.fill else spec._replace(fill=math.nan))
+    """Correlate real arrays by one convolution, whose sums have the type of the weights."""
+    if spec.fill != spec.fill:  # A NaN equals no other, so only this one finds its plan again.
+        spec = spec._replace(fill=math.nan)
+    may_transform = (
+        is_float(weights.dtype) and spec.algorithm in ("auto", "fft") and not (spec.per_element or spec.paired)
+    )
+    is_large = may_transform and weights.size >= LEAST_TAPS and spec.mode == "zeros" and not spec.fill
+    if is_large and correlate_large(out, x, weights, spec):
+        return
+    hides_no_nan = is_float(out.dtype) or (not is_float(x.dtype) and math.isfinite(spec.fill))
+    if hides_no_nan and not spec.paired and (spare := _spare_taps(weights.shape)):
+        lengthened = np.zeros([count + spare.get(axis, 0) for axis, count in enumerate(weights.shape)], weights.dtype)
+        lengthened[tuple(map(slice, weights.shape))] = weights
+        padding = tuple((before, after + spare.get(axis, 0)) for axis, (before, after) in enumerate(spec.padding))
+        run_filter(out, x, lengthened, spec._replace(padding=padding), list(spare))
+        # The zeros would carry a NaN or an infinity beyond its windows.
+        if lengthened.size == weights.size or not is_float(out.dtype) or _is_free_of_nan_windows(out, weights.shape):
+            return
+    run_filter(out, x, weights, spec)
 
 
 def _correlate_floats(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     if spec.fill:
         spec = spec._replace(fill=float(spec.fill))
     narrow = out.itemsize <= 4 and survive_float32(weights) and (not spec.fill or 1e-37 < abs(spec.fill) < 1e38)
-    if narrow and weights.size > MOST_DIRECT_TAPS and spec.algorithm in ("auto", "fft"):
+    if (
+        x.dtype == out.dtype
+        and (narrow or out.itemsize == 8)
+        and is_small(x.dtype, out.shape, weights.shape)
+        and not spec.paired
+    ):
+        before = [before for before, _ in spec.padding]
+        correlate_small(out, x, weights.astype(x.dtype, copy=False), before, spec.mode, spec.fill, not spec.per_element)
+        return
+    is_long = weights.size > MOST_DIRECT_TAPS * (len(weights) if spec.paired else 1)
+    if narrow and is_long and spec.algorithm in ("auto", "fft"):
         narrow = not _has_wide_range(x)
     weights = weights.astype(FLOAT32 if narrow else FLOAT64, copy=False)
-    if weights.size > MOST_DIRECT_TAPS and _correlate_around_holes(out, x, weights, spec):
+    if is_long and not spec.paired and _correlate_around_holes(out, x, weights, spec):
         return
     _run(out, x, weights, spec)
     if _zeros_could_spread(x, weights, spec) and not _is_free_of_nan_windows(out, weights.shape):
@@ -177,7 +245,7 @@ def _has_wide_range(x: np.ndarray) -> bool:
 
 
 def _correlate_around_holes(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
-    """If there are many NaN: fill them in, and then mark the results whose windows hold one."""
+    """If x has many NaN, filter it with those filled in, mark the results whose windows hold one, and return True."""
     probes = x[(slice(None, None, 7),) * x.ndim]
     is_padded_alone = any(any(pads) and taps == 1 for pads, taps in zip(spec.padding, weights.shape, strict=True))
     if (
@@ -187,7 +255,7 @@ def _correlate_around_holes(out: np.ndarray, x: np.ndarray, weights: np.ndarray,
     ):
         return False
     holes, finite = np.isnan(x), np.abs(probes[np.isfinite(probes)])
-    filled = np.where(holes, np.median(finite).astype(x.dtype) if finite.size else x.dtype.type(1), x)
+    filled = np.where(holes, np.sort(finite)[finite.size // 2] if finite.size else x.dtype.type(1), x)
     _correlate_floats(out, filled, weights, spec)
     marks, hidden = holes.view(UINT8), spec._replace(fill=0)
     if spec.per_element and not weights.all():
@@ -215,7 +283,7 @@ def _zeros_could_spread(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) ->
 
 
 def _is_free_of_nan_windows(out: np.ndarray, taps: Sequence[int]) -> bool:
-    """A sample that is not finite spoils a whole box of the kernel's shape, so one slice in each such box tells."""
+    """Whether `out` is finite. A sample that is not spoils a box of the kernel's shape, so one slice of each tells."""
     axis = next((axis for axis, count in enumerate(taps) if count > 1), 0)
     slices = out.swapaxes(0, axis)
     return bool(np.isfinite(slices[:: taps[axis]]).all() and np.isfinite(slices[-1]).all())
@@ -241,7 +309,7 @@ def _correlate_within_footprint(out: np.ndarray, x: np.ndarray, weights: np.ndar
 
 
 def _largest_sum(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> float:
-    """A bound on the finite sums. Narrow integers are bounded by their type, which takes no pass over them."""
+    """Return a bound on the finite sums. Narrow integers are bounded by their type, which takes no pass over them."""
     if not is_float(x.dtype) and x.itemsize <= 2:
         peak = 2.0 ** (8 * x.itemsize)
     else:
@@ -254,7 +322,7 @@ def _signed(array: np.ndarray) -> np.ndarray:
 
 
 def _split(numbers: np.ndarray, bits: int, count: int) -> list[np.ndarray]:
-    """Parts whose sum, each `bits` higher than the last, is `numbers` modulo 2**64. The digits are signed."""
+    """Split into parts whose sum, each `bits` higher than the last, is `numbers` modulo 2**64. They are signed."""
     parts, rest = [], numbers if count == 1 else numbers.astype(INT64)
     for _ in range(count - 1):
         parts.append(((rest + (1 << bits - 1)) & ((1 << bits) - 1)) - (1 << bits - 1))
@@ -265,7 +333,7 @@ def _split(numbers: np.ndarray, bits: int, count: int) -> list[np.ndarray]:
 def _limbs(
     x: np.ndarray, weights: np.ndarray, spec: FilterSpec
 ) -> list[tuple[np.ndarray, np.ndarray, FilterSpec, int]]:
-    """As few filters as can be, whose transforms are all exact, each with the bits by which it counts higher."""
+    """Split an integer filter into the fewest whose transforms are exact, each with the shift of its result."""
     widths = [
         max(int(max(abs(float(each.max())), abs(float(each.min())), abs(fill))).bit_length(), 1)
         for each, fill in ((x, spec.fill), (weights, 0))
@@ -292,7 +360,7 @@ def _correlate_limbs(out: np.ndarray, limbs: Sequence[tuple[np.ndarray, np.ndarr
 
 
 def _correlate_integers(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
-    """Exact modulo the result's width, so the sums need be no wider than that, and their sign does not matter."""
+    """Correlate exactly modulo the result's width, so that sums need be no wider, and their sign does not matter."""
     long = min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS and spec.algorithm == "auto"
     if long and min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS * len(pairs := _limbs(x, weights, spec)):
         _correlate_limbs(out, pairs)
@@ -304,7 +372,7 @@ def _correlate_integers(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spe
 
 
 def _snap(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> float:
-    """The distance is compiled in, so it takes only a few values."""
+    """Return how near a whole number a sum is taken for it. That is compiled in, so it has only a few values."""
     error = _largest_sum(x, weights, spec) * _ROUNDING
     return 16.0 ** math.ceil(math.log(max(error, _ROUNDING), 16)) if error < _WIDEST_SNAP else _WIDEST_SNAP
 

@@ -34,6 +34,8 @@ class FilterSpec(NamedTuple):
     """If given: sum in float64, take the nearest whole number if it is this near, then truncate and wrap."""
     saturate: bool = False
     """Whether an integer result is instead rounded to nearest and clipped."""
+    paired: bool = False
+    """Whether each slice of the input along the first axis has a kernel of its own: that slice of the weights."""
 
     def result_shape(self, shape: Sequence[Index], taps: Sequence[int]) -> tuple[Index, ...]:
         return tuple(n + (sum(pads) - t + 1) for n, pads, t in zip(shape, self.padding, taps, strict=True))
@@ -62,7 +64,7 @@ class _ConvAxis(NamedTuple):
 
 
 def _merged(axes: Sequence[_ConvAxis]) -> list[_ConvAxis]:
-    """In the result's order, without axes of one element, and with unfiltered ones joined if they lie back to back."""
+    """Return the axes in the result's order, without idle ones, and with adjoining unfiltered ones merged."""
     merged: list[_ConvAxis] = []
     kept = [axis for axis in axes if axis.is_filtered or axis.size > 1]
     for axis in sorted(kept, key=lambda axis: -abs(axis.result_stride)):
@@ -75,7 +77,7 @@ def _merged(axes: Sequence[_ConvAxis]) -> list[_ConvAxis]:
 
 def _describe(
     options: tuple[FilterSpec, DType],
-    _shape: None,
+    long_padding: tuple[Index, ...],
     x: TensorDesc,
     weights: TensorDesc,
     _bias: None,
@@ -83,11 +85,15 @@ def _describe(
     out: TensorDesc | None,
 ) -> Request:
     spec, dtype = options
+    amounts = iter(long_padding)
+    spec = spec._replace(padding=tuple(pads or (next(amounts), next(amounts)) for pads in spec.padding))
     result = out or TensorDesc.dense(spec.result_shape(x.shape, weights.shape), dtype)
     shapes, strides = zip(*((each.shape, each.strides) for each in (x, result, weights)), strict=True)
-    spatial = _merged(list(map(_ConvAxis, *shapes, spec.padding, strides[0], strides[2], strides[1])))
+    axes = list(map(_ConvAxis, *shapes, spec.padding, strides[0], strides[2], strides[1]))
+    spatial = _merged(axes[spec.paired :])
     has_colour = len(spatial) > 1 and not spatial[-1].is_filtered and spatial[-1].size <= _MOST_CHANNELS
-    channel = spatial.pop() if has_colour else _ConvAxis()
+    has_colour = has_colour and not spec.paired
+    channel = axes[0]._replace(taps=1) if spec.paired else spatial.pop() if has_colour else _ConvAxis()
     outer = [number for number, axis in enumerate(spatial[: None if has_colour else -1]) if not axis.is_filtered]
     axes = [spatial.pop(outer[0]) if outer and len(spatial) > 1 else _ConvAxis(), channel, *spatial]
 
@@ -98,7 +104,7 @@ def _describe(
         conv._replace(fill=spec.fill, per_element=spec.per_element and spec.snap is None, any_padding=True),
         None,
         TensorDesc(sizes, source_strides, x.dtype),
-        TensorDesc((channels, *taps[1:]), (0, 0, *tap_strides[2:]), weights.dtype),
+        TensorDesc((channels, *taps[1:]), (channel.tap_stride * spec.paired, 0, *tap_strides[2:]), weights.dtype),
         None,
         None,
         TensorDesc(counts, result_strides, sums),
@@ -112,14 +118,20 @@ _FILTER = Operation("filter", CONV.inputs, _describe)
 
 
 def new_filtered(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> np.ndarray:
-    return invoke(_FILTER, (x, weights, None, None), None, (spec, x.dtype), recorded=True)
+    """Correlate arrays of one type into a new one."""
+    return invoke(_FILTER, (x, weights, None, None), None, (spec, x.dtype), (), recorded=True)
 
 
-def run_filter(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
-    """Correlate arrays of equal rank."""
+def run_filter(
+    out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec, long_axes: Sequence[int] = ()
+) -> None:
+    """Correlate arrays of equal rank. The plan serves any padding along `long_axes`."""
     if x.ndim <= MAX_RANK:
-        dtype = out.dtype if out.dtype.isnative else out.dtype.newbyteorder("=")
-        invoke(_FILTER, (x, weights, None, None), out, (spec, dtype))
+        dtype, amounts = out.dtype if out.dtype.isnative else out.dtype.newbyteorder("="), ()
+        if long_axes:
+            amounts = tuple(amount for axis in long_axes for amount in spec.padding[axis])
+            spec = spec._replace(padding=tuple(() if n in long_axes else pads for n, pads in enumerate(spec.padding)))
+        invoke(_FILTER, (x, weights, None, None), out, (spec, dtype), amounts)
         return
     unfiltered = [axis for axis in range(x.ndim) if weights.shape[axis] == 1 and not any(spec.padding[axis])]
     if x.ndim - len(unfiltered) > MAX_RANK:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,13 +12,12 @@ from faltung.core.chain import Chain, Ref, Step
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, UINT16, DType, is_float
 from faltung.core.filters import Arithmetic, FilterPass, FilterProblem, PassKind
 from faltung.core.tensor import TensorDesc
-from faltung.ops.calls import Operation, Request
+from faltung.cpu.filters.unplanned import correlate_small, is_small
+from faltung.ops.calls import Operation, Request, known
 from faltung.ops.dispatch import invoke
 
 # Each product in fixed point drops up to 1/256, so this many stay within half a grey level.
 _MOST_FIXED_TAPS = 120
-# Longer sums, which are added in one chain, need float64.
-_LONGEST_NARROW_BOX = 1500
 # The patch of the least block that is worth its halo may have this many elements.
 _MOST_PATCH = 1 << 21
 
@@ -43,12 +44,25 @@ class FilterBorder(NamedTuple):
     fill: Any = 0
 
 
+@dataclass(frozen=True, eq=False)
+class _PassesSpec:
+    """All of a `FilterProblem` but its arrays. Equal ones are one object, which is quick to look up."""
+
+    result: DType
+    before: tuple[int, ...]
+    modes: tuple[str, ...]
+    terms: tuple[tuple[FilterPass, ...], ...]
+    arithmetic: Arithmetic
+
+
+_unique_spec = lru_cache(1024)(_PassesSpec)
+
+
 def _describe(
-    spec: Any, shape: Any, x: TensorDesc, numbers: TensorDesc, scale: TensorDesc, out: TensorDesc | None
+    spec: _PassesSpec, shape: Any, x: TensorDesc, numbers: TensorDesc, scale: TensorDesc, out: TensorDesc | None
 ) -> Request:
-    dtype, *options = spec
-    out = out or TensorDesc.dense(shape, dtype)
-    return Request(FilterProblem(x, numbers, scale, out, *options), (out,))
+    out = out or TensorDesc.dense(shape, spec.result)
+    return Request(FilterProblem(x, numbers, scale, out, spec.before, spec.modes, spec.terms, spec.arithmetic), (out,))
 
 
 _PASSES = Operation("filter", ("x", "weight", "bias"), _describe)
@@ -146,8 +160,7 @@ def _boxes(x: DType, out: DType, kernels: Sequence[PassKernel], fill: Any, satur
         dtype = next(each for each in (UINT16, INT16, INT32, INT64) if holds(each, low) and holds(each, high))
         finishing = FLOAT32 if high - low < 2**24 and (out.itemsize <= 2 or out == FLOAT32) else FLOAT64
         return _Numerics(Arithmetic(dtype, Chain(), mean, finishing, not is_float(out)), fill, scale=count)
-    is_short = max(kernel.taps.size for kernel in kernels) <= _LONGEST_NARROW_BOX
-    dtype, factor = _float_type(x, out, np.float64(fill)) if is_short else FLOAT64, 2.0 ** -(count - 1).bit_length()
+    dtype, factor = _float_type(x, out, np.float64(fill)), 2.0 ** -(count - 1).bit_length()
     return _Numerics(
         Arithmetic(dtype, Chain(2).then("multiply", Ref(1)), mean), fill * factor, (), factor, count * factor
     )
@@ -222,11 +235,28 @@ class PassPlan(NamedTuple):
 
     numbers: np.ndarray
     scale: np.ndarray
-    spec: Any
+    spec: _PassesSpec
+    plain: tuple[tuple[np.ndarray, list[int], str], ...] = ()
+    """If it is just float correlations in turn, in the input's type: the weights, padding before and mode of each."""
+    widest: tuple[int, ...] = ()
+    """The shape of the largest of those weights."""
 
     def run(self, out: np.ndarray, x: np.ndarray) -> None:
         """Filter `x` into `out`. Both are real, and they share no memory."""
-        invoke(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape)
+        if self.plain and x.shape == out.shape and is_small(x.dtype, x.shape, self.widest):
+            for left, (weights, before, mode) in enumerate(self.plain, 1 - len(self.plain)):
+                target = np.empty(x.shape, x.dtype) if left else out
+                correlate_small(target, x, weights, before, mode, self.numbers.item(0), False)
+                x = target
+        elif call := known(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape):
+            call.executable.run((x, self.numbers, self.scale, out), None)
+        else:
+            invoke(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape)
+
+
+def _plain(kernel: PassKernel, dtype: DType, border: FilterBorder) -> tuple[np.ndarray, list[int], str]:
+    before = [amount * (taps > 1) for amount, taps in zip(border.before, kernel.taps.shape, strict=True)]
+    return kernel.taps.astype(dtype), before, border.modes[kernel.taps.shape.index(max(kernel.taps.shape))]
 
 
 def plan_passes(
@@ -263,7 +293,13 @@ def plan_passes(
             first += each.taps.size * has_weights
     numbers = np.concatenate(parts, dtype=arithmetic.dtype, casting="unsafe")
     scale = np.array([numerics.scale], arithmetic.finishing or arithmetic.dtype)
-    return PassPlan(numbers, scale, (dtype, border.before, border.modes, tuple(map(tuple, passes)), arithmetic))
+    spec = _unique_spec(dtype, border.before, border.modes, tuple(map(tuple, passes)), arithmetic)
+    is_plain = kind == "weighted" and is_float(x) and x == out == arithmetic.dtype and not arithmetic.epilogue.steps
+    # Passes in turn each pad anew, which differs from padding once only for a constant other than zero.
+    if is_plain and border.modes and (len(terms[0]) == 1 or not fill):
+        widest = max((kernel.taps.shape for kernel in terms[0]), key=math.prod)
+        return PassPlan(numbers, scale, spec, tuple(_plain(kernel, x, border) for kernel in terms[0]), widest)
+    return PassPlan(numbers, scale, spec)
 
 
 def run_pass(out: np.ndarray, x: np.ndarray, kernel: PassKernel, border: FilterBorder, saturate: bool = False) -> None:

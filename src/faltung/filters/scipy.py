@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from faltung.core.errors import UnsupportedError
@@ -22,6 +23,7 @@ def forwarder(module: str) -> Callable[[str], Any]:
     return forward
 
 
+@lru_cache(16)
 def scipy_signal(name: str, purpose: str) -> Any:
     """Return SciPy's own function, also under `faltung.patch`."""
     if not importlib.util.find_spec("scipy"):

@@ -16,6 +16,7 @@ from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
 from faltung.filters.correlation import as_numbers, check_type
+from faltung.filters.passes import PassPlan
 from faltung.ops.front_ends import is_lazy
 
 Planned = TypeVar("Planned")
@@ -142,9 +143,14 @@ class ArrayFilter(NamedTuple):
     """Takes the result and the input, which share no memory."""
     halos: Sequence[AxisHalo]
     is_complex: bool = False
+    passes: PassPlan | None = None
+    """What `run` comes down to for a result of the input's type, if that is one plan."""
 
     def apply(self, x: ArrayLike, output: Any) -> ArrayLike:
         """Compute the result now, or for a Dask array chunk by chunk. `output` is an array, a type or None."""
+        if output is None and self.passes and type(x) is np.ndarray and x.size:
+            self.passes.run(result := new_array(x.shape, x.dtype), x)
+            return result
         dtype = _result_type(output, x, self.is_complex or x.dtype.kind == "c")
         if type(x) is not np.ndarray:
             front_end = importlib.import_module("faltung.dask")
@@ -162,12 +168,12 @@ class _NotRemembered(Exception):
 
 def _key(value: Any) -> Hashable:
     """Return what tells an argument from every other."""
-    if type(value) in _PLAIN_TYPES or isinstance(value, np.generic):
-        return type(value), value
     if type(value) in (tuple, list) and len(value) <= _MOST_REMEMBERED_ITEMS:
         return tuple, *map(_key, value)
     if type(value) is np.ndarray and value.size <= _MOST_REMEMBERED_ITEMS and not value.dtype.hasobject:
         return value.shape, value.dtype, value.tobytes()
+    if type(value) in _PLAIN_TYPES or isinstance(value, np.generic):
+        return type(value), value
     raise _NotRemembered
 
 
@@ -181,9 +187,10 @@ def remembered(plan: Callable[..., Planned]) -> Callable[..., Planned]:
     @wraps(plan)
     def cached(x: ArrayLike, *arguments: Any) -> Planned:
         try:
-            key = x.ndim, x.dtype, *[each if each is None or type(each) is str else _key(each) for each in arguments]
+            values = [each if type(each) in _PLAIN_TYPES else _key(each) for each in arguments]
         except _NotRemembered:
             return plan(x, *arguments)
+        key = x.ndim, x.dtype, *values, *map(type, arguments)
         return cache.get(key) or cache.remember(key, plan(x, *arguments), 1)
 
     return cached

@@ -1,5 +1,6 @@
 """The mean over a box, which costs the same at any size, and the passes of any filter over a box."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,7 +48,9 @@ def uniform_filter1d(
 ) -> ArrayLike:
     """`uniform_filter` along one axis."""
     x = arguments.samples(input)
-    return _mean(x, positive_size(size), mode, cval, origin, [axis], saturate, nan_policy).apply(x, output)
+    return _mean(x, positive_size(size), mode, cval, origin, operator.index(axis), saturate, nan_policy).apply(
+        x, output
+    )
 
 
 @remembered

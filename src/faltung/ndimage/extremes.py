@@ -1,5 +1,6 @@
 """The maximum and the minimum over a box or a footprint."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +46,7 @@ def maximum_filter1d(
 ) -> ArrayLike:
     """`maximum_filter` along one axis."""
     x = arguments.samples(input)
-    return extreme(x, "maximum", positive_size(size), None, mode, cval, origin, [axis]).apply(x, output)
+    return extreme(x, "maximum", positive_size(size), None, mode, cval, origin, operator.index(axis)).apply(x, output)
 
 
 def minimum_filter(
@@ -76,7 +77,7 @@ def minimum_filter1d(
 ) -> ArrayLike:
     """`minimum_filter` along one axis."""
     x = arguments.samples(input)
-    return extreme(x, "minimum", positive_size(size), None, mode, cval, origin, [axis]).apply(x, output)
+    return extreme(x, "minimum", positive_size(size), None, mode, cval, origin, operator.index(axis)).apply(x, output)
 
 
 @remembered

@@ -42,7 +42,9 @@ def over_footprint(x: ArrayLike, kernel: PassKernel, mode: Any, cval: Any, origi
     padding, dtype = arguments.footprint_padding(origin, axes, kernel.taps.shape), _as_stored(x.dtype)
     fill = cval if holds(dtype, cval) else cast_like_scipy(cval, dtype).item()
     border = FilterBorder(tuple(before for before, _ in padding), (mode,) * x.ndim, fill)
-    return ArrayFilter(_FootprintPass(kernel, border), [AxisHalo(*pair, mode) for pair in padding])
+    run = _FootprintPass(kernel, border)
+    passes = run.plan(dtype, dtype) if x.dtype.kind in "iuf" and x.dtype.isnative else None
+    return ArrayFilter(run, [AxisHalo(*pair, mode) for pair in padding], passes=passes)
 
 
 def _as_stored(dtype: DType) -> DType:
@@ -57,11 +59,14 @@ class _FootprintPass:
         self._kernel, self._border = kernel, border
         self._plans: dict[DType, PassPlan] = {}
 
+    def plan(self, out: DType, x: DType) -> PassPlan:
+        if out not in self._plans:
+            self._plans[out] = plan_passes(out, x, [[self._kernel]], self._border)
+        return self._plans[out]
+
     def __call__(self, out: ArrayLike, x: ArrayLike) -> None:
         x, target = x.view(_as_stored(x.dtype)), out.real.view(_as_stored(out.real.dtype))
-        if target.dtype not in self._plans:
-            self._plans[target.dtype] = plan_passes(target.dtype, x.dtype, [[self._kernel]], self._border)
-        self._plans[target.dtype].run(target, x)
+        self.plan(target.dtype, x.dtype).run(target, x)
         if out.dtype.kind == "c":
             out.imag = 0
         elif out.dtype.kind == "b":

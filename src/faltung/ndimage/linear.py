@@ -1,5 +1,6 @@
 """Filters by a kernel of the caller's."""
 
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from faltung.core.arrays import ArrayLike
-from faltung.filters.correlation import as_numbers, correlate_into
+from faltung.filters.correlation import as_numbers, correlate_into, passes_for_type
 from faltung.filters.layout import FilterSpec
 from faltung.ndimage import arguments
 from faltung.ndimage.arguments import ArrayFilter, AxisHalo, FilterError, remembered
@@ -80,7 +81,9 @@ def correlate1d(
     array([ 8, 26,  8, 12])
     """
     x = arguments.samples(input)
-    return linear_filter(x, weights, False, mode, cval, origin, (axis,), saturate, nan_policy).apply(x, output)
+    return linear_filter(x, weights, False, mode, cval, origin, operator.index(axis), saturate, nan_policy).apply(
+        x, output
+    )
 
 
 def convolve1d(
@@ -101,7 +104,9 @@ def convolve1d(
     array([14, 24,  4, 16])
     """
     x = arguments.samples(input)
-    return linear_filter(x, weights, True, mode, cval, origin, (axis,), saturate, nan_policy).apply(x, output)
+    return linear_filter(x, weights, True, mode, cval, origin, operator.index(axis), saturate, nan_policy).apply(
+        x, output
+    )
 
 
 @remembered
@@ -132,11 +137,13 @@ def linear_filter(
     # A copy, since later calls and lazy results read it.
     weights = np.array(weights.conj() if weights.dtype.kind == "c" and not flip else weights)
     spec = FilterSpec(padding, mode, per_element=True)
-    function = partial(_correlate, weights, spec)
+    function, passes = partial(_correlate, weights, spec), None
     if omits(nan_policy, x, [weights]):
         function = partial(without_nan, function, float(weights.sum(dtype=float)))
+    else:
+        passes = passes_for_type(x.dtype, weights, spec._replace(fill=cval, saturate=bool(saturate)))
     reaches = [AxisHalo(*pair, mode) for pair in padding]
-    return ArrayFilter(partial(function, cval, bool(saturate)), reaches, weights.dtype.kind == "c")
+    return ArrayFilter(partial(function, cval, bool(saturate)), reaches, weights.dtype.kind == "c", passes)
 
 
 def _correlate(weights: ArrayLike, spec: FilterSpec, cval: Any, saturate: bool, out: ArrayLike, x: ArrayLike) -> None:

@@ -68,10 +68,13 @@ def separable(
 ) -> ArrayFilter:
     """Return the filter that runs the passes of each term in turn, and joins the terms' results."""
     lines, cval = [line for term in terms for line in term], arguments.parse_cval(cval, x)
-    function = partial(_filter, tuple(map(tuple, terms)), join)
+    terms, passes = tuple(map(tuple, terms)), None
+    function = partial(_filter, terms, join)
     if omits(nan_policy, x, (np.array(line.weights) for line in lines if line.weights)):
         function = partial(without_nan, function, 1.0)
-    return ArrayFilter(partial(function, cval, bool(saturate)), _reaches(lines, x.ndim))
+    elif lines and x.dtype.kind in "iuf" and x.dtype.isnative:
+        passes = _one_visit(terms, join, cval, bool(saturate), x.dtype, x.dtype, x.ndim)
+    return ArrayFilter(partial(function, cval, bool(saturate)), _reaches(lines, x.ndim), passes=passes)
 
 
 def _reaches(lines: Sequence[AxisPass], rank: int) -> list[AxisHalo]:

@@ -7,12 +7,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from faltung.core.allocation import new_array
 from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import INT64, DType
 from faltung.core.errors import ShapeError
-from faltung.filters.correlation import as_numbers, check_type, correlated
+from faltung.cpu.filters.unplanned import correlate_small, is_small
+from faltung.filters.correlation import as_numbers, check_type, correlate_into, correlated
 from faltung.filters.layout import FilterSpec
-from faltung.ops.arguments import one_of
+from faltung.ops.arguments import MAX_RANK, one_of
 from faltung.ops.front_ends import is_lazy
 
 _BOUNDARIES = {"fill": "zeros", "pad": "zeros", "wrap": "circular", "circular": "circular"}
@@ -42,17 +44,14 @@ def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "
     dtype = np.promote_types(a.dtype, b.dtype)
     if not (b.size and (a.size or mode == "same")):
         raise ShapeError(f"in1 has shape {a.shape} and in2 {b.shape}, but mode {mode!r} needs samples in both")
-    if not a.size:
-        return a.astype(dtype)
-
-    return convolved_part(a, b, starts, counts, dtype, algorithm)
+    return convolved_part(a, b, starts, counts, dtype, algorithm) if a.size else a.astype(dtype)
 
 
 @lru_cache(256)
 def _window(
     x: Shape, kernel: Shape, starts: Shape, counts: Shape, algorithm: str
 ) -> tuple[tuple[slice, ...], FilterSpec]:
-    """The samples that a part of the full convolution needs, and how they are padded."""
+    """Return the samples that a part of the full convolution needs, and how they are padded."""
     padding, needed = [], []
     for size, taps, start, count in zip(x, kernel, starts, counts, strict=True):
         first, end = start - (taps - 1), start + count
@@ -64,7 +63,19 @@ def _window(
 def convolved_part(
     a: ArrayLike, b: ArrayLike, starts: Shape, counts: Shape, dtype: DType, algorithm: str = "auto"
 ) -> ArrayLike:
+    """Return the part of the full convolution that has the shape `counts` and begins at `starts`."""
     x, kernel = (a, b) if a.size >= b.size else (b, a)
+    are_in_memory = type(x) is type(kernel) is np.ndarray
+    if are_in_memory and is_small(dtype, counts, kernel.shape):
+        x, kernel, out = x.astype(dtype, copy=False), kernel.astype(dtype, copy=False), np.empty(counts, dtype)
+        before = [taps - 1 - start for taps, start in zip(kernel.shape, starts, strict=True)]
+        correlate_small(out, x, _reversed(kernel), before, "zeros", 0, True)
+        return out
+    if 1 in x.shape and dtype.kind in "fc" and algorithm == "auto" and are_in_memory:
+        # Where only the kernel has length, its slices are a bank of kernels for the same input.
+        banks = [axis for axis, size in enumerate(x.shape) if size == 1 < kernel.shape[axis] == counts[axis]]
+        if 0 < len(banks) < x.ndim <= MAX_RANK:
+            return _paired_part(x, kernel, starts, counts, dtype, banks)
     needed, spec = _window(x.shape, kernel.shape, starts, counts, algorithm)
     return _correlated(x[needed], _reversed(kernel), spec, counts, dtype, a)
 
@@ -130,13 +141,42 @@ def oaconvolve(
 
 
 def _in_pairs(a: ArrayLike, b: ArrayLike, mode: str, paired: Sequence[int], dtype: DType) -> ArrayLike:
-    """Along a paired axis, each slice of one array meets just that of the other."""
-    if paired:
+    """Convolve so that along the `paired` axes each slice of one array meets just that of the other."""
+    if paired and (is_lazy(a) or is_lazy(b) or a.ndim > MAX_RANK):
         slices = [(*[slice(None)] * paired[0], slice(n, n + 1)) for n in range(a.shape[paired[0]])]
         return np.concatenate([_in_pairs(a[each], b[each], mode, paired[1:], dtype) for each in slices], paired[0])
-    parts = (_part_of_full(mode, (m,), (n,)) for m, n in zip(a.shape, b.shape, strict=True))
+    parts = [
+        ((0,), (m,)) if axis in paired else _part_of_full(mode, (m,), (n,))
+        for axis, (m, n) in enumerate(zip(a.shape, b.shape, strict=True))
+    ]
     starts, counts = (tuple(part[0] for part in side) for side in zip(*parts, strict=True))
-    return convolved_part(a, b, starts, counts, dtype)
+    return _paired_part(a, b, starts, counts, dtype, paired) if paired else convolved_part(a, b, starts, counts, dtype)
+
+
+def _paired_part(
+    x: np.ndarray, kernel: np.ndarray, starts: Shape, counts: Shape, dtype: DType, paired: Sequence[int]
+) -> np.ndarray:
+    """Compute `convolved_part` for each index of the `paired` axes, which become the groups of one convolution."""
+    inner = [axis for axis in range(x.ndim) if axis not in paired]
+
+    def stacked(array: np.ndarray) -> np.ndarray:
+        shape = [count if axis in paired else array.shape[axis] for axis, count in enumerate(counts)]
+        return np.broadcast_to(array, shape).transpose(*paired, *inner).reshape(-1, *(shape[axis] for axis in inner))
+
+    x, kernel = sorted(map(stacked, (x, kernel)), key=lambda each: -each.size)
+    part = (tuple(each[axis] for axis in inner) for each in (starts, counts))
+    needed, spec = _window(x.shape[1:], kernel.shape[1:], *part, "auto")
+    spec, out = spec._replace(padding=((0, 0), *spec.padding), paired=True), new_array(counts, dtype)
+    moved = out.transpose(*paired, *inner)
+    sums = correlate_into(
+        moved.reshape(-1, *moved.shape[len(paired) :]),
+        x[(slice(None), *needed)],
+        np.flip(kernel, tuple(range(1, x.ndim))),
+        spec,
+    )
+    if not np.may_share_memory(sums, out):
+        moved[...] = sums.reshape(moved.shape)
+    return out
 
 
 def convolve2d(
@@ -177,6 +217,7 @@ def _two_dimensional(x: ArrayLike, kernel: ArrayLike, mode: str, boundary: str, 
 
 
 def samples(array: Any, name: str) -> ArrayLike:
+    """Return an argument as an ndarray or a Dask array, of a type that the filters take."""
     if type(array) is np.ndarray or not is_lazy(array):
         return as_numbers(array, name)
     importlib.import_module("faltung.dask").check(array, None, name)
@@ -189,7 +230,7 @@ def _reversed(array: ArrayLike) -> ArrayLike:
 
 @lru_cache(256)
 def _part_of_full(mode: str, a: Shape, b: Shape) -> tuple[Shape, Shape]:
-    """Where the result starts in the full convolution of these shapes, and its shape."""
+    """Return where the result starts in the full convolution of these shapes, and its shape."""
     pairs = list(zip(a, b, strict=True))
     if mode == "full":
         return (0,) * len(a), tuple(m + n - 1 for m, n in pairs)

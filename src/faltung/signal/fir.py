@@ -29,9 +29,11 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayL
     >>> lfilter([1, 1], 2, [2, 4, 6])
     array([1., 3., 5.])
     """
-    if np.size(a) > 1:
-        recursive = partial(scipy_signal("lfilter", "a recursive filter"), b, a, axis=axis)
-        return on_whole_axis(recursive, x, axis) if zi is None else recursive(x, zi=zi)
+    if _is_recursive(a):
+        recursive = scipy_signal("lfilter", "a recursive filter")
+        if zi is None and is_lazy(x):
+            return on_whole_axis(partial(recursive, b, a, axis=axis), x, axis)
+        return recursive(b, a, x, axis, zi)
     x, zi = samples(x, "x"), None if zi is None else samples(zi, "zi")
     axis, taps = _checked_axis(x, axis), _taps(b, a, x.dtype if zi is None else np.result_type(x.dtype, zi.dtype))
     length, delays = x.shape[axis], len(taps) - 1
@@ -65,7 +67,7 @@ def filtfilt(
     reflection, or with its "constant" value. `method="gust"` instead chooses the initial states, from the
     `irlen` samples at each end, so that the order of the two directions matters least.
     """
-    if np.size(a) > 1:
+    if _is_recursive(a):
         options = {"axis": axis, "padtype": padtype, "padlen": padlen, "method": method, "irlen": irlen}
         return on_whole_axis(partial(scipy_signal("filtfilt", "a recursive filter"), b, a, **options), x, axis)
     x = samples(x, "x")
@@ -91,6 +93,10 @@ def on_whole_axis(
     if dtype is None:
         dtype = function(np.zeros(_with_length((1,) * x.ndim, axis, min(x.shape[axis], 1 << 16)), x.dtype)).dtype
     return importlib.import_module("faltung.dask").along_whole_axis(function, x, axis, -(-x.shape[axis] // step), dtype)
+
+
+def _is_recursive(a: Any) -> bool:
+    return (len(a) if type(a) in (list, tuple) else np.size(a)) > 1
 
 
 def _checked_axis(x: ArrayLike, axis: int) -> int:

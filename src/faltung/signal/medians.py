@@ -35,11 +35,11 @@ def medfilt2d(input: ArrayLike, kernel_size: int | Sequence[int] | None = 3) -> 
     return median_filter(x, _checked_sizes(x, kernel_size), mode="constant")
 
 
-def _checked_sizes(x: ArrayLike, kernel_size: int | Sequence[int] | None) -> list[int]:
+def _checked_sizes(x: ArrayLike, kernel_size: int | Sequence[int] | None) -> tuple[int, ...]:
     if x.dtype.kind not in "iu" and x.dtype.char not in "fd":
         raise ShapeError(f"dtype={x.dtype} is not supported by medfilt; use an integer type, float32 or float64")
     given = np.asarray(3 if kernel_size is None else kernel_size).tolist()
     sizes = given if isinstance(given, list) else [given] * x.ndim
     if len(sizes) != x.ndim or any(taps % 2 != 1 or taps < 0 for taps in sizes):
         raise ShapeError(f"kernel_size is {kernel_size!r} but must be one odd length, or one for each of {x.ndim} axes")
-    return list(map(int, sizes))
+    return tuple(map(int, sizes))

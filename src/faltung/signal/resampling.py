@@ -110,6 +110,8 @@ def decimate(
 
 
 def _rates(up: Any, down: Any) -> tuple[int, int]:
+    if type(up) is type(down) is int and min(up, down) >= 1:
+        return up, down
     rates = np.asarray(up), np.asarray(down)
     if not all(rate.ndim == 0 and rate.dtype.kind in "biuf" and 1 <= rate < 2**62 and rate % 1 == 0 for rate in rates):
         raise ShapeError(f"up is {up!r} and down {down!r}, but both must be whole numbers from 1 on")
@@ -151,13 +153,13 @@ def _apply(
 def _resampled(
     h: ArrayLike, up: int, down: int, shift: int, count: int, axis: int, mode: str, cval: Any, x: ArrayLike
 ) -> ArrayLike:
-    x, background = np.moveaxis(x, axis, -1), None
+    x, background = x.swapaxes(axis, -1), None
     if mode in _BACKGROUNDS and x.shape[-1]:
         background = _BACKGROUNDS[mode](x, -1, keepdims=True).astype(h.dtype)
         x = x - background
     beyond = partial(_beyond, x, h.dtype, mode if mode in _MODES and x.shape[-1] else "constant", cval)
     y = resample(x, h, up, down, shift, count, beyond)
-    return np.moveaxis(y if background is None else y + background, -1, axis)
+    return (y if background is None else y + background).swapaxes(-1, axis)
 
 
 def _beyond(x: ArrayLike, dtype: Any, mode: str, cval: Any, places: ArrayLike) -> Any:

@@ -132,8 +132,8 @@ class _PassPlanner(NamedTuple):
         if not _slides(each):
             return passes.joined(each, self.strides, axis)
         if axis < len(self.strides) - 1:
-            return passes.SlidingPass(each.kind, Known(self.lanes), each.taps[axis], self.strides[axis])
-        return passes.stacked(each, self.strides[-1], self.lanes, spare, self.pitch)
+            return passes.sliding(each.kind, self.lanes, each.taps[axis], self.strides[axis])
+        return passes.stacked(each, self.strides[-1], spare, self.pitch)
 
 
 def banded_schedule(problem: FilterProblem, numbers: Pointer, scratch: Arena) -> FilterSchedule:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.chain import Chain, Ref
+from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.core.filters import FilterPass
 from faltung.cpu.filters.blocks import footprint_of
-from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, minimum, routine
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, convert, minimum, routine
 from faltung.cpu.micro.dot import PLAIN
 from faltung.cpu.micro.functions import evaluate
 from faltung.cpu.micro.gemm import KC
@@ -27,6 +28,7 @@ _BUNDLE = 4
 # Up to this many samples are joined one by one. Longer windows join partial results.
 FEW_TAPS = 6
 _RADIX, _WIDEST_PARTIAL = 4, 16
+_LONGEST_NARROW_SUM = 1500
 
 
 class WeightedPass(NamedTuple):
@@ -103,35 +105,30 @@ def _join(
 
 
 @routine
-def _slide(
-    k: Kernel,
-    kind: str,
-    lanes: int,
-    target: Pointer,
-    source: Pointer,
-    taps: Index,
-    step: Index,
-    rows: Index,
-    length: Index,
-) -> None:
+def _slide(k: Kernel, job: "SlidingPass", target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
     """Slide a window by van Herk's method: it is the end of one stretch of `taps` rows and the start of the next."""
-    join = _joiner(kind)
+    (kind, lanes, taps, step, _), dtype = job, source.dtype
+    join, total_type = _joiner(kind), FLOAT64 if job.is_long and kind == "add" and dtype == FLOAT32 else dtype
+
+    def load(pointer: Pointer, row: Index) -> Value:
+        return convert(pointer.vector(row * step, lanes), total_type)
+
     for first in k.range(0, rows, taps, nonempty=True):
         count = minimum(taps, rows - first)
         for at in k.range(first * step, first * step + length, lanes, nonempty=True):
             samples, results = source + at, target + at
-            total = k.variable(samples.vector((taps - 1) * step, lanes))
+            total = k.variable(load(samples, taps - 1))
             for done in k.range(1, taps + 1, nonempty=True):
                 row = taps - done
                 with k.when(done > 1):
-                    total.value = join(total.value, samples.vector(row * step, lanes))
+                    total.value = join(total.value, load(samples, row))
                 with k.when(row < count):
-                    results[row * step] = total.value
-            total.value = samples.vector(minimum(taps, taps + count - 2) * step, lanes)
+                    results[row * step] = convert(total.value, dtype)
+            total.value = load(samples, minimum(taps, taps + count - 2))
             for row in k.range(1, count):
                 with k.when(row > 1):
-                    total.value = join(total.value, samples.vector((taps + row - 1) * step, lanes))
-                results[row * step] = join(results.vector(row * step, lanes), total.value)
+                    total.value = join(total.value, load(samples, taps + row - 1))
+                results[row * step] = join(results.vector(row * step, lanes), convert(total.value, dtype))
 
 
 @routine
@@ -183,9 +180,11 @@ class SlidingPass(NamedTuple):
     lanes: int
     taps: Index
     step: Index
+    is_long: bool
+    """Whether a running sum in float32 would lose too many digits."""
 
     def __call__(self, k: Kernel, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
-        _slide(k, self.kind, self.lanes, target, source, self.taps, self.step, rows, length)
+        _slide(k, self, target, source, rows, length)
 
 
 class StackedPass(NamedTuple):
@@ -229,7 +228,11 @@ def joined(filter_pass: FilterPass, strides: Sequence[Index], axis: int) -> Join
     return JoiningPass(filter_pass.kind, table(places), len(places), strides[axis])
 
 
-def stacked(filter_pass: FilterPass, pixel: int, lanes: int, spare: Pointer, pitch: Index) -> StackedPass:
+def sliding(kind: str, lanes: int, taps: int, step: Index) -> SlidingPass:
+    return SlidingPass(kind, Known(lanes), taps, step, taps > _LONGEST_NARROW_SUM)
+
+
+def stacked(filter_pass: FilterPass, pixel: int, spare: Pointer, pitch: Index) -> StackedPass:
     """Plan a long window along a row. `spare` has room for three runs of partial results."""
     kind, taps = filter_pass.kind, filter_pass.taps[-1]
     widths = [1, _RADIX, *[_WIDEST_PARTIAL] * (taps >= 2 * _WIDEST_PARTIAL)]
@@ -237,7 +240,7 @@ def stacked(filter_pass: FilterPass, pixel: int, lanes: int, spare: Pointer, pit
     partials = tuple(JoiningPass(kind, table(np.arange(_RADIX) * width * pixel), _RADIX, 0) for width in widths[:-1])
     whole, slid, places, done = taps // widths[-1], None, [], 0
     if whole > FEW_TAPS and widths[-1] == _WIDEST_PARTIAL:
-        slid = SlidingPass(kind, Known(min(lanes, _WIDEST_PARTIAL)), whole, _WIDEST_PARTIAL * pixel)
+        slid = sliding(kind, _WIDEST_PARTIAL, whole, _WIDEST_PARTIAL * pixel)
         places, done = [starts[-1]], whole * _WIDEST_PARTIAL
     for width, start in reversed(list(zip(widths[1:], starts, strict=False))):
         while done < taps and (done + width <= taps or kind != "add"):  # Extremes may see a sample twice.

@@ -1,0 +1,149 @@
+"""Small correlations, by one routine for each type, rank and padding mode, which takes all sizes at run time.
+
+Planning a call takes milliseconds, and even finding its plan takes longer than a few thousand products. So these are
+summed at once on the calling thread: the whole input is padded into scratch, and correlated there as one flat row.
+"""
+
+import ctypes
+import itertools
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from faltung.core.arrays import numpy_address
+from faltung.core.dtypes import FLOAT32, FLOAT64, INT64, DType
+from faltung.cpu.filters.patch import RowPacking, pack_rows
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, convert, dot, minimum, routine
+from faltung.cpu.micro.copy import View, fill, plan_route
+from faltung.cpu.micro.gemm import KC
+from faltung.cpu.runtime.memory import table
+
+_TYPES, _MOST_AXES = {FLOAT32, FLOAT64, INT64}, 3
+# Up to this many bytes of samples times taps, a plan and its threads would save no more than they cost.
+_MOST_WORK = 1 << 24
+# Packing and storing a sample cost as much as this many taps.
+_COPY_TAPS = 24
+_TILE = 8
+# Room behind the patch for a tile of the widest vectors, in words.
+_SLACK_WORDS = (_TILE + 1) * 8
+# A route that is planned for this stride and length serves any.
+_ANY = 1 << 20
+
+
+def _list_taps(
+    k: Kernel, weights: View, counts: Sequence[Index], patch: View, keeps_zeros: Value, taps: Pointer
+) -> Value:
+    """Write each tap's offset in the patch and its weight to two words of `taps`, and return the number of words."""
+    listed = k.variable(0)
+    for indices in k.grid(counts):
+        entry, weight = taps + listed.value, weights.at(*indices).pointer[0]
+        entry[0], (entry + 1).cast(weight.dtype)[0] = dot(indices, patch.strides), weight
+        listed.value += 2 * convert((weight != 0) | keeps_zeros, INT64)
+    return listed.value
+
+
+@routine
+def _sum_in_place(k: Kernel, patch: Pointer, length: Index, taps: Pointer, words: Index) -> None:
+    """Replace each sample by the sum over the window that starts at it, adding the taps in parts for accuracy."""
+    lanes = k.lanes(patch.dtype)
+    for at in k.range(0, length, _TILE * lanes, nonempty=True):
+        totals = k.zeros(_TILE, 1, patch.dtype)
+        for first in k.range(0, words, 2 * KC):
+            sums = k.zeros(_TILE, 1, patch.dtype)
+            for tap in k.range(first, minimum(first + 2 * KC, words), 2, nonempty=True):
+                samples, weight = patch + (at + taps[tap]), (taps + (tap + 1)).cast(patch.dtype).broadcast()
+                for cell in sums:
+                    sums[cell] += samples.vector(cell[0] * lanes) * weight
+            for cell in sums:
+                totals[cell] += sums[cell]
+        for cell in totals:
+            patch[at + cell[0] * lanes] = totals[cell]
+
+
+def _store(k: Kernel, out: View, patch: View, outputs: Sequence[Index]) -> None:
+    (*outer, length), lanes = outputs, k.lanes(out.pointer.dtype)
+    for indices in k.grid(outer):
+        target, sums = out.at(*indices).pointer, patch.at(*indices).pointer
+        for case in k.cases((out.strides[-1] == 1) & (length >= lanes), True):
+            for at in k.cover(length, 1 if case else lanes):
+                target[at * out.strides[-1]] = sums[at] if case else sums.vector(at)
+
+
+@routine
+def _correlate(k: Kernel, dtype: DType, rank: int, mode: str, has_dense_rows: bool, words: Pointer) -> None:
+    """Take the arguments as `correlate_small` packs them into `words`."""
+    positions = itertools.count(1)
+
+    def read(count: int) -> list[Value]:
+        return [words[next(positions)] for _ in range(count)]
+
+    keeps_zeros, scratch, *addresses = read(5)
+    before, outputs, sizes, counts, *byte_strides = (read(rank) for _ in range(7))
+    out, x, weights = (
+        View(k.pointer(address, dtype), tuple(stride // dtype.itemsize for stride in strides))
+        for address, strides in zip(addresses, byte_strides, strict=True)
+    )
+    spans, taps = [n + count - 1 for n, count in zip(outputs, counts, strict=True)], k.pointer(scratch, INT64)
+    border = taps + 2 * math.prod(counts)
+    patch = View((border + 2 * spans[-1]).cast(dtype), tuple(math.prod(spans[n + 1 :]) for n in range(rank)))
+    route = plan_route([_ANY, 1], [(1, 1), (1 if has_dense_rows else _ANY, 1)], [False, True], follow=1)
+    # Rows are packed with an outer axis and one of channels.
+    source, target = (View(view.pointer, (0, *view.strides, 1)) for view in (x, patch))
+    rows = RowPacking(
+        source, target, (1, *sizes), (mode,) * (rank + 1), Known(1), route, None, words.cast(dtype), border
+    )
+    pack_rows(k, rows, (0, *(-amount for amount in before)), (1, *spans))
+    fill(k, patch.pointer + math.prod(spans), _TILE * k.lanes(dtype), k.constant(0, dtype))
+    listed = _list_taps(k, weights, counts, patch, keeps_zeros != 0, taps)
+    _sum_in_place(k, patch.pointer, dot([n - 1 for n in outputs], patch.strides) + 1, taps, listed)
+    _store(k, out, patch, outputs)
+
+
+@cache
+def _compiled(
+    dtype: DType, rank: int, mode: str, has_dense_rows: bool
+) -> tuple[Callable[..., None], Callable[..., bytes]]:
+    """Return the native function, and the function that packs its arguments: the fill value and then words."""
+    code = _correlate.compile(dtype, Known(rank), mode, has_dense_rows, table([]))
+    layout = struct.Struct(f"{'q' if dtype == INT64 else dtype.char}{5 + 7 * rank}q")
+    return code.as_function(ctypes.c_char_p), layout.pack
+
+
+def is_small(dtype: DType, outputs: Sequence[int], taps: Sequence[int]) -> bool:
+    """Whether `correlate_small` takes this type, and is the quickest way for a result and a kernel of these shapes."""
+    spans = products = 1
+    for count, length in zip(outputs, taps, strict=True):
+        spans *= count + length - 1
+        products *= length
+    return (
+        spans * (products + _COPY_TAPS) * dtype.itemsize <= _MOST_WORK
+        and dtype in _TYPES
+        and 0 < len(taps) <= _MOST_AXES
+    )
+
+
+def correlate_small(
+    out: np.ndarray, x: np.ndarray, weights: np.ndarray, before: Sequence[int], mode: str, fill: Any, keeps_zeros: bool
+) -> None:
+    """Correlate arrays of one type and rank that are not empty. A zero weight spreads NaN only if it `keeps_zeros`."""
+    if not (x.flags.aligned and weights.flags.aligned and out.flags.aligned):
+        correlate_small(
+            sums := np.empty(out.shape, out.dtype), x.copy(), weights.copy(), before, mode, fill, keeps_zeros
+        )
+        out[...] = sums
+        return
+    outputs, taps, strides = out.shape, weights.shape, x.strides
+    words = 2 * (weights.size + outputs[-1] + taps[-1]) + math.prod(map(operator.add, outputs, taps)) + _SLACK_WORDS
+    scratch = np.empty(words, INT64)
+    function, pack = _compiled(x.dtype, len(taps), mode, strides[-1] == x.itemsize)
+    addresses = map(numpy_address, (scratch, out, x, weights))
+    function(
+        pack(
+            fill, keeps_zeros, *addresses, *before, *outputs, *x.shape, *taps, *out.strides, *strides, *weights.strides
+        )
+    )
