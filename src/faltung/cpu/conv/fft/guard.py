@@ -4,7 +4,8 @@ That error is much the same all over a block, and follows its largest sample. An
 that its window may hold only zeros or, where each element must be accurate, that the error may exceed its tolerance.
 Each step is taken only if it costs less than the last one would:
 
-1. The convolution of where the samples and the weights are not zero counts each output's terms. With none, it is zero.
+1. An output whose window has only zeros is zero. If some weights are zeros too, the convolution of where the samples
+   and the weights are not zero counts each output's terms.
 2. The convolution of their magnitudes is what the tolerance is measured against. Mostly it is large enough.
 3. What is left gets direct summation, unless a later stage can try wider numbers.
 
@@ -22,7 +23,7 @@ from faltung.cpu.conv.fft.job import FftJob, Note, pack_source
 from faltung.cpu.conv.fft.transform import backward, forward, multiply
 from faltung.cpu.conv.fft.weights import PROBES, Fact, gain, lay_out
 from faltung.cpu.conv.whole_numbers import exact_limit
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, maximum, routine, where
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, convert, dot, maximum, minimum, routine, where
 from faltung.cpu.micro.copy import fill
 from faltung.cpu.micro.elementary import whole
 
@@ -99,6 +100,45 @@ def _cycles_of_sums(k: Kernel, job: FftJob, sink: Sink) -> Value:
     for _ in _marked(k, job):
         stretches.value += 1
     return convert(stretches.value, FLOAT64) * job.notes_of(sink.number)[Note.TAPS] * TAP_CYCLES
+
+
+def _spread_flags(k: Kernel, flags: Pointer, size: Index, taps: outliers.TapBox) -> None:
+    """Set each byte to the union of those in the box that starts at it, by doubling the box along each axis in turn."""
+    for count, stride in zip(taps.counts, taps.strides, strict=True):
+        width = k.variable(1)
+        for again in k.loop():
+            step = minimum(width.value, count - width.value)
+            for at in k.range(0, size - step * stride, STRETCH):
+                flags[at] = flags.vector(at, STRETCH) | flags.vector(at + step * stride, STRETCH)
+            width.value += step
+            again.value = width.value < count
+
+
+@routine
+def _unflag_blank_windows(k: Kernel, job: FftJob, sink: Sink) -> None:
+    """Zero the flagged outputs whose windows hold only zeros. Unflag all, if no other output can be in question."""
+    weights, patch, notes = job.weights, job.patch.view.pointer, job.notes_of(sink.number)
+    size, terms, lanes = weights.transform.size, job.terms_of(sink.number), k.lanes(FLOAT64)
+    flags, has_sample = job.spectrum.cast(UINT8), job.spectrum.cast(UINT8) + (size + STRETCH)
+    fill(k, has_sample, size + STRETCH, k.constant(0, UINT8))
+    keeps_flags = k.variable((job.tolerance[0] > 0) | (notes[Note.WHOLE] > 0))
+    for source in k.range(weights.sources, nonempty=True):
+        pair = job.pair(sink.corner, source, sink.number)
+        taps, facts = lay_out(k, weights, pair), weights.facts_of(pair)
+        keeps_flags.value |= facts[Fact.NONZERO] < facts[Fact.TAPS]
+        pack_source(k, job, sink.corner, source)
+        with k.when(facts[Fact.TAPS] > 0):
+            for at in k.range(0, size, k.lanes(patch.dtype), nonempty=True):
+                flags[at] = convert(patch.vector(at) != 0, UINT8)
+            _spread_flags(k, flags, size, taps)
+            last_tap = taps.first + dot([count - 1 for count in taps.counts], taps.strides)
+            for at in _marked(k, job):
+                has_sample[at] = has_sample.vector(at, STRETCH) | flags.vector(at - last_tap, STRETCH)
+    for start in _marked(k, job):
+        for at in k.range(start, start + STRETCH, lanes, nonempty=True):
+            is_marked, is_blank = job.marks.vector(at, lanes) != 0, has_sample.vector(at, lanes) == 0
+            terms[at] = where(is_marked & is_blank, 0, terms.vector(at))
+            job.marks[at] = convert(is_marked & ~is_blank & keeps_flags.value, UINT8)
 
 
 @routine
@@ -222,6 +262,10 @@ def settle(k: Kernel, job: FftJob, corner: Sequence[Index], lengths: Sequence[In
         cycles.value = _cycles_of_sums(k, job, sink)
     with k.when(rounds | (cycles.value > 0)):
         _move_to_terms(k, job, sink, rounds)
+    with k.when((notes[Note.MAY_BE_BLANK] > 0) & (cycles.value > convert(size * job.weights.sources, FLOAT64))):
+        _unflag_blank_windows(k, job, sink)
+        cycles.value = _cycles_of_sums(k, job, sink)
+        fill(k, job.weights.block, size, k.constant(0, job.spectrum.dtype))
     settled = k.variable(True)
     with k.when(cycles.value > 0):
         turn_cycles = convert(TURN_CYCLES * size * job.weights.sources, FLOAT64)
