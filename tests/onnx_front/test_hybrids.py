@@ -75,6 +75,13 @@ class TestCuts:
         )
         check(on_a_sequence(body, **NUMBERS), *sequences(20), {"x": np.zeros((1, 4, 20), f32)}, oracle=by_runtime)
 
+    def test_a_node_that_repeats_another_runs_once_unless_it_is_random(self):
+        body = """a = NonZero(x) i = Identity(x) b = NonZero(i) c = Add(a, b) f = Cast <to = 1> (c)
+            r = RandomUniformLike(f) s = RandomUniformLike(f) y = Sub(r, s)"""
+        session = session_of(on_a_sequence(body))
+        assert session.run(None, *sequences(9))[0].any()
+        assert [step.fused for step in session.report().steps].count(("NonZero",)) == 1
+
     def test_an_index_out_of_range_names_the_node(self):
         session = session_of(on_a_sequence("y = Gather <axis = 2> (x, i)", ", int64[2] i"))
         with pytest.raises(faltung.OutOfRangeError, match=r"\by\b"):

@@ -9,15 +9,13 @@ from faltung.graph.constants import Constants
 from faltung.onnx import delegate
 from faltung.onnx.errors import blaming
 from faltung.onnx.host import DelegateHost
+from faltung.onnx.merging import RANDOM
 from faltung.onnx.model import IfBranch, Model, OnnxNode, needed_by
 from faltung.onnx.placement import is_supported
 from faltung.onnx.tracing import Declined, Tracer
 
 # Their results differ from run to run, or they are or may hold layers, for which NumPy is slow.
-_NEVER_FOLDED = (
-    *("Random", "Bernoulli", "Multinomial", "Dropout", "Conv", "QLinearConv", "LSTM", "GRU", "RNN"),
-    *("If", "microsoft.", "nchwc."),
-)
+_NEVER_FOLDED = (*RANDOM, "Conv", "QLinearConv", "LSTM", "GRU", "RNN", "If", "microsoft.", "nchwc.")
 _LAYERS = (
     *("Conv", "ConvTranspose", "MatMul", "Gemm"),
     *("microsoft.FusedConv", "microsoft.FusedMatMul", "microsoft.FusedGemm"),

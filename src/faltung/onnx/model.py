@@ -16,6 +16,7 @@ from faltung.core.dtypes import DType
 from faltung.onnx import contrib, nchwc, scopes
 from faltung.onnx.errors import ModelError
 from faltung.onnx.files import take_weights
+from faltung.onnx.merging import merge_duplicates
 
 SMALL = 64
 """A tensor of up to this many elements can hold shapes, axes or padding."""
@@ -111,7 +112,7 @@ class Model:
                 yield node
 
     def _standalone(self, structure: onnx.ModelProto) -> onnx.ModelProto:
-        """Return a model that the `onnx` package works on quickly, in which large constants are inputs."""
+        """Return the model in one scope and a supported opset. Its constants are only in `self.constants`."""
         model = onnx.ModelProto()
         model.CopyFrom(structure)
         model.ir_version = max(model.ir_version, onnx.IR_VERSION_2019_1_22)
@@ -130,17 +131,28 @@ class Model:
             model.opset_import.add(domain=domain, version=_IMPLIED_OPSETS[domain])
         del graph.input[:]
         graph.input.extend(self.inputs.values())
-        for name, value in self.constants.items():
-            if value.size <= SMALL:
+        if _opsets(model).get("", _OLDEST_OPSET) < _OLDEST_OPSET:
+            self._declare_constants(graph, self.constants)
+            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+            self.constants |= take_weights(model.graph, None, {})
+            del model.graph.input[len(self.inputs) :]
+        return model
+
+    def _declare_constants(self, graph: onnx.GraphProto, names: Iterable[str]) -> None:
+        """Make constants known to the `onnx` package, which works faster if the large ones are inputs."""
+        for name in names:
+            if (value := self.constants[name]).size <= SMALL:
                 graph.initializer.append(numpy_helper.from_array(value, name))
             else:
                 graph.input.append(describe(name, value))
-        if _opsets(model).get("", _OLDEST_OPSET) < _OLDEST_OPSET:
-            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-        return model
 
     def _parse_graph(self, graph: onnx.GraphProto, given: set[str]) -> list[OnnxNode]:
-        return _in_order(list(map(self._parse_node, graph.node)), given, [each.name for each in graph.output])
+        outputs = [each.name for each in graph.output]
+        nodes = _in_order(list(map(self._parse_node, graph.node)), given, outputs)
+        small = {
+            name: value for name in given if (value := self.constants.get(name)) is not None and value.size <= SMALL
+        }
+        return merge_duplicates(nodes, outputs, small)
 
     def _parse_node(self, proto: onnx.NodeProto) -> OnnxNode:
         if proto.domain == "ai.onnx":
@@ -196,9 +208,10 @@ class Model:
 
         What a file notes for its inner values and outputs is often stale, so inference does not see it.
         """
-        model = onnx.ModelProto()
-        model.CopyFrom(self.proto)
-        del model.graph.output[:]
+        model = onnx.ModelProto(ir_version=self.proto.ir_version, opset_import=self.proto.opset_import)
+        model.graph.input.extend(self.inputs.values())
+        reads = dict.fromkeys(name for node in self.nodes for name in node.reads if name in self.constants)
+        self._declare_constants(model.graph, reads)
         any_shape = scopes.unique("any shape", {*self.inputs, *self.constants})
         model.graph.input.append(helper.make_tensor_value_info(any_shape, onnx.TensorProto.INT64, [None]))
         _fill_for_inference(model.graph, self.nodes, any_shape)

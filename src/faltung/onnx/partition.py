@@ -51,8 +51,8 @@ def _earliest(placements: Placements, start: int) -> dict[OnnxNode, int]:
     for node, placement in placements.nodes.items():
         index = max([ready.get(name, start) for name in node.reads], default=start)
         if placements.by_value and placement in IN_GRAPH:
-            for name in placements.by_value.intersection(placements.awaited(node), ready):
-                index = max(index, ready[name] + 1)
+            for name in placements.by_value.intersection(placements.awaited(node)):
+                index = max(index, ready[name] + 1) if name in ready else index
         indices[node] = index + (_executor(placement) - index) % _CYCLE
         ready.update(dict.fromkeys(node.outputs, indices[node]))
     return indices
