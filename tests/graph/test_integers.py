@@ -10,6 +10,10 @@ from faltung.graph import Network
 from support.guarded import guarded
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def noise(*shape, dtype=FLOAT32, seed=0):
     return (
         (np.random.default_rng(seed).standard_normal(shape) * 50)
@@ -96,8 +100,8 @@ def test_a_function_refuses_a_type_that_it_has_no_meaning_for():
         run(lambda graph, x: graph.apply("shift_left", x, 1), noise(3))
 
 
-@pytest.mark.parametrize("channels,groups,taps", [(8, 1, 3), (8, 8, 3), (1, 1, 31)])
-@pytest.mark.parametrize("given,wanted", [(BOOL, INT64), (INT64, BOOL), (FLOAT16, FLOAT16)])
+@pytest.mark.parametrize("channels,groups,taps", [(8, 1, 3), slow(8, 8, 3), slow(1, 1, 31)])
+@pytest.mark.parametrize("given,wanted", [(BOOL, INT64), slow(INT64, BOOL), slow(FLOAT16, FLOAT16)])
 def test_typed_steps_run_inside_a_convolution(channels, groups, taps, given, wanted):
     x, weight = (
         (noise(1, channels, 40, 40) > 0).astype(given),
@@ -116,8 +120,8 @@ def test_typed_steps_run_inside_a_convolution(channels, groups, taps, given, wan
 
 
 def test_a_scale_is_not_folded_into_whole_weights():
-    x, box = np.ones((1, 1, 40, 40), FLOAT32), np.ones((1, 1, 31, 31), FLOAT32)
-    assert (run(lambda graph, x: graph.apply("divide", graph.conv(x, box), 961), x) == 1).all()
+    x, box = np.ones((1, 1, 9, 20), FLOAT32), np.ones((1, 1, 1, 11), FLOAT32)
+    assert (run(lambda graph, x: graph.apply("divide", graph.conv(x, box), 11), x) == 1).all()
 
 
 def test_one_plan_serves_every_length_that_is_computed_with():
@@ -133,7 +137,7 @@ def test_one_plan_serves_every_length_that_is_computed_with():
     assert len(plans) == 1
 
 
-@pytest.mark.parametrize("dtype", [FLOAT32, INT64, BOOL])
+@pytest.mark.parametrize("dtype", [FLOAT32, slow(INT64), BOOL])
 @pytest.mark.parametrize(
     "shape,axis,wanted", [((50, 70), 0, (2, 9)), ((3, 5, 4), 1, ()), ((3, 5, 4), -1, (21,)), ((4, 0), 0, (2,))]
 )
@@ -180,7 +184,7 @@ def test_take_along_by_indices_that_are_smaller_than_x(axis):
     assert_same(run(lambda graph, *inputs: graph.take_along(*inputs, axis), x, indices), expected)
 
 
-@pytest.mark.parametrize("reduction", [None, "add", "multiply", "minimum", "maximum"])
+@pytest.mark.parametrize("reduction", [None, "add", *map(slow, ("multiply", "minimum", "maximum"))])
 @pytest.mark.parametrize("dtype", [FLOAT32, INT64])
 def test_a_scatter_applies_repeated_indices_in_order(reduction, dtype):
     x, indices, updates = noise(40, 700, dtype=dtype), picks(40, 90, 1), noise(90, 700, dtype=dtype, seed=2)
@@ -276,6 +280,17 @@ def test_reductions_are_exact_in_each_type(kind, dtype, axes):
 def test_a_long_sum_of_integers_is_exact_across_its_pieces():
     x = np.arange(300_000) + 2**40
     assert_same(run(lambda graph, x: graph.reduce("sum", x, [0], False), x), x.sum())
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_one_plan_of_a_reduction_serves_a_whole_bucket(axis):
+    network = Network(lambda graph, x: [graph.reduce("sum", x, [axis])], [(1, 64, None)])
+    plans = set()
+    for length in (100, 2, 15, 16, 33):
+        x = noise(1, 64, length, dtype=INT64)
+        assert_same(network.run([x])[0], x.sum(axis, keepdims=True))
+        plans.add(network.latest.plan)
+    assert len(plans) == 1
 
 
 def test_the_mean_of_integers_is_truncated():

@@ -101,7 +101,7 @@ def meaning(seed, arrays):
     return known[result]
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 150))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 150))])
 def test_a_random_typed_graph_computes_its_meaning(seed):
     rng = np.random.default_rng([seed, 1])
     shape = rng.integers(1, 3), rng.choice([4, 16]), rng.integers(2, 9), rng.choice([3, 18, 40])

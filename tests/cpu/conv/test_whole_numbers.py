@@ -36,6 +36,7 @@ def test_winograd_is_exact_in_all_three_passes(peaks):
     assert_exact("conv_grad_weight", gradient, x, weight.shape, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["winograd", "fft"])
 @pytest.mark.parametrize("peaks", PEAKS)
 def test_the_phases_of_a_transposed_layer_are_exact(algorithm, peaks):

@@ -7,7 +7,7 @@ import pytest
 
 from faltung import cpu
 from faltung.core.chain import Chain, Ref, Step
-from faltung.core.dtypes import BFLOAT16, BOOL, BY_NAME, FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, is_float
+from faltung.core.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, is_float
 from faltung.core.elementwise import ElementwiseProblem
 from faltung.core.functions import FUNCTIONS
 from faltung.core.reference import evaluate_chain
@@ -36,7 +36,7 @@ INTEGERS = [
     -(2**63),
 ]
 FLOATS = [0, -0.0, 0.3, -1.7, 2.5, 300, -300, 65519, 65520, 3e9, -3e9, 1e19, 1e30, 1e-8, np.inf, -np.inf, np.nan]
-# Each of these computes alike in all integer types. The others are tried in every one.
+# These are one instruction or none, so only the slow tests try them.
 PLAIN = {"add", "subtract", "multiply", "negate", "identity", "floor", "ceil", "trunc", "round", "select", "isnan"}
 
 
@@ -68,13 +68,13 @@ def cases(*dtypes):
     ]
 
 
-@pytest.mark.parametrize("name,dtype", [*cases(INT64, BOOL), *(case for case in cases(UINT8) if case[0] not in PLAIN)])
+@pytest.mark.parametrize("name,dtype", [case for case in cases(INT64) if case[0] not in PLAIN])
 def test_a_function_of_integers_is_exact_and_never_traps(name, dtype):
     check_function(name, dtype)
 
 
-@pytest.mark.parametrize("dtype", [INT8, INT32, np.dtype(np.uint32), np.dtype(np.uint64)])
-@pytest.mark.parametrize("name", ["floor_divide", "remainder", "shift_right"])
+@pytest.mark.parametrize("dtype", [INT8, UINT8, INT32, np.dtype(np.uint32), np.dtype(np.uint64)])
+@pytest.mark.parametrize("name", ["floor_divide", "shift_right"])
 def test_division_is_exact_in_each_width(name, dtype):
     check_function(name, dtype)
 

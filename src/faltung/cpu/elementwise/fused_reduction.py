@@ -9,7 +9,7 @@ from faltung.core.elementwise import ReduceProblem
 from faltung.core.symbolic import Index, identical
 from faltung.cpu.blocks.blocking import EvenSplit, Split, count_blocks, locate, unravel
 from faltung.cpu.blocks.macrokernel import Written
-from faltung.cpu.elementwise.reduction_loops import ReduceJob, Reducer, reduce_terms, state_type
+from faltung.cpu.elementwise.reduction_loops import Accumulator, ReduceJob, reduce_terms, state_type
 from faltung.cpu.jit import Kernel, Known, Pointer, Routine, Value, current_target, routine
 from faltung.cpu.micro.copy import View
 from faltung.cpu.runtime.builder import Builder
@@ -22,7 +22,7 @@ class _FusedJob(NamedTuple):
     task: Routine[...]
     job: Any
     splits: tuple[Split | EvenSplit, ...]
-    reducer: Reducer
+    accumulator: Accumulator
     source: View
     """The convolution's result, with the axes (batch, channel, *spatial)."""
     states: tuple[View, ...]
@@ -39,11 +39,11 @@ def _write_and_reduce(k: Kernel, task: Value, job: _FusedJob) -> None:
     for number, split in zip(numbers[2:-1], job.splits[2:-1], strict=True):
         piece = piece * split.blocks + number
     channel, channels, one = group * job.splits[-1].size + output, groups * outputs, Known(1)
-    kept = Split(items, items, one), Split(channels // job.reducer.lanes, channels, one)
+    kept = Split(items, items, one), Split(channels // job.accumulator.lanes, channels, one)
     source, states = job.source.at(item, channel, *starts), tuple(each.at(piece, item, channel) for each in job.states)
     rows = EvenSplit(counts[0], counts[0], one, counts[0], one)
     reduce_terms(
-        k, k.index(0), ReduceJob(job.reducer, rows, tuple(counts[1:]), kept, channels, (source,), states, None)
+        k, k.index(0), ReduceJob(job.accumulator, rows, tuple(counts[1:]), kept, channels, (source,), states, None)
     )
 
 
@@ -70,10 +70,10 @@ def fuse_into_producer(
         return None
     (batch, channels), (_, view, splits) = problem.x.shape[:2], stage.writes
     arena, pieces = Arena(Region.SHARED), count_blocks(splits[2:-1])
-    reducer = Reducer(problem.kind, state_type(problem.x.dtype, problem.kind), lanes, across=True)
-    states = [arena.take(pieces * batch * channels, reducer.dtype) for _ in range(count)]
+    accumulator = Accumulator(problem.kind, state_type(problem.x.dtype, problem.kind), lanes, across=True)
+    states = [arena.take(pieces * batch * channels, accumulator.dtype) for _ in range(count)]
     by_item = View(view.pointer, (view.strides[1], Known(1), *view.strides[2:]))
     views = tuple(View(at, (batch * channels, channels, Known(1))) for at in states)
-    job = _FusedJob(stage.task, stage.job, splits, reducer, by_item, views)
+    job = _FusedJob(stage.task, stage.job, splits, accumulator, by_item, views)
     builder.stages[-1] = stage._replace(task=_write_and_reduce, job=job, writes=None)
     return states, pieces

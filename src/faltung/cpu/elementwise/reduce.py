@@ -11,13 +11,13 @@ from faltung.core.algorithm import Sole
 from faltung.core.buckets import bucket_of
 from faltung.core.dtypes import FLOAT32, FLOAT64, DType
 from faltung.core.elementwise import ReduceProblem
-from faltung.core.symbolic import surely
+from faltung.core.symbolic import SymInt, surely
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import LARGEST_TEAM, EvenSplit, count_blocks
 from faltung.cpu.elementwise.fused_reduction import fuse_into_producer
 from faltung.cpu.elementwise.loops import CYCLES_PER_TASK, Loop, loops_over, split_loops
-from faltung.cpu.elementwise.reduction_loops import ReduceJob, Reducer, reduce_terms, state_type
-from faltung.cpu.jit import Index, Pointer, ceil_div, clamp, current_target, known_if_one
+from faltung.cpu.elementwise.reduction_loops import Accumulator, ReduceJob, reduce_terms, state_type
+from faltung.cpu.jit import Index, Pointer, ceil_div, clamp, current_target, known_if_one, where
 from faltung.cpu.micro.copy import View
 from faltung.cpu.runtime.builder import Builder, Stage
 from faltung.cpu.runtime.memory import Arena, Region
@@ -29,19 +29,19 @@ _MANY_RESULTS = 512
 _FEW_TERMS = 1024
 
 
-def _choose_reducer(kind: str, dtype: DType, kept: Loop, summed: Loop) -> Reducer:
-    """Let vectors run along the innermost loop that can fill some."""
+def _choose_accumulator(kind: str, dtype: DType, kept: Loop, summed: Loop) -> Accumulator:
+    """Let vectors run along the innermost loop that can fill some.
 
-    def lanes_for(loop: Loop) -> int:
-        lanes = 2 * current_target().lanes(FLOAT32)
-        while lanes > loop.length:
-            lanes //= 2
-        return lanes
-
+    A length that follows the sizes is taken to be long, which leaves no guard. The kernel copes where it is not.
+    """
+    lanes = 2 * current_target().lanes(FLOAT32)
+    results, terms = (lanes if isinstance(loop.length, SymInt) else loop.length for loop in (kept, summed))
     across = abs(kept.strides[0]) < abs(summed.strides[0])
-    if (kept if across else summed).length < 4:
-        across = kept.length > summed.length
-    return Reducer(kind, state_type(dtype, kind), lanes_for(kept if across else summed), bool(across))
+    if (results if across else terms) < 4:
+        across = results > terms
+    while lanes > (results if across else terms):
+        lanes //= 2
+    return Accumulator(kind, state_type(dtype, kind), lanes, bool(across))
 
 
 def _is_worth_splitting(count: Index, terms: Index) -> bool:
@@ -59,23 +59,27 @@ def _stage(
     pieces: Index,
     terms: Index | None,
 ) -> Stage:
-    reducer = _choose_reducer(kind, sources[0].dtype, kept[-1], summed[-1])
+    accumulator = _choose_accumulator(kind, sources[0].dtype, kept[-1], summed[-1])
     cycles = math.prod(loop.length for loop in (*kept, *summed)) // _TERMS_PER_CYCLE
     strides = [loop.strides[0] for loop in (*kept, *summed)]
-    along = len(kept) - 1 if reducer.across else -1
+    along = len(kept) - 1 if accumulator.across else -1
     strides[along] = known_if_one(strides[along])
     counted = [Loop(loop.length, ()) for loop in kept]
-    if reducer.across:
-        counted[-1] = Loop(ceil_div(kept[-1].length, reducer.lanes), ())
+    length = (kept if accumulator.across else summed)[-1].length
+    fills_vector = length >= accumulator.lanes
+    lanes = where(fills_vector, accumulator.lanes, 1)
+    if accumulator.across:
+        counted[-1] = Loop(ceil_div(length, lanes), ())
     job = ReduceJob(
-        reducer,
-        EvenSplit.of(summed[0].length, pieces, 1 if reducer.across or len(summed) > 1 else reducer.lanes),
+        accumulator,
+        EvenSplit.of(summed[0].length, pieces, 1 if accumulator.across or len(summed) > 1 else accumulator.lanes),
         tuple(loop.length for loop in summed[1:]),
         split_loops(counted, ceil_div(cycles + 1, CYCLES_PER_TASK * pieces)),
-        kept[-1].length - reducer.lanes,
+        kept[-1].length - lanes,
         tuple(View(pointer, tuple(strides)) for pointer in sources),
         tuple(View(view.pointer, (*view.strides[:-1], known_if_one(view.strides[-1]))) for view in targets),
         terms,
+        fills_vector,
     )
     return Stage(reduce_terms, job, job.pieces.blocks * count_blocks(job.kept), cycles)
 

@@ -21,7 +21,7 @@ def state_type(dtype: DType, kind: str = "sum") -> DType:
 
 
 @dataclass(frozen=True)
-class Reducer:
+class Accumulator:
     """The arithmetic of a reduction, on vectors of states."""
 
     kind: str
@@ -30,8 +30,8 @@ class Reducer:
     across: bool
     """Whether the lanes hold different results, or else terms of one."""
 
-    def of_state(self, number: int) -> "Reducer":
-        """Return the reducer of one state. "extremes" has a minimum and a maximum."""
+    def of_state(self, number: int) -> "Accumulator":
+        """Return the accumulator of one state. "extremes" has a minimum and a maximum."""
         return replace(self, kind=("min", "max")[number]) if self.kind == "extremes" else self
 
     @property
@@ -57,13 +57,13 @@ class Reducer:
 
 
 class ReduceJob(NamedTuple):
-    reducer: Reducer
+    accumulator: Accumulator
     pieces: EvenSplit
     """The split of the outermost loop over terms."""
     inner: tuple[Index, ...]
     """The lengths of the other loops over terms."""
     kept: tuple[Split, ...]
-    """The splits of the loops over results. If the reducer is `across`, the last counts vectors."""
+    """The splits of the loops over results. If the accumulator is `across`, the last counts vectors."""
     last_vector: Index
     sources: tuple[View, ...]
     """Their strides are those of the loops over results, and then over terms."""
@@ -71,50 +71,63 @@ class ReduceJob(NamedTuple):
     """Their strides are that of the pieces, and then those of the loops over results."""
     terms: Index | None
     """The number of terms of a result; None if the targets take unfinished states."""
+    fills_vector: Index = True
+    """Whether the loop that vectors run along is as long as one. If not, it is taken element by element."""
 
 
 def _terms(k: Kernel, job: ReduceJob, sources: Sequence[View], start: Index, length: Index) -> Iterator[list[Value]]:
     starts: list[Index] = [start, *[0] * len(job.inner)]
-    reducer, lengths = job.reducer, (length, *job.inner)
+    accumulator, lengths = job.accumulator, (length, *job.inner)
 
     def load(offsets: Sequence[Index]) -> list[Value]:
-        indices, axis = (*[0] * len(job.kept), *offsets), len(job.kept) - 1 if reducer.across else -1
-        values = (load_strided(view.at(*indices).pointer, view.strides[axis], reducer.lanes) for view in sources)
-        return [convert(value, reducer.dtype) for value in values]
+        indices, axis = (*[0] * len(job.kept), *offsets), len(job.kept) - 1 if accumulator.across else -1
+        values = (load_strided(view.at(*indices).pointer, view.strides[axis], accumulator.lanes) for view in sources)
+        return [convert(value, accumulator.dtype) for value in values]
 
-    if reducer.across:
+    if accumulator.across:
         for offsets in k.grid(lengths):
             yield load([a + b for a, b in zip(offsets, starts, strict=True)])
         return
     end = starts[-1] + lengths[-1]
     for offsets in k.grid(lengths[:-1]):
         row = [a + b for a, b in zip(offsets, starts[:-1], strict=True)]
-        for at in k.range(starts[-1], end - (reducer.lanes - 1), reducer.lanes):
+        for at in k.range(starts[-1], end - (accumulator.lanes - 1), accumulator.lanes):
             yield load([*row, at])
         # The last vector moves back to end with the row.
-        with k.when((seen := -lengths[-1] & (reducer.lanes - 1)) > 0):
-            fresh = k.constant(range(reducer.lanes), INT32) >= convert(seen, INT32)
-            values = load([*row, end - reducer.lanes])
-            yield values if reducer.kind == "extremes" else [where(fresh, each, reducer.neutral) for each in values]
+        with k.when((seen := -lengths[-1] & (accumulator.lanes - 1)) > 0):
+            fresh = k.constant(range(accumulator.lanes), INT32) >= convert(seen, INT32)
+            values = load([*row, end - accumulator.lanes])
+            yield (
+                values
+                if accumulator.kind == "extremes"
+                else [where(fresh, each, accumulator.neutral) for each in values]
+            )
 
 
 @routine
 def reduce_terms(k: Kernel, task: Value, job: ReduceJob) -> None:
-    reducer, piece = job.reducer, task // count_blocks(job.kept)
+    for case in k.cases(job.fills_vector != 0, True):
+        _reduce_block(k, task, job._replace(accumulator=replace(job.accumulator, lanes=1)) if case else job)
+
+
+def _reduce_block(k: Kernel, task: Value, job: ReduceJob) -> None:
+    accumulator, piece = job.accumulator, task // count_blocks(job.kept)
     (start, *starts), (length, *lengths) = locate(task, (job.pieces, *job.kept))
-    reducers = [reducer.of_state(number) for number in range(len(job.targets))]
+    accumulators = [accumulator.of_state(number) for number in range(len(job.targets))]
     for offsets in k.grid(lengths):
         indices = [a + b for a, b in zip(offsets, starts, strict=True)]
-        if reducer.across:
-            indices[-1] = minimum(indices[-1] * reducer.lanes, job.last_vector)
-        states = [k.variable(k.constant(each.neutral, reducer.dtype, reducer.lanes)) for each in reducers]
+        if accumulator.across:
+            indices[-1] = minimum(indices[-1] * accumulator.lanes, job.last_vector)
+        states = [k.variable(k.constant(each.neutral, accumulator.dtype, accumulator.lanes)) for each in accumulators]
         for terms in _terms(k, job, [view.at(*indices) for view in job.sources], start, length):
             if len(terms) < len(states):
-                terms.append(terms[0] * terms[0] if reducer.kind == "moments" else terms[0])
-            for each, state, term in zip(reducers, states, terms, strict=True):
+                terms.append(terms[0] * terms[0] if accumulator.kind == "moments" else terms[0])
+            for each, state, term in zip(accumulators, states, terms, strict=True):
                 state.value = each.join(state.value, term)
-        values: Sequence[Value] = [each.join_lanes(state.value) for each, state in zip(reducers, states, strict=True)]
+        values: Sequence[Value] = [
+            each.join_lanes(state.value) for each, state in zip(accumulators, states, strict=True)
+        ]
         for view, value in zip(
-            job.targets, values if job.terms is None else reducer.finish(values, job.terms), strict=True
+            job.targets, values if job.terms is None else accumulator.finish(values, job.terms), strict=True
         ):
             store_strided(view.at(piece, *indices).pointer, view.strides[-1], convert(value, view.pointer.dtype))
