@@ -77,6 +77,18 @@ def test_a_narrowing_layer_joins_a_wider_kernel_unless_its_weights_are_whole():
     assert [len(each.steps([x])) for each in (joined, whole)] == [1, 2]
 
 
+@pytest.mark.parametrize(("middle", "nests"), [((8, 2, 3, 2), True), ((8, 2, 2, 3), False)])
+def test_reshapes_around_permutes_take_one_copy_if_their_axes_nest(middle, nests):
+    def regrouped(reshape, permute, x):
+        patches = permute(reshape(permute(x, (0, 2, 1)), middle), (0, 2, 1, 3))
+        return reshape(permute(reshape(patches, (4, 6, 4)), (2, 1, 0)), (1, 4, 24))
+
+    x = normal(1, 24, 4)
+    network = Network(lambda g, x: [regrouped(g.reshape, g.permute, x)], [x.shape])
+    np.testing.assert_array_equal(network.run([x])[0], regrouped(np.reshape, np.transpose, x))
+    assert (len(network.steps()) == 1) == nests
+
+
 def test_exact_keeps_the_upsampling_apart():
     network = Network(lambda g, x: [conv(g, doubled(g, x))], [None], "exact")
     network.run([normal(1, 16, 5, 5)])

@@ -105,7 +105,9 @@ class Reshape(ViewOp):
         runs = sorted(matching_axes(node.inputs[0].shape, self.shape), key=lambda run: order.index(run[0][0]))
         olds, news = ([axis for run in runs for axis in run[side]] for side in range(2))
         if olds != [axis for axis in order if axis in olds]:
-            return [shapes.image_order(self.shape)]
+            # A copy is cheapest if it keeps a last axis that lies innermost, as the features of tokens do.
+            keeps_rows = runs[-1] == ([len(order) - 1], [rank - 1])
+            return [tuple(range(rank)) if keeps_rows else shapes.image_order(self.shape)]
         if news == sorted(news):
             return [tuple(range(rank))]
         return [(*(axis for axis in range(rank) if axis not in news), *news)]

@@ -79,6 +79,8 @@ _MERGE = (
 _FUSE = (
     (RewriteRule("epilogues", Elementwise, chains.fuse_epilogue),),
     (RewriteRule("prologues", Convolution, chains.fuse_prologue),),
+    # No rule needs to recognise views after this.
+    (RewriteRule("views", Reshape, views.join_regroupings),),
 )
 
 LAYOUT_PASSES = frozenset({"layout", "placement", "depth first"})

@@ -2,9 +2,9 @@
 
 import itertools
 
-from faltung.core.tensor import matching_axes
+from faltung.core.tensor import TensorDesc, matching_axes
 from faltung.graph import shapes
-from faltung.graph.ir import Node, Value
+from faltung.graph.ir import Node, Shape, Value
 from faltung.graph.ops.concat import Concat
 from faltung.graph.ops.elementwise import Elementwise
 from faltung.graph.ops.group_norm import GroupNorm
@@ -15,6 +15,8 @@ from faltung.graph.passes.rewriter import Rewriter, fills
 
 # The operators that can absorb the element-wise work after them.
 _HOSTS = (EpilogueOp, GroupNorm, Elementwise)
+_Factors = list[list[tuple[int, int]]]
+"""For each axis of a view, the factors of its source's axes that it runs over, each as a stride and a size."""
 
 
 def join_reshapes(graph: Rewriter, node: Node[Reshape]) -> Value | None:
@@ -29,6 +31,49 @@ def join_permutes(graph: Rewriter, node: Node[Permute]) -> Value | None:
     if not isinstance(x.op, Permute):
         return None
     return graph.permute(x.inputs[0], [x.op.order[axis] for axis in node.op.order])
+
+
+def join_regroupings(graph: Rewriter, node: Node[Reshape]) -> Value | None:
+    """Make one copy of reshapes and permutes that would take several, as in cutting an image into patches."""
+    views = [node.output]
+    while isinstance((x := views[0].inputs[0]).op, (Permute, Reshape)) and graph.is_private(x):
+        views.insert(0, x)
+    if not all(shapes.is_static(each.shape) for each in (x, *views)) or shapes.is_empty(x):
+        return None
+    if sum(map(_joins_axes, views)) < 2:
+        return None
+    whole = TensorDesc.dense(x.shape, x.dtype)
+    axes: _Factors | None = [[(stride, size)] * (size > 1) for size, stride in zip(*whole[:2], strict=True)]
+    for view in views:
+        if axes is not None:
+            axes = [axes[n] for n in view.op.order] if isinstance(view.op, Permute) else _regrouped(axes, view.shape)
+    if axes is None:
+        return None
+    factors = [factor for axis in axes for factor in axis]
+    in_source = sorted(factors, reverse=True)
+    split = graph.reshape(x, [size for _, size in in_source])
+    return graph.reshape(graph.permute(split, [in_source.index(factor) for factor in factors]), node.output.shape)
+
+
+def _joins_axes(view: Value) -> bool:
+    runs = matching_axes(view.inputs[0].shape, view.shape) if isinstance(view.op, Reshape) else []
+    return any(len(before) > 1 for before, _ in runs)
+
+
+def _regrouped(axes: _Factors, shape: Shape) -> _Factors | None:
+    """Deal the factors out to the axes of another shape. None if one would have to be split unevenly."""
+    pending, regrouped = [factor for axis in axes for factor in axis], _Factors()
+    for wanted in shape:
+        regrouped.append([])
+        while wanted > 1:
+            stride, size = pending.pop(0)
+            taken = min(size, wanted)
+            if max(size, wanted) % taken:
+                return None
+            regrouped[-1].append((stride * size // taken, taken))
+            pending[:0] = [(stride, size // taken)] * (size > taken)
+            wanted //= taken
+    return regrouped
 
 
 def join_slices(graph: Rewriter, node: Node[Concat]) -> Value | None:
