@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import faltung
 from faltung.core.chain import Chain
 from faltung.core.dense import GATES, LONGEST_ROW
 from faltung.core.errors import DTypeError, ShapeError
@@ -202,6 +203,17 @@ def test_a_recurrent_layer_gives_its_outputs_and_final_states(kind, times):
     exact = dense.recurrence(kind, "bidirectional", inputs, r, hidden_bias, initial, linear_before_reset=True)
     for result, expected in zip(results, exact, strict=True):
         assert_close(result, expected)
+
+
+def test_threads_that_share_a_large_recurrent_weight_give_the_bits_of_one():
+    w, r, x = normal(1, 1600, 3), normal(1, 1600, 400) / 20, normal(60, 1, 3)
+    network, results = Network(lambda g, x: g.recurrent("lstm", x, w, r)[:1], [x.shape]), []
+    for threads in (1, 2, 5):
+        faltung.set_num_threads(threads)
+        results += network.run([x])
+    zeros = np.zeros((2, 1, 1, 400))
+    assert_close(results[0], dense.recurrence("lstm", "forward", (x @ w[0].T)[:, :, None], r, [0], zeros)[0])
+    assert all((each == results[0]).all() for each in results)
 
 
 def test_a_recurrent_layer_takes_other_activations_a_clip_and_a_rounded_state():

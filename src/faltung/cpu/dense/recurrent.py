@@ -219,21 +219,28 @@ def _recur(k: Kernel, task: Value, job: _RecurrentJob) -> None:
 
 
 def _claimed(k: Kernel, groups: _Groups, group: Index, worker: Index) -> Iterator[tuple[Value, Index]]:
-    """Loop over the steps and slices that a worker gets. A step begins when all slices of the last are done."""
+    """Loop over the steps and slices that a worker gets. A step begins when all slices of the last are done.
+
+    A worker goes along neighbouring slices until it meets another's, and in the next step comes back the same way. So
+    it keeps to the same weights, and starts with those that are still in its cache.
+    """
     count, done = groups.slices.blocks, groups.counters.at(group).pointer
     if isinstance(count, Known):
         yield from ((step, 0) for step in k.range(groups.times))
         return
-    last_work = k.variable(k.clock())
+    last_work, turning_point = k.variable(k.clock()), k.variable(worker)
     for again in k.loop():
         step = done.atomic_load() // count
+        start, in_a_row = turning_point.value, k.variable(0)
         for turn in k.range(where(step < groups.times, count, 0)):
-            number = (worker + turn) % count
+            number = (start + where((step & 1) == 0, turn, count - turn)) % count
             claims = groups.counters.at(group, 1 + number).pointer
             with k.when(claims.atomic_load() == step), k.when(claims.compare_and_swap(step, step + 1)):
                 yield step, number
                 done.atomic("add", 1)
                 last_work.value = k.clock()
+                with k.when(in_a_row.value == turn):
+                    turning_point.value, in_a_row.value = number, turn + 1
         k.pause()
         # A worker that leaves has seen the step unfinished, so the one that finishes it goes on.
         is_patient = k.clock() - last_work.value < k.clock_rate() // _PATIENCE_PER_SECOND
@@ -288,7 +295,7 @@ def _plan_groups(problem: RecurrentProblem, lengths: Pointer | None) -> _Groups:
     wanted = minimum(ceil_div(batch, int(_tile_rows(_MOST_SEQUENCES)[0])), _WANTED_GROUPS // directions)
     blocks = 1 if cell.quantizes_state else maximum(ceil_div(batch, _MOST_SEQUENCES), wanted)
     parts = ceil_div(columns * hidden * FLOAT32.itemsize, current_machine().block_bytes)
-    parts = 1 if cell.resets_first or parts == 1 else min(round_up(parts, 2), _MOST_SLICES)
+    parts = 1 if cell.resets_first else min(1 << (parts - 1).bit_length(), _MOST_SLICES)
     sequences, slices = EvenSplit.of(batch, blocks, 1), Split.of(hidden, round_up(ceil_div(hidden, parts), lanes))
     states = TensorDesc.dense((cell.states, 2, directions, batch, _spread(hidden)), FLOAT32)
     counters = TensorDesc.dense((directions * sequences.blocks, slices.blocks + 1, LINE_WORDS), INT64)
