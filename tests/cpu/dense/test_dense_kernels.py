@@ -22,7 +22,7 @@ from faltung.core.tensor import TensorDesc
 from faltung.cpu.jit import current_target
 from support import dense, processes
 from support.accuracy import assert_close
-from support.guarded import Guarded
+from support.guarded import VIEWS, Guarded, view_strides
 
 LANES = current_target().lanes(FLOAT32)
 SCALE_AND_SHIFT = Chain(3).then("multiply", Ref(1)).then("add", Ref(2))
@@ -252,6 +252,30 @@ def test_one_plan_recurs_over_any_batch_and_length(kind, linear_before_reset, di
         exact = dense.recurrence(kind, direction, inputs, weight, bias, initial, lengths, linear_before_reset)
         for result, expected in zip(results, exact, strict=True):
             assert_close(result, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(80))
+def test_random_fixed_sizes_and_strides(seed):
+    rng = np.random.default_rng(seed)
+    batch = int(rng.integers(1, 4))
+    rows, columns, depth, features = rng.choice([1, 2, 3, 4, 5, 16, 19, 50, 130], 4).tolist()
+
+    def array(*shape):
+        return TensorDesc((batch, *shape), tuple(view_strides((batch, *shape), rng.choice(VIEWS), rng)), FLOAT32)
+
+    add = Chain(2).then("add", Ref(1))
+    q, k, bias, scores = array(rows, depth), array(columns, depth), array(rows, columns), array(rows, columns)
+    matmul = MatmulProblem(q, k.permute(TRANSPOSED), scores, Fused(add, (bias,)))
+    for left, right, shift, result in solved(lambda: matmul, [()]):
+        assert_close(result, left.astype(np.float64) @ right + shift, np.abs(left) @ np.abs(right) + np.abs(shift))
+    kind, axes = KINDS[seed % 4], [(1,), (2,), (0, 2)][seed % 3]
+    norm = RowProblem(kind, array(rows, columns), scores, axes, 1e-2, epilogue=Fused(add, (bias,)))
+    for x, shift, result in solved(lambda: norm, [()]):
+        assert_close(result, dense.normalised(kind, x, axes, 1e-2) + shift)
+    attention = AttentionProblem(q, k, array(columns, features), array(rows, features), Fused(add, (bias,)))
+    for *inputs, shift, result in solved(lambda: attention, [()]):
+        assert_close(result, dense.attention(*inputs, lambda products, shift=shift: products + shift))
 
 
 @pytest.mark.skipif(not current_target().has("avx512f"), reason="the other tests run on narrower vectors already")

@@ -19,6 +19,9 @@ from faltung.graph.ops.views import Permute, Reshape
 from faltung.graph.passes.chains import joined
 from faltung.graph.passes.rewriter import Rewriter, fills, operands
 
+# A larger factor, or its reciprocal, may be there to keep the products within float32's range.
+_GREATEST_FACTOR = 1024
+
 
 class _Scores(NamedTuple):
     """A value with an element for each query and key, on the way between the two products."""
@@ -65,7 +68,7 @@ def _unscaled(graph: Rewriter, value: Value) -> tuple[Value, float]:
         return value if source is value.inputs[0] else graph.add(value.op, source), factor
     product, quotient = operands(value, "multiply"), operands(value, "divide")
     for x, number in (pair for pair in (product, product[::-1], quotient) if pair):
-        if isinstance(number, float) and number and isinstance(x, Value) and x.dtype == FLOAT32:
+        if isinstance(number, float) and 1 / _GREATEST_FACTOR <= abs(number) <= _GREATEST_FACTOR and x.dtype == FLOAT32:
             return x, 1 / number if quotient else number
     return value, 1.0
 
