@@ -52,6 +52,15 @@ def test_a_disc_is_covered_by_its_chords(radius, channels):
     np.testing.assert_array_equal(result, scipy.ndimage.grey_dilation(x, footprint=footprint))
 
 
+@pytest.mark.parametrize("options", [{"size": (3, 5)}, {"footprint": LOPSIDED}])
+def test_small_elements_on_a_large_image_keep_nan(options):
+    x = np.random.default_rng(0).standard_normal((301, 450), np.float32)
+    assert_like_scipy("morphological_gradient", x, **options)
+    x[7, 9] = np.nan
+    result = ndimage.grey_erosion(x, **options)
+    np.testing.assert_array_equal(np.isnan(result), scipy.ndimage.maximum_filter(np.isnan(x), **options))
+
+
 @pytest.mark.parametrize("name", BINARY)
 @pytest.mark.parametrize(
     "options",

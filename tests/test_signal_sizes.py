@@ -57,6 +57,14 @@ def test_kernels_of_near_lengths_share_a_plan(plans):
     assert len(plans) == 1
 
 
+@pytest.mark.parametrize("name", ["uniform_filter", "minimum_filter"])
+def test_boxes_of_all_long_sizes_take_a_few_plans(plans, name):
+    x = noise(70, 150)
+    for size in range(7, 170, 3):
+        assert_close(getattr(ndimage, name)(x, size, origin=1), getattr(scipy.ndimage, name)(x, size, origin=1))
+    assert len(plans) <= 5
+
+
 def test_a_lengthened_kernel_keeps_nan_to_its_own_windows():
     x, w = noise(60_000), noise(50)
     for place in 0, 777, -1:

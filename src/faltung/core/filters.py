@@ -10,13 +10,15 @@ from faltung.core.symbolic import Index
 from faltung.core.tensor import TensorDesc
 
 PassKind: TypeAlias = Literal["weighted", "add", "maximum", "minimum", "rank"]
+FEW_TAPS = 6
+"""A box of up to this length joins its samples one by one. A longer one joins partial results, and may be symbolic."""
 
 
 class FilterPass(NamedTuple):
     """One reduction of the samples in a sliding window. A pass of the kind "rank" is its filter's only one."""
 
     kind: PassKind
-    taps: tuple[int, ...]
+    taps: tuple[Index, ...]
     """The window's length along each axis."""
     footprint: bytes | None = None
     """A byte for each tap that tells whether it counts. Without one, the window extends along one axis and all do."""
@@ -52,7 +54,7 @@ class FilterProblem:
     numbers: TensorDesc
     scale: TensorDesc
     result: TensorDesc
-    before: tuple[int, ...]
+    before: tuple[Index, ...]
     modes: tuple[str, ...]
     terms: tuple[tuple[FilterPass, ...], ...]
     arithmetic: Arithmetic

@@ -10,7 +10,7 @@ import numpy as np
 
 from faltung.core.chain import Chain, Ref, Step
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, UINT16, DType, is_float
-from faltung.core.filters import Arithmetic, FilterPass, FilterProblem, PassKind
+from faltung.core.filters import FEW_TAPS, Arithmetic, FilterPass, FilterProblem, PassKind
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.filters.unplanned import correlate_small, is_small
 from faltung.ops.calls import Operation, Request, known
@@ -59,10 +59,19 @@ _unique_spec = lru_cache(1024)(_PassesSpec)
 
 
 def _describe(
-    spec: _PassesSpec, shape: Any, x: TensorDesc, numbers: TensorDesc, scale: TensorDesc, out: TensorDesc | None
+    spec: _PassesSpec, sizes: Any, x: TensorDesc, numbers: TensorDesc, scale: TensorDesc, out: TensorDesc | None
 ) -> Request:
-    out = out or TensorDesc.dense(shape, spec.result)
-    return Request(FilterProblem(x, numbers, scale, out, spec.before, spec.modes, spec.terms, spec.arithmetic), (out,))
+    """`sizes` are the result's shape, and then the length and the padding before of each box that has length 0."""
+    out, before, terms = out or TensorDesc.dense(sizes[: len(x.shape)], spec.result), list(spec.before), spec.terms
+    if lengths := list(sizes[len(x.shape) :]):
+        passes = []
+        for each in terms[0]:
+            if 0 in each.taps:
+                length, before[each.taps.index(0)], *lengths = lengths
+                each = each._replace(taps=tuple(taps or length for taps in each.taps))
+            passes.append(each)
+        terms = (tuple(passes),)
+    return Request(FilterProblem(x, numbers, scale, out, tuple(before), spec.modes, terms, spec.arithmetic), (out,))
 
 
 _PASSES = Operation("filter", ("x", "weight", "bias"), _describe)
@@ -236,6 +245,8 @@ class PassPlan(NamedTuple):
     numbers: np.ndarray
     scale: np.ndarray
     spec: _PassesSpec
+    lengths: tuple[int, ...]
+    """The length and the padding before of each long box. They are left out of `spec`, so that one plan serves all."""
     plain: tuple[tuple[np.ndarray, list[int], str], ...] = ()
     """If it is just float correlations in turn, in the input's type: the weights, padding before and mode of each."""
     widest: tuple[int, ...] = ()
@@ -248,10 +259,10 @@ class PassPlan(NamedTuple):
                 target = np.empty(x.shape, x.dtype) if left else out
                 correlate_small(target, x, weights, before, mode, self.numbers.item(0), False)
                 x = target
-        elif call := known(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape):
+        elif call := known(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape + self.lengths):
             call.executable.run((x, self.numbers, self.scale, out), None)
         else:
-            invoke(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape)
+            invoke(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape + self.lengths)
 
 
 def _plain(kernel: PassKernel, dtype: DType, border: FilterBorder) -> tuple[np.ndarray, list[int], str]:
@@ -283,23 +294,28 @@ def plan_passes(
         numerics = _extremes(x, fill)
     arithmetic, first = numerics.arithmetic, 2
     parts = [np.array([numerics.fill, numerics.factor], arithmetic.dtype), *(each.ravel() for each in numerics.weights)]
-    passes: list[list[FilterPass]] = []
+    passes, before, lengths = list[list[FilterPass]](), list(border.before), list[int]()
     for term in terms:
         passes.append([])
         for each in term:
             footprint = None if each.is_box else (each.taps != 0).tobytes()
             has_weights = kind == "weighted" or each.heights is not None
-            passes[-1].append(FilterPass(kind, each.taps.shape, footprint, first if has_weights else None, each.rank))
+            shape = each.taps.shape
+            if each.is_box and each.taps.size > FEW_TAPS:
+                axis, shape = shape.index(each.taps.size), tuple(int(taps == 1) for taps in shape)
+                lengths += each.taps.size, before[axis]
+                before[axis] = 0
+            passes[-1].append(FilterPass(kind, shape, footprint, first if has_weights else None, each.rank))
             first += each.taps.size * has_weights
     numbers = np.concatenate(parts, dtype=arithmetic.dtype, casting="unsafe")
     scale = np.array([numerics.scale], arithmetic.finishing or arithmetic.dtype)
-    spec = _unique_spec(dtype, border.before, border.modes, tuple(map(tuple, passes)), arithmetic)
+    spec = _unique_spec(dtype, tuple(before), border.modes, tuple(map(tuple, passes)), arithmetic)
     is_plain = kind == "weighted" and is_float(x) and x == out == arithmetic.dtype and not arithmetic.epilogue.steps
     # Passes in turn each pad anew, which differs from padding once only for a constant other than zero.
     if is_plain and border.modes and (len(terms[0]) == 1 or not fill):
         widest = max((kernel.taps.shape for kernel in terms[0]), key=math.prod)
-        return PassPlan(numbers, scale, spec, tuple(_plain(kernel, x, border) for kernel in terms[0]), widest)
-    return PassPlan(numbers, scale, spec)
+        return PassPlan(numbers, scale, spec, (), tuple(_plain(kernel, x, border) for kernel in terms[0]), widest)
+    return PassPlan(numbers, scale, spec, tuple(lengths))
 
 
 def run_pass(out: np.ndarray, x: np.ndarray, kernel: PassKernel, border: FilterBorder, saturate: bool = False) -> None:

@@ -6,17 +6,18 @@ the first- or second-level cache.
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from faltung.core.dtypes import is_float
-from faltung.core.filters import FilterPass, FilterProblem
+from faltung.core.filters import FEW_TAPS, FilterPass, FilterProblem
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import EvenSplit
 from faltung.cpu.filters import chords, passes
 from faltung.cpu.filters.blocks import ONE_CHANNEL, FilterAxis, FilterSchedule, filter_axes, footprint_of, in_box
-from faltung.cpu.filters.passes import FEW_TAPS, TILE
+from faltung.cpu.filters.passes import TILE
 from faltung.cpu.filters.sort_keys import ToSortKeys
 from faltung.cpu.filters.sorting_network import network_pass
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, ceil_div, clamp, dot, maximum, minimum, round_up
@@ -29,6 +30,7 @@ _MOST_CHANNELS, _SHORT_ROW = 16, 8
 # A block is this many times as long as its halo, or at least this long.
 _PER_HALO, _LEAST_ROWS, _LEAST_ROW = 4, 32, 256
 _LEAST_BLOCKS = 16
+_MOST_NETWORK_TAPS, _LEAST_NETWORK_OUTPUTS = 27, 1 << 17
 
 
 class _PassStep(NamedTuple):
@@ -67,13 +69,15 @@ def _arrange(axes: list[FilterAxis]) -> tuple[list[FilterAxis], list[FilterAxis]
     return [axis for axis in outer if not any(axis is each for each in box)], [*box, row], channels
 
 
-def _splits(box: Sequence[FilterAxis], channels: int, room: int, band: int) -> list[EvenSplit]:
+def _splits(box: Sequence[FilterAxis], channels: int, room: int, band: Index) -> list[EvenSplit]:
     """Split the axes of a block so that its patch has about `room` elements."""
-    lengths = [max(_PER_HALO * axis.halo // max(len(box) - 1 - n, 1), _LEAST_ROWS) for n, axis in enumerate(box[:-1])]
+    lengths = [
+        maximum(_PER_HALO * axis.halo // max(len(box) - 1 - n, 1), _LEAST_ROWS) for n, axis in enumerate(box[:-1])
+    ]
     lengths[0] = round_up(lengths[0], band) if box[0].halo else 1
     spans = [minimum(n, axis.outputs) + axis.halo for n, axis in zip(lengths, box, strict=False)]
-    row = maximum(room // (math.prod(spans) * channels) - box[-1].halo, max(_PER_HALO * box[-1].halo, _LEAST_ROW))
-    row = minimum(row, max(room // (TILE * channels), _PER_HALO * box[-1].halo))
+    row = maximum(room // (math.prod(spans) * channels) - box[-1].halo, maximum(_PER_HALO * box[-1].halo, _LEAST_ROW))
+    row = minimum(row, maximum(room // (TILE * channels), _PER_HALO * box[-1].halo))
     inner = [
         EvenSplit.of(axis.outputs, ceil_div(axis.outputs, n), 16 if axis is box[-1] else TILE)
         for axis, n in zip(box[1:], [*lengths[1:], row], strict=True)
@@ -85,11 +89,20 @@ def _splits(box: Sequence[FilterAxis], channels: int, room: int, band: int) -> l
 
 
 def _slides(filter_pass: FilterPass) -> bool:
-    return filter_pass.footprint is None and max(filter_pass.taps) > FEW_TAPS
+    return filter_pass.footprint is None and any(taps > FEW_TAPS for taps in filter_pass.taps)
 
 
 def _first_axis(filter_pass: FilterPass) -> int:
     return next((axis for axis, taps in enumerate(filter_pass.taps) if taps > 1), len(filter_pass.taps) - 1)
+
+
+def _suits_network(box: Sequence[FilterAxis], outputs: Index) -> bool:
+    """Whether an extreme is worth one pass that is compiled for its window, and shares loads between rows."""
+    return (
+        box[0].halo > 0
+        and math.prod(axis.halo + 1 for axis in box) <= _MOST_NETWORK_TAPS
+        and outputs >= _LEAST_NETWORK_OUTPUTS
+    )
 
 
 def _operations(filter_pass: FilterPass) -> int:
@@ -106,6 +119,7 @@ class _PassPlanner(NamedTuple):
     numbers: Pointer
     lanes: int
     terms: int
+    by_network: bool
 
     def buffer(self, number: int) -> Pointer:
         return self.start + number * self.pitch
@@ -122,7 +136,7 @@ class _PassPlanner(NamedTuple):
 
     def _emitter(self, each: FilterPass, indices: np.ndarray, spare: Pointer) -> Any:
         axis = _first_axis(each)
-        if each.kind == "rank":
+        if self.by_network:
             return network_pass(each, self.strides, axis)
         if each.first_weight is not None:
             weights = self.numbers + each.first_weight
@@ -144,9 +158,14 @@ def banded_schedule(problem: FilterProblem, numbers: Pointer, scratch: Arena) ->
     ]
     first = terms[0][0][0]
     is_flat_extreme = first.kind in ("maximum", "minimum") and first.first_weight is None
-    widths = chords.choose_widths(footprint_of(first)) if is_flat_extreme and first.footprint else ()
+    by_network = first.kind == "rank"
+    if is_flat_extreme and len(terms) == 1 and _suits_network(box, problem.result.size):
+        window = reduce(np.logical_and, (footprint_of(each) for each, _ in terms[0]))
+        first, by_network = first._replace(taps=window.shape, footprint=window.tobytes()), True
+        terms = [[(first, terms[0][0][1])]]
+    widths = chords.choose_widths(footprint_of(first)) if is_flat_extreme and first.footprint and not by_network else ()
 
-    band = first.taps[0] * ceil_div(TILE, first.taps[0]) if _slides(first) else TILE
+    band = round_up(TILE, first.taps[0]) if _slides(first) else TILE
     room = machine.second_level_bytes * 3 // 8 // dtype.itemsize // (1 + len(widths))
     splits = _splits(box, channels, room, band)
     spans = [split.extent + axis.halo for split, axis in zip(splits, box, strict=True)]
@@ -160,7 +179,7 @@ def banded_schedule(problem: FilterProblem, numbers: Pointer, scratch: Arena) ->
     planes = (1 + len(widths)) * plane
     patch = scratch.take(planes + buffers * pitch, dtype)
 
-    planner = _PassPlanner(patch + planes, pitch, strides, numbers, lanes, len(terms))
+    planner = _PassPlanner(patch + planes, pitch, strides, numbers, lanes, len(terms), by_network)
     steps = tuple(step for number, term in enumerate(terms) for step in planner.steps(term, number, box))
     preparations: tuple[Any, ...] = (ToSortKeys(),) if first.kind == "rank" and is_float(dtype) else ()
     if widths:

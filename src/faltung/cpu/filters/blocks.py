@@ -27,8 +27,8 @@ class FilterAxis(NamedTuple):
     number: int | None = None
     size: Index = 1
     outputs: Index = 1
-    halo: int = 0
-    before: int = 0
+    halo: Index = 0
+    before: Index = 0
     mode: str = "replicate"
     strides: tuple[Index, Index] = (0, 0)
     """In the input and in the result."""
@@ -75,10 +75,12 @@ def filter_axes(problem: FilterProblem) -> list[FilterAxis]:
 def in_box(filter_pass: FilterPass, box: Sequence[FilterAxis]) -> tuple[FilterPass, np.ndarray]:
     """Return the pass with the axes of a block, and the index of each of its taps among its weights."""
     taps = tuple(1 if axis.number is None else filter_pass.taps[axis.number] for axis in box)
+    if filter_pass.footprint is None:
+        return filter_pass._replace(taps=taps), np.empty(0, int)
     order = [axis.number for axis in box if axis.number is not None]
     indices = np.arange(np.prod(taps)).reshape(filter_pass.taps)
     indices = np.moveaxis(indices, order, range(len(order))).reshape(taps)
-    footprint = filter_pass.footprint and np.frombuffer(filter_pass.footprint, bool)[indices].tobytes()
+    footprint = np.frombuffer(filter_pass.footprint, bool)[indices].tobytes()
     return filter_pass._replace(taps=taps, footprint=footprint), indices
 
 

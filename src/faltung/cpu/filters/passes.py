@@ -14,7 +14,7 @@ from faltung.core.chain import Chain, Ref
 from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.core.filters import FilterPass
 from faltung.cpu.filters.blocks import footprint_of
-from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, convert, minimum, routine
+from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, ceil_div, convert, minimum, routine
 from faltung.cpu.micro.dot import PLAIN
 from faltung.cpu.micro.functions import evaluate
 from faltung.cpu.micro.gemm import KC
@@ -25,8 +25,6 @@ from faltung.cpu.runtime.memory import table
 TILE = 8
 _CHAINS = 5, 3, 1
 _BUNDLE = 4
-# Up to this many samples are joined one by one. Longer windows join partial results.
-FEW_TAPS = 6
 _RADIX, _WIDEST_PARTIAL = 4, 16
 _LONGEST_NARROW_SUM = 1500
 
@@ -82,7 +80,7 @@ def weighted(
     return WeightedPass(tile, weights, chains, tap_stride, None if is_last else strides[axis])
 
 
-def _joiner(kind: str) -> Callable[[Value, Value], Value]:
+def joiner(kind: str) -> Callable[[Value, Value], Value]:
     chain = Chain(2).then(kind, Ref(1))
     return lambda a, b: evaluate(chain, [a, b], a.dtype)
 
@@ -92,7 +90,7 @@ def _join(
     k: Kernel, kind: str, target: Pointer, groups: tuple[tuple[Pointer, Pointer, Index], ...], length: Index
 ) -> None:
     """Join runs. Each group has an array, where its runs start in that, and their number. The first is not empty."""
-    lanes, join, (source, places, _) = k.lanes(target.dtype), _joiner(kind), groups[0]
+    lanes, join, (source, places, _) = k.lanes(target.dtype), joiner(kind), groups[0]
     for at in k.range(0, length, _BUNDLE * lanes, nonempty=True):
         totals = [k.variable((source + (at + places[0])).vector(n * lanes)) for n in range(_BUNDLE)]
         for group, (array, starts, count) in enumerate(groups):
@@ -108,7 +106,7 @@ def _join(
 def _slide(k: Kernel, job: "SlidingPass", target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
     """Slide a window by van Herk's method: it is the end of one stretch of `taps` rows and the start of the next."""
     (kind, lanes, taps, step, _), dtype = job, source.dtype
-    join, total_type = _joiner(kind), FLOAT64 if job.is_long and kind == "add" and dtype == FLOAT32 else dtype
+    join, total_type = joiner(kind), FLOAT64 if job.is_long and kind == "add" and dtype == FLOAT32 else dtype
 
     def load(pointer: Pointer, row: Index) -> Value:
         return convert(pointer.vector(row * step, lanes), total_type)
@@ -133,7 +131,7 @@ def _slide(k: Kernel, job: "SlidingPass", target: Pointer, source: Pointer, rows
 
 @routine
 def _join_raised(k: Kernel, job: "RaisedPass", target: Pointer, source: Pointer, length: Index) -> None:
-    lanes, join = k.lanes(target.dtype), _joiner(job.kind)
+    lanes, join = k.lanes(target.dtype), joiner(job.kind)
 
     def raised_samples(at: Index, tap: Index) -> list[Value]:
         weight, offset = job.taps.pair(tap)
@@ -190,25 +188,26 @@ class SlidingPass(NamedTuple):
 class StackedPass(NamedTuple):
     """A sum, maximum or minimum of a long window along a row, from partial windows of 4 and of 16 pixels."""
 
+    kind: str
     partials: tuple[JoiningPass, ...]
-    slid: SlidingPass | None
-    last: tuple[JoiningPass, JoiningPass]
-    """The runs that make up a window: in `spare`, and in the source."""
+    """Each makes the next wider partial windows from the last."""
+    sliding: SlidingPass | None
+    """Joins the widest partial windows, if there are many."""
+    parts: tuple[tuple[Known, Index, Pointer, Index], ...]
+    """What makes up a window: the number of a run, an offset in it, and a table of further offsets with its length."""
     spare: Pointer
     pitch: Index
-    """Between the runs in `spare`, one for each partial result."""
+    """The distance between the runs in `spare`, which follow the source in their numbering."""
     reach: Index
 
     def __call__(self, k: Kernel, target: Pointer, source: Pointer, rows: Index, length: Index) -> None:
         runs = [source, *(self.spare + n * self.pitch for n in range(len(self.partials) + 1))]
         for number, partial in enumerate(self.partials):
             partial(k, runs[number + 1], runs[number], 1, length + self.reach)
-        if self.slid:
-            self.slid(k, runs[-1], runs[-2], (length + self.slid.step - 1) // self.slid.step, self.slid.step)
-        groups = tuple(
-            (array, each.places, each.number) for array, each in zip((self.spare, source), self.last, strict=True)
-        )
-        _join(k, self.last[0].kind, target, groups, length)
+        if self.sliding:
+            self.sliding(k, runs[-1], runs[-2], ceil_div(length, self.sliding.step), self.sliding.step)
+        groups = tuple((runs[run] + offset, starts, count) for run, offset, starts, count in self.parts)
+        _join(k, self.kind, target, groups, length)
 
 
 def _tap_offsets(filter_pass: FilterPass, strides: Sequence[Index]) -> Any:
@@ -228,24 +227,24 @@ def joined(filter_pass: FilterPass, strides: Sequence[Index], axis: int) -> Join
     return JoiningPass(filter_pass.kind, table(places), len(places), strides[axis])
 
 
-def sliding(kind: str, lanes: int, taps: int, step: Index) -> SlidingPass:
-    return SlidingPass(kind, Known(lanes), taps, step, taps > _LONGEST_NARROW_SUM)
+def sliding(kind: str, lanes: int, taps: Index, step: Index) -> SlidingPass:
+    return SlidingPass(kind, Known(lanes), taps, step, bool(taps > _LONGEST_NARROW_SUM))
 
 
 def stacked(filter_pass: FilterPass, pixel: int, spare: Pointer, pitch: Index) -> StackedPass:
-    """Plan a long window along a row. `spare` has room for three runs of partial results."""
+    """Plan a long window along a row, whose length may be symbolic. `spare` has room for three runs."""
     kind, taps = filter_pass.kind, filter_pass.taps[-1]
-    widths = [1, _RADIX, *[_WIDEST_PARTIAL] * (taps >= 2 * _WIDEST_PARTIAL)]
-    starts = [n * pitch for n in range(len(widths))]
-    partials = tuple(JoiningPass(kind, table(np.arange(_RADIX) * width * pixel), _RADIX, 0) for width in widths[:-1])
-    whole, slid, places, done = taps // widths[-1], None, [], 0
-    if whole > FEW_TAPS and widths[-1] == _WIDEST_PARTIAL:
-        slid = sliding(kind, _WIDEST_PARTIAL, whole, _WIDEST_PARTIAL * pixel)
-        places, done = [starts[-1]], whole * _WIDEST_PARTIAL
-    for width, start in reversed(list(zip(widths[1:], starts, strict=False))):
-        while done < taps and (done + width <= taps or kind != "add"):  # Extremes may see a sample twice.
-            places.append(start + min(done, taps - width) * pixel)
-            done += width
-    rest = [n * pixel for n in range(done, taps)]
-    last = JoiningPass(kind, table(places), len(places), 0), JoiningPass(kind, table(rest), len(rest), 0)
-    return StackedPass(partials, slid, last, spare, pitch, (taps - 1) * pixel)
+    widths = [1, _RADIX, _WIDEST_PARTIAL] if taps >= 2 * _WIDEST_PARTIAL else [1, _RADIX]
+    starts = [table(np.arange(2 * _RADIX) * width * pixel) for width in widths]
+    partials = tuple(JoiningPass(kind, each, _RADIX, 0) for each in starts[:-1])
+    widest, whole, slides = len(widths) - 1, taps // widths[-1], taps >= 2 * _RADIX * _WIDEST_PARTIAL
+    parts = [(widest + 1, 0, starts[-1], 1) if slides else (widest, 0, starts[-1], whole)]
+    if kind == "add":
+        for run in reversed(range(widest)):
+            rest = taps % widths[run + 1]
+            parts.append((run, (taps - rest) * pixel, starts[run], rest // widths[run]))
+    else:  # An extreme may see a sample twice.
+        parts.append((widest, (taps - widths[-1]) * pixel, starts[-1], 1))
+    slid = sliding(kind, _WIDEST_PARTIAL, whole, _WIDEST_PARTIAL * pixel) if slides else None
+    numbered = tuple((Known(run), offset, offsets, count) for run, offset, offsets, count in parts)
+    return StackedPass(kind, partials, slid, numbered, spare, pitch, (taps - 1) * pixel)

@@ -18,7 +18,7 @@ def _flip_negatives(bits: Value) -> Value:
 
 
 def from_sort_key(key: Value, dtype: DType) -> Value:
-    return _flip_negatives(key).bits(dtype) if is_float(dtype) else key
+    return _flip_negatives(key).bits(dtype) if key.dtype != dtype else key
 
 
 @routine

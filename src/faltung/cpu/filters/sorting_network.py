@@ -1,4 +1,4 @@
-"""Ranks in small windows, by a network of minima and maxima that runs on whole vectors of outputs.
+"""Ranks and extremes of small windows, by a network of minima and maxima that runs on whole vectors of outputs.
 
 The network serves a tile of outputs that lie one below the other. It sorts the samples that all their windows share
 just once, drops those that are too low or too high to be the rank whatever the rest may be, and then does the same for
@@ -15,6 +15,7 @@ import numpy as np
 
 from faltung.core.filters import FilterPass
 from faltung.cpu.filters.blocks import footprint_of
+from faltung.cpu.filters.passes import joiner
 from faltung.cpu.filters.sort_keys import from_sort_key, key_type
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, dot, maximum, minimum, routine
 
@@ -22,7 +23,8 @@ Tap: TypeAlias = tuple[int, ...]
 Wire: TypeAlias = int
 """The number of a gate, which stands for its value."""
 
-_OPERATIONS = {"minimum": minimum, "maximum": maximum}
+_TILE = 4
+_ON_KEYS = {"minimum": minimum, "maximum": maximum}
 
 
 class _NetworkBuilder:
@@ -112,7 +114,11 @@ def _select(
     rows: Index,
     length: Index,
 ) -> None:
-    (gates, outputs), keys = network.gates(), source.cast(key_type(source.dtype))
+    (gates, outputs), kind = network.gates(), network.filter_pass.kind
+    # Either extreme has the network of rank 0, with its own operation for each minimum.
+    keys, operations = (
+        (source.cast(key_type(source.dtype)), _ON_KEYS) if kind == "rank" else (source, {"minimum": joiner(kind)})
+    )
     for row in k.range(0, rows, network.tile, nonempty=True):
         for at in k.range(row * strides[0], row * strides[0] + length, k.lanes(keys.dtype), nonempty=True):
             values: dict[Wire, Value] = {}
@@ -121,7 +127,7 @@ def _select(
                     *outer, column = operands
                     values[wire] = (keys + dot(outer, strides) + at).vector(column * network.channels)
                 else:
-                    values[wire] = _OPERATIONS[operation](*(values[operand] for operand in operands))
+                    values[wire] = operations[operation](*(values[operand] for operand in operands))
             for number, wire in enumerate(outputs):
                 (target + number * strides[0])[at] = from_sort_key(values[wire], target.dtype)
 
@@ -136,6 +142,5 @@ class NetworkPass(NamedTuple):
 
 
 def network_pass(filter_pass: FilterPass, strides: Sequence[Index], axis: int) -> NetworkPass:
-    """Plan a rank whose window extends along the first axis, or else along the last alone."""
-    tile = 1 if axis else 2 if filter_pass.taps[0] < 4 else 4
-    return NetworkPass(SelectionNetwork(filter_pass, tile, strides[-1]), tuple(strides[:-1]))
+    """Plan a pass whose window extends along the first axis, or else along the last alone."""
+    return NetworkPass(SelectionNetwork(filter_pass, 1 if axis else _TILE, strides[-1]), tuple(strides[:-1]))

@@ -176,6 +176,8 @@ def _copy(
     if moves.row is None and len(shapes) > 1 and (bundle := _bundle(k, moves, views, epilogue, shapes[0][1])):
         outer = [loop for loop in range(len(counts)) if loop != moves.column]
         ways.insert(0, (replace(moves, row=outer[-1]), *bundle) if outer else (moves, 1, math.prod(bundle)))
+    if len(shapes) > 1 and _is_plain_and_narrow(moves, views, epilogue):
+        ways.insert(0, (moves, 1, k.lanes(views[0].pointer.dtype)))
     fits = [
         (counts[way.column] >= columns) & (rows == 1 or counts[way.row or 0] >= rows)
         for way, rows, columns in ways[:-1]
@@ -186,6 +188,13 @@ def _copy(
             sides = zip(sources, way.accesses[1:], strict=False)
             blocks = [_load_block(source, way, access, rows, columns) for source, access in sides]
             _store_block(target, way, _finished(blocks, epilogue, target.pointer.dtype))
+
+
+def _is_plain_and_narrow(moves: Moves, views: Sequence[View], epilogue: Epilogue | None) -> bool:
+    """Whether contiguous elements below 32 bits are moved unchanged, so that they can fill whole registers."""
+    target, source = (view.pointer.dtype for view in views[:2])
+    is_plain = not epilogue and target == source and all(each.step == 1 for each in moves.accesses)
+    return is_plain and moves.row is None and target.itemsize < 4
 
 
 def _bundle(
