@@ -361,11 +361,12 @@ def test_checkpointing_recomputes_the_same_gradients():
 
 
 @torch.no_grad()
-def test_freezing_captures_around_attention():
+def test_freezing_captures_attention_too():
     attention = nn.TransformerEncoderLayer(12, 2, 8, batch_first=True)
     model = accelerate(nn.Sequential(network(), attention).eval(), freeze=True)
     model(signal())
-    assert "forward" not in vars(model) and report(model)[0].fused == ("batch norm", "relu")
+    assert not report(model).delegated and not report(model).uncaptured
+    assert report(model)[0].fused == ("batch norm", "relu")
 
 
 def _tile(layer, monkeypatch):

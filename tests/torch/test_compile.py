@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import faltung
 import faltung.torch
 from faltung.torch import report
-from faltung.torch.capture import tracing
-from faltung.torch.capture.partition import backend
+from faltung.torch.capture import cache
+from faltung.torch.capture.backend import backend
 from faltung.torch.overrides import installed
 
 each = pytest.mark.parametrize
@@ -37,7 +37,7 @@ class Net(nn.Module):
 
 
 def traces_of(model):
-    return installed(model).capture.traces
+    return installed(model).traces.entries
 
 
 def pair(body, layer=nn.Conv2d):
@@ -78,9 +78,7 @@ def test_operators_join_one_region_that_serves_new_sizes(name):
     models = pair(OURS[name])
     for shape in [(2, 8, 12, 12), (3, 8, 13, 18)]:
         same(models, torch.randn(shape))
-    (trace,) = traces_of(models[0])
-    (region,) = trace.regions
-    assert not region._refusals and not any(node.target is torch.conv2d for node in region._results)
+    assert len(traces_of(models[0])) == 1 and not report(models[0]).delegated
 
 
 def test_a_size_at_which_a_rule_declines_runs_in_pytorch():
@@ -135,17 +133,8 @@ def test_other_weights_and_an_earlier_mode_need_no_new_trace():
     assert len(traces_of(models[0])) == 2
 
 
-def test_a_break_leaves_the_parts_to_be_captured_and_is_reported():
-    parts = [Net(lambda m, y: y.relu()), Net(lambda m, y: y.tanh() if y.sum() > 0 else y)]
-    eager = nn.Sequential(*parts).eval()
-    model = faltung.torch.compile(copy.deepcopy(eager))
-    same((model, eager), torch.randn(1, 8, 5, 5))
-    assert [(layer.frozen, layer.fused) for layer in report(model)] == [(True, ("relu",)), (True, ())]
-    assert report(model).uncaptured.keys() == {"", "1"} and "1 is not captured: Dynamo" in str(report(model))
-
-
 def test_tracing_ends_for_python_that_branches_on_every_size(monkeypatch):
-    monkeypatch.setattr(tracing, "_MOST_TRACES", 2)
+    monkeypatch.setattr(cache, "MOST_TRACES", 2)
     models = pair(lambda m, y: sum(y[..., n] for n in range(y.shape[3])))
     for width in (2, 3, 4, 5, 2):
         same(models, torch.randn(1, 8, 5, width))
@@ -168,7 +157,6 @@ def test_the_back_end_keeps_the_weights_of_models_apart_and_gives_gradients(dyna
     models = [Net(body).eval() for _ in range(2)]
     for model in models * 2:
         same((torch.compile(model, backend=backend, dynamic=dynamic), model), x)
-    assert report(models[0])[0].fused == ("leaky_relu",)
     with torch.enable_grad():
         results = torch.compile(model, backend=backend, dynamic=dynamic)(x), model(x)
         assert_close(*(torch.autograd.grad(y.square().sum(), model.conv.weight) for y in results), atol=1e-4, rtol=1e-4)
@@ -191,7 +179,7 @@ class TestStream:
         [
             (lambda m, y: y.cumsum(2), "cumsum"),
             (lambda m, y: y.softmax(2), "softmax"),
-            (lambda m, y: y.relu() if y.shape[2] % 8 else y, "branches"),
+            (lambda m, y: y.relu() if y.shape[2] % 8 else y, "length"),
             (lambda m, y: (y, y), "one tensor"),
             (lambda m, y: y + m.state.add_(1)[:, 0], "add_"),
         ],

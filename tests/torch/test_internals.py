@@ -29,7 +29,6 @@ NAMES = [
 ]
 ATTRIBUTES = [
     "_parameters",
-    "_buffers",
     "_modules",
     "_forward_pre_hooks",
     "_compiled_call_impl",
@@ -115,7 +114,7 @@ def _reloaded():
 
 
 def test_this_release_has_every_name():
-    assert internals.dynamo() and not internals.missing
+    assert not internals.missing
     assert all(layer.algorithm for layer in report(check_against_pytorch()))
 
 
@@ -131,7 +130,6 @@ def test_results_hold_without_a_name(module, name):
         else:
             patch.setattr(owner, last, Absent())
         importlib.reload(internals)
-        internals.dynamo()
     assert internals.missing == [f"{module}.{name}"]
     check_against_pytorch()
 

@@ -1,6 +1,8 @@
 """Memory for results."""
 
+import ctypes
 import math
+import mmap
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -9,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.core.arrays import Adopted, as_tensor, numpy_address
+from faltung.core.arrays import Adopted, numpy_address
 from faltung.core.cores import container_memory
 from faltung.core.dtypes import DType
 from faltung.core.errors import ShapeError
@@ -67,14 +69,29 @@ def _tensor_maker(dtype: DType, device: str) -> Any:
     return partial(torch.empty_strided, dtype=getattr(torch, dtype.name), device=torch.device(device))
 
 
+def _on_huge_pages(make: Callable[[], Any], size: int) -> Any:
+    """A tensor in PyTorch's own memory, so that its storage can be resized, with the advice that NumPy would give."""
+    check_allocation(size)
+    tensor = make()
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise()(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+@cache
+def _madvise() -> Any:
+    return ctypes.CDLL(None).madvise
+
+
 def allocator(result: TensorDesc, device: str, tensor: bool) -> Callable[[], Adopted]:
     """Return a function that makes a new, uninitialised array as the dense `result` describes it."""
     shape, strides, dtype = result
     size = math.prod(shape) * dtype.itemsize
-    if tensor and (device != "cpu" or size < _HUGE_FROM_BYTES):
-        return partial(_tensor_maker(dtype, device), shape, strides)
+    if tensor:
+        make = partial(_tensor_maker(dtype, device), shape, strides)
+        return make if device != "cpu" or size < _HUGE_FROM_BYTES else partial(_on_huge_pages, make, size)
     steps = [stride * dtype.itemsize for stride in strides]
     if size < _ALIGN_FROM_BYTES:
         return lambda: np.ndarray(shape, dtype, None, 0, steps)
-    aligned = partial(_aligned, shape, dtype, steps, size)
-    return (lambda: as_tensor(aligned())) if tensor else aligned
+    return partial(_aligned, shape, dtype, steps, size)

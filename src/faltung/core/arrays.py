@@ -218,11 +218,17 @@ def _check_narrowing(result: Adopted, dtype: DType) -> None:
             )
 
 
-def memory_order(array: np.ndarray) -> tuple[int, ...] | None:
+def memory_order(array: Adopted) -> tuple[int, ...] | None:
     """Return an array's axes, outermost first, or None if its elements are not aligned and side by side."""
-    if not array.flags.aligned:
+    if isinstance(array, np.ndarray):
+        is_aligned, is_contiguous, strides = array.flags.aligned, array.flags.c_contiguous, array.strides
+    else:  # A view in NumPy would leave the tensor's storage unable to be resized.
+        is_aligned, is_contiguous, strides = not address(array) % array.itemsize, array.is_contiguous(), array.stride()
+    if not is_aligned:
         return None
-    if array.flags.c_contiguous:
+    if is_contiguous:
         return tuple(range(array.ndim))
-    order = tuple(sorted(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, -array.strides[axis])))
-    return order if array.transpose(order).flags.c_contiguous else None
+    order = tuple(sorted(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, -strides[axis])))
+    if isinstance(array, np.ndarray):
+        return order if array.transpose(order).flags.c_contiguous else None
+    return order if array.permute(order).is_contiguous() else None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from faltung.core.algorithm import PackedWeights
-from faltung.core.arrays import ArrayLike, as_numpy, memory_order, signature
+from faltung.core.arrays import ArrayLike, memory_order, signature
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import DType, parse_dtype
 from faltung.core.plan_cache import GuardedPlan, PlanCache
@@ -172,10 +172,7 @@ def _kind(array: ArrayLike, declared: Declared, values: list[int]) -> _InputKind
     values += [n for n, number in zip(given, numbers, strict=True) if number is None]
     if declared is BY_VALUE:
         return _InputKind(numbers, array.shape, None)
-    if (
-        signature(array) is False
-        or (order := memory_order(array if type(array) is np.ndarray else as_numpy(array))) is None
-    ):
+    if signature(array) is False or (order := memory_order(array)) is None:
         return None
     return _InputKind(numbers, order, parse_dtype(array.dtype, "input"))
 

@@ -49,3 +49,4 @@ def _register(module: str, name: str, find: Callable[[], Any]) -> None:
 
 _register("faltung.ops.stream", "Stream", lambda: _Format1Stream)
 _register("faltung.torch.shortcuts", "Shortcut", lambda: _class_of("torch.Shortcut"))
+_register("faltung.torch.conv_layers", "Convolution", lambda: _class_of("torch.Convolution"))

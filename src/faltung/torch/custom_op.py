@@ -3,10 +3,12 @@
 One operator computes any of x, w and y from the other two, so its gradients are the same operator again.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from faltung.core.geometry import window_extent
 from faltung.ops.dispatch import invoke
@@ -53,6 +55,15 @@ def _(first: Tensor, second: Tensor, bias: Any, role: str, shape: list[int], cha
     return _empty(first, shape, channels_last)
 
 
+@register_flop_formula(torch.ops.faltung.convolution)
+def _count_flops(first: Any, second: Any, bias: Any, role: str, shape: list[int], *settings: Any, **_: Any) -> int:
+    """From the operands' shapes, as PyTorch counts its own: each weight meets each position of the smaller image."""
+    transposed = settings[1]
+    shapes = dict(zip(FAMILIES[transposed][role][1], (first, second), strict=True)) | {role: shape}
+    batch, _channels, *positions = shapes["x" if transposed else "y"]
+    return 2 * int(batch * math.prod(positions) * math.prod(shapes["w"]))
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     first, second, _, ctx.role, _, *ctx.settings = inputs
     ctx.save_for_backward(first, second)
@@ -94,6 +105,6 @@ def traceable_convolution(transposed: bool, x: Tensor, weight: Tensor, bias: Ten
             shape.append((size - 1) * stride[axis] + extent + extra[axis] - total)
         else:
             shape.append((size + total - extent) // stride[axis] + 1)
-    channels_last = formats.gives_channels_last(x.shape, x.stride(), weight.shape, weight.stride())
+    channels_last = formats.gives_channels_last(x.shape, x.stride(), weight.shape, weight.stride(), spec.padding_mode)
     settings = transposed, list(stride), before, after, list(dilation), list(extra), groups, spec.padding_mode
     return convolution(x, weight, bias, "y", shape, channels_last, *settings)

@@ -16,6 +16,7 @@ from faltung.ops.calls import Operation, Shape
 from faltung.ops.dispatch import invoke
 from faltung.ops.layout import Layout, data_layout
 from faltung.ops.window_request import spatial_rank
+from faltung.torch import internals
 
 # The windows over a sample from which kept indices win, by the clock.
 _MUCH_OVERLAP = 25
@@ -36,7 +37,37 @@ class Step:
     """The type that its result ends in, if it is computed in a wider one for an activation."""
 
     def __call__(self, *inputs: Any) -> Any:
+        if any(map(_is_batched, inputs)):
+            _pending[id(self)] = self, len(inputs)
+            try:
+                return torch.ops.faltung.for_each(id(self), *inputs[:2])
+            finally:
+                del _pending[id(self)]
         return invoke(self.operation, inputs, None, self.spec, self.shape, self.packed)
+
+
+def _is_batched(array: Any) -> bool:
+    """Whether it is a batch of gradients or tangents, as a vectorised Jacobian makes. Such a tensor has no storage."""
+    if type(array) is not Tensor:
+        return False
+    try:
+        array.untyped_storage()
+    except (NotImplementedError, RuntimeError):
+        return array.layout is torch.strided and not internals.is_transforming()
+    return False
+
+
+# PyTorch takes such a batch apart for any operator of its dispatcher. This one runs a step on each part.
+_pending: dict[int, tuple[Step, int]] = {}
+
+
+def _run_pending(key: int, first: Tensor, second: Tensor | None = None) -> Any:
+    step, count = _pending[key]
+    return invoke(step.operation, (first, second, None, None)[:count], None, step.spec, step.shape, step.packed)
+
+
+torch.library.define("faltung::for_each", "(int key, Tensor first, Tensor? second=None) -> Tensor")
+torch.library.impl("faltung::for_each", "CompositeImplicitAutograd", _run_pending)
 
 
 class Point(NamedTuple):

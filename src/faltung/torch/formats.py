@@ -33,9 +33,12 @@ def memory_format(ndim: int, channels_last: bool) -> torch.memory_format:
 
 
 def gives_channels_last(
-    x_shape: Sequence[int], x_strides: Sequence[int], w_shape: Sequence[int], w_strides: Sequence[int]
+    x_shape: Sequence[int], x_strides: Sequence[int], w_shape: Sequence[int], w_strides: Sequence[int], mode: str
 ) -> bool:
-    """Whether PyTorch's convolution gives a channels-last result."""
+    """Whether PyTorch's convolution gives a channels-last result, under a padding `mode`."""
+    # PyTorch first makes a padded copy, which is contiguous in these cases.
+    if mode == "circular" or (mode != "zeros" and len(x_shape) < len(w_shape)):
+        return suggests_channels_last(w_shape, w_strides)
     if len(x_shape) < len(w_shape):
         x_shape, x_strides = (1, *x_shape), (x_shape[0] * x_strides[0], *x_strides)
     return suggests_channels_last(x_shape, x_strides) or suggests_channels_last(w_shape, w_strides)
@@ -46,7 +49,7 @@ def _describe(
 ) -> Request:
     (result,) = operation.describe(spec, shape, x, w, *others).results
     order = list(range(len(result.shape)))
-    if gives_channels_last(x.shape, x.strides, w.shape, w.strides):
+    if gives_channels_last(x.shape, x.strides, w.shape, w.strides, spec.padding_mode):
         order.append(order.pop(len(result.shape) - len(w.shape) + 1))
     return operation.describe(spec, shape, x, w, *others[:-1], TensorDesc.dense(result.shape, result.dtype, order))
 

@@ -15,7 +15,7 @@ from faltung.ops.specs import conv_spec
 from faltung.torch import formats, internals, operands
 from faltung.torch.autograd import is_recorded_forward
 from faltung.torch.custom_op import traceable_convolution
-from faltung.torch.status import Status
+from faltung.torch.status import Status, is_observed
 
 
 class TensorShapeError(ShapeError, RuntimeError):
@@ -34,8 +34,9 @@ def convolve(
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)) or weight.ndim != len(spec.stride) + 2:
         return None
     x, weight, bias = operands.autocast(x, weight, bias)
-    if operands.objection(x, weight, bias) or 0 in weight.shape or (bias is not None and bias.ndim != 1):
+    if operands.why_unsupported(x, weight, bias) or 0 in weight.shape or (bias is not None and bias.ndim != 1):
         return None
+    x = operands.kept_for_backward(x, weight, bias, spec)
     if torch.compiler.is_compiling():
         return None if _is_exporting_onnx() else traceable_convolution(transposed, x, weight, bias, spec)
     if operands.is_intercepted(x, weight, bias):
@@ -95,12 +96,12 @@ def transposed_spec(
 
 
 def _forward(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    result = convolve(False, x, weight, bias, forward_spec(rank, *settings))
+    result = None if is_observed() else convolve(False, x, weight, bias, forward_spec(rank, *settings))
     return getattr(torch, f"conv{rank}d")(x, weight, bias, *settings) if result is None else result
 
 
 def _transposed(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    result = convolve(True, x, weight, bias, transposed_spec(rank, *settings))
+    result = None if is_observed() else convolve(True, x, weight, bias, transposed_spec(rank, *settings))
     return getattr(torch, f"conv_transpose{rank}d")(x, weight, bias, *settings) if result is None else result
 
 
@@ -219,3 +220,15 @@ CALLS: dict[Any, Any] = {
     for rank in (1, 2, 3)
 }
 """For each of PyTorch's convolutions: from its arguments to x, weight, bias, `transposed` and a maker of the spec."""
+
+
+def call(function: Any, args: Any, kwargs: Any, algorithm: str, status: Status | None = None) -> Any:
+    """Call one of PyTorch's functions, on our kernels if it is a convolution on the CPU."""
+    if function in CALLS:
+        x, weight, bias, transposed, make_spec = CALLS[function](*args, **kwargs)
+        if (
+            x.is_cpu
+            and (result := convolve(transposed, x, weight, bias, make_spec(algorithm=algorithm), status)) is not None
+        ):
+            return result
+    return function(*args, **kwargs)

@@ -4,13 +4,9 @@ A missing name costs speed and nothing else: a public call stands in, or we assu
 """
 
 import importlib
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache, reduce
-from itertools import chain
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +58,7 @@ may_trace_symbolically: Callable[[], bool] = _find("torch.fx._symbolic_trace", "
 _counts_dual_levels = _find("torch.autograd.forward_ad", "_current_level") is not None
 _count_function_modes = _find("torch._C", "_len_torch_function_stack")
 _function_mode_at = _find("torch._C", "_get_function_stack_at")
-_NEUTRAL_MODES = ("faltung.torch.conv_layers", "torch.utils._device")
+_NEUTRAL_MODES = "faltung.torch.", "torch.utils._device"
 
 
 def may_carry_tangents() -> bool:
@@ -74,9 +70,15 @@ def is_watched(tensor: Tensor | None = None) -> bool:
     if not (_count_function_modes and _function_mode_at):
         return tensor is None or torch.overrides.has_torch_function((tensor,))
     for index in range(_count_function_modes()):
-        if type(_function_mode_at(index)).__module__ not in _NEUTRAL_MODES:
+        if not type(_function_mode_at(index)).__module__.startswith(_NEUTRAL_MODES):
             return True
     return False
+
+
+def is_innermost_mode(mode: object) -> bool:
+    """Whether a function mode is on, with no other within it."""
+    count = _count_function_modes() if _count_function_modes and _function_mode_at else 0
+    return count > 0 and _function_mode_at(count - 1) is mode
 
 
 _knows_profiling = _find("torch.autograd.profiler", "_is_profiler_enabled") is not None
@@ -93,17 +95,37 @@ def is_fake(tensor: Tensor) -> bool:
 
 # Frozen weights, which need to know a tensor's writes and a weight's sources.
 
-_has_versions = _find("torch", "Tensor._version") is not None
+_lazy_clone = _find("torch", "_lazy_clone")
+_is_cow_tensor = _find("torch._C", "_is_cow_tensor")
+_count_storage_users = _find("torch._C", "_storage_Use_Count")
+_count_tensor_users = _find("torch", "Tensor._use_count")
+_const_data_ptr = _find("torch", "Tensor.const_data_ptr")
+_can_mark = all((_lazy_clone, _is_cow_tensor, _count_storage_users, _count_tensor_users, _const_data_ptr))
 _WeightNorm = _find("torch.nn.utils.parametrizations", "_WeightNorm")
 _SpectralNorm = _find("torch.nn.utils.parametrizations", "_SpectralNorm")
 
 
-def versions(tensors: Sequence[Tensor]) -> list[int] | None:
-    """How often each has been written to, or None if one does not count that."""
+address: Callable[[Tensor], int] = _const_data_ptr or Tensor.data_ptr
+"""A tensor's first byte. `data_ptr` counts as a write."""
+is_copy_on_write: Callable[[Tensor], bool] = _is_cow_tensor or (lambda tensor: False)
+
+
+def mark_copy_on_write(tensor: Tensor, sharers: int) -> bool:
+    """Make a storage copy-on-write, unless it might be written to without asking. No copy is ever made.
+
+    That holds for memory from NumPy, a file or another process, and if more than `sharers` tensors or any DLPack
+    capsule refer to it. Autograd refers to parameters too, but DLPack refuses those.
+    """
+    storage = tensor.untyped_storage()
+    if not (_can_mark and storage.resizable()) or _count_storage_users(storage._cdata) > sharers + 1:
+        return False
+    if not tensor.requires_grad and _count_tensor_users(tensor) > 1:
+        return False
     try:
-        return [tensor._version for tensor in tensors] if _has_versions else None
+        _lazy_clone(tensor.detach())
     except RuntimeError:
-        return None
+        return False
+    return True
 
 
 def weight_sources(module: nn.Module) -> list[Tensor] | None:
@@ -136,102 +158,12 @@ def _weight_sources(module: nn.Module) -> list[Tensor | None] | None:
     return sources if "weight" in known and "bias" in known else None
 
 
-# Capture. Dynamo takes a second or two to import, so its names are looked for when a model is first traced.
-
-native_pad = _find("torch._C", "_nn.pad")
-native_weight_norm = _find("torch", "_weight_norm")
-
-_DYNAMO_SETTINGS = {
-    # Hooks that are added later must be seen, NumPy must be NumPy, and an attribute such as `eps` is a constant.
-    "torch._dynamo.config": {"skip_nnmodule_hook_guards": False, "trace_numpy": False, "specialize_float": True},
-    # Sizes that happen to be equal in the first call may differ in the next.
-    "torch.fx.experimental._config": {"use_duck_shape": False},
-}
+# Capture.
 
 
-_select_conv_backend = _find("torch._C", "_select_conv_backend")
-
-
-def _select_without_guards(x: Any, *args: Any, **kwargs: Any) -> Any:
-    """A fake convolution asks which kernel PyTorch would take. Each of its thresholds would cost another trace."""
-    shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
-    with getattr(shapes, "suppress_guards", nullcontext)():
-        return _select_conv_backend(x, *args, **kwargs)
-
-
-class Dynamo(NamedTuple):
-    without_tracing: Callable[[Any], Any]
-    """Wraps a function so that it uses the graphs that it has, and otherwise runs as it is."""
-    error: type[Exception]
-
-    @contextmanager
-    def settings(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module, values in _DYNAMO_SETTINGS.items():
-                stack.enter_context(importlib.import_module(module).patch(values))
-            if _select_conv_backend:
-                stack.callback(setattr, torch._C, "_select_conv_backend", torch._C._select_conv_backend)
-                vars(torch._C)["_select_conv_backend"] = _select_without_guards
-            yield
-
-
-@cache
-def dynamo() -> Dynamo | None:
-    """Without all of these names, nothing is captured."""
-    known = len(missing)
-    for module, values in _DYNAMO_SETTINGS.items():
-        for name in (*values, "patch"):
-            _find(module, name)
-    found = Dynamo(_find("torch._dynamo", "run"), _find("torch._dynamo.exc", "TorchDynamoException"))
-    return found if len(missing) == known else None
-
-
-class Tree(NamedTuple):
-    """A module and all within it, with their dictionaries."""
-
-    modules: list[nn.Module]
-    attributes: list[dict[str, Any]]
-    children: list[dict[str, Any]]
-    tensors: list[dict[str, Any]]
-
-
-def tree(root: nn.Module) -> Tree:
-    """Raises `KeyError` where modules keep their parts under other names. Nothing is captured then."""
-    found, level = Tree([], [], [], []), [root]
-    while level:
-        attributes = list(map(vars, level))
-        children = list(map(itemgetter("_modules"), attributes))
-        for whole, part in zip(found, (level, attributes, children), strict=False):
-            whole += part  # type: ignore[operator]
-        level = [module for module in chain.from_iterable(map(dict.values, children)) if module is not None]
-        if len(found.modules) > _MOST_MODULES:
-            raise KeyError("a module contains itself")
-    found.tensors.extend(chain.from_iterable(map(itemgetter("_parameters", "_buffers"), found.attributes)))
-    return found
-
-
-class Guarded(NamedTuple):
-    module: Any
-    attribute: str | None
-    """None for its class, the names that it has, and the kinds of its modules and tensors."""
-
-
-_MOST_MODULES = 100_000
-_PATH = re.compile(r"module((?:\._modules\['[^']+'\])*)(?:\.(\w+)(\['[^']+'\])?)?")
-_COMPARISONS = "TYPE_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"
-
-
-def guarded(guard: Any, root: Any) -> Guarded | None:
-    """What one of Dynamo's guards compares, in a function whose `module` is `root`. Any other guard stays Dynamo's."""
-    if guard.guard_type == "NOT_PRESENT_IN_GENERIC_DICT":
-        return Guarded(guard.value, None)
-    is_tensor = guard.guard_type == "TENSOR_MATCH" and type(guard.value) in (Tensor, nn.Parameter)
-    if not (path := _PATH.fullmatch(guard.name)) or not (is_tensor or guard.guard_type in _COMPARISONS):
-        return None
-    module = reduce(lambda outer, name: vars(outer)["_modules"][name], re.findall("'([^']+)'", path[1]), root)
-    if path[2] in (None, "_modules", "_parameters", "_buffers"):
-        return Guarded(module, None)
-    return None if path[3] else Guarded(module, path[2])
+def forward_hooks(module: nn.Module) -> list[dict[Any, Any]]:
+    """The tables of hooks that run before and after its `forward`. A hook in any other is traced like other code."""
+    return [table for name in ("_forward_pre_hooks", "_forward_hooks") if (table := vars(module).get(name))]
 
 
 def run_while_tracing(function: F) -> F:
@@ -240,25 +172,9 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
-def example(node: Any) -> Any:
-    """The fake tensor or symbolic number that a captured node gave. A node without one is left to PyTorch."""
-    return node.meta.get("example_value")
-
-
-def hint(number: Any) -> Any:
-    """The value that a symbolic number had in the call that was traced, with no guard; None if it depends on data."""
-    return number if isinstance(number, (int, float)) else getattr(getattr(number, "node", None), "hint", None)
-
-
 def is_buffer(placeholder: Any) -> bool:
     """One that is not recognised is read in every call."""
     return "_buffers_" in placeholder.name
-
-
-def module_id(node: Any) -> int | None:
-    """The `id` of the innermost module whose call made a captured node. Only `report` needs it."""
-    key = next(reversed(node.meta.get("nn_module_stack") or [""])).partition("@")[0]
-    return int(key) if key.isdecimal() else None
 
 
 # Modules.

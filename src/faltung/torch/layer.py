@@ -11,7 +11,7 @@ from faltung.ops import dispatch
 from faltung.ops.calls import Operation
 from faltung.torch import internals, operands
 from faltung.torch.overrides import Override, Settings, is_stock
-from faltung.torch.status import Status, note_traced, statuses
+from faltung.torch.status import Status, note_traced, tracing
 
 
 class Declined(Exception):
@@ -19,25 +19,37 @@ class Declined(Exception):
 
 
 class Layer(Override):
+    __slots__ = ("status",)
     classes: ClassVar[tuple[type[nn.Module], ...]]
 
     def __init__(self, module: Any, settings: Settings) -> None:
         super().__init__(module, settings)
-        self.status = statuses[id(module)] = Status()
+        self.status = Status()
 
     @classmethod
-    def objection(cls, module: Any) -> str | None:
-        """Why no call of this module is ours."""
+    def why_unsupported(cls, module: Any) -> str | None:
+        """Why our kernels can take no call of this module, or None."""
         return None if is_stock(type(module).forward) else "its class has a forward of its own"
 
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """What `forward` returns. Raises `Declined`."""
         raise NotImplementedError
 
-    def __call__(self, input: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             note_traced(self.status)
-            return self.original(input, *args, **kwargs)
+            return self.original(*args, **kwargs)
+        if tracing.observer is None:
+            return self.run(*args, **kwargs)
+        outer, tracing.layer = tracing.layer, self.status
+        self.status.last = "its latest call was recorded for a trace"
+        try:
+            return self.original(*args, **kwargs)
+        finally:
+            tracing.layer = outer
+
+    def run(self, input: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call the layer by itself: on our kernels, or else on PyTorch's."""
         result = self.attempt(self.compute, input, *args, **kwargs)
         return self.original(input, *args, **kwargs) if result is None else result
 
@@ -55,7 +67,7 @@ class Layer(Override):
     def check(self, x: Tensor, *others: Tensor | None) -> None:
         if operands.is_intercepted(x, *others):
             raise Declined("a tensor subclass, a tracer or a dispatch mode must see its operators")
-        if reason := operands.objection(x, *others):
+        if reason := operands.why_unsupported(x, *others):
             raise Declined(reason)
         if not (x.is_cpu or self.settings.cuda):
             raise Declined("on a GPU, PyTorch's kernels stay unless accelerate gets cuda=True")

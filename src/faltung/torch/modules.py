@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from faltung.core.spec import ConvSpec
 from faltung.torch import internals
 from faltung.torch.functional import convolve, forward_spec, per_axis
+from faltung.torch.status import is_observed
 
 
 def module_spec(module: Any, algorithm: str, x: Tensor, output_size: list[int] | None = None) -> ConvSpec | None:
@@ -36,7 +37,7 @@ def pads_as_stated(module: Any) -> bool:
 
 class _Forward(internals.InnerForward):
     def convolved(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        spec = module_spec(self, "auto", input) if pads_as_stated(self) else None
+        spec = module_spec(self, "auto", input) if not is_observed() and pads_as_stated(self) else None
         return convolve(False, input, weight, bias, spec) if spec else None
 
 
@@ -45,7 +46,7 @@ class _Transposed:
     bias: Tensor | None
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        spec = module_spec(self, "auto", input, output_size)
+        spec = None if is_observed() else module_spec(self, "auto", input, output_size)
         result = convolve(True, input, self.weight, self.bias, spec) if spec else None
         return super().forward(input, output_size) if result is None else result  # type: ignore[misc]
 

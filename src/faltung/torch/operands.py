@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from faltung.core.spec import ConvSpec
+from faltung.ops.dispatch import needs_gradient
 from faltung.torch import internals
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -37,7 +38,16 @@ def with_precision(spec: ConvSpec, x: Tensor) -> ConvSpec:
     return spec if x.is_cpu or cudnn.conv.fp32_precision != "tf32" else spec._replace(tf32=True)
 
 
-def objection(x: Tensor, *others: Tensor | None) -> str | None:
+def kept_for_backward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> Tensor:
+    """The input, or a copy where PyTorch would keep a padded copy. The caller may then change its own in place."""
+    if spec.padding_mode == "zeros" and spec.padding != "same":
+        return x
+    gaps = zip(spec.dilation, weight.shape[2:], strict=False)  # type: ignore[arg-type]
+    is_padded = spec.padding_mode != "zeros" or any(gap * (taps - 1) % 2 for gap, taps in gaps)
+    return x.clone() if is_padded and needs_gradient((x, weight, bias)) else x
+
+
+def why_unsupported(x: Tensor, *others: Tensor | None) -> str | None:
     """Why PyTorch must take these operands, if it must: for a result that we lack, or for its own error."""
     dtype, on_cpu = x.dtype, x.is_cpu
     if dtype not in FLOATS:

@@ -2,8 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
@@ -13,8 +12,9 @@ from torch import nn
 
 from faltung.ops.stored import Stored
 from faltung.torch import internals
-from faltung.torch.capture.tracing import Capture
-from faltung.torch.status import statuses
+from faltung.torch.capture.cache import TraceCache
+from faltung.torch.capture.description import FLOATS
+from faltung.torch.status import tracing
 
 _STOCK_MODULES = frozenset(
     [f"torch.nn.modules.{name}" for name in ("conv", "pooling", "upsampling")]
@@ -31,7 +31,12 @@ class Settings:
 
 
 class _Attached(Stored):
-    """Lives in a module's attributes. It refers to the module weakly, so that deleting a model frees it at once."""
+    """Lives in a module's attributes. It refers to the module weakly, so that deleting a model frees it at once.
+
+    Its state lies in slots, since `functools.update_wrapper` copies a `__dict__` into the wrapper.
+    """
+
+    __slots__ = ("_module",)
 
     def __init__(self, module: Any) -> None:
         self._module: Callable[[], Any] = weakref.ref(module)
@@ -48,7 +53,9 @@ class _Attached(Stored):
 
 
 class Override(_Attached):
-    """It passes for a bound method."""
+    """A module's own `forward`, which passes for a bound method."""
+
+    __slots__ = "_attributes", "settings"
 
     def __init__(self, module: Any, settings: Settings) -> None:
         self.settings, self._module = settings, weakref.ref(module, _bequest(weakref.ref(self), type(module)))
@@ -57,6 +64,9 @@ class Override(_Attached):
     def install(self) -> None:
         module = self.module
         vars(module).update(zip(_ATTRIBUTES, (self, _Reducer(module), _Replicator(module)), strict=True))
+
+    def forget(self) -> None:
+        """Drop whatever refers to the module's attributes."""
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
@@ -103,6 +113,7 @@ def _bequest(owner: Callable[[], Override | None], kind: type[nn.Module]) -> Cal
             heir = object.__new__(kind)
             vars(heir).update(item for item in override._attributes.items() if item[0] not in _ATTRIBUTES)
             override._module, override._attributes = lambda: heir, {}
+            override.forget()
 
     return bequeath
 
@@ -147,7 +158,6 @@ def installed(module: nn.Module) -> Override | None:
 
 
 def uninstall(module: nn.Module) -> None:
-    statuses.pop(id(module), None)
     for name in _ATTRIBUTES:
         if isinstance(vars(module).get(name), _Attached):
             del vars(module)[name]
@@ -158,27 +168,31 @@ def is_stock(method: Any) -> bool:
     return getattr(method, "__globals__", {}).get("__name__") in _STOCK_MODULES
 
 
-@contextmanager
-def _bare(module: nn.Module) -> Iterator[None]:
-    """Overrides would double the time of a trace. Another thread that comes by meanwhile runs PyTorch's kernels."""
-    hidden = [(part, override) for part in module.modules() if part is not module and (override := installed(part))]
-    try:
-        for part, _ in hidden:
-            del vars(part)["forward"]
-        yield
-    finally:
-        for part, override in hidden:
-            vars(part)["forward"] = override
-
-
 class Scope(Override, kind="torch.Scope"):
-    """A module that contains convolutions. It runs as a captured graph, or else leaves that to those within it."""
+    """The `forward` of a module that runs as a trace, or else leaves that to the modules within it."""
+
+    __slots__ = ("traces",)
 
     def __init__(self, module: Any, settings: Settings) -> None:
         super().__init__(module, settings)
-        self.capture = Capture(settings.freeze, settings.algorithm, _bare)
+        self.forget()
+
+    def forget(self) -> None:
+        self.traces = TraceCache(_forward, self.settings.freeze, self.settings.algorithm)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or tracing.observer is not None:
             return self.original(*args, **kwargs)
-        return self.capture(self.module, args, kwargs)
+        return self.traces(self.module, args, kwargs, self._why_unsupported)
+
+    def _why_unsupported(self) -> str | None:
+        weight = next(
+            (each for each in self.module.parameters() if not nn.parameter.is_lazy(each) and each.ndim > 1), None
+        )
+        if weight is not None and not (weight.is_cpu and weight.dtype in FLOATS):
+            return f"graphs take float32, float16 and bfloat16 on the CPU, not {weight.dtype} on {weight.device}"
+        return None
+
+
+def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)

@@ -1,8 +1,8 @@
-"""What each layer did last, for `report`."""
+"""What each layer did last, for `report`, and whether a trace is being made."""
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 
@@ -34,8 +34,19 @@ class Status:
         self.last = noted[1]
 
 
-statuses: WeakValueDictionary[int, Status] = WeakValueDictionary()
-"""By a module's `id`, which is all that a captured graph knows of it."""
+class _Tracing(threading.local):
+    observer: Any = None
+    """What records this thread's calls on tensors, if anything does."""
+    layer: Status | None = None
+    """Of the accelerated layer that is running under it."""
+
+
+tracing = _Tracing()
+
+
+def is_observed() -> bool:
+    """Whether our own tracer must see PyTorch's functions called, and not our kernels."""
+    return not torch.compiler.is_compiling() and tracing.observer is not None
 
 
 @internals.run_while_tracing

@@ -13,14 +13,14 @@ from faltung.torch.layer import Declined, Layer
 from faltung.torch.overrides import Settings
 
 
-class _Window(Layer):
+class _WindowLayer(Layer):
     def request(self, x: Tensor) -> tuple[Operation, int, WindowSpec]:
         """The operation, its rank and its options."""
         raise NotImplementedError
 
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         self.check(x)
-        if reason := self.objection(self.module):
+        if reason := self.why_unsupported(self.module):
             raise Declined(reason)
         if args or kwargs or operands.is_autocasting():
             raise Declined("autocast has rules of its own for it")
@@ -36,7 +36,8 @@ class _Window(Layer):
         return result.contiguous(memory_format=order)
 
 
-class Pooling(_Window, kind="torch.Pooling"):
+class Pooling(_WindowLayer, kind="torch.Pooling"):
+    __slots__ = "averages", "rank"
     classes = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
 
     def __init__(self, module: Any, settings: Settings) -> None:
@@ -65,7 +66,7 @@ class Pooling(_Window, kind="torch.Pooling"):
         )
 
 
-class Upsampling(_Window, kind="torch.Upsampling"):
+class Upsampling(_WindowLayer, kind="torch.Upsampling"):
     classes = (nn.Upsample,)
 
     def request(self, x: Tensor) -> tuple[Operation, int, WindowSpec]:

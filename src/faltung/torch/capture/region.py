@@ -1,192 +1,165 @@
-"""Captured nodes that are ours, as one graph and one native call."""
+"""A run of traced calls that a graph takes, as one native call."""
 
 import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from faltung.core.cache import BoundedCache, cached_property
 from faltung.core.errors import FaltungError
+from faltung.core.symbolic import ShapeEnv, SymInt, SymOp
 from faltung.graph import BY_VALUE, Graph, Network
+from faltung.graph.constants import Constants
+from faltung.graph.region import GraphRegion
 from faltung.graph.shapes import inverse
-from faltung.torch import functional, internals, operands
-from faltung.torch.capture.operators import ARITHMETIC, LAYERS, name_of, rule_for
-from faltung.torch.snapshot import Snapshots, borrowed
-from faltung.torch.status import Outcome, Status, statuses
+from faltung.torch import internals
+from faltung.torch.capture import rules
+from faltung.torch.capture.dataflow import is_work
+from faltung.torch.capture.description import FLOATS, GRAPH_TYPES, constant_of, describe, label
+from faltung.torch.capture.trace import TensorExample, TracedCall, Variable
+from faltung.torch.status import Outcome, Status
 
-CARRIED_TYPES = torch.float32, torch.float16, torch.bfloat16
-"""A graph holds tensors of these types, all as float32."""
-
-# Dynamo gives one graph to all modules of a class that pass its guards.
-_SETS_OF_WEIGHTS = 256
-_SETS_OF_OPTIONS, _REFUSALS = 4, 64
-_WORDS = {"pad": "padding", "batch_norm": "batch norm", "add": "residual", "iadd": "residual", "hardtanh": "relu6"}
+_SETS_OF_OPTIONS = 4
+_WORDS = {"pad": "padding", "batch_norm": "batch norm"}
 
 
-def _status_of(node: fx.Node) -> Status | None:
-    key = internals.module_id(node) if name_of(node) in LAYERS else None
-    return None if key is None else statuses.setdefault(key, Status())
-
-
-def copied(node: fx.Node, graph: fx.Graph, copies: Mapping[fx.Node, fx.Node], algorithm: str) -> fx.Node:
-    """The node for PyTorch to run. A convolution on the CPU is ours even so."""
-    copy = graph.node_copy(node, copies.__getitem__)
-    if node.target in functional.CALLS:
-        original, status = node.target, _status_of(node)
-
-        def faltung_convolution(*args: Any, **kwargs: Any) -> Any:
-            x, weight, bias, transposed, make_spec = functional.CALLS[original](*args, **kwargs)
-            spec = make_spec(algorithm=algorithm)
-            result = functional.convolve(transposed, x, weight, bias, spec, status) if x.is_cpu else None
-            return original(*args, **kwargs) if result is None else result  # type: ignore[operator]
-
-        copy.target = faltung_convolution
-    elif left := _status_of(node):
-        left.last = "its graph does not take it"
-    return copy
-
-
-def describe(nodes: Sequence[fx.Node], graph: Graph, values: dict[fx.Node, Any]) -> dict[fx.Node, Any]:
-    """Add the value of each node to those of their inputs."""
-    for node in nodes:
-        rule, graph.names = rule_for(node), (node.name,)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        assert rule
-        values[node] = rule(graph, *args, **kwargs)
-    graph.names = ()
-    return values
-
-
-class Region:
-    """Its inputs are the constants, then floats that it is planned for, and then all else."""
+class TraceRegion:
+    """Which variables enter and leave a region. It holds no weights."""
 
     def __init__(
-        self, nodes: Sequence[fx.Node], results: Sequence[fx.Node], constants: Container[fx.Node], algorithm: str
+        self, calls: list[TracedCall], results: list[Variable], constants: Collection[Variable], algorithm: str
     ) -> None:
-        self._nodes, self._results, self._algorithm = nodes, results, algorithm
-        own = set(nodes)
-        entering = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in own)
-        fixed = [each for each in entering if each in constants]
-        options = [each for each in entering if _is_option(each, own)]
-        self.inputs = list(dict.fromkeys([*fixed, *options, *entering]))
-        self._ends = len(fixed), len(fixed) + len(options)
-        self._orders = [_order(internals.example(node)) for node in results]
-        self._layers = {node.name: status for node in nodes if (status := _status_of(node))}
-        self._snapshots: Snapshots[BoundedCache[Any, Network]] = Snapshots(_SETS_OF_WEIGHTS)
-        self._thawed: BoundedCache[Any, Network] = BoundedCache(_SETS_OF_OPTIONS)
-        self._refusals: BoundedCache[Any, bool] = BoundedCache(_REFUSALS)
+        self.calls, self.makes, self.algorithm = calls, results, algorithm
+        own = {variable for call in calls for variable in call.makes}
+        self.reads = list(dict.fromkeys(each for call in calls for each in call.reads if each not in own))
+        self.constants = [each for each in self.reads if each in constants]
+        options = {each for call in calls if call.name not in rules.ARITHMETIC or call.kwargs for each in call.reads}
+        self.options = [e for e in self.reads if e in options and type(e.example) is float and e not in constants]
+        """Floats that a graph is planned for. One that is only an operand of arithmetic is an input instead."""
+        self.inputs = [each for each in self.reads if each not in constants and each not in self.options]
+        self.orders = [memory_order(each.example) if each.is_tensor else () for each in results]
+        self.layers = {call.layer: call for call in calls if call.layer and call.name in rules.LAYERS}
 
-    def thaw(self) -> None:
-        self._snapshots.clear()
+    def build(self, fixed: dict[int, Any], graph: Graph, *inputs: Any) -> list[Any]:
+        """Describe it. `fixed` holds its constants and options by index."""
+        values = {index: constant_of(graph, value) for index, value in fixed.items()}
+        for variable, value in zip(self.inputs, inputs, strict=True):
+            values[variable.index] = value.item() if isinstance(value, np.ndarray) else value
+        describe(self.calls, graph, values)
+        return [
+            graph.permute(values[each.index], order) if each.is_tensor else np.array(values[each.index], object)
+            for each, order in zip(self.makes, self.orders, strict=True)
+        ]
 
-    def __call__(self, inputs: Sequence[Any]) -> Sequence[Tensor]:
-        if operands.is_traced() or (self._refusals and _sizes(inputs[self._ends[0] :]) in self._refusals):
-            return self._in_pytorch(*inputs)
+    def declared(self, fixed: dict[int, Any], values: Sequence[Any]) -> list[Any]:
+        """Each input's shape, with None for each size that the calls do not tie to a constant, as they do channels."""
+        given = [values[each.index] for each in self.inputs]
+        sizes = ShapeEnv([size for each in given if isinstance(each, Tensor) for size in each.shape if size > 1])
+        graph, free, inputs = Graph(Constants()), iter(sizes.inputs), list[Any]()
+        for position, value in enumerate(given):
+            if isinstance(value, Tensor):
+                inputs.append(
+                    graph.argument(
+                        position, [next(free) if n > 1 else n for n in value.shape], GRAPH_TYPES[value.dtype]
+                    )
+                )
+            else:
+                inputs.append(graph.argument(position, ()) if type(value) is float else value)
+        self.build(fixed, graph, *inputs)
+        equalities = (
+            (a, b) for op, a, b, truth in sizes.tape if op is SymOp.EQUAL and truth is not None and truth.value
+        )
+        constant = {id(a if type(b) is int else b) for a, b in equalities if int in (type(a), type(b))}
+
+        def declare(size: Any) -> int | None:
+            return size.value if type(size) is SymInt and (id(size) in constant or type(size.key) is int) else None
+
+        return [tuple(map(declare, each.shape)) if hasattr(each, "shape") else BY_VALUE for each in inputs]
+
+
+class BoundRegion:
+    """A region with the values of its constants."""
+
+    def __init__(self, region: TraceRegion, arrays: dict[int, Any]) -> None:
+        self._region = region
+        self._constants = {each.index: arrays[each.index] for each in region.constants}
+        self._networks: dict[
+            tuple[float, ...], tuple[GraphRegion[FaltungError], Callable[[Status], Outcome | None]]
+        ] = {}
+
+    def run(self, values: list[Any]) -> bool:
+        """Put its results among `values`, or return False if PyTorch has to make the calls at these sizes."""
+        region = self._region
+        inputs, options = [values[each.index] for each in region.inputs], tuple(values[e.index] for e in region.options)
+        if options not in self._networks and len(self._networks) >= _SETS_OF_OPTIONS:
+            return False
         try:
+            network, outcome = self._networks.get(options) or self._bind(options, values)
             if internals.is_profiling():
                 with torch.profiler.record_function("faltung::graph"):
-                    return self._run(inputs)
-            return self._run(inputs)
-        except FaltungError:
-            self._refusals.remember(_sizes(inputs[self._ends[0] :]), True)
-        return self._in_pytorch(*inputs)
+                    results = network.run(list(map(_as_input, inputs)))
+            else:
+                results = network.run(list(map(_as_input, inputs)))
+        except FaltungError:  # An index is out of range, for which PyTorch has an error of its own.
+            return False
+        if not isinstance(results, list):
+            return False
+        for status in region.layers:
+            status.last = outcome
+        for variable, order, result in zip(region.makes, region.orders, results, strict=True):
+            values[variable.index] = _as_result(result, order, variable) if variable.is_tensor else int(result)
+        return True
 
-    def _run(self, inputs: Sequence[Any]) -> list[Tensor]:
-        first, last = self._ends
-        constants, options = inputs[:first], tuple(inputs[first:last])
-        networks = self._snapshots.get(constants, None, partial(BoundedCache, _SETS_OF_OPTIONS))
-        arrays = inputs[last:] if networks is not None else [*constants, *inputs[last:]]
-        networks, frozen = (self._thawed, False) if networks is None else (networks, bool(first))
-        if (network := networks.get(options)) is None:
-            fixed = dict(zip(self.inputs, map(borrowed, constants) if frozen else (), strict=False))
-            network = networks.remember(
-                options, self._network(fixed | dict(zip(self.inputs[first:last], options, strict=True)))
-            )
-        results = network.run(list(map(_as_input, arrays)))
-        ask = partial(self._outcome, weakref.ref(network), frozen)
-        for status in self._layers.values():
-            status.last = ask
-        return list(map(_as_result, results, self._orders, self._results))
-
-    def _network(self, fixed: dict[fx.Node, Any]) -> Network:
-        given = [node for node in self.inputs if node not in fixed]
-        build = partial(_build, self._nodes, list(zip(self._results, self._orders, strict=True)), fixed, given)
-        return Network(build, [_declared(internals.example(node)) for node in given], self._algorithm)
-
-    @cached_property
-    def _in_pytorch(self) -> Callable[..., Sequence[Tensor]]:
-        graph = fx.Graph()
-        copies = {node: graph.placeholder(f"input_{number}") for number, node in enumerate(self.inputs)}
-        for node in self._nodes:
-            copies[node] = copied(node, graph, copies, self._algorithm)
-        graph.output([copies[node] for node in self._results])
-        return fx.GraphModule({}, graph).forward
-
-    def _outcome(self, reference: Callable[[], Network | None], frozen: bool, status: Status) -> Outcome | None:
-        name = [name for name, each in self._layers.items() if each is status][-1]
-        network = reference()
-        step = next((step for step in (network.steps() if network else ()) if name in step.names), None)
-        if step is None:
-            return None
-        others = (node for node in self._nodes if node.name in step.names and node.name != name)
-        words = (_word(node) for node in others if isinstance(internals.example(node), Tensor))
-        return Outcome(step.algorithm, frozen and step.operation.startswith("conv"), tuple(words))
+    def _bind(self, options: tuple[float, ...], values: Sequence[Any]) -> Any:
+        region = self._region
+        fixed = self._constants | {each.index: value for each, value in zip(region.options, options, strict=True)}
+        network = Network(partial(region.build, fixed), region.declared(fixed, values), region.algorithm)
+        outcome = partial(_outcome, weakref.ref(region), weakref.ref(network))
+        return self._networks.setdefault(
+            options, (GraphRegion(network, lambda error: error.with_traceback(None)), outcome)
+        )
 
 
-def _word(node: fx.Node) -> str:
-    name = name_of(node).rstrip("_")
-    is_usual = {"add": len(node.all_input_nodes) == 2, "hardtanh": node.args[1:3] == (0, 6)}.get(name, True)
-    return _WORDS.get(name, name) if is_usual else name
+def _outcome(region_ref: Any, network_ref: Any, status: Status) -> Outcome | None:
+    """What became of a layer in the latest run."""
+    region, network = region_ref(), network_ref()
+    if region is None or network is None:
+        return None
+    layer = region.layers[status]
+    step = next((step for step in network.steps() if label(layer) in step.names), None)
+    if step is None:
+        return None
+    others = (call for call in region.calls if label(call) in step.names and call is not layer and is_work(call))
+    is_frozen = step.operation.startswith("conv") and layer.reads[1] in region.constants
+    return Outcome(step.algorithm, is_frozen, tuple(map(_word, others)))
 
 
-def _build(
-    nodes: Sequence[fx.Node],
-    results: Sequence[tuple[fx.Node, Sequence[int]]],
-    fixed: Mapping[fx.Node, Any],
-    given: Sequence[fx.Node],
-    graph: Graph,
-    *inputs: Any,
-) -> list[Any]:
-    values = {node: graph.constant(value) if isinstance(value, np.ndarray) else value for node, value in fixed.items()}
-    values |= {node: x.item() if isinstance(x, np.ndarray) else x for node, x in zip(given, inputs, strict=True)}
-    describe(nodes, graph, values)
-    return [graph.permute(values[node], order) for node, order in results]
+def _word(call: TracedCall) -> str:
+    if call.name == "add" and sum(each.is_tensor for each in call.reads) == 2:
+        return "residual"
+    if call.name == "hardtanh" and (call.kwargs.get("min_val"), call.kwargs.get("max_val")) == (0, 6):
+        return "relu6"
+    return _WORDS.get(call.name, call.name)
 
 
-def _is_option(node: fx.Node, readers: Container[fx.Node]) -> bool:
-    """A float that is only an operand of arithmetic is read in every call instead."""
-    is_float = isinstance(internals.example(node), (float, torch.SymFloat))
-    return is_float and any(user in readers and (name_of(user) not in ARITHMETIC or user.kwargs) for user in node.users)
-
-
-def _declared(example: Any) -> Any:
-    if isinstance(example, Tensor):
-        # A symbolic size that a guard has fixed prints as its value.
-        return tuple(int(text) if text.isdecimal() else None for text in map(str, example.shape))
-    return () if isinstance(example, (float, torch.SymFloat)) else BY_VALUE
-
-
-def _order(example: Tensor) -> tuple[int, ...]:
-    """Its axes as PyTorch lays them out, outermost first."""
-    sizes, strides = (list(map(internals.hint, each)) for each in (example.shape, example.stride()))
-    return tuple(sorted(range(example.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1)))
-
-
-def _sizes(inputs: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(getattr(each, "shape", each) for each in inputs)
+def memory_order(example: TensorExample) -> tuple[int, ...]:
+    """A tensor's axes as PyTorch lays them out, outermost first."""
+    return tuple(sorted(range(len(example.shape)), key=lambda axis: (-example.strides[axis], example.shape[axis] == 1)))
 
 
 def _as_input(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value if value.dtype is torch.float32 else value.detach().float()
+        return value.detach().float() if value.dtype in FLOATS[1:] else value
     return np.array(value, np.float32 if isinstance(value, float) else np.int64)
 
 
-def _as_result(result: Tensor, order: Sequence[int], node: fx.Node) -> Tensor:
-    result = result if list(order) == sorted(order) else result.permute(inverse(order))
-    dtype = internals.example(node).dtype
-    return result if dtype is torch.float32 else result.to(dtype)
+def _as_result(result: Any, order: Sequence[int], variable: Variable) -> Tensor:
+    tensor = result if isinstance(result, Tensor) else torch.tensor(result)
+    if list(order) != sorted(order):
+        tensor = tensor.permute(
+            inverse(order)
+        ).detach()  # Autograd has rules for a view that it lacks for PyTorch's result.
+    return tensor if tensor.dtype is variable.example.dtype else tensor.to(variable.example.dtype)

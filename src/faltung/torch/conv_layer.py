@@ -1,5 +1,6 @@
 """The `forward` of an accelerated convolution module, with current weights or frozen ones."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,13 +9,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from faltung.core.algorithm import PackedWeights
+from faltung.core.arrays import as_tensor
 from faltung.core.spec import ConvSpec
 from faltung.ops import dispatch
 from faltung.torch import formats, functional, internals, modules, operands
 from faltung.torch.layer import Declined, Layer
 from faltung.torch.overrides import Settings, is_stock
-from faltung.torch.snapshot import Snapshots
-from faltung.torch.status import note_traced
+from faltung.torch.weights import WeightWatch, borrowed
 
 
 def _are_constants(tensors: Sequence[Tensor]) -> bool:
@@ -26,28 +27,29 @@ def _are_constants(tensors: Sequence[Tensor]) -> bool:
 
 class _Frozen(NamedTuple):
     packed: PackedWeights
-    computed: tuple[Tensor, Tensor | None] | None
-    """Copies of the weight and the bias, unless the module has both as parameters."""
+    weight: Tensor
+    bias: Tensor | None
+    form: list[Any]
+    """The shape, the strides and the type of each tensor that they come from."""
+    watch: WeightWatch
 
 
-class Convolution(Layer, kind="torch.Convolution"):
+class ConvolutionLayer(Layer, kind="torch.Convolution"):
+    __slots__ = ("_frozen",)
     classes = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
     def __init__(self, module: Any, settings: Settings) -> None:
         super().__init__(module, settings)
-        self._snapshots: Snapshots[_Frozen] = Snapshots(1)
+        self._frozen: _Frozen | None = None
 
     @classmethod
-    def objection(cls, module: Any) -> str | None:
+    def why_unsupported(cls, module: Any) -> str | None:
         return None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         """A `forward` that is not PyTorch's runs as it is, and we take the convolutions that it asks PyTorch for."""
-        if torch.compiler.is_compiling():
-            note_traced(self.status)
-            return self.original(*args, **kwargs)
         if self._only_convolves():
-            return super().__call__(*args, **kwargs)
+            return super().run(*args, **kwargs)
         if internals.may_trace_symbolically():
             return self.original(*args, **kwargs)
         with _Reroute(self):
@@ -72,31 +74,40 @@ class Convolution(Layer, kind="torch.Convolution"):
         """Convolve with the weights as they are now."""
         x, weight, bias = operands.autocast(x, weight, bias)
         self.check(x, weight, bias)
+        x = operands.kept_for_backward(x, weight, bias, spec)
         return self.invoke(formats.CONVOLUTIONS[transposed], (x, weight, bias, None), operands.with_precision(spec, x))
 
     def frozen(self, x: Tensor, transposed: bool, spec: ConvSpec) -> Tensor | None:
         """Convolve with weights that are packed once, or return None where those do not serve."""
         module = self.module
         sources = internals.weight_sources(module) if self.settings.freeze else None
-        if sources is None or not _are_constants(sources):
-            self._snapshots.clear()  # An optimiser's step may follow, and a fused one leaves the versions alone.
-            return None
-        if dispatch.needs_gradient((x,)):
+        # On a GPU, a replayed CUDA graph writes to weights without a trace that could be found cheaply.
+        if sources is None or not x.is_cpu or not _are_constants(sources) or dispatch.needs_gradient((x,)):
             return None
         self.check(x, *sources)
-        form = tuple([(source.shape, source.stride(), source.dtype) for source in sources])
-        if (frozen := self._snapshots.get(sources, form, self._freeze)) is None:
-            return None
-        inputs = x, *(frozen.computed or (module.weight, module.bias)), None
-        spec = operands.with_precision(spec, x)._replace(prepared=True)
-        return self.invoke(formats.CONVOLUTIONS[transposed], inputs, spec, frozen.packed)
+        frozen, form = self._frozen, [(source.shape, source.stride(), source.dtype) for source in sources]
+        if frozen is None or frozen.form != form or frozen.watch.changed(sources):
+            self._frozen = None
+            self._frozen = frozen = self._freeze(sources, form)
+        inputs = x, frozen.weight, frozen.bias, None
+        return self.invoke(formats.CONVOLUTIONS[transposed], inputs, spec._replace(prepared=True), frozen.packed)
 
     @torch.no_grad()
-    def _freeze(self) -> _Frozen:
-        weight, bias = self.module.weight, self.module.bias
-        is_stored = {"weight", "bias"} <= internals.own_parameters(self.module).keys()
-        computed = None if is_stored else (weight.clone(), None if bias is None else bias.clone())
-        return _Frozen(PackedWeights(weight.nbytes), computed)
+    def _freeze(self, sources: list[Tensor], form: list[Any]) -> _Frozen:
+        owner = weakref.ref(self)
+
+        def thaw(_: object) -> None:
+            if layer := owner():
+                layer._frozen = None
+
+        def kept(tensor: Tensor) -> Tensor:
+            """A parameter is read through a tensor of our own, which neither keeps it alive nor counts as a write."""
+            is_stored = any(tensor is source for source in sources) and tensor.numel()
+            return as_tensor(borrowed(tensor)) if is_stored else tensor.clone()
+
+        weight, bias = kept(self.module.weight), self.module.bias
+        bias = None if bias is None else kept(bias)
+        return _Frozen(PackedWeights(weight.nbytes), weight, bias, form, WeightWatch(sources, thaw))
 
     def rerouted(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, make_spec: Any) -> Tensor:
         spec = make_spec(algorithm=self.settings.algorithm)
@@ -109,7 +120,7 @@ class Convolution(Layer, kind="torch.Convolution"):
 
 
 class _Reroute(TorchFunctionMode):
-    def __init__(self, layer: Convolution) -> None:
+    def __init__(self, layer: ConvolutionLayer) -> None:
         self.layer = layer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

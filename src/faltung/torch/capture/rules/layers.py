@@ -1,14 +1,15 @@
-"""Rules for convolutions, pools, resizing, norms and reductions."""
+"""Rules for convolutions, pools, resizing and padding."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from faltung.core.coordinates import Coordinates, scaled_size
+from faltung.core.dtypes import FLOAT32
 from faltung.core.symbolic import Index
 from faltung.graph import Graph, Value
-from faltung.graph.shapes import axis as axis_of
-from faltung.torch.capture.elementwise import require
+from faltung.graph.ops.pool import PoolKind
+from faltung.torch.capture.rules.sizes import check, require
 from faltung.torch.formats import repeats_evenly
 from faltung.torch.functional import per_axis
 
@@ -19,6 +20,7 @@ _CHECKED_SAMPLES = 1 << 14
 
 def _batched(rule: Callable[..., Value], rank: int) -> Callable[..., Value]:
     def batched(graph: Graph, input: Value, *args: Any, **kwargs: Any) -> Value:
+        require(input.dtype == FLOAT32, "floats here")
         if input.ndim == rank + 2:
             return rule(rank, graph, input, *args, **kwargs)
         y = rule(rank, graph, graph.reshape(input, (1, *input.shape)), *args, **kwargs)
@@ -65,7 +67,9 @@ def _conv_transpose(
     return graph.conv_transpose(input, weight, bias, stride=stride, crop=crop, dilation=dilation, groups=int(groups))
 
 
-def _pool(kind: Any, rank: int, graph: Graph, x: Value, taps: Any, stride: Any, padding: Any, **options: Any) -> Value:
+def _pool(
+    kind: PoolKind, rank: int, graph: Graph, x: Value, taps: Any, stride: Any, padding: Any, **options: Any
+) -> Value:
     taps, stride = (tuple(map(int, per_axis(each, rank))) for each in (taps, stride or taps))
     return graph.pool(kind, x, taps, stride=stride, padding=_both_sides(padding, rank), **options)
 
@@ -102,7 +106,7 @@ def _avg_pool(
 
 
 def _adaptive_pool(
-    kind: Any, rank: int, graph: Graph, input: Value, output_size: Any, return_indices: bool = False
+    kind: PoolKind, rank: int, graph: Graph, input: Value, output_size: Any, return_indices: bool = False
 ) -> Value:
     pairs = zip(per_axis(output_size, rank), input.shape[2:], strict=True)
     return graph.adaptive_pool(kind, input, [size if count is None else count for count, size in pairs])
@@ -118,11 +122,12 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Value:
+    require(input.dtype == FLOAT32, "floats here")
     sizes, scales = input.shape[2:], per_axis(scale_factor, input.ndim - 2)
     counts = per_axis(size, len(sizes)) if size is not None else list(map(scaled_size, sizes, map(float, scales)))
     scales = tuple(None if scale is None or recompute_scale_factor else float(scale) for scale in scales)
     if mode == "nearest":
-        return graph.resize(mode, input, counts, list(map(_nearest, sizes, counts, scales)))
+        return graph.resize("nearest", input, counts, list(map(_nearest, sizes, counts, scales)))
     require(mode.endswith("linear") and not antialias, "nearest and linear resizing")
     places = [
         Coordinates.of(n, count, "align_corners" if align_corners else "half_pixel", None if count == n else scale)
@@ -150,61 +155,16 @@ def _nearest(size: Index, count: Index, scale: float | None) -> Coordinates:
 
 
 def _pad(graph: Graph, input: Value, pad: Sequence[Index], mode: str = "constant", value: float | None = None) -> Value:
+    require(input.dtype == FLOAT32 or not value, "integers padded with zeros")
     require(mode == "constant" or all(amount >= 0 for amount in pad), "cropping beside constant padding")
     amounts = [*[(0, 0)] * (input.ndim - len(pad) // 2), *zip(pad[-2::-2], pad[::-2], strict=True)]
+    if mode in ("reflect", "circular"):
+        limits = (size - (mode == "reflect") for size in input.shape)
+        check(
+            all(a <= most and b <= most for (a, b), most in zip(amounts, limits, strict=True)),
+            "padding narrower than its input",
+        )
     return graph.pad(input, amounts, _PAD_MODES[mode], float(value or 0))
-
-
-def _batch_norm(
-    graph: Graph,
-    input: Value,
-    running_mean: Value,
-    running_var: Value,
-    weight: Value | None = None,
-    bias: Value | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Value:
-    require(not training, "a batch norm with stored statistics")
-    return graph.batch_norm(input, weight, bias, running_mean, running_var, eps)
-
-
-def _instance_norm(
-    graph: Graph,
-    input: Value,
-    running_mean: None = None,
-    running_var: None = None,
-    weight: Value | None = None,
-    bias: Value | None = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Value:
-    require(use_input_stats and running_mean is running_var is None, "an instance norm without stored statistics")
-    return graph.group_norm(input, int(input.shape[1]), weight, bias, eps)
-
-
-def _layer_norm(
-    graph: Graph, input: Value, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
-) -> Value:
-    y = graph.layer_norm(input, range(input.ndim - len(normalized_shape), input.ndim), eps)
-    y = y if weight is None else graph.apply("multiply", y, weight)
-    return y if bias is None else graph.apply("add", y, bias)
-
-
-def _length(graph: Graph, x: Value, axes: Sequence[int]) -> Value:
-    return graph.apply("sqrt", graph.reduce("sum", graph.apply("multiply", x, x), axes))
-
-
-def weight_norm(graph: Graph, v: Value, g: Value, dim: int = 0) -> Value:
-    axes = [axis for axis in range(v.ndim) if dim == -1 or axis != axis_of(dim, v.ndim)]
-    return graph.apply("multiply", v, graph.apply("divide", g, _length(graph, v, axes)))
-
-
-def _normalize(graph: Graph, input: Value, p: float = 2, dim: Any = 1, eps: float = 1e-12) -> Value:
-    require(p == 2, "the Euclidean norm")
-    return graph.apply("divide", input, graph.apply("maximum", _length(graph, input, per_axis(dim, 1)), eps))
 
 
 def _pixel_shuffle(graph: Graph, input: Value, upscale_factor: int) -> Value:
@@ -221,35 +181,30 @@ def _pixel_unshuffle(graph: Graph, input: Value, downscale_factor: int) -> Value
     return graph.reshape(y, (*outer, channels * side**2, height // side, width // side))
 
 
-def _glu(graph: Graph, input: Value, dim: int = -1) -> Value:
-    half, axis = input.shape[dim] // 2, axis_of(dim, input.ndim)
-    value, gate = (graph.narrow(input, axis, start, half) for start in (0, half))
-    return graph.apply("multiply", value, graph.apply("sigmoid", gate))
+def _patch(kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> tuple[int, int]:
+    """The size of patches that tile an image, which makes unfolding and folding a matter of order."""
+    options = per_axis(stride, 2), per_axis(dilation, 2), per_axis(padding, 2)
+    require(options == (per_axis(kernel_size, 2), (1, 1), (0, 0)), "patches that lie side by side")
+    return per_axis(kernel_size, 2)
 
 
-def _reduction(kind: Any) -> Callable[..., Value]:
-    def rule(graph: Graph, input: Value, dim: Any = None, keepdim: bool = False) -> Value:
-        axes = () if dim is None else per_axis(dim, 1)
-        return graph.reduce(kind, input, axes or range(input.ndim), keepdim)
+def _unfold(graph: Graph, input: Value, kernel_size: Any, *, dilation: Any, padding: Any, stride: Any) -> Value:
+    require(input.ndim == 4, "a batch of images")
+    (high, wide), (batch, channels, height, width) = _patch(kernel_size, dilation, padding, stride), input.shape
+    rows, columns = height // high, width // wide
+    covered = graph.narrow(graph.narrow(input, 2, 0, rows * high), 3, 0, columns * wide)
+    patches = graph.permute(graph.reshape(covered, (batch, channels, rows, high, columns, wide)), (0, 1, 3, 5, 2, 4))
+    return graph.reshape(patches, (batch, channels * high * wide, rows * columns))
 
-    return rule
 
-
-def _softmax(
-    logarithmic: bool, graph: Graph, input: Value, dim: int, _stacklevel: int = 3, dtype: None = None
+def _fold(
+    graph: Graph, input: Value, output_size: Any, kernel_size: Any, *, dilation: Any, padding: Any, stride: Any
 ) -> Value:
-    require(dim is not None, "a softmax that names its axis")
-    return graph.softmax(input, [dim], logarithmic)
-
-
-def _matmul(graph: Graph, input: Value, other: Value) -> Value:
-    require(other.ndim == 2, "a product with one matrix")
-    return graph.linear(input, graph.permute(other, (1, 0)))
-
-
-def _dot(graph: Graph, input: Value, other: Value) -> Value:
-    """A spectral norm takes these."""
-    return graph.reduce("sum", graph.apply("multiply", input, other), [-1], keepdims=False)
+    (high, wide), (height, width) = _patch(kernel_size, dilation, padding, stride), per_axis(output_size, 2)
+    require(input.ndim == 3 and height % high == 0 and width % wide == 0, "patches that cover a batch of images")
+    batch, channels = input.shape[0], input.shape[1] // (high * wide)
+    patches = graph.reshape(input, (batch, channels, high, wide, height // high, width // wide))
+    return graph.reshape(graph.permute(patches, (0, 1, 4, 2, 5, 3)), (batch, channels, height, width))
 
 
 _BY_RANK: dict[str, Callable[..., Value]] = {
@@ -262,24 +217,10 @@ _BY_RANK: dict[str, Callable[..., Value]] = {
 }
 KERNELS = {f"{name}{rank}d": _batched(rule, rank) for name, rule in _BY_RANK.items() for rank in (1, 2, 3)}
 KERNELS["interpolate"] = _interpolate
-OTHERS: dict[str, Callable[..., Value]] = {
+RULES: dict[str, Callable[..., Value]] = {
     "pad": _pad,
-    "linear": lambda graph, input, weight, bias=None: graph.linear(input, weight, bias),
-    "batch_norm": _batch_norm,
-    "instance_norm": _instance_norm,
-    "group_norm": lambda graph, input, num_groups, weight=None, bias=None, eps=1e-5: graph.group_norm(
-        input, num_groups, weight, bias, eps
-    ),
-    "layer_norm": _layer_norm,
-    "normalize": _normalize,
+    "unfold": _unfold,
+    "fold": _fold,
     "pixel_shuffle": _pixel_shuffle,
     "pixel_unshuffle": _pixel_unshuffle,
-    "glu": _glu,
-}
-REDUCTIONS: dict[str, Callable[..., Value]] = {
-    **{name: _reduction(name.removeprefix("a")) for name in ("sum", "mean", "amax", "amin")},
-    **dict.fromkeys(("mv", "dot", "vdot"), _dot),
-    "softmax": partial(_softmax, False),
-    "log_softmax": partial(_softmax, True),
-    "matmul": _matmul,
 }

@@ -1,0 +1,149 @@
+"""Watching Python run, through the interpreter's profiling hook, for anything that a trace would leave out."""
+
+import cProfile
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType, ModuleType
+from typing import Any
+
+from torch import nn
+from torch.overrides import handle_torch_function
+
+from faltung.torch.capture.snapshot import Snapshot
+from faltung.torch.capture.trace import Untraceable
+
+# Functions in C from these modules, and methods of their types, touch only their arguments.
+_PURE_MODULES = frozenset(
+    {"builtins", "math", "cmath", "_operator", "operator", "itertools", "_functools", "functools", "numpy"}
+    | {"collections", "_collections", "_abc", "re", "_sre", "_contextvars", "_bisect", "_weakref", "_string"}
+)
+_PURE_FUNCTIONS = frozenset(
+    {("sys", "intern"), ("sys", "getrecursionlimit"), ("_thread", "__enter__"), ("_thread", "__exit__")}
+)
+_IMPURE_NAMES = frozenset(
+    {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__import__", "__build_class__"}
+    | {"tofile", "dump", "fromfile"}
+)
+_COMPUTED_NAMES = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
+# These tell of a tensor's type or of the tracer, or switch what the recorder checks at every call.
+_HARMLESS_IN_TORCH = frozenset(
+    {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic", "_log_api_usage_once"}
+    | {"set_autocast_enabled", "set_autocast_dtype", "set_autocast_cache_enabled", "clear_autocast_cache"}
+    | {"autocast_increment_nesting", "autocast_decrement_nesting", "is_autocast_enabled", "get_autocast_dtype"}
+    | {
+        "_is_autocast_available",
+        "_len_torch_function_stack",
+        "_get_function_stack_at",
+        "numel",
+        "_is_torch_function_mode_enabled",
+    }
+)
+_QUESTIONS = "is_", "_is_", "get_", "_get_", "_len_", "_are_"
+_OWN_PACKAGE = "faltung.torch"
+# By this a function of PyTorch's that is written in Python reaches the recorder.
+_HAND_OVER = handle_torch_function.__code__
+# Under a function mode it leaves padded positions as they come out, and otherwise it zeroes them.
+_ENCODER = nn.TransformerEncoder.forward.__code__
+
+
+@contextmanager
+def profiling(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """A profiler that is running on this thread pauses meanwhile."""
+    previous: Any = sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+        if isinstance(previous, cProfile.Profile):
+            previous.enable()
+
+
+def is_own(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_OWN_PACKAGE)
+
+
+class Audit:
+    """Grows a snapshot as functions start, and objects to a call into C that may do or read anything else."""
+
+    def __init__(self, snapshot: Snapshot, refuse: Callable[[Untraceable], None]) -> None:
+        self.snapshot, self._refuse = snapshot, refuse
+        self.is_paused = True
+        self.unseen: Any = None
+        """A function of PyTorch's that has been called, and has not reached the recorder."""
+        self._handing_over = 0
+        self._questions: dict[Any, None] = {}
+        self._revealed: set[tuple[int, ...]] = set()
+
+    def __call__(self, frame: FrameType, event: str, function: Any) -> None:
+        if frame.f_code is _HAND_OVER:
+            self._handing_over += (event == "call") - (event == "return")
+        if self.is_paused or self._handing_over or event == "return" or is_own(frame):
+            return
+        try:
+            if event == "call":
+                self._enter(frame)
+            elif event == "c_call":
+                self._check(frame, function)
+            elif function is self.unseen:
+                raise Untraceable(f"it calls {function.__name__}, which PyTorch does not show to a tracer")
+        except Untraceable as reason:
+            self._refuse(reason)
+
+    def ask_questions(self) -> None:
+        """Add to the snapshot the settings of PyTorch that the code has read. Its own switches are undone by now."""
+        for question in self._questions:
+            self.snapshot.queries.append((question, question()))
+
+    def _enter(self, frame: FrameType) -> None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(("faltung.", "torch._dynamo.eval_frame", "torch._higher_order_ops")):
+            raise Untraceable(f"it calls {module}.{frame.f_code.co_name}")
+        is_masked_encoder = frame.f_code is _ENCODER and frame.f_locals.get("src_key_padding_mask") is not None
+        if is_masked_encoder and getattr(frame.f_locals["self"], "use_nested_tensor", False):
+            raise Untraceable("TransformerEncoder skips padding with nested tensors")
+        self.snapshot.enter(frame)
+        if not (module.startswith("torch.") or {"__dict__", "attrgetter"}.isdisjoint(frame.f_code.co_names)):
+            self._reveal(frame)
+
+    def _reveal(self, frame: FrameType) -> None:
+        key = tuple(id(each) for each in frame.f_locals.values() if type(each) is str or self.snapshot.has(each))
+        if key not in self._revealed:
+            self._revealed.add(key)
+            self.snapshot.reveal(frame)
+
+    def _check(self, frame: FrameType, function: Any) -> None:
+        name, module = function.__name__, _module_of(function)
+        package = module.partition(".")[0]
+        if package == "torch":
+            if name not in _HARMLESS_IN_TORCH and not self._is_question(function):
+                self.unseen = function
+        elif module == "builtins" and name in _COMPUTED_NAMES:
+            self._reveal(frame)
+        elif (package not in _PURE_MODULES or name in _IMPURE_NAMES or "random" in module) and (
+            (module, name) not in _PURE_FUNCTIONS
+        ):
+            raise Untraceable(f"it calls {name if module == 'builtins' else f'{module}.{name}'}")
+
+    def _is_question(self, function: Any) -> bool:
+        is_free = function.__self__ is None or isinstance(function.__self__, ModuleType) or function.__module__
+        if is_free and function.__name__.startswith(_QUESTIONS) and function not in self._questions:
+            with suppress(TypeError):  # It needs arguments.
+                function()
+                self._questions[function] = None
+        return bool(is_free) and function in self._questions
+
+
+def _module_of(function: Any) -> str:
+    """Where a function in C is defined, or for a method its class."""
+    owner = function.__self__
+    if function.__module__ or owner is None:
+        return str(function.__module__ or "builtins")
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    if type(owner).__name__ == "PyCapsule":
+        return "an extension"
+    classes = (*owner.__mro__, *type(owner).__mro__) if issubclass(type(owner), type) else type(owner).__mro__
+    native = (each for each in classes if not hasattr(vars(each).get(function.__name__, _module_of), "__code__"))
+    return next(native, type(owner)).__module__

@@ -1,0 +1,363 @@
+"""Recording one real call of a `forward`. PyTorch computes it, so it is right whether or not a trace comes of it."""
+
+import logging
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, GeneratorType, MethodType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from faltung.ops.stored import Stored
+from faltung.torch import functional, internals, operands
+from faltung.torch.capture import calls, hooks
+from faltung.torch.capture.arguments import Arguments
+from faltung.torch.capture.audit import Audit, profiling
+from faltung.torch.capture.guard import StateGuard
+from faltung.torch.capture.snapshot import ABSENT, Binding, Snapshot
+from faltung.torch.capture.trace import (
+    Instance,
+    StoredTensor,
+    TensorExample,
+    Trace,
+    TracedCall,
+    Untraceable,
+    Variable,
+    expect,
+    leaves,
+    map_leaves,
+)
+from faltung.torch.status import tracing
+
+_MOST_CALLS = 50_000
+
+
+class Event(NamedTuple):
+    """A call that the Python made. A query is one that told it something other than a tensor."""
+
+    call: TracedCall
+    query: Literal["fixed", "size", "layout", "value"] | None
+    answer: Any = None
+
+
+class Observer(TorchFunctionMode):
+    """Runs Python under an audit, and sees each of its calls on tensors and each hook that takes notes."""
+
+    audit: Audit
+
+    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def on_hook(self, hook: Any, arguments: tuple[Any, ...]) -> Any:
+        raise NotImplementedError
+
+    def convert(self, builtin: Any, thing: Any) -> Any:
+        """What `int`, `float` or `len` makes of a thing, or None to leave that to the built-in."""
+        return None
+
+    def observe(self, noting: list[Binding], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        outer, tracing.observer, self._thread = tracing.observer, self, threading.get_ident()
+        try:
+            with hooks.diverted(noting, self._divert), ExitStack() as self._mode, profiling(self.audit):
+                self._mode.enter_context(self)
+                self.audit.is_paused = False
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    self.audit.is_paused = True
+        finally:
+            tracing.observer = outer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        audit, hook = self.audit, sys.getprofile()
+        is_audited = hook is audit or type(hook) is hooks.HookAudit
+        was_paused, audit.is_paused, audit.unseen = audit.is_paused, True, None
+        if is_audited:
+            sys.setprofile(None)
+        try:
+            return self.on_call(func, args, kwargs or {})
+        finally:
+            if is_audited:
+                sys.setprofile(hook)
+            audit.is_paused = was_paused or tracing.observer is not self
+
+    def _divert(self, hook: Any, *arguments: Any) -> Any:
+        if threading.get_ident() != self._thread or tracing.observer is not self:
+            return hook(*arguments)
+        was_paused, self.audit.is_paused = self.audit.is_paused, True
+        try:
+            return self.on_hook(hook, arguments)
+        finally:
+            self.audit.is_paused = was_paused or tracing.observer is not self
+
+
+class Recording(Observer):
+    def __init__(
+        self, function: Callable[..., Any], root: Any, arguments: Arguments, algorithm: str | None = None
+    ) -> None:
+        """For a call of `function(root, ...)`. With an `algorithm`, its convolutions run on our kernels."""
+        self._algorithm = algorithm
+        self.function, self.root, self.arguments = function, root, arguments
+        self.noting = hooks.noting_hooks(root)
+        self.snapshot = Snapshot(self._is_opaque)
+        self.audit = Audit(self.snapshot, self.refuse)
+        self.refusal: Untraceable | None = None
+        self.events: list[Event] = []
+        self.variable_count = 0
+        self.state: dict[Variable, Tensor] = {}
+        self.stores: dict[tuple[int, Any], tuple[StoredTensor, Tensor]] = {}
+        self.sized_by_values: set[Variable] = set()
+        self._variables: dict[int, tuple[weakref.ref[Tensor], Variable]] = {}
+        self._memories: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._hook_audits: dict[int, hooks.HookAudit] = {}
+        self._is_in_hook, self._inference = False, torch.is_inference_mode_enabled()
+        self.inputs = [
+            self._define(each) if isinstance(each, Tensor) else self.new_variable(each) for each in arguments.inputs
+        ]
+
+    def run(self) -> Any:
+        """Return what the function does. Unless `refusal` is set then, `trace` and `guard` can stand in for it."""
+        self._attempt(self.snapshot.add, self.root, self.function, Tensor, *(table for table, _, _ in self.noting))
+        ambient = torch.is_grad_enabled(), operands.is_autocasting()
+        result = self.observe(self.noting, self.function, (self.root, *self.arguments.args), self.arguments.kwargs)
+        if ambient != (torch.is_grad_enabled(), operands.is_autocasting()):
+            self.refuse(Untraceable("it leaves gradients or autocast switched"))
+        if not self.refusal:
+            self._attempt(self._finish, result)
+        self._variables.clear()
+        return result
+
+    def close(self) -> None:
+        """Let go of the model at once. The audit and the snapshot refer back to the recording."""
+        vars(self.snapshot).clear()
+        vars(self).clear()
+
+    def refuse(self, reason: Untraceable) -> None:
+        """From here on the call runs unobserved, and the modules within it may be captured by themselves."""
+        self.refusal, self.audit.is_paused = self.refusal or reason.with_traceback(None), True
+        if tracing.observer is self:
+            tracing.observer = None
+        if internals.is_innermost_mode(self):
+            self._mode.close()
+
+    def pinned_trace(self) -> Trace:
+        """The trace for just the sizes and numbers of this call."""
+        kept: list[TracedCall] = []
+        for event in self.events:
+            is_open = event.query == "size" and not self.sized_by_values.isdisjoint(event.call.reads)
+            if event.query == "value" or is_open:
+                kept += self.guarded(event.call, event.answer)
+            elif event.query is None:
+                kept.append(event.call)
+        return self.trace_of(kept, self.result, is_pinned=True)
+
+    def trace_of(self, kept: list[TracedCall], result: Any, is_pinned: bool) -> Trace:
+        stores = [store for store, _ in self.stores.values()]
+        return Trace(self.inputs, list(self.state), kept, result, stores, self.variable_count, is_pinned)
+
+    def answered(self, query: TracedCall, answer: Any) -> TracedCall:
+        """The query, with a new variable for each number in its answer."""
+        return TracedCall(query.function, query.name, query.args, query.kwargs, map_leaves(self.new_variable, answer))
+
+    def guarded(self, query: TracedCall, answer: Any) -> list[TracedCall]:
+        """The query, and a guard on each number in its answer."""
+        call = self.answered(query, answer)
+        return [call, *(TracedCall(expect, "expect", (each, each.example), {}, None) for each in call.makes)]
+
+    def new_variable(self, example: Any) -> Variable:
+        self.variable_count += 1
+        return Variable(self.variable_count - 1, example)
+
+    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_in_hook and calls.written(function, args, kwargs):
+            self.refuse(Untraceable("a hook both has a side effect and writes to a tensor"))
+        given = None if self.refusal or self._is_in_hook else self._attempt(map_leaves, self._operand, (args, kwargs))
+        if given is None:
+            return function(*args, **kwargs)
+        name, targets = calls.name_of(function), calls.written(function, args, kwargs)
+        writes, random_state = tuple(map(self._operand, targets)), torch.default_generator.get_state()
+        try:
+            if self._algorithm:
+                result = functional.call(function, args, kwargs, self._algorithm, tracing.layer)
+            else:
+                result = function(*args, **kwargs)
+        except BaseException:
+            self.refuse(Untraceable(f"{name} raised an exception"))
+            raise
+        is_random = kwargs.get("generator") is not None or not random_state.equal(torch.default_generator.get_state())
+        call = TracedCall(
+            function, name, given[0], given[1], None, writes, is_random or calls.is_foreign(function), tracing.layer
+        )
+        made = args[0] if name == "setitem" else result
+        self._attempt(self._record, call, made, calls.may_size_by_values(function, args, kwargs))
+        return result
+
+    def on_hook(self, hook: Any, arguments: tuple[Any, ...]) -> Any:
+        needed = hooks.needed_arguments(hook, arguments)
+        self._is_in_hook = True
+        try:
+            given = self._attempt(self.described, needed, self._operand)
+            audit = self._hook_audits.setdefault(id(hook), hooks.HookAudit(_is_plumbing))
+            result = audit.run(hook, arguments)
+        except BaseException:
+            self.refuse(Untraceable("a hook raised an exception"))
+            raise
+        finally:
+            self._is_in_hook = False
+        if audit.objection:
+            self.refuse(audit.objection)
+        self.events.append(Event(TracedCall(hook, "hook", given, {}, None, has_effect=True), None))
+        return result
+
+    def described(self, thing: Any, leaf: Callable[[Any], Any]) -> Any:
+        """How to make an object again that the Python has made. `leaf` describes tensors and all that has no parts."""
+        kind = type(thing)
+        if issubclass(kind, (Tensor, torch.SymInt, torch.SymFloat, type, torch.nn.Module)):
+            return leaf(thing)
+        if self.snapshot.has(thing) and kind is not tuple:
+            if issubclass(kind, (tuple, list)) or kind is dict:
+                raise Untraceable(f"it returns a {kind.__name__} that it also keeps")
+            return thing
+        if kind is tuple or kind is list:
+            return kind([self.described(part, leaf) for part in thing])
+        if kind is dict:
+            return {key: self.described(part, leaf) for key, part in thing.items()}
+        if kind in (FunctionType, MethodType, GeneratorType):
+            raise Untraceable(f"it returns a {kind.__name__}")
+        base = next((each for each in (OrderedDict, dict, tuple, list) if issubclass(kind, each)), object)
+        if base is object and not hasattr(thing, "__dict__"):
+            if not (thing is None or isinstance(thing, (int, float, complex, str, torch.dtype, torch.device))):
+                raise Untraceable(f"it returns a {kind.__name__}")
+            return leaf(thing)
+        items = None if base is object else dict(thing.items()) if issubclass(base, dict) else list(thing)
+        attributes = dict(getattr(thing, "__dict__", {}))
+        return Instance(kind, base, self.described(items, leaf), self.described(attributes, leaf))
+
+    def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Untraceable as reason:
+            self.refuse(reason)
+        except RecursionError:
+            self.refuse(Untraceable("it returns an object that contains itself"))
+        return None
+
+    def _is_opaque(self, thing: Any) -> bool:
+        return _is_plumbing(thing) or any(thing is hook for _, _, hook in self.noting)
+
+    def _known(self, tensor: Tensor) -> Variable | None:
+        reference, variable = self._variables.get(id(tensor), (None, None))
+        return variable if reference is not None and reference() is tensor else None
+
+    def _operand(self, thing: Any) -> Any:
+        if not isinstance(thing, Tensor):
+            if callable(thing) and not (isinstance(thing, type) or self.snapshot.has(thing) or self._is_in_hook):
+                raise Untraceable("it hands a function to an operator")
+            return thing
+        if known := self._known(thing):
+            return known
+        if id(thing) not in self.snapshot.tensors:
+            raise Untraceable("it makes a tensor in a way that PyTorch does not show to a tracer")
+        self.state[variable := self._define(thing)] = thing
+        return variable
+
+    def _define(self, tensor: Tensor) -> Variable:
+        earlier, variable = self._known(tensor), self.new_variable(None)
+        example = TensorExample.of(tensor, earlier.example.identity if earlier else variable.index, variable.index)
+        storage = tensor.untyped_storage()
+        reference, memory = self._memories.get(id(storage), (None, variable.index))
+        if reference is None or reference() is not storage:
+            self._memories[id(storage)] = weakref.ref(storage), (memory := variable.index)
+        variable.example = example._replace(memory=memory)
+        self._variables[id(tensor)] = weakref.ref(tensor), variable
+        return variable
+
+    def _record(self, call: TracedCall, result: Any, is_sized_by_values: bool) -> None:
+        if operands.is_autocasting() or torch.is_inference_mode_enabled() != self._inference:
+            raise Untraceable("it switches autocast or inference mode")
+        if len(self.events) > _MOST_CALLS:
+            raise Untraceable(f"it makes more than {_MOST_CALLS} calls")
+        parts = list(leaves(result))
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        if not tensors and (query := _kind_of_query(call, result)):
+            self.events.append(Event(call, query, result))
+            return
+        if call.name == "set" or len(tensors) + sum(part is None for part in parts) < len(parts):
+            raise Untraceable(f"it calls {call.name}, which a trace cannot follow")
+        if any(tensor.grad_fn is not None for tensor in tensors if torch.is_grad_enabled()):
+            raise Untraceable("it records a gradient")
+        if not all(tensor.is_cpu for tensor in tensors):
+            raise Untraceable("it uses a device other than the CPU")
+        call.result = map_leaves(lambda part: None if part is None else self._define(part), result)
+        call.__post_init__()
+        if is_sized_by_values or not self.sized_by_values.isdisjoint(call.reads):
+            self.sized_by_values.update(call.makes)
+        self.events.append(Event(call, None, type(result)))
+        if call.name == "squeeze":
+            self.events.append(Event(TracedCall(Tensor.dim, "rank", (call.result,), {}, None), "value", result.ndim))
+
+    def _finish(self, result: Any) -> None:
+        if not self.arguments.is_unchanged():
+            raise Untraceable("it changes a list or a dictionary among its arguments")
+        self._check_hooks()
+        self.result = self.described(result, self._operand)
+        for change in self.snapshot.changes():
+            new = change.mapping.get(change.key, ABSENT) if type(change) is Binding else ABSENT
+            if not (isinstance(new, Tensor) and isinstance(change.value, Tensor)):
+                what = repr(change.key) if type(change) is Binding else f"a {type(change).__name__}"
+                raise Untraceable(f"it changes {what}")
+            previous = next((variable for variable, tensor in self.state.items() if tensor is change.value), None)
+            store = StoredTensor(change.mapping, change.key, self._operand(new), previous)
+            self.stores[id(change.mapping), change.key] = store, new
+        given = [each for each in self.arguments.inputs if isinstance(each, Tensor)]
+        if any(id(tensor) in self.snapshot.tensors for tensor in given):
+            raise Untraceable("one of its arguments is also part of its state")
+        if not all(self.snapshot.names.isdisjoint(vars(tensor)) for tensor in given):
+            raise Untraceable("it may read an attribute that has been set on an argument")
+        self.audit.ask_questions()
+        self.snapshot.ask(torch.get_default_dtype)
+        with self.state_as_before():
+            self.guard = StateGuard(self.snapshot, self.root, list(self.state.values()))
+
+    @contextmanager
+    def state_as_before(self) -> Iterator[None]:
+        """Meanwhile the tensors that the call has replaced are back in their places."""
+        self.snapshot.undo()
+        try:
+            yield
+        finally:
+            for store, tensor in self.stores.values():
+                store.mapping[store.key] = tensor
+
+    def _check_hooks(self) -> None:
+        containers = {id(container) for container, _ in self.snapshot.containers}
+        for change in (change for audit in self._hook_audits.values() for change in audit.changes()):
+            if type(change) is not Binding:
+                is_read = id(change) in containers
+            else:
+                is_named = change.key in self.snapshot.names and self.snapshot.has(change.mapping)
+                is_read = is_named or id(change.mapping) in containers
+                is_read |= (id(change.mapping), change.key) in self.snapshot.bindings
+            if is_read:
+                raise Untraceable("a hook writes to something that the model may read")
+
+
+def _is_plumbing(thing: Any) -> bool:
+    """Our own overrides, and the registry of all loggers. A message that is really logged is seen as a side effect."""
+    return issubclass(type(thing), (Stored, logging.Manager, logging.Handler))
+
+
+def _kind_of_query(call: TracedCall, answer: Any) -> Literal["fixed", "size", "layout", "value"] | None:
+    if call.name in calls.SIZE_QUERIES:
+        return "size"
+    if call.name in calls.VALUE_QUERIES:
+        return "value"
+    return "layout" if call.name in calls.LAYOUT_QUERIES else "fixed" if call.name in calls.FIXED_QUERIES else None

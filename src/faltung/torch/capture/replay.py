@@ -1,0 +1,179 @@
+"""Running a trace: its regions natively, and the other calls in PyTorch."""
+
+import weakref
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from faltung.torch import functional
+from faltung.torch.capture import rules
+from faltung.torch.capture.dataflow import Dataflow, is_work
+from faltung.torch.capture.description import Support
+from faltung.torch.capture.folding import Folding
+from faltung.torch.capture.partition import Partition
+from faltung.torch.capture.region import BoundRegion, TraceRegion
+from faltung.torch.capture.trace import Mismatch, Trace, TracedCall, Untraceable, Variable, substitute
+from faltung.torch.weights import WeightWatch
+
+# A tensor that differs in this many calls in a row is no constant. Each change costs a new plan.
+_MOST_CHANGES = 3
+
+
+class StaleTrace(Mismatch):
+    """A constant has changed on which the Python has branched, or which gave a size."""
+
+
+class Delegation(NamedTuple):
+    """What PyTorch did in one run."""
+
+    names: tuple[str, ...]
+    seconds: float
+    total_seconds: float
+
+
+class _Prepared:
+    """A trace's steps for one set of weights."""
+
+    def __init__(self, flow: Dataflow, given: list[Any], algorithm: str, on_release: Any) -> None:
+        trace, folding = flow.trace, Folding(flow, given)
+        self.constants = folding.values
+        steps = Partition(flow, Support(flow, folding.arrays), algorithm).steps
+        regions = [step for step in steps if isinstance(step, TraceRegion)]
+        self.is_sensitive_to_units = flow.depends_on_aliasing() or any(map(_has_unusual_result, regions))
+        self.is_contiguous = all(list(order) == sorted(order) for region in regions for order in region.orders)
+        self.first_effect = _first_effect(flow, steps)
+        last_reads = {variable: place for place, step in enumerate(steps) for variable in step.reads}
+        outputs = set(trace.outputs)
+        self.steps = [
+            (
+                step,
+                BoundRegion(step, folding.arrays) if isinstance(step, TraceRegion) else None,
+                [e.index for e in (*step.reads, *step.makes) if last_reads.get(e, place) <= place and e not in outputs],
+            )
+            for place, step in enumerate(steps)
+        ]
+        """Each with its bound region if it is one, and the variables that are of no more use after it."""
+        folded = {each for call in flow.calls if flow.is_constant(call) for each in call.reads}
+        folded.update(each for region in regions for each in region.constants)
+        self.watched = [each for each in trace.state if each in folded]
+        # The model holds these too, and may write to them.
+        self.stored = folding.tensors(store.variable for store in trace.stores)
+        self.watch = WeightWatch(self.tensors(given), on_release)
+
+    def tensors(self, given: list[Any]) -> list[Tensor]:
+        return [given[each.index] for each in self.watched] + self.stored
+
+
+class Replay:
+    def __init__(
+        self, trace: Trace, inputs: Sequence[Any], state: Sequence[Tensor], freeze: bool, algorithm: str
+    ) -> None:
+        """Raises `Untraceable` if a guard could fail when it is too late to start again."""
+        self.trace, self._algorithm = trace, algorithm
+        self._frozen = set(trace.state) if freeze else set()
+        self._changes: dict[Variable, int] = {}
+        self._prepared: _Prepared | None = None
+        prepared = self._prepare(self._given(inputs, state))
+        self.has_effects = prepared.first_effect < len(prepared.steps)
+        self._is_sensitive_to_units, self._is_contiguous = prepared.is_sensitive_to_units, prepared.is_contiguous
+
+    def serves(self, traced: Sequence[bool], given: Sequence[bool]) -> bool:
+        """Whether it holds for arguments of which others have a first axis of 1 than in the call that was traced.
+
+        Such an axis can change which calls copy, and can keep PyTorch from seeing that a tensor is channels-last.
+        """
+        is_shrunk = any(now and not before for before, now in zip(traced, given, strict=True))
+        return not self._is_sensitive_to_units and (self._is_contiguous or not is_shrunk)
+
+    def run(self, inputs: Sequence[Any], state: Sequence[Tensor]) -> tuple[Any, Delegation]:
+        """Raises `Mismatch` if the Python has to run instead. Nothing has happened then."""
+        start, values = perf_counter(), self._given(inputs, state)
+        prepared = self._current(values)
+        for index, value in prepared.constants.items():
+            values[index] = value
+        delegated, seconds = list[str](), 0.0
+        for place, (step, region, unused) in enumerate(prepared.steps):
+            try:
+                if region is None or not region.run(values):
+                    for call in step.calls if isinstance(step, TraceRegion) else (step,):
+                        seconds += self._delegate(call, values, delegated)
+            except Exception as error:
+                if place >= prepared.first_effect or isinstance(error, Mismatch):
+                    raise
+                raise Failed(str(error)) from None
+            for index in unused:
+                values[index] = None
+        for store in self.trace.stores:
+            store.mapping[store.key] = values[store.variable.index]
+        return substitute(self.trace.result, values), Delegation(tuple(delegated), seconds, perf_counter() - start)
+
+    def _given(self, inputs: Sequence[Any], state: Sequence[Tensor]) -> list[Any]:
+        values: list[Any] = [None] * self.trace.variable_count
+        for variable, value in zip((*self.trace.arguments, *self.trace.state), (*inputs, *state), strict=True):
+            values[variable.index] = value
+        return values
+
+    def _current(self, values: list[Any]) -> _Prepared:
+        """The steps for the weights as they are now."""
+        if (prepared := self._prepared) is not None:
+            if not (positions := prepared.watch.changed(prepared.tensors(values))):
+                self._changes = {}
+                return prepared
+            changed = [prepared.watched[position] for position in positions if position < len(prepared.watched)]
+            self._changes = {each: self._changes.get(each, 0) + 1 for each in changed}
+            self._frozen = self._frozen - {each for each, count in self._changes.items() if count >= _MOST_CHANGES}
+        self._prepared = None
+        try:
+            return self._prepare(values)
+        except Exception as error:
+            raise StaleTrace(str(error)) from None
+
+    def _prepare(self, values: list[Any]) -> _Prepared:
+        owner = weakref.ref(self)
+
+        def release(_: object) -> None:
+            if replay := owner():
+                replay._prepared = None
+
+        self._prepared = prepared = _Prepared(Dataflow(self.trace, self._frozen), values, self._algorithm, release)
+        return prepared
+
+    def _delegate(self, call: TracedCall, values: list[Any], names: list[str]) -> float:
+        """Make a call outside any graph, and return the time that PyTorch took. A convolution is ours even so."""
+        if call.function in functional.CALLS:
+            args, kwargs = substitute((call.args, call.kwargs), values)
+            values[call.result.index] = functional.call(call.function, args, kwargs, self._algorithm, call.layer)
+            return 0.0
+        start = perf_counter()
+        call.run(values)
+        if not is_work(call):
+            return 0.0
+        if call.layer and call.name in rules.LAYERS:
+            call.layer.last = "its graph does not take it"
+        names.append(call.name)
+        return perf_counter() - start
+
+
+class Failed(Mismatch):
+    """A call has raised an exception, which the Python may catch or word otherwise."""
+
+
+def _first_effect(flow: Dataflow, steps: Sequence[TraceRegion | TracedCall]) -> int:
+    """The place of the first step that cannot be taken back."""
+    effects = (place for place, step in enumerate(steps) if isinstance(step, TracedCall) and flow.has_effect(step))
+    first = next(effects, len(steps))
+    for step in steps[first:]:
+        if any(call.name == "expect" for call in (step.calls if isinstance(step, TraceRegion) else (step,))):
+            raise Untraceable("it branches on a value after a side effect")
+    return first
+
+
+def _has_unusual_result(region: TraceRegion) -> bool:
+    """Whether a result is neither contiguous nor channels-last, so that its order may follow from a size of 1."""
+    for order in region.orders:
+        axes = list(range(len(order)))
+        if list(order) not in (axes, [*axes[:1], *axes[2:], *axes[1:2]]):
+            return True
+    return False
