@@ -118,7 +118,8 @@ def _attend(k: Kernel, task: Value, job: _AttentionJob) -> None:
     with k.flushing(job.control) if job.control else nullcontext():
         for *batch, panel in job.items.of_task(k, task):
             query, queries = job.panels.block(panel)
-            clear(k, scratch.queries, job.key_features * width)
+            with k.when((queries & (k.lanes(FLOAT32) - 1)) != 0):
+                clear(k, scratch.queries, job.key_features * width)
             packed, given = View(scratch.queries, (width, 1)), inner_axes(job.queries, (*batch, 0, query))
             copy(k, job.packing, (job.key_features, queries), packed, given)
             clear(k, scratch.sums, scratch.features * width)

@@ -18,7 +18,7 @@ from faltung.core.functions import chain_cost
 from faltung.core.symbolic import SymInt, surely
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import EvenSplit
-from faltung.cpu.dense.panel import float_tile, multiply_panel, usual_tile
+from faltung.cpu.dense.panel import Upcoming, float_tile, multiply_panel, usual_tile
 from faltung.cpu.dense.staging import (
     ResultWriter,
     WorkItems,
@@ -29,7 +29,20 @@ from faltung.cpu.dense.staging import (
     transposed,
 )
 from faltung.cpu.elementwise import ELEMENTWISE, REDUCTIONS
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, current_target, maximum, minimum, round_up, routine
+from faltung.cpu.jit import (
+    Index,
+    Kernel,
+    Known,
+    Pointer,
+    Value,
+    ceil_div,
+    current_target,
+    maximum,
+    minimum,
+    round_up,
+    routine,
+)
+from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import Route, View, copy, unguarded_route
 from faltung.cpu.micro.gemm import KC, Lanes, Tile
 from faltung.cpu.runtime.builder import Builder, Stage
@@ -38,8 +51,8 @@ from faltung.cpu.runtime.memory import Arena, Region
 # With no more rows or columns than this, a product waits for its other operand, which is then not worth packing.
 _THIN = 4
 _PANEL_BYTES = 24 << 10
-# Packing a panel costs about as much as multiplying it by three rows.
-_MOST_ROWS, _FEWEST_ROWS = 192, 48
+# Packing a panel costs about as much as multiplying it by ten rows, so a block has at least this many if it can.
+_FEWEST_ROWS = 64
 _BLOCK_PANELS = 4
 # A thin product reads this many rows of the right operand side by side, each over this many panels.
 _THIN_DEPTH, _THIN_PANELS = 32, 16
@@ -83,8 +96,8 @@ class _Orientation(NamedTuple):
         """Estimate what idle lanes, transposing copies and a strided left operand add to the arithmetic."""
         sizes = self.rows, self.columns, self.depth
         rows, columns, depth = (_USUAL_SIZE if type(size) is SymInt else size for size in sizes)
-        packing = (3 if _is_contiguous(self.right) else 8) / min(rows, _MOST_ROWS)
-        storing = (3 if _is_contiguous(self.outputs[-1]) else 8) / depth
+        packing = (8 if _is_contiguous(self.right) else 16) / min(rows, _USUAL_SIZE)
+        storing = (8 if _is_contiguous(self.outputs[-1]) else 16) / depth
         used = columns / round_up(columns, current_target().lanes(FLOAT32))
         return float((1 if _is_contiguous(self.left) else 1.1) / used + packing + storing)
 
@@ -145,6 +158,8 @@ class _MatmulJob(NamedTuple):
     blocking: _PanelBlocking
     left: View
     right: View
+    contiguous_axis: Known | None
+    """Of the right operand's matrices. If they have one, the next panel is prefetched."""
     packing: Route
     panel: View
     sums: View
@@ -180,6 +195,10 @@ def _multiply(
             copy(k, job.packing, (depth, columns), job.panel, right)
         multiply_panel(k, tile, left, right if job.blocking.in_place else job.panel, sums, rows, depth, beta)
         return
+    upcoming = None
+    if (axis := job.contiguous_axis) is not None and not job.blocking.in_place:
+        extents, next_panel = (depth, job.blocking.width), right.at(0, job.blocking.width).pointer
+        upcoming = Upcoming(next_panel, right.strides[1 - axis], extents[1 - axis], extents[axis])
     is_whole = (columns & (lanes - 1)) == 0
     for packs in k.cases(is_whole if job.blocking.in_place else False, True):
         if packs:
@@ -189,7 +208,7 @@ def _multiply(
             copy(k, job.packing, (depth, columns), job.panel, right)
         for vectors in smallest_fitting(k, ceil_div(columns, lanes), range(1, tile.columns + 1)):
             panel = job.panel if packs else right
-            multiply_panel(k, replace(tile, columns=vectors), left, panel, sums, rows, depth, beta)
+            multiply_panel(k, replace(tile, columns=vectors), left, panel, sums, rows, depth, beta, upcoming)
 
 
 def _split(operands: _Orientation, blocking: _PanelBlocking) -> tuple[EvenSplit, EvenSplit, Index]:
@@ -197,7 +216,8 @@ def _split(operands: _Orientation, blocking: _PanelBlocking) -> tuple[EvenSplit,
     block = blocking.width * blocking.panels
     columns = EvenSplit.of(operands.columns, ceil_div(operands.columns, block), blocking.width)
     wanted = ceil_div(_WANTED_TASKS, math.prod(operands.batch) * columns.blocks)
-    blocks = maximum(ceil_div(operands.rows, _MOST_ROWS), minimum(operands.rows // _FEWEST_ROWS, wanted))
+    most_rows = current_machine().second_level_bytes // (2 * (blocking.depth + block) * FLOAT32.itemsize)
+    blocks = maximum(ceil_div(operands.rows, most_rows), minimum(operands.rows // _FEWEST_ROWS, wanted))
     rows = EvenSplit.of(operands.rows, blocks, blocking.tile.rows)
     # Two levels of up to KC terms keep float32's accuracy. Pieces are added in float64.
     accurate = ceil_div(operands.depth, blocking.depth * KC)
@@ -221,7 +241,9 @@ def _stage(
     items = WorkItems.of((*operands.batch, depths.blocks, rows.blocks, columns.blocks), cycles)
     packing = unguarded_route((operands.depth, operands.columns), (panel.strides, operands.right.strides[-2:]))
     store = ResultWriter.of(chain, operands.outputs, (operands.rows, operands.columns), sums.strides)
-    job = _MatmulJob(items, depths, rows, columns, blocking, operands.left, operands.right, packing, panel, sums, store)
+    left, right = operands.left, operands.right
+    contiguous = next((Known(axis) for axis in (1, 0) if surely(right.strides[axis - 2] == 1)), None)
+    job = _MatmulJob(items, depths, rows, columns, blocking, left, right, contiguous, packing, panel, sums, store)
     return Stage(_matmul, job, items.tasks.blocks, cycles)
 
 
