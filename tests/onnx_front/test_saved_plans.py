@@ -53,7 +53,9 @@ def path(tmp_path):
 def plans(monkeypatch):
     """Has an entry for each plan that is made."""
     made, compile_graph = [], compiler.compile_graph
-    monkeypatch.setattr(compiler, "compile_graph", lambda *given: made.append(None) or compile_graph(*given))
+    monkeypatch.setattr(
+        compiler, "compile_graph", lambda *given, **named: made.append(0) or compile_graph(*given, **named)
+    )
     return made
 
 
@@ -77,8 +79,10 @@ def test_a_later_session_plans_only_what_is_new_and_gives_the_same_bits(last, pl
     assert answer(InferenceSession(model.SerializeToString())) == expected[0] and len(plans) == 1
     later = InferenceSession(model.SerializeToString())
     assert answer(later) == expected[0] and len(plans) == 1
-    assert later.report().steps[0].shape == (1, 64, 40)
+    report = later.report()
+    assert (report.steps[0].shape, report.plans, report.loaded_plans) == ((1, 64, 40), 0, 1)
     assert answer(later, MANY) == expected[1] and len(plans) == 2
+    assert "Plans: 1 made, 1 loaded" in str(later.report()) and later.report().plan_cause
     last_one = InferenceSession(model.SerializeToString())
     assert [answer(last_one, feed) for feed in (ONE, MANY)] == expected and len(plans) == 2
 

@@ -2,11 +2,14 @@
 
 import importlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from faltung.core.algorithm import Explanation, PackedWeights, Problem
-from faltung.core.buffers import BufferView
 from faltung.core.symbolic import Index, ShapeEnv
+
+if TYPE_CHECKING:
+    from faltung.core.buffers import BufferView
 
 
 class Executable(Protocol):
@@ -45,7 +48,7 @@ class BoundProblem(NamedTuple):
     """A problem, and where each of its `arrays` lies."""
 
     problem: Problem
-    views: Sequence[BufferView | None]
+    views: Sequence["BufferView | None"]
 
 
 class Lowered(NamedTuple):
@@ -60,6 +63,12 @@ class ProgramBuilder(Protocol):
 
     def lower(self, chain: Sequence[BoundProblem], algorithm: str) -> Iterator[Lowered]:
         """Add problems of which only the next reads each one's result, as its first operand."""
+
+    def compiling(self) -> AbstractContextManager[object]:
+        """Within, other threads finish what `compile_ahead` starts."""
+
+    def compile_ahead(self) -> None:
+        """Start to compile the problems so far, for a plan that is sure to run."""
 
     def program(self, facts: Sequence[Index]) -> Any:
         """The plan that runs all the problems in order."""

@@ -23,7 +23,7 @@ def _openmp_cores() -> set[int]:
     cores: set[int] = set()
     if any(map(os.environ.get, _BINDING_VARIABLES)):
         with suppress(OSError):
-            for path in set(_OPENMP_LIBRARY.findall(_read("/proc/self/maps"))):
+            for path in set(_OPENMP_LIBRARY.findall(read_text("/proc/self/maps"))):
                 with suppress(OSError, AttributeError):
                     cores.update(_places(ctypes.CDLL(path, os.RTLD_NOLOAD)))
     return cores
@@ -53,13 +53,13 @@ def unpin(thread: Thread) -> None:
 def is_forked() -> bool:
     """Whether Linux says that this process is a fork that has not started another program since."""
     try:
-        fields = _read("/proc/self/stat").rpartition(")")[2].split()
+        fields = read_text("/proc/self/stat").rpartition(")")[2].split()
     except OSError:
         return False
     return bool(int(fields[_FLAGS_FIELD]) & _FORKED_WITHOUT_EXEC)
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
     with open(path, "rb", buffering=0) as file:
         return os.fsdecode(file.read())
 
@@ -68,14 +68,14 @@ def _group_settings(controller: str, names: Sequence[str], mount: str, membershi
     """The numbers in these files, for each control group above this process that has them. Version 2 is named ""."""
     group = "/"
     with suppress(OSError, ValueError):
-        for line in _read(membership).splitlines():
+        for line in read_text(membership).splitlines():
             _, controllers, path = line.split(":", 2)
             group = path if controller in controllers.split(",") else group
     # A container may have its own group mounted as the root, so that the lower ones do not exist.
     parts = [part for part in group.split("/") if part]
     for depth in range(len(parts) + 1):
         with suppress(OSError, ValueError):
-            texts = [_read(os.path.join(mount, controller, *parts[:depth], name)) for name in names]
+            texts = [read_text(os.path.join(mount, controller, *parts[:depth], name)) for name in names]
             yield [int(word) for text in texts for word in text.split()]
 
 

@@ -82,7 +82,7 @@ class _WeightsFile:
 
     def __init__(self, path: str, data: np.ndarray) -> None:
         self._path, self._data = path, data
-        self._intact: set[_Extent] = set()
+        self.intact: set[_Extent] = set()
         self.is_damaged = False
 
     def __getitem__(self, extent: _Extent) -> np.ndarray:
@@ -90,14 +90,14 @@ class _WeightsFile:
 
     def is_intact(self, extent: _Extent) -> bool:
         """Check an extent. A file that turns out to be damaged is deleted."""
-        if extent not in self._intact and not self.is_damaged:
+        if extent not in self.intact and not self.is_damaged:
             if _checksum(self[extent]) == extent.checksum:
-                self._intact.add(extent)
+                self.intact.add(extent)
             else:
                 self.is_damaged = True
                 with suppress(OSError):
                     os.unlink(self._path)
-        return extent in self._intact
+        return extent in self.intact
 
     def release_pages(self) -> None:
         if len(self._data):
@@ -113,6 +113,11 @@ class SavedRecord:
 
     def __init__(self, value: Any, mapped: dict[_Extent, _WeightsFile]) -> None:
         self.value, self._mapped = value, mapped
+
+    def trust(self) -> None:
+        """Take the large arrays as checked: this process has just written them, or compared them with its own."""
+        for extent, file in self._mapped.items():
+            file.intact.add(extent)
 
     def is_intact(self, *, resident: bool = True) -> bool:
         """Check the large arrays. Unless they are to stay `resident`, each leaves memory as soon as it is checked."""
@@ -201,6 +206,8 @@ class ModelFolder:
             self.takes_more = False
             return None
         record = self.load(name)
+        if record:
+            record.trust()
         for file in list(self._files.values()):
             file.release_pages()
         chance = max(size, _LEAST_FOLDER_BYTES // 4) * _TRIMS_PER_LIMIT / limit_bytes()

@@ -6,6 +6,7 @@ docstring is a map, to the microkernel in `micro/gemm.py`.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,7 @@ from faltung.cpu.dense import ATTENTION, MATMUL, RECURRENCE, ROWS
 from faltung.cpu.elementwise import ARG_REDUCTIONS, CUMULATIVE_SUMS, ELEMENTWISE, REDUCTIONS
 from faltung.cpu.filters import FILTERS, POLYPHASE
 from faltung.cpu.indexing import INDEXING
+from faltung.cpu.jit import compiler
 from faltung.cpu.runtime.builder import Builder
 from faltung.cpu.runtime.memory import Arena, Buffer, Region, array_buffer, table
 from faltung.cpu.runtime.program import Program
@@ -102,6 +104,12 @@ class GraphLowering:
                 names = (layer.algorithm.name for layer in layers[part.start : part.stop] if layer)
                 choices = [Explanation(name, 0, line[n][0].flops, {}) for n, name in zip(part, names, strict=True)]
             yield Lowered(range(first, len(self._builder.stages)), choices)
+
+    def compile_ahead(self) -> None:
+        self._builder.compile_ahead()
+
+    def compiling(self) -> AbstractContextManager[object]:
+        return compiler.batch()
 
     def program(self, facts: Sequence[Index]) -> Program:
         return self._builder.program(facts)

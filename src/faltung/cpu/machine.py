@@ -5,10 +5,9 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from faltung.core.cores import usable_cores
+from faltung.core.cores import read_text, usable_cores
 from faltung.cpu.core_kinds import core_of
 from faltung.cpu.target import Target, code_fingerprint, current_target, has_matrices
 
@@ -63,12 +62,14 @@ class Machine:
         return min(self.last_level_bytes, 32 << 20) * 5 // 8
 
 
-def read_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> dict[str, int]:
+def read_caches(folder: str = "/sys/devices/system/cpu/cpu0/cache") -> dict[str, int]:
     """The sizes that Linux tells, as a `Machine` names them. They are the first core's, wherever this thread runs."""
     sizes = {}
-    for index in sorted(folder.glob("index*")):
+    for index in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
         with suppress(OSError, ValueError):
-            level, size = (int((index / name).read_text().rstrip("K\n")) for name in ("level", "size"))
+            level, size = (
+                int(read_text(os.path.join(folder, index, name)).rstrip("K\n")) for name in ("level", "size")
+            )
             sizes[level] = size << 10
     if 2 not in sizes:
         return {}

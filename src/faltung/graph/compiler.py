@@ -1,25 +1,35 @@
 """From a described graph to a plan: the passes, the layout in memory, and a problem for each kernel call."""
 
 from collections.abc import Container, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
 from faltung.core.allocation import check_fits
-from faltung.core.backend import graph_backend
+from faltung.core.backend import ProgramBuilder, graph_backend
 from faltung.core.dtypes import INT64
+from faltung.core.progress import with_progress
 from faltung.core.symbolic import Index, hint
 from faltung.graph.build import Graph
 from faltung.graph.ir import Value
-from faltung.graph.layout import MemoryLayout
+from faltung.graph.layout import KernelCall, MemoryLayout
 from faltung.graph.passes import optimise
 from faltung.graph.plan import GraphPlan, PlannedStep, ResultForm
 from faltung.graph.report import StepReport
 
 
 def compile_graph(
-    graph: Graph, results: Sequence[Value | np.ndarray], inputs: int, algorithm: str, passes: Container[str]
+    graph: Graph,
+    results: Sequence[Value | np.ndarray],
+    inputs: int,
+    algorithm: str,
+    passes: Container[str],
+    compiles: bool,
 ) -> GraphPlan:
-    """Plan a graph of that many `inputs`. A result that is an array holds integers which follow from the sizes."""
+    """Plan a graph of that many `inputs`. A result that is an array holds integers which follow from the sizes.
+
+    If it `compiles`, other cores compile the first kernels while the later ones are planned.
+    """
     values = optimise(graph, [each for each in results if isinstance(each, Value)], passes)
     graph.names = ("the layout in memory",)
     layout, builder = MemoryLayout(values, inputs, passes), graph_backend().program_builder(graph.shape_env)
@@ -30,18 +40,30 @@ def compile_graph(
     for node, _, outputs in layout.calls:
         for output in outputs:
             check_fits(", ".join(node.names) or "a result", list(map(hint, output.shape)), output.dtype)
-    for chain in layout.chains():
-        graph.names = chain[0].node.names
-        problems = [node.op.lower(node, inputs, outputs, algorithm == "exact") for node, inputs, outputs in chain]
-        calls, done = iter(chain), 0
-        for stages, choices in builder.lower(problems, algorithm):
-            for choice, (node, _, (output, *_)) in zip(choices, calls, strict=False):
-                operation, fused = node.op.describe()
-                types = " to ".join(dict.fromkeys([*(each.dtype.name for each in node.inputs[:1]), output.dtype.name]))
-                name = "" if choice.algorithm == "elementwise" else choice.algorithm
-                report = StepReport(operation, name, types, fused=fused, names=node.names, depth_first=len(choices) > 1)
-                steps.append(PlannedStep(report, slice(len(facts), len(facts) + 1 + len(output.shape)), stages))
-                facts += choice.flops, *output.shape
-            done += len(choices)
-            graph.names = chain[min(done, len(chain) - 1)].node.names
-    return GraphPlan(builder.program(facts), forms, steps, layout.constants)
+    with builder.compiling() if compiles else nullcontext():
+        for chain in with_progress(list(layout.chains()), "planning and compiling"):
+            steps += _lower_chain(graph, chain, builder, algorithm, facts)
+            if compiles:
+                builder.compile_ahead()
+        return GraphPlan(builder.program(facts), forms, steps, layout.constants)
+
+
+def _lower_chain(
+    graph: Graph, chain: Sequence[KernelCall], builder: ProgramBuilder, algorithm: str, facts: list[Index]
+) -> list[PlannedStep]:
+    """Add a chain of calls to the program, and to `facts` the operations and the shape of each."""
+    steps = []
+    graph.names = chain[0].node.names
+    problems = [node.op.lower(node, inputs, outputs, algorithm == "exact") for node, inputs, outputs in chain]
+    calls, done = iter(chain), 0
+    for stages, choices in builder.lower(problems, algorithm):
+        for choice, (node, _, (output, *_)) in zip(choices, calls, strict=False):
+            operation, fused = node.op.describe()
+            types = " to ".join(dict.fromkeys([*(each.dtype.name for each in node.inputs[:1]), output.dtype.name]))
+            name = "" if choice.algorithm == "elementwise" else choice.algorithm
+            report = StepReport(operation, name, types, fused=fused, names=node.names, depth_first=len(choices) > 1)
+            steps.append(PlannedStep(report, slice(len(facts), len(facts) + 1 + len(output.shape)), stages))
+            facts += choice.flops, *output.shape
+        done += len(choices)
+        graph.names = chain[min(done, len(chain) - 1)].node.names
+    return steps

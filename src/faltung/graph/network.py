@@ -1,6 +1,7 @@
 """Running a network at any size. It is described and planned once for each bucket of sizes."""
 
 import enum
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -73,6 +74,7 @@ class Network:
         self.packed = PackedWeights(0)
         self._plans: PlanCache[SizedPlan] = PlanCache(PLAN_BYTES)
         self.latest: SizedPlan | None = None
+        self.plans_loaded, self.planned_at = 0, 0.0
         self.plans_made, self.latest_cause = 0, ""
         """How often it has planned, and what asked for the latest plan."""
         self._latest_sizes: tuple[Any, Sequence[int]] | None = None
@@ -109,7 +111,8 @@ class Network:
             kind = "plans", *kinds
             sized = self._plans.resized(key, kind, values)
             if sized is None and self.store:
-                self._plans.add(kind, self.store.load(kind, self._plans.get(kind, ())))
+                self._plans.add(kind, loaded := self.store.load(kind, self._plans.get(kind, ())))
+                self.plans_loaded += len(loaded)
                 sized = self._plans.resized(key, kind, values)
             sized = sized or self._plans.planned(key, kind, values, partial(self._plan, kind, values))
             self._latest_sizes = kind, values
@@ -125,6 +128,7 @@ class Network:
     def _plan(self, kind: tuple[Any, ...], values: Sequence[int], shape_env: ShapeEnv | None) -> GuardedPlan[SizedPlan]:
         plan = self._compile_graph(kind[1:], values, shape_env)
         self.plans_made, self.latest_cause = self.plans_made + 1, self._cause(kind, shape_env)
+        self.planned_at = time.monotonic()
         if self.store and shape_env and (saved := self.store.save(kind, values, plan)):
             return saved
         room = PackedWeights(sum(each.array.nbytes for each in set(plan.constants))).capacity
@@ -143,7 +147,7 @@ class Network:
             for each in self._build(graph, *inputs)
         ]
         passes = allowed(PASSES if self._passes is None else self._passes, self._algorithm)
-        return compile_graph(graph, results, len(kinds), self._algorithm, passes)
+        return compile_graph(graph, results, len(kinds), self._algorithm, passes, compiles=self.store is not None)
 
     def _cause(self, kind: tuple[Any, ...], shape_env: ShapeEnv | None) -> str:
         """Why the sizes before could not share a new plan: its first guard that they fail."""

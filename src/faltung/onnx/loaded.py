@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -13,8 +13,8 @@ from faltung.core.dtypes import FLOAT32
 from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.core.model_cache import ModelFolder
 from faltung.graph import shapes
+from faltung.graph.network import Network
 from faltung.graph.report import StepReport
-from faltung.graph.streaming.stream import NetworkStream, Streamable
 from faltung.onnx.declarations import signature_of
 from faltung.onnx.errors import ModelError
 from faltung.onnx.host import DelegateHost
@@ -24,12 +24,16 @@ from faltung.onnx.plan import ModelPlan, plan_model
 from faltung.onnx.records import Contents, Route
 from faltung.onnx.report import Report
 
+if TYPE_CHECKING:
+    from faltung.graph.streaming.stream import NetworkStream, Streamable
+
 _VARIANTS = 4
 _GUESSED_SIZE = 64
 
 
 class _PlannedModel(NamedTuple):
     plan: ModelPlan
+    networks: list[Network]
     constant_outputs: dict[str, np.ndarray]
 
 
@@ -62,7 +66,7 @@ class LoadedModel:
         self, names: Sequence[str], feed: dict[str, Any], run_options: Any, steps: list[StepReport] | None
     ) -> list[Any]:
         """Return the named outputs as new values. If there are `steps`, add each step with its time."""
-        (plan, constants), feed = self._select(feed)
+        (plan, _, constants), feed = self._select(feed)
         values = self._absent | feed
         plan.run(values, run_options, steps)
         unowned = constants | feed
@@ -75,10 +79,13 @@ class LoadedModel:
     def report(self, steps: Sequence[StepReport] | None) -> Report:
         """Report on the latest run, whose `steps` may have been timed."""
         plan = self._latest.plan
-        listed = tuple(plan.steps() if steps is None else steps)
-        return Report(listed, [node.proto.op_type for node in dict.fromkeys(plan.delegated())])
+        listed = list(plan.steps() if steps is None else steps)
+        delegated = [node.proto.op_type for node in dict.fromkeys(plan.delegated())]
+        return Report.of(listed, delegated, self._latest.networks)
 
-    def stream(self, axis: int) -> NetworkStream:
+    def stream(self, axis: int) -> "NetworkStream":
+        from faltung.graph.streaming.stream import NetworkStream, Streamable
+
         inputs, outputs = self.signature.inputs, self.signature.outputs
         if len(inputs) != 1 or len(outputs) != 1:
             raise UnsupportedError(f"a stream needs one input and one output, not {len(inputs)} and {len(outputs)}")
@@ -97,10 +104,12 @@ class LoadedModel:
         )
 
     def _planned(self, model: Model, folder: ModelFolder | None = None) -> _PlannedModel:
-        host = DelegateHost(self._config)
-        plan = plan_model(model, self._algorithm, host, folder)
+        host, networks = DelegateHost(self._config), list[Network]()
+        plan = plan_model(model, self._algorithm, host, folder, networks)
         host.open()
-        return _PlannedModel(plan, {name: model.constants[name] for name in model.outputs if name in model.constants})
+        return _PlannedModel(
+            plan, networks, {name: model.constants[name] for name in model.outputs if name in model.constants}
+        )
 
     def _select(self, feed: dict[str, Any]) -> tuple[_PlannedModel, dict[str, Any]]:
         """Return the plan for a feed, and the feed as that plan takes it."""

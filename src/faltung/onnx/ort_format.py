@@ -1,9 +1,9 @@
 """Models in ONNX Runtime's own format (.ort), which it runs whole."""
 
+import io
 import os
 from collections.abc import Sequence
 from dataclasses import fields
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from faltung.core.errors import UnsupportedError
@@ -32,7 +32,8 @@ class OrtFormatModel:
     """Stands in for a `LoadedModel`. ONNX Runtime gets the user's options as they are, and checks the feed."""
 
     def __init__(self, source: str | bytes, config: SessionConfig) -> None:
-        self._data = source if isinstance(source, bytes) else Path(source).read_bytes()
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+            self._data = file.read()
         try:
             self._session = session = config.open(self._data, config.given)
         except ImportError as error:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from faltung.core.dtypes import is_float
 from faltung.core.errors import FaltungError, UnsupportedError
 from faltung.core.model_cache import ModelFolder
+from faltung.graph.network import Network
 from faltung.graph.report import StepReport
 from faltung.onnx.delegate import Delegate, complete_types
 from faltung.onnx.eager import EagerNode
@@ -32,6 +33,8 @@ class PlanOptions(NamedTuple):
     host: DelegateHost
     folder: ModelFolder | None
     """Where the plans of its graphs are saved."""
+    networks: list[Network]
+    """Collects those graphs, for the report."""
     fixed: bool = False
     """Whether the inputs have the same shapes in every run."""
     declined: frozenset[str] = frozenset()
@@ -93,11 +96,13 @@ class ModelPlan:
         raise UnsupportedError(f"{blamed} cannot stream: it does not run in our graph")
 
 
-def plan_model(model: Model, algorithm: str, host: DelegateHost, folder: ModelFolder | None) -> ModelPlan:
+def plan_model(
+    model: Model, algorithm: str, host: DelegateHost, folder: ModelFolder | None, networks: list[Network]
+) -> ModelPlan:
     complete_types(model, host)
     fold_constants(model, host)
     fixed = all(shape is not None and None not in shape for shape in map(model.shape, model.inputs))
-    return ModelPlan(model, model.nodes, model.outputs, PlanOptions(algorithm, host, folder, fixed))
+    return ModelPlan(model, model.nodes, model.outputs, PlanOptions(algorithm, host, folder, networks, fixed))
 
 
 def _keeps_sizes(model: Model, placements: Placements) -> bool:
@@ -127,6 +132,7 @@ class _GraphRunner:
         self.region = OnnxRegion(
             model, subgraph, placements, options.algorithm, options.fixed, self._fall_back, options.folder
         )
+        options.networks.append(self.region.network)
         self._fallbacks: dict[str, ModelPlan] = {}
         self._latest: ModelPlan | None = None
 

@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from faltung.core import model_cache
@@ -142,7 +143,7 @@ def _plan_and_save(
     from faltung.onnx.loaded import LoadedModel
 
     record = folder and folder.save("contents", contents)
-    if not (folder and record and record.is_intact(resident=False)):
+    if not (folder and record):
         return LoadedModel(contents, algorithm, config, None)
     contents = record.value  # The mapped weights take the place of those in memory.
     model = LoadedModel(contents, algorithm, config, folder)
@@ -186,6 +187,7 @@ class SavedModel:
     ) -> None:
         self.signature, self.folder, self.route, self._contents = route.signature, folder, route, contents
         self._algorithm, self._config, self._source = algorithm, config, source
+        self._loaded_before = 0
         self._networks = [
             (region, Network(_refuse, region.declared, store=PlanStore(folder, region.store)))
             for region in route.regions or ()
@@ -202,7 +204,7 @@ class SavedModel:
             model = _read(self._source, _identify(self._source))
             if model.folder is None or model.folder.name != self.folder.name:
                 raise ModelError("the cache's copy of the model is damaged, and its file has changed; open it again")
-        self._networks = []
+        self._networks, self._loaded_before = [], sum(network.plans_loaded for _, network in self._networks)
         return model
 
     def _serves(self, feed: dict[str, Any]) -> bool:
@@ -238,8 +240,9 @@ class SavedModel:
 
         networks = [network for _, network in self._networks]
         if steps is None and networks and all(network.latest for network in networks):
-            return Report(tuple(step for network in networks for step in network.steps()), [])
-        return self.loaded.report(steps)
+            return Report.of((step for network in networks for step in network.steps()), [], networks)
+        report = self.loaded.report(steps)
+        return replace(report, loaded_plans=report.loaded_plans + self._loaded_before)
 
     def stream(self, axis: int) -> "NetworkStream":
         return self.loaded.stream(axis)

@@ -21,7 +21,6 @@ from faltung.onnx.options import HOST_PROVIDERS, MODEL_FORMAT, SessionConfig, na
 from faltung.onnx.ort_format import OrtFormatModel, is_ort_format
 from faltung.onnx.ort_values import to_ort_value
 from faltung.onnx.probes import AdapterProbe
-from faltung.onnx.profiling import Profiler
 from faltung.onnx.saved import ModelSource, SavedModel, open_model, open_state
 from faltung.ops.stored import Stored
 
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     from faltung.graph.report import StepReport
     from faltung.graph.streaming.stream import NetworkStream
     from faltung.onnx.loaded import LoadedModel
+    from faltung.onnx.profiling import Profiler
     from faltung.onnx.report import Report
 
 
@@ -42,7 +42,7 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
     _model: "LoadedModel | SavedModel | OrtFormatModel"
     _model_path: str | None = None
     _model_bytes: bytes | None = None
-    _profiler: Profiler | None = None
+    _profiler: "Profiler | None" = None
 
     def __init__(
         self,
@@ -67,6 +67,8 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
         self._config = SessionConfig(sess_options, named.get(ort.CPU_PROVIDER), disabled_optimizers)
         self._config.warn_of_unmet(unknown)
         if sess_options is not None and sess_options.enable_profiling:
+            from faltung.onnx.profiling import Profiler
+
             self._profiler = Profiler(sess_options.profile_file_prefix)
             self._write_profile = weakref.finalize(self, self._profiler.write)
         try:

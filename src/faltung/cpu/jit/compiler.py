@@ -169,6 +169,8 @@ def _with_callees(codes: Iterable[Code], is_wanted: Callable[[Code], bool]) -> d
 
 def link(codes: Iterable[Code]) -> Image:
     """Return an image of these functions and all that they call."""
+    with batch() as present:
+        present.complete()
     return linker.link({symbol: code.elf for symbol, code in _with_callees(codes, lambda code: True).items()})
 
 
@@ -176,9 +178,8 @@ def load(codes: Sequence[Code]) -> None:
     """Load, as one image, those of these functions and their callees that are not loaded yet."""
     if all(code.loaded for code in codes):
         return
-    with _lock:
-        if _batch:  # A signal handler has called us.
-            _batch.complete()
+    with batch() as present:
+        present.complete()
         if new := _with_callees(codes, lambda code: code.loaded is None and code.target == current_target()):
             image = linker.link({symbol: code.elf for symbol, code in new.items()})
             callees = [callee for code in new.values() for callee in code.callees if callee.symbol not in new]

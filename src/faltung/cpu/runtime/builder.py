@@ -1,7 +1,7 @@
 """Joining the stages of any number of plans into one program, and giving each of their buffers a place."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from faltung.core.dtypes import INT64, DType
 from faltung.core.errors import FaltungError
 from faltung.core.symbolic import Index, ShapeEnv, SymInt, maximum, minimum
 from faltung.cpu.jit import Kernel, Pointer, Routine, Value, routine, where
+from faltung.cpu.jit.compiler import Code
 from faltung.cpu.jit.routine import flatten, unflatten
 from faltung.cpu.machine import current_machine
 from faltung.cpu.runtime.memory import Arena, Buffer, Region, table
@@ -101,6 +102,7 @@ class Builder:
         self.shape_env = shape_env
         self.stages: list[Stage] = []
         self._packings: list[Packing] = []
+        self._begun: dict[int, Code] = {}
         self._identities: dict[int, object] = {}
         self._failures: list[tuple[type[FaltungError], str]] = []
 
@@ -147,16 +149,25 @@ class Builder:
         outline = ProgramOutline(
             encoder.template, first_record, summary_words, run_stages, run_constants, self._failures
         )
-        compilers = [
-            partial(_entry.compile, stage.task, _JobForm(tree, tuple(map(_is_scratch, found))), *_ENTRY_EXAMPLES)
-            for stage, tree, found in zip(stages, trees, buffers, strict=True)
-        ]
+        compilers = [_compiler(*each) for each in zip(stages, trees, leaves, strict=True)]
         return Program(outline, encoder.constants, compilers, self._packed_forms())
+
+    def compile_ahead(self) -> None:
+        """Start on the code of the stages so far, but for the last, which a later problem may still fuse with."""
+        for stage in (*self.stages[:-1], *(stage for packing in self._packings for stage in packing.stages)):
+            if id(stage) not in self._begun:
+                leaves: list[Any] = []
+                self._begun[id(stage)] = _compiler(stage, flatten(stage.job, leaves), leaves)()
 
     def _packed_forms(self) -> list[PackedForm]:
         edges = itertools.accumulate((len(packing.stages) for packing in self._packings), initial=len(self.stages))
         spans = zip(self._packings, itertools.pairwise(edges), strict=True)
         return [PackedForm(packing.key, packing.arena.bytes, range(*span)) for packing, span in spans]
+
+
+def _compiler(stage: Stage, tree: Hashable, leaves: Sequence[Any]) -> Callable[[], Code]:
+    form = _JobForm(tree, tuple(_is_scratch(leaf) for leaf in leaves if type(leaf) is Buffer))
+    return partial(_entry.compile, stage.task, form, *_ENTRY_EXAMPLES)
 
 
 def _worthwhile_slots(stage: Stage) -> Index:
