@@ -30,6 +30,8 @@ from faltung.ops.arguments import MAX_RANK
 _TYPES = {*BY_NAME.values(), np.dtype(np.complex64), np.dtype(np.complex128)}
 # The rounding error of a float64 sum or transform, against the largest sum possible, with a margin.
 _ROUNDING = 2.0**-46
+# `fft` rounds sums of whole numbers, and up to this sum of magnitudes it needs no further transform to do so.
+_EXACT_TRANSFORM = 2.0**47
 # Beyond this a fraction is taken to be meant, however large other samples are.
 _WIDEST_SNAP = 2.0**-16
 # From this many taps and outputs on, float64 sums by a transform are quicker than integer ones by the definition.
@@ -334,6 +336,8 @@ def _limbs(
     x: np.ndarray, weights: np.ndarray, spec: FilterSpec
 ) -> list[tuple[np.ndarray, np.ndarray, FilterSpec, int]]:
     """Split an integer filter into the fewest whose transforms are exact, each with the shift of its result."""
+    if _largest_sum(x, weights, spec) < _EXACT_TRANSFORM:
+        return [(x, weights, spec._replace(fill=float(spec.fill), algorithm="fft", snap=0.5), 0)]
     widths = [
         max(int(max(abs(float(each.max())), abs(float(each.min())), abs(fill))).bit_length(), 1)
         for each, fill in ((x, spec.fill), (weights, 0))

@@ -13,55 +13,54 @@ from faltung.ops.calls import Operation, Request
 from faltung.ops.dispatch import invoke
 
 
-def _describe(spec: Any, _shape: None, x: TensorDesc, weights: TensorDesc, out: TensorDesc) -> Request:
-    return Request(PolyphaseProblem(x, weights, out, *spec), (out,))
+def _describe(spec: tuple[int, int, int], periods: Any, x: TensorDesc, weights: TensorDesc, _out: None) -> Request:
+    result = TensorDesc.dense((x.shape[0], periods[0] * spec[0]), weights.dtype)
+    return Request(PolyphaseProblem(x, weights, result, *spec), (result,))
 
 
 _POLYPHASE = Operation("polyphase", ("x", "weight"), _describe)
 
 
 def resample(
-    x: np.ndarray, weights: np.ndarray, up: int, down: int, shift: int, count: int, beyond: Callable[[np.ndarray], Any]
+    x: np.ndarray,
+    weights: np.ndarray,
+    up: int,
+    down: int,
+    shift: int,
+    count: int,
+    beyond: Callable[[np.ndarray], Any] | None,
 ) -> np.ndarray:
-    """`y[m] = Σ x[k] * weights[m * down + shift - k * up]`, for `count` outputs in the type of the weights.
+    """Compute `y[m] = Σ x[k] * weights[m * down + shift - k * up]`, for `count` outputs in the type of the weights.
 
-    `beyond` gives the samples at positions outside x.
+    `beyond` gives the samples at positions outside x, unless they are zeros.
     """
     if (common := math.gcd(up, down)) > 1:
         # Only every so many weights ever meet a sample.
         kept = weights[shift % common :: common]
-        weights, up, down, shift = (
-            kept if kept.size else np.zeros(1, kept.dtype),
-            up // common,
-            down // common,
-            shift // common,
-        )
-    periods, lead, length = -(-count // up), (len(weights) - 1) // up + 1, x.shape[-1]
+        weights = kept if kept.size else np.zeros(1, kept.dtype)
+        up, down, shift = up // common, down // common, shift // common
+    (*outer, length), periods, lead = x.shape, -(-count // up), (len(weights) - 1) // up + 1
     total = max(lead + (periods + 2) * down + shift // up, lead + length)
-    check_fits("the result", (*x.shape[:-1], max(total, periods * up)), weights.dtype)
-    padded = new_array((*x.shape[:-1], total), np.result_type(weights.real.dtype, 1j if x.dtype.kind == "c" else 1))
+    check_fits("the result", (*outer, max(total, periods * up)), weights.dtype)
+    if not (count and math.prod(outer)):
+        return np.empty((*outer, count), weights.dtype)
+    padded = new_array((*outer, total), weights.dtype if x.dtype.kind == "c" else weights.real.dtype)
     padded[..., lead : lead + length] = x
-    padded[..., :lead], padded[..., lead + length :] = (
-        beyond(np.arange(-lead, 0)),
-        beyond(np.arange(length, total - lead)),
-    )
+    padded[..., :lead] = beyond(np.arange(-lead, 0)) if beyond else 0
+    padded[..., lead + length :] = beyond(np.arange(length, total - lead)) if beyond else 0
 
-    def real(samples: np.ndarray, taps: np.ndarray) -> np.ndarray:
-        out = new_array((math.prod(x.shape[:-1]), periods * up), taps.dtype)
-        if out.size:
-            arrays = np.ascontiguousarray(samples).reshape(len(out), total), np.ascontiguousarray(taps)
-            invoke(_POLYPHASE, arrays, out, (up, down, shift + lead * up))
-        return out.reshape(*x.shape[:-1], periods * up)[..., :count]
+    def of_real(samples: np.ndarray, taps: np.ndarray) -> np.ndarray:
+        arrays = np.ascontiguousarray(samples).reshape(-1, total), np.ascontiguousarray(taps)
+        rows: np.ndarray = invoke(_POLYPHASE, arrays, None, (up, down, shift + lead * up), (periods,), recorded=True)
+        return rows.reshape(*outer, -1)[..., :count]
 
-    def by(taps: np.ndarray) -> np.ndarray:
+    def by_real(taps: np.ndarray) -> np.ndarray:
         if x.dtype.kind != "c":
-            return real(padded, taps)
-        result = np.empty((*x.shape[:-1], count), padded.dtype)
-        result.real, result.imag = real(padded.real, taps), real(padded.imag, taps)
+            return of_real(padded, taps)
+        result = np.empty((*outer, count), padded.dtype)
+        result.real, result.imag = of_real(padded.real, taps), of_real(padded.imag, taps)
         return result
 
-    return (
-        by(weights.real) + 1j * by(weights.imag)
-        if weights.dtype.kind == "c" and weights.imag.any()
-        else by(weights.real).astype(weights.dtype, copy=False)
-    )
+    if weights.dtype.kind == "c" and weights.imag.any():
+        return by_real(weights.real) + 1j * by_real(weights.imag)
+    return by_real(weights.real).astype(weights.dtype, copy=False)

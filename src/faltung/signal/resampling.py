@@ -158,7 +158,7 @@ def _resampled(
         background = _BACKGROUNDS[mode](x, -1, keepdims=True).astype(h.dtype)
         x = x - background
     beyond = partial(_beyond, x, h.dtype, mode if mode in _MODES and x.shape[-1] else "constant", cval)
-    y = resample(x, h, up, down, shift, count, beyond)
+    y = resample(x, h, up, down, shift, count, None if mode == "constant" and cval == 0 else beyond)
     return (y if background is None else y + background).swapaxes(-1, axis)
 
 
