@@ -55,6 +55,16 @@ def named_job(name, *arguments, opencv=None, **options):
     return ours, {name: theirs} | ({"OpenCV": partial(opencv, **BORDER)} if opencv else {})
 
 
+def median_job(x, size):
+    ours, ways = named_job("median_filter", x, size, mode="nearest", axes=(0, 1))
+    return ours, ways | {"OpenCV": partial(cv2.medianBlur, x, size)}
+
+
+def morphology_job(name, operation, x, shape, size):
+    element = cv2.getStructuringElement(shape, (size, size))
+    return named_job(name, x, footprint=element, opencv=partial(cv2.morphologyEx, x, operation, element))
+
+
 def axis_job(x, weights, axis):
     ours, theirs = (partial(module.convolve1d, x, weights, axis) for module in (ndimage, scipy.ndimage))
     return ours, {"convolve1d": theirs}
@@ -86,8 +96,18 @@ def jobs():
         "1080p grey photo, maximum of 15": named_job(
             "maximum_filter", grey, 15, opencv=partial(cv2.dilate, grey, square)
         ),
+        **{f"1080p grey photo, median of {size}": median_job(grey, size) for size in (3, 5, 15)},
+        "1024x1024 image, median of 5": median_job(image, 5),
+        "1080p grey photo, opening by a square of 3": morphology_job(
+            "grey_opening", cv2.MORPH_OPEN, grey, cv2.MORPH_RECT, 3
+        ),
+        "1080p grey photo, top-hat by a disc of 21": morphology_job(
+            "white_tophat", cv2.MORPH_TOPHAT, grey, cv2.MORPH_ELLIPSE, 21
+        ),
         "128x128x128 uint16 volume, Gaussian of 2": named_job("gaussian_filter", volume, 2, output=np.float32),
         "480,000 audio samples, 44.1 to 48 kHz": named_job("resample_poly", audio, 160, 147),
+        "480,000 audio samples, zero-phase FIR of 255": named_job("filtfilt", kernel(255), 1, audio),
+        "1024x1024 image, autocorrelation": named_job("fftconvolve", image, np.flip(image)),
         "1080p colour photo, 5x5, to float32": image_job(photo, kernel(5, 5, 1), np.float32),
         "1080p colour photo, 5x5, to uint8": image_job(photo, kernel(5, 5, 1), np.uint8),
         "1080p grey photo, integer 3x3": image_job(grey, sharpen, np.uint8),
@@ -102,7 +122,7 @@ def jobs():
 
 def milliseconds(call, slot=0.3):
     samples, deadline = [], time.perf_counter() + slot
-    while len(samples) < 3 or time.perf_counter() < deadline:
+    while len(samples) < (3 if sum(samples) < 2 else 1) or time.perf_counter() < deadline:
         start = time.perf_counter()
         call()
         samples.append(time.perf_counter() - start)

@@ -34,7 +34,7 @@ from faltung.ops.layout import data_layout
 
 
 class _ChunkPart(NamedTuple):
-    """Along one axis: how to convolve a chunk with its halo, and which of the outputs are the chunk's own."""
+    """How to convolve a chunk with its halo along one axis, and which of the outputs are the chunk's own."""
 
     padding: tuple[int, int]
     """Transposed, nothing is cropped, and the second number is the output padding."""

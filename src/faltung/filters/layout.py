@@ -19,6 +19,8 @@ from faltung.ops.dispatch import invoke
 
 # An unfiltered innermost axis up to this long is colour, say. A longer one fills vectors as a spatial axis.
 _MOST_CHANNELS = 16
+# In a plan's key, this stands for a padding that comes with the sizes.
+_SYMBOLIC = -1, -1
 
 
 class FilterSpec(NamedTuple):
@@ -86,7 +88,9 @@ def _describe(
 ) -> Request:
     spec, dtype = options
     amounts = iter(long_padding)
-    spec = spec._replace(padding=tuple(pads or (next(amounts), next(amounts)) for pads in spec.padding))
+    spec = spec._replace(
+        padding=tuple((next(amounts), next(amounts)) if pads == _SYMBOLIC else pads for pads in spec.padding)
+    )
     result = out or TensorDesc.dense(spec.result_shape(x.shape, weights.shape), dtype)
     shapes, strides = zip(*((each.shape, each.strides) for each in (x, result, weights)), strict=True)
     axes = list(map(_ConvAxis, *shapes, spec.padding, strides[0], strides[2], strides[1]))
@@ -127,10 +131,11 @@ def run_filter(
 ) -> None:
     """Correlate arrays of equal rank. The plan serves any padding along `long_axes`."""
     if x.ndim <= MAX_RANK:
-        dtype, amounts = out.dtype if out.dtype.isnative else out.dtype.newbyteorder("="), ()
-        if long_axes:
-            amounts = tuple(amount for axis in long_axes for amount in spec.padding[axis])
-            spec = spec._replace(padding=tuple(() if n in long_axes else pads for n, pads in enumerate(spec.padding)))
+        dtype = out.dtype if out.dtype.isnative else out.dtype.newbyteorder("=")
+        if amounts := tuple(amount for axis in long_axes for amount in spec.padding[axis]):
+            spec = spec._replace(
+                padding=tuple(_SYMBOLIC if n in long_axes else pads for n, pads in enumerate(spec.padding))
+            )
         invoke(_FILTER, (x, weights, None, None), out, (spec, dtype), amounts)
         return
     unfiltered = [axis for axis in range(x.ndim) if weights.shape[axis] == 1 and not any(spec.padding[axis])]

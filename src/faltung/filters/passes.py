@@ -54,8 +54,14 @@ class _PassesSpec:
     terms: tuple[tuple[FilterPass, ...], ...]
     arithmetic: Arithmetic
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Let each of Dask's tasks find the plan of the one before it."""
+        return _unique_spec, (self.result, self.before, self.modes, self.terms, self.arithmetic)
 
-_unique_spec = lru_cache(1024)(_PassesSpec)
+
+@lru_cache(256)
+def _unique_spec(*fields: Any) -> _PassesSpec:
+    return _PassesSpec(*fields)
 
 
 def _describe(
@@ -169,7 +175,7 @@ def _boxes(x: DType, out: DType, kernels: Sequence[PassKernel], fill: Any, satur
         dtype = next(each for each in (UINT16, INT16, INT32, INT64) if holds(each, low) and holds(each, high))
         finishing = FLOAT32 if high - low < 2**24 and (out.itemsize <= 2 or out == FLOAT32) else FLOAT64
         return _Numerics(Arithmetic(dtype, Chain(), mean, finishing, not is_float(out)), fill, scale=count)
-    dtype, factor = _float_type(x, out, np.float64(fill)), 2.0 ** -(count - 1).bit_length()
+    dtype, factor = _float_type(x, out, np.array(fill, FLOAT64)), 2.0 ** -(count - 1).bit_length()
     return _Numerics(
         Arithmetic(dtype, Chain(2).then("multiply", Ref(1)), mean), fill * factor, (), factor, count * factor
     )
@@ -221,7 +227,7 @@ def _weighted(
     smooths = is_integral and snap is None and not saturate
     if smooths and x == out == UINT8 and sum(each.size for each in weights) <= _MOST_FIXED_TAPS:
         return _fixed_point(weights, int(fill))
-    dtype = FLOAT64 if snap else _float_type(x, out, np.float64(fill), *weights)
+    dtype = FLOAT64 if snap else _float_type(x, out, np.array(fill, FLOAT64), *weights)
     chain = _joined(len(terms), join)
     if snap and not saturate:
         chain = chain.then("snap", snap)

@@ -166,7 +166,7 @@ class _NotRemembered(Exception):
     """An argument is too large to be part of a cache's key, or of an unusual kind."""
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> tuple[Any, ...]:
     """Return what tells an argument from every other."""
     if type(value) in (tuple, list) and len(value) <= _MOST_REMEMBERED_ITEMS:
         return tuple, *map(_key, value)

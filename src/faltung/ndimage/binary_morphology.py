@@ -130,8 +130,9 @@ def _repeated(
     if not (is_lazy(x) or is_lazy(mask)):
         return ArrayFilter(partial(_iterate, step, count, mask), step.once.halos).apply(x, output)
     # A change travels one halo in each iteration. The mask goes to the chunks as a second bit of the input.
+    distance = count if count > 0 else x.size
     halos = [
-        AxisHalo(*(min(side * (count if count > 0 else size), size) for side in halo[:2]))
+        AxisHalo(min(halo.before * distance, size), min(halo.after * distance, size))
         for halo, size in zip(step.once.halos, x.shape, strict=True)
     ]
     both = x.astype(UINT8) | (2 if mask is None else mask.astype(UINT8) << 1)

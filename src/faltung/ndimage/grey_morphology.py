@@ -187,7 +187,7 @@ def _morphology(
         raise ShapeError("give a size, a footprint or a structure")
     heights = None if structure is None else np.array(structure, FLOAT64)
     if footprint is not None or heights is not None:
-        footprint = parse_footprint(np.ones(np.shape(heights)) if footprint is None else footprint)
+        footprint = parse_footprint(np.ones(np.shape(structure)) if footprint is None else footprint)
     if heights is not None and heights.shape != footprint.shape:
         raise FilterError(f"structure has shape {heights.shape} but the footprint has {footprint.shape}")
     if kind == "maximum":

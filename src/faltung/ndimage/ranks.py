@@ -111,7 +111,7 @@ def _order_statistic(
     footprint = np.ones(shape, bool) if footprint is None else np.array(footprint, bool)
     if footprint.ndim != len(axes):
         raise FilterError(f"footprint has shape {footprint.shape} but needs {len(axes)} axes")
-    rank = _rank_among(count := np.count_nonzero(footprint), unit, which)
+    rank = _rank_among(count := int(footprint.sum()), unit, which)
     if 0 < rank < count - 1:
         return over_footprint(x, PassKernel("rank", footprint, rank=rank), mode, cval, origin, axes)
     # Unlike the extremes, a rank takes the axes of even a full footprint in the array's order.

@@ -1,7 +1,7 @@
 """The task that all filters share: pack a block with its halo, compute it band by band, and store each band."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,10 +15,17 @@ from faltung.cpu.micro.epilogue import Epilogue
 from faltung.cpu.runtime.builder import Stage
 from faltung.cpu.runtime.memory import Arena
 
-Preparation: TypeAlias = Callable[[Kernel, Pointer, Index], None]
-"""Emits work on a whole patch, given its start and its length. It is a named tuple, as all parts of a job are."""
-BandStep: TypeAlias = Callable[[Kernel, View, Sequence[Index]], None]
-"""Emits work on a band, given the patch from the band's first row on, and the band's outputs along each axis."""
+
+class Preparation(Protocol):
+    """Work on a whole patch before its bands. It is a named tuple, as all parts of a job are."""
+
+    def __call__(self, k: Kernel, patch: Pointer, length: Index) -> None: ...
+
+
+class BandStep(Protocol):
+    """Work on a band, given the patch from the band's first row on, and the band's outputs along each axis."""
+
+    def __call__(self, k: Kernel, patch: View, box: Sequence[Index]) -> None: ...
 
 
 class FilterAxis(NamedTuple):

@@ -8,15 +8,7 @@ from faltung.core.dtypes import is_float
 from faltung.core.filters import FilterProblem
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import EvenSplit
-from faltung.cpu.filters.blocks import (
-    ONE_CHANNEL,
-    BandStep,
-    FilterAxis,
-    FilterSchedule,
-    filter_axes,
-    footprint_of,
-    in_box,
-)
+from faltung.cpu.filters.blocks import ONE_CHANNEL, FilterAxis, FilterSchedule, filter_axes, footprint_of, in_box
 from faltung.cpu.filters.histogram import HistogramRank
 from faltung.cpu.filters.ordinals import OrdinalRank
 from faltung.cpu.filters.sort_keys import ToSortKeys
@@ -66,7 +58,7 @@ def sliding_schedule(problem: FilterProblem, scratch: Arena) -> FilterSchedule:
     patch = TensorDesc.dense([extent + halo for extent, halo in zip(extents, halos, strict=True)], dtype)
     cleared = patch.size + current_target().lanes(dtype)
     samples, target = scratch.take(cleared, dtype), scratch.take(extents[0] * patch.strides[0], dtype)
-    step: BandStep
+    step: HistogramRank | OrdinalRank
     if by_histogram:
         step, cycles = HistogramRank.plan(scratch, target, filter_pass.taps, filter_pass.rank, patch.shape[1]), 40
     else:
