@@ -4,7 +4,7 @@ A missing name costs speed and nothing else: a public call stands in, or we assu
 """
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -159,6 +159,18 @@ def _weight_sources(module: nn.Module) -> list[Tensor | None] | None:
 
 
 # Capture.
+
+
+_TensorGuards = _find("torch._C", "_dynamo.guards.TensorGuards")
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors have the classes, types, shapes and strides of these. It may say no in error."""
+    if _TensorGuards is None:
+        return lambda *others: False
+    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return check
 
 
 def forward_hooks(module: nn.Module) -> list[dict[Any, Any]]:

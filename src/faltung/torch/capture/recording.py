@@ -1,5 +1,6 @@
 """Recording one real call of a `forward`. PyTorch computes it, so it is right whether or not a trace comes of it."""
 
+import dataclasses
 import logging
 import sys
 import threading
@@ -351,8 +352,8 @@ class Recording(Observer):
 
 
 def _is_plumbing(thing: Any) -> bool:
-    """Our own overrides, and the registry of all loggers. A message that is really logged is seen as a side effect."""
-    return issubclass(type(thing), (Stored, logging.Manager, logging.Handler))
+    """Our own overrides, the fields of dataclasses, and what loggers write to. A message is seen as a side effect."""
+    return issubclass(type(thing), (Stored, dataclasses.Field, logging.Manager, logging.Handler))
 
 
 def _kind_of_query(call: TracedCall, answer: Any) -> Literal["fixed", "size", "layout", "value"] | None:

@@ -1,6 +1,7 @@
 """Running a trace: its regions natively, and the other calls in PyTorch."""
 
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -58,12 +59,13 @@ class _Prepared:
         folded = {each for call in flow.calls if flow.is_constant(call) for each in call.reads}
         folded.update(each for region in regions for each in region.constants)
         self.watched = [each for each in trace.state if each in folded]
+        self._watched_indices = [each.index for each in self.watched]
         # The model holds these too, and may write to them.
         self.stored = folding.tensors(store.variable for store in trace.stores)
         self.watch = WeightWatch(self.tensors(given), on_release)
 
     def tensors(self, given: list[Any]) -> list[Tensor]:
-        return [given[each.index] for each in self.watched] + self.stored
+        return [*map(given.__getitem__, self._watched_indices), *self.stored]
 
 
 class Replay:
@@ -72,6 +74,7 @@ class Replay:
     ) -> None:
         """Raises `Untraceable` if a guard could fail when it is too late to start again."""
         self.trace, self._algorithm = trace, algorithm
+        self._given_indices = [each.index for each in (*trace.arguments, *trace.state)]
         self._frozen = set(trace.state) if freeze else set()
         self._changes: dict[Variable, int] = {}
         self._prepared: _Prepared | None = None
@@ -91,8 +94,7 @@ class Replay:
         """Raises `Mismatch` if the Python has to run instead. Nothing has happened then."""
         start, values = perf_counter(), self._given(inputs, state)
         prepared = self._current(values)
-        for index, value in prepared.constants.items():
-            values[index] = value
+        deque(map(values.__setitem__, prepared.constants, prepared.constants.values()), maxlen=0)
         delegated, seconds = list[str](), 0.0
         for place, (step, region, unused) in enumerate(prepared.steps):
             try:
@@ -111,8 +113,7 @@ class Replay:
 
     def _given(self, inputs: Sequence[Any], state: Sequence[Tensor]) -> list[Any]:
         values: list[Any] = [None] * self.trace.variable_count
-        for variable, value in zip((*self.trace.arguments, *self.trace.state), (*inputs, *state), strict=True):
-            values[variable.index] = value
+        deque(map(values.__setitem__, self._given_indices, (*inputs, *state)), maxlen=0)
         return values
 
     def _current(self, values: list[Any]) -> _Prepared:
