@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from check_benchmark import on_the_host  # noqa: F401
+from stand_ins import stream_log  # noqa: F401
 
 from faltung.bench import check as command
 from faltung.bench import conv_cases, cuda_cases, cuda_checks, workers
@@ -22,16 +23,6 @@ TINY = {
     "depthwise": ("depthwise", Layer((1, 8, 9), 8, 3, groups=8)),
     "unfolded": ("im2col", Layer((1, 3, 9), 8, 2)),
 }
-
-
-class Stream:
-    device = priority = None
-
-    def __init__(self, *arguments, **options):
-        pass
-
-    def wait_stream(self, other):
-        pass
 
 
 class Graph(list):
@@ -50,18 +41,17 @@ def capture(graph):
 
 
 @pytest.fixture
-def check(on_the_host, monkeypatch, capsys):  # noqa: F811
+def check(on_the_host, stream_log, monkeypatch, capsys):  # noqa: F811
     lock, launch = threading.Lock(), program.Launch.__call__
 
     def one_at_a_time(self, arrays):
         with lock:
             launch(self, arrays) if Graph.capturing is None else Graph.capturing.append((self, arrays))
 
-    stand_ins = {"Stream": Stream, "current_stream": Stream, "CUDAGraph": Graph, "graph": capture}
-    stand_ins |= dict.fromkeys(("stream", "synchronize", "set_sync_debug_mode"), contextlib.nullcontext)
+    stand_ins = {"CUDAGraph": Graph, "graph": capture}
+    stand_ins |= dict.fromkeys(("device", "synchronize", "set_sync_debug_mode"), contextlib.nullcontext)
     for name, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
     monkeypatch.setattr(program.Launch, "__call__", one_at_a_time)
     monkeypatch.setattr(workers, "START_METHOD", "fork")
     monkeypatch.setattr(cuda_checks, "SMALL_LAYERS", TINY)

@@ -251,6 +251,26 @@ def test_float32_drops_to_tf32_only_when_asked(function):
     assert errors[0] < 1e-6 and 1e-4 < errors[1] < 2e-3
 
 
+@each("function", PASSES)
+@each(
+    "dtype,x,w,options",
+    [
+        ("float16", (2, 10, 2, 4), (6, 5, 1, 1), {"groups": 2}),
+        ("float32", (3, 40, 2, 6), (12, 40, 1, 1), {}),
+        ("float32", (2, 6, 3, 5), (10, 3, 1, 1), {"groups": 2}),
+        ("float32", (2, 8, 5, 4), (4, 8, 1, 1), {"stride": 2, "padding": 1}),
+        ("float32", (2, 64, 3, 4), (5, 64, 2, 2), {"padding": 1, "padding_mode": "reflect"}),
+    ],
+)
+def test_channels_first_operands_that_are_read_where_they_lie(dtype, x, w, options, function):
+    """Small whole numbers are exact in half precision and in TF32."""
+    case = Case(function, x, w, options)
+    first, second = (rng.integers(-3, 4, each.shape).astype(dtype) for each in case.values[:2])
+    rest = () if function == "conv" else (getattr(case, case.roles[2]),)
+    result = getattr(faltung, function)(first, second, *rest, **options, algorithm="direct", tf32=True)
+    np.testing.assert_array_equal(result, case.sums(first.astype(float), second.astype(float), None, None))
+
+
 @each("function", ["conv", "conv_transpose"])
 def test_a_few_long_sums_are_split_and_still_fused(function, monkeypatch, replanned):
     monkeypatch.setattr(direct, "LAUNCH_CYCLES", 0)

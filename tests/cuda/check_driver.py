@@ -13,13 +13,18 @@ import pytest
 import torch
 import triton
 from machine_code import GPUS
+from stand_ins import stream_log  # noqa: F401
 from triton.backends.nvidia import driver
 
 import faltung
 import faltung.cuda
-from faltung.core import borrowing
+from faltung.bench.case import MODES
+from faltung.bench.conv_cases import OurCall
+from faltung.bench.layer import Layer
+from faltung.core import arrays, borrowing
 from faltung.core.spec import ConvSpec
 from faltung.cuda import program, streams
+from faltung.cuda.language import lower
 from faltung.ops import calls
 from faltung.torch.operands import with_precision
 
@@ -99,43 +104,92 @@ def test_a_kept_launcher_sends_the_same_as_the_first_and_serves_one_alignment(la
 
 
 @pytest.mark.parametrize("failing", [None, "first", "second"])
-def test_overlapped_work_forks_from_the_current_stream_and_always_joins_it(monkeypatch, failing):
-    events = []
-
-    class Stream:
-        def __init__(self, device, priority, name="side"):
-            self.device, self.priority, self.name = device, priority, name
-
-        def wait_stream(self, other):
-            events.append(f"{self.name} waits for {other.name}")
-
-    active = [Stream("gpu", 0, "main")]
-
-    @contextlib.contextmanager
-    def on(stream):
-        active.append(stream)
-        try:
-            yield
-        finally:
-            active.pop()
-
-    def work(name):
-        events.append(f"{name} on {active[-1].name}")
+def test_overlapped_work_forks_from_the_current_stream_and_always_joins_it(stream_log, failing):  # noqa: F811
+    def work(name, result):
+        stream_log.append(f"{name} on {torch.cuda.current_stream().name}")
         if name == failing:
             raise MemoryError
-        return SimpleNamespace(name=name, record_stream=lambda stream: events.append(f"{name} kept for {stream.name}"))
+        return torch.tensor(result)
 
-    monkeypatch.setattr(torch.cuda, "Stream", Stream)
-    monkeypatch.setattr(torch.cuda, "stream", on)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: active[-1])
     with pytest.raises(MemoryError) if failing else contextlib.nullcontext():
-        results = streams.overlap(lambda: work("first"), lambda: work("second"), "gpu")
-        assert [result.name for result in results] == ["first", "second"]
-    rest = [] if failing == "second" else ["second kept for main", "first on main"]
-    assert events == ["side waits for main", "second on side", *rest, "main waits for side"]
+        assert streams.overlap(lambda: work("first", 1), lambda: work("second", 2), "gpu") == (1, 2)
+    rest = [] if failing == "second" else ["kept for main", "first on main"]
+    assert stream_log == ["side waits for main", "second on side", *rest, "main waits for side"]
+    assert streams.shared_copies.get() is None
 
 
-def test_foreign_memory_is_held_until_its_stream_has_passed(monkeypatch):
+def resnet_50(batch):
+    yield Layer((batch, 3, 224, 224), 64, 7, stride=2, padding=3)
+    channels, size = 64, 56
+    for width, blocks, first_stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
+        yield Layer((batch, channels, size, size), 4 * width, 1, stride=first_stride)
+        for stride in (first_stride, *[1] * (blocks - 1)):
+            yield Layer((batch, channels, size, size), width, 1)
+            yield Layer((batch, width, size, size), width, 3, stride=stride, padding=1)
+            channels, size = 4 * width, size // stride
+            yield Layer((batch, width, size, size), channels, 1)
+
+
+def resnet_50_launches(batch, gpu, monkeypatch):
+    """The code of each launch of its three passes, in PyTorch's default layout and type. No memory is touched."""
+    codes = []
+
+    def note(launch, arrays):
+        types = [buffer and buffer.dtype for buffer in launch.buffers]
+        codes.append(repr((launch.kernel.__name__, lower(launch.job, stand_ins=True), types, launch.options)))
+
+    monkeypatch.setattr(program.Launch, "__call__", note)
+    monkeypatch.setattr(faltung.cuda, "gpu_named", lambda device: gpu)
+    monkeypatch.setattr(calls, "backend_for", lambda device: faltung.cuda)
+    for layer in resnet_50(batch):
+        operands = [torch.empty(shape) for shape in (layer.input, layer.weight, layer.output)]
+        forward, *gradients = (OurCall(layer, mode, "auto", *operands, tf32=True)() for mode in MODES[1:])
+        forward()
+        streams.overlap(*gradients, "gpu")
+    calls.forget()
+    return codes
+
+
+def test_a_training_step_of_resnet_50_takes_few_launches_and_kernels(stream_log, monkeypatch):  # noqa: F811
+    codes = resnet_50_launches(64, GPUS["sm_90"], monkeypatch)
+    assert len(codes) < 280
+    assert len(set(codes)) < 50
+
+
+@pytest.fixture
+def current_device(monkeypatch):
+    """A stack of the devices that have been made current."""
+    stack = [0]
+
+    @contextlib.contextmanager
+    def on(index):
+        stack.append(index)
+        yield
+        stack.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", on)
+    monkeypatch.setattr(torch.cuda, "device_of", lambda tensor: on(1))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    return stack
+
+
+def test_arrays_are_exchanged_while_their_device_is_the_current_one(current_device, monkeypatch):
+    """Every tensor stands for one on device 1. PyTorch refuses to export such a one under another device."""
+    seen, export = [], torch.Tensor.__dlpack__
+
+    def checked_export(tensor, **options):
+        seen.append(current_device[-1])
+        return export(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "__dlpack__", checked_export)
+    foreign = SimpleNamespace(
+        __dlpack__=torch.ones(3).__dlpack__, __dlpack_device__=lambda: (1, 1), __array_namespace__=lambda: torch
+    )
+    assert arrays.like(foreign, borrowing.borrow(torch, foreign)).sum() == 3
+    assert seen == [1, 1] and current_device == [0]
+
+
+def test_foreign_memory_is_held_until_its_stream_has_passed(current_device, monkeypatch):
     event, memory = SimpleNamespace(query=lambda: False), np.ones(3)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=lambda: event))
@@ -150,7 +204,7 @@ def test_foreign_memory_is_held_until_its_stream_has_passed(monkeypatch):
 
 
 @pytest.mark.parametrize("allowed", [True, False])
-def test_the_torch_front_follows_the_setting_for_cudnn(allowed):
+def test_the_torch_front_end_follows_the_setting_for_cudnn(allowed):
     with torch.backends.cudnn.flags(allow_tf32=allowed):
         assert with_precision(ConvSpec(), SimpleNamespace(is_cpu=False)).tf32 == allowed
         assert not with_precision(ConvSpec(), torch.ones(1)).tf32

@@ -1,14 +1,24 @@
 """What surrounds the kernels: operands on the device, packed weights, wide offsets. Run with the plug-in `relay`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from relay import DEVICE
+from stand_ins import stream_log  # noqa: F401
 
 import faltung
+import faltung.torch
+from faltung.core.arrays import describe
+from faltung.core.chain import Chain, Fused, Ref, Step
+from faltung.core.dtypes import FLOAT16
+from faltung.core.problem import Pass
+from faltung.core.reference import evaluate_chain
+from faltung.core.spec import ConvSpec
 from faltung.cuda import language, program, streams
+from faltung.ops.conv import CONV
 from support.cases import Case
 from support.windows import WindowCase
 
@@ -60,6 +70,91 @@ def test_channels_last_operands_are_not_copied(kernels):
     assert_convolves(faltung.conv(x, w, algorithm="direct", dtype="float32"), x, w)
     assert kernels == ["multiply_windows"]
     assert faltung.explain(x, w, algorithm="direct").workspace_bytes == 0
+
+
+@each("same", [True, False])
+def test_overlapped_gradients_copy_the_same_operand_once(same, kernels, stream_log):  # noqa: F811
+    x, w, y = normal(1, 9, 8).mT, normal(8, 2, 8).mT, normal(1, 8, 8)
+    other = y if same else y + 1
+    gradients = (
+        lambda: faltung.conv_grad_input(other, w, x.shape, algorithm="direct"),
+        lambda: faltung.conv_grad_weight(y, x, w.shape, algorithm="direct"),
+    )
+    alone, copies = [gradient() for gradient in gradients], kernels.count("copy_tiles")
+    kernels.clear()
+    assert all(map(torch.equal, streams.overlap(*gradients, x.device), alone))
+    assert (copies, kernels.count("copy_tiles")) == (2, 1 if same else 2)
+    taken = ["main waits for the event on side", "kept for main"] * same
+    assert stream_log == ["side waits for main", "event on side", "kept for main", *taken, "main waits for side"]
+
+
+@each("taps,channels_last", [(1, False), (3, True)])
+def test_tf32_has_no_bias_over_50_layers(taps, channels_last):
+    """Truncated factors would shrink each layer's result by 7e-4, and leave an error of 3e-2."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(1, 16, 32, generator=generator)
+    x = x.mT.contiguous().mT if channels_last else x
+    exact = x.double()
+    for _ in range(50):
+        w = torch.linalg.qr(torch.randn(16 * taps, 16, generator=generator)).Q.T.reshape(16, 16, taps).contiguous()
+        x = faltung.conv(x, w, padding=taps // 2, algorithm="direct", tf32=True)
+        exact = F.conv1d(exact, w.double(), padding=taps // 2)
+    assert 1e-4 < (x - exact).norm() / exact.norm() < 4e-3
+
+
+def test_a_frozen_model_on_a_gpu_sees_changed_weights(kernels, monkeypatch):
+    """Even through memory that PyTorch does not watch, as a replayed graph or another library writes to it."""
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    model, x = torch.nn.Conv1d(32, 32, 2, bias=False).eval(), normal(1, 32, 4)
+    memory = model.weight.detach().numpy()
+    faltung.torch.accelerate(model, freeze=True, cuda=True)
+    with torch.no_grad(), torch.backends.cudnn.flags(allow_tf32=False):
+        for edit in (lambda: None, lambda: model.weight.data[-1].add_(1), lambda: memory[-2].fill(3)):
+            edit()
+            kernels.clear()
+            assert_convolves(model(x), x, model.weight)
+            assert kernels
+
+
+def fused(chain, operands=1, **fields):
+    """A convolution with this epilogue, its arrays, and its sums."""
+    x, w, operand = normal(1, 4, 9), normal(4, 4, 2), normal(1, 4, 8)
+    descriptors = [describe(array, "array") for array in (x, w, operand)]
+    problem = CONV.describe(ConvSpec(), None, *descriptors[:2], None, None, None).problem
+    problem = replace(problem, epilogue=Fused(chain, (descriptors[2],) * operands), **fields)
+    return problem, (x, w, None, operand, torch.empty(1, 4, 8)), F.conv1d(x, w)
+
+
+@each("algorithm", ["generic", "direct", "im2col"])
+def test_every_step_of_an_epilogue_is_applied(algorithm):
+    chain = Chain(2).then("elu", 0.5).then("add", Ref(1)).then("leaky_relu", 0.2).then("multiply", 3.0)
+    chain = chain.then("tanh").then("subtract", Ref(1))
+    problem, arrays, sums = fused(chain)
+    faltung.cuda.plan(problem, algorithm, DEVICE, None, ())[0].run(arrays, None)
+    exact = evaluate_chain(chain, [sums.numpy(), arrays[3].numpy()])
+    torch.testing.assert_close(arrays[-1], torch.from_numpy(exact))
+
+
+@each(
+    "chain,fields,reason",
+    [
+        (Chain(2).then("relu").then("mish"), {}, "has no mish"),
+        (Chain(2).then("relu").then("multiply", Ref(0)), {}, "an earlier value"),
+        (Chain(2, (Step("relu", (Ref(1),)),)), {}, "an earlier value"),
+        (Chain(2, (Step("identity", (Ref(0),), FLOAT16),)), {}, "computes in float16"),
+        (Chain(3).then("add", Ref(2)), {"operands": 2}, "has 2 operands"),
+        (Chain(2), {"prologue": Fused(Chain().then("relu"))}, "only prologue"),
+        (Chain(2).then("relu"), {"kind": Pass.GRAD_WEIGHT}, "fuses no bias or epilogue"),
+        (Chain(2).then("relu"), {"kind": Pass.GRAD_INPUT, "padding_mode": "reflect"}, "fuses no bias or epilogue"),
+    ],
+)
+def test_fused_work_that_no_kernel_does_is_refused_by_every_algorithm(chain, fields, reason):
+    problem = fused(chain, **fields)[0]
+    problem = replace(problem, groups=4, w=problem.w._replace(shape=(4, 1, 2)))
+    reasons = {each.name: each.why_unsupported(problem) for each in faltung.cuda.algorithms_for(problem, DEVICE)}
+    assert all(reasons.values())
+    assert all(reason in reasons[name] for name in ("generic", "direct", "depthwise"))
 
 
 @each("algorithm", ["direct", "depthwise"])
@@ -122,7 +217,10 @@ def test_half_precision_gradients_keep_their_type_under_an_activation(monkeypatc
     monkeypatch.setattr(
         program.Launch,
         "__call__",
-        lambda self, arrays: (factors.append(getattr(self.job, "dtype", None)), original(self, arrays)),
+        lambda self, arrays: (
+            factors.append(getattr(getattr(self.job, "source", None), "dtype", None)),
+            original(self, arrays),
+        ),
     )
     x, w = (normal(*shape).half().requires_grad_() for shape in ((1, 8, 9), (8, 8, 2)))
     torch.autograd.grad(faltung.conv(x, w, activation="silu", algorithm="direct").sum(), (x, w))

@@ -48,8 +48,8 @@ def variant(launch):
     """What selection picks. Launches of one variant differ in a layer's constants and strides."""
     job, name = launch.job, launch.kernel.__name__
     if name in PRODUCTS:
-        shape = job.tiling.tile_rows, job.tiling.tile_channels, getattr(job, "depth", None) or job.terms
-        return name, *shape, job.dtype.name, job.precision
+        shape = job.tiling.tile_rows, job.tiling.tile_channels, job.terms.block
+        return name, *shape, job.source.dtype.name, job.precision
     return name, job.tiling.along_channels, max(job.tiling.strips), launch.buffers[0].dtype.name
 
 
@@ -67,6 +67,11 @@ def steps(launch):
     return getattr(launch.job, "steps", 0)
 
 
+def factors(launch):
+    job = launch.job
+    return (job.source, getattr(job, "weights", None) or job.gradient) if launch.kernel.__name__ in PRODUCTS else ()
+
+
 def loads(code):
     return set(re.findall(r"ld\.global\S*", code.ptx))
 
@@ -76,14 +81,18 @@ def assert_fit(launch, target):
     assert code.spilled_bytes == 0
     assert code.shared_bytes <= GPUS[target].shared_bytes
     assert bool(count(code.sass, r"HG?MMA.*TF32")) == (getattr(job, "precision", "") == "tf32")
-    if launch.kernel.__name__ in PRODUCTS and (job.dtype.itemsize == 2 or job.precision == "tf32"):
+    rounds = getattr(job, "rounds", False) or any(factor.rounds for factor in factors(launch))
+    assert ("cvt.rna.tf32.f32" in code.ptx) == rounds
+    if launch.kernel.__name__ in PRODUCTS and (job.source.dtype.itemsize == 2 or job.precision == "tf32"):
         assert ("wgmma.mma_async" if target == "sm_90" else "mma.sync") in code.ptx
     if launch.kernel.__name__ in (*PRODUCTS, "sum_taps", "sum_positions") and job.tiling.index_type == "int32":
         assert not count(code.main_loop, DIVISION)
-        # One batch of products stays in flight while the next is set up. Triton waits for integers in any kernel.
-        always_waits = count(code.main_loop, "IGMMA")
+        # One batch of products stays in flight while the next is set up. Triton waits for integers in any kernel,
+        # and for a second factor that is rounded in the loop, since that goes back to a single shared buffer.
+        rounds_second = any(factor.rounds for factor in factors(launch)[1:])
+        always_waits = count(code.main_loop, "IGMMA") or (rounds_second and count(code.main_loop, "HGMMA"))
         assert count(code.main_loop, r"WARPGROUP.DEPBAR.LE gsb0, 0x0") == bool(always_waits)
-    if launch.kernel.__name__ in PRODUCTS and job.dtype.itemsize == 2 and steps(launch) > 1:
+    if launch.kernel.__name__ in PRODUCTS and job.source.dtype.itemsize == 2 and steps(launch) > 1:
         assert set(re.findall(r"cp\.async\.c[ag]\S* \[.*?\], \[.*?\], (\w+)", code.ptx)) == {"0x10"}
         # Only a bias and a residual are loaded in any other way.
         if launch.kernel.__name__ == "multiply_positions" or not any(launch.buffers[2:4]):
@@ -122,6 +131,7 @@ def test_each_launch_of_the_benchmark_layers(target):
 
 
 DENSE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1)
+POINTWISE = conv_cases.Layer((64, 256, 56, 56), 128, 1)
 DEPTHWISE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1, groups=128)
 
 
@@ -129,6 +139,30 @@ DEPTHWISE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1, groups=128)
 def test_a_dense_channels_last_layer_is_one_launch_with_vector_stores(target):
     (launch,) = launches_of(problem_of(DENSE, ""), target)
     assert set(re.findall(r"st\.global\S*", assert_fit(launch, target).ptx)) == {"st.global.v4.b32"}
+
+
+@each("target", ["sm_90"])
+def test_each_tf32_factor_is_rounded_once(target):
+    """Either its copy rounds it or the product does. `assert_fit` finds the instruction in the PTX of both kinds."""
+    for case, suffix, layout in itertools.product(conv_cases.CASES, PASSES, [channels_last, TensorDesc.dense]):
+        launches = launches_of(problem_of(cuda_cases.filled(case.layer), suffix, "tf32", layout), target)
+        rounded = {each.buffers[1].slot for each in launches if getattr(each.job, "rounds", False)}
+        for launch in launches:
+            for factor, buffer in zip(factors(launch), launch.buffers, strict=False):
+                assert factor.rounds != (buffer.slot in rounded), case.name
+    *copies, product = launches_of(problem_of(DENSE, "", "tf32"), target)
+    assert all("cvt.rna.tf32.f32" in assert_fit(launch, target).ptx for launch in (*copies, product))
+
+
+@each(
+    "target,suffix,dtype",
+    [("sm_90", "", "tf32"), ("sm_80", "_grad_input", "float16"), ("sm_80", "_grad_weight", "tf32")],
+)
+def test_a_1x1_layer_reads_channels_first_operands_where_they_lie_and_in_vectors(target, suffix, dtype):
+    product, *rest = launches_of(problem_of(POINTWISE, suffix, dtype, TensorDesc.dense), target)
+    assert [launch.kernel.__name__ for launch in rest] == ["add_in_order"] * (suffix == "_grad_weight")
+    code = assert_fit(product, target)
+    assert count(code.main_loop, "LDG(STS)?\\b") == count(code.main_loop, r"LDGSTS\S*\.128") > 0
 
 
 @each("target", ["sm_86"])
@@ -182,7 +216,7 @@ def test_channels_first_operands_move_in_whole_vectors(target):
 @each("target", ["sm_90"])
 def test_float32_reads_its_weights_with_the_results_side_by_side(target):
     *_, launch = launches_of(problem_of(DENSE, "", "float32"), target, "direct")
-    assert launch.job.weights.inner == 0
+    assert launch.job.weights.view.inner == 0
     assert count(assert_fit(launch, target).main_loop, "LDS.128") >= 32
 
 

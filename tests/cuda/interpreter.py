@@ -1,6 +1,6 @@
 """Triton's interpreter, made strict: accesses are checked against the launch's buffers, and scratch is poisoned.
 
-It also mends the interpreter's bfloat16, and its loops over run-time bounds.
+It also mends the interpreter's bfloat16, and its loops over run-time bounds. It truncates TF32 as tensor cores do.
 """
 
 import os
@@ -8,6 +8,7 @@ import os
 os.environ["TRITON_INTERPRET"] = "1"
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -58,6 +59,14 @@ def _dot(builder, left, right, sums, precision, *_):
     return Handle(np.matmul(*factors, dtype=sums.data.dtype) + sums.data, sums.dtype.scalar)
 
 
+def _inline_assembly(builder, text, constraints, values, *_):
+    """The one instruction in use rounds to the nearest TF32, and halves away from zero."""
+    assert text == "cvt.rna.tf32.f32 $0, $1;"
+    (numbers,) = (value.data for value in values)
+    rounded = ((numbers.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+    return SimpleNamespace(get_result=lambda _: Handle(np.where(np.isnan(numbers), numbers, rounded), tl.float32))
+
+
 def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
     original(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -101,6 +110,7 @@ def install():
     Builder.create_masked_store = _checked(Builder.create_masked_store, 1)
     Builder.cast_impl = Builder.create_fp_to_fp = _cast
     Builder.create_dot = _dot
+    Builder.create_inline_asm = _inline_assembly
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._patch_lang_tensor = _patch_tensor

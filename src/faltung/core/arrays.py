@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import sys
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 
 import numpy as np
@@ -201,7 +202,9 @@ def like(original: ArrayLike, result: Adopted) -> ArrayLike:
         return namespace.asarray(result)
     if not hasattr(namespace, "from_dlpack"):
         return result
-    converted = namespace.from_dlpack(result)
+    # PyTorch exports a tensor only while its device is the current one.
+    with sys.modules["torch"].cuda.device_of(result) if is_tensor(result) else nullcontext():
+        converted = namespace.from_dlpack(result)
     if isinstance(getattr(converted, "dtype", None), np.dtype):
         _check_narrowing(result, converted.dtype)
     return converted

@@ -13,11 +13,13 @@ _returning: deque[tuple[Any, Any]] = deque()
 
 
 def borrow(torch: Any, array: Any) -> Any:
-    """A tensor over the memory of a DLPack producer."""
-    owner = torch.from_dlpack(array)
+    """A tensor over the memory of a DLPack producer, which may export only while its device is the current one."""
+    with torch.cuda.device(array.__dlpack_device__()[1]):
+        owner = torch.from_dlpack(array)
+        is_capturing = torch.cuda.is_current_stream_capturing()
     tensor = owner.detach()
     # A graph replays on whatever lies at its addresses, so whoever captures one must keep its arrays.
-    if not torch.cuda.is_current_stream_capturing():
+    if not is_capturing:
         give_back()
         weakref.finalize(tensor, _await, torch.cuda.current_stream(owner.device), owner).atexit = False
     return tensor

@@ -7,8 +7,8 @@ import torch
 
 from faltung.core.errors import UnsupportedError
 
-MAX_PROGRAMS = 2**31 - 1
-"""Of a grid's first axis, the only one in use."""
+MAX_PROGRAMS = 2**30
+"""The most programs of one launch. A `Radix` divides their numbers exactly up to here."""
 
 # Costs count clock cycles. These figures follow the A100's data sheet and have not been fitted to measurements.
 LAUNCH_CYCLES = 4000

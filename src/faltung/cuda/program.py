@@ -27,6 +27,8 @@ class DeviceBuffer(NamedTuple):
     constant: bool = False
     """Whether it follows from a prepared layer's weights alone."""
     start: int = 0
+    is_tf32: bool = False
+    """Whether its float32 is already rounded to TF32."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,11 +66,17 @@ class Launch:
         # Left to itself, the assembler spills a few registers to fit one more program on a processor.
         self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True, "maxnreg": 255}
         self.constant = all(buffer is None or buffer.constant for buffer in buffers)
+        self.is_shareable = False
         self._launchers: dict[tuple[bool, ...], Any] = {}
 
     @cached_property
     def lowered(self) -> Any:
         return lower(self.job)
+
+    @cached_property
+    def description(self) -> str:
+        """All that its results depend on, beside the contents of its buffers."""
+        return repr((self.job, [buffer and buffer.operand for buffer in self.buffers]))
 
     def compile(self, pointers: Sequence[Any]) -> Any:
         """Triton keeps the code, and gives it again for any other sizes."""
@@ -113,8 +121,12 @@ class CudaProgram:
         cycles: float = 0,
         warps: int = 4,
         stages: int = 1,
+        is_copy: bool = False,
     ) -> None:
-        """`cycles` is one program's arithmetic; the traffic to memory is counted here."""
+        """Add a launch. `cycles` is one program's arithmetic; the traffic to memory is counted here.
+
+        A launch that `is_copy` fills its second buffer from its first, and may be shared with another plan.
+        """
         if programs > MAX_PROGRAMS:
             raise UnsupportedError(f"the problem needs {programs} tiles, more than a GPU launches; split the batch")
         if not programs:
@@ -122,8 +134,9 @@ class CudaProgram:
         launch = Launch(kernel, programs, buffers, job, warps, stages)
         self.launches.append(launch)
         if launch.constant:
-            self._packing += repr((job, [buffer and buffer.operand for buffer in buffers]))
+            self._packing += launch.description
         else:
+            launch.is_shareable = is_copy and any(buffer and buffer.slot < self._arrays for buffer in buffers)
             traffic = self.gpu.memory_cycles(sum(buffer.bytes for buffer in buffers if buffer))
             self.cycles += LAUNCH_CYCLES + max(traffic, self.gpu.compute_cycles(programs, cycles))
 
@@ -147,8 +160,13 @@ class CudaProgram:
             ready = iter(packings[stream]) if stream in packings else None
             for buffer in self._scratch:
                 slots.append(next(ready) if ready and buffer.constant else _allocate(buffer.operand, device))
+            shared = streams.shared_copies.get()
+            if shared:
+                shared.begin_plan()
             for launch in self.launches:
-                if not (ready and launch.constant):
+                if shared and launch.is_shareable:
+                    _share(launch, slots, shared)
+                elif not (ready and launch.constant):
                     launch(slots)
             if stream is not None and not ready:
                 packings[stream] = [slots[buffer.slot] for buffer in self._scratch if buffer.constant]
@@ -162,6 +180,17 @@ class CudaProgram:
             return {}, None
         size = sum(buffer.bytes for buffer in self._scratch if buffer.constant)
         return packed.get(self._packing) or packed.remember(self._packing, {}, size), streams.current_stream(device)
+
+
+def _share(copy: Launch, slots: list[Any], shared: streams.SharedCopies) -> None:
+    """Take the result of a copy from the work beside this one, or else make it and offer it there."""
+    source, result = filter(None, copy.buffers)
+    array = source.pointer(slots)
+    if (made := shared.take(array, copy.description)) is None:
+        copy(slots)
+        shared.offer(array, copy.description, slots[result.slot])
+    else:
+        slots[result.slot] = made
 
 
 def _allocate(operand: TensorDesc, device: torch.device) -> torch.Tensor:

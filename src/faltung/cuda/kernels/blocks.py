@@ -38,6 +38,11 @@ class DotArithmetic(NamedTuple):
         return "tf32" if self.tf32 else {1: "int8", 2: "half", 4: "float32", 8: "float64"}[self.dtype.itemsize]
 
     @property
+    def precision(self) -> str:
+        """The `input_precision` of `tl.dot`."""
+        return "tf32" if self.tf32 else "ieee"
+
+    @property
     def on_tensor_cores(self) -> bool:
         return self.tf32 or self.dtype.itemsize <= 2
 

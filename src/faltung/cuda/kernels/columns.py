@@ -12,7 +12,7 @@ from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
 from faltung.core.tensor import TensorDesc
 from faltung.cuda.kernels.convolution import Work
-from faltung.cuda.kernels.direct import CudaDirect
+from faltung.cuda.kernels.direct import CudaDirect, readable
 from faltung.cuda.kernels.patches import fold, unfold
 from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.copy import channels_last, copy, vectorised, whole_vectors
@@ -26,7 +26,7 @@ def _matrix(program: CudaProgram, weights: DeviceBuffer, dtype: DType) -> Device
     """The weights as those of a kernel of one tap, whose channels are a column's entries."""
     outputs, *entries = weights.shape
     if not weights.operand.is_contiguous:
-        weights = copy(program, weights, program.scratch(TensorDesc.dense(weights.shape, dtype), weights.constant))
+        weights = copy(program, weights, TensorDesc.dense(weights.shape, dtype))
     shape = outputs, math.prod(entries), *[1] * (len(entries) - 1)
     return vectorised(program, weights.viewed(shape, TensorDesc.dense(shape, dtype).strides), dtype)
 
@@ -80,8 +80,9 @@ class CudaCol2im(_Columns):
     kind: ClassVar[Pass] = Pass.GRAD_INPUT
 
     def slide(self, program: CudaProgram, work: Work) -> None:
-        dtype, accumulator = self.arithmetic(work).dtype, work.output.accumulator
-        source, weights = vectorised(program, work.source, dtype, work.groups), _matrix(program, work.factor, dtype)
+        arithmetic, accumulator = self.arithmetic(work), work.output.accumulator
+        source = readable(program, work.source, work, arithmetic)
+        weights = _matrix(program, work.factor, arithmetic.dtype)
         batch, _, *counts = source.shape
         whole = TensorDesc.dense((batch, work.groups * math.prod(work.factor.shape[1:]), *counts), accumulator)
         for first, count, columns in _parts(program, whole):

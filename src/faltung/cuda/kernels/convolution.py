@@ -5,12 +5,12 @@ from functools import partial
 from typing import ClassVar, NamedTuple
 
 from faltung.core.problem import ConvProblem, Pass
-from faltung.core.spec import Activation
+from faltung.core.quantization import SUBTRACT_ZERO_POINT
 from faltung.cuda.device import Gpu
 from faltung.cuda.program import CudaProgram, DeviceBuffer
-from faltung.cuda.steps.epilogue import Output
+from faltung.cuda.steps.epilogue import Output, why_not_emitted
 from faltung.cuda.steps.padding import scratch_like, unpad
-from faltung.cuda.steps.quantization import centred, quantize
+from faltung.cuda.steps.quantization import minus_zero_point, quantize, why_not_quantized
 from faltung.cuda.steps.walks import Walk
 
 
@@ -44,7 +44,16 @@ class CudaConvolution:
         raise NotImplementedError
 
     def why_unsupported(self, problem: ConvProblem) -> str | None:
-        return None
+        """Refuse fused work that the kernels would not do. Each algorithm adds its own reasons."""
+        chain, precision = problem.epilogue.chain, problem.precision
+        if precision.is_quantized and problem.kind is Pass.FORWARD and problem.prologue.chain == SUBTRACT_ZERO_POINT:
+            return why_not_quantized(chain)
+        if precision.is_quantized or problem.prologue.chain.steps:
+            return "the GPU's only prologue subtracts the zero point in a quantised forward pass"
+        is_unpadded = problem.kind is Pass.GRAD_INPUT and problem.padding_mode != "zeros"
+        if (is_unpadded or problem.kind is Pass.GRAD_WEIGHT) and (chain.steps or problem.bias):
+            return f"the GPU fuses no bias or epilogue into this {problem.kind.value}"
+        return why_not_emitted(chain, precision.accumulator)
 
     def cost(self, problem: ConvProblem) -> float:
         return self.plan(problem).cycles
@@ -58,16 +67,13 @@ class CudaConvolution:
         work = partial(Work, tf32=problem.precision.allows_tf32)
         accumulator = problem.precision.accumulator
         if problem.precision.is_quantized:
-            source = centred(program, first, DeviceBuffer(4, problem.prologue.operands[0]))
+            source = minus_zero_point(program, first, DeviceBuffer(4, problem.prologue.operands[0]))
             sums = Output(scratch_like(program, result, result.shape[2:], accumulator), accumulator, bias)
             self.slide(program, work(source, second, sums, windows, problem.groups))
             quantize(program, sums.result, DeviceBuffer(3, operands[0]), result, chain)
             return program
-        # The public functions make the only other chains: a residual, an activation, or both in that order.
         residual = DeviceBuffer(3, operands[0]) if operands else None
-        steps = chain.steps[len(operands) :]
-        activation = Activation(steps[0].function, *steps[0].arguments[1:]) if steps else None  # type: ignore[arg-type]
-        output = Output(result, accumulator, bias, residual, activation)
+        output = Output(result, accumulator, bias, residual, chain)
         if problem.kind is Pass.FORWARD:
             fill = problem.fill if mode == "zeros" else 0
             self.slide(program, work(first, second, output, windows, problem.groups, fill=fill))

@@ -18,7 +18,7 @@ class CudaDepthwise(CudaConvolution):
         outputs, inputs = problem.w.shape[0] // problem.groups, problem.w.shape[1]
         if inputs > 1 and outputs > 1:
             return f"each group joins {inputs} channels with {outputs}, and one of the two must be 1"
-        return None
+        return super().why_unsupported(problem)
 
     def slide(self, program: CudaProgram, work: Work) -> None:
         launch_sum_taps(program, work, in_strips=True)

@@ -1,164 +1,30 @@
-"""`direct`: an implicit matrix product, whose loads gather the windows.
-
-The terms of a sum are numbered tap by tap, and within a tap channel by channel. Channels come in whole 16-byte
-vectors, so a load is either all samples or all padding, and can go to shared memory asynchronously. A factor is loaded
-the way round that it is multiplied: on sm_80, Triton 3.6 does not pipeline a load that is then transposed.
-"""
+"""`direct`: plans a convolution as one implicit matrix product, after copying the operands that it cannot read well."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-import triton.language as tl
-
-from faltung.core.dtypes import INT8, DType
+from faltung.core.dtypes import INT8
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cuda.device import LAUNCH_CYCLES
 from faltung.cuda.kernels.blocks import BlockShape, DotArithmetic, blocks_for
 from faltung.cuda.kernels.convolution import CudaConvolution, Work
-from faltung.cuda.language import NARROW_LIMIT, Fixed, ceil_div, index_type, jit
+from faltung.cuda.kernels.products import GradientProductJob, ProductJob, Terms, multiply_positions, multiply_windows
+from faltung.cuda.language import NARROW_LIMIT, VECTOR_BYTES, ceil_div, index_type
 from faltung.cuda.program import CudaProgram, DeviceBuffer
-from faltung.cuda.steps.copy import channels_last, copy, vectorised
-from faltung.cuda.steps.epilogue import CudaEpilogue, Output, finish
+from faltung.cuda.steps.copy import copy_to_vectors, flattened, lies_in_vectors
+from faltung.cuda.steps.epilogue import Output
+from faltung.cuda.steps.factors import Factor
 from faltung.cuda.steps.pieces import Pieces, add_pieces, partial_sums
-from faltung.cuda.steps.sums import Summation, carry, settle
-from faltung.cuda.steps.tiling import Tiling, in_item, row_lanes, rows_at, span, tile_at
-from faltung.cuda.steps.views import DeviceView, Radix, element, lies_along_channels, read, split, unravel, write
-from faltung.cuda.steps.walks import follow, most_taps, phases_of, steps_of, tap_of, taps_of
+from faltung.cuda.steps.tiling import Tiling, row_lanes
+from faltung.cuda.steps.views import DeviceView, Multiple, Radix, lies_along_channels
+from faltung.cuda.steps.walks import Walk, most_taps, phases_of
 
 # The tensor cores' integer sums saturate instead of wrapping, which fewer products of bytes cannot reach.
 _MOST_BYTE_TERMS = 1 << 17
-
-
-@jit
-def _terms(block: tl.tensor, size: tl.constexpr, channels: tl.constexpr, across: tl.constexpr) -> tl.tuple:
-    """The tap and the channel of a block of terms. If they all share the tap, it is a scalar."""
-    if channels % size == 0:
-        tap, channel = block // (channels // size), span(block % (channels // size), size, across)
-    else:
-        terms = span(block, size, across)
-        tap, channel = terms // channels, terms % channels
-    return tap, channel
-
-
-@jit
-def _multiply(
-    left: tl.tensor, right: tl.tensor, sums: tl.tensor, dtype: tl.constexpr, precision: tl.constexpr
-) -> tl.tensor:
-    return tl.dot(left.to(dtype), right.to(dtype), sums, input_precision=precision, out_dtype=sums.dtype)
-
-
-class ProductJob(NamedTuple):
-    tiling: Tiling
-    walks: tl.tuple
-    source: DeviceView
-    weights: DeviceView
-    pieces: Radix
-    steps: int
-    """Of a piece."""
-    is_split: Fixed[bool]
-    channels: Fixed[int]
-    """Of a group of the source, in whole vectors."""
-    weight_rows: Fixed[int]
-    """Of a group."""
-    weight_columns: Fixed[int]
-    transposed: Fixed[bool]
-    depth: Fixed[int]
-    dtype: Fixed[DType]
-    precision: Fixed[str]
-    summation: Summation
-    epilogue: CudaEpilogue
-
-
-@jit
-def multiply_windows(
-    source: tl.tensor, weights: tl.tensor, bias: tl.tensor, residual: tl.tensor, result: tl.tensor, job: ProductJob
-) -> None:
-    """(positions by terms) times (terms by the result's channels)."""
-    program, piece = tl.program_id(0), 0
-    if job.is_split:
-        program, indices = split(program, (job.pieces,))
-        piece = indices[0]
-    tile = tile_at(job.tiling, program, True)
-    taps = taps_of(job.walks, tile.places, tile.phases)
-    total = tl.zeros(tile.live.shape, job.summation.dtype)
-    subtotal = total
-    # Unless it knows that a loop runs, Triton 3.6 makes each of its products wait for the one before.
-    count = (
-        job.steps
-        if job.is_split or not job.transposed
-        else tl.maximum(tl.cdiv(taps.total * job.channels, job.depth), 1)
-    )
-    tl.assume(count > 0)
-    for step in range(count):
-        number, channel = _terms(piece * job.steps + step, job.depth, job.channels, True)
-        positions, real = follow(job.walks, taps, number, tile.live_rows & (number < taps.total))
-        windows = read(element(source, job.source, tile.item, tile.group * job.channels + channel, positions), real)
-        number, channel = _terms(piece * job.steps + step, job.depth, job.channels, False)
-        tap = tap_of(job.walks, taps, steps_of(job.walks, taps, number))
-        row, column = (channel, tile.channel) if job.transposed else (tile.channel, channel)
-        pointers = element(weights, job.weights, tile.group * job.weight_rows + row, column, tap)
-        factors = read(pointers, (number < taps.total) & (row < job.weight_rows) & (column < job.weight_columns))
-        subtotal = _multiply(windows, factors, subtotal, job.dtype, job.precision)
-        total, subtotal = carry(total, subtotal, step, job.summation)
-    total = settle(total, subtotal, job.summation)
-    if not job.tiling.along_channels:
-        total = tl.trans(total)
-    tile = tile_at(job.tiling, program, job.tiling.along_channels)
-    if job.is_split:
-        tile = in_item(tile, tile.item + piece * job.tiling.batch)
-    finish(total, tile, tile.group * job.tiling.channels + tile.channel, bias, residual, result, job.epilogue)
-
-
-class DirectGradientJob(NamedTuple):
-    tiling: Tiling
-    """Of the output's gradient. A piece is a run of its tiles."""
-    walks: tl.tuple
-    source: DeviceView
-    gradient: DeviceView
-    """As a matrix of rows by channels."""
-    partials: DeviceView
-    rows: int
-    steps: int
-    channels: Fixed[int]
-    """Of a group of the source, in whole vectors."""
-    group_sources: Fixed[int]
-    group_results: Fixed[int]
-    kernel: Fixed[tuple[int, ...]]
-    term_blocks: Fixed[int]
-    terms: Fixed[int]
-    """In a block."""
-    dtype: Fixed[DType]
-    precision: Fixed[str]
-    summation: Summation
-
-
-@jit
-def multiply_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, job: DirectGradientJob) -> None:
-    """(terms by positions) times (positions by the gradient's channels), over one piece of the positions."""
-    blocks = job.tiling.groups * ((job.tiling.channels + job.tiling.tile_channels - 1) // job.tiling.tile_channels)
-    piece, task = unravel(tl.program_id(0).to(job.tiling.index_type), (blocks, job.term_blocks))
-    head = tile_at(job.tiling, task[0], True)
-    number, channel = _terms(task[1], job.terms, job.channels, False)
-    total = tl.zeros((job.terms, job.tiling.tile_channels), job.summation.dtype)
-    subtotal = total
-    tl.assume(job.steps > 0)
-    for step in range(job.steps):
-        block = piece * job.steps + step
-        item, places = rows_at(job.tiling, block, True)
-        taps = taps_of(job.walks, places, head.phases)
-        positions, real = follow(job.walks, taps, number, item < job.tiling.batch)
-        windows = read(element(source, job.source, item, head.group * job.channels + channel, positions), real)
-        row = span(block, job.tiling.tile_rows, False)
-        pointers = element(gradient, job.gradient, row, head.group * job.tiling.channels + head.channel, ())
-        factors = read(pointers, (row < job.rows) & head.live_channels)
-        subtotal = _multiply(windows, factors, subtotal, job.dtype, job.precision)
-        total, subtotal = carry(total, subtotal, step, job.summation)
-    beyond, tap = unravel(number, job.kernel)
-    output = (piece * job.tiling.groups + head.group) * job.group_results + head.channel
-    wanted = (head.channel < job.group_results) & (channel < job.group_sources) & (beyond == 0)
-    write(element(partials, job.partials, output, channel, tap), settle(total, subtotal, job.summation), wanted)
+# The fewest rows of any block shape on tensor cores.
+_FEWEST_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -180,7 +46,7 @@ class CudaDirect(CudaConvolution):
             terms = problem.y.size // problem.y.shape[1]
         if terms >= (_MOST_BYTE_TERMS if arithmetic.dtype == INT8 else NARROW_LIMIT // 16):
             return f"its sums of {terms} terms are too long"
-        return None
+        return super().why_unsupported(problem)
 
     def arithmetic(self, work: Work) -> DotArithmetic:
         arithmetic = DotArithmetic.of(work.source.dtype, work.factor.dtype, work.output.accumulator, work.tf32)
@@ -188,14 +54,17 @@ class CudaDirect(CudaConvolution):
         return arithmetic
 
     def _best(
-        self, work: Work, terms: int, tiles: Callable[[BlockShape], int], programs: int
+        self, work: Work, terms: int, tiles: Callable[[BlockShape], int], programs: int, rows_divide: int = 0
     ) -> tuple[BlockShape, Pieces, float]:
-        """With the cycles of one program. The sums are split where that makes up to so many `programs`."""
+        """Choose a block shape and a split of the sums, and return them with the cycles of one program.
+
+        A split makes up to so many `programs`. Only blocks whose rows divide `rows_divide` are considered.
+        """
         arithmetic, result, options = self.arithmetic(work), work.output.result, []
         in_vectors = lies_along_channels(result) and result.shape[1] % 4 == 0
         is_wide = index_type(*(each.operand.size for each in (work.source, work.factor, result))).itemsize == 8
         blocks = blocks_for(self.gpu, arithmetic, result.dtype, terms, in_vectors, is_wide)
-        for block in [self.block] if self.block else blocks:
+        for block in [self.block] if self.block else [each for each in blocks if rows_divide % each.rows == 0]:
             for wanted in (1, programs):
                 pieces = Pieces.of(ceil_div(terms, block.depth), max(tiles(block), 1), wanted)
                 cycles = block.cycles(self.gpu, arithmetic, pieces.steps)
@@ -207,80 +76,153 @@ class CudaDirect(CudaConvolution):
         return min(options)[1:]
 
     def slide(self, program: CudaProgram, work: Work) -> None:
+        work = _as_matrices(work, work.output.result.shape[2:])
         output, walks, groups, result = work.output, work.walks, work.groups, work.output.result
         arithmetic, phases = self.arithmetic(work), phases_of(walks, result.shape[2:])
-        source, weights = (
-            vectorised(program, work.source, arithmetic.dtype, groups),
-            _weights(program, work, arithmetic),
-        )
-        channels = source.shape[1] // groups
+        source, weights = readable(program, work.source, work, arithmetic), _weights(program, work, arithmetic)
+        channels, source_lanes = source.shape[1] // groups, _lanes(source, work)
 
         def tiling_of(block: BlockShape, target: DeviceBuffer = result) -> Tiling:
-            lanes = row_lanes(target) if max(phases) == 1 else 1
+            lanes = max(row_lanes(target), source_lanes) if max(phases) == 1 else 1
             return Tiling.of(target, phases, (block.rows, block.columns), groups, lanes=lanes)
 
-        choice = self._best(
+        block, pieces, cycles = self._best(
             work, channels * most_taps(walks), lambda block: tiling_of(block).programs, self.gpu.processors
         )
-        block, pieces, cycles = choice
         summation = block.summation(arithmetic, output.accumulator, result.dtype, pieces.steps)
         partials = partial_sums(program, result, pieces, summation.dtype)
         first = output if partials is result else Output(partials, summation.dtype)
         tiling = tiling_of(block, partials.items(0, result.shape[0]))
-        views = DeviceView.of(source), DeviceView.of(weights), Radix.of(pieces.number), pieces.steps, pieces.number > 1
-        layer = channels, weights.shape[0] // groups, weights.shape[1], work.transposed, block.depth
-        job = ProductJob(tiling, walks, *views, *layer, *_dot(arithmetic), summation, first.epilogue(tiling.lanes))
-        buffers = source, weights, *first.buffers
-        program.launch(
-            multiply_windows, tiling.programs * pieces.number, buffers, job, cycles, block.warps, block.stages
+        job = ProductJob(
+            tiling,
+            walks,
+            Terms.of(channels, most_taps(walks), block.depth),
+            source=_factor(source, arithmetic, source_lanes, along_channels=True),
+            weights=Factor(DeviceView.of(weights), arithmetic.dtype, arithmetic.tf32 and not weights.is_tf32),
+            weight_rows=Multiple.of(weights.shape[0] // groups),
+            weight_columns=Multiple.of(weights.shape[1]),
+            pieces=Radix.of(pieces.number),
+            steps=pieces.steps,
+            is_split=pieces.number > 1,
+            transposed=work.transposed,
+            precision=arithmetic.precision,
+            summation=summation,
+            epilogue=first.epilogue(tiling.lanes),
         )
+        buffers, programs = (source, weights, *first.buffers), tiling.programs * pieces.number
+        program.launch(multiply_windows, programs, buffers, job, cycles, block.warps, block.stages)
         add_pieces(program, partials, output)
 
     def weight_gradient(self, program: CudaProgram, work: Work) -> None:
+        work = _as_matrices(work, work.factor.shape[2:])
         output, groups, arithmetic = work.output, work.groups, self.arithmetic(work)
-        source, gradient = (vectorised(program, each, arithmetic.dtype, groups) for each in (work.source, work.factor))
-        order = (0, *range(2, len(gradient.shape)), 1)
-        if not gradient.permuted(order).operand.is_contiguous:
-            gradient = copy(program, gradient, program.scratch(channels_last(gradient.shape, gradient.dtype)))
-        outputs, sources, *taps = output.result.shape
+        outputs, sources, *kernel = output.result.shape
+        gradient, taps = readable(program, work.factor, work, arithmetic), math.prod(kernel)
+        # A block of terms that share their tap finds its positions once, however many channels it then loads.
+        gathers = taps > 1 and sources % _FEWEST_ROWS == 0 and _can_gather(work.source, arithmetic)
+        source = work.source if gathers else readable(program, work.source, work, arithmetic)
         channels, rows = source.shape[1] // groups, gradient.operand.size // gradient.shape[1]
 
         def tiles(block: BlockShape) -> int:
-            term_blocks = ceil_div(channels * math.prod(taps), block.rows)
-            return groups * ceil_div(gradient.shape[1] // groups, block.columns) * term_blocks
+            return groups * ceil_div(gradient.shape[1] // groups, block.columns) * ceil_div(channels * taps, block.rows)
 
-        block, pieces, cycles = self._best(work, rows, tiles, 2 * self.gpu.processors)
-        tiling = Tiling.of(gradient, tile=(block.depth, block.columns), groups=groups)
+        block, pieces, cycles = self._best(work, rows, tiles, 2 * self.gpu.processors, channels * gathers)
+        lanes = _lanes(source, work), _lanes(gradient, work)
         summation = block.summation(arithmetic, output.accumulator, output.result.dtype, pieces.steps)
         partials = partial_sums(program, output.result, pieces, summation.dtype)
-        views = (
-            DeviceView.of(source),
-            DeviceView.of(gradient.viewed((rows, gradient.shape[1]), (gradient.shape[1], 1))),
-            DeviceView.of(partials),
-            rows,
+        job = GradientProductJob(
+            Tiling.of(gradient, tile=(block.depth, block.columns), groups=groups, lanes=max(lanes)),
+            work.walks,
+            Terms.of(channels, taps, block.rows),
+            term_blocks=Radix.of(ceil_div(channels * taps, block.rows)),
+            source=_factor(source, arithmetic, lanes[0], along_channels=False),
+            gradient=_factor(_by_rows(gradient), arithmetic, lanes[1], along_channels=True),
+            partials=DeviceView.of(partials),
+            rows=rows,
+            steps=pieces.steps,
+            group_sources=Multiple.of(sources),
+            group_results=Multiple.of(outputs // groups),
+            kernel=tuple(kernel),
+            precision=arithmetic.precision,
+            summation=summation,
         )
-        layer = channels, sources, outputs // groups, tuple(taps), ceil_div(channels * math.prod(taps), block.rows)
-        job = DirectGradientJob._make(
-            (tiling, work.walks, *views, pieces.steps, *layer, block.rows, *_dot(arithmetic), summation)
-        )
-        buffers = source, gradient, partials
-        program.launch(
-            multiply_positions, tiles(block) * pieces.number, buffers, job, cycles, block.warps, block.stages
-        )
+        buffers, programs = (source, gradient, partials), tiles(block) * pieces.number
+        program.launch(multiply_positions, programs, buffers, job, cycles, block.warps, block.stages)
         add_pieces(program, partials, Output(output.result, summation.dtype))
 
 
-def _dot(arithmetic: DotArithmetic) -> tuple[DType, str]:
-    return arithmetic.dtype, "tf32" if arithmetic.tf32 else "ieee"
+def _as_matrices(work: Work, counts: tuple[int, ...]) -> Work:
+    """Give a 1x1 layer without stride or padding one spatial axis, so that vectors can span the rows of its images."""
+    if any(
+        (walk.taps, walk.stride, walk.phases, walk.origin, walk.sources) != (1, 1, 1, 0, count)
+        for walk, count in zip(work.walks, counts, strict=True)
+    ):
+        return work
+    output = work.output
+    source, factor, result = map(flattened, (work.source, work.factor, output.result))
+    residual = output.residual and flattened(output.residual)
+    if not (source and factor and result) or (output.residual and not residual):
+        return work
+    output = output._replace(result=result, residual=residual)
+    return work._replace(source=source, factor=factor, output=output, walks=(Walk.identity(source.shape[2]),))
+
+
+def _by_rows(buffer: DeviceBuffer) -> DeviceBuffer:
+    """View a dense channels-last buffer as a matrix of rows by channels, and leave any other as it is."""
+    channels = buffer.shape[1]
+    if not buffer.permuted((0, *range(2, len(buffer.shape)), 1)).operand.is_contiguous:
+        return buffer
+    return buffer.viewed((buffer.operand.size // channels, channels), (channels, 1))
+
+
+def _lanes(buffer: DeviceBuffer, work: Work) -> int:
+    """The neighbouring positions of an operand that one load takes."""
+    return row_lanes(buffer) if work.walks[-1].mode == "identity" else 1
+
+
+def _factor(buffer: DeviceBuffer, arithmetic: DotArithmetic, lanes: int, along_channels: bool) -> Factor:
+    return Factor.of_data(buffer, arithmetic.dtype, arithmetic.tf32 and not buffer.is_tf32, lanes, along_channels)
+
+
+def _can_gather(buffer: DeviceBuffer, arithmetic: DotArithmetic) -> bool:
+    """Whether tensor cores can be fed from a channels-first buffer one element at a time.
+
+    An asynchronous load takes at least four bytes, which rules out half precision.
+    """
+    return arithmetic.tf32 and buffer.dtype == arithmetic.dtype and DeviceView.of(buffer).inner > 1
+
+
+def readable(program: CudaProgram, buffer: DeviceBuffer, work: Work, arithmetic: DotArithmetic) -> DeviceBuffer:
+    """Return an operand of shape (N, C, *sizes) if a product reads it well where it lies, and otherwise a copy.
+
+    A 1x1 layer reads each element about once, so a copy would cost it as much as the product.
+    """
+    dtype = arithmetic.dtype
+    in_half_vectors = dtype.itemsize == 2 and buffer.dtype == dtype and 2 * _lanes(buffer, work) == VECTOR_BYTES
+    is_pointwise = all(walk.taps == 1 for walk in work.walks)
+    if (
+        lies_in_vectors(buffer, dtype, work.groups)
+        or in_half_vectors
+        or (is_pointwise and _can_gather(buffer, arithmetic))
+    ):
+        return buffer
+    return copy_to_vectors(program, buffer, dtype, work.groups, arithmetic.tf32)
 
 
 def _weights(program: CudaProgram, work: Work, arithmetic: DotArithmetic) -> DeviceBuffer:
-    """Tensor cores read half precision either way round, and other types along the terms.
+    """Return the weights, or a copy of them, with the axis innermost that the multipliers want there.
 
-    On the ordinary cores neighbouring threads take neighbouring results, which must then lie in different banks.
+    Tensor cores read half precision either way round, and other types along the terms. On the ordinary cores
+    neighbouring threads take neighbouring results, which must then lie in different banks. Weights that are rounded to
+    TF32 in the loop pass through registers, and so may lie either way; that is kept for 1x1 layers that are not packed.
     """
     weights, dtype = work.factor, arithmetic.dtype
-    if dtype.itemsize == 2 or arithmetic.on_tensor_cores != work.transposed:
-        return vectorised(program, weights, dtype)
-    exchange = (1, 0, *range(2, len(weights.shape)))
-    return vectorised(program, weights.permuted(exchange), dtype, work.groups).permuted(exchange)
+    rounds = arithmetic.tf32 and not weights.is_tf32
+    if rounds and math.prod(weights.shape[2:]) == 1 and not weights.constant and lies_in_vectors(weights, dtype):
+        return weights
+    is_exchanged = dtype.itemsize != 2 and arithmetic.on_tensor_cores == work.transposed
+    order = (*((1, 0) if is_exchanged else (0, 1)), *range(2, len(weights.shape)))
+    weights, groups = weights.permuted(order), work.groups if is_exchanged else 1
+    if rounds or not lies_in_vectors(weights, dtype, groups):
+        weights = copy_to_vectors(program, weights, dtype, groups, arithmetic.tf32)
+    return weights.permuted(order)

@@ -15,7 +15,7 @@ from faltung.cuda.steps.pieces import Pieces, add_pieces, partial_sums
 from faltung.cuda.steps.strips import Strip, first_steps, read_run
 from faltung.cuda.steps.sums import Summation, carry, settle, sum_rows
 from faltung.cuda.steps.tiling import Tiling, moved, neighbour, own_tile, tile_at, tile_of
-from faltung.cuda.steps.views import DeviceView, element, lies_along_channels, read, unravel, write
+from faltung.cuda.steps.views import DeviceView, element, lies_along_channels, read, size_of, split, unravel, write
 from faltung.cuda.steps.walks import Walk, phases_of, tap_of, taps_of
 
 # Up to this many channels in a group, a matrix product's tiles would be mostly empty. Filling them with other groups
@@ -168,17 +168,19 @@ class GenericGradientJob(NamedTuple):
 
 @jit
 def sum_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, job: GenericGradientJob) -> None:
-    blocks = (job.tiling.channels + job.tiling.tile_channels - 1) // job.tiling.tile_channels
-    piece, task = unravel(tl.program_id(0).to(job.tiling.index_type), (job.group_sources, blocks, job.bundles))
-    member, first_run = task[0], task[2] * job.bundle
-    head = tile_at(job.tiling, task[1], job.tiling.along_channels)
+    rest, bundle = unravel(tl.program_id(0).to(job.tiling.index_type), (job.bundles,))
+    rest, channel_block = split(rest, (job.tiling.channel_blocks,))
+    piece, members = unravel(rest, (job.group_sources,))
+    member, first_run = members[0], bundle[0] * job.bundle
+    head = tile_at(job.tiling, channel_block[0], job.tiling.along_channels)
     channel, _ = _divide(head.channel, job.group_results)
     if job.group_sources > 1:
         channel = channel * job.group_sources + member
     totals = (tl.zeros(head.live.shape, job.summation.dtype),) * (job.bundle * job.strip.run)
     subtotals = totals
     for step in range(job.steps):
-        tile = tile_of(job.tiling, piece * job.steps + step, (0, task[1]), head.phases, job.tiling.along_channels)
+        block = piece * job.steps + step
+        tile = tile_of(job.tiling, block, (0, channel_block[0]), head.phases, job.tiling.along_channels)
         taps = taps_of(job.walks, tile.places, tile.phases)
         factors, lives, grown = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
         for number in tl.static_range(job.strip.results):
@@ -198,7 +200,7 @@ def sum_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, j
                     subtotal = tl.where(lives[number], more, subtotal) if number > 0 else more
                 grown = grown + (subtotal,)
         totals, subtotals = _carry_each(totals, grown, step, job.summation)
-    row = piece * job.tiling.channels + head.channel
+    row = piece * size_of(job.tiling.channels) + head.channel
     for index in tl.static_range(job.bundle * job.strip.run):
         sums = sum_rows(settle(totals[index], subtotals[index], job.summation), job.tiling.along_channels)
         beyond, runs = unravel(first_run + index // job.strip.run, job.strip.runs)

@@ -9,7 +9,7 @@ from faltung.cuda.language import Fixed, jit
 from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.epilogue import CudaEpilogue, Output, finish
 from faltung.cuda.steps.sums import Summation, carry, settle
-from faltung.cuda.steps.tiling import Tiling, own_tile
+from faltung.cuda.steps.tiling import Tiling, array_channel, own_tile
 from faltung.cuda.steps.views import DeviceView, element, ravel, read, write
 from faltung.cuda.steps.walks import Walk, follow, most_taps, phases_of, steps_of, tap_of, taps_of
 
@@ -30,7 +30,7 @@ def unfold_windows(source: tl.tensor, columns: tl.tensor, job: UnfoldJob) -> Non
     member = tile.channel // taps.total
     positions, real = follow(job.walks, taps, tile.channel, tile.live_rows & (member < job.group_sources))
     values = read(element(source, job.source, tile.item, tile.group * job.group_sources + member, positions), real)
-    entry = tile.group * job.tiling.channels + tile.channel
+    entry = array_channel(job.tiling, tile)
     write(element(columns, job.columns, tile.item, entry, tile.positions), values, tile.live)
 
 

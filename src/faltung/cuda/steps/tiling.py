@@ -14,7 +14,7 @@ from faltung.core.dtypes import DType
 from faltung.cuda.device import LANES
 from faltung.cuda.language import THREADS_PREFER_LAST_AXIS, VECTOR_BYTES, Fixed, ceil_div, index_type, jit, power_of_two
 from faltung.cuda.program import DeviceBuffer
-from faltung.cuda.steps.views import Radix, lies_along_channels, split, unravel
+from faltung.cuda.steps.views import Multiple, Radix, lies_along_channels, size_of, split, unravel
 
 # With four warps a thread has eight elements: one 16-byte load of a half type.
 _TILE_ELEMENTS = 1024
@@ -26,14 +26,18 @@ class Tiling(NamedTuple):
     sizes: tuple[int, ...]
     places: tuple[Radix, ...]
     """The strips of one phase. Along the last axis they are counted in vectors of `lanes`."""
+    channels: Multiple
+    """The channels of one group. No tile spans two groups."""
+    channel_blocks: Radix
+    """The tiles that cover those channels."""
     phases: Fixed[tuple[int, ...]]
     strips: Fixed[tuple[int, ...]]
     """The neighbours of one phase that a row stands for, along each axis."""
     lanes: Fixed[int]
     """So many rows are adjacent in memory and begin at a multiple of that, which lets one instruction move them."""
     groups: Fixed[int]
-    channels: Fixed[int]
-    """Of one group. No tile spans two."""
+    known_channels: Fixed[int]
+    """`channels` as a constant, or 0. A program that takes strips is so short that it pays to compile them in."""
     tile_rows: Fixed[int]
     tile_channels: Fixed[int]
     along_channels: Fixed[bool]
@@ -52,6 +56,7 @@ class Tiling(NamedTuple):
     ) -> "Tiling":
         """Without a `tile`, one of so many `elements` is laid along the axis that is innermost in `buffer`."""
         batch, channels, *sizes = buffer.shape
+        known_channels = channels // groups if strips else 0
         phases, strips = tuple(phases or [1] * len(sizes)), tuple(strips or [1] * len(sizes))
         if tile is None:
             along_channels = lies_along_channels(buffer)
@@ -61,8 +66,9 @@ class Tiling(NamedTuple):
         *outer, last = places = list(map(ceil_div, sizes, steps))
         index = index_type(batch * math.prod(places) * math.prod(steps), channels)
         radices = tuple(map(Radix.of, (*outer, last // lanes)))
-        shape = groups, channels // groups, *tile, orientation(buffer), index
-        return Tiling(batch, tuple(sizes), radices, phases, strips, lanes, *shape)
+        columns = Multiple.of(channels // groups), Radix.of(ceil_div(channels // groups, tile[1]))
+        shape = groups, known_channels, *tile, orientation(buffer), index
+        return Tiling(batch, tuple(sizes), radices, *columns, phases, strips, lanes, *shape)
 
     @property
     def rows(self) -> int:
@@ -70,7 +76,7 @@ class Tiling(NamedTuple):
 
     @property
     def programs(self) -> int:
-        columns = self.groups * ceil_div(self.channels, self.tile_channels)
+        columns = self.groups * self.channel_blocks.size
         return ceil_div(self.rows, self.tile_rows) * math.prod(self.phases) * columns
 
     def cycles(self, instructions: float) -> float:
@@ -144,7 +150,8 @@ def tile_of(
     """`column` has the group, and the block of its channels."""
     channel = span(column[1], tiling.tile_channels, along_channels)
     item, places = rows_at(tiling, block, not along_channels)
-    live_rows, live_channels = item < tiling.batch, channel < tiling.channels
+    live_rows = item < tiling.batch
+    live_channels = channel < (tiling.known_channels if tiling.known_channels > 0 else size_of(tiling.channels))
     positions = ()  # type: tl.tuple
     for axis in tl.static_range(len(places)):
         if tiling.phases[axis] > 1:
@@ -158,10 +165,21 @@ def tile_of(
 
 @jit
 def tile_at(tiling: Tiling, program: tl.tensor, along_channels: tl.constexpr) -> CudaTile:
-    blocks = (tiling.channels + tiling.tile_channels - 1) // tiling.tile_channels
-    rest, column = unravel(tl.cast(program, tiling.index_type), (tiling.groups, blocks))
+    program = tl.cast(program, tiling.index_type)
+    if tiling.known_channels > 0:
+        blocks = (tiling.known_channels + tiling.tile_channels - 1) // tiling.tile_channels
+        rest, channel_block = unravel(program, (blocks,))
+    else:
+        rest, channel_block = split(program, (tiling.channel_blocks,))
+    rest, group = unravel(rest, (tiling.groups,))
     block, phases = unravel(rest, tiling.phases)
-    return tile_of(tiling, block, column, phases, along_channels)
+    return tile_of(tiling, block, group + channel_block, phases, along_channels)
+
+
+@jit
+def array_channel(tiling: Tiling, tile: CudaTile) -> tl.tensor:
+    """The channels of a tile, counted over all groups."""
+    return tile.group * size_of(tiling.channels) + tile.channel
 
 
 @jit

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from faltung.core.dtypes import DType
-from faltung.cuda.language import VECTOR_BYTES, Fixed, index_type, jit
+from faltung.cuda.language import NARROW_LIMIT, VECTOR_BYTES, Fixed, index_type, jit
 from faltung.cuda.program import DeviceBuffer
 
 
@@ -79,6 +79,23 @@ def unravel(flat: tl.tensor, sizes: tl.tuple) -> tl.tuple:
         indices = (flat % sizes[axis],) + indices
         flat = flat // sizes[axis]
     return flat, indices
+
+
+class Multiple(NamedTuple):
+    """A size of which only a factor is compiled in. From that the compiler sees that whole vectors share a mask."""
+
+    units: int
+    unit: Fixed[int]
+
+    @staticmethod
+    def of(size: int) -> "Multiple":
+        unit = math.gcd(size, VECTOR_BYTES) if size < NARROW_LIMIT else 1
+        return Multiple(size // unit, unit)
+
+
+@jit
+def size_of(multiple: Multiple) -> tl.tensor:
+    return multiple.units * multiple.unit
 
 
 class Radix(NamedTuple):

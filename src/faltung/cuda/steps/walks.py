@@ -37,6 +37,11 @@ class Walk(NamedTuple):
         return Walk(axis.size, -axis.before, axis.taps, axis.stride, axis.dilation, 1, 1, 0, mode, _reach(axis))
 
     @staticmethod
+    def identity(size: int) -> "Walk":
+        """Each result reads the source of its own index, so that aligned results have aligned sources."""
+        return Walk(size, 0, 1, 1, 1, 1, 1, 0, "identity", index_type(size))
+
+    @staticmethod
     def adjoint(axis: Axis) -> "Walk":
         common = math.gcd(axis.stride, axis.dilation)
         step = axis.stride // common
@@ -106,6 +111,8 @@ def _phase_taps(walk: Walk, place: tl.tensor, phase: tl.tensor) -> tl.tuple:
     if walk.mode == "adaptive":
         whole = place.to(walk.index_type) * walk.sources
         start, stop = whole // walk.origin, tl.minimum(tl.cdiv(whole + walk.sources, walk.origin), walk.sources)
+    elif walk.mode == "identity":
+        start, stop = place, walk.sources
     else:
         start, stop = place * tl.cast(walk.stride, walk.index_type) + shift, walk.sources
     return count, first, start, stop
