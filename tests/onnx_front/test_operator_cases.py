@@ -1,4 +1,4 @@
-"""ONNX's own cases for its operators, and random networks against its reference evaluator."""
+"""ONNX's own cases for its operators, and random networks against ONNX Runtime."""
 
 import importlib
 import pkgutil
@@ -25,8 +25,8 @@ MODULES = [
 ]
 # What the graph leaves to ONNX Runtime among the float32 cases of its own operators.
 LEFT = re.compile(
-    "cubic|antialias|tf_crop|half_pixel_symmetric|not_larger|not_smaller|training|with_argmax|mask|_cast|test_gather"
-    "|matmul_(1d|3d|4d|bcast)|layer_normalization|pow_types"
+    "cubic|antialias|tf_crop|half_pixel_symmetric|not_larger|not_smaller|training|with_argmax|dropout.*mask"
+    "|qk_matmul|peepholes|range_float|FLOAT[468]|INT[24]|STRING|e[45]m|int[24]|blocked"
 )
 # Its expected result counts the overhang of ceil mode, unlike ONNX Runtime and PyTorch.
 DISPUTED = ("test_averagepool_2d_ceil_last_window_starts_on_pad",)
@@ -98,8 +98,7 @@ def check_case(case, weights):
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 120))])
-def test_a_random_network_gives_the_reference_result_at_each_size(seed):
+def test_a_random_network_gives_onnx_runtimes_result_at_each_size(seed):
     network = RandomGraph(seed)
-    session = check(network.model, network.feed(), network.feed(), delegated=None, tolerance=1e-4)
-    delegated = session.report().delegated
-    assert "Conv" not in delegated and ("Asinh" in delegated or not delegated)
+    session = check(network.model, network.feed(), network.feed(), oracle=by_runtime, delegated=None, tolerance=1e-4)
+    assert set(session.report().delegated) <= {"Asinh"}

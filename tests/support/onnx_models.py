@@ -79,6 +79,12 @@ class RandomGraph:
             self.gate,
             self.linear,
             self.foreign,
+            self.attention,
+            self.recurrent,
+            self.indexed,
+            self.counted,
+            self.grid,
+            self.branch,
         ]
         for _ in range(length):
             source = self.pick(list(self.channels)[-3:])
@@ -117,6 +123,7 @@ class RandomGraph:
         groups, taps = self.pick([1, 1, channels]), self.pick([1, 2, 3])
         filters, dilation = channels if groups > 1 else self.pick([4, 8, 17]), self.pick([1, 1, 2])
         padding = self.pick([{"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}, None])
+        padding = padding if dilation == 1 else None  # ONNX Runtime refuses a name with dilation.
         padding = padding or {"pads": [(taps - 1) * dilation] * self.rank + [0] * self.rank}
         operands = [self.weights(filters, channels // groups, *[taps] * self.rank), self.weights(filters)]
         options = {"group": groups, "dilations": [dilation] * self.rank, **padding}
@@ -176,6 +183,60 @@ class RandomGraph:
         last = self.add("Transpose", x, perm=[0, *range(2, self.rank + 2), 1])
         y = self.add("Add", self.add("MatMul", last, self.weights(channels, 6)), self.weights(6))
         return self.add("Transpose", y, perm=[0, self.rank + 1, *range(1, self.rank + 1)]), 6
+
+    def tokens(self, x):
+        """Return x as (batch, positions, channels)."""
+        return self.add("Transpose", self.add("Reshape", x, [0, 0, -1]), perm=[0, 2, 1])
+
+    def untokened(self, y, like):
+        return self.add("Reshape", self.add("Transpose", y, perm=[0, 2, 1]), self.add("Shape", like))
+
+    def attention(self, x, channels):
+        t = self.add("LayerNormalization", self.tokens(x), *self.weights(2, channels))
+        if self.pick([True, False]):
+            scores = self.add("Einsum", t, t, equation="bic,bjc->bij")
+        else:
+            scores = self.add("MatMul", t, self.add("Transpose", t, perm=[0, 2, 1]))
+        if self.pick([True, False]):
+            ones = self.add("Expand", np.array(True), self.add("Shape", scores, start=1))
+            scores = self.add("Where", self.add("Trilu", ones, upper=0), scores, -np.inf)
+        return self.untokened(self.add("MatMul", self.add("Softmax", scores), t), x), channels
+
+    def recurrent(self, x, channels):
+        (operator, gates), direction = self.pick([("LSTM", 4), ("GRU", 3)]), self.pick(["forward", "reverse"])
+        w, r = (self.weights(gates * channels, channels)[None] for _ in range(2))
+        steps = self.add("Transpose", self.tokens(x), perm=[1, 0, 2])
+        y = self.add(
+            operator, steps, w, r, self.weights(1, 2 * gates * channels), hidden_size=channels, direction=direction
+        )
+        return self.untokened(self.add("Transpose", self.add("Squeeze", y, [1]), perm=[1, 0, 2]), x), channels
+
+    def indexed(self, x, channels):
+        indices = self.rng.integers(-channels, channels, self.pick([1, 4, 9]))
+        if self.pick([True, False]):
+            return self.add("Gather", x, indices, axis=1), len(indices)
+        spread = self.add("Expand", indices[:1], self.add("Shape", one := self.add("Slice", x, [0], [1], [1])))
+        updates = self.add("Add", self.add("GatherElements", x, spread, axis=1), one)
+        return self.add("ScatterElements", x, spread, updates, axis=1, reduction=self.pick(["none", "add"])), channels
+
+    def counted(self, x, channels):
+        """Integer arithmetic on the positions."""
+        ones = self.add("ConstantOfShape", self.add("Shape", x), value=numpy_helper.from_array(np.int64([1])))
+        counts = self.add("CumSum", ones, np.array(self.pick([1, -1])), reverse=self.pick([0, 1]))
+        mixed = self.add(self.pick(["Mod", "Div", "Min"]), self.add("Sub", counts, [4]), [3])
+        return self.add("Add", x, self.add("Cast", mixed, to=onnx.TensorProto.FLOAT)), channels
+
+    def grid(self, x, channels):
+        length = self.add("Cast", self.add("Gather", self.add("Shape", x), np.array(-1)), to=onnx.TensorProto.FLOAT)
+        return self.add("Add", x, self.add("Div", self.add("Range", 0.0, length, 1.0), length)), channels
+
+    def branch(self, x, channels):
+        def only(operator):
+            result = helper.make_tensor_value_info("result", onnx.TensorProto.FLOAT, None)
+            return helper.make_graph([helper.make_node(operator, [x], ["result"])], operator, [], [result])
+
+        is_odd = self.add("Cast", self.add("Mod", self.add("Shape", x, start=-1), [2]), to=onnx.TensorProto.BOOL)
+        return self.add("If", is_odd, then_branch=only("Tanh"), else_branch=only(self.pick(["Abs", "Asinh"]))), channels
 
     def foreign(self, x, channels):
         return self.add("Asinh", x), channels
