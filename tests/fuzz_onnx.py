@@ -2,6 +2,7 @@
 
     python tests/fuzz_onnx.py --models 20000 --seed 1
     python tests/fuzz_onnx.py --models 1 --seed 1 --first 1234    # repeats one
+    python tests/fuzz_onnx.py --models 20000 --nodes              # single nodes of any type and shape, undamaged
 
 ONNX Runtime is the oracle, and the reference evaluator has the last word where the two disagree.
 """
@@ -22,6 +23,7 @@ import onnx
 import faltung
 from faltung.onnx import InferenceSession
 from support.onnx_models import RandomGraph, assert_same, by_reference, by_runtime, normal, parse
+from support.onnx_nodes import check_node
 
 _MEMORY_BYTES, _SECONDS = 6 << 30, 30
 _NUMBERS = (-(2**63), -(2**31), -2, -1, 0, 0, 1, 1, 2, 3, 5, 64, 2**16, 2**31, 2**40, 2**63 - 1)
@@ -151,7 +153,11 @@ def work(arguments, number, stage, reports):
         source = random.Random(f"{arguments.seed}/{number.value}")
         model, feed = source.choice(models)
         try:
-            reports.send(verdict(mutated(source, model), feed, stage))
+            if arguments.nodes:
+                stage.value = b"ours"
+                reports.send("right" if check_node([arguments.seed, number.value]) else "ONNX Runtime refuses it")
+            else:
+                reports.send(verdict(mutated(source, model), feed, stage))
         except Exception:
             print(f"FAILED --first {number.value}\n{traceback.format_exc(-3)[-900:]}", flush=True)
             reports.send("failed")
@@ -164,6 +170,7 @@ def main():
     parser.add_argument("--models", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--nodes", action="store_true")
     arguments, counts = parser.parse_args(), collections.Counter()
     number, stage = multiprocessing.RawValue("q", arguments.first), multiprocessing.RawArray("c", 16)
     while number.value < arguments.first + arguments.models:

@@ -180,10 +180,11 @@ def test_einsum(equation):
     check(model, {"x": normal(2, 5, 8)}, oracle=by_runtime)
 
 
-def test_a_file_that_onnx_runtime_has_optimised_keeps_its_channels_and_is_not_delegated(tmp_path):
+@each("is_in_a_branch", [False, True])
+def test_a_file_that_onnx_runtime_has_optimised_keeps_its_channels_and_is_not_delegated(tmp_path, is_in_a_branch):
     import onnxruntime
 
-    text = """m (float[1, 3, h, w] x) => (y) {
+    body = """
         a = Conv <pads = [1, 1, 1, 1]> (x, first)
         b = Relu(a)
         c = Conv <pads = [1, 1, 1, 1], group = 20> (b, depthwise)
@@ -192,14 +193,18 @@ def test_a_file_that_onnx_runtime_has_optimised_keeps_its_channels_and_is_not_de
         e = Add(d, p)
         f = Conv(e, pointwise, bias)
         g = Add(f, b)
-        r = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> (g, , scales)
-        y = Clip(r, low, high)
-    }"""
+        u = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> (g, , scales)
+        m = Clip(u, low, high)
+        t = Conv(m, pointwise)
+        r = Transpose <perm = [0, 2, 3, 1]> (t)
+    """
+    body = branching("flag", body, "r = Neg(x)") if is_in_a_branch else body + "y = Identity(r)"
+    text = f"m (float[1, 3, h, w] x, bool flag) => (y) {{ {body} }}"
     weights = {"first": normal(20, 3, 3, 3), "depthwise": normal(20, 1, 3, 3), "pointwise": normal(20, 20, 1, 1)}
     model = parse(text, bias=normal(20), scales=f32([1, 1, 2, 2]), low=f32(-9), high=f32(9), **weights)
-    options, feed = onnxruntime.SessionOptions(), {"x": normal(1, 3, 6, 7)}
+    options, feed = onnxruntime.SessionOptions(), {"x": normal(1, 3, 6, 7), "flag": np.array(True)}
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimised.onnx"), 4
     onnxruntime.InferenceSession(model.SerializeToString(), options)
     session = faltung.onnx.InferenceSession(options.optimized_model_filepath)
     assert_same(session.run(None, feed), by_runtime(model, feed), 1e-4)
-    assert not session.report().delegated and {step.shape[1] for step in session.report().steps} <= {3, 20}
+    assert not session.report().delegated and {step.shape[1] for step in session.report().steps} <= {3, 20, 12}

@@ -155,3 +155,7 @@ class TestFunctions:
 
 def test_an_operator_of_onnx_runtime_needs_no_import():
     check(on_a_row("y = com.microsoft.Gelu(x)"), *rows(9), oracle=by_runtime, delegated=None)
+
+
+def test_an_output_that_is_listed_twice_is_returned_twice():
+    check(parse("m (float[1, 1, n] x) => (y, y) { y = Relu(x) }"), *rows(9), oracle=by_runtime)

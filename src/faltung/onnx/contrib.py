@@ -58,6 +58,8 @@ _MICROSOFT = {
     "DynamicQuantizeMatMul": ContribSchema((0, 1, 2)),
     "MatMulIntegerToFloat": ContribSchema((0, 1, 2, 3), types=(2,)),
     "DynamicQuantizeLSTM": ContribSchema((0, 1, 2, 8, 9, 10, 11), extends="LSTM", types=(0, 0, 0)),
+    "QuantizeLinear": ContribSchema((0, 1, 2), {"axis": 1}, types=(2,)),
+    "DequantizeLinear": ContribSchema((0, 1), {"axis": 1}, types=(1,)),
     "QGemm": ContribSchema((0, 1, 2, 3, 4, 5), extends="Gemm", types=(8,)),
     "QLinearConv": ContribSchema(tuple(range(8)), _LAYOUT, "QLinearConv"),
     "NhwcMaxPool": ContribSchema((0,), extends="MaxPool"),
@@ -70,19 +72,12 @@ _MICROSOFT = {
     "QLinearAveragePool": ContribSchema((0, 1, 3), _LAYOUT, "AveragePool"),
     "QLinearGlobalAveragePool": ContribSchema((0, 1, 3), _LAYOUT),
 }
-_NCHWC = {
-    "ReorderInput": ContribSchema((0,), _LAYOUT | {"channels": 0, "block": 1}),  # `nchwc.unblock` sets the last two.
-    "ReorderOutput": ContribSchema((0,), _LAYOUT | {"channels": 0}),
-    "Upsample": ContribSchema(
-        (0,), {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "scales": _INTS}
-    ),
-}
 # ONNX Runtime has these two in the standard domain, the first also in opsets that lack it.
 _STANDARD = {
     "LayerNormalization": ContribSchema((0, 1), extends="LayerNormalization", types=(0, 1, 1), keeps_shape=True),
     "SimplifiedLayerNormalization": ContribSchema((0, 1), extends="LayerNormalization", types=(0, 1), keeps_shape=True),
 }
-_SCHEMAS = {MICROSOFT: _MICROSOFT, NCHWC: _NCHWC, "": _STANDARD}
+_SCHEMAS = {MICROSOFT: _MICROSOFT, "": _STANDARD}
 
 
 def schema_of(node: onnx.NodeProto) -> ContribSchema | None:

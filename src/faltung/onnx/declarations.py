@@ -24,6 +24,7 @@ def signature_of(structure: onnx.ModelProto, model: Model) -> ModelSignature:
         outputs={each.name: _output(each, model) for each in graph.output},
         dtypes={each.name: dtype for each in graph.input if (dtype := dtype_of(each.type)) is not None},
         metadata=ModelMetadata(*texts, structure.model_version, {e.key: e.value for e in structure.metadata_props}),
+        listed_outputs=tuple(each.name for each in graph.output),
     )
 
 

@@ -15,7 +15,7 @@ from faltung.onnx.placement import is_supported
 from faltung.onnx.tracing import Declined, Tracer
 
 # Their results differ from run to run, or they are or may hold layers, for which NumPy is slow.
-_NEVER_FOLDED = (*RANDOM, "Conv", "QLinearConv", "LSTM", "GRU", "RNN", "If", "microsoft.", "nchwc.")
+_NEVER_FOLDED = (*RANDOM, "Conv", "QLinearConv", "LSTM", "GRU", "RNN", "If", "microsoft.")
 _LAYERS = (
     *("Conv", "ConvTranspose", "MatMul", "Gemm"),
     *("microsoft.FusedConv", "microsoft.FusedMatMul", "microsoft.FusedGemm"),

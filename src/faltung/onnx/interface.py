@@ -44,13 +44,15 @@ class ModelSignature:
     dtypes: dict[str, DType]
     """The element type of each input and overridable initializer that is a tensor."""
     metadata: ModelMetadata
+    listed_outputs: tuple[str, ...]
+    """The names of the outputs as the model lists them, which may be more than once."""
 
     def checked_names(self, names: Sequence[str] | None) -> Sequence[str]:
         """Return the names of the wanted outputs, which are all if none is named."""
         for name in names or ():
             if name not in self.outputs:
                 raise ShapeError(f"the model has no output {name!r}; its outputs are {list(self.outputs)}")
-        return names or list(self.outputs)
+        return names or self.listed_outputs
 
     def checked_feed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(feed, Mapping):

@@ -25,7 +25,7 @@ SMALL = 64
 _OLDEST_OPSET, _NEWEST_OPSET = 7, 29
 # ONNX Runtime takes the nodes of these domains from a model that does not import them.
 _IMPLIED_OPSETS = {contrib.MICROSOFT: 1, contrib.NCHWC: 1, "ai.onnx.ml": 3}
-_PREFIXES = {"": "", contrib.MICROSOFT: "microsoft.", contrib.NCHWC: "nchwc."}
+_PREFIXES = {"": "", contrib.MICROSOFT: "microsoft."}
 _ONNX_ERRORS = (
     *(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError),
     *(RuntimeError, ValueError, IndexError, TypeError),
@@ -79,7 +79,6 @@ class Model:
         self.inputs = {each.name: each for each in structure.graph.input if each.name not in self.constants}
         self.outputs = [each.name for each in structure.graph.output]
         self._node_names: set[str] = set()
-        self._is_blocked = False
         try:
             self.proto = self._standalone(structure)
             self._context, self._opset = _checker_context(self.proto), _opsets(self.proto).get("", 0)
@@ -121,12 +120,12 @@ class Model:
             scopes.inline_functions(model)
             self.constants |= take_weights(graph, None, {})
         self.constants |= scopes.open_branches(graph, self.constants)
-        domains = {node.domain for node in scopes.walk(graph.node)}
-        if contrib.NCHWC in domains:
-            self._is_blocked = not nchwc.unblock(graph, self.constants)
-            domains.add(contrib.MICROSOFT)
         for each in model.opset_import:
             each.domain = "" if each.domain == "ai.onnx" else each.domain
+        domains = {node.domain for node in scopes.walk(graph.node)}
+        if contrib.NCHWC in domains:
+            nchwc.unblock(graph, self.constants, _opsets(model).get("", 0))
+            domains.add(contrib.MICROSOFT)
         for domain in sorted(domains.intersection(_IMPLIED_OPSETS).difference(_opsets(model))):
             model.opset_import.add(domain=domain, version=_IMPLIED_OPSETS[domain])
         del graph.input[:]
@@ -184,7 +183,7 @@ class Model:
             if operator == "ConvTranspose":
                 self._drop_leading_output_sizes(node)
             node.version, defaults = schema.since_version, _defaults(schema)
-        elif not schema and (own := self._contrib_schema(proto)):
+        elif not schema and (own := contrib.schema_of(proto)):
             inherited = _defaults(onnx.defs.get_schema(own.extends)) if own.extends else {}
             node.version, node.contrib_schema, defaults = _NEWEST_OPSET, own, inherited | contrib.defaults(own)
         else:
@@ -192,9 +191,6 @@ class Model:
         node.operator = _PREFIXES[proto.domain] + operator
         node.attributes = defaults | {each.name: _value(each) for each in proto.attribute}
         node.version = node.attributes.get("opset", node.version)
-
-    def _contrib_schema(self, proto: onnx.NodeProto) -> contrib.ContribSchema | None:
-        return None if self._is_blocked and proto.domain == contrib.NCHWC else contrib.schema_of(proto)
 
     def _drop_leading_output_sizes(self, node: OnnxNode) -> None:
         """Some exporters put the batch and the channels in the `output_shape` of a transposed convolution."""

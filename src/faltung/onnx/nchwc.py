@@ -4,16 +4,19 @@ In that layout channels are padded to a multiple of a block, and a block's chann
 value is plain NCHW, without the channels that are only padding, and our own layout pass has a free hand.
 """
 
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
+from functools import partial
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from faltung.onnx.contrib import MICROSOFT, NCHWC
-from faltung.onnx.scopes import unique
+from faltung.onnx.scopes import branches, unique
 
+_MOST_CHANNELS = 1 << 20
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
+_REORDERS = ("ReorderInput", "ReorderOutput")
 # The optimiser hands blocked values to these, since each channel of the result depends on the same channel alone.
 _BY_CHANNEL = (
     *("Add", "Sum", "Mul", "Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Clip", "Gelu"),
@@ -21,37 +24,74 @@ _BY_CHANNEL = (
 )
 
 
-def unblock(graph: onnx.GraphProto, constants: MutableMapping[str, np.ndarray]) -> bool:
-    """Rewrite a graph's blocked layers as plain ones, and return whether it could. Otherwise nothing has changed."""
+def unblock(graph: onnx.GraphProto, constants: MutableMapping[str, np.ndarray], opset: int) -> None:
+    """Rewrite the blocked layers of a graph and of its branches as plain ones. What cannot be is delegated."""
+    for branch in (branch for node in graph.node for branch in branches(node)):
+        unblock(branch, constants, opset)
     layers = [node for node in graph.node if node.domain == NCHWC and node.op_type == "Conv"]
-    blocked = _blocked_values(graph, constants)
-    if blocked is None or not all(_has_plain_weights(layer, constants) for layer in layers):
-        return False
+    blocked = _blocked_values(graph, constants, opset)
+    if not blocked or not all(_has_plain_weights(layer, constants) for layer in layers):
+        return
     block = _block_size(len(constants[layer.input[1]]) for layer in layers)
     weights = {layer.output[0]: _unblocked(constants[layer.input[1]], block) for layer in layers}
     channels, taken = _useful_channels(graph, blocked, weights, block), set(constants) | blocked
+
+    def constant(node: onnx.NodeProto, array: np.ndarray) -> str:
+        constants[name := unique(f"{node.output[0]}/unblocked", taken)] = array
+        return name
+
+    nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         if node.op_type == "Reshape" and node.input[0] in blocked:
             # It only moves a block's channels out of the way of broadcasting.
-            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
-        elif node.domain == NCHWC and node.op_type in _POOLS:
-            node.domain = ""
-        elif node.domain == NCHWC and node.op_type == "ReorderInput":
-            _set(node, "channels", channels.get(node.output[0], 0))
-            _set(node, "block", block)
+            node.op_type = "Identity"
+            del node.input[1:], node.attribute[:]
         elif node.domain == NCHWC and node.op_type == "Conv":
             node.domain, node.op_type = MICROSOFT, "FusedConv"
             for position, array in enumerate(_trimmed(node, weights[node.output[0]], constants, channels), 1):
-                node.input[position] = unique(f"{node.input[position]}/unblocked", taken)
-                constants[node.input[position]] = array
-    return True
+                node.input[position] = constant(node, array)
+        elif node.domain == NCHWC and node.op_type in _REORDERS:
+            count = channels.get(node.output[0], 0) if node.op_type == "ReorderInput" else _get(node, "channels", 0)
+            nodes += _plain_reorder(node, constant(node, np.arange(count)) if count else "", taken)
+            continue
+        elif node.domain == NCHWC and node.op_type == "Upsample":
+            _as_resize(node, partial(constant, node), opset)
+        elif node.domain == NCHWC:
+            node.domain = ""
+        nodes.append(node)
+    del graph.node[:]
+    graph.node.extend(nodes)
 
 
-def _blocked_values(graph: onnx.GraphProto, constants: MutableMapping[str, np.ndarray]) -> set[str] | None:
+def _plain_reorder(node: onnx.NodeProto, kept: str, taken: set[str]) -> list[onnx.NodeProto]:
+    """Return the nodes that stand for a reordering. `kept` names the indices of its channels, or is "" for all."""
+    source, between, result = node.input[0], unique(f"{node.output[0]}/unblocked", taken), node.output[0]
+    is_input, is_last = node.op_type == "ReorderInput", _get(node, "channels_last", 0)
+    order = ((0, 3, 1, 2) if is_input else (0, 2, 3, 1)) if is_last else (0, 1, 2, 3)
+    transpose = helper.make_node("Transpose", [source], [between], perm=order)
+    if not kept:
+        return [transpose, helper.make_node("Identity", [between], [result], node.name)]
+    axis = 3 if is_last and not is_input else 1
+    return [transpose, helper.make_node("Gather", [between, kept], [result], node.name, axis=axis)]
+
+
+def _as_resize(node: onnx.NodeProto, constant: Callable[[np.ndarray], str], opset: int) -> None:
+    given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    inputs = [node.input[0], constant(np.array(given.get("scales", ()), np.float32))]
+    modes = {"mode": given.get("mode", "nearest")}
+    if opset >= 11:
+        inputs.insert(1, constant(np.empty(0, np.float32)))
+        coordinates = given.get("coordinate_transformation_mode", "asymmetric")
+        modes |= {"coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
+    node.CopyFrom(helper.make_node("Resize" if opset >= 10 else "Upsample", inputs, node.output, node.name, **modes))
+
+
+def _blocked_values(graph: onnx.GraphProto, constants: MutableMapping[str, np.ndarray], opset: int) -> set[str] | None:
     """Return the names of the blocked values, or None if something reads them that could tell the layout."""
     blocked: set[str] = set()
     for node in graph.node:
-        if node.domain == NCHWC and not (node.input and len(node.output) == 1):
+        is_known = node.op_type in ("Conv", *_POOLS, *_REORDERS) or (node.op_type == "Upsample" and opset >= 9)
+        if node.domain == NCHWC and not (is_known and node.input and len(node.output) == 1):
             return None
         if node.domain != NCHWC and blocked.isdisjoint(node.input):
             continue
@@ -59,6 +99,8 @@ def _blocked_values(graph: onnx.GraphProto, constants: MutableMapping[str, np.nd
         is_uniform = node.op_type == "Reshape" or all(np.size(constants.get(name, ())) == 1 for name in others)
         joins_channels = node.op_type == "Concat" and _get(node, "axis", 0) == 1
         if node.domain != NCHWC and not (is_uniform and (node.op_type in _BY_CHANNEL or joins_channels)):
+            return None
+        if not 0 <= _get(node, "channels", 0) <= _MOST_CHANNELS:
             return None
         if node.op_type != "ReorderOutput":
             blocked.update(node.output)

@@ -43,7 +43,7 @@ class OrtFormatModel:
         metadata = ModelMetadata(*(getattr(session.get_modelmeta(), each.name) for each in fields(ModelMetadata)))
         groups = (session.get_inputs(), session.get_overridable_initializers(), session.get_outputs())
         inputs, overridable, outputs = ({e.name: NodeArg(e.name, e.type, e.shape) for e in each} for each in groups)
-        self.signature = ModelSignature(inputs, overridable, outputs, {}, metadata)
+        self.signature = ModelSignature(inputs, overridable, outputs, {}, metadata, tuple(outputs))
 
     def state(self) -> dict[str, Any]:
         return {"ort": self._data}

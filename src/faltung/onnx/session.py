@@ -6,7 +6,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -176,13 +176,14 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
         return self._profiler.start_ns if self._profiler else 0
 
     def get_inputs(self) -> list[NodeArg]:
-        return _copies(self._model.signature.inputs)
+        return _copies(self._model.signature.inputs.values())
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return _copies(self._model.signature.overridable)
+        return _copies(self._model.signature.overridable.values())
 
     def get_outputs(self) -> list[NodeArg]:
-        return _copies(self._model.signature.outputs)
+        signature = self._model.signature
+        return _copies(map(signature.outputs.__getitem__, signature.listed_outputs))
 
     def get_modelmeta(self) -> ModelMetadata:
         return copy.deepcopy(self._model.signature.metadata)
@@ -230,9 +231,9 @@ def _load(source: str | bytes, algorithm: str, config: SessionConfig) -> "Loaded
     return model
 
 
-def _copies(arguments: Mapping[str, NodeArg]) -> list[NodeArg]:
+def _copies(arguments: Iterable[NodeArg]) -> list[NodeArg]:
     """Copy the shapes, which callers edit to fill in free sizes."""
-    return [NodeArg(each.name, each.type, list(each.shape)) for each in arguments.values()]
+    return [NodeArg(each.name, each.type, list(each.shape)) for each in arguments]
 
 
 def _check_terminate(run_options: Any) -> None:

@@ -96,7 +96,7 @@ def _reduction(formula: Callable[..., Any], types: Any = FLOATS) -> Converter:
     def build(graph: Graph, call: NodeCall) -> Any:
         x, attributes = call.values[0], call.node.attributes
         given = call.numbers(1, "axes") or ([] if attributes.get("noop_with_empty_axes") else range(x.ndim))
-        axes = axis_set(given, x.ndim)
+        axes = axis_set(given, x.ndim) if x.ndim else []  # ONNX Runtime ignores the axes of a scalar.
         y = formula(graph.apply, lambda kind, terms: graph.reduce(kind, terms, axes), x)
         return y if attributes["keepdims"] else graph.reshape(y, [n for a, n in enumerate(y.shape) if a not in axes])
 

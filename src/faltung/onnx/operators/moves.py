@@ -107,19 +107,6 @@ def _space_to_depth(graph: Graph, call: NodeCall) -> Any:
     return graph.reshape(y, (batch, channels * side * side, height, width))
 
 
-def _reorder_input(graph: Graph, call: NodeCall) -> Any:
-    """Give x the channels that the layers expect once `nchwc.unblock` has made them plain."""
-    (x,), attributes = call.values, call.node.attributes
-    x = graph.permute(x, (0, 3, 1, 2)) if attributes["channels_last"] else x
-    added = attributes["channels"] - x.shape[1] if attributes["channels"] else -x.shape[1] % attributes["block"]
-    return graph.pad(x, [(0, 0), (0, added), (0, 0), (0, 0)])
-
-
-def _reorder_output(graph: Graph, call: NodeCall) -> Any:
-    y = graph.slice(call.values[0], 1, None, call.node.attributes["channels"])
-    return graph.permute(y, (0, 2, 3, 1)) if call.node.attributes["channels_last"] else y
-
-
 CONVERTERS = {
     "Transpose": view(_transpose),
     "Slice": view(_slice, 1, 2, 3, 4),
@@ -129,6 +116,4 @@ CONVERTERS = {
     "Pad": Converter(_pad, (1, 2, 3), lambda node, _: node.attributes["mode"] in _PADDING_MODES, PLAIN_TYPES),
     "DepthToSpace": Converter(_depth_to_space, types=PLAIN_TYPES),
     "SpaceToDepth": Converter(_space_to_depth, types=PLAIN_TYPES),
-    "nchwc.ReorderInput": Converter(_reorder_input),
-    "nchwc.ReorderOutput": Converter(_reorder_output),
 }

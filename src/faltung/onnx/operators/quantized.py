@@ -131,8 +131,8 @@ def quantized_converter(build: Callable[..., Any], supports: Callable[..., bool]
 
 CONVERTERS = {
     **{f"microsoft.QLinear{name}": quantized_converter(_in_either_layout(partial(_around, name))) for name in _QLINEAR},
-    "QuantizeLinear": quantized_converter(_quantize),
-    "DequantizeLinear": quantized_converter(_dequantize, is_view=True),
+    **dict.fromkeys(("QuantizeLinear", "microsoft.QuantizeLinear"), quantized_converter(_quantize)),
+    **dict.fromkeys(("DequantizeLinear", "microsoft.DequantizeLinear"), quantized_converter(_dequantize, is_view=True)),
     "QLinearConv": quantized_converter(_convolution),
     "QLinearMatMul": quantized_converter(_matmul, _is_quantized_layer),
     "microsoft.QLinearConv": quantized_converter(_in_either_layout(_convolution)),

@@ -94,12 +94,6 @@ def _resize(graph: Graph, call: NodeCall) -> Any:
     return _resized(graph, x, targets, _modes(call.node))
 
 
-def _upsample_blocked(graph: Graph, call: NodeCall) -> Any:
-    x, scales = call.values[0], call.node.attributes.get("scales", ())
-    targets = [_by_scale(size, scale) for size, scale in zip(x.shape, scales, strict=True)]
-    return _resized(graph, x, targets, _modes(call.node))
-
-
 def _resized(graph: Graph, x: Any, targets: Sequence[_Target], modes: _Modes) -> Any:
     # Whatever the scales are, ONNX Runtime copies an input whose shape stays.
     if all(target.length == size for target, size in zip(targets, x.shape, strict=True)):
@@ -142,7 +136,4 @@ def _is_exact(places: FloatCoordinates, interpolation: str) -> bool:
     return interpolation == "nearest" and scale.denominator * places.multiplier <= _SHORT_DENOMINATOR
 
 
-CONVERTERS = {
-    **dict.fromkeys(("Resize", "Upsample"), Converter(_resize, (1, 2, 3), _supports, PLAIN_TYPES)),
-    "nchwc.Upsample": Converter(_upsample_blocked, supports=_supports),
-}
+CONVERTERS = dict.fromkeys(("Resize", "Upsample"), Converter(_resize, (1, 2, 3), _supports, PLAIN_TYPES))
