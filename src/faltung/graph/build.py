@@ -27,6 +27,7 @@ from faltung.graph.ops.concat import Concat
 from faltung.graph.ops.conv import Convolution
 from faltung.graph.ops.group_norm import GroupNorm
 from faltung.graph.ops.pad import Pad, PadMode
+from faltung.graph.ops.pixel_shuffle import pixel_shuffle, pixel_unshuffle
 from faltung.graph.ops.pool import Pool, PoolKind
 from faltung.graph.ops.reduce import Moments
 from faltung.graph.ops.resize import Resize, ResizeKind
@@ -297,6 +298,9 @@ class Graph:
     scatter_nd = indexing.scatter_nd
 
     # Moving elements
+
+    pixel_shuffle = pixel_shuffle
+    pixel_unshuffle = pixel_unshuffle
 
     def reshape(self, x: Operand, shape: Sequence[Index]) -> Value:
         """Give x another shape, of which one size may be -1."""

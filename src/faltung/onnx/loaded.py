@@ -22,7 +22,7 @@ from faltung.onnx.model import Model, shape_of
 from faltung.onnx.options import SessionConfig
 from faltung.onnx.plan import ModelPlan, plan_model
 from faltung.onnx.records import Contents, Route
-from faltung.onnx.report import Report
+from faltung.onnx.report import SessionReport
 
 if TYPE_CHECKING:
     from faltung.graph.streaming.stream import NetworkStream, Streamable
@@ -76,12 +76,12 @@ class LoadedModel:
         planned, feed = self._select(feed)
         planned.plan.compile(self._absent | feed)
 
-    def report(self, steps: Sequence[StepReport] | None) -> Report:
+    def report(self, steps: Sequence[StepReport] | None) -> SessionReport:
         """Report on the latest run, whose `steps` may have been timed."""
         plan = self._latest.plan
         listed = list(plan.steps() if steps is None else steps)
         delegated = [node.proto.op_type for node in dict.fromkeys(plan.delegated())]
-        return Report.of(listed, delegated, self._latest.networks)
+        return SessionReport.of(listed, delegated, self._latest.networks)
 
     def stream(self, axis: int) -> "NetworkStream":
         from faltung.graph.streaming.stream import NetworkStream, Streamable

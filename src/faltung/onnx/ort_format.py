@@ -13,7 +13,7 @@ from faltung.onnx.options import SessionConfig
 
 if TYPE_CHECKING:
     from faltung.graph.report import StepReport
-    from faltung.onnx.report import Report
+    from faltung.onnx.report import SessionReport
 
 # The identifier of a FlatBuffer follows the offset of its root.
 _IDENTIFIER, _START = b"ORTM", 4
@@ -57,11 +57,11 @@ class OrtFormatModel:
     def compile(self, feed: dict[str, Any]) -> None:
         """Do nothing, since no kernel is faltung's."""
 
-    def report(self, steps: "Sequence[StepReport] | None") -> "Report":
+    def report(self, steps: "Sequence[StepReport] | None") -> "SessionReport":
         from faltung.graph.report import StepReport
-        from faltung.onnx.report import Report
+        from faltung.onnx.report import SessionReport
 
-        return Report((StepReport("delegated", "onnxruntime", ""),), [".ort"])
+        return SessionReport((StepReport("delegated", "onnxruntime", ""),), [".ort"])
 
     def stream(self, axis: int) -> NoReturn:
         raise UnsupportedError("a .ort file cannot stream, since ONNX Runtime runs it whole; use the .onnx file")

@@ -14,7 +14,7 @@ _NAMED_OPERATORS = 4
 
 
 @dataclass(frozen=True)
-class Report:
+class SessionReport:
     steps: tuple[StepReport, ...]
     delegated: list[str]
     """The operator type of each node that is left to ONNX Runtime."""

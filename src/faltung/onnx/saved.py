@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from faltung.graph.report import StepReport
     from faltung.graph.streaming.stream import NetworkStream
     from faltung.onnx.loaded import LoadedModel
-    from faltung.onnx.report import Report
+    from faltung.onnx.report import SessionReport
 
 
 class ModelSource(NamedTuple):
@@ -235,12 +235,12 @@ class SavedModel:
                 return
         self.loaded.compile(feed)
 
-    def report(self, steps: "Sequence[StepReport] | None") -> "Report":
-        from faltung.onnx.report import Report
+    def report(self, steps: "Sequence[StepReport] | None") -> "SessionReport":
+        from faltung.onnx.report import SessionReport
 
         networks = [network for _, network in self._networks]
         if steps is None and networks and all(network.latest for network in networks):
-            return Report.of((step for network in networks for step in network.steps()), [], networks)
+            return SessionReport.of((step for network in networks for step in network.steps()), [], networks)
         report = self.loaded.report(steps)
         return replace(report, loaded_plans=report.loaded_plans + self._loaded_before)
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from faltung.graph.streaming.stream import NetworkStream
     from faltung.onnx.loaded import LoadedModel
     from faltung.onnx.profiling import Profiler
-    from faltung.onnx.report import Report
+    from faltung.onnx.report import SessionReport
 
 
 class InferenceSession(Stored, kind="onnx.InferenceSession"):
@@ -153,7 +153,7 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
         with run_limits(threads=self._config.threads):
             self._model.compile(self._model.signature.checked_feed(input_feed))
 
-    def report(self, input_feed: Mapping[str, Any] | None = None) -> "Report":
+    def report(self, input_feed: Mapping[str, Any] | None = None) -> "SessionReport":
         """Return the steps of the latest run. Given a feed, it runs that, and times each step."""
         if input_feed is None:
             return self._model.report(None)

@@ -1,5 +1,6 @@
 """Operators that move, repeat or drop elements."""
 
+from collections.abc import Callable
 from typing import Any
 
 from faltung.core.errors import ShapeError, UnsupportedError
@@ -81,30 +82,14 @@ def _pad(graph: Graph, call: NodeCall) -> Any:
     return graph.pad(x, amounts, call.node.attributes["mode"], pin(value))
 
 
-def _blocks(call: NodeCall) -> tuple[Any, int, bool]:
-    """The input, the side of a block, and whether the block's position varies more slowly than the channel."""
-    x, side, mode = call.values[0], call.node.attributes["blocksize"], call.node.attributes.get("mode", "DCR")
-    if x.ndim != 4 or side < 1 or mode not in ("DCR", "CRD"):
-        raise ShapeError(f"x of shape {x.shape} has no blocks of size {side} in mode {mode!r}")
-    return x, side, mode == "DCR"
+def _shuffle(move: Callable[[Graph, Any, int, bool], Any]) -> Converter:
+    def build(graph: Graph, call: NodeCall) -> Any:
+        (x,), mode = call.values, call.node.attributes.get("mode", "DCR")
+        if x.ndim != 4 or mode not in ("DCR", "CRD"):
+            raise ShapeError(f"x has shape {x.shape} and mode is {mode!r}, but it needs four axes, and DCR or CRD")
+        return move(graph, x, call.node.attributes["blocksize"], mode == "DCR")
 
-
-def _depth_to_space(graph: Graph, call: NodeCall) -> Any:
-    x, side, blocks_first = _blocks(call)
-    batch, channels, height, width = x.shape
-    channels //= side * side
-    depth = (side, side, channels) if blocks_first else (channels, side, side)
-    order = (0, 3, 4, 1, 5, 2) if blocks_first else (0, 1, 4, 2, 5, 3)
-    y = graph.permute(graph.reshape(x, (batch, *depth, height, width)), order)
-    return graph.reshape(y, (batch, channels, height * side, width * side))
-
-
-def _space_to_depth(graph: Graph, call: NodeCall) -> Any:
-    x, side, blocks_first = _blocks(call)
-    (batch, channels), (height, width) = x.shape[:2], (size // side for size in x.shape[2:])
-    order = (0, 3, 5, 1, 2, 4) if blocks_first else (0, 1, 3, 5, 2, 4)
-    y = graph.permute(graph.reshape(x, (batch, channels, height, side, width, side)), order)
-    return graph.reshape(y, (batch, channels * side * side, height, width))
+    return Converter(build, types=PLAIN_TYPES)
 
 
 CONVERTERS = {
@@ -114,6 +99,6 @@ CONVERTERS = {
     "Concat": Converter(_concat, types=PLAIN_TYPES),
     "Tile": Converter(_tile, (1,), types=PLAIN_TYPES),
     "Pad": Converter(_pad, (1, 2, 3), lambda node, _: node.attributes["mode"] in _PADDING_MODES, PLAIN_TYPES),
-    "DepthToSpace": Converter(_depth_to_space, types=PLAIN_TYPES),
-    "SpaceToDepth": Converter(_space_to_depth, types=PLAIN_TYPES),
+    "DepthToSpace": _shuffle(Graph.pixel_shuffle),
+    "SpaceToDepth": _shuffle(Graph.pixel_unshuffle),
 }

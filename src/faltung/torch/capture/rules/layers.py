@@ -168,17 +168,11 @@ def _pad(graph: Graph, input: Value, pad: Sequence[Index], mode: str = "constant
 
 
 def _pixel_shuffle(graph: Graph, input: Value, upscale_factor: int) -> Value:
-    side, (*outer, channels, height, width) = int(upscale_factor), input.shape
-    blocks = graph.reshape(input, (*outer, channels // side**2, side, side, height, width))
-    y = graph.permute(blocks, (*range(len(outer) + 1), -2, -4, -1, -3))
-    return graph.reshape(y, (*outer, channels // side**2, height * side, width * side))
+    return graph.pixel_shuffle(input, int(upscale_factor))
 
 
 def _pixel_unshuffle(graph: Graph, input: Value, downscale_factor: int) -> Value:
-    side, (*outer, channels, height, width) = int(downscale_factor), input.shape
-    blocks = graph.reshape(input, (*outer, channels, height // side, side, width // side, side))
-    y = graph.permute(blocks, (*range(len(outer) + 1), -3, -1, -4, -2))
-    return graph.reshape(y, (*outer, channels * side**2, height // side, width // side))
+    return graph.pixel_unshuffle(input, int(downscale_factor))
 
 
 def _patch(kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> tuple[int, int]:
