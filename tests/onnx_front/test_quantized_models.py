@@ -207,3 +207,10 @@ def test_dynamic_quantisation_takes_its_range_in_one_pass_and_leaves_padding_to_
     steps = check(model, {"x": normal(1, 16, 7, 9)}, oracle=by_runtime).report().steps
     operations = [step.operation for step in steps]
     assert "copy" not in operations and ("extremes" in operations) == (activation == "Neg")
+
+
+@each("terms", [20, 1000])
+def test_a_product_of_two_activations_of_bytes_is_exact(terms):
+    text = "m (uint8[2, 3, k] a, int8[2, k, 4] b, uint8 zero) => (y) { y = MatMulInteger(a, b, zero, b_zero) }"
+    feed = {"a": rng.integers(240, 256, (2, 3, terms), np.uint8), "b": rng.integers(100, 128, (2, terms, 4), np.int8)}
+    check(parse(text, b_zero=np.int8(-128)), feed | {"zero": np.array(1, np.uint8)})

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from faltung.core.chain import Ref
-from faltung.core.dtypes import BYTES, FLOAT32, INT16, UINT8
+from faltung.core.dtypes import BYTES, FLOAT32, INT16, INT32, UINT8
+from faltung.core.errors import UnsupportedError
 from faltung.graph import Graph
 from faltung.graph.integers import in_integers
 from faltung.graph.ops.elementwise import Elementwise
@@ -19,8 +20,10 @@ from faltung.graph.ops.views import Reshape
 from faltung.onnx.model import Model, OnnxNode
 from faltung.onnx.operators import attention, layers, recurrent
 from faltung.onnx.operators.converter import Converter, NodeCall
-from faltung.onnx.operators.quantized import along_axis, has_constant_matrix, has_few_parameters, quantized_converter
+from faltung.onnx.operators.quantized import along_axis, has_few_parameters, quantized_converter
 from faltung.onnx.windows import convolution_options
+
+_EXACT_FLOATS = 2**24
 
 
 def _quantized_dynamically(graph: Graph, x: Any) -> list[Any]:
@@ -97,11 +100,31 @@ def _is_padded_with(x: Any, zero_point: Any) -> bool:
 
 
 def _multiply_integers(graph: Graph, a: Any, b: Any, a_zero: Any, b_zero: Any) -> Any:
+    """Return the exact product of matrices of bytes, less their zero points."""
+    if not (is_constant(b) and b.ndim == 2 and all(b.shape) and (b_zero is None or is_constant(b_zero))):
+        return _multiply_in_floats(graph, a, b, a_zero, b_zero)
+
     def layer(x: Any, weight: Any, bias: None) -> Any:
         filters = graph.constant(constant_array(b).T.reshape(weight.shape))
         return _integer_sums(graph, graph.conv(x, filters), a_zero, b_zero)
 
     return graph.linear(a, graph.permute(b, (1, 0)), conv=layer)
+
+
+def _multiply_in_floats(graph: Graph, a: Any, b: Any, a_zero: Any, b_zero: Any) -> Any:
+    """Sums of whole numbers are exact in float32 below 2**24. Long ones get there by taking four bits at a time."""
+    f = graph.apply
+    a = f("dequantize", a, 1.0, along_axis(graph, a_zero, "zero point", a, None))
+    b = f("dequantize", b, 1.0, along_axis(graph, b_zero, "zero point", b, -1))
+    terms = a.shape[-1] if a.ndim else 0
+    if terms * 255 * 255 < _EXACT_FLOATS:
+        return graph.cast(graph.matmul(a, b), INT32)
+    if terms * 255 * 16 >= _EXACT_FLOATS:
+        raise UnsupportedError(f"sums of {terms} products of bytes are not exact in float32")
+    high = f("floor", f("multiply", a, 1 / 16))
+    low = f("subtract", a, f("multiply", high, 16.0))
+    high, low = (graph.cast(graph.matmul(each, b), INT32) for each in (high, low))
+    return f("add", f("multiply", high, 16), low)
 
 
 def _scaled_product(
@@ -138,19 +161,18 @@ def _dynamic_lstm(graph: Graph, call: NodeCall) -> Any:
     return recurrent.recurrence(graph, plain, quantize_hidden=True)
 
 
-def _has_integer_weights(node: OnnxNode, model: Model, zero_point: int = 3) -> bool:
-    """Whether the second input is constant bytes, whose zero point is constant too."""
-    is_constant = all(name in model.constants for name in (node.inputs[1], node.input(zero_point)) if name)
-    return is_constant and model.dtype(node.inputs[1]) in BYTES
+def _has_integer_weights(node: OnnxNode, model: Model) -> bool:
+    """Whether a convolution's weights and their zero point are constants."""
+    return all(name in model.constants for name in (node.inputs[1], node.input(3)) if name)
 
 
 def _integer_product(build: Callable[..., Any], a_zero: int | None, b_zero: int, **more: Any) -> Converter:
-    """Return the converter of a product with a constant matrix, given the positions of its zero points."""
+    """Return the converter of a product of bytes, given the positions of its zero points."""
 
     def supports(node: OnnxNode, model: Model) -> bool:
-        has_matrix = _has_integer_weights(node, model, b_zero) and has_constant_matrix(node, model)
-        takes_bytes = a_zero is None or model.dtype(node.inputs[0]) in BYTES
-        return has_matrix and takes_bytes and has_few_parameters(node, model, [a_zero] if a_zero else [], [b_zero])
+        operands = node.inputs[1:2] if a_zero is None else node.inputs[:2]
+        takes_bytes = all(model.dtype(name) in BYTES for name in operands)
+        return takes_bytes and has_few_parameters(node, model, [a_zero] if a_zero else [], [b_zero])
 
     return quantized_converter(build, supports, **more)
 

@@ -71,7 +71,7 @@ def _convolution(graph: Graph, call: NodeCall) -> Any:
 
 def _matmul(graph: Graph, call: NodeCall) -> Any:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = call.values
-    a, b = _real(graph, a, a_scale, a_zero), _real(graph, b, b_scale, b_zero, 1)
+    a, b = _real(graph, a, a_scale, a_zero), _real(graph, b, b_scale, b_zero, -1)
     return _bytes(graph, call, graph.matmul(a, b), scale, zero)
 
 
@@ -106,11 +106,6 @@ def _in_either_layout(build: Callable[[Graph, NodeCall], Any], default: bool = F
     return build_permuted
 
 
-def has_constant_matrix(node: OnnxNode, model: Model, position: int = 1) -> bool:
-    matrix = model.constants.get(node.inputs[position])
-    return matrix is not None and matrix.ndim == 2 and matrix.size > 0
-
-
 def has_few_parameters(node: OnnxNode, model: Model, per_tensor: Iterable[int], per_column: Iterable[int]) -> bool:
     """Whether some scales and zero points are known to be one number, and others a vector at most."""
     singles, vectors = (
@@ -120,9 +115,8 @@ def has_few_parameters(node: OnnxNode, model: Model, per_tensor: Iterable[int], 
     return are_singles and all(len(shape or ()) <= 1 for shape in vectors)
 
 
-def _is_quantized_layer(node: OnnxNode, model: Model) -> bool:
-    has_matrix = has_constant_matrix(node, model, 3)
-    return has_matrix and _is_plain(node, model) and has_few_parameters(node, model, (1, 2), (4, 5))
+def _is_quantized_product(node: OnnxNode, model: Model) -> bool:
+    return _is_plain(node, model) and has_few_parameters(node, model, (1, 2), (4, 5))
 
 
 def quantized_converter(build: Callable[..., Any], supports: Callable[..., bool] = _is_plain, **more: Any) -> Converter:
@@ -134,8 +128,8 @@ CONVERTERS = {
     **dict.fromkeys(("QuantizeLinear", "microsoft.QuantizeLinear"), quantized_converter(_quantize)),
     **dict.fromkeys(("DequantizeLinear", "microsoft.DequantizeLinear"), quantized_converter(_dequantize, is_view=True)),
     "QLinearConv": quantized_converter(_convolution),
-    "QLinearMatMul": quantized_converter(_matmul, _is_quantized_layer),
+    "QLinearMatMul": quantized_converter(_matmul, _is_quantized_product),
     "microsoft.QLinearConv": quantized_converter(_in_either_layout(_convolution)),
     "microsoft.NhwcMaxPool": quantized_converter(_in_either_layout(_PLAIN["MaxPool"].build, default=True)),
-    "microsoft.QGemm": quantized_converter(_gemm, _is_quantized_layer),
+    "microsoft.QGemm": quantized_converter(_gemm, _is_quantized_product),
 }
