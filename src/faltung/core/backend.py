@@ -96,6 +96,9 @@ class GraphBackend(Backend, Protocol):
 
     def program_builder(self, shape_env: ShapeEnv | None) -> ProgramBuilder: ...
 
+    def gains_by_bfloat16(self) -> bool:
+        """Whether it multiplies bfloat16 faster than float32."""
+
     def plan_fingerprint(self) -> bytes:
         """A digest of all that its plans depend on, beside their graphs."""
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from faltung.core.chain import Chain, Fused
+from faltung.core.precision import Operands
 from faltung.core.symbolic import Index
 from faltung.core.tensor import TensorDesc
 
@@ -38,6 +39,7 @@ class MatmulProblem:
     right: TensorDesc
     result: TensorDesc
     epilogue: Fused = _NOTHING_FUSED
+    operands: Operands = Operands.STRICT
 
     @property
     def arrays(self) -> tuple[TensorDesc, ...]:
@@ -88,6 +90,7 @@ class AttentionProblem:
     epilogue: Fused = _NOTHING_FUSED
     flushes: bool = False
     """Whether subnormal numbers may count as zero."""
+    operands: Operands = Operands.STRICT
 
     @property
     def arrays(self) -> tuple[TensorDesc, ...]:

@@ -2,8 +2,10 @@
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from faltung.core.dtypes import FLOAT32, INT32, DType
+from faltung.core.errors import ShapeError
 
 
 class Operands(enum.Enum):
@@ -11,7 +13,27 @@ class Operands(enum.Enum):
 
     STRICT = "as they are"
     TF32 = "float32 may lose all but 10 bits of its fraction"
+    BFLOAT16 = "floats may be rounded to bfloat16, and subnormal numbers may count as zero"
     QUANTIZED = "the samples are bytes with a zero point, and the weights lie within ±255"
+
+
+class Numerics(NamedTuple):
+    """The two options that a user has for a whole network's arithmetic."""
+
+    algorithm: str = "auto"
+    precision: str = "float32"
+
+    @staticmethod
+    def checked(algorithm: str, precision: str) -> "Numerics":
+        if algorithm not in ("auto", "exact"):
+            raise ShapeError(f'algorithm is {algorithm!r} but must be "auto" or "exact"')
+        if precision not in ("float32", "bfloat16"):
+            raise ShapeError(f'precision is {precision!r} but must be "float32" or "bfloat16"')
+        return Numerics(algorithm, precision)
+
+    @property
+    def operands(self) -> Operands:
+        return Operands.BFLOAT16 if self.precision == "bfloat16" else Operands.STRICT
 
 
 class Accuracy(enum.Enum):
@@ -42,6 +64,10 @@ class Precision:
     @property
     def allows_tf32(self) -> bool:
         return self.operands is Operands.TF32
+
+    @property
+    def allows_bfloat16(self) -> bool:
+        return self.operands is Operands.BFLOAT16
 
     @property
     def is_componentwise(self) -> bool:

@@ -42,6 +42,8 @@ class ConvSpec(NamedTuple):
     """Whether the result needs `Accuracy.COMPONENTWISE`."""
     any_padding: bool = False
     """Whether a padding mode may repeat the samples more often than PyTorch allows."""
+    bfloat16: bool = False
+    """Whether a CPU may use its instructions for bfloat16, which take subnormal numbers for zero."""
 
 
 class QuantizedSpec(NamedTuple):

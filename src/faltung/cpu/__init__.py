@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from faltung.core.lazy import lazy_names
-from faltung.cpu.machine import plan_fingerprint
+from faltung.cpu.machine import gains_by_bfloat16, plan_fingerprint
 from faltung.cpu.runtime.workspace import held_bytes as workspace_bytes
 from faltung.cpu.runtime.workspace import release as release_workspace
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 __all__ = [
     "FEEDS",
     "FOLLOWS_SIZES",
+    "gains_by_bfloat16",
     "plan",
     "plan_fingerprint",
     "program_builder",

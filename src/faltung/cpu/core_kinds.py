@@ -20,15 +20,21 @@ class Core(NamedTuple):
     second_level_bytes: int = 512 * KIB
     """A core's share, like the next where the system does not tell."""
     last_level_bytes: int = 32 * MIB
+    gains_by_pairs: bool = True
+    """Whether `vdpbf16ps`, if it has that, does more products in a cycle than FMA. On Intel's cores it does not."""
 
 
-_INTEL_CLIENT = Core(1, 2, second_level_bytes=512 * KIB, last_level_bytes=12 * MIB)
+def _intel_server(second_level_bytes: int) -> Core:
+    return Core(second_level_bytes=second_level_bytes, gains_by_pairs=False)
+
+
+_INTEL_CLIENT = Core(1, 2, second_level_bytes=512 * KIB, last_level_bytes=12 * MIB, gains_by_pairs=False)
 _AVX512 = {
     "znver4": Core(1, 1, second_level_bytes=MIB),
     "znver5": Core(second_level_bytes=MIB),
-    **dict.fromkeys(("skylake-avx512", "cascadelake", "cooperlake"), Core(second_level_bytes=MIB)),
-    "icelake-server": Core(second_level_bytes=1280 * KIB),
-    **dict.fromkeys(("sapphirerapids", "emeraldrapids", "graniterapids"), Core(second_level_bytes=2 * MIB)),
+    **dict.fromkeys(("skylake-avx512", "cascadelake", "cooperlake"), _intel_server(MIB)),
+    "icelake-server": _intel_server(1280 * KIB),
+    **dict.fromkeys(("sapphirerapids", "emeraldrapids", "graniterapids", "diamondrapids"), _intel_server(2 * MIB)),
     **dict.fromkeys(("icelake-client", "tigerlake", "rocketlake"), _INTEL_CLIENT),
 }
 _ARM = {

@@ -38,13 +38,23 @@ class Machine:
     way_bytes: int
     second_level_bytes: int
     last_level_bytes: int
-    """These five are a `Core`'s."""
+    gains_by_pairs: bool = True
+    """These six are a `Core`'s."""
     costs: Costs = Costs()
 
     @property
     def vector_cycles(self) -> float:
         """Estimates count two vector operations in a cycle. This many cycles of the core pass for each of theirs."""
         return 2 / self.multiplies
+
+    @property
+    def has_bfloat16_vectors(self) -> bool:
+        """Whether its vectors multiply bfloat16 faster than float32."""
+        return self.gains_by_pairs and self.target.has("avx512bf16")
+
+    @property
+    def has_bfloat16_matrices(self) -> bool:
+        return self.target.has("amx-bf16") and has_matrices(self.target)
 
     @property
     def block_bytes(self) -> int:
@@ -88,6 +98,11 @@ def _host() -> Machine:
 
 def current_machine() -> Machine:
     return _host()
+
+
+def gains_by_bfloat16() -> bool:
+    """Whether this processor multiplies bfloat16 faster than float32."""
+    return current_machine().has_bfloat16_vectors or current_machine().has_bfloat16_matrices
 
 
 def plan_fingerprint() -> bytes:

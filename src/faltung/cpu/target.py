@@ -90,13 +90,15 @@ def named_target(name: str) -> Target:
     arm = triple if triple.startswith(("aarch64", "arm64")) else "aarch64-unknown-linux-gnu"
     avx2 = "+ssse3,+avx,+avx2,+fma,+f16c"
     avx512 = avx2 + ",+avx512f,+avx512bw,+avx512vl"
+    bfloat16 = avx512 + ",+avx512vnni,+avx512bf16"
     targets = {
         "sse2": _x86(x86, "x86-64", "+sse2"),
         "avx2": _x86(x86, "x86-64-v3", avx2),
         "avxvnni": _x86(x86, "x86-64-v3", avx2 + ",+avxvnni"),
         "avx512": _x86(x86, "x86-64-v4", avx512),
         "avx512vnni": _x86(x86, "x86-64-v4", avx512 + ",+avx512vnni"),
-        "amx": _x86(x86, "x86-64-v4", avx512 + ",+avx512vnni,+avx512vbmi,+amx-tile,+amx-int8"),
+        "avx512bf16": _x86(x86, "x86-64-v4", bfloat16),
+        "amx": _x86(x86, "x86-64-v4", bfloat16 + ",+avx512vbmi,+amx-tile,+amx-int8,+amx-bf16"),
         "neon": Target(arm, "generic", "+neon", 16, 32, True),
         "dotprod": Target(arm, "generic", "+neon,+dotprod", 16, 32, True),
         "host16": Target(host.triple, host.cpu, host.features, 64, 32, host.converts_half),

@@ -15,6 +15,7 @@ from faltung.core.coordinates import Coordinates, FloatCoordinates
 from faltung.core.dtypes import FLOAT32, INT64, DType, is_float
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import Axis, Padding, forward_axis, window_extent
+from faltung.core.precision import Operands
 from faltung.core.symbolic import Index, ShapeEnv, SymInt, ceil_div, clamp, identical, maximum, where
 from faltung.core.tensor import with_size
 from faltung.core.windows import pooling_axis
@@ -44,6 +45,8 @@ class Graph:
     def __init__(self, constants: Constants, shape_env: ShapeEnv | None = None) -> None:
         self.constants, self.shape_env = constants, shape_env
         self._names: tuple[str, ...] = ()
+        self.operands = Operands.STRICT
+        """How the convolutions and matrix products that are added from now on may round their factors."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -141,7 +144,7 @@ class Graph:
         options = _window_options(weight.shape[2:], stride, dilation)
         axes = tuple(map(forward_axis, range(rank), x.shape[2:], *options, _paddings(padding, rank)))
         bias = self._per_channel(bias, filters, 0, "bias")
-        return self.add(Convolution(axes, groups, transposed=False), x, weight, bias)
+        return self.add(Convolution(axes, groups, transposed=False, operands=self.operands), x, weight, bias)
 
     def conv_transpose(
         self,
@@ -170,7 +173,10 @@ class Graph:
                 raise ShapeError(f"padding crops {before} and {after} from an output of {full}, which leaves none")
             axes.append(Axis(full - near - far, count, taps, step, gap, near, far))
             margins.append((near - before, far - after))
-        op, bias = Convolution(tuple(axes), groups, transposed=True), self._per_channel(bias, filters, 0, "bias")
+        op, bias = (
+            Convolution(tuple(axes), groups, transposed=True, operands=self.operands),
+            self._per_channel(bias, filters, 0, "bias"),
+        )
         if not any(map(any, margins)):
             return self.add(op, x, weight, bias)
         sums = self.add(op, x, weight, self._per_channel(None, filters, 0, "bias"))

@@ -14,6 +14,7 @@ from faltung.graph.build import Graph
 from faltung.graph.ir import Value
 from faltung.graph.layout import KernelCall, MemoryLayout
 from faltung.graph.passes import optimise
+from faltung.graph.passes.bfloat16 import narrow_activations
 from faltung.graph.plan import GraphPlan, PlannedStep, ResultForm
 from faltung.graph.report import StepReport
 
@@ -31,6 +32,7 @@ def compile_graph(
     If it `compiles`, other cores compile the first kernels while the later ones are planned.
     """
     values = optimise(graph, [each for each in results if isinstance(each, Value)], passes)
+    values = tuple(narrow_activations(values)) if "bfloat16" in passes else values
     graph.names = ("the layout in memory",)
     layout, builder = MemoryLayout(values, inputs, passes), graph_backend().program_builder(graph.shape_env)
     forms, steps, facts = list[ResultForm](), list[PlannedStep](), list[Index]()

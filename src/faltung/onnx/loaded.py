@@ -12,6 +12,7 @@ from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import FLOAT32
 from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.core.model_cache import ModelFolder
+from faltung.core.precision import Numerics
 from faltung.graph import shapes
 from faltung.graph.network import Network
 from faltung.graph.report import StepReport
@@ -43,9 +44,11 @@ class LoadedModel:
     A feed that replaces an initializer, or that has axes where a scalar is declared, is planned as a variant.
     """
 
-    def __init__(self, contents: Contents, algorithm: str, config: SessionConfig, folder: ModelFolder | None) -> None:
+    def __init__(
+        self, contents: Contents, numerics: Numerics, config: SessionConfig, folder: ModelFolder | None
+    ) -> None:
         structure = onnx.ModelProto.FromString(contents.structure)
-        self._structure, self._weights, self._algorithm, self._config = structure, contents.weights, algorithm, config
+        self._structure, self._weights, self._numerics, self._config = structure, contents.weights, numerics, config
         model, self.folder = Model(structure, contents.weights), folder
         self._default = self._latest = self._planned(model, folder)
         self.signature = signature_of(structure, model)
@@ -60,7 +63,7 @@ class LoadedModel:
         return Route(self.signature, self._default.constant_outputs, self._scalars, self._default.plan.outlines())
 
     def state(self) -> dict[str, Any]:
-        return {"model": self._structure.SerializeToString(), "weights": self._weights, "algorithm": self._algorithm}
+        return {"model": self._structure.SerializeToString(), "weights": self._weights} | self._numerics._asdict()
 
     def run(
         self, names: Sequence[str], feed: dict[str, Any], run_options: Any, steps: list[StepReport] | None
@@ -91,7 +94,9 @@ class LoadedModel:
             raise UnsupportedError(f"a stream needs one input and one output, not {len(inputs)} and {len(outputs)}")
         region, (declared,) = self._default.plan.only_region(), inputs.values()
         axis = shapes.axis(axis, len(declared.shape))
-        network = self._streamables.setdefault(axis, Streamable(region.build_from_floats, axis, self._algorithm))
+        network = self._streamables.setdefault(
+            axis, Streamable(region.build_from_floats, axis, self._numerics.algorithm)
+        )
         # What cannot stream is refused now, unless these sizes are the wrong ones to guess.
         with suppress(ShapeError):
             network.steps(
@@ -105,7 +110,7 @@ class LoadedModel:
 
     def _planned(self, model: Model, folder: ModelFolder | None = None) -> _PlannedModel:
         host, networks = DelegateHost(self._config), list[Network]()
-        plan = plan_model(model, self._algorithm, host, folder, networks)
+        plan = plan_model(model, self._numerics, host, folder, networks)
         host.open()
         return _PlannedModel(
             plan, networks, {name: model.constants[name] for name in model.outputs if name in model.constants}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from faltung.core.dtypes import is_float
 from faltung.core.errors import FaltungError, UnsupportedError
 from faltung.core.model_cache import ModelFolder
+from faltung.core.precision import Numerics
 from faltung.graph.network import Network
 from faltung.graph.report import StepReport
 from faltung.onnx.delegate import Delegate, complete_types
@@ -29,7 +30,7 @@ _SIZED_BY_DATA = ("", "If", "NonZero", "Unique", "Compress", "NonMaxSuppression"
 
 
 class PlanOptions(NamedTuple):
-    algorithm: str
+    numerics: Numerics
     host: DelegateHost
     folder: ModelFolder | None
     """Where the plans of its graphs are saved."""
@@ -97,12 +98,12 @@ class ModelPlan:
 
 
 def plan_model(
-    model: Model, algorithm: str, host: DelegateHost, folder: ModelFolder | None, networks: list[Network]
+    model: Model, numerics: Numerics, host: DelegateHost, folder: ModelFolder | None, networks: list[Network]
 ) -> ModelPlan:
     complete_types(model, host)
     fold_constants(model, host)
     fixed = all(shape is not None and None not in shape for shape in map(model.shape, model.inputs))
-    return ModelPlan(model, model.nodes, model.outputs, PlanOptions(algorithm, host, folder, networks, fixed))
+    return ModelPlan(model, model.nodes, model.outputs, PlanOptions(numerics, host, folder, networks, fixed))
 
 
 def _keeps_sizes(model: Model, placements: Placements) -> bool:
@@ -130,7 +131,7 @@ class _GraphRunner:
     def __init__(self, model: Model, subgraph: Subgraph, placements: Placements, options: PlanOptions) -> None:
         self._model, self.subgraph, self._options = model, subgraph, options
         self.region = OnnxRegion(
-            model, subgraph, placements, options.algorithm, options.fixed, self._fall_back, options.folder
+            model, subgraph, placements, options.numerics, options.fixed, self._fall_back, options.folder
         )
         options.networks.append(self.region.network)
         self._fallbacks: dict[str, ModelPlan] = {}
@@ -204,7 +205,7 @@ class _OpaqueRunner:
         if subgraph.executor is Executor.RUNTIME:
             self._executor = Delegate(model, subgraph.nodes, subgraph.inputs, subgraph.outputs, options.host)
         else:
-            self._executor = EagerNode(model, subgraph, options.algorithm)
+            self._executor = EagerNode(model, subgraph, options.numerics.algorithm)
 
     def run(self, given: Sequence[Any], run_options: Any, steps: list[StepReport] | None) -> Sequence[Any]:
         start = time.perf_counter()

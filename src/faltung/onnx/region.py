@@ -9,6 +9,7 @@ import numpy as np
 from faltung.core.dtypes import BYTES
 from faltung.core.errors import FaltungError
 from faltung.core.model_cache import ModelFolder
+from faltung.core.precision import Numerics, Operands
 from faltung.graph import BY_VALUE, FIXED, Graph, Network
 from faltung.graph.region import GraphRegion
 from faltung.graph.report import StepReport
@@ -33,12 +34,12 @@ class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
         model: Model,
         subgraph: Subgraph,
         placements: Placements,
-        algorithm: str,
+        numerics: Numerics,
         fixed: bool,
         fall_back: Callable[[FaltungError], Fallback],
         folder: ModelFolder | None,
     ) -> None:
-        self.build = partial(_trace, model, subgraph, placements.sizes)
+        self.build = partial(_trace, model, subgraph, placements.sizes, numerics.operands)
         self.dtypes = [model.dtype(name) for name in subgraph.outputs]
         self._input_types = [(model.shape(name), model.dtype(name)) for name in subgraph.inputs]
         declared = [
@@ -53,7 +54,7 @@ class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
         name = short_digest((subgraph.inputs, subgraph.outputs, declared, nodes))
         self.outline = RegionOutline(subgraph.inputs, subgraph.outputs, declared, name)
         store = PlanStore(folder, name) if folder else None
-        super().__init__(Network(self.build, declared, algorithm, store=store), fall_back)
+        super().__init__(Network(self.build, declared, numerics.algorithm, store=store), fall_back)
 
     def build_from_floats(self, graph: Graph, x: Any) -> list[Any]:
         """Describe the subgraph to a stream, whose chunks are float32."""
@@ -69,7 +70,10 @@ class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
         return self.network.steps([np.empty(*each) for each in self._input_types])  # type: ignore[arg-type]
 
 
-def _trace(model: Model, subgraph: Subgraph, sizes: Container[str], graph: Graph, *inputs: Any) -> list[Any]:
+def _trace(
+    model: Model, subgraph: Subgraph, sizes: Container[str], operands: Operands, graph: Graph, *inputs: Any
+) -> list[Any]:
+    graph.operands = operands
     tracer = Tracer(model, graph, dict(zip(subgraph.inputs, inputs, strict=True)), sizes)
     tracer.trace(subgraph.nodes)
     return [graph.cast(tracer.value(name), model.dtype(name)) for name in subgraph.outputs]

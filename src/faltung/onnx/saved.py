@@ -13,6 +13,7 @@ from faltung.core.backend import graph_backend
 from faltung.core.cache import cached_property
 from faltung.core.fingerprint import source_digest
 from faltung.core.model_cache import ModelFolder, SavedRecord
+from faltung.core.precision import Numerics
 from faltung.graph.network import Network
 from faltung.graph.serialize import PlanStore
 from faltung.onnx import digests, external
@@ -33,7 +34,7 @@ class ModelSource(NamedTuple):
 
     data: str | bytes
     """The path of its file, or its bytes."""
-    algorithm: str
+    numerics: Numerics
     config: SessionConfig
 
     @property
@@ -59,9 +60,9 @@ def _key(*parts: object) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
-def _library_key(algorithm: str) -> bytes:
+def _library_key(numerics: Numerics) -> bytes:
     return _key(
-        [source_digest(name) for name in ("ops", "graph", "onnx")], graph_backend().plan_fingerprint(), algorithm
+        [source_digest(name) for name in ("ops", "graph", "onnx")], graph_backend().plan_fingerprint(), numerics
     )
 
 
@@ -70,23 +71,24 @@ def open_model(source: ModelSource) -> "LoadedModel | SavedModel":
     identity = _identify(source)
     if identity and (record := ModelFolder(identity.key).load("references")):
         folder = _folder_of(source, identity, record.value, source.overrides(record.value.sites))
-        if folder and (model := _reopen(folder, source.algorithm, source.config, source)):
+        if folder and (model := _reopen(folder, source.numerics, source.config, source)):
             return model
     return _read(source, identity)
 
 
 def open_state(state: dict[str, Any], config: SessionConfig) -> "LoadedModel | SavedModel":
     """Open a model from what a pickled session holds."""
-    contents, algorithm, folder = Contents(state["model"], state["weights"]), state["algorithm"], None
+    contents, folder = Contents(state["model"], state["weights"]), None
+    numerics = Numerics(**{name: state[name] for name in Numerics._fields if name in state})
     if model_cache.limit_bytes():
         digest = digests.content_digest(contents.structure), digests.arrays_digest(contents.weights)
-        folder = ModelFolder(_key(_library_key(algorithm), digest))
-    return (folder and _reopen(folder, algorithm, config, None)) or _plan_and_save(contents, algorithm, config, folder)
+        folder = ModelFolder(_key(_library_key(numerics), digest))
+    return (folder and _reopen(folder, numerics, config, None)) or _plan_and_save(contents, numerics, config, folder)
 
 
 class _Identity(NamedTuple):
     key: bytes
-    """A digest of the library, the processor, the algorithm and the model's own file."""
+    """A digest of the library, the processor, the algorithm, the precision and the model's own file."""
     revisions: dict[str, object]
     """The state of each file before it was hashed. If one has changed since, the key is not that of what was read."""
 
@@ -102,7 +104,7 @@ class _Identity(NamedTuple):
 def _identify(source: ModelSource) -> _Identity | None:
     """Return None if the model is not to be cached, or cannot be read, which parsing then explains."""
     if model_cache.limit_bytes() and (isinstance(source.data, bytes) or os.path.isfile(source.data)):
-        identity = _Identity(_library_key(source.algorithm), {})
+        identity = _Identity(_library_key(source.numerics), {})
         with suppress(OSError):
             return identity._replace(key=_key(identity.key, identity.digest_of(source.data)))
     return None
@@ -134,30 +136,30 @@ def _read(source: ModelSource, identity: _Identity | None) -> "LoadedModel":
     del model  # Its memory is freed before planning takes more.
     if not (identity and identity.holds() and ModelFolder(identity.key).save("references", references)):
         folder = None
-    return _plan_and_save(contents, source.algorithm, source.config, folder)
+    return _plan_and_save(contents, source.numerics, source.config, folder)
 
 
 def _plan_and_save(
-    contents: Contents, algorithm: str, config: SessionConfig, folder: ModelFolder | None
+    contents: Contents, numerics: Numerics, config: SessionConfig, folder: ModelFolder | None
 ) -> "LoadedModel":
     from faltung.onnx.loaded import LoadedModel
 
     record = folder and folder.save("contents", contents)
     if not (folder and record):
-        return LoadedModel(contents, algorithm, config, None)
+        return LoadedModel(contents, numerics, config, None)
     contents = record.value  # The mapped weights take the place of those in memory.
-    model = LoadedModel(contents, algorithm, config, folder)
+    model = LoadedModel(contents, numerics, config, folder)
     folder.save("route", model.route)
     return model
 
 
 def _reopen(
-    folder: ModelFolder, algorithm: str, config: SessionConfig, source: ModelSource | None
+    folder: ModelFolder, numerics: Numerics, config: SessionConfig, source: ModelSource | None
 ) -> "LoadedModel | SavedModel | None":
     """Return None unless the folder has all that it takes. Damage may be found late only if there is a `source`."""
     if not ((route := folder.load("route")) and route.is_intact() and (contents := folder.load("contents"))):
         return None
-    model = SavedModel(route.value, contents, folder, algorithm, config, source)
+    model = SavedModel(route.value, contents, folder, numerics, config, source)
     if route.value.regions is not None and source:
         return model
     if not contents.is_intact(resident=False):
@@ -181,12 +183,12 @@ class SavedModel:
         route: Route,
         contents: SavedRecord,
         folder: ModelFolder,
-        algorithm: str,
+        numerics: Numerics,
         config: SessionConfig,
         source: ModelSource | None,
     ) -> None:
         self.signature, self.folder, self.route, self._contents = route.signature, folder, route, contents
-        self._algorithm, self._config, self._source = algorithm, config, source
+        self._numerics, self._config, self._source = numerics, config, source
         self._loaded_before = 0
         self._networks = [
             (region, Network(_refuse, region.declared, store=PlanStore(folder, region.store)))
@@ -198,7 +200,7 @@ class SavedModel:
         from faltung.onnx.loaded import LoadedModel
 
         if self._contents.is_intact(resident=False):
-            model = LoadedModel(self._contents.value, self._algorithm, self._config, self.folder)
+            model = LoadedModel(self._contents.value, self._numerics, self._config, self.folder)
         else:
             assert self._source
             model = _read(self._source, _identify(self._source))

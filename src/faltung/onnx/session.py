@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from faltung.core.cache import cached_property
 from faltung.core.errors import DTypeError, FaltungError, ShapeError
+from faltung.core.precision import Numerics
 from faltung.core.settings import run_limits
 from faltung.onnx import ort
 from faltung.onnx.binding import IOBinding
@@ -35,8 +36,10 @@ if TYPE_CHECKING:
 class InferenceSession(Stored, kind="onnx.InferenceSession"):
     """Runs an ONNX model, given as a path or as bytes. Threads may share it.
 
-    `algorithm` is "auto", or "exact" for convolutions that use direct summation. The other arguments are those of ONNX
-    Runtime's session. `enable_fallback` changes nothing, since the CPU is the only provider.
+    `algorithm` is "auto", or "exact" for convolutions that use direct summation. With `precision="bfloat16"`,
+    the factors of convolutions and matrix products may be rounded to that type where the processor gains by it. The
+    other arguments are those of ONNX Runtime's session.
+    `enable_fallback` changes nothing, since the CPU is the only provider.
     """
 
     _model: "LoadedModel | SavedModel | OrtFormatModel"
@@ -52,12 +55,12 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         algorithm: str = "auto",
+        precision: str = "float32",
         disabled_optimizers: Any = None,
         enable_fallback: bool = True,
         **unknown: Any,
     ) -> None:
-        if algorithm not in ("auto", "exact"):
-            raise ShapeError(f'algorithm is {algorithm!r} but must be "auto" or "exact"')
+        numerics = Numerics.checked(algorithm, precision)
         if not isinstance(path_or_bytes, (str, os.PathLike, bytes)):
             raise DTypeError(f"a model is given as a path or as bytes, not as {type(path_or_bytes).__name__}")
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
@@ -72,7 +75,7 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
             self._profiler = Profiler(sess_options.profile_file_prefix)
             self._write_profile = weakref.finalize(self, self._profiler.write)
         try:
-            self._model = _load(source, algorithm, self._config)
+            self._model = _load(source, numerics, self._config)
         except FaltungError as error:
             add_ort_classes(error)
             raise
@@ -219,10 +222,12 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
             self._model = open_state(state, self._config)
 
 
-def _load(source: str | bytes, algorithm: str, config: SessionConfig) -> "LoadedModel | SavedModel | OrtFormatModel":
+def _load(
+    source: str | bytes, numerics: Numerics, config: SessionConfig
+) -> "LoadedModel | SavedModel | OrtFormatModel":
     if is_ort_format(source) or config.entry(MODEL_FORMAT) == "ORT":
         return OrtFormatModel(source, config)
-    model = open_model(ModelSource(source, algorithm, config))
+    model = open_model(ModelSource(source, numerics, config))
     if config.given is not None and config.given.optimized_model_filepath:
         try:
             config.open(source, config.given)  # Opening it is what saves the optimised model.

@@ -83,7 +83,7 @@ def _types(first: TensorDesc, second: TensorDesc, spec: ConvSpec) -> tuple[DType
         raise DTypeError("the result would have type bool; name a numeric one with dtype=")
     _check_fits(result, "an operand", first)
     _check_fits(result, "an operand", second)
-    operands = Operands.TF32 if spec.tf32 else Operands.STRICT
+    operands = Operands.BFLOAT16 if spec.bfloat16 else Operands.TF32 if spec.tf32 else Operands.STRICT
     accuracy = Accuracy.COMPONENTWISE if spec.per_element else Accuracy.NORMWISE
     return result, Precision(dtypes.accumulator_type(first.dtype, second.dtype, result), operands, accuracy)
 

@@ -33,9 +33,11 @@ def autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Te
 
 
 def with_precision(spec: ConvSpec, x: Tensor) -> ConvSpec:
-    """On a GPU, float32 follows PyTorch's setting for cuDNN."""
+    """On the CPU, bfloat16 is multiplied as PyTorch would. On a GPU, float32 follows PyTorch's setting for cuDNN."""
+    if x.is_cpu:
+        return spec._replace(bfloat16=True) if x.dtype is torch.bfloat16 else spec
     cudnn: Any = torch.backends.cudnn
-    return spec if x.is_cpu or cudnn.conv.fp32_precision != "tf32" else spec._replace(tf32=True)
+    return spec if cudnn.conv.fp32_precision != "tf32" else spec._replace(tf32=True)
 
 
 def kept_for_backward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> Tensor:

@@ -110,6 +110,33 @@ def test_large_layers_of_bytes_take_matrix_registers():
 
 
 @pytest.mark.parametrize(
+    ("level", "cpu", "instructions"),
+    [
+        ("avx512bf16", "znver5", "vcvtne2ps2bf16 vdpbf16ps"),
+        ("avx512bf16", "cooperlake", ""),
+        ("amx", "sapphirerapids", "tdpbf16ps vcvtne2ps2bf16"),
+    ],
+)
+def test_bfloat16_is_multiplied_only_by_instructions_that_are_faster(level, cpu, instructions):
+    script = f"""
+        from support import foreign
+        listings = foreign.collect_assembly({level!r}, cpu={cpu!r})
+        from faltung.core.precision import Operands
+        from faltung.graph import Network
+        import faltung.cpu.machine
+        faltung.cpu.machine.has_matrices = lambda target: True
+
+        def build(graph, x):
+            graph.operands = Operands.BFLOAT16
+            return [graph.linear(x, np.ones((128, 128), "f4"))]
+
+        Network(build, [(1, 256, 128)]).run([np.ones((1, 256, 128), "f4")])
+        print(*(name for name in ("tdpbf16ps", "vcvtne2ps2bf16", "vdpbf16ps") if name in "".join(listings)))
+    """
+    assert processes.run(script, FALTUNG_TARGET=None).strip() == instructions
+
+
+@pytest.mark.parametrize(
     ("level", "fma", "spill"),
     [
         ("avx512", r"vfn?m(add|sub)\d+ps.*%zmm", r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)"),

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from faltung.core.cache import cached_property
 from faltung.core.chain import Chain
-from faltung.core.dtypes import UINT8, DType
+from faltung.core.dtypes import BFLOAT16, UINT8, DType
 from faltung.core.geometry import Axis
 from faltung.core.precision import Precision
 from faltung.core.problem import ConvProblem, Pass
@@ -21,7 +21,7 @@ from faltung.cpu.blocks.arrays import Arrays
 from faltung.cpu.blocks.pack import Runs
 from faltung.cpu.jit import Index, Pointer, ceil_div, current_target, round_up
 from faltung.cpu.micro.copy import View
-from faltung.cpu.micro.dot import DotProduct, dot_products
+from faltung.cpu.micro.dot import BFLOAT16_PAIRS, DotProduct, dot_products
 from faltung.cpu.micro.epilogue import Epilogue
 
 _MOST_LONE_PHASES = 1024
@@ -237,6 +237,8 @@ class Correlation:
 
     @property
     def epilogue(self) -> Epilogue | None:
+        if BFLOAT16_PAIRS in self.dots and self.problem.result.dtype == BFLOAT16:
+            return Epilogue.to_bfloat16(self.problem.epilogue.chain)
         return Epilogue.of(self.problem.epilogue.chain, self.precision.epilogue_type)
 
     @property
@@ -244,6 +246,8 @@ class Correlation:
         problem, dtype = self.problem, self.dot.operands
         if self.dot.takes_bytes:
             return Epilogue.of(Chain() if problem.first.dtype == dtype else Chain().then("add", 128), UINT8)
+        if dtype == BFLOAT16 and (problem.first.dtype != dtype or problem.prologue.chain.steps):
+            return Epilogue.to_bfloat16(problem.prologue.chain)
         return Epilogue.of(problem.prologue.chain, dtype if self.precision.is_quantized else self.precision.accumulator)
 
 

@@ -20,6 +20,7 @@ from faltung.cpu.jit.matrix_unit import MOST_ROWS
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.amx import SIDE, AmxConfig, amx_microkernel
 from faltung.cpu.micro.copy import View
+from faltung.cpu.micro.dot import BFLOAT16_PAIRS, DotProduct
 from faltung.cpu.micro.epilogue import Epilogue
 from faltung.cpu.micro.gemm import (
     KC,
@@ -190,7 +191,22 @@ class GemmSchedule(Schedule):
 def _amx_depth(c: Correlation) -> int:
     """Return how many K-packs one AMX instruction takes, or 0 if AMX cannot be used."""
     depths = (packs for packs in range(MOST_ROWS, _LEAST_AMX_DEPTH - 1, -1) if c.input_packs % packs == 0)
-    return next((packs for packs in depths if c.dot.takes_bytes and has_matrices(current_target())), 0)
+    if c.dot == BFLOAT16_PAIRS:
+        return next(depths, 0) if current_machine().has_bfloat16_matrices and c.phases == 1 and not c.has_border else 0
+    return next(depths, 0) if c.dot.takes_bytes and has_matrices(current_target()) else 0
+
+
+def _suits(dot: DotProduct, c: Correlation) -> bool:
+    if dot == BFLOAT16_PAIRS:
+        return c.inputs % dot.k_pack == 0
+    # With bytes, each phase would need a bias of its own.
+    return not (dot.takes_bytes and (c.phases > 1 or c.has_border))
+
+
+def _fills_vectors(c: Correlation) -> bool:
+    """Whether vectors along the output channels are worth trying with the correlation's dot product."""
+    is_slow = c.dot == BFLOAT16_PAIRS and not current_machine().has_bfloat16_vectors
+    return not is_slow and 2 * c.outputs * c.dot.k_pack >= c.lanes
 
 
 class AmxSchedule(GemmSchedule):
@@ -225,12 +241,10 @@ class Direct(BlockedAlgorithm):
     unfold: bool | None = None
 
     def output_schedules(self, c: Correlation) -> Sequence[Schedule]:
-        # With bytes, each phase would need a bias of its own.
-        dots = [dot for dot in c.dots if not (dot.takes_bytes and (c.phases > 1 or c.has_border))]
-        along_channels = [GemmSchedule(c.with_dot(dot), True, self.unfold) for dot in dots]
+        along_channels = [GemmSchedule(c.with_dot(dot), True, self.unfold) for dot in c.dots if _suits(dot, c)]
         return [
             GemmSchedule(c, False, self.unfold),
-            *(each for each in along_channels if 2 * c.outputs * each.c.dot.k_pack >= c.lanes),
+            *(each for each in along_channels if _fills_vectors(each.c)),
             *(AmxSchedule(each.c, self.unfold) for each in along_channels if _amx_depth(each.c)),
         ]
 

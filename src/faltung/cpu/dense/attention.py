@@ -21,6 +21,7 @@ from faltung.core.dtypes import FLOAT32, INT32, UINT32
 from faltung.core.functions import chain_cost
 from faltung.core.symbolic import SymInt, surely
 from faltung.cpu.blocks.blocking import EvenSplit
+from faltung.cpu.dense.pairs import pair_columns, pair_rows, takes_pairs
 from faltung.cpu.dense.panel import Upcoming, multiply_panel, usual_tile
 from faltung.cpu.dense.rows import LOWEST_SCORE, normalised, reciprocal_total
 from faltung.cpu.dense.staging import (
@@ -57,6 +58,8 @@ from faltung.cpu.runtime.memory import Arena, Region
 # Their scores take 24 KiB with the widest vectors, and stay in the first-level cache.
 _BLOCK_KEYS = 128
 _EXPONENTIAL_COST = 18
+# Each panel of queries rounds the keys and values anew, which fewer queries than this do not repay.
+_FEWEST_ROUNDING_QUERIES = 24
 
 
 class _AttentionScratch(NamedTuple):
@@ -83,6 +86,14 @@ class _ScoreOperand(NamedTuple):
     packing: Route | None
 
 
+class _RoundedBlock(NamedTuple):
+    """Scratch for a block's keys and values in bfloat16, paired along the axis that their product sums over."""
+
+    keys: View
+    values: View
+    rounding: Route
+
+
 class _AttentionJob(NamedTuple):
     items: WorkItems
     """The batch axes, then the panels of queries."""
@@ -105,6 +116,7 @@ class _AttentionJob(NamedTuple):
     store: ResultWriter
     control: Pointer | None
     """Room for the processor's control word, if subnormal numbers are flushed."""
+    rounded: _RoundedBlock | None
 
 
 def _width(k: Kernel) -> int:
@@ -122,6 +134,8 @@ def _attend(k: Kernel, task: Value, job: _AttentionJob) -> None:
                 clear(k, scratch.queries, job.key_features * width)
             packed, given = View(scratch.queries, (width, 1)), inner_axes(job.queries, (*batch, 0, query))
             copy(k, job.packing, (job.key_features, queries), packed, given)
+            if job.rounded:
+                pair_rows(k, packed, packed, job.key_features, round_up(queries, k.lanes(FLOAT32)))
             clear(k, scratch.sums, scratch.features * width)
             clear(k, scratch.total, width)
             fill(k, scratch.largest, width, k.constant(LOWEST_SCORE, FLOAT32))
@@ -151,11 +165,18 @@ def _attend_block(
     if job.prefetches:
         these_values = Upcoming(values.pointer, values.strides[1], key_count, scratch.features)
         next_keys = Upcoming(keys.at(_BLOCK_KEYS).pointer, keys.strides[0], key_count, job.key_features)
+    if rounded := job.rounded:
+        pair_columns(k, rounded.rounding, rounded.keys, keys, key_count, job.key_features)
+        pair_rows(k, rounded.values, transposed(values), key_count, scratch.features)
+        keys, values = rounded.keys, transposed(rounded.values)
     for vectors in smallest_fitting(k, ceil_div(query_count, k.lanes(FLOAT32)), job.vectors):
-        tile = replace(usual_tile(k.target), columns=int(vectors))
-        multiply_panel(k, tile, keys, queries, scores, key_count, job.key_features, 0, these_values)
+        tile = replace(usual_tile(k.target, rounded is not None), columns=int(vectors))
+        key_steps, value_steps = (ceil_div(terms, tile.dot.k_pack) for terms in (job.key_features, key_count))
+        multiply_panel(k, tile, keys, queries, scores, key_count, key_steps, 0, these_values)
         _weigh(k, Known(vectors), scratch, key_count, job.scores, tuple(operands), diagonal)
-        multiply_panel(k, tile, values, scores, sums, scratch.features, key_count, 1, next_keys)
+        if rounded:
+            pair_rows(k, scores, scores, key_count, vectors * k.lanes(FLOAT32))
+        multiply_panel(k, tile, values, scores, sums, scratch.features, value_steps, 1, next_keys)
 
 
 @routine
@@ -215,6 +236,21 @@ def _panel_vectors(panels: EvenSplit, lanes: int, most: int) -> tuple[Known, ...
     return tuple(map(Known, sorted({vectors // panels.blocks, ceil_div(vectors, panels.blocks)})))
 
 
+def _rounded_block(problem: AttentionProblem, arena: Arena) -> _RoundedBlock | None:
+    """Take the scratch for products in bfloat16, if those are allowed and faster."""
+    (queries, features), key_features = problem.result.shape[-2:], problem.keys.shape[-1]
+    if not takes_pairs(problem.operands) or surely(queries < _FEWEST_ROUNDING_QUERIES):
+        return None
+    if not (surely(problem.values.strides[-1] == 1) and features >= current_target().lanes(FLOAT32)):
+        return None
+    pairs = ceil_div(key_features, 2)
+    return _RoundedBlock(
+        View(arena.take(_BLOCK_KEYS * pairs, FLOAT32), (pairs, 1)),
+        View(arena.take(_BLOCK_KEYS // 2 * features, FLOAT32), (features, 1)),
+        unguarded_route((problem.keys.shape[-2], key_features), ((2 * pairs, 1), problem.keys.strides[-2:])),
+    )
+
+
 class OnlineSoftmaxAttention(Sole):
     name = "online softmax"
 
@@ -254,5 +290,6 @@ class OnlineSoftmaxAttention(Sole):
             scratch,
             ResultWriter.of(problem.epilogue.chain, others[len(operands) :], (query_count, features), (1, width)),
             arena.take(2, UINT32) if problem.flushes else None,
+            _rounded_block(problem, arena),
         )
         builder.add(Stage(_attend, job, items.tasks.blocks, cycles))

@@ -18,6 +18,7 @@ from faltung.core.functions import chain_cost
 from faltung.core.symbolic import SymInt, surely
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import EvenSplit
+from faltung.cpu.dense.pairs import pair_columns, pair_rows, takes_pairs
 from faltung.cpu.dense.panel import Upcoming, float_tile, multiply_panel, usual_tile
 from faltung.cpu.dense.staging import (
     ResultWriter,
@@ -126,7 +127,7 @@ class _PanelBlocking(NamedTuple):
     """Whether the right operand is read where it lies, as far as it fills whole vectors."""
 
 
-def _choose(operands: _Orientation) -> tuple[_Orientation, _PanelBlocking]:
+def _choose(operands: _Orientation, pairs: bool) -> tuple[_Orientation, _PanelBlocking]:
     target, both = current_target(), (operands, operands.exchanged())
     lanes = target.lanes(FLOAT32)
     for each in both:
@@ -141,7 +142,7 @@ def _choose(operands: _Orientation) -> tuple[_Orientation, _PanelBlocking]:
             tile = float_tile(int(each.rows), 4 if 4 * (each.rows + 1) <= target.registers else 3)
             in_place = _is_contiguous(each.right)
             return each, _PanelBlocking(tile, tile.columns * lanes, _THIN_PANELS, _THIN_DEPTH, in_place)
-    tile = usual_tile(target)
+    tile = usual_tile(target, pairs)
     depth = min(KC, _PANEL_BYTES // (tile.columns * target.vector_bytes))
     return min(both, key=_Orientation.relative_cost), _PanelBlocking(
         tile, tile.columns * lanes, _BLOCK_PANELS, depth, False
@@ -164,6 +165,8 @@ class _MatmulJob(NamedTuple):
     panel: View
     sums: View
     store: ResultWriter
+    left_pairs: tuple[Route, View] | None
+    """For a tile of bfloat16: the copy that rounds a block of the left operand, and its target."""
 
 
 @routine
@@ -177,6 +180,9 @@ def _matmul(k: Kernel, task: Value, job: _MatmulJob) -> None:
             start = chunk * length // chunks
             depth = (chunk + 1) * length // chunks - start
             left = inner_axes(job.left, (*batch, row, first + start))
+            if job.left_pairs:
+                pair_columns(k, *job.left_pairs, left, rows, depth)
+                left = job.left_pairs[1]
             for at in k.range(0, columns, job.blocking.width, nonempty=True):
                 right = inner_axes(job.right, (*batch, first + start, column + at))
                 counts = rows, minimum(columns - at, job.blocking.width), depth
@@ -206,9 +212,12 @@ def _multiply(
             with k.when((columns & (lanes - 1)) != 0):
                 clear(k, job.panel.pointer, depth * job.panel.strides[0])
             copy(k, job.packing, (depth, columns), job.panel, right)
+        if job.left_pairs:
+            pair_rows(k, job.panel, job.panel, depth, round_up(columns, lanes))
+        steps = ceil_div(depth, tile.dot.k_pack)
         for vectors in smallest_fitting(k, ceil_div(columns, lanes), range(1, tile.columns + 1)):
             panel = job.panel if packs else right
-            multiply_panel(k, replace(tile, columns=vectors), left, panel, sums, rows, depth, beta, upcoming)
+            multiply_panel(k, replace(tile, columns=vectors), left, panel, sums, rows, steps, beta, upcoming)
 
 
 def _split(operands: _Orientation, blocking: _PanelBlocking) -> tuple[EvenSplit, EvenSplit, Index]:
@@ -243,7 +252,13 @@ def _stage(
     store = ResultWriter.of(chain, operands.outputs, (operands.rows, operands.columns), sums.strides)
     left, right = operands.left, operands.right
     contiguous = next((Known(axis) for axis in (1, 0) if surely(right.strides[axis - 2] == 1)), None)
-    job = _MatmulJob(items, depths, rows, columns, blocking, left, right, contiguous, packing, panel, sums, store)
+    left_pairs = None
+    if blocking.tile.dot.k_pack > 1:
+        rounding = unguarded_route((operands.rows, operands.depth), ((depth, 1), left.strides[-2:]))
+        left_pairs = rounding, View(scratch.take(rows.extent * (depth // 2), FLOAT32), (depth // 2, 1))
+    job = _MatmulJob(
+        items, depths, rows, columns, blocking, left, right, contiguous, packing, panel, sums, store, left_pairs
+    )
     return Stage(_matmul, job, items.tasks.blocks, cycles)
 
 
@@ -254,7 +269,7 @@ class PanelMatmul(Sole):
         batch, (left, right, *outputs) = batched_views(problem.arrays, pointers)
         rows, columns = problem.result.shape[-2:]
         given = _Orientation(batch, rows, columns, problem.left.shape[-1], left, right, outputs)
-        operands, blocking = _choose(given.with_batch_in_rows())
+        operands, blocking = _choose(given.with_batch_in_rows(), takes_pairs(problem.operands))
         *_, pieces = splits = _split(operands, blocking)
         if pieces == 1:
             outputs = [View(view.pointer, (0, *view.strides)) for view in operands.outputs]

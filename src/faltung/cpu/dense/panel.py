@@ -6,7 +6,7 @@ from faltung.core.dtypes import FLOAT32, INT32
 from faltung.cpu.blocks.blocking import unravel
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, Target, convert, minimum, routine
 from faltung.cpu.micro.copy import View, strided
-from faltung.cpu.micro.dot import PLAIN
+from faltung.cpu.micro.dot import BFLOAT16_PAIRS, PLAIN
 from faltung.cpu.micro.gemm import Lanes, NextPanel, Tile, Unroll, accumulate
 from faltung.cpu.micro.offsets import EvenOffsets
 
@@ -18,9 +18,9 @@ def float_tile(rows: int, columns: int, lanes: Lanes = Lanes.COLUMNS) -> Tile:
     return Tile(PLAIN[FLOAT32], rows, columns, lanes)
 
 
-def usual_tile(target: Target) -> Tile:
+def usual_tile(target: Target, pairs: bool = False) -> Tile:
     """8 x 3 vectors, or 4 x 3 with 16 registers. Its rows divide head sizes, and narrower forms fill the pipes too."""
-    return float_tile(target.registers // 4, _PANEL_VECTORS)
+    return Tile(BFLOAT16_PAIRS if pairs else PLAIN[FLOAT32], target.registers // 4, _PANEL_VECTORS)
 
 
 class Upcoming(NamedTuple):
@@ -54,7 +54,7 @@ def multiply_panel(
 
     `left` is (rows, depth) with any strides. `right` and `sums` are contiguous along their columns, and `sums` has
     room for whole tiles of rows. With lanes along K, both operands are instead contiguous along a depth of at least
-    one vector.
+    one vector. For a tile of bfloat16, each element of both operands is a pair, as `pairs.py` makes them.
     """
     lanes, along_depth = k.lanes(FLOAT32), tile.lanes is Lanes.K
     rights = strided(right.pointer, right.strides[1] if along_depth else lanes, tile.columns)

@@ -1,4 +1,4 @@
-"""Intel's AMX: eight registers that each hold a matrix, and an exact product of bytes on them."""
+"""Intel's AMX: eight registers that each hold a matrix, and products of bytes or of bfloat16 on them."""
 
 import struct
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faltung.core.dtypes import INT8
+from faltung.core.dtypes import BFLOAT16, INT8, DType
 from faltung.core.symbolic import Index
 from faltung.cpu.jit.assembly import VOID, SsaValue
 from faltung.cpu.jit.kernel import Kernel
@@ -47,6 +47,7 @@ class Matrix(NamedTuple):
     def store(self, start: Pointer, stride: Index) -> None:
         self._emit("tilestored64", start.ir, self.k.index(stride * start.dtype.itemsize).ir)
 
-    def add_product(self, samples: "Matrix", weights: "Matrix") -> None:
-        """Of unsigned bytes by signed ones. A row of `weights` has four for each of the sums' columns."""
-        self._emit("tdpbusd", *(self.k.constant(each.number, INT8).ir for each in (samples, weights)))
+    def add_product(self, samples: "Matrix", weights: "Matrix", dtype: DType) -> None:
+        """Multiply bfloat16, or unsigned bytes by signed ones. A row of `weights` has a K-pack for each column."""
+        name = "tdpbf16ps" if dtype == BFLOAT16 else "tdpbusd"
+        self._emit(name, *(self.k.constant(each.number, INT8).ir for each in (samples, weights)))

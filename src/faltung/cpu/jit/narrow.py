@@ -1,4 +1,4 @@
-"""Instructions on bytes and 16-bit integers that LLVM does not find by itself. Each gives the same bits everywhere."""
+"""Instructions on 8 and 16 bits that LLVM does not find by itself. Those on integers give the same bits everywhere."""
 
 import operator
 from collections.abc import Callable
@@ -6,8 +6,9 @@ from functools import reduce
 
 import numpy as np
 
-from faltung.core.dtypes import INT8, INT16, INT32, INT64, UINT8, DType
+from faltung.core.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 from faltung.core.symbolic import clamp, round_up
+from faltung.cpu.jit.assembly import vector_of
 from faltung.cpu.jit.convert import convert
 from faltung.cpu.jit.values import Pointer, Value, ir_type, join
 from faltung.cpu.target import Target
@@ -59,6 +60,34 @@ def add_quads(total: Value, samples: Value, weights: Value) -> Value:
         return _call(f"llvm.{name}", INT32, a.lanes, total, a.bits(INT8), b.bits(INT8))
 
     return _by_register(instruction, total, samples, weights)
+
+
+def add_bfloat16_pairs(total: Value, left: Value, right: Value) -> Value:
+    """Each lane holds two bfloat16, whose two products are added to its float32 total. Subnormals count as zero."""
+
+    def vdpbf16ps(total: Value, *factors: Value) -> Value:
+        k, lanes = total.k, total.lanes
+        pairs = (k.builder.cast("bitcast", each.ir, vector_of("bfloat", 2 * lanes)) for each in factors)
+        name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}"
+        return total.like(k.builder.call(name, ir_type(FLOAT32, lanes), total.ir, *pairs))
+
+    return _by_register(vdpbf16ps, total, left, right)
+
+
+def flushed_bfloat16(value: Value) -> Value:
+    """Round float32 to bfloat16, to nearest even, in one instruction. Unlike `convert` it flushes subnormal numbers."""
+    k, lanes = value.k, value.lanes
+    if lanes > 32:
+        return join([flushed_bfloat16(half) for half in value.halves()])
+    if lanes not in (8, 16, 32):
+        width = max(1 << (lanes - 1).bit_length(), 8)
+        wide = value.broadcast(width) if lanes == 1 else value.shuffle([lane % lanes for lane in range(width)])
+        return flushed_bfloat16(wide)[0] if lanes == 1 else flushed_bfloat16(wide).shuffle(range(lanes))
+    name, parts = (
+        ("cvtne2ps2bf16.512", value.halves()[::-1]) if lanes == 32 else (f"cvtneps2bf16.{32 * lanes}", [value])
+    )
+    rounded = k.builder.call(f"llvm.x86.avx512bf16.{name}", vector_of("bfloat", lanes), *(each.ir for each in parts))
+    return Value(k, k.builder.cast("bitcast", rounded, ir_type(BFLOAT16, lanes)), BFLOAT16, lanes)
 
 
 def saturated(value: Value, dtype: DType) -> Value:

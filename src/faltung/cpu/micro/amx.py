@@ -1,4 +1,4 @@
-"""The GEMM microkernel for bytes on Intel's AMX tiles. A row of its tables stands for a run of up to 16 positions."""
+"""The GEMM microkernel on Intel's AMX tiles. A row of its tables stands for a run of up to 16 positions."""
 
 import itertools
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class AmxConfig(NamedTuple):
 
     @staticmethod
     def of(positions: int, packs: int, in_samples: Index, in_sums: Index) -> "AmxConfig":
-        """Configure the tiles for runs of `positions`, and for `packs` K-packs of four channels in an instruction."""
+        """Configure the tiles for runs of `positions`, and for `packs` K-packs of four bytes in an instruction."""
         registers = shapes([positions] * 6 + [packs] * 2, [ROW_BYTES] * 4 + [4 * packs] * 2 + [ROW_BYTES] * 2)
         return AmxConfig(table(registers, registers.dtype), in_samples, in_sums)
 
@@ -52,7 +52,7 @@ def amx_microkernel(k: Kernel, tile: Tile, args: GemmArgs, amx: AmxConfig) -> No
                         samples.load(rows.operands[row] + left, amx.in_samples)
                     if row == 0:
                         weights.load(columns.operands[column] + right, args.unroll.right)
-                    matrix.add_product(samples, weights)
+                    matrix.add_product(samples, weights, tile.dot.operands)
                 if ahead:
                     ahead.advance(k, 0, 1)
             for cell, matrix in sums.items():

@@ -191,9 +191,10 @@ def _copy(
 
 
 def _is_plain_and_narrow(moves: Moves, views: Sequence[View], epilogue: Epilogue | None) -> bool:
-    """Whether contiguous elements below 32 bits are moved unchanged, so that they can fill whole registers."""
+    """Whether contiguous elements below 32 bits are just moved or rounded, so that they can fill whole registers."""
     target, source = (view.pointer.dtype for view in views[:2])
-    is_plain = not epilogue and target == source and all(each.step == 1 for each in moves.accesses)
+    only_rounds = bool(epilogue and epilogue.flushes and not epilogue.chain.steps)
+    is_plain = (only_rounds or (not epilogue and target == source)) and all(each.step == 1 for each in moves.accesses)
     return is_plain and moves.row is None and target.itemsize < 4
 
 

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from faltung.core.dtypes import BYTES, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT16, UINT32, DType
+from faltung.core.dtypes import BFLOAT16, BYTES, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT16, UINT32, DType
 from faltung.core.problem import ConvProblem
 from faltung.cpu.jit import Value, convert, current_target, working_type
-from faltung.cpu.jit.narrow import add_quads, multiply_pairs, quad_samples
+from faltung.cpu.jit.narrow import add_bfloat16_pairs, add_quads, multiply_pairs, quad_samples
+from faltung.cpu.machine import gains_by_bfloat16
 
 
 @dataclass(frozen=True)
 class DotProduct:
-    """One way to multiply and accumulate: an FMA, `pmaddwd` on 16-bit pairs, or VNNI's and Arm's dot of four bytes."""
+    """One way to multiply and accumulate: an FMA, a dot of two 16-bit integers or bfloat16, or a dot of four bytes."""
 
     operands: DType
     """The type of packed samples."""
@@ -23,6 +24,8 @@ class DotProduct:
     """The most terms that it sums within the promised accuracy, if there is a limit."""
     by_halves: bool = False
     """Whether it multiplies 16-bit halves of lanes, and so takes a register for the product on its way to the sum."""
+    latency: float = 1
+    """How long a sum waits for the instruction before, in units of an FMA's latency."""
 
     @property
     def takes_bytes(self) -> bool:
@@ -38,6 +41,8 @@ class DotProduct:
         """Return `total + left * right`. The factors are typed as the total, and of bytes the samples are `left`."""
         if self.takes_bytes:
             return add_quads(total, left, right).pinned()
+        if self.operands == BFLOAT16:
+            return add_bfloat16_pairs(total, left, right).pinned()
         if self.by_halves:
             return (total + multiply_pairs(left if self.k_pack > 1 else left & 0xFFFF, right)).pinned()
         if self.operands == UINT16:
@@ -46,7 +51,7 @@ class DotProduct:
 
     def add_each(self, terms: Sequence[tuple[Value, Value, Value]]) -> list[Value]:
         """Apply `add` to a row of a tile. Zen 3 keeps a tenth more of its pipes busy if the products come first."""
-        if self.k_pack != 2 or terms[0][0].k.target.has("avx512vnni") or terms[0][0].k.target.has("avxvnni"):
+        if self != PAIRS or terms[0][0].k.target.has("avx512vnni") or terms[0][0].k.target.has("avxvnni"):
             return [self.add(*each) for each in terms]
         products = [multiply_pairs(left, right).pinned() for _, left, right in terms]
         return [(each[0] + product).pinned() for each, product in zip(terms, products, strict=True)]
@@ -70,6 +75,8 @@ SHORT = DotProduct(INT32, INT32, by_halves=True)
 """A product of int32 lanes whose numbers fit 16 bits. Intel's processors take twice as long over whole lanes."""
 PAIRS = DotProduct(INT16, INT32, 2, by_halves=True)
 """A product of 16-bit pairs. It never saturates, unlike the instruction for pairs of bytes, and takes no longer."""
+BFLOAT16_PAIRS = DotProduct(BFLOAT16, FLOAT32, 2, latency=1.5)
+"""`vdpbf16ps`, and `tdpbf16ps` on AMX. Its channels must come in pairs: the odd one's neighbour could be NaN."""
 
 
 def dot_products(problem: ConvProblem, terms: int) -> list[DotProduct]:
@@ -77,6 +84,8 @@ def dot_products(problem: ConvProblem, terms: int) -> list[DotProduct]:
     plain, target = PLAIN[working_type(problem.precision.accumulator)], current_target()
     if plain.longest and terms > plain.longest:
         return [PLAIN[FLOAT64]]
+    if problem.precision.allows_bfloat16 and plain.total == FLOAT32 and gains_by_bfloat16():
+        return [plain, BFLOAT16_PAIRS]
     types = {problem.first.dtype, problem.second.dtype}
     if plain.total != INT32 or problem.fill or not types <= {*BYTES, INT16}:
         return [plain]

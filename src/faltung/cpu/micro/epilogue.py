@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.chain import Chain, Ref, Step, Table
-from faltung.core.dtypes import BYTES, FLOAT32, INT32, DType
+from faltung.core.dtypes import BFLOAT16, BYTES, FLOAT32, INT32, DType
 from faltung.core.functions import is_plain_power
 from faltung.cpu.jit import Pointer, Value, convert, join
 from faltung.cpu.jit.convert import truncate_bounded
-from faltung.cpu.jit.narrow import saturated, spread_table
+from faltung.cpu.jit.narrow import flushed_bfloat16, saturated, spread_table
 from faltung.cpu.micro.functions import Parameter, evaluate
 from faltung.cpu.runtime.memory import table
 
@@ -25,6 +25,12 @@ class Epilogue(NamedTuple):
     """Whether its result is a float that is sure to fit 32 bits, on its way to an integer."""
     numbers: Pointer | None = None
     """A quantised chain's float32 numbers and tables. Every layer has other scales, so they are not compiled in."""
+    flushes: bool = False
+    """Whether it rounds to bfloat16 with the processor's instruction, which turns subnormal numbers into zero."""
+
+    @staticmethod
+    def to_bfloat16(chain: Chain) -> "Epilogue":
+        return (Epilogue.of(chain, FLOAT32) or Epilogue(chain, FLOAT32))._replace(flushes=True)
 
     @staticmethod
     def of(chain: Chain, accumulator: DType) -> "Epilogue | None":
@@ -54,6 +60,8 @@ def finish(total: Value, epilogue: Epilogue | None, dtype: DType, operands: Sequ
         return convert(total, dtype)
     with total.k.rounding_each_step() if epilogue.numbers else nullcontext():
         total = evaluate(epilogue.chain, [total, *operands], epilogue.accumulator, epilogue.numbers)
+    if epilogue.flushes and dtype == BFLOAT16:
+        return flushed_bfloat16(convert(total, FLOAT32))
     if epilogue.numbers and dtype in BYTES and total.dtype == INT32:
         return saturated(total, dtype)
     return convert(truncate_bounded(total) if epilogue.bounded else total, dtype)

@@ -40,7 +40,7 @@ from faltung.cpu.jit import (
     where,
 )
 from faltung.cpu.machine import current_machine
-from faltung.cpu.micro.dot import DotProduct
+from faltung.cpu.micro.dot import PAIRS, DotProduct
 from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.offsets import EvenOffsets, Offsets
 
@@ -119,7 +119,7 @@ class Tile:
         }[self.lanes]
         # Each operand is also an instruction, and a vector is traffic from the second-level cache.
         step = (
-            max(cells / 2, loads / loads_per_cycle, latency) * 0.9
+            max(cells / 2, loads / loads_per_cycle, latency * self.dot.latency) * 0.9
             + 0.09 * self.rows
             + (0.2 if self.channels_in_rows else 0.12) * self.columns
         )
@@ -309,7 +309,7 @@ def accumulate(
     """Emit the loop over K. The operands of the tile's shorter side stay in registers while the other's pass by."""
     dot = tile.dot
     order = sorted(sums, key=lambda cell: cell if tile.rows >= tile.columns else cell[::-1])
-    size = min(tile.rows, tile.columns) if dot.k_pack == 2 else 1
+    size = min(tile.rows, tile.columns) if dot == PAIRS else 1
     lines = [order[n : n + size] for n in range(0, len(order), size)]
 
     @cache

@@ -14,6 +14,7 @@ from faltung.core.dense import AttentionProblem, UndefinedRows
 from faltung.core.dtypes import BOOL, FLOAT32
 from faltung.core.errors import ShapeError
 from faltung.core.functions import magnifies_subnormals
+from faltung.core.precision import Operands
 from faltung.core.reference import evaluate_chain
 from faltung.core.symbolic import Index, minimum, surely
 from faltung.graph import shapes
@@ -42,6 +43,7 @@ class Attention(EpilogueOp):
     """What becomes of the products of queries and keys before the softmax."""
     causal: Index | None
     undefined: UndefinedRows
+    operands: Operands = Operands.STRICT
 
     writes_any_strides = True
 
@@ -74,7 +76,7 @@ class Attention(EpilogueOp):
         scores = Fused(self.scores, tuple(each.expanded(shape).desc for each in inputs[3 : 2 + self.scores.inputs]))
         epilogue, _ = self.fused_epilogue(inputs, result)
         flushes = not (exact or magnifies_subnormals(self.epilogue))
-        options = scores, self.causal, self.undefined, epilogue, flushes
+        options = scores, self.causal, self.undefined, epilogue, flushes, self.operands
         return BoundProblem(AttentionProblem(queries, keys, values, result.desc, *options), (*inputs, result))
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
@@ -145,7 +147,8 @@ def attention(
     if scale is None:
         scale = 1 / math.sqrt(max(int(q.shape[-1]), 1))
     undefined = UndefinedRows.ZERO_IF_MASKED if masked_rows_are_zero else UndefinedRows.NAN
-    op = Attention(_score_chain(float(scale), float(softcap), None if mask is None else inputs[3]), causal, undefined)
+    scores = _score_chain(float(scale), float(softcap), None if mask is None else inputs[3])
+    op = Attention(scores, causal, undefined, graph.operands)
     heads, groups = (inputs[0].shape[-3], inputs[1].shape[-3]) if rank > 2 else (1, 1)
     if heads == groups or heads == 1 or groups <= 1:
         return graph.add(op, *inputs)

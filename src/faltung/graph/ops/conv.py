@@ -13,7 +13,7 @@ from faltung.core.chain import Chain
 from faltung.core.dtypes import FLOAT32
 from faltung.core.functions import magnifies_subnormals
 from faltung.core.geometry import Axis
-from faltung.core.precision import Accuracy, Precision
+from faltung.core.precision import Accuracy, Operands, Precision
 from faltung.core.problem import ConvProblem, Pass
 from faltung.core.reference import evaluate_chain
 from faltung.core.tensor import TensorDesc, with_size
@@ -37,6 +37,8 @@ class Convolution(EpilogueOp):
     """What becomes of x before it is padded. Its operands vary only with batch and channel."""
     sum_bits: int | None = None
     """Only a quantised layer has it: its sums lie within ±2**sum_bits. Without an epilogue it gives those sums."""
+    operands: Operands = Operands.STRICT
+    """How a layer of floats may round its factors."""
 
     writes_any_strides = True
 
@@ -106,7 +108,7 @@ class Convolution(EpilogueOp):
         return BoundProblem(problem, (x, weight, bias, *(after or (None,)), *before, y))
 
     def _precision(self, exact: bool) -> Precision:
-        precision = Precision(FLOAT32) if self.sum_bits is None else Precision.quantized(self.sum_bits)
+        precision = Precision(FLOAT32, self.operands) if self.sum_bits is None else Precision.quantized(self.sum_bits)
         magnifies = magnifies_subnormals(self.prologue) or magnifies_subnormals(self.epilogue)
         return precision if exact or magnifies else replace(precision, accuracy=Accuracy.FLUSH_TO_ZERO)
 

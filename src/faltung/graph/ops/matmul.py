@@ -11,6 +11,7 @@ from faltung.core.buffers import BufferView, Views
 from faltung.core.dense import MatmulProblem
 from faltung.core.dtypes import FLOAT32
 from faltung.core.errors import DTypeError, ShapeError
+from faltung.core.precision import Operands
 from faltung.core.tensor import TensorDesc
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced
@@ -30,6 +31,8 @@ _WEIGHT_DEPTH = 8
 @dataclass(frozen=True)
 class Matmul(EpilogueOp):
     """The product of (..., M, K) and (..., K, N), which have one rank and whose batch axes are broadcast."""
+
+    operands: Operands = Operands.STRICT
 
     writes_any_strides = True
 
@@ -51,7 +54,7 @@ class Matmul(EpilogueOp):
         (result,) = outputs
         epilogue, _ = self.fused_epilogue(inputs, result)
         left, right = (in_batch_of(each, result) for each in inputs[:2])
-        return BoundProblem(MatmulProblem(left, right, result.desc, epilogue), (*inputs, result))
+        return BoundProblem(MatmulProblem(left, right, result.desc, epilogue, self.operands), (*inputs, result))
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
         return "matmul", functions_of(self.epilogue)
@@ -112,5 +115,5 @@ def matmul(graph: "Graph", a: "Operand", b: "Operand") -> Value:
     elif _is_weight(left):
         product = transpose(graph, graph.linear(transpose(graph, right), graph.reshape(left, left.shape[-2:])))
     else:
-        product = graph.add(Matmul(), left, right)
+        product = graph.add(Matmul(graph.operands), left, right)
     return graph.reshape(product, shape)

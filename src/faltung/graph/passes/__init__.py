@@ -86,7 +86,7 @@ _FUSE = (
 LAYOUT_PASSES = frozenset({"layout", "placement", "depth first"})
 """The passes of `faltung.graph.layout`."""
 _SWEEPS = _QUANTIZE, _SIMPLIFY, _REASSOCIATE, _MERGE, *_FUSE
-PASSES = LAYOUT_PASSES | {rule.name for sweep in _SWEEPS for rule in sweep if rule.name}
+PASSES = LAYOUT_PASSES | {"bfloat16"} | {rule.name for sweep in _SWEEPS for rule in sweep if rule.name}
 
 
 def allowed(passes: Collection[str], algorithm: str) -> set[str]:

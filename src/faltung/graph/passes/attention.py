@@ -112,6 +112,8 @@ def _fuse(graph: Rewriter, node: Node[Matmul], transposed: bool) -> Value | None
     if not (scores and (origin := _products(graph, scores))):
         return None
     product, chain, others = origin
+    if product.value.node.op.operands is not node.op.operands:
+        return None
     (queries, first), (keys, second) = (_unscaled(graph, each) for each in product.value.inputs)
     if product.transposed:
         queries, keys = transpose(graph, keys), queries
@@ -127,7 +129,9 @@ def _fuse(graph: Rewriter, node: Node[Matmul], transposed: bool) -> Value | None
     )
     parts = product.value.node, scores.value.node, found.value.node, node
     graph.names = tuple(dict.fromkeys(name for part in parts for name in part.names))
-    result = graph.add(Attention(_after_scale(chain, first * second), None, softmax.undefined), *inputs)
+    result = graph.add(
+        Attention(_after_scale(chain, first * second), None, softmax.undefined, node.op.operands), *inputs
+    )
     graph.names = ()
     result = _rebatched(graph, result, batch, weights.shape[:-2])
     return transpose(graph, result) if transposed else result

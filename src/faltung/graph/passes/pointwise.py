@@ -65,7 +65,8 @@ def convolve_before_upsampling(graph: Rewriter, node: Node[Convolution]) -> Valu
 
     def convolved(source: Value, numbers: Sequence[int]) -> Value:
         shape, taken = (outputs, source.shape[1], *weight.shape[2:]), tuple(spans[number] for number in numbers)
-        return graph.conv(source, graph.derived(shape, _channels, weight, taken), None if terms else bias)
+        layer = graph.conv(source, graph.derived(shape, _channels, weight, taken), None if terms else bias).node
+        return graph.revised(layer, layer.inputs, operands=node.op.operands)
 
     if others := [number for number in range(len(parts)) if number not in small]:
         terms.append(convolved(graph.concat([parts[number] for number in others], 1), others))
@@ -84,6 +85,8 @@ def compose_with_layer_before(graph: Rewriter, node: Node[Convolution]) -> Value
     keeps_channels = isinstance(x.op, Reshape) and identical(x.shape[:2], x.inputs[0].shape[:2])
     layer = x.inputs[0] if keeps_channels and graph.is_private(x) else x
     if not (isinstance(layer.op, Convolution) and graph.is_private(layer) and _is_pointwise(node)):
+        return None
+    if layer.op.operands is not node.op.operands:
         return None
     source, first_weight, first_bias = layer.inputs[:3]
     (outputs, between), terms = weight.shape[:2], math.prod(first_weight.shape[1:])
