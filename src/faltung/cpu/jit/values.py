@@ -281,7 +281,7 @@ class Pointer:
         return Value(self.k, self.k.builder.emit("i64", instruction), INT64)
 
     def atomic_load(self) -> Value:
-        return Value(self.k, self.k.builder.emit("i64", f"load atomic i64, {self.ir} acquire, align 8"), INT64)
+        return Value(self.k, self.k.builder.emit("i64", f"load atomic i64, {self.ir} seq_cst, align 8"), INT64)
 
     def compare_and_swap(self, expected: Index, value: Index) -> Value:
         """Whether the word held `expected`, and so holds `value` now."""

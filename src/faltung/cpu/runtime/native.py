@@ -37,7 +37,7 @@ def _compile() -> Image:
         codes = {
             "launch": scheduler.launch.compile(words),
             "attend": scheduler.attend.compile(words),
-            "serve": scheduler.serve.compile(words),
+            "serve": scheduler.serve.compile(words, 0),
             "fork": scheduler.fork.compile(0, words),
             "microtask": scheduler.microtask.compile(0, 0, words),
             "replay": replay.replay.compile(words, 0, words),

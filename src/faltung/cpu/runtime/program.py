@@ -13,7 +13,7 @@ from faltung.core.arrays import numpy_address
 from faltung.core.dtypes import INT64
 from faltung.core.errors import FaltungError
 from faltung.core.progress import with_progress
-from faltung.core.settings import allowed_threads, current_limits, default_threads
+from faltung.core.settings import MAX_THREADS, allowed_threads, current_limits, default_threads
 from faltung.cpu.loader import Image, LoadedImage
 from faltung.cpu.runtime import native, threads, workspace
 from faltung.cpu.runtime.records import LINE_BYTES, NO_FAILURE, Base, Frame, JobState
@@ -215,5 +215,6 @@ def _helpers(tensor: bool, tasks: int) -> tuple[int, int, int]:
     workers, openmp = threads.workers(), threads.openmp_entry() if tensor and usual > 1 else 0
     if openmp:  # Its team stays whole, since OpenMP ends the threads that a smaller one leaves out.
         return slots, workers.address, openmp
-    workers.wake(min(slots, tasks) - 1)
-    return min(slots, tasks), workers.address, 0
+    slots = min(slots, tasks, MAX_THREADS)
+    workers.wake(slots - 1)
+    return slots, workers.address, 0

@@ -56,6 +56,8 @@ class Team(IntEnum):
     ATTEND = auto()
     YIELD = auto()
     PATIENCE = auto()
+    BUSY_FLAGS = auto()
+    """The address of a line for each slot, whose first word is set while its helper may be at work."""
     FORK = auto()
     MICROTASK = auto()
     LOCATION = auto()
@@ -69,7 +71,6 @@ class JobState(IntEnum):
     BEGUN = auto()
     SLOTS = auto()
     DEADLINE = auto()
-    TAKEN = auto()
     ARRIVED = auto()
     FAILURE = auto()
     """The lowest number of a failure that a task has reported, or `NO_FAILURE`."""

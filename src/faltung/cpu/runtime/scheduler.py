@@ -1,7 +1,8 @@
 """The native half of threading: running a program's stages, and sharing each one's tasks among threads.
 
-Every thread that joins a stage takes a slot, which gives it scratch memory and a contiguous share of the tasks.
-When its share is done it takes from the others', so a stage ends even if no helper turns up.
+Each thread has a slot, which gives it scratch memory and a contiguous share of the tasks. It keeps that slot from stage
+to stage, and so mostly reads what its own core has written. When its share is done it takes from the others', so a
+stage ends even if no helper turns up. No word is written by all threads: each has its own task counter and busy flag.
 """
 
 from faltung.core.dtypes import INT64
@@ -18,11 +19,12 @@ from faltung.cpu.runtime.records import (
     Team,
 )
 
-# The record of an OpenMP team, which lasts for one launch, lies in the second half of the job state.
+# The record of an OpenMP team, which lasts for one launch, lies in the second half of the job state's line, and its
+# busy flags in the second halves of the task counters'.
 _OPENMP_TEAM = LINE_WORDS // 2
 
-# The gate's low bits count the workers inside; above the OPEN bit it counts the stages.
-_OPEN = 1 << 20
+# The gate counts the stages in multiples of this. The remainder is the slots of the open stage, or 0 between two.
+_EPOCH = 1 << 20
 _SPINS_BEFORE_YIELD = 2000
 _RETURNS_PER_SECOND = 8
 
@@ -44,9 +46,16 @@ def _counter(job_state: Pointer, slot: Value) -> Pointer:
     return job_state + (slot + 1) * LINE_WORDS
 
 
+def _busy_flag(k: Kernel, team: Pointer, slot: Value) -> Pointer:
+    return k.pointer(team[Team.BUSY_FLAGS], INT64) + slot * LINE_WORDS
+
+
 @routine
-def work(k: Kernel, job_state: Pointer) -> None:
-    """Do tasks until none is left, or one ends after the deadline."""
+def work(k: Kernel, job_state: Pointer, slot: Value) -> None:
+    """Do tasks until none is found, or one ends after the deadline.
+
+    The leader, in slot 0, looks at every share. A helper skips twice as many after each that is empty.
+    """
     frame, slots, deadline = (
         k.pointer(job_state[JobState.FRAME], INT64),
         job_state[JobState.SLOTS],
@@ -56,12 +65,13 @@ def work(k: Kernel, job_state: Pointer) -> None:
         _stage_record(k, frame, job_state[JobState.STAGE]),
         k.pointer(frame[Frame.FUNCTIONS], INT64)[job_state[JobState.STAGE]],
     )
-    arguments, slot = _words(k, frame) + stage[StageRecord.ARGUMENTS], (job_state + JobState.TAKEN).atomic("add", 1)
-    with k.when(slot < slots), k.default_float_mode():
-        scratch, in_time = frame[Frame.SCRATCH] + slot * frame[Frame.SCRATCH_BYTES], k.variable(True)
-        k.pointer(scratch, INT64)[0] = k.constant(0, INT64, STATE_WORDS)
-        for turn in k.range(slots):
-            owner = (slot + turn) % slots
+    arguments = _words(k, frame) + stage[StageRecord.ARGUMENTS]
+    scratch = frame[Frame.SCRATCH] + slot * frame[Frame.SCRATCH_BYTES]
+    k.pointer(scratch, INT64)[0] = k.constant(0, INT64, STATE_WORDS)
+    in_time, turn, skip = k.variable(True), k.variable(0), k.variable(1)
+    with k.default_float_mode():
+        for next_share in k.loop():
+            owner = (slot + turn.value) % slots
             last = _share(stage, owner + 1, slots)
             for again in k.loop():
                 with k.when(in_time.value & (_counter(job_state, owner).atomic_load() < last)):
@@ -69,6 +79,10 @@ def work(k: Kernel, job_state: Pointer) -> None:
                     with k.when(task < last):
                         k.call_address(function, arguments.address(), frame.address(), scratch, task)
                         in_time.value = again.value = k.clock() < deadline
+                        skip.value = k.index(1)
+            turn.value += skip.value
+            skip.value = where(slot == 0, 1, 2 * skip.value)
+            next_share.value = turn.value < slots
 
 
 @routine
@@ -92,6 +106,9 @@ def launch(k: Kernel, frame: Pointer) -> None:
                 0,
                 team[Team.YIELD],
             )
+            openmp_team[Team.BUSY_FLAGS] = (_counter(job_state, k.index(0)) + _OPENMP_TEAM).address()
+            for slot in k.range(frame[Frame.SLOTS]):
+                _busy_flag(k, openmp_team, slot)[0] = 0
             k.call_address(frame[Frame.OPENMP], team[Team.ATTEND], job_state.address(), frame[Frame.SLOTS], 0)
         else:
             # The team serves one caller at a time; another works alone.
@@ -116,11 +133,12 @@ def microtask(k: Kernel, _thread: Value, _number: Value, job_state: Pointer) -> 
 @routine
 def attend(k: Kernel, job_state: Pointer) -> None:
     """What each of OpenMP's threads does. The first to arrive leads."""
-    for case in k.cases((job_state + JobState.ARRIVED).atomic("add", 1) == 0, True):
+    slot = (job_state + JobState.ARRIVED).atomic("add", 1)
+    for case in k.cases(slot == 0, True):
         if case == 0:
             _lead(k, job_state, job_state + _OPENMP_TEAM, k.index(1))
         else:
-            serve(k, job_state + _OPENMP_TEAM)
+            serve(k, job_state + _OPENMP_TEAM, slot)
 
 
 @routine
@@ -141,30 +159,33 @@ def _run_stage(k: Kernel, frame: Pointer, job_state: Pointer, team: Pointer, cla
     """Work on the present stage, and return whether all its tasks are done."""
     stage = _stage_record(k, frame, job_state[JobState.STAGE])
     slots = minimum(stage[StageRecord.SLOTS], frame[Frame.SLOTS])
-    job_state[JobState.SLOTS], job_state[JobState.TAKEN] = slots, 0
+    job_state[JobState.SLOTS] = slots
     for slot in k.range(where(job_state[JobState.BEGUN] == 0, slots, 0)):
         _counter(job_state, slot)[0] = _share(stage, slot, slots)
     for case in k.cases((slots > 1) & claimed, True):
         if case == 0:
-            _work_with_team(k, job_state, team)
+            _work_with_team(k, job_state, team, slots)
         else:
-            work(k, job_state)
+            work(k, job_state, k.index(0))
     done = k.variable(True)
     for slot in k.range(slots):
         done.value &= _counter(job_state, slot)[0] >= _share(stage, slot + 1, slots)
     return done.value
 
 
-def _work_with_team(k: Kernel, job_state: Pointer, team: Pointer) -> None:
+def _work_with_team(k: Kernel, job_state: Pointer, team: Pointer, slots: Value) -> None:
+    """Open the gate, work, close it, and wait for the helpers that came in."""
     gate, spins = team + Team.GATE, k.variable(0)
     team[Team.JOB_STATE] = job_state.address()
-    gate.atomic("add", 2 * _OPEN + _OPEN)
-    work(k, job_state)
-    gate.atomic("and", ~_OPEN)
-    for again in k.loop():
-        spins.value += 1
-        _wait(k, team, spins.value)
-        again.value = (gate.atomic_load() & (_OPEN - 1)) != 0
+    gate.atomic("add", _EPOCH + slots)
+    work(k, job_state, k.index(0))
+    gate.atomic("add", -slots)
+    for slot in k.range(1, slots):
+        for again in k.loop():
+            with k.when(_busy_flag(k, team, slot).atomic_load() != 0):
+                spins.value += 1
+                _wait(k, team, spins.value)
+                again.value = True
 
 
 def _wait(k: Kernel, team: Pointer, spins: Value) -> None:
@@ -175,16 +196,18 @@ def _wait(k: Kernel, team: Pointer, spins: Value) -> None:
 
 
 @routine
-def serve(k: Kernel, team: Pointer) -> None:
-    """A worker's loop: join each stage that opens, and return once no call has been under way for a while."""
+def serve(k: Kernel, team: Pointer, slot: Value) -> None:
+    """A helper's loop: join each stage that has its slot, and return once no call has been under way for a while."""
     gate, served, idle = team + Team.GATE, k.variable(-1), k.variable(0)
     for again in k.loop():
         state = gate.atomic_load()
-        stage = state // (2 * _OPEN)
-        with k.when(((state & _OPEN) != 0) & (stage != served.value)), k.when(gate.compare_and_swap(state, state + 1)):
-            work(k, k.pointer(team[Team.JOB_STATE], INT64))
-            gate.atomic("add", -1)
-            served.value, idle.value = stage, k.index(0)
+        with k.when((slot < (state & (_EPOCH - 1))) & (state != served.value)):
+            # The leader closes the gate before it reads the flags, so one of the two sees what the other has written.
+            _busy_flag(k, team, slot).atomic("xchg", 1)
+            with k.when(gate.atomic_load() == state):
+                work(k, k.pointer(team[Team.JOB_STATE], INT64), slot)
+            _busy_flag(k, team, slot).atomic("xchg", 0)
+            served.value, idle.value = state, k.index(0)
         idle.value += 1
         _wait(k, team, idle.value - SPINS_BEFORE_SLEEP)
         again.value = (idle.value < team[Team.PATIENCE]) | ((team + Team.CLAIMED).atomic_load() != 0)

@@ -15,7 +15,7 @@ from typing import Any
 from faltung.core.allocation import aligned_bytes
 from faltung.core.cores import is_forked, unpin
 from faltung.core.dtypes import INT64
-from faltung.core.settings import state
+from faltung.core.settings import MAX_THREADS, state
 from faltung.cpu.loader import symbol_address
 from faltung.cpu.runtime import native
 from faltung.cpu.runtime.records import LINE_BYTES, SPINS_BEFORE_SLEEP, Team
@@ -25,7 +25,7 @@ class Workers:
     """Daemon threads that spin in native code, without the GIL, while there is work, and otherwise sleep."""
 
     def __init__(self) -> None:
-        self._team = aligned_bytes(LINE_BYTES).view(INT64)
+        self._team = aligned_bytes((1 + MAX_THREADS) * LINE_BYTES).view(INT64)
         self._team[:] = 0
         self._team[Team.ATTEND] = native.address("attend")
         self._team[Team.PATIENCE] = SPINS_BEFORE_SLEEP
@@ -35,7 +35,9 @@ class Workers:
             else symbol_address(None, "sched_yield")
         )
         self._alarms: list[threading.Lock] = []
+        self._spawning = threading.Lock()
         self.address = int(self._team.ctypes.data)
+        self._team[Team.BUSY_FLAGS] = self.address + LINE_BYTES
         # Workers may still spin while the interpreter frees its objects.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
@@ -46,26 +48,32 @@ class Workers:
         return native.address("fork")
 
     def wake(self, count: int) -> None:
-        if len(self._alarms) < count:
-            self._spawn(count)
+        if len(self._alarms) < count and self._spawning.acquire(blocking=False):
+            try:
+                self._spawn(count)
+            finally:
+                self._spawning.release()
         for alarm in self._alarms[:count]:
             if alarm.locked():
                 with suppress(RuntimeError):  # Another caller was quicker.
                     alarm.release()
 
     def _spawn(self, count: int) -> None:
-        with suppress(RuntimeError):  # No more threads can be started: the callers do the work.
-            while len(self._alarms) < count:
-                alarm = threading.Lock()
-                worker = threading.Thread(target=self._serve, args=(alarm,), name="faltung-worker", daemon=True)
+        """A slot is taken before its worker starts, so that not even Ctrl-C can give two workers the same one."""
+        for slot in range(len(self._alarms) + 1, count + 1):
+            self._alarms.append(alarm := threading.Lock())
+            worker = threading.Thread(target=self._serve, args=(alarm, slot), name="faltung-worker", daemon=True)
+            try:
                 worker.start()
-                unpin(worker)
-                self._alarms.append(alarm)
+            except RuntimeError:  # No more threads can be started: the callers do the work.
+                self._alarms.pop()
+                return
+            unpin(worker)
 
-    def _serve(self, alarm: threading.Lock) -> None:
-        serve: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native.address("serve"))
+    def _serve(self, alarm: threading.Lock, slot: int) -> None:
+        serve: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(native.address("serve"))
         while alarm.acquire():
-            serve(self.address)
+            serve(self.address, slot)
 
 
 @cache

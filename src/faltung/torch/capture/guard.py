@@ -55,7 +55,10 @@ class _Dictionaries:
         self._filled = [each for each in self._whole if dict.__len__(each)]
         self._expectation = _Expectation(self._values())
         self.all = [*self._mappings, *self._growing, *self._whole]
-        pairs = [*zip(self._mappings, self._keys, strict=True), *((d, key) for d in self._filled for key in dict.keys(d))]
+        pairs = [
+            *zip(self._mappings, self._keys, strict=True),
+            *((d, key) for d in self._filled for key in dict.keys(d)),
+        ]
         self.tensor_places = [(mapping, key) for mapping, key in pairs if _is_tensor(dict.get(mapping, key))]
 
     def hold(self) -> bool:
