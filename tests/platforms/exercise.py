@@ -35,6 +35,15 @@ def networks():
         yield
 
 
+def saved_plans():
+    text = "g (float[1, 64, n] x) => (float[1, 64, m] y) { c = Conv(x, w) y = Tanh(c) }"
+    model, feed = onnx_models.parse(text, w=onnx_models.normal(64, 64, 3)), {"x": onnx_models.normal(1, 64, 20)}
+    first = onnx_models.session_of(model).run(None, feed)[0]
+    later = onnx_models.session_of(model)
+    yield np.testing.assert_array_equal(later.run(None, feed)[0], first)
+    assert (later.report().plans, later.report().loaded_plans) == (0, 1)
+
+
 def algorithms():
     for algorithm, layer, suffix in layers.ONE_PER_PASS:
         yield layers.case_of(layer, suffix).check(algorithm)
@@ -115,7 +124,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emulate", metavar="LEVEL", help="run the kernels of this level of x86 in Bochs")
     parser.add_argument("--torch", action="store_true")
-    arguments, parts = parser.parse_args(), [readme, int8, networks, algorithms, floats, pools, scipy_filters]
+    parser.add_argument("--only", nargs="+", metavar="PART")
+    arguments, parts = (
+        parser.parse_args(),
+        [readme, int8, networks, saved_plans, algorithms, floats, pools, scipy_filters],
+    )
     if arguments.emulate:
         import bochs
 
@@ -127,9 +140,11 @@ def main():
         *filter(current_target().has, _FEATURES),
         flush=True,
     )
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ["FALTUNG_CACHE_DIR"] = folder
         for part in parts + [threads] * (not arguments.emulate) + [tensors] * arguments.torch:
+            if arguments.only and part.__name__ not in arguments.only:
+                continue
             start = time.monotonic()
             print(f"{part.__name__}: {len(list(part()))} passed in {time.monotonic() - start:.0f} s", flush=True)
     # The emulator crashes while Python takes it apart.
