@@ -10,7 +10,9 @@ from faltung import FaltungError
 from support.onnx_models import assert_same, by_runtime, session_of
 
 _TYPES = ["float32"] * 4 + ["int64"] * 3 + ["int32", "float64", "float16", "uint8", "int8", "bool"]
-_UNARY = "Abs Neg Sign Relu Floor Round Not BitwiseNot Identity Shape Size NonZero Softmax LpNormalization Trilu Flatten"
+_UNARY = (
+    "Abs Neg Sign Relu Floor Round Not BitwiseNot Identity Shape Size NonZero Softmax LpNormalization Trilu Flatten"
+)
 _BINARY = "Add Sub Mul Div Mod Min Max Equal Less GreaterOrEqual And Xor BitwiseOr PRelu MatMul"
 _REDUCTIONS = "Sum Prod Mean Max Min L1 L2 SumSquare LogSumExp"
 
@@ -90,7 +92,11 @@ class RandomNode:
         return self.pick(
             [
                 *[("Slice", [x, *bounds, [self.axis(x)], [self.pick([1, 1, 2, -1, -3])]], {})] * 3,
-                ("Pad", [x, self.rng.integers(-1, 3, 2 * x.ndim), self.array(())], {"mode": self.pick("constant edge")}),
+                (
+                    "Pad",
+                    [x, self.rng.integers(-1, 3, 2 * x.ndim), self.array(())],
+                    {"mode": self.pick("constant edge")},
+                ),
                 ("Tile", [x, counts], {}),
                 ("Expand", [self.array(self.broadcast(x)), np.int64(x.shape)], {}),
                 ("Reshape", [x, np.int64([self.pick([0, -1, 1]), self.pick([-1, 1])])], {}),

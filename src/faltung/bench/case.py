@@ -61,7 +61,7 @@ class Trial:
     exact: ArrayLike
     """The right result, as an ndarray."""
     contenders: Mapping[str, Contender]
-    """By the name of the package; ours is `OURS`."""
+    """Each engine's set-up, by the name of its package; ours is `OURS`."""
     flops: int = 0
     algorithm: Callable[[], str] = str
     """Names the algorithm that we use."""
@@ -70,7 +70,7 @@ class Trial:
     read: Callable[[Any], ArrayLike] = as_float64
     """Makes a contender's result comparable with `exact`."""
     tolerance: float | None = None
-    """If it is not that of the type."""
+    """The relative error that is allowed, if it is not that of the type."""
 
 
 class Case(Protocol):

@@ -23,7 +23,7 @@ def _processor() -> str:
 
 
 def machine() -> dict[str, Any]:
-    """What a published figure has to name."""
+    """Return the facts of this machine that a published figure has to name."""
     # The command line loads the CPU's back end only for work on the CPU, so that a GPU needs no LLVM.
     from faltung.bench.peak import peak_flops
     from faltung.cpu.jit import current_target

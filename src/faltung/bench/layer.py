@@ -16,7 +16,7 @@ from faltung.ops.specs import conv_spec
 
 @dataclass(frozen=True)
 class Layer:
-    """Only what every peer has: zero padding, the same on both sides."""
+    """A layer with only what every peer has: zero padding, the same on both sides."""
 
     input: tuple[int, ...]
     out_channels: int
@@ -33,7 +33,7 @@ class Layer:
 
     @cached_property
     def options(self) -> dict[str, Any]:
-        """As `faltung.conv` takes them, with one entry for each axis."""
+        """The options as `faltung.conv` takes them, with one entry for each axis."""
         names = ["stride", "padding", "dilation"] + ["output_padding"] * self.transposed
         options = {name: self._per_axis(name) for name in names}
         return options | {"groups": self.groups}
@@ -53,7 +53,7 @@ class Layer:
         return 2 * batch * math.prod(positions) * math.prod(self.weight)
 
     def exact(self, wanted: str, x: ArrayLike, w: ArrayLike, y: ArrayLike) -> ArrayLike:
-        """In float64, the one of "x", "w" and "y" that is `wanted`, from the other two: one product for each tap."""
+        """Compute in float64 the one of "x", "w" and "y" that is `wanted`, from the other two: one product for each tap."""
         if self.transposed:
             x, y, wanted = y, x, {"x": "y", "y": "x"}.get(wanted, wanted)
         stride, padding, dilation = (self.options[name] for name in ("stride", "padding", "dilation"))

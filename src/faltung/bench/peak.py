@@ -39,7 +39,7 @@ def _multiply_add(k: Kernel, task: Value, job: _Job) -> None:
 
 
 def peak_flops(dtype: DType) -> float:
-    """FLOP/s on all threads, in float32 or float64."""
+    """Measure the FLOP/s of all threads, in float32 or float64."""
     target, tasks = current_target(), _TASKS_PER_THREAD * get_num_threads()
     instructions = tasks * _TURNS * _chains(target)
     job = _Job(_TURNS, array_buffer(0, dtype), array_buffer(1, dtype))

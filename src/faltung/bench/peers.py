@@ -28,7 +28,7 @@ def is_installed(peer: str) -> bool:
 
 
 def _import(name: str) -> Any:
-    """Without telemetry, which both of these engines would send by default."""
+    """Import an engine without the telemetry that ONNX Runtime and OpenVINO send by default."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     modules: dict[str, Any] = sys.modules
     modules.setdefault("openvino_telemetry", None)
@@ -103,7 +103,7 @@ def _as_model(engine: Callable[..., Run], layer: Layer, x: ArrayLike, w: ArrayLi
 
 
 def ncnn(layer: Layer, x: ArrayLike, w: ArrayLike) -> Run | None:
-    """It has no batch axis, and races on 2-D layers that are not transposed."""
+    """Set up ncnn, which has no batch axis, and races only on 2-D layers that are not transposed."""
     if x.ndim != 4 or layer.transposed:
         return None
     library, options = _import("ncnn"), layer.options

@@ -62,7 +62,7 @@ def _checked(trial: Trial, settings: Settings, outcome: Outcome) -> dict[str, Ru
 
 
 def median_seconds(trial: Trial, run: Run, slot: float) -> float:
-    """Over the calls that fit into `slot` seconds, at least three, after two that warm the caches."""
+    """Return the median of the calls that fit into `slot` seconds, at least three, after two that warm the caches."""
     for _ in range(2):
         trial.clock(run)
     samples: list[float] = []

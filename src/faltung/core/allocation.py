@@ -26,7 +26,7 @@ _HUGE_FROM_BYTES = 1 << 22
 
 @cache
 def _memory_bytes() -> int:
-    """Beyond a container's limit an allocation succeeds, and the process is killed when it fills the pages."""
+    """Return the memory that the process may use. Beyond a container's limit it would be killed, not refused."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**47
     return min(installed, container_memory() or installed)
 

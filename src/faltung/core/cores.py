@@ -37,7 +37,7 @@ def _places(runtime: ctypes.CDLL) -> Iterator[int]:
 
 
 def usable_cores() -> set[int]:
-    """The main thread's affinity stands for the process's, so that a thread which pins itself narrows nothing."""
+    """Return the process's cores. They include the main thread's, so a thread that pins itself narrows nothing."""
     if not hasattr(os, "sched_getaffinity"):
         return set(range(os.cpu_count() or 1))
     return os.sched_getaffinity(os.getpid()) | os.sched_getaffinity(0) | _openmp_cores()

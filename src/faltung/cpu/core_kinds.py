@@ -14,11 +14,11 @@ class Core(NamedTuple):
     multiplies: int = 2
     """The multiply-adds of its widest vectors that start in a cycle. Each takes four."""
     loads: int = 2
-    """Likewise."""
+    """The loads of such vectors that start in a cycle."""
     way_bytes: int = 4 * KIB
     """Addresses this far apart share a set of the first-level cache."""
     second_level_bytes: int = 512 * KIB
-    """A core's share, like the next where the system does not tell."""
+    """One core's share of that cache. Both cache sizes count only where the system does not tell them."""
     last_level_bytes: int = 32 * MIB
     gains_by_pairs: bool = True
     """Whether `vdpbf16ps`, if it has that, does more products in a cycle than FMA. On Intel's cores it does not."""
@@ -45,6 +45,6 @@ _ARM = {
 
 
 def core_of(target: Target) -> Core:
-    """Any other counts as Zen 3."""
+    """Return the figures of a target's core. An unknown one counts as Zen 3."""
     known = _ARM if target.is_arm else _AVX512 if target.vector_bytes == 64 else {}
     return next((core for name, core in known.items() if target.cpu.startswith(name)), Core())

@@ -14,13 +14,13 @@ from faltung.cpu.target import Target, code_fingerprint, current_target, has_mat
 
 @dataclass(frozen=True)
 class Costs:
-    """In a core's cycles, measured on Zen 3."""
+    """The overheads that planning counts, in a core's cycles, measured on Zen 3."""
 
     task: int = 600
     share: int = 20_000
     """The least work that is worth a thread. Handing it over costs about 2 µs, or 20 if the thread sleeps."""
     bytes_per_cycle: int = 14
-    """Between a core and a caller's array."""
+    """The bandwidth between a core and a caller's array."""
     run: int = 14
     """The cold start of a run of bytes that is read."""
     written_run: int = 50
@@ -39,7 +39,7 @@ class Machine:
     second_level_bytes: int
     last_level_bytes: int
     gains_by_pairs: bool = True
-    """These six are a `Core`'s."""
+    """The fields from `multiplies` to here are those of a `Core`."""
     costs: Costs = Costs()
 
     @property
@@ -73,7 +73,7 @@ class Machine:
 
 
 def read_caches(folder: str = "/sys/devices/system/cpu/cpu0/cache") -> dict[str, int]:
-    """The sizes that Linux tells, as a `Machine` names them. They are the first core's, wherever this thread runs."""
+    """Return the first core's cache sizes as Linux tells them, under the names of a `Machine`'s fields."""
     sizes = {}
     for index in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
         with suppress(OSError, ValueError):

@@ -22,7 +22,7 @@ from faltung.onnx.host import DelegateHost
 from faltung.onnx.model import Model, shape_of
 from faltung.onnx.options import SessionConfig
 from faltung.onnx.plan import ModelPlan, plan_model
-from faltung.onnx.records import Contents, Route
+from faltung.onnx.records import Contents, SavedRoute
 from faltung.onnx.report import SessionReport
 
 if TYPE_CHECKING:
@@ -58,9 +58,9 @@ class LoadedModel:
         self._streamables: dict[int, Streamable] = {}
 
     @property
-    def route(self) -> Route:
+    def route(self) -> SavedRoute:
         """What a later session needs to run the saved plans without parsing the model."""
-        return Route(self.signature, self._default.constant_outputs, self._scalars, self._default.plan.outlines())
+        return SavedRoute(self.signature, self._default.constant_outputs, self._scalars, self._default.plan.outlines())
 
     def state(self) -> dict[str, Any]:
         return {"model": self._structure.SerializeToString(), "weights": self._weights} | self._numerics._asdict()

@@ -34,7 +34,7 @@ class RegionOutline(NamedTuple):
     store: str
 
 
-class Route(NamedTuple):
+class SavedRoute(NamedTuple):
     """What it takes to check a feed, and to pass it through the saved plans."""
 
     signature: ModelSignature

@@ -20,7 +20,7 @@ from faltung.onnx import digests, external
 from faltung.onnx.errors import ModelError
 from faltung.onnx.options import SessionConfig
 from faltung.onnx.overrides import Overrides, OverrideSites
-from faltung.onnx.records import Contents, References, Route
+from faltung.onnx.records import Contents, References, SavedRoute
 
 if TYPE_CHECKING:
     from faltung.graph.report import StepReport
@@ -180,7 +180,7 @@ class SavedModel:
 
     def __init__(
         self,
-        route: Route,
+        route: SavedRoute,
         contents: SavedRecord,
         folder: ModelFolder,
         numerics: Numerics,

@@ -22,7 +22,7 @@ _HALVES = (FLOAT16, BFLOAT16)
 
 
 def convert(value: Index, dtype: DType) -> Value:
-    """A float becomes an integer by truncation; one that 64 bits do not hold becomes some integer."""
+    """Convert a value. A float becomes an integer by truncation, or some integer if 64 bits do not hold it."""
     assert isinstance(value, Value), "a constant needs `k.index` first"
     if value.dtype == dtype:
         return value

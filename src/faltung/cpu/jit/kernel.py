@@ -44,6 +44,8 @@ class Sums:
 
 
 class Kernel:
+    """A native function while it is emitted. Routines take it as their first argument, `k`."""
+
     def __init__(self, builder: FunctionWriter, target: Target) -> None:
         self.target = target
         self.builder = builder
@@ -66,7 +68,7 @@ class Kernel:
         self.contracts = before
 
     def constant(self, number: float | Sequence[float], dtype: DType = INT64, lanes: int = 1) -> Value:
-        """One number in every lane, or a number for each."""
+        """Return a value with one number in every lane, or with a number for each."""
         assert dtype != FLOAT16 or number == 0, "a float16 is held as its bits"
         if isinstance(number, Sequence):
             return Value(self, constant(ir_type(dtype), number), dtype, len(number))
@@ -123,7 +125,7 @@ class Kernel:
         yield from [0] if isinstance(count, int) and count == 1 else self.range(count, nonempty=True)
 
     def grid(self, counts: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
-        """Nested loops, the last innermost."""
+        """Yield the indices of nested loops, the last innermost."""
         if not counts:
             yield ()
             return
@@ -132,13 +134,13 @@ class Kernel:
                 yield index, *inner
 
     def cover(self, count: Index, width: int) -> Iterator[Value]:
-        """Starts of blocks that cover `count`, at least `width`. The last moves back to fit, and overlaps."""
+        """Yield the starts of blocks that cover `count`, at least `width`. The last moves back to fit, and overlaps."""
         last = count - width
         for start in self.range(0, count, width, nonempty=True):
             yield start if width == 1 else minimum(start, last)
 
     def lanes_where(self, mask: Value) -> Iterator[Value]:
-        """The numbers of the lanes in which a comparison holds."""
+        """Yield the numbers of the lanes in which a comparison holds."""
         packed = self.builder.cast("zext", self.builder.cast("bitcast", mask.ir, f"i{mask.lanes}"), "i64")
         left = self.variable(Value(self, packed, INT64))
         with self.when(left.value != 0):
@@ -192,7 +194,7 @@ class Kernel:
             yield
 
     def intrinsic(self, name: str, *operands: Value) -> Value:
-        """An element-wise function of LLVM's on floats, such as "fabs" or "copysign"."""
+        """Apply an element-wise function of LLVM's to floats, such as "fabs" or "copysign"."""
         first = operands[0]
         suffix = f"v{first.lanes}" * (first.lanes > 1) + f"f{8 * first.dtype.itemsize}"
         return first.like(self.builder.call(f"llvm.{name}.{suffix}", first.ir.type, *(o.ir for o in operands)))
@@ -203,11 +205,11 @@ class Kernel:
         self.builder.emit(VOID, f"call void {function.text}({', '.join(arguments)})")
 
     def clock(self) -> Value:
-        """A counter that ticks `clock_rate()` times in a second."""
+        """Read a counter that ticks `clock_rate()` times in a second."""
         return Value(self, self.builder.call("llvm.readcyclecounter", ir_type(INT64)), INT64)
 
     def clock_rate(self) -> Value:
-        """Arm tells it. On x86 it is the processor's nominal frequency, which is taken to be the usual one."""
+        """Return the ticks of `clock` in a second. Arm tells them; on x86 they are taken to be the usual frequency."""
         if not self.target.is_arm:
             return self.constant(2_500_000_000)
         register = SsaValue("metadata", '!{!"cntfrq_el0"}')

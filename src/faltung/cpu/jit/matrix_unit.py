@@ -16,7 +16,7 @@ MOST_ROWS, ROW_BYTES = 16, 64
 
 
 def shapes(rows: Sequence[int], row_bytes: Sequence[int]) -> np.ndarray:
-    """What `configure` reads, for the eight registers."""
+    """Return the shapes of the eight tile registers, as `configure` reads them."""
     return np.frombuffer(struct.pack("<B15x8H16x8B8x", 1, *row_bytes, *rows), np.uint8)
 
 
@@ -25,7 +25,7 @@ def configure(k: Kernel, shapes: Pointer) -> None:
 
 
 def release(k: Kernel) -> None:
-    """So that the system need not save the registers, and other libraries find them as a new thread would."""
+    """Release the tile registers, so that the system need not save them, and other libraries find them unused."""
     k.builder.call("llvm.x86.tilerelease", VOID)
 
 

@@ -22,7 +22,7 @@ def _call(name: str, dtype: DType, lanes: int, *operands: Value) -> Value:
 
 
 def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
-    """Apply it to vectors of one type, in pieces that fill a register. They may be narrower, or several."""
+    """Apply `function` to vectors of one type, in pieces that fill a register. They may be narrower, or several."""
     lanes, itemsize, target = operands[0].lanes, operands[0].dtype.itemsize, operands[0].k.target
     widest = 64 if target.has("avx512bw") else 32 if target.has("avx2") else _LEAST_BYTES
     if lanes & (lanes - 1):
@@ -36,7 +36,7 @@ def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
 
 
 def multiply_pairs(left: Value, right: Value) -> Value:
-    """Each lane holds two signed halves, and gets the sum of their two products. Only x86 has it."""
+    """Multiply the pairs of int16 in each lane, and add the two products. Only x86 has the instruction."""
 
     def pmaddwd(a: Value, b: Value) -> Value:
         name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[a.lanes]
@@ -91,7 +91,7 @@ def flushed_bfloat16(value: Value) -> Value:
 
 
 def saturated(value: Value, dtype: DType) -> Value:
-    """An int32 as a byte. The instructions that pack do the clipping, so it is the cheapest way even if none is due."""
+    """Clip int32 values to bytes. The instructions that pack also clip, so this is cheapest even where none is due."""
     if value.lanes == 32 and value.k.target.has("avx2") and not value.k.target.has("avx512f"):
         # Packing works within 16 bytes. LLVM would put the lanes in order after each of the three steps.
         pairs = (_call("llvm.x86.avx2.packssdw", INT16, 16, *half.halves()) for half in value.halves())
@@ -101,14 +101,14 @@ def saturated(value: Value, dtype: DType) -> Value:
 
 
 def spread_table(entries: bytes) -> bytes:
-    """As `look_up` reads them: plain, and then each 16 as their difference from those before, within either half."""
+    """Return a table as `look_up` reads it: plain, then each 16 entries XORed with those before, in either half."""
     parts = np.frombuffer(entries, np.uint8).reshape(2, 8, 16).copy()
     parts[:, 1:] ^= parts[:, :-1].copy()
     return entries + parts.tobytes()
 
 
 def look_up(index: Value, table: Pointer) -> Value:
-    """Both are of unsigned bytes."""
+    """Return `table[index]` in each lane. Both hold unsigned bytes, and `spread_table` has laid the table out."""
     k = index.k
 
     def shuffles(index: Value) -> Value:

@@ -32,7 +32,7 @@ class Known(int):
 
 
 def known_if_one(number: int) -> int:
-    """The usual count or step, which spares a loop or a division where it is compiled in."""
+    """Return a count or a step, compiled in if it is 1, which spares a loop or a division."""
     return Known(1) if number == 1 else number
 
 
@@ -68,7 +68,7 @@ def _leaf_types(form: Any) -> list[str]:
 
 
 class Routine(Generic[P]):
-    """Calling it from a kernel emits a call."""
+    """A native function, given as the Python function that emits it. Calling it from a kernel emits a call."""
 
     def __init__(self, emit: Callable[Concatenate[Kernel, P], None]) -> None:
         self.emit: Callable[..., None] = emit
@@ -95,7 +95,7 @@ class Routine(Generic[P]):
         k.builder.call(code.symbol, VOID, *values)
 
     def compile(self, *arguments: Any) -> compiler.Code:
-        """The C function that takes the run-time arguments among these examples, in order."""
+        """Return the C function that takes the run-time arguments among these examples, in order."""
         return self.code(flatten((arguments, ()), []), current_target())
 
     def code(self, form: Hashable, target: Target) -> compiler.Code:

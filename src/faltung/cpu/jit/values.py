@@ -50,7 +50,7 @@ class Value(Emitted):
         return Value(self.k, value, self.dtype, self.lanes)
 
     def matched(self, other: Value | float) -> tuple[Value, Value]:
-        """Both, with one type and width."""
+        """Return this value and `other`, with one type and width."""
         if not isinstance(other, Value):
             return self, self.k.constant(other, self.dtype, self.lanes)
         lanes = max(self.lanes, other.lanes)
@@ -85,11 +85,11 @@ class Value(Emitted):
         return self._apply("", "fdiv", other, reverse=True)
 
     def __floordiv__(self, other: Value | int) -> Value:
-        """Rounds toward zero, so it is Python's only for what is not negative."""
+        """Divide, rounding toward zero, which is Python's rule only for what is not negative."""
         return self if self._is(other, 1) else self._apply("udiv" if self.dtype.kind == "u" else "sdiv", "", other)
 
     def __mod__(self, other: Value | int) -> Value:
-        """Has the sign of `self`."""
+        """Return the remainder, which has the sign of `self`."""
         return self._apply("urem" if self.dtype.kind == "u" else "srem", "", other)
 
     def __neg__(self) -> Value:
@@ -156,7 +156,7 @@ class Value(Emitted):
         )
 
     def pinned(self) -> Value:
-        """The same, computed before any later load. It keeps LLVM from starting so many loads that registers spill."""
+        """Return this value, computed before any later load, lest LLVM start so many loads that registers spill."""
         if self.lanes * self.dtype.itemsize > self.k.target.register_bytes:
             return self
         kind = "v" if self.k.target.is_x86 else "w"
@@ -165,7 +165,7 @@ class Value(Emitted):
         )
 
     def select(self, a: Value | float, b: Value | float) -> Value:
-        """For `where`: `a` in the lanes in which this comparison holds, and `b` in the others."""
+        """Return `a` in the lanes in which this comparison holds, and `b` in the others."""
         if isinstance(a, Value):
             a, b = a.matched(b)
         elif isinstance(b, Value):
@@ -176,7 +176,7 @@ class Value(Emitted):
         return a.like(self.k.builder.emit(a.ir.type, f"select {self.ir}, {a.ir}, {b.ir}"))
 
     def bits(self, dtype: DType) -> Value:
-        """The same bits, read as another type."""
+        """Return the same bits, read as another type."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return Value(self.k, self.k.builder.cast("bitcast", self.ir, ir_type(dtype, lanes)), dtype, lanes)
 
@@ -187,7 +187,7 @@ class Value(Emitted):
         return Value(self.k, first, self.dtype, lanes).shuffle([0] * lanes)
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
-        """The lanes that `picks` names; those of `other` are numbered after this vector's."""
+        """Return the lanes that `picks` names; those of `other` are numbered after this vector's."""
         second, kind = self if other is None else other, f"<{len(picks)} x {ir_type(self.dtype)}>"
         shuffled = self.k.builder.emit(kind, f"shufflevector {self.ir}, {second.ir}, {_mask(*picks)}")
         return Value(self.k, shuffled, self.dtype, len(picks))
@@ -199,7 +199,7 @@ class Value(Emitted):
         return self.shuffle(range(half)), self.shuffle(range(half, self.lanes))
 
     def sum(self) -> Value:
-        """The sum of the lanes, by halves."""
+        """Add the lanes, by halves."""
         if self.lanes == 1:
             return self
         low, high = self.halves()
@@ -212,7 +212,7 @@ class Value(Emitted):
 
 
 def join(parts: Sequence[Value]) -> Value:
-    """One vector from scalars, or from vectors of one width, in order."""
+    """Return one vector made of scalars, or from vectors of one width, in order."""
     first = parts[0]
     if len(parts) == 1:
         return first

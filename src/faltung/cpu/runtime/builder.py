@@ -23,7 +23,7 @@ from faltung.cpu.runtime.template import Template
 
 
 class Stage(NamedTuple):
-    """`task(k, number, job)` for each number below `tasks`, in any order and at once."""
+    """Work that runs `task(k, number, job)` for each number below `tasks`, in any order and at once."""
 
     task: Routine[...]
     job: Any
@@ -50,7 +50,7 @@ class Failure(NamedTuple):
     number: Index
 
     def report(self, k: Kernel) -> None:
-        """The stage's other tasks still run, but no later stage does."""
+        """Make the run fail. The stage's other tasks still run, but no later stage does."""
         self.word.atomic("min", self.number)
 
 
@@ -96,7 +96,7 @@ def _is_scratch(buffer: Buffer) -> bool:
 
 
 class Builder:
-    """Stages run in the order in which they are added. With a shape environment, their numbers may be symbolic."""
+    """Collects a program's stages in the order in which they run. With a shape environment, sizes may be symbolic."""
 
     def __init__(self, shape_env: ShapeEnv | None = None) -> None:
         self.shape_env = shape_env

@@ -20,7 +20,7 @@ class Region(enum.Enum):
 
 
 class Buffer(Pointer):
-    """Stands for a pointer while planning. A task finds a real one in its place."""
+    """A pointer as a plan names it: an offset from a base. A task finds a real address in its place."""
 
     def __init__(self, base: Any, dtype: DType, offset: Index = 0) -> None:
         self.base, self.dtype, self.offset = base, UINT8 if dtype == BOOL else dtype, offset
@@ -34,19 +34,19 @@ class Buffer(Pointer):
 
 
 def array_buffer(position: int, dtype: DType) -> Buffer:
-    """Element zero of one of the call's arrays."""
+    """Return a buffer at element zero of one of the call's arrays."""
     return Buffer(position, dtype)
 
 
 def table(values: Any, dtype: DType = INT64) -> Buffer:
-    """Constants that the plan keeps. Integers may follow the size, as a `SymArray` or in a flat list."""
+    """Return a buffer of constants that the plan keeps. Integers may follow the size, as a `SymArray` or in a flat list."""
     if isinstance(values, SymArray) or (isinstance(values, list) and SymInt in map(type, values)):
         return Buffer(values, INT64)
     return Buffer(np.ascontiguousarray(values, dtype), dtype)
 
 
 class Arena:
-    """Hands out aligned buffers that lie together."""
+    """A region of memory that hands out aligned buffers, one after the other."""
 
     def __init__(self, region: Region) -> None:
         self.region = region
@@ -59,7 +59,7 @@ class Arena:
         return buffer
 
     def take_state(self, count: int) -> Buffer:
-        """Words of scratch in which a task leaves notes for the next one on its thread. A stage finds them zero."""
+        """Take words of scratch in which a task leaves notes for its thread's next one. A stage finds them zero."""
         self._state_words += count
         assert self.region is Region.SCRATCH and self._state_words <= STATE_WORDS
         return Buffer(self, INT64) + (self._state_words - count)

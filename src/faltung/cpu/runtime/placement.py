@@ -7,6 +7,8 @@ from faltung.core.symbolic import Index, hint, maximum
 
 
 class Lifetime(NamedTuple):
+    """A temporary's bytes, and the first and the last stage that use it."""
+
     size: Index
     first: int
     last: int
@@ -16,7 +18,7 @@ class Lifetime(NamedTuple):
 
 
 def place(lifetimes: Sequence[Lifetime]) -> tuple[list[Index], Index]:
-    """Each one's offset, and the size of the block.
+    """Return each temporary's offset, and the size of the block.
 
     The present sizes settle which lies above which: the largest goes first, into the lowest gap. Each then starts
     where those below it end, which is sound for any other sizes.

@@ -38,7 +38,7 @@ def _stage_record(k: Kernel, frame: Pointer, number: Value) -> Pointer:
 
 
 def _share(stage: Pointer, slot: Value, slots: Value) -> Value:
-    """The first task of a slot's share."""
+    """Return the first task of a slot's share."""
     return stage[StageRecord.TASKS] * slot // slots
 
 
@@ -189,7 +189,7 @@ def _work_with_team(k: Kernel, job_state: Pointer, team: Pointer, slots: Value) 
 
 
 def _wait(k: Kernel, team: Pointer, spins: Value) -> None:
-    """After a while the core is offered to other threads, one of which may be what is waited for."""
+    """Spin once. After a while, offer the core to other threads, one of which may be what is waited for."""
     k.pause()
     with k.when((spins > _SPINS_BEFORE_YIELD) & (team[Team.YIELD] != 0)):
         k.call_address(team[Team.YIELD])

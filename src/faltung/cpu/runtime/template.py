@@ -14,7 +14,7 @@ from faltung.cpu.runtime.records import FAILED, FIRST_INPUT, LIMIT, SCALE
 
 
 class Template:
-    """Words are added one run after another, and `close` ends that. Then `fill` makes them for any sizes."""
+    """A program's words, some of them symbolic. `add` appends them until `close`; then `fill` computes them."""
 
     def __init__(self, shape_env: ShapeEnv | None) -> None:
         self._shape_env = shape_env
@@ -24,7 +24,7 @@ class Template:
         """Where a size goes; or where a run starts, to which it adds its multiples of some constants."""
 
     def add(self, words: Sequence[Index] | SymArray) -> int:
-        """Return the place of the first."""
+        """Append words, and return the place of the first."""
         start = len(self._words)
         if isinstance(words, SymArray):
             self._words += words.constant.ravel().tolist()
@@ -44,7 +44,7 @@ class Template:
         del self._words, self._sized, self._shape_env
 
     def __getstate__(self) -> tuple[int, builtins.bytes, builtins.bytes]:
-        """As bytes, which a saved plan's own checksum covers: the tape is replayed before the weights are checked."""
+        """Give bytes, which a saved plan's own checksum covers: the tape is replayed before its arrays are checked."""
         return self._inputs, self._image.tobytes(), self._tape.tobytes()
 
     def __setstate__(self, state: tuple[int, builtins.bytes, builtins.bytes]) -> None:
@@ -52,7 +52,7 @@ class Template:
         self.bytes = self._image.nbytes + self._tape.nbytes
 
     def _assemble(self, shape_env: ShapeEnv) -> list[int]:
-        """Only the arithmetic that a guard or a word needs is kept."""
+        """Return the tape of the arithmetic that a guard or a word needs."""
         needed, kept = {size.number for _, size, _ in self._sized}, []
         for entry in reversed(shape_env.tape):
             if entry[3] is None or entry[3].number in needed:
@@ -79,7 +79,7 @@ class Template:
         return [SymOp.GUARD, FAILED, place(0), place(1)] if is_huge else tape
 
     def fill(self, values: Sequence[int]) -> np.ndarray | None:
-        """The words for these values of the symbolic inputs, or None if it does not serve them."""
+        """Return the words for these values of the symbolic inputs, or None if they fail a guard."""
         if not len(self._tape):
             return self._image
         words = self._image.copy()
