@@ -53,7 +53,7 @@ class Layer:
         return 2 * batch * math.prod(positions) * math.prod(self.weight)
 
     def exact(self, wanted: str, x: ArrayLike, w: ArrayLike, y: ArrayLike) -> ArrayLike:
-        """Compute in float64 the one of "x", "w" and "y" that is `wanted`, from the other two: one product for each tap."""
+        """Compute the `wanted` one of "x", "w" and "y" from the other two, in float64, with a product for each tap."""
         if self.transposed:
             x, y, wanted = y, x, {"x": "y", "y": "x"}.get(wanted, wanted)
         stride, padding, dilation = (self.options[name] for name in ("stride", "padding", "dilation"))

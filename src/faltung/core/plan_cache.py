@@ -1,5 +1,7 @@
 """The cache of plans, for single operations and whole networks alike."""
 
+import bisect
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -8,8 +10,8 @@ from faltung.core.symbolic import ShapeEnv
 
 # The Python objects of a call and of its key.
 _CALL_BYTES = 3 << 10
-# A call is made again in microseconds, so it counts as larger than it is, and leaves the room to plans.
-_CALL_WEIGHT = 8
+# A call is made again in microseconds, so calls get only this part of the room, and never push a plan out.
+_SHARE_OF_CALLS = 4
 MOST_PLANS_OF_A_KIND = 64
 
 
@@ -39,9 +41,19 @@ class PlanCache(BoundedCache[Hashable, Any], Generic[CallT]):
     sizes and strides that a plan may leave symbolic. `get(key)` finds a call that has been made before.
     """
 
-    def resized(self, key: Hashable, kind: Hashable, values: Sequence[int]) -> CallT | None:
-        """Size a known plan for a new call, in microseconds. None if no plan of that kind serves the values."""
-        for plan in self.get(kind, ()):
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity // _SHARE_OF_CALLS)
+        self.plans: BoundedCache[Hashable, list[GuardedPlan[CallT]]] = BoundedCache(capacity - self.capacity)
+        """The plans of each kind, the latest to be sized first."""
+        self._owners: dict[Hashable, GuardedPlan[CallT]] = {}
+
+    def resized(
+        self, key: Hashable, kind: Hashable, values: Sequence[int], loaded: Sequence[GuardedPlan[CallT]] = ()
+    ) -> CallT | None:
+        """Size a known or a newly `loaded` plan for a new call, in microseconds. None if none serves the values."""
+        if loaded:
+            self._keep(kind, loaded)
+        for plan in loaded or self.plans.get(kind, ()):
             if call := self._sized(key, kind, values, plan):
                 return call
         return None
@@ -59,21 +71,38 @@ class PlanCache(BoundedCache[Hashable, Any], Generic[CallT]):
         # No guarded plan serves sizes whose arithmetic outgrows 64 bits.
         return self.fixed(key, make(None))
 
-    def add(self, kind: Hashable, plans: Sequence[GuardedPlan[CallT]]) -> None:
-        """Put plans first among those of their kind."""
-        plans = [*plans, *(other for other in self.get(kind, ()) if other not in plans)][:MOST_PLANS_OF_A_KIND]
-        self.remember(kind, plans, sum([each.bytes for each in plans]))
-
     def fixed(self, key: Hashable | None, plan: GuardedPlan[CallT]) -> CallT:
         """The one call of a plan without symbolic sizes. It is kept if there is a `key`."""
-        call = plan.sized(())
+        call = plan.sized(()) if key is None else self._sized(key, key, (), plan)
         assert call
-        return call if key is None else self.remember(key, call, plan.bytes + _CALL_BYTES)
+        return call
+
+    def forget(self, key: Hashable) -> None:
+        super().forget(key)
+        self._owners.pop(key, None)
+
+    def clear(self) -> None:
+        super().clear()
+        self.plans.clear()
+        self._owners.clear()
 
     def _sized(self, key: Hashable, kind: Hashable, values: Sequence[int], plan: GuardedPlan[CallT]) -> CallT | None:
         if (call := plan.sized(values)) is None:
             return None
-        # A plan is as new as its newest call, so that no call holds on to a plan that the cache has stopped counting.
-        self.add(kind, [plan])
-        self.remember(key, call, _CALL_WEIGHT * call.bytes + _CALL_BYTES)
+        self._keep(kind, [plan])
+        self.remember(key, call, call.bytes + _CALL_BYTES)
+        self._owners[key] = plan
         return call
+
+    def _keep(self, kind: Hashable, first: Sequence[GuardedPlan[CallT]]) -> None:
+        """Put plans first among those of their kind. Those that no longer fit go, and their calls with them."""
+        others = self.plans.get(kind, [])
+        plans = [*first, *(other for other in others if other not in first)]
+        totals = list(itertools.accumulate(plan.bytes for plan in plans[:MOST_PLANS_OF_A_KIND]))
+        count = max(bisect.bisect_right(totals, self.plans.capacity), 1)
+        kinds = len(self.plans) + (not others)
+        self.plans.remember(kind, plans[:count], totals[count - 1])
+        if count < len(plans) or len(self.plans) < kinds:
+            kept = {id(plan) for each in list(self.plans.values()) for plan in each}
+            for key in [key for key, plan in self._owners.copy().items() if id(plan) not in kept]:
+                self.forget(key)

@@ -40,7 +40,7 @@ FIXED = _Marker.FIXED
 Declared: TypeAlias = tuple[int | None, ...] | _Marker | None
 """An input's expected shape, with None for each size that may change; None if all may. Any other shape runs too."""
 
-PLAN_BYTES = 48 << 20
+PLAN_BYTES = 64 << 20
 
 
 class _InputKind(NamedTuple):
@@ -58,7 +58,8 @@ class Network:
     """Runs what `build(graph, *inputs)` describes, on NumPy arrays or tensors. Threads may share it.
 
     The results are new contiguous arrays, of the kind that the inputs are. With a `store`, plans are saved there and
-    looked for there first. The planners are imported only when one must be made.
+    looked for there first. The planners are imported only when one must be made. The networks of one model can share
+    one cache of `plans`, and so one bound on their memory.
     """
 
     def __init__(
@@ -68,11 +69,14 @@ class Network:
         algorithm: str = "auto",
         passes: Collection[str] | None = None,
         store: PlanStore | None = None,
+        plans: PlanCache[SizedPlan] | None = None,
     ) -> None:
         self._build, self.declared, self._algorithm = build, declared, algorithm
         self._passes, self.store = passes, store
         self.packed = PackedWeights(0)
-        self._plans: PlanCache[SizedPlan] = PlanCache(PLAN_BYTES)
+        self._plans = PlanCache[SizedPlan](PLAN_BYTES) if plans is None else plans
+        self._token = object()
+        """Starts its keys among those of other networks."""
         self.latest: SizedPlan | None = None
         self.plans_loaded, self.planned_at = 0, 0.0
         self.plans_made, self.latest_cause = 0, ""
@@ -102,18 +106,19 @@ class Network:
     def prepare(self, arrays: Sequence[ArrayLike]) -> tuple[SizedPlan, Sequence[ArrayLike]]:
         """Return the plan for these inputs, and the inputs as it takes them: any that has gaps is copied."""
         pairs = zip(arrays, self.declared, strict=True)
-        key = tuple([(a.shape, *a.ravel().tolist()) if declared is BY_VALUE else signature(a) for a, declared in pairs])
+        seen = [(a.shape, *a.ravel().tolist()) if declared is BY_VALUE else signature(a) for a, declared in pairs]
+        key = self._token, *seen
         if (sized := self._plans.get(key)) is None:
             values: list[int] = []
             kinds = [_kind(array, declared, values) for array, declared in zip(arrays, self.declared, strict=True)]
             if None in kinds:
                 return self.prepare([each if kind else _dense(each) for each, kind in zip(arrays, kinds, strict=True)])
-            kind = "plans", *kinds
+            kind = self._token, *kinds
             sized = self._plans.resized(key, kind, values)
             if sized is None and self.store:
-                self._plans.add(kind, loaded := self.store.load(kind, self._plans.get(kind, ())))
+                loaded = self.store.load(kind[1:], self._plans.plans.get(kind, ()))
                 self.plans_loaded += len(loaded)
-                sized = self._plans.resized(key, kind, values)
+                sized = self._plans.resized(key, kind, values, loaded)
             sized = sized or self._plans.planned(key, kind, values, partial(self._plan, kind, values))
             self._latest_sizes = kind, values
         self.latest = sized
@@ -129,7 +134,7 @@ class Network:
         plan = self._compile_graph(kind[1:], values, shape_env)
         self.plans_made, self.latest_cause = self.plans_made + 1, self._cause(kind, shape_env)
         self.planned_at = time.monotonic()
-        if self.store and shape_env and (saved := self.store.save(kind, values, plan)):
+        if self.store and shape_env and (saved := self.store.save(kind[1:], values, plan)):
             return saved
         room = PackedWeights(sum(each.array.nbytes for each in set(plan.constants))).capacity
         self.packed.capacity = max(self.packed.capacity, room)

@@ -14,7 +14,7 @@ from faltung.core.errors import ShapeError, UnsupportedError
 from faltung.core.model_cache import ModelFolder
 from faltung.core.precision import Numerics
 from faltung.graph import shapes
-from faltung.graph.network import Network
+from faltung.graph.group import NetworkGroup
 from faltung.graph.report import StepReport
 from faltung.onnx.declarations import signature_of
 from faltung.onnx.errors import ModelError
@@ -34,7 +34,7 @@ _GUESSED_SIZE = 64
 
 class _PlannedModel(NamedTuple):
     plan: ModelPlan
-    networks: list[Network]
+    group: NetworkGroup
     constant_outputs: dict[str, np.ndarray]
 
 
@@ -50,7 +50,7 @@ class LoadedModel:
         structure = onnx.ModelProto.FromString(contents.structure)
         self._structure, self._weights, self._numerics, self._config = structure, contents.weights, numerics, config
         model, self.folder = Model(structure, contents.weights), folder
-        self._default = self._latest = self._planned(model, folder)
+        self._default = self._latest = self._planned(model, NetworkGroup(numerics, folder))
         self.signature = signature_of(structure, model)
         self._absent = dict.fromkeys(model.inputs)
         self._scalars = [each.name for each in structure.graph.input if shape_of(each.type) == []]
@@ -84,7 +84,7 @@ class LoadedModel:
         plan = self._latest.plan
         listed = list(plan.steps() if steps is None else steps)
         delegated = [node.proto.op_type for node in dict.fromkeys(plan.delegated())]
-        return SessionReport.of(listed, delegated, self._latest.networks)
+        return SessionReport.of(listed, delegated, self._latest.group.networks)
 
     def stream(self, axis: int) -> "NetworkStream":
         from faltung.graph.streaming.stream import NetworkStream, Streamable
@@ -108,12 +108,12 @@ class LoadedModel:
             lambda result: result.astype(region.dtypes[0], copy=False),
         )
 
-    def _planned(self, model: Model, folder: ModelFolder | None = None) -> _PlannedModel:
-        host, networks = DelegateHost(self._config), list[Network]()
-        plan = plan_model(model, self._numerics, host, folder, networks)
+    def _planned(self, model: Model, group: NetworkGroup) -> _PlannedModel:
+        host = DelegateHost(self._config)
+        plan = plan_model(model, host, group)
         host.open()
         return _PlannedModel(
-            plan, networks, {name: model.constants[name] for name in model.outputs if name in model.constants}
+            plan, group, {name: model.constants[name] for name in model.outputs if name in model.constants}
         )
 
     def _select(self, feed: dict[str, Any]) -> tuple[_PlannedModel, dict[str, Any]]:
@@ -140,7 +140,8 @@ class LoadedModel:
             for _ in range(ranks.get(each.name, 0)):
                 each.type.tensor_type.shape.dim.add()
         try:
-            return self._variants.remember(key, self._planned(Model(structure, self._weights, overridden)))
+            model = Model(structure, self._weights, overridden)
+            return self._variants.remember(key, self._planned(model, self._default.group.variant()))
         except (ModelError, ShapeError):
             if not ranks:
                 raise

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 from faltung.core.dtypes import is_float
 from faltung.core.errors import FaltungError, UnsupportedError
-from faltung.core.model_cache import ModelFolder
-from faltung.core.precision import Numerics
-from faltung.graph.network import Network
+from faltung.graph.group import NetworkGroup
 from faltung.graph.report import StepReport
 from faltung.onnx.delegate import Delegate, complete_types
 from faltung.onnx.eager import EagerNode
@@ -30,12 +28,8 @@ _SIZED_BY_DATA = ("", "If", "NonZero", "Unique", "Compress", "NonMaxSuppression"
 
 
 class PlanOptions(NamedTuple):
-    numerics: Numerics
     host: DelegateHost
-    folder: ModelFolder | None
-    """Where the plans of its graphs are saved."""
-    networks: list[Network]
-    """Collects those graphs, for the report."""
+    group: NetworkGroup
     fixed: bool = False
     """Whether the inputs have the same shapes in every run."""
     declined: frozenset[str] = frozenset()
@@ -97,13 +91,11 @@ class ModelPlan:
         raise UnsupportedError(f"{blamed} cannot stream: it does not run in our graph")
 
 
-def plan_model(
-    model: Model, numerics: Numerics, host: DelegateHost, folder: ModelFolder | None, networks: list[Network]
-) -> ModelPlan:
+def plan_model(model: Model, host: DelegateHost, group: NetworkGroup) -> ModelPlan:
     complete_types(model, host)
     fold_constants(model, host)
     fixed = all(shape is not None and None not in shape for shape in map(model.shape, model.inputs))
-    return ModelPlan(model, model.nodes, model.outputs, PlanOptions(numerics, host, folder, networks, fixed))
+    return ModelPlan(model, model.nodes, model.outputs, PlanOptions(host, group, fixed))
 
 
 def _keeps_sizes(model: Model, placements: Placements) -> bool:
@@ -130,10 +122,7 @@ class _GraphRunner:
 
     def __init__(self, model: Model, subgraph: Subgraph, placements: Placements, options: PlanOptions) -> None:
         self._model, self.subgraph, self._options = model, subgraph, options
-        self.region = OnnxRegion(
-            model, subgraph, placements, options.numerics, options.fixed, self._fall_back, options.folder
-        )
-        options.networks.append(self.region.network)
+        self.region = OnnxRegion(model, subgraph, placements, options.group, options.fixed, self._fall_back)
         self._fallbacks: dict[str, ModelPlan] = {}
         self._latest: ModelPlan | None = None
 
@@ -205,7 +194,7 @@ class _OpaqueRunner:
         if subgraph.executor is Executor.RUNTIME:
             self._executor = Delegate(model, subgraph.nodes, subgraph.inputs, subgraph.outputs, options.host)
         else:
-            self._executor = EagerNode(model, subgraph, options.numerics.algorithm)
+            self._executor = EagerNode(model, subgraph, options.group.numerics.algorithm)
 
     def run(self, given: Sequence[Any], run_options: Any, steps: list[StepReport] | None) -> Sequence[Any]:
         start = time.perf_counter()

@@ -31,7 +31,8 @@ class RegionOutline(NamedTuple):
     inputs: Sequence[str]
     outputs: Sequence[str]
     declared: Sequence[Declared]
-    store: str
+    name: str
+    """Its name in its `NetworkGroup`."""
 
 
 class SavedRoute(NamedTuple):

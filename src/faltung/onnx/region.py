@@ -8,12 +8,12 @@ import numpy as np
 
 from faltung.core.dtypes import BYTES
 from faltung.core.errors import FaltungError
-from faltung.core.model_cache import ModelFolder
-from faltung.core.precision import Numerics, Operands
-from faltung.graph import BY_VALUE, FIXED, Graph, Network
+from faltung.core.precision import Operands
+from faltung.graph import BY_VALUE, FIXED, Graph
+from faltung.graph.group import NetworkGroup
 from faltung.graph.region import GraphRegion
 from faltung.graph.report import StepReport
-from faltung.graph.serialize import PlanStore, short_digest
+from faltung.graph.serialize import short_digest
 from faltung.onnx.model import Model
 from faltung.onnx.partition import Subgraph
 from faltung.onnx.placement import Placements
@@ -24,22 +24,18 @@ Fallback = TypeVar("Fallback")
 
 
 class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
-    """Runs a subgraph's nodes. If its sizes are `fixed` from run to run, it plans for just those.
-
-    Its plans are saved in the model's `folder` of the cache, if there is one.
-    """
+    """Runs a subgraph's nodes. If its sizes are `fixed` from run to run, it plans for just those."""
 
     def __init__(
         self,
         model: Model,
         subgraph: Subgraph,
         placements: Placements,
-        numerics: Numerics,
+        group: NetworkGroup,
         fixed: bool,
         fall_back: Callable[[FaltungError], Fallback],
-        folder: ModelFolder | None,
     ) -> None:
-        self.build = partial(_trace, model, subgraph, placements.sizes, numerics.operands)
+        self.build = partial(_trace, model, subgraph, placements.sizes, group.numerics.operands)
         self.dtypes = [model.dtype(name) for name in subgraph.outputs]
         self._input_types = [(model.shape(name), model.dtype(name)) for name in subgraph.inputs]
         declared = [
@@ -53,8 +49,7 @@ class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
         nodes = [(node.outputs, placements.nodes[node]) for node in subgraph.nodes]
         name = short_digest((subgraph.inputs, subgraph.outputs, declared, nodes))
         self.outline = RegionOutline(subgraph.inputs, subgraph.outputs, declared, name)
-        store = PlanStore(folder, name) if folder else None
-        super().__init__(Network(self.build, declared, numerics.algorithm, store=store), fall_back)
+        super().__init__(group.add(name, self.build, declared), fall_back)
 
     def build_from_floats(self, graph: Graph, x: Any) -> list[Any]:
         """Describe the subgraph to a stream, whose chunks are float32."""

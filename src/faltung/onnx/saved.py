@@ -14,8 +14,7 @@ from faltung.core.cache import cached_property
 from faltung.core.fingerprint import source_digest
 from faltung.core.model_cache import ModelFolder, SavedRecord
 from faltung.core.precision import Numerics
-from faltung.graph.network import Network
-from faltung.graph.serialize import PlanStore
+from faltung.graph.group import NetworkGroup
 from faltung.onnx import digests, external
 from faltung.onnx.errors import ModelError
 from faltung.onnx.options import SessionConfig
@@ -190,10 +189,8 @@ class SavedModel:
         self.signature, self.folder, self.route, self._contents = route.signature, folder, route, contents
         self._numerics, self._config, self._source = numerics, config, source
         self._loaded_before = 0
-        self._networks = [
-            (region, Network(_refuse, region.declared, store=PlanStore(folder, region.store)))
-            for region in route.regions or ()
-        ]
+        group = NetworkGroup(numerics, folder)
+        self._networks = [(each, group.add(each.name, _refuse, each.declared)) for each in route.regions or ()]
 
     @cached_property
     def loaded(self) -> "LoadedModel":

@@ -25,7 +25,7 @@ from faltung.core.tensor import SHORT_STRIDE, TensorDesc
 Shape: TypeAlias = tuple[Index, ...] | int | None
 """The argument that tells the size of a result, where the inputs do not."""
 
-CACHE_BYTES = 24 << 20
+CACHE_BYTES = 32 << 20
 _FIXED_INPUTS = ("weight", "bias", "multipliers", "zero_point", "joined", "chunk")
 
 

@@ -124,12 +124,12 @@ def test_plans_and_code_are_bounded():
         from faltung.cpu.jit import compiler
         from faltung.ops import calls
         import faltung
-        calls._cache.capacity = compiler._recent.capacity = 2
+        calls._cache.plans.capacity = compiler._recent.capacity = 2
         for slope in range(1, 15):
             result = faltung.conv([[-1.0]], [[[1.0]]], activation=("leaky_relu", slope), algorithm="generic")
             assert result.item() == -slope
         gc.collect()
-        assert len(calls._cache) <= 2 and len(compiler._known) <= 8
+        assert len(calls._cache) == len(calls._cache.plans) == 1 and len(compiler._known) <= 8
     """
     processes.run(script)
 

@@ -39,7 +39,7 @@ def array_buffer(position: int, dtype: DType) -> Buffer:
 
 
 def table(values: Any, dtype: DType = INT64) -> Buffer:
-    """Return a buffer of constants that the plan keeps. Integers may follow the size, as a `SymArray` or in a flat list."""
+    """Return a buffer of constants that the plan keeps. Integers may be symbolic, in a `SymArray` or a flat list."""
     if isinstance(values, SymArray) or (isinstance(values, list) and SymInt in map(type, values)):
         return Buffer(values, INT64)
     return Buffer(np.ascontiguousarray(values, dtype), dtype)
