@@ -182,10 +182,10 @@ def _work_with_team(k: Kernel, job_state: Pointer, team: Pointer, slots: Value) 
     gate.atomic("add", -slots)
     for slot in k.range(1, slots):
         for again in k.loop():
-            with k.when(_busy_flag(k, team, slot).atomic_load() != 0):
+            again.value = _busy_flag(k, team, slot).atomic_load() != 0
+            with k.when(again.value):
                 spins.value += 1
                 _wait(k, team, spins.value)
-                again.value = True
 
 
 def _wait(k: Kernel, team: Pointer, spins: Value) -> None:
