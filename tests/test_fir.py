@@ -62,6 +62,11 @@ def test_lfilter_carries_its_state_from_piece_to_piece(length):
     np.testing.assert_allclose(np.hstack([head, middle, tail]), scipy.signal.lfilter(TAPS, 1, X), atol=1e-12)
 
 
+def test_a_nan_in_a_piece_shorter_than_the_filter_reaches_no_earlier_output():
+    x = np.array([[1, 2, np.nan], [4, 5, 6]])
+    np.testing.assert_allclose(signal.lfilter(TAPS, 1, x), scipy.signal.lfilter(TAPS, 1, x))
+
+
 def test_a_long_savitzky_golay_window_keeps_a_polynomial():
     x = np.linspace(-1, 1, 1500) ** 7
     np.testing.assert_allclose(signal.savgol_filter(x, 1001, 8), x, atol=1e-12)

@@ -24,7 +24,8 @@ from faltung.core.geometry import Axis
 from faltung.core.settings import run_limits
 from faltung.core.spec import ConvSpec
 from faltung.core.tensor import TensorDesc
-from faltung.filters.correlation import as_numbers, correlate_into
+from faltung.filters.correlation import correlate_into
+from faltung.filters.inputs import as_numbers
 from faltung.filters.layout import FilterSpec
 from faltung.ops import front_ends
 from faltung.ops.calls import Operation

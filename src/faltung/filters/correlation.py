@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from faltung.core.allocation import new_array
-from faltung.core.arrays import refuse_masked
-from faltung.core.dtypes import BY_NAME, FLOAT32, FLOAT64, INT64, UINT8, DType, is_float
-from faltung.core.errors import DTypeError
+from faltung.core.dtypes import FLOAT32, FLOAT64, UINT8, DType, is_float
 from faltung.cpu.filters.unplanned import correlate_small, is_small
-from faltung.filters.large_kernels import LEAST_TAPS, correlate_large
-from faltung.filters.layout import FilterSpec, new_filtered, run_filter
+from faltung.filters.convolution import is_free_of_nan_windows, run_convolution, spare_taps
+from faltung.filters.integers import correlate_integers, snap_distance
+from faltung.filters.layout import FilterSpec, new_filtered
 from faltung.filters.passes import (
     FilterBorder,
     PassKernel,
@@ -27,15 +26,6 @@ from faltung.filters.passes import (
 from faltung.filters.separation import factors
 from faltung.ops.arguments import MAX_RANK
 
-_TYPES = {*BY_NAME.values(), np.dtype(np.complex64), np.dtype(np.complex128)}
-# The rounding error of a float64 sum or transform, against the largest sum possible, with a margin.
-_ROUNDING = 2.0**-46
-# `fft` rounds sums of whole numbers, and up to this sum of magnitudes it needs no further transform to do so.
-_EXACT_TRANSFORM = 2.0**47
-# Beyond this a fraction is taken to be meant, however large other samples are.
-_WIDEST_SNAP = 2.0**-16
-# From this many taps and outputs on, float64 sums by a transform are quicker than integer ones by the definition.
-_TRANSFORM_FROM_TAPS = 400
 MOST_DIRECT_TAPS = 200
 """Beyond this a transform is quicker than passes."""
 # Up to this many terms of NaN for each result, the transform's own way of adding them one by one is quicker.
@@ -46,32 +36,12 @@ _PROBES = 1024
 _MOST_REMEMBERED_TAPS = 1 << 14
 # From here on `signal` checks whether a kernel is an outer product.
 _LEAST_FACTORED_TAPS = 81
-# Up to these lengths, a kernel along one axis, and a side of any other, has a plan of its own.
-_MOST_EXACT_LINE, _MOST_EXACT_SIDE = 8, 32
-
-
-def check_type(dtype: DType, name: str) -> DType:
-    """Refuse a type that no filter takes, and return any other in this machine's byte order."""
-    native = dtype if dtype.isnative else dtype.newbyteorder("=")
-    if native not in _TYPES:
-        raise DTypeError(
-            f"{name} has type {dtype}; use bool, an integer type, or a float of up to 64 bits, real or complex"
-        )
-    return native
-
-
-def as_numbers(array: Any, name: str) -> np.ndarray:
-    if type(array) is np.ndarray and array.dtype in _TYPES:
-        return array
-    refuse_masked(array, name)
-    numbers = np.asarray(array)
-    return numbers.astype(check_type(numbers.dtype, name), copy=False)
 
 
 def correlated(x: np.ndarray, weights: np.ndarray, spec: FilterSpec, shape: Sequence[int], dtype: DType) -> np.ndarray:
     """Correlate into a new array. Short filters of plain floats take the shortest way, to save time in Python."""
     is_plain = weights.dtype == dtype == x.dtype and dtype.kind == "f" and dtype.itemsize >= 4 and not spec.fill
-    if is_plain and weights.size < _LEAST_FACTORED_TAPS and x.ndim <= MAX_RANK and not _spare_taps(weights.shape):
+    if is_plain and weights.size < _LEAST_FACTORED_TAPS and x.ndim <= MAX_RANK and not spare_taps(weights.shape):
         return new_filtered(x, weights, spec)
     return correlate_into(new_array(shape, dtype), x, weights, spec)
 
@@ -117,9 +87,7 @@ def _correlate_real(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: F
     if out.dtype.kind == "b":
         # SciPy stores a bool as it does a byte.
         np.not_equal(correlate_into(new_array(out.shape, UINT8), x, weights, spec), 0, out=out)
-    elif (spec.per_element or _may_be_factored(out, weights, spec)) and (
-        passes := _passes_for(out.dtype, x, weights, spec)
-    ):
+    elif _allows_passes(out, weights, spec) and (passes := _passes_for(out.dtype, x, weights, spec)):
         passes.run(out, x)
     elif spec.saturate and not is_float(out.dtype):
         sums = correlate_into(new_array(out.shape, FLOAT64), x, weights, spec)
@@ -127,7 +95,7 @@ def _correlate_real(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: F
     elif is_float(out.dtype):
         _correlate_floats(out, x, weights, spec)
     elif not is_float(x.dtype) and float(spec.fill).is_integer() and are_whole(weights):
-        _correlate_integers(out, x, weights, spec)
+        correlate_integers(out, x, weights, spec)
     else:
         _correlate_snapped(out, x, weights, spec)
 
@@ -138,15 +106,13 @@ def _border(spec: FilterSpec, reach: int = 1) -> FilterBorder:
     )
 
 
-def _may_be_factored(out: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
-    """Whether passes, which skip zero weights, could do a convolution of `signal` if its kernel is an outer product."""
-    if spec.paired or spec.algorithm != "auto" or not is_float(out.dtype):
+def _allows_passes(out: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
+    """Whether to try passes. They skip zero weights, so `signal` has them only for a dense outer product of floats."""
+    if spec.per_element:
+        return True
+    if spec.paired or spec.algorithm != "auto" or not is_float(out.dtype) or sum(weights.shape) > MOST_DIRECT_TAPS:
         return False
-    return (
-        _LEAST_FACTORED_TAPS <= weights.size > max(weights.shape)
-        and sum(weights.shape) <= MOST_DIRECT_TAPS
-        and bool(weights.all())
-    )
+    return _LEAST_FACTORED_TAPS <= weights.size > max(weights.shape) and bool(weights.all())
 
 
 def _passes_for(out: DType, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> PassPlan | None:
@@ -154,7 +120,7 @@ def _passes_for(out: DType, x: np.ndarray, weights: np.ndarray, spec: FilterSpec
     is_exact = is_float(out) or spec.saturate
     is_exact = is_exact or (not is_float(x.dtype) and float(spec.fill).is_integer() and are_whole(weights))
     plan = _short_passes if weights.size <= _MOST_REMEMBERED_TAPS else _short_passes.__wrapped__
-    snap = None if is_exact else _snap(x, weights, spec)
+    snap = None if is_exact else snap_distance(x, weights, spec)
     return plan(out, x.dtype, weights.tobytes(), weights.dtype, weights.shape, spec, snap)
 
 
@@ -182,51 +148,16 @@ def _short_passes(
     return plan_passes(out, x, [kernels], _border(spec), spec.saturate, snap=snap)
 
 
-@lru_cache(256)
-def _spare_taps(taps: tuple[int, ...]) -> dict[int, int]:
-    """Return, by axis, the zero taps that round a long kernel up to a length whose plan serves its neighbours too."""
-    is_line = math.prod(taps) == max(taps)
-    spare = {}
-    for axis, count in enumerate(taps):
-        if count > (_MOST_EXACT_LINE if is_line else _MOST_EXACT_SIDE):
-            spare[axis] = -count % max(1 << (count - 1).bit_length() - (3 if is_line else 4), 4)
-    return spare
-
-
-def _run(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
-    """Correlate real arrays by one convolution, whose sums have the type of the weights."""
-    if spec.fill != spec.fill:  # A NaN equals no other, so only this one finds its plan again.
-        spec = spec._replace(fill=math.nan)
-    may_transform = (
-        is_float(weights.dtype) and spec.algorithm in ("auto", "fft") and not (spec.per_element or spec.paired)
-    )
-    is_large = may_transform and weights.size >= LEAST_TAPS and spec.mode == "zeros" and not spec.fill
-    if is_large and correlate_large(out, x, weights, spec):
-        return
-    hides_no_nan = is_float(out.dtype) or (not is_float(x.dtype) and math.isfinite(spec.fill))
-    if hides_no_nan and not spec.paired and (spare := _spare_taps(weights.shape)):
-        lengthened = np.zeros([count + spare.get(axis, 0) for axis, count in enumerate(weights.shape)], weights.dtype)
-        lengthened[tuple(map(slice, weights.shape))] = weights
-        padding = tuple((before, after + spare.get(axis, 0)) for axis, (before, after) in enumerate(spec.padding))
-        run_filter(out, x, lengthened, spec._replace(padding=padding), list(spare))
-        # The zeros would carry a NaN or an infinity beyond its windows.
-        if lengthened.size == weights.size or not is_float(out.dtype) or _is_free_of_nan_windows(out, weights.shape):
-            return
-    run_filter(out, x, weights, spec)
-
-
 def _correlate_floats(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     if spec.fill:
         spec = spec._replace(fill=float(spec.fill))
     narrow = out.itemsize <= 4 and survive_float32(weights) and (not spec.fill or 1e-37 < abs(spec.fill) < 1e38)
-    if (
-        x.dtype == out.dtype
-        and (narrow or out.itemsize == 8)
-        and is_small(x.dtype, out.shape, weights.shape)
-        and not spec.paired
+    dtype = FLOAT32 if narrow else FLOAT64
+    if x.dtype == out.dtype == dtype and is_small(
+        dtype, out.shape, (1, *weights.shape[1:]) if spec.paired else weights.shape
     ):
-        before = [before for before, _ in spec.padding]
-        correlate_small(out, x, weights.astype(x.dtype, copy=False), before, spec.mode, spec.fill, not spec.per_element)
+        before, weights = [before for before, _ in spec.padding], weights.astype(dtype, copy=False)
+        correlate_small(out, x, weights, before, spec.mode, spec.fill, not spec.per_element, spec.paired)
         return
     is_long = weights.size > MOST_DIRECT_TAPS * (len(weights) if spec.paired else 1)
     if narrow and is_long and spec.algorithm in ("auto", "fft"):
@@ -234,8 +165,8 @@ def _correlate_floats(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec:
     weights = weights.astype(FLOAT32 if narrow else FLOAT64, copy=False)
     if is_long and not spec.paired and _correlate_around_holes(out, x, weights, spec):
         return
-    _run(out, x, weights, spec)
-    if _zeros_could_spread(x, weights, spec) and not _is_free_of_nan_windows(out, weights.shape):
+    run_convolution(out, x, weights, spec)
+    if _zeros_could_spread(x, weights, spec) and not is_free_of_nan_windows(out, weights.shape):
         _correlate_within_footprint(out, x, weights, spec)
 
 
@@ -262,7 +193,7 @@ def _correlate_around_holes(out: np.ndarray, x: np.ndarray, weights: np.ndarray,
     marks, hidden = holes.view(UINT8), spec._replace(fill=0)
     if spec.per_element and not weights.all():
         counts = new_array(out.shape, FLOAT64)
-        _run(counts, marks, (weights != 0).astype(FLOAT64), hidden._replace(per_element=False))
+        run_convolution(counts, marks, (weights != 0).astype(FLOAT64), hidden._replace(per_element=False))
         marks = counts > 0.5
     else:
         for axis in np.flatnonzero(np.array(weights.shape) > 1):
@@ -284,18 +215,11 @@ def _zeros_could_spread(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) ->
     return not weights.all() and bool(np.isfinite(weights).all())
 
 
-def _is_free_of_nan_windows(out: np.ndarray, taps: Sequence[int]) -> bool:
-    """Whether `out` is finite. A sample that is not spoils a box of the kernel's shape, so one slice of each tells."""
-    axis = next((axis for axis, count in enumerate(taps) if count > 1), 0)
-    slices = out.swapaxes(0, axis)
-    return bool(np.isfinite(slices[:: taps[axis]]).all() and np.isfinite(slices[-1]).all())
-
-
 def _correlate_within_footprint(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     """Filter the finite samples, then count the others that each result meets under a weight that is not zero."""
 
     def filtered(target: np.ndarray, part: Any, kernel: np.ndarray, spec: FilterSpec) -> np.ndarray:
-        _run(target, part(x), kernel, spec._replace(fill=float(part(np.float64(spec.fill)))))
+        run_convolution(target, part(x), kernel, spec._replace(fill=float(part(np.float64(spec.fill)))))
         return target
 
     def count(part: Any, kernel: np.ndarray) -> np.ndarray:
@@ -310,82 +234,11 @@ def _correlate_within_footprint(out: np.ndarray, x: np.ndarray, weights: np.ndar
     out[count(np.isnan, weights != 0) > 0.5] = np.nan
 
 
-def _largest_sum(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> float:
-    """Return a bound on the finite sums. Narrow integers are bounded by their type, which takes no pass over them."""
-    if not is_float(x.dtype) and x.itemsize <= 2:
-        peak = 2.0 ** (8 * x.itemsize)
-    else:
-        peak = max(float(np.fmax.reduce(x, None)), -float(np.fmin.reduce(x, None)))
-    return max(peak, abs(float(spec.fill))) * float(np.abs(weights.astype(FLOAT64)).sum())
-
-
-def _signed(array: np.ndarray) -> np.ndarray:
-    return array.view(array.dtype.str.replace("u", "i"))
-
-
-def _split(numbers: np.ndarray, bits: int, count: int) -> list[np.ndarray]:
-    """Split into parts whose sum, each `bits` higher than the last, is `numbers` modulo 2**64. They are signed."""
-    parts, rest = [], numbers if count == 1 else numbers.astype(INT64)
-    for _ in range(count - 1):
-        parts.append(((rest + (1 << bits - 1)) & ((1 << bits) - 1)) - (1 << bits - 1))
-        rest = (rest >> bits) + (parts[-1] < 0)
-    return [*parts, rest]
-
-
-def _limbs(
-    x: np.ndarray, weights: np.ndarray, spec: FilterSpec
-) -> list[tuple[np.ndarray, np.ndarray, FilterSpec, int]]:
-    """Split an integer filter into the fewest whose transforms are exact, each with the shift of its result."""
-    if _largest_sum(x, weights, spec) < _EXACT_TRANSFORM:
-        return [(x, weights, spec._replace(fill=float(spec.fill), algorithm="fft", snap=0.5), 0)]
-    widths = [
-        max(int(max(abs(float(each.max())), abs(float(each.min())), abs(fill))).bit_length(), 1)
-        for each, fill in ((x, spec.fill), (weights, 0))
-    ]
-    room = int(math.log2(1 / 8 / _ROUNDING / weights.size))
-    options = ((a, b) for a in range(1, 17) for b in range(1, 17) if -(-widths[0] // a) + -(-widths[1] // b) <= room)
-    counts = min(options, key=math.prod, default=(16, 16))
-    bits = [-(-width // count) for width, count in zip(widths, counts, strict=True)]
-    fills = _split(np.array([(int(spec.fill) + 2**63) % 2**64 - 2**63]), bits[0], counts[0])
-    return [
-        (part, kernel, spec._replace(fill=float(fill[0]), algorithm="fft", snap=0.5), a * bits[0] + b * bits[1])
-        for a, (part, fill) in enumerate(zip(_split(x, bits[0], counts[0]), fills, strict=True))
-        for b, kernel in enumerate(_split(weights, bits[1], counts[1]))
-        if a * bits[0] + b * bits[1] < 64
-    ]
-
-
-def _correlate_limbs(out: np.ndarray, limbs: Sequence[tuple[np.ndarray, np.ndarray, FilterSpec, int]]) -> None:
-    for number, (x, weights, spec, shift) in enumerate(limbs):
-        part = new_array(out.shape, INT64) if number else out
-        _run(part, x, weights.astype(FLOAT64), spec)
-        if number:
-            out += (part << shift).astype(out.dtype)
-
-
-def _correlate_integers(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
-    """Correlate exactly modulo the result's width, so that sums need be no wider, and their sign does not matter."""
-    long = min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS and spec.algorithm == "auto"
-    if long and min(weights.size, out.size) >= _TRANSFORM_FROM_TAPS * len(pairs := _limbs(x, weights, spec)):
-        _correlate_limbs(out, pairs)
-        return
-    out = _signed(out)
-    dtype, half = out.dtype.newbyteorder("="), 2 ** (8 * out.itemsize - 1)
-    wrapped = spec._replace(fill=(int(spec.fill) + half) % (2 * half) - half)
-    _run(out, _signed(x) if x.itemsize >= out.itemsize else x, weights.astype(INT64).astype(dtype), wrapped)
-
-
-def _snap(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> float:
-    """Return how near a whole number a sum is taken for it. That is compiled in, so it has only a few values."""
-    error = _largest_sum(x, weights, spec) * _ROUNDING
-    return 16.0 ** math.ceil(math.log(max(error, _ROUNDING), 16)) if error < _WIDEST_SNAP else _WIDEST_SNAP
-
-
 def _correlate_snapped(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> None:
     weights, spec = weights.astype(FLOAT64), spec._replace(fill=float(spec.fill))
-    snap = _snap(x, weights, spec)
+    snap = snap_distance(x, weights, spec)
     if _zeros_could_spread(x, weights, spec) and not (math.isfinite(spec.fill) and np.isfinite(x).all()):
         sums = new_array(out.shape, FLOAT64)
         _correlate_within_footprint(sums, x, weights, spec)
         x, weights, spec = sums, np.ones((1,) * x.ndim), FilterSpec(((0, 0),) * x.ndim)
-    _run(out, x, weights, spec._replace(snap=snap))
+    run_convolution(out, x, weights, spec._replace(snap=snap))

@@ -19,7 +19,7 @@ from faltung.filters.passes import are_whole
 from faltung.ops.calls import Operation, Request
 from faltung.ops.dispatch import invoke
 
-LEAST_TAPS = 1 << 14
+_LEAST_TAPS = 1 << 14
 # The bytes of the largest block of `fft`.
 _BLOCK_BYTES = 2 << 20
 # With this many partitions, the products of spectra cost about as much as the transforms.
@@ -158,7 +158,11 @@ def _sums(layout: _FlatLayout, x: np.ndarray, kernel: np.ndarray, out: DType) ->
 
 
 def correlate_large(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
-    """Correlate with zero padding, if this way is the quickest and is accurate. Return whether it did."""
+    """Correlate, if this way takes the problem, is the quickest and is accurate. Return whether it did."""
+    if weights.size < _LEAST_TAPS or not is_float(weights.dtype) or spec.algorithm not in ("auto", "fft"):
+        return False
+    if spec.mode != "zeros" or spec.fill or spec.per_element or spec.paired:
+        return False
     if any(max(pads) >= taps for taps, pads in zip(weights.shape, spec.padding, strict=True)):
         return False
     starts = [taps - 1 - before for taps, (before, _) in zip(weights.shape, spec.padding, strict=True)]

@@ -15,7 +15,7 @@ from faltung.core.arrays import ArrayLike
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import DType
 from faltung.core.errors import DTypeError, ShapeError
-from faltung.filters.correlation import as_numbers, check_type
+from faltung.filters.inputs import as_numbers, check_type
 from faltung.filters.passes import PassPlan
 from faltung.ops.front_ends import is_lazy
 

@@ -14,7 +14,7 @@ from faltung.core.dtypes import BOOL, UINT8
 from faltung.core.errors import DTypeError
 from faltung.core.filters import PassKind
 from faltung.cpu.filters.propagation import reached
-from faltung.filters.correlation import as_numbers
+from faltung.filters.inputs import as_numbers
 from faltung.ndimage import arguments
 from faltung.ndimage.arguments import ArrayFilter, AxisHalo, FilterError, remembered
 from faltung.ndimage.extremes import extreme

@@ -27,7 +27,7 @@ def uniform_filter(
 ) -> ArrayLike:
     """The mean of a box of `size`. Each is summed from its own samples, so nothing drifts, and no NaN spreads.
 
-    >>> uniform_filter([3.0, np.nan, 6.0, 0.0], 3, nan_policy="omit")
+    >>> uniform_filter([3.0, float("nan"), 6.0, 0.0], 3, nan_policy="omit")
     array([3. , 4.5, 3. , 2. ])
     """
     x = arguments.samples(input)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from faltung.core.arrays import ArrayLike
-from faltung.filters.correlation import as_numbers, correlate_into, passes_for_type
+from faltung.filters.correlation import correlate_into, passes_for_type
+from faltung.filters.inputs import as_numbers
 from faltung.filters.layout import FilterSpec
 from faltung.ndimage import arguments
 from faltung.ndimage.arguments import ArrayFilter, AxisHalo, FilterError, remembered

@@ -12,7 +12,8 @@ from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import INT64, DType
 from faltung.core.errors import ShapeError
 from faltung.cpu.filters.unplanned import correlate_small, is_small
-from faltung.filters.correlation import as_numbers, check_type, correlate_into, correlated
+from faltung.filters.correlation import correlate_into, correlated
+from faltung.filters.inputs import as_numbers, check_type
 from faltung.filters.layout import FilterSpec
 from faltung.ops.arguments import MAX_RANK, one_of
 from faltung.ops.front_ends import is_lazy
@@ -61,21 +62,24 @@ def _window(
 
 
 def convolved_part(
-    a: ArrayLike, b: ArrayLike, starts: Shape, counts: Shape, dtype: DType, algorithm: str = "auto"
+    a: ArrayLike, b: ArrayLike, starts: Shape, counts: Shape, dtype: DType, algorithm: str = "auto", swaps: bool = True
 ) -> ArrayLike:
-    """Return the part of the full convolution that has the shape `counts` and begins at `starts`."""
-    x, kernel = (a, b) if a.size >= b.size else (b, a)
+    """Return the part of the full convolution that has the shape `counts` and begins at `starts`.
+
+    The kernel is `b`, or if it `swaps`, the smaller array. A NaN in the kernel also meets the other's padding.
+    """
+    x, kernel = (b, a) if swaps and a.size < b.size else (a, b)
     are_in_memory = type(x) is type(kernel) is np.ndarray
-    if are_in_memory and is_small(dtype, counts, kernel.shape):
-        x, kernel, out = x.astype(dtype, copy=False), kernel.astype(dtype, copy=False), np.empty(counts, dtype)
-        before = [taps - 1 - start for taps, start in zip(kernel.shape, starts, strict=True)]
-        correlate_small(out, x, _reversed(kernel), before, "zeros", 0, True)
-        return out
     if 1 in x.shape and dtype.kind in "fc" and algorithm == "auto" and are_in_memory:
         # Where only the kernel has length, its slices are a bank of kernels for the same input.
         banks = [axis for axis, size in enumerate(x.shape) if size == 1 < kernel.shape[axis] == counts[axis]]
         if 0 < len(banks) < x.ndim <= MAX_RANK:
             return _paired_part(x, kernel, starts, counts, dtype, banks)
+    if are_in_memory and is_small(dtype, counts, kernel.shape):
+        x, kernel, out = x.astype(dtype, copy=False), kernel.astype(dtype, copy=False), np.empty(counts, dtype)
+        before = [taps - 1 - start for taps, start in zip(kernel.shape, starts, strict=True)]
+        correlate_small(out, x, _reversed(kernel), before)
+        return out
     needed, spec = _window(x.shape, kernel.shape, starts, counts, algorithm)
     return _correlated(x[needed], _reversed(kernel), spec, counts, dtype, a)
 
@@ -168,13 +172,9 @@ def _paired_part(
     needed, spec = _window(x.shape[1:], kernel.shape[1:], *part, "auto")
     spec, out = spec._replace(padding=((0, 0), *spec.padding), paired=True), new_array(counts, dtype)
     moved = out.transpose(*paired, *inner)
-    sums = correlate_into(
-        moved.reshape(-1, *moved.shape[len(paired) :]),
-        x[(slice(None), *needed)],
-        np.flip(kernel, tuple(range(1, x.ndim))),
-        spec,
-    )
-    if not np.may_share_memory(sums, out):
+    sums = moved.reshape(-1, *moved.shape[len(paired) :])
+    correlate_into(sums, x[(slice(None), *needed)], _reversed(kernel)[::-1], spec)
+    if not np.may_share_memory(sums, out):  # The paired axes do not lie together in the result.
         moved[...] = sums.reshape(moved.shape)
     return out
 

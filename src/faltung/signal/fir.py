@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import FLOAT64, DType
 from faltung.core.errors import ShapeError
-from faltung.filters.correlation import as_numbers
+from faltung.filters.inputs import as_numbers
 from faltung.filters.scipy import scipy_signal
 from faltung.ops.arguments import one_of
 from faltung.ops.front_ends import is_lazy
@@ -127,7 +127,7 @@ def _along(x: ArrayLike, taps: ArrayLike, axis: int, start: int, count: int) -> 
     kernel, shape = taps.reshape(_with_length((1,) * x.ndim, axis, len(taps))), _with_length(x.shape, axis, count)
     if not x.size:
         return np.zeros(shape, taps.dtype)
-    return convolved_part(x, kernel, _with_length((0,) * x.ndim, axis, start), shape, taps.dtype)
+    return convolved_part(x, kernel, _with_length((0,) * x.ndim, axis, start), shape, taps.dtype, swaps=False)
 
 
 def _extended(x: ArrayLike, axis: int, padtype: str, padding: int, length: int) -> tuple[ArrayLike, ArrayLike]:

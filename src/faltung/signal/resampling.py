@@ -14,7 +14,7 @@ from faltung.core.allocation import check_fits
 from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import FLOAT32, FLOAT64
 from faltung.core.errors import ShapeError
-from faltung.filters.correlation import as_numbers
+from faltung.filters.inputs import as_numbers
 from faltung.filters.polyphase import resample
 from faltung.filters.scipy import scipy_signal
 from faltung.ops.arguments import one_of

@@ -82,26 +82,27 @@ def _correlate(k: Kernel, dtype: DType, rank: int, mode: str, has_dense_rows: bo
     def read(count: int) -> list[Value]:
         return [words[next(positions)] for _ in range(count)]
 
-    keeps_zeros, scratch, *addresses = read(5)
+    (keeps_zeros, pairs), pair_strides, (scratch, *addresses) = read(2), read(3), read(4)
     before, outputs, sizes, counts, *byte_strides = (read(rank) for _ in range(7))
-    out, x, weights = (
-        View(k.pointer(address, dtype), tuple(stride // dtype.itemsize for stride in strides))
-        for address, strides in zip(addresses, byte_strides, strict=True)
-    )
     spans, taps = [n + count - 1 for n, count in zip(outputs, counts, strict=True)], k.pointer(scratch, INT64)
     border = taps + 2 * math.prod(counts)
     patch = View((border + 2 * spans[-1]).cast(dtype), tuple(math.prod(spans[n + 1 :]) for n in range(rank)))
     route = plan_route([_ANY, 1], [(1, 1), (1 if has_dense_rows else _ANY, 1)], [False, True], follow=1)
-    # Rows are packed with an outer axis and one of channels.
-    source, target = (View(view.pointer, (0, *view.strides, 1)) for view in (x, patch))
-    rows = RowPacking(
-        source, target, (1, *sizes), (mode,) * (rank + 1), Known(1), route, None, words.cast(dtype), border
-    )
-    pack_rows(k, rows, (0, *(-amount for amount in before)), (1, *spans))
-    fill(k, patch.pointer + math.prod(spans), _TILE * k.lanes(dtype), k.constant(0, dtype))
-    listed = _list_taps(k, weights, counts, patch, keeps_zeros != 0, taps)
-    _sum_in_place(k, patch.pointer, dot([n - 1 for n in outputs], patch.strides) + 1, taps, listed)
-    _store(k, out, patch, outputs)
+    for pair in k.range(pairs, nonempty=True):
+        out, x, weights = (
+            View(k.pointer(address + pair * step, dtype), tuple(stride // dtype.itemsize for stride in strides))
+            for address, step, strides in zip(addresses, pair_strides, byte_strides, strict=True)
+        )
+        # Rows are packed with an outer axis and one of channels.
+        source, target = (View(view.pointer, (0, *view.strides, 1)) for view in (x, patch))
+        rows = RowPacking(
+            source, target, (1, *sizes), (mode,) * (rank + 1), Known(1), route, None, words.cast(dtype), border
+        )
+        pack_rows(k, rows, (0, *(-amount for amount in before)), (1, *spans))
+        fill(k, patch.pointer + math.prod(spans), _TILE * k.lanes(dtype), k.constant(0, dtype))
+        listed = _list_taps(k, weights, counts, patch, keeps_zeros != 0, taps)
+        _sum_in_place(k, patch.pointer, dot([n - 1 for n in outputs], patch.strides) + 1, taps, listed)
+        _store(k, out, patch, outputs)
 
 
 @cache
@@ -110,7 +111,7 @@ def _compiled(
 ) -> tuple[Callable[..., None], Callable[..., bytes]]:
     """Return the native function, and the function that packs its arguments: the fill value and then words."""
     code = _correlate.compile(dtype, Known(rank), mode, has_dense_rows, table([]))
-    layout = struct.Struct(f"{'q' if dtype == INT64 else dtype.char}{5 + 7 * rank}q")
+    layout = struct.Struct(f"{'q' if dtype == INT64 else dtype.char}{9 + 7 * rank}q")
     return code.as_function(ctypes.c_char_p), layout.pack
 
 
@@ -128,22 +129,32 @@ def is_small(dtype: DType, outputs: Sequence[int], taps: Sequence[int]) -> bool:
 
 
 def correlate_small(
-    out: np.ndarray, x: np.ndarray, weights: np.ndarray, before: Sequence[int], mode: str, fill: Any, keeps_zeros: bool
+    out: np.ndarray,
+    x: np.ndarray,
+    weights: np.ndarray,
+    before: Sequence[int],
+    mode: str = "zeros",
+    fill: Any = 0,
+    keeps_zeros: bool = True,
+    paired: bool = False,
 ) -> None:
-    """Correlate arrays of one type and rank that are not empty. A zero weight spreads NaN only if it `keeps_zeros`."""
+    """Correlate arrays of one type and rank that are not empty. A zero weight spreads NaN only if it `keeps_zeros`.
+
+    If they are `paired`, each slice of `x` along the first axis has that slice of the weights as its kernel.
+    """
     if not (x.flags.aligned and weights.flags.aligned and out.flags.aligned):
-        correlate_small(
-            sums := np.empty(out.shape, out.dtype), x.copy(), weights.copy(), before, mode, fill, keeps_zeros
-        )
+        sums = np.empty(out.shape, out.dtype)
+        correlate_small(sums, x.copy(), weights.copy(), before, mode, fill, keeps_zeros, paired)
         out[...] = sums
         return
-    outputs, taps, strides = out.shape, weights.shape, x.strides
+    pairs = 1, 0, 0, 0
+    if paired:
+        pairs = len(x), out.strides[0], x.strides[0], weights.strides[0]
+        out, x, weights, before = out[0], x[0], weights[0], before[1:]
+    outputs, taps = out.shape, weights.shape
     words = 2 * (weights.size + outputs[-1] + taps[-1]) + math.prod(map(operator.add, outputs, taps)) + _SLACK_WORDS
     scratch = np.empty(words, INT64)
-    function, pack = _compiled(x.dtype, len(taps), mode, strides[-1] == x.itemsize)
+    function, pack = _compiled(x.dtype, len(taps), mode, x.strides[-1] == x.itemsize)
     addresses = map(numpy_address, (scratch, out, x, weights))
-    function(
-        pack(
-            fill, keeps_zeros, *addresses, *before, *outputs, *x.shape, *taps, *out.strides, *strides, *weights.strides
-        )
-    )
+    shapes, strides = outputs + x.shape + taps, out.strides + x.strides + weights.strides
+    function(pack(fill, keeps_zeros, *pairs, *addresses, *before, *shapes, *strides))
