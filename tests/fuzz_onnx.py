@@ -22,6 +22,7 @@ import onnx
 
 import faltung
 from faltung.onnx import InferenceSession
+from support.onnx_contrib import CONTRIB, blockable_model, contrib_model, optimised
 from support.onnx_models import RandomGraph, assert_same, by_reference, by_runtime, normal, parse
 from support.onnx_nodes import check_node
 
@@ -43,7 +44,9 @@ def originals():
     graphs = [RandomGraph(seed, 3) for seed in range(24)]
     numbers = {"scale": np.float32(1 / 16), "zero": np.uint8(99), "scales": np.float32([1, 2, 4, 8]) / 64}
     quantized = parse(_QUANTIZED, w=(normal(4, 4, 3, 3) * 9).astype(np.int8), **numbers), {"x": normal(1, 4, 6, 6)}
-    return [*((graph.model, graph.feed()) for graph in graphs), *[quantized] * 4]
+    plain, feed = blockable_model()
+    own = [*map(contrib_model, CONTRIB), *[(optimised(plain), feed)] * 4]
+    return [*((graph.model, graph.feed()) for graph in graphs), *[quantized] * 4, *own]
 
 
 def _messages(message):

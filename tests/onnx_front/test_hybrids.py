@@ -1,12 +1,12 @@
 """Models that hold more than convolutions: where each node runs, and that new sizes need no new plan."""
 
 import numpy as np
-import onnx
 import pytest
 
 import faltung
 from faltung.graph.network import Network
-from support.onnx_models import assert_same, by_runtime, check, normal, parse, session_of
+from support.onnx_contrib import CONTRIB, blockable_model, contrib_model, optimised
+from support.onnx_models import assert_same, branching, by_runtime, check, normal, parse, session_of
 
 each = pytest.mark.parametrize
 f32, i32 = np.float32, np.int32
@@ -88,10 +88,6 @@ class TestCuts:
             session.run(None, *sequences(5, i=[1, 5]))
 
 
-def branching(condition, then, otherwise):
-    return f"y = If <then_branch = a () => (r) {{ {then} }}, else_branch = b () => (r) {{ {otherwise} }}> ({condition})"
-
-
 class TestIf:
     CHOICES = (*sequences(9, flag=True), *sequences(9, flag=False))
 
@@ -118,59 +114,9 @@ class TestIf:
         check(model, *feeds, oracle=by_runtime, delegated=["Inverse"], tolerance=1e-3)
 
 
-def codes(*shape):
-    return (normal(*shape) * 30).astype(np.int8)
-
-
-CONSTANTS = {
-    "m": normal(8, 8),
-    "v": normal(8),
-    "qkv": normal(8, 24) / 3,
-    "b24": normal(24),
-    "q": codes(8, 8),
-    "q24": codes(8, 24),
-    "scale": f32(0.01),
-    "scales": np.abs(normal(8)),
-    "zero": np.int8(3),
-    "ends": i32([3, 5]),
-    "bounds": i32([4, 5, 1, 0]),
-    "mask": i32([[1, 1, 1, 0, 0], [1, 0, 1, 1, 1]]),
-    "bias": normal(1, 2, 5, 5),
-    "past": normal(2, 2, 2, 3, 4),
-    "cache": normal(2, 2, 3, 4),
-    "gates": codes(1, 8, 32),
-    "scale1": f32([0.01]),
-    "zero1": np.int8([0]),
-}
-BYTES = "a, s, z = DynamicQuantizeLinear(x) "
-CONTRIB = [
-    "y = QuickGelu(x)",
-    "y = BiasGelu(x, v)",
-    "y = FastGelu(x, v)",
-    "y = FusedMatMul <transB = 1, alpha = 0.5> (x, x)",
-    "y = FusedMatMul <transA = 1, transBatchA = 1, transBatchB = 1> (x, x)",
-    'f = Flatten <axis = 2> (x) y = FusedGemm <activation = "LeakyRelu", activation_alpha = 0.3> (f, m, v)',
-    "a, , , b = SkipLayerNormalization(x, x, v, scales, v) y = Add(a, b)",
-    "y = SkipSimplifiedLayerNormalization(x, x, v)",
-    "a, n = EmbedLayerNormalization(mask, mask, m, m, m, v, v, mask) y = Attention <num_heads = 2> (a, qkv, b24, n)",
-    "y = Attention <num_heads = 2, scale = 0.3> (x, qkv, b24, bounds)",
-    "y = Attention <num_heads = 2, unidirectional = 1> (x, qkv, b24, mask, , bias)",
-    "a, p = Attention <num_heads = 2, unidirectional = 1> (x, qkv, b24, , past) s = ReduceMean(p) y = Add(a, s)",
-    "y = MultiHeadAttention <num_heads = 2> (x, x, x, b24, ends)",
-    "y, k, l = MultiHeadAttention <num_heads = 2, unidirectional = 1> (x, x, x, , , , cache, cache)",
-    "y = DynamicQuantizeMatMul(x, q, scales, zero, v)",
-    BYTES + "y = MatMulIntegerToFloat(a, q, s, scale, z, zero, v)",
-    BYTES + "y = QAttention <num_heads = 2> (a, q24, b24, s, scale, ends, z, zero)",
-    "y = DynamicQuantizeLSTM <hidden_size = 8> (x, gates, gates, , , , , , scale1, zero1, scale1, zero1)",
-]
-
-
 @each("body", [pytest.param(body, marks=pytest.mark.slow if n % 3 else ()) for n, body in enumerate(CONTRIB)])
 def test_an_operator_of_onnx_runtime_is_not_delegated(body):
-    model = parse(f"m (float[2, 5, 8] x) => (y) {{ {body} }}", **{k: v for k, v in CONSTANTS.items() if k in body})
-    for node in model.graph.node:
-        node.domain = "" if onnx.defs.has(node.op_type, 19) else "com.microsoft"
-    check(model, {"x": normal(2, 5, 8)}, oracle=by_runtime)
+    check(*contrib_model(body), oracle=by_runtime)
 
 
 @each("equation", ["bij,bkj->bik", "...j,...j", "bij,bkl->lbi", "bij->jb", "bij,bij,bkj->k"])
@@ -181,30 +127,8 @@ def test_einsum(equation):
 
 
 @each("is_in_a_branch", [False, True])
-def test_a_file_that_onnx_runtime_has_optimised_keeps_its_channels_and_is_not_delegated(tmp_path, is_in_a_branch):
-    import onnxruntime
-
-    body = """
-        a = Conv <pads = [1, 1, 1, 1]> (x, first)
-        b = Relu(a)
-        c = Conv <pads = [1, 1, 1, 1], group = 20> (b, depthwise)
-        d = MaxPool <kernel_shape = [1, 1]> (c)
-        p = GlobalAveragePool(d)
-        e = Add(d, p)
-        f = Conv(e, pointwise, bias)
-        g = Add(f, b)
-        u = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> (g, , scales)
-        m = Clip(u, low, high)
-        t = Conv(m, pointwise)
-        r = Transpose <perm = [0, 2, 3, 1]> (t)
-    """
-    body = branching("flag", body, "r = Neg(x)") if is_in_a_branch else body + "y = Identity(r)"
-    text = f"m (float[1, 3, h, w] x, bool flag) => (y) {{ {body} }}"
-    weights = {"first": normal(20, 3, 3, 3), "depthwise": normal(20, 1, 3, 3), "pointwise": normal(20, 20, 1, 1)}
-    model = parse(text, bias=normal(20), scales=f32([1, 1, 2, 2]), low=f32(-9), high=f32(9), **weights)
-    options, feed = onnxruntime.SessionOptions(), {"x": normal(1, 3, 6, 7), "flag": np.array(True)}
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimised.onnx"), 4
-    onnxruntime.InferenceSession(model.SerializeToString(), options)
-    session = faltung.onnx.InferenceSession(options.optimized_model_filepath)
+def test_a_file_that_onnx_runtime_has_optimised_keeps_its_channels_and_is_not_delegated(is_in_a_branch):
+    model, feed = blockable_model(is_in_a_branch)
+    session = session_of(optimised(model))
     assert_same(session.run(None, feed), by_runtime(model, feed), 1e-4)
     assert not session.report().delegated and {step.shape[1] for step in session.report().steps} <= {3, 20, 12}

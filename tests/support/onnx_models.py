@@ -23,6 +23,10 @@ def parse(text, opset=19, ir_version=9, domains="", **constants):
     return model
 
 
+def branching(condition, then, otherwise):
+    return f"y = If <then_branch = a () => (r) {{ {then} }}, else_branch = b () => (r) {{ {otherwise} }}> ({condition})"
+
+
 def session_of(model, **options):
     return InferenceSession(model.SerializeToString(), **options)
 
@@ -85,6 +89,7 @@ class RandomGraph:
             self.counted,
             self.grid,
             self.branch,
+            self.sized_by_data,
         ]
         for _ in range(length):
             source = self.pick(list(self.channels)[-3:])
@@ -229,6 +234,13 @@ class RandomGraph:
     def grid(self, x, channels):
         length = self.add("Cast", self.add("Gather", self.add("Shape", x), np.array(-1)), to=onnx.TensorProto.FLOAT)
         return self.add("Add", x, self.add("Div", self.add("Range", 0.0, length, 1.0), length)), channels
+
+    def sized_by_data(self, x, channels):
+        """Pad by an amount that only a run tells, and crop to the old size."""
+        is_positive = self.add("Greater", self.add("ReduceMax", x, keepdims=0), 0.0)
+        amount = self.add("Add", self.add("Cast", is_positive, to=onnx.TensorProto.INT64), [1])
+        padded = self.add("Pad", x, self.add("Concat", amount, [0], axis=0), "", [-1], mode="edge")
+        return self.add("Slice", padded, [0], self.add("Shape", x, start=-1), [-1]), channels
 
     def branch(self, x, channels):
         def only(operator):
