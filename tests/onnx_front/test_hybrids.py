@@ -41,10 +41,11 @@ SIZE_ARITHMETIC = {
     "a range": LENGTH + "r = Range(ratio, f, step) c = Pad(r, edges) e = Unsqueeze(n, zero) y = Slice(c, zero, e)",
     "a constant of the input's shape": "s = Shape(x) y = ConstantOfShape <value = float[1] {2}> (s)",
     "a resizing by a ratio": "y = Resize(x, , scales)",
+    "a scale of sizes": """s = Shape(x) f = Cast <to = 1> (s) g = Add(f, more) r = Div(g, f) y = Resize(x, , r)""",
     "a small size": "p = MaxPool <kernel_shape = [1], strides = [32]> (x) s = Shape(p) y = Resize(x, , , s)",
 }
 NUMBERS = {"zero": [0], "last": [2], "two": 2, "one32": i32(1), "ratio": f32(0.7), "three": f32(3), "step": f32(1)}
-NUMBERS |= {"three64": 3.0, "edges": [1, 1], "scales": f32([1, 1, 0.7])}
+NUMBERS |= {"more": f32([0, 0, 37]), "three64": 3.0, "edges": [1, 1], "scales": f32([1, 1, 0.7])}
 
 
 @each("name", SIZE_ARITHMETIC)

@@ -87,7 +87,7 @@ def schema_of(node: onnx.NodeProto) -> ContribSchema | None:
         return None
     if not all(position < len(node.input) and node.input[position] for position in schema.required):
         return None
-    inherited = onnx.defs.get_schema(schema.extends).attributes if schema.extends else {}
+    inherited: Mapping[str, Any] = onnx.defs.get_schema(schema.extends).attributes if schema.extends else {}
     codes = {name: each.type.value for name, each in inherited.items()}
     codes |= {name: _TYPE_CODES.get(type(each)) or each.type for name, each in schema.attributes.items()}
     given = {each.name: each.type for each in node.attribute}

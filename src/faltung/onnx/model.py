@@ -93,6 +93,12 @@ class Model:
             return self.constants[name].dtype
         return dtype_of(self.types[name]) if name in self.types else None
 
+    def tensor_dtype(self, name: str) -> DType:
+        """Return the element type of a value that is known to be a tensor."""
+        dtype = self.dtype(name)
+        assert dtype is not None
+        return dtype
+
     def shape(self, name: str) -> tuple[int | None, ...] | None:
         """Return a value's inferred shape, with None for what is not known. A size may be wrong, but not the rank."""
         if name in self.constants:

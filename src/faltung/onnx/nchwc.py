@@ -1,7 +1,7 @@
 """Undoes the blocked layout (NCHWc) into which ONNX Runtime's optimiser puts the layers of a file that it saves.
 
 In that layout channels are padded to a multiple of a block, and a block's channels are innermost. Afterwards every
-value is plain NCHW, without the channels that are only padding, and our own layout pass has a free hand.
+value is plain NCHW, without the channels that are only padding, and the graph's layout pass has a free hand.
 """
 
 from collections.abc import Callable, Iterable, MutableMapping

@@ -123,8 +123,8 @@ class Placements:
             if (name := pending.pop()) in self.sizes or name in self._model.constants:
                 continue
             maker = makers.get(name)
-            is_ours = maker is not None and placed[maker] in IN_GRAPH
-            if maker and is_ours and self._is_arithmetic(maker, all(map(self._is_few_integers, maker.reads))):
+            is_in_graph = maker is not None and placed[maker] in IN_GRAPH
+            if maker and is_in_graph and self._is_arithmetic(maker, all(map(self._is_few_integers, maker.reads))):
                 placed[maker] = Placement.ARITHMETIC
                 self.sizes.update(maker.outputs)
                 pending += maker.reads

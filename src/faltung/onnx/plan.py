@@ -88,7 +88,7 @@ class ModelPlan:
         if not outside:
             raise UnsupportedError("the model cannot stream: it is constant, or a size in it depends on the data")
         blamed = next((node for node in outside if node.operator not in CONVERTERS), outside[0])
-        raise UnsupportedError(f"{blamed} cannot stream: it does not run in our graph")
+        raise UnsupportedError(f"{blamed} cannot stream: it does not run in the graph")
 
 
 def plan_model(model: Model, host: DelegateHost, group: NetworkGroup) -> ModelPlan:

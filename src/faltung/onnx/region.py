@@ -62,7 +62,7 @@ class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
             return self.network.steps()
         if BY_VALUE in self.network.declared or any(shape is None or None in shape for shape, _ in self._input_types):
             return ()
-        return self.network.steps([np.empty(*each) for each in self._input_types])  # type: ignore[arg-type]
+        return self.network.steps([np.empty(*each) for each in self._input_types])
 
 
 def _trace(
@@ -71,4 +71,4 @@ def _trace(
     graph.operands = operands
     tracer = Tracer(model, graph, dict(zip(subgraph.inputs, inputs, strict=True)), sizes)
     tracer.trace(subgraph.nodes)
-    return [graph.cast(tracer.value(name), model.dtype(name)) for name in subgraph.outputs]
+    return [graph.cast(tracer.value(name), model.tensor_dtype(name)) for name in subgraph.outputs]

@@ -47,10 +47,10 @@ class SessionReport:
 
 
 def whole_step(model: Model, subgraph: Subgraph, seconds: float | None) -> StepReport:
-    """A subgraph that is not a graph, as one step."""
+    """Describe a subgraph that runs in ONNX Runtime or in Python as one step."""
     operators = [operator for operator, _ in Counter(node.proto.op_type for node in subgraph.nodes).most_common()]
     return StepReport(
-        "delegated" if subgraph.executor is Executor.RUNTIME else "node by node",
+        "delegated" if subgraph.executor is Executor.RUNTIME else "eager",
         "onnxruntime" if subgraph.executor is Executor.RUNTIME else "",
         str(model.dtype(subgraph.outputs[0]) or ""),
         fused=(*operators[:_NAMED_OPERATORS], *["..."] * (len(operators) > _NAMED_OPERATORS)),

@@ -31,8 +31,7 @@ class Tracer:
         self._values: dict[str, Any] = {"": None}
         self._evaluator = Evaluator()
         for name, given in inputs.items():
-            dtype = model.dtype(name)
-            assert dtype is not None
+            dtype = model.tensor_dtype(name)
             self._values[name] = graph.cast(graph.constant(given, dtype), held_as(dtype))
 
     def trace(self, nodes: Iterable[OnnxNode]) -> None:

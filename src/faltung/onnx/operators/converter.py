@@ -35,9 +35,7 @@ class NodeCall(NamedTuple):
     @property
     def dtype(self) -> DType:
         """The type that the model gives the first output."""
-        dtype = self.tracer.model.dtype(self.node.outputs[0])
-        assert dtype is not None
-        return dtype
+        return self.tracer.model.tensor_dtype(self.node.outputs[0])
 
     def input(self, position: int) -> Any:
         return self.values[position] if position < len(self.values) else None
