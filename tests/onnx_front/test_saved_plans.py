@@ -1,6 +1,5 @@
 """Plans on disk: what an earlier session has planned is not planned again, and nothing stale or damaged is used."""
 
-import gc
 import os
 import pickle
 import shutil
@@ -225,5 +224,4 @@ def test_a_deleted_session_gives_back_its_plans_and_its_workspace(path):
     folder = weakref.ref(session._model.folder)
     assert faltung.cache_info().workspace_bytes > 0
     del session
-    gc.collect()
     assert folder() is None and faltung.cache_info().workspace_bytes == 0

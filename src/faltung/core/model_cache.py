@@ -11,7 +11,6 @@ import marshal
 import os
 import pickle
 import stat
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -83,7 +82,7 @@ class _WeightsFile:
     def __init__(self, path: str, data: np.ndarray) -> None:
         self._path, self._data = path, data
         self.intact: set[_Extent] = set()
-        self.is_damaged = False
+        self.is_damaged = not len(data)
 
     def __getitem__(self, extent: _Extent) -> np.ndarray:
         return self._data[extent.start : extent.start + extent.size]
@@ -135,7 +134,7 @@ class ModelFolder:
     def __init__(self, key: bytes, origin: "ModelFolder | None" = None) -> None:
         self.name, self._origin = key.hex()[:32] + _FOLDER_SUFFIX, origin
         """The `origin` is the folder whose records lead to this one's key."""
-        self._files: weakref.WeakValueDictionary[str, _WeightsFile] = weakref.WeakValueDictionary()
+        self._files: dict[str, _WeightsFile] = {}
         self._known: dict[bytes, _Extent] = {}
         """The arrays of the records so far, by their checksums."""
         self.takes_more = True
@@ -178,7 +177,7 @@ class ModelFolder:
         return None
 
     def _mapped(self, name: str) -> _WeightsFile:
-        """Return a file of weights. One that is missing is empty."""
+        """Return a file of weights. One that is missing is empty, and counts as damaged."""
         if (found := self._files.get(name)) is None or found.is_damaged:
             with disk_cache.reading(f"{self.name}/{name}") as file:
                 size = os.fstat(file.fileno()).st_size if file else 0

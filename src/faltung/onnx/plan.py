@@ -117,13 +117,28 @@ def _runner(
     return _OpaqueRunner(model, subgraph, options)
 
 
+class _Fallbacks:
+    """A subgraph's plans without one operator each. It is apart from its runner, so that no cycle delays their end."""
+
+    def __init__(self, model: Model, subgraph: Subgraph, options: PlanOptions) -> None:
+        self._model, self._subgraph, self._options = model, subgraph, options
+        self._plans: dict[str, ModelPlan] = {}
+
+    def __call__(self, error: FaltungError) -> ModelPlan:
+        if not isinstance(error, Declined) or error.node.operator in self._options.declined:
+            raise error
+        if (operator := error.node.operator) not in self._plans:
+            options = self._options._replace(declined=self._options.declined | {operator})
+            self._plans[operator] = ModelPlan(self._model, self._subgraph.nodes, self._subgraph.outputs, options)
+        return self._plans[operator]
+
+
 class _GraphRunner:
     """Runs a region. At sizes where its graph declines a node, the fallback is a plan without that operator."""
 
     def __init__(self, model: Model, subgraph: Subgraph, placements: Placements, options: PlanOptions) -> None:
-        self._model, self.subgraph, self._options = model, subgraph, options
+        self.subgraph, self._fall_back = subgraph, _Fallbacks(model, subgraph, options)
         self.region = OnnxRegion(model, subgraph, placements, options.group, options.fixed, self._fall_back)
-        self._fallbacks: dict[str, ModelPlan] = {}
         self._latest: ModelPlan | None = None
 
     def run(self, given: Sequence[Any], run_options: Any, steps: list[StepReport] | None) -> Sequence[Any]:
@@ -146,14 +161,6 @@ class _GraphRunner:
 
     def delegated(self) -> Sequence[OnnxNode]:
         return list(self._latest.delegated()) if self._latest else ()
-
-    def _fall_back(self, error: FaltungError) -> ModelPlan:
-        if not isinstance(error, Declined) or error.node.operator in self._options.declined:
-            raise error
-        if (operator := error.node.operator) not in self._fallbacks:
-            options = self._options._replace(declined=self._options.declined | {operator})
-            self._fallbacks[operator] = ModelPlan(self._model, self.subgraph.nodes, self.subgraph.outputs, options)
-        return self._fallbacks[operator]
 
 
 class _BranchRunner:
