@@ -19,12 +19,12 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 Feed = dict[str, np.ndarray]
 
 
-def open_session(path: Path, algorithm: str) -> Any:
+def open_session(path: Path, algorithm: str, precision: str = "float32") -> Any:
     try:
         front_end = importlib.import_module("faltung.onnx")
     except ImportError as error:
         raise UnsupportedError(str(error)) from error
-    return front_end.InferenceSession(path, algorithm=algorithm)
+    return front_end.InferenceSession(path, algorithm=algorithm, precision=precision)
 
 
 def named_range(text: str) -> tuple[str, range]:

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--feed", type=Path, metavar="FILE", help="inputs whose values matter, as numpy.savez writes them"
     )
     parser.add_argument("--algorithm", choices=("auto", "exact"), default="auto", help="as the session will have it")
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32", help="likewise")
 
 
 def _combinations(ranges: Sequence[range], most: int) -> Iterator[tuple[int, ...]]:
@@ -59,7 +60,7 @@ def _zeros(shape: Sequence[int]) -> np.ndarray:
 def run(arguments: argparse.Namespace) -> int:
     given, ranges = feeds.read_feed(arguments.feed), dict(arguments.size)
     disk_cache.create_for_all()
-    session = feeds.open_session(arguments.model, arguments.algorithm)
+    session = feeds.open_session(arguments.model, arguments.algorithm, arguments.precision)
     inputs = [each for each in session.get_inputs() if each.name not in given]
     feeds.check_named(inputs, ranges)
     importlib.import_module("faltung.cpu.runtime.native").launcher()

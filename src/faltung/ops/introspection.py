@@ -46,6 +46,6 @@ def cache_info() -> CacheInfo:
 
 
 def release_workspace() -> None:
-    """Free the scratch memory of every thread. Calls in progress keep theirs until they return."""
+    """Free all scratch memory but that of calls in progress."""
     for backend in _loaded_backends():
         backend.release_workspace()
