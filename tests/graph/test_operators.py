@@ -14,6 +14,7 @@ from faltung.core.symbolic import ShapeEnv
 from faltung.graph import Graph, Network, ops
 from faltung.graph.constants import Constants
 from faltung.graph.ir import Op, in_order
+from faltung.graph.ops.reduce import ProductSums
 from faltung.graph.ops.sources import Argument
 from faltung.graph.streaming.stream import NetworkStream, Streamable
 from support.onnx_models import assert_same, normal
@@ -35,6 +36,11 @@ def recurred(g, x, kind, direction="forward", **options):
     weights = normal(*shape, 8) / 3, normal(*shape, 3) / 3, normal(*shape), normal(*shape)
     y = g.recurrent(kind, g.permute(x, (2, 0, 1)), *weights, direction=direction, **options)[0]
     return g.permute(y, (1, 2, 3, 0))
+
+
+def gradients_of(g, y):
+    """Of the inputs of the operator that gives y, for half the sum of y's squares."""
+    return y.op.gradients(g, y.node, [y], [True] * len(y.inputs))
 
 
 # A network of X that applies an operator, and whether it streams along X's last axis. A new operator adds a row.
@@ -73,6 +79,10 @@ CASES = {
     "cumsum channels": (lambda g, x: g.cumsum(x, 1, exclusive=True), True),
     "cumsum time": (lambda g, x: g.cumsum(x, 2), False),
     "iota": (lambda g, x: g.apply("add", x, g.arange(x.shape[2])), False),
+    "weight gradient": (lambda g, x: gradients_of(g, g.conv(x, normal(4, 4, 3), stride=2, groups=2))[1], False),
+    "max gradient": (lambda g, x: gradients_of(g, g.pool("max", x, [3], stride=2))[0], False),
+    "average gradient": (lambda g, x: gradients_of(g, g.pool("average", x, [3], padding=[(1, 1)]))[0], False),
+    "sums of products": (lambda g, x: g.concat(g.add(ProductSums((1,)), x, g.apply("tanh", x)).node.outputs, 1), True),
     "sizes": (lambda g, x: g.apply("divide", x, np.array([x.shape[2]], object)), False),
 }
 

@@ -5,6 +5,8 @@ import math
 import mmap
 import os
 import sys
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -95,3 +97,32 @@ def allocator(result: TensorDesc, device: str, tensor: bool) -> Callable[[], Ado
     if size < _ALIGN_FROM_BYTES:
         return lambda: np.ndarray(shape, dtype, None, 0, steps)
     return partial(_aligned, shape, dtype, steps, size)
+
+
+class Recycler:
+    """Allocates a large array for each step of a loop, in the memory of an earlier one that is gone.
+
+    Memory that is freed goes back to the system, and its pages would fault again. A recycler keeps one spare buffer.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=1)
+
+    def new_array(self, shape: Sequence[int], dtype: DType) -> np.ndarray:
+        """A contiguous, uninitialised ndarray."""
+        count = math.prod(shape)
+        buffer = self._take_spare(count * dtype.itemsize)
+        if buffer is None:
+            check_allocation(count * dtype.itemsize)
+            buffer = aligned_bytes(count * dtype.itemsize)
+        # A view refers to the array that owns its memory, but never past an object of another kind. So all keep this.
+        lent = np.frombuffer(buffer.data, dtype, count)
+        weakref.finalize(lent, self._spare.append, buffer).atexit = False
+        return lent.reshape(shape)
+
+    def _take_spare(self, size: int) -> np.ndarray | None:
+        try:
+            buffer = self._spare.pop()
+        except IndexError:
+            return None
+        return buffer if size <= len(buffer) <= 2 * size else None

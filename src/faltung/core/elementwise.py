@@ -11,7 +11,7 @@ from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.symbolic import Index
 from faltung.core.tensor import TensorDesc
 
-ReduceKind: TypeAlias = Literal["sum", "prod", "mean", "max", "min", "moments", "extremes"]
+ReduceKind: TypeAlias = Literal["sum", "prod", "mean", "max", "min", "moments", "extremes", "products"]
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,19 @@ class ReduceProblem:
 
     Floats accumulate in float64, and integers wrap. NaN wins a maximum or a minimum. "mean" and "moments" take only
     floats. "moments" has two results with the same strides: the mean and the variance. So has "extremes": the minimum
-    and the maximum.
+    and the maximum. So has "products": the sum of x, and that of x times `factor`.
     """
 
     kind: ReduceKind
     x: TensorDesc
     result: TensorDesc
     axes: tuple[int, ...]
+    factor: TensorDesc | None = None
+    """It has the shape and the type of x, and its buffer follows that of x."""
+
+    @property
+    def inputs(self) -> tuple[TensorDesc, ...]:
+        return (self.x, self.factor) if self.factor else (self.x,)
 
     @property
     def flops(self) -> Index:

@@ -53,7 +53,8 @@ class ConvProblem:
     epilogue: Fused = _NOTHING
     """The post-ops: what is done to the sum and the bias on their way to the result."""
     prologue: Fused = _NOTHING
-    """What is done to the samples of `first`, but not to its padding. Its operands vary only by item and channel."""
+    """What is done to the samples of `first`, or of x for a weight gradient, but not to their padding. Its operands
+    vary only by item and channel."""
     in_place: bool = False
     """Whether the epilogue's first operand and the result are the same memory."""
     prepared: bool = False

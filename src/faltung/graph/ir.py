@@ -11,14 +11,18 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from faltung.core.dtypes import DType
+from faltung.core.errors import UnsupportedError
 from faltung.core.symbolic import Index
 
 if TYPE_CHECKING:
     from faltung.graph.axes import AxisMap
+    from faltung.graph.build import Graph
 
 Shape: TypeAlias = tuple[Index, ...]
 Order: TypeAlias = tuple[int, ...]
 """The axes of a tensor as they lie in memory, outermost first."""
+Gradients: TypeAlias = Sequence[Any]
+"""A `Value` or None for each input or each output of a node. The one output of a node has a value."""
 
 
 class TensorType(NamedTuple):
@@ -47,6 +51,13 @@ class Op(ABC):
     @abstractmethod
     def memory_order(self, node: Node[Any], orders: Sequence[Order]) -> Sequence[Order]:
         """The best order in memory for each output, given that of each input."""
+
+    def gradients(self, graph: Graph, node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        """The vector-Jacobian product: the inputs' gradients, given the outputs'. Any not `wanted` may be None.
+
+        It is asked of a node as a front end describes it, before any chain is fused into it.
+        """
+        raise UnsupportedError(f"{node} has no gradient")
 
 
 OpT = TypeVar("OpT", bound=Op, covariant=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from faltung.core.algorithm import PackedWeights
+from faltung.core.allocation import Recycler
 from faltung.core.arrays import ArrayLike, memory_order, signature
 from faltung.core.cache import cached_property
 from faltung.core.dtypes import DType, parse_dtype
@@ -70,9 +71,12 @@ class Network:
         passes: Collection[str] | None = None,
         store: PlanStore | None = None,
         plans: PlanCache[SizedPlan] | None = None,
+        recycled: Collection[int] = (),
     ) -> None:
         self._build, self.declared, self._algorithm = build, declared, algorithm
         self._passes, self.store = passes, store
+        self.recyclers = {position: Recycler() for position in recycled}
+        """By its position from the end, for each result that is an ndarray in memory that later runs use again."""
         self.packed = PackedWeights(0)
         self._plans = PlanCache[SizedPlan](PLAN_BYTES) if plans is None else plans
         self._token = object()
@@ -85,7 +89,7 @@ class Network:
 
     def run(self, arrays: Sequence[ArrayLike]) -> list[ArrayLike]:
         sized, arrays = self.prepare(arrays)
-        return sized(arrays, self.packed)
+        return sized(arrays, self.packed, self.recyclers)
 
     def compile(self, arrays: Sequence[ArrayLike]) -> None:
         """Plan and compile all that a run on arrays like these needs, without reading them."""
@@ -96,7 +100,7 @@ class Network:
 
     def timed_steps(self, arrays: Sequence[ArrayLike]) -> list[StepReport]:
         sized, arrays = self.prepare(arrays)
-        return list(sized.timed_steps(arrays, self.packed))
+        return list(sized.timed_steps(arrays, self.packed, self.recyclers))
 
     def steps(self, example: Sequence[ArrayLike] | None = None) -> list[StepReport]:
         """The steps for arrays like these, which it does not read, or else those of the latest run."""

@@ -2,14 +2,16 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from faltung.core.algorithm import PackedWeights
-from faltung.core.allocation import allocator, check_fits
+from faltung.core.allocation import Recycler, allocator, check_fits
 from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import INT64, UINT8, DType
 from faltung.core.tensor import TensorDesc
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from faltung.graph.constants import LazyArray
 
 _TIMED_RUNS = 7
+_NO_RECYCLERS: Mapping[int, Recycler] = MappingProxyType({})
 
 
 class ResultForm(NamedTuple):
@@ -68,22 +71,28 @@ class SizedPlan:
         self._makers: dict[bool, list[Callable[[], ArrayLike]]] = {}
         check_fits("the bytes of all activations", (executable.shared_bytes,), UINT8)
 
-    def __call__(self, arrays: Sequence[ArrayLike], packed: PackedWeights) -> list[ArrayLike]:
+    def __call__(
+        self, arrays: Sequence[ArrayLike], packed: PackedWeights, recyclers: Mapping[int, Recycler] = _NO_RECYCLERS
+    ) -> list[ArrayLike]:
         """Compute the results, as tensors if any input is one."""
         tensor = any(type(array) is not np.ndarray for array in arrays)
-        makers = self._makers.get(tensor) or self._makers.setdefault(tensor, list(self._result_makers(tensor)))
+        if (makers := self._makers.get(tensor)) is None:
+            makers = self._makers[tensor] = list(self._result_makers(tensor, recyclers))
         results = [make() for make in makers]
         if self.plan.steps:
             self.executable.run((*arrays, *itertools.compress(results, self._is_computed)), packed)
         return results
 
-    def _result_makers(self, tensor: bool) -> Iterator[Callable[[], Any]]:
+    def _result_makers(self, tensor: bool, recyclers: Mapping[int, Recycler]) -> Iterator[Callable[[], Any]]:
         facts = iter(self.executable.facts)
-        for form, dtype in self.plan.results:
+        for position, (form, dtype) in enumerate(self.plan.results, -len(self.plan.results)):
             if isinstance(form, int):
                 shape = tuple(itertools.islice(facts, form))
                 check_fits("a result", shape, dtype)
-                yield allocator(TensorDesc.dense(shape, dtype), "cpu", tensor)
+                if position in recyclers:
+                    yield partial(recyclers[position].new_array, shape, dtype)
+                else:
+                    yield allocator(TensorDesc.dense(shape, dtype), "cpu", tensor)
             else:
                 yield np.fromiter(facts, INT64, np.prod(form, dtype=int)).reshape(form).copy
 
@@ -92,12 +101,14 @@ class SizedPlan:
             flops, *shape = self.executable.facts[step.facts]
             yield replace(step.report, flops=flops, shape=tuple(shape))
 
-    def timed_steps(self, arrays: Sequence[ArrayLike], packed: PackedWeights) -> Iterator[StepReport]:
+    def timed_steps(
+        self, arrays: Sequence[ArrayLike], packed: PackedWeights, recyclers: Mapping[int, Recycler]
+    ) -> Iterator[StepReport]:
         """The steps, each with its median time over a few whole runs, so that it finds the caches as in a real one.
 
         Steps that run depth first share their time as they do their operations.
         """
-        arrays = (*arrays, *itertools.compress(self(arrays, packed), self._is_computed))
+        arrays = (*arrays, *itertools.compress(self(arrays, packed, recyclers), self._is_computed))
         pairs = zip(self.plan.steps, self.steps(), strict=True)
         parts = [
             (stages, [report for _, report in part])

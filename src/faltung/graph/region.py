@@ -30,7 +30,7 @@ class GraphRegion(Generic[Fallback]):
             sized, usable = self.network.prepare(arrays)
         except FaltungError as error:
             return self._refusals.remember(self._sizes(arrays), self._fall_back(error))
-        return sized(usable, self.network.packed)
+        return sized(usable, self.network.packed, self.network.recyclers)
 
     def _sizes(self, arrays: Sequence[ArrayLike]) -> Hashable:
         pairs = zip(arrays, self.network.declared, strict=True)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from faltung.core.dtypes import INT32
 from faltung.core.precision import Accuracy
-from faltung.core.problem import Pass
 from faltung.cpu.blocks.blocking import EvenSplit, Split, count_blocks, fit_blocks, scaled
 from faltung.cpu.blocks.border import BorderAxis, GradientBorder
 from faltung.cpu.blocks.compensation import ZeroPointCompensation
@@ -55,7 +54,8 @@ def lower_macrokernel(schedule: Schedule, c: Correlation, builder: Builder) -> N
     representative = list(map(Split.of, schedule.c.positions, block[3:]))
     splits = fit_blocks(c.positions, representative, schedule.block_multiples[3:], estimate, schedule.cache_bytes)
     job = plan_job(schedule, c, builder, scratch, block, splits)
-    writes = Written(c.problem.y, c.result, job.splits) if c.problem.kind is Pass.FORWARD else None
+    are_blocks_plain = not c.has_border and all(dim.up == 1 and dim.lead == 0 for dim in c.dims)
+    writes = Written(c.problem.result, c.result, job.splits) if are_blocks_plain else None
     cycles = scaled(estimate.cycles, c.positions, schedule.c.positions)
     builder.add(Stage(macrokernel, job, count_blocks(job.splits), cycles, writes))
 

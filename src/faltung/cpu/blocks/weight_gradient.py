@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.core.cache import cached_property
+from faltung.core.chain import Fused
 from faltung.core.dtypes import FLOAT64, INT64, is_float
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import (
@@ -67,8 +68,8 @@ class StepCosts(NamedTuple):
 def _gradient_side(c: Correlation) -> Correlation:
     """Return a correlation of one tap whose input is the output's gradient, by which that is packed."""
     dims = tuple(Dim(size, size) for size in c.positions)
-    plain = c.arrays._replace(problem=replace(c.problem, padding_mode="zeros"))
-    return replace(c, dims=dims, source=c.result, inputs=c.outputs, arrays=plain)
+    plain = c.arrays._replace(problem=replace(c.problem, padding_mode="zeros", prologue=Fused()))
+    return replace(c, dims=dims, source=c.result, inputs=c.outputs, arrays=plain, prologue_operands=())
 
 
 def _with_idle_cores(estimate: Estimate) -> Estimate:

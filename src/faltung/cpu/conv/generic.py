@@ -99,7 +99,7 @@ def _axis_terms(k: Kernel, job: GenericJob, window: GenericAxis, index: Value) -
 
 
 class _Planes(NamedTuple):
-    """The addresses of the two factors, and the prologue's operands for the first."""
+    """The addresses of the two factors, and the prologue's operands for the one that it applies to."""
 
     first: Pointer
     second: Pointer
@@ -111,8 +111,9 @@ def _terms(
 ) -> Iterator[Value]:
     """Loop over the spatial axes from `axis` on, and yield each product."""
     if axis == len(indices):
-        a, b = finish(at.first[0], job.prologue, job.fill.dtype, at.operands), convert(at.second[0], job.fill.dtype)
-        yield a * where(real, b, job.fill[0]) if job.kind is Pass.GRAD_WEIGHT else where(real, a, job.fill[0]) * b
+        data, other = (at.second, at.first) if job.kind is Pass.GRAD_WEIGHT else (at.first, at.second)
+        sample = finish(data[0], job.prologue, job.fill.dtype, at.operands)
+        yield where(real, sample, job.fill[0]) * convert(other[0], job.fill.dtype)
         return
     for term in _axis_terms(k, job, job.windows[axis], k.index(indices[axis])):
         first, second = term.first * job.first.strides[axis + 2], term.second * job.second.strides[axis + 2]
@@ -124,7 +125,8 @@ def _factors(k: Kernel, job: GenericJob, outer: Index, inner: Index) -> Iterator
     """Loop over the pairs of planes whose products are summed for the result's first two indices."""
 
     def planes(first: tuple[Index, Index], second: tuple[Index, Index]) -> _Planes:
-        operands = [operand.at(*first).pointer[0] for operand in job.prologue_operands]
+        data = second if job.kind is Pass.GRAD_WEIGHT else first
+        operands = [operand.at(*data).pointer[0] for operand in job.prologue_operands]
         return _Planes(job.first.at(*first).pointer, job.second.at(*second).pointer, operands)
 
     if job.kind is Pass.GRAD_WEIGHT:

@@ -61,9 +61,11 @@ def _stage(
 ) -> Stage:
     accumulator = _choose_accumulator(kind, sources[0].dtype, kept[-1], summed[-1])
     cycles = math.prod(loop.length for loop in (*kept, *summed)) // _TERMS_PER_CYCLE
-    strides = [loop.strides[0] for loop in (*kept, *summed)]
-    along = len(kept) - 1 if accumulator.across else -1
-    strides[along] = known_if_one(strides[along])
+    views, along = [], len(kept) - 1 if accumulator.across else -1
+    for number, pointer in enumerate(sources):
+        strides = [loop.strides[number] for loop in (*kept, *summed)]
+        strides[along] = known_if_one(strides[along])
+        views.append(View(pointer, tuple(strides)))
     counted = [Loop(loop.length, ()) for loop in kept]
     length = (kept if accumulator.across else summed)[-1].length
     fills_vector = length >= accumulator.lanes
@@ -76,7 +78,7 @@ def _stage(
         tuple(loop.length for loop in summed[1:]),
         split_loops(counted, ceil_div(cycles + 1, CYCLES_PER_TASK * pieces)),
         kept[-1].length - lanes,
-        tuple(View(pointer, tuple(strides)) for pointer in sources),
+        tuple(views),
         tuple(View(view.pointer, (*view.strides[:-1], known_if_one(view.strides[-1]))) for view in targets),
         terms,
         fills_vector,
@@ -89,27 +91,29 @@ def _joining(
 ) -> Stage:
     """Return the stage that joins the pieces. Each has left a state for each result, in the order of `kept`."""
     dense = TensorDesc.dense([loop.length for loop in kept], FLOAT64)
-    loops = [Loop(length, (stride,)) for length, stride in zip(dense.shape, dense.strides, strict=True)]
-    return _stage(kind, loops, [Loop(pieces, (dense.size,))], states, targets, 1, terms)
+    loops = [Loop(length, (stride,) * len(states)) for length, stride in zip(dense.shape, dense.strides, strict=True)]
+    summed = [Loop(pieces, (dense.size,) * len(states))]
+    return _stage("sum" if kind == "products" else kind, loops, summed, states, targets, 1, terms)
 
 
 class ReduceAlgorithm(Sole):
     name = "reduce"
 
     def lower(self, problem: ReduceProblem, pointers: Sequence[Pointer], builder: Builder) -> None:
-        x, (source, *results) = problem.x, pointers
-        kept = loops_over((axis for axis in range(len(x.shape)) if axis not in problem.axes), (x, problem.result))
-        summed = loops_over(problem.axes, (x,))
+        x, inputs = problem.x, problem.inputs
+        sources, results = pointers[: len(inputs)], pointers[len(inputs) :]
+        kept = loops_over((axis for axis in range(len(x.shape)) if axis not in problem.axes), (*inputs, problem.result))
+        summed = loops_over(problem.axes, inputs)
         count, terms = (math.prod(loop.length for loop in loops) for loops in (kept, summed))
-        targets = [View(pointer, (0, *(loop.strides[1] for loop in kept))) for pointer in results]
-        if partial := fuse_into_producer(problem, source, len(results), builder):
+        targets = [View(pointer, (0, *(loop.strides[-1] for loop in kept))) for pointer in results]
+        if partial := fuse_into_producer(problem, sources, len(results), builder):
             builder.add(_joining(problem.kind, kept, *partial, targets, terms))
             return
         if surely(terms <= _FEW_TERMS) or not _is_worth_splitting(count, terms):
-            builder.add(_stage(problem.kind, kept, summed, [source], targets, 1, terms))
+            builder.add(_stage(problem.kind, kept, summed, sources, targets, 1, terms))
             return
         wanted = clamp(x.size // (_TERMS_PER_CYCLE * CYCLES_PER_TASK), 1, 2 * LARGEST_TEAM)
         arena, dense = Arena(Region.SHARED), TensorDesc.dense([loop.length for loop in kept], FLOAT64).strides
         states = [arena.take(wanted * count, state_type(x.dtype, problem.kind)) for _ in results]
-        first = _stage(problem.kind, kept, summed, [source], [View(at, (count, *dense)) for at in states], wanted, None)
+        first = _stage(problem.kind, kept, summed, sources, [View(at, (count, *dense)) for at in states], wanted, None)
         builder.add(first, _joining(problem.kind, kept, states, first.job.pieces.blocks, targets, terms))

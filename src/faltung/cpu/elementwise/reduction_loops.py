@@ -122,6 +122,8 @@ def _reduce_block(k: Kernel, task: Value, job: ReduceJob) -> None:
         for terms in _terms(k, job, [view.at(*indices) for view in job.sources], start, length):
             if len(terms) < len(states):
                 terms.append(terms[0] * terms[0] if accumulator.kind == "moments" else terms[0])
+            elif accumulator.kind == "products":
+                terms[1] = terms[0] * terms[1]
             for each, state, term in zip(accumulators, states, terms, strict=True):
                 state.value = each.join(state.value, term)
         values: Sequence[Value] = [

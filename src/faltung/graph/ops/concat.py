@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from faltung.core.tensor import with_size
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Joined, Pointwise
-from faltung.graph.ir import Node, Op, Order, TensorType, Value
+from faltung.graph.ir import Gradients, Node, Op, Order, TensorType, Value
+
+if TYPE_CHECKING:
+    from faltung.graph.build import Graph
 
 
 @dataclass(frozen=True)
@@ -31,3 +35,8 @@ class Concat(Op):
 
     def memory_order(self, node: Node[Any], orders: Sequence[Order]) -> Sequence[Order]:
         return [shapes.leading_order(node.inputs, orders)]
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        counts = [each.shape[self.axis] for each in node.inputs]
+        spans = zip(accumulate(counts, initial=0), counts, strict=False)
+        return [graph.narrow(given[0], self.axis, start, count) for start, count in spans]

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,10 +19,13 @@ from faltung.core.reference import evaluate_chain
 from faltung.core.tensor import TensorDesc, with_size
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced, Scattered, Windowed
-from faltung.graph.ir import Node, Order, TensorType, Value
-from faltung.graph.ops.kinds import EpilogueOp, functions_of, fused
+from faltung.graph.ir import Gradients, Node, Order, TensorType, Value
+from faltung.graph.ops.kinds import EpilogueOp, KernelOp, functions_of, fused
 from faltung.graph.ops.pad import PADDING_MODES
 from faltung.graph.ops.sources import is_constant
+
+if TYPE_CHECKING:
+    from faltung.graph.build import Graph
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,7 @@ class Convolution(EpilogueOp):
         return [evaluate_chain(self.epilogue, [y, *operands[self.prologue.inputs - 1 :]]).astype(self.dtype)]
 
     def _gather(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        mode: Any = next(name for name, ours in PADDING_MODES.items() if ours == self.padding_mode)
-        padded = np.pad(x, [(0, 0)] * 3 + [(axis.before, max(axis.after, 0)) for axis in self.axes], mode)
+        padded = _padded(x, self.axes, self.padding_mode)
         terms = (np.einsum("ngc...,goc->ngo...", padded[met], weight[tap]) for tap, met in _taps(self.axes))
         return np.asarray(sum(terms))
 
@@ -113,11 +115,71 @@ class Convolution(EpilogueOp):
         return precision if exact or magnifies else replace(precision, accuracy=Accuracy.FLUSH_TO_ZERO)
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
-        taps, strides = ("x".join(str(getattr(axis, name)) for axis in self.axes) for name in ("taps", "stride"))
-        name = f"conv_transpose {taps}" if self.transposed else f"conv {taps}"
+        name = _with_window("conv_transpose" if self.transposed else "conv", self.axes)
         before = (f"{function} before" for function in functions_of(self.prologue) if self.sum_bits is None)
-        is_strided = any(axis.stride > 1 for axis in self.axes)
-        return f"{name} /{strides}" if is_strided else name, (*before, *functions_of(self.epilogue))
+        return name, (*before, *functions_of(self.epilogue))
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        if self.padding_mode != "zeros" or self.sum_bits is not None:
+            return super().gradients(graph, node, given, wanted)
+        (x, weight, _), (gradient,) = node.inputs, given
+        geometry, zeros = (self.axes, self.groups), graph.constant(np.zeros(int(x.shape[1]), np.float32))
+        wide, narrow = (gradient, x) if self.transposed else (x, gradient)
+        return [
+            graph.add(Convolution(*geometry, not self.transposed), gradient, weight, zeros),
+            graph.add(ConvWeightGradient(*geometry), wide, narrow),
+            graph.reduce("sum", gradient, [0, *range(2, gradient.ndim)], keepdims=False),
+        ]
+
+
+@dataclass(frozen=True)
+class ConvWeightGradient(KernelOp):
+    """The gradient of a convolution's weight. Its inputs are x, the result's gradient, and the prologue's operands."""
+
+    axes: tuple[Axis, ...]
+    groups: int
+    prologue: Chain = field(default=Chain())
+    """What becomes of x before it is padded with zeros, as in a `Convolution`."""
+
+    writes_any_strides = True
+
+    def infer(self, inputs: Sequence[Value]) -> Sequence[TensorType]:
+        channels, filters = (int(each.shape[1]) for each in inputs[:2])
+        return [TensorType((filters, channels // self.groups, *(axis.taps for axis in self.axes)), FLOAT32)]
+
+    def evaluate(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x, gradient = evaluate_chain(self.prologue, [inputs[0], *inputs[2:]]), inputs[1]
+        x, gradient = (a.reshape(len(a), self.groups, -1, *a.shape[2:]).astype(np.float64) for a in (x, gradient))
+        padded, rows = _padded(x, self.axes, "zeros"), gradient.reshape(*gradient.shape[:3], -1)
+        sums = [np.einsum("ngcp,ngop->goc", padded[met].reshape(*x.shape[:3], -1), rows) for _, met in _taps(self.axes)]
+        return [np.stack(sums, -1).reshape(-1, x.shape[2], *(axis.taps for axis in self.axes)).astype(FLOAT32)]
+
+    def axis_map(self, node: Node[Any], position: int, axis: int) -> AxisMap:
+        return Reduced("a weight's gradient sums over the whole input")
+
+    def memory_order(self, node: Node[Any], orders: Sequence[Order]) -> Sequence[Order]:
+        return [tuple(range(node.output.ndim))]
+
+    def lower(self, node: Node[Any], inputs: Views, outputs: Views, exact: bool) -> BoundProblem:
+        (x, gradient, *before), (result,) = inputs, outputs
+        arrays, prologue = (_image(x), result.desc.fixed(), _image(gradient)), fused(self.prologue, before, x)
+        problem = ConvProblem(Pass.GRAD_WEIGHT, *arrays, self.axes, self.groups, Precision(FLOAT32), prologue=prologue)
+        return BoundProblem(problem, (gradient, x, None, None, *before, result))
+
+    def describe(self) -> tuple[str, tuple[str, ...]]:
+        before = tuple(f"{function} before" for function in functions_of(self.prologue))
+        return _with_window("conv_grad_weight", self.axes), before
+
+
+def _with_window(name: str, axes: Sequence[Axis]) -> str:
+    taps, strides = ("x".join(str(getattr(axis, option)) for axis in axes) for option in ("taps", "stride"))
+    return f"{name} {taps} /{strides}" if any(axis.stride > 1 for axis in axes) else f"{name} {taps}"
+
+
+def _padded(x: np.ndarray, axes: Sequence[Axis], padding_mode: str) -> np.ndarray:
+    """Pad an (N, groups, C / groups, *spatial) array."""
+    mode: Any = next(name for name, ours in PADDING_MODES.items() if ours == padding_mode)
+    return np.pad(x, [(0, 0)] * 3 + [(axis.before, max(axis.after, 0)) for axis in axes], mode)
 
 
 def _taps(axes: Sequence[Axis]) -> list[tuple[Any, Any]]:

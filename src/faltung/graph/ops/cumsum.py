@@ -13,7 +13,7 @@ from faltung.core.elementwise import CumSumProblem
 from faltung.core.errors import DTypeError
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced
-from faltung.graph.ir import Node, Order, TensorType, Value
+from faltung.graph.ir import Gradients, Node, Order, TensorType, Value
 from faltung.graph.ops.kinds import KernelOp
 
 if TYPE_CHECKING:
@@ -51,6 +51,9 @@ class CumSum(KernelOp):
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
         return "cumsum", ()
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        return [graph.cumsum(given[0], self.axis, self.exclusive, reverse=True)]
 
 
 def cumsum(graph: "Graph", x: "Operand", axis: int, exclusive: bool = False, reverse: bool = False) -> Value:

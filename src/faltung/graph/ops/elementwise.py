@@ -18,8 +18,10 @@ from faltung.core.functions import FUNCTIONS, Domain, Function, result_type
 from faltung.core.symbolic import SymInt
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise
-from faltung.graph.ir import Node, Order, TensorType, Value
+from faltung.graph.ir import Gradients, Node, Order, TensorType, Value
+from faltung.graph.ops.derivatives import DERIVATIVES, Term
 from faltung.graph.ops.kinds import KernelOp, functions_of, fused
+from faltung.graph.ops.reduce import sum_of_products, sum_to
 from faltung.graph.ops.sources import constant_array, is_constant
 
 if TYPE_CHECKING:
@@ -60,6 +62,24 @@ class Elementwise(KernelOp):
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
         return "elementwise" if self.chain.steps else "copy", functions_of(self.chain)
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        (step,), (gradient,) = self.chain.steps, given
+        arguments = [node.inputs[each.number] if isinstance(each, Ref) else each for each in step.arguments]
+        terms = [Term(graph, each) for each in (gradient, node.output, *arguments)]
+        found: list[Value | None] = [None] * len(node.inputs)
+        for position, each in enumerate(step.arguments):
+            if not (isinstance(each, Ref) and wanted[each.number]):
+                continue
+            shape, earlier = node.inputs[each.number].shape, found[each.number]
+            if step.function not in DERIVATIVES or not (derivative := DERIVATIVES[step.function][position]):
+                raise UnsupportedError(f"{step.function} has no gradient for operand {position}")
+            if step.function == "multiply" and isinstance(other := arguments[1 - position], Value):
+                part = sum_of_products(graph, gradient, other, shape)
+            else:
+                part = sum_to(graph, graph.expand(derivative(*terms).value, gradient.shape), shape)
+            found[each.number] = graph.apply("add", earlier, part) if earlier else part
+        return found
 
 
 def apply(graph: "Graph", function: str, *operands: "Operand", dtype: DType | None = None) -> Value:

@@ -15,10 +15,11 @@ from faltung.core.precision import Operands
 from faltung.core.tensor import TensorDesc
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced
-from faltung.graph.ir import Node, Order, Shape, TensorType, Value
+from faltung.graph.ir import Gradients, Node, Order, Shape, TensorType, Value
 from faltung.graph.ops.concat import Concat
 from faltung.graph.ops.elementwise import Elementwise
 from faltung.graph.ops.kinds import EpilogueOp, ViewOp, functions_of
+from faltung.graph.ops.reduce import sum_to
 from faltung.graph.ops.sources import is_constant
 
 if TYPE_CHECKING:
@@ -58,6 +59,11 @@ class Matmul(EpilogueOp):
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
         return "matmul", functions_of(self.epilogue)
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        (left, right), (gradient,) = node.inputs, given
+        products = graph.matmul(gradient, transpose(graph, right)), graph.matmul(transpose(graph, left), gradient)
+        return [sum_to(graph, product, each.shape) for product, each in zip(products, node.inputs, strict=True)]
 
 
 def batch_shape(*stacks: Value) -> Shape:

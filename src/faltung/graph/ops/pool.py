@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -12,8 +12,12 @@ from faltung.core.geometry import Axis
 from faltung.core.tensor import with_size
 from faltung.core.windows import WindowPass, WindowProblem
 from faltung.graph.axes import AxisMap, Pointwise, Reduced, Windowed
-from faltung.graph.ir import Node, Order, TensorType, Value
+from faltung.graph.ir import Gradients, Node, Order, TensorType, Value
 from faltung.graph.ops.kinds import KernelOp
+from faltung.graph.ops.window_gradients import WindowGradient
+
+if TYPE_CHECKING:
+    from faltung.graph.build import Graph
 
 PoolKind: TypeAlias = Literal["max", "average"]
 _PASSES = {"max": WindowPass.MAX_POOL, "average": WindowPass.AVG_POOL}
@@ -68,3 +72,8 @@ class Pool(KernelOp):
     def describe(self) -> tuple[str, tuple[str, ...]]:
         name = _PASSES[self.kind].value
         return f"adaptive_{name}" if self.adaptive else name, ()
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        kind = WindowPass.MAX_POOL_GRAD if self.kind == "max" else WindowPass.AVG_POOL_GRAD
+        op = WindowGradient(self, kind, self.axes, self.count_include_pad, self.adaptive)
+        return [graph.add(op, *given, *(node.inputs if self.kind == "max" else ()))]

@@ -12,9 +12,11 @@ from faltung.core.buffers import Views
 from faltung.core.dtypes import BOOL, FLOAT64, INT64, UINT64, DType, is_float
 from faltung.core.elementwise import ArgReduceProblem, ReduceProblem
 from faltung.core.errors import ShapeError
+from faltung.core.symbolic import Index
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced
-from faltung.graph.ir import Node, Order, TensorType, Value
+from faltung.graph.ir import Gradients, Node, Order, Shape, TensorType, Value
+from faltung.graph.ops.derivatives import Term
 from faltung.graph.ops.kinds import KernelOp
 
 if TYPE_CHECKING:
@@ -58,6 +60,13 @@ class Reduce(KernelOp):
     def describe(self) -> tuple[str, tuple[str, ...]]:
         return self.kind, ()
 
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        if self.kind not in ("sum", "mean"):
+            return super().gradients(graph, node, given, wanted)
+        (x,), (gradient,) = node.inputs, given
+        share = graph.apply("divide", gradient, count_terms(x, self.axes)) if self.kind == "mean" else gradient
+        return [graph.expand(share, x.shape)]
+
 
 @dataclass(frozen=True)
 class Moments(KernelOp):
@@ -86,6 +95,45 @@ class Moments(KernelOp):
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
         return "moments", ()
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        (x,), (of_mean, of_variance) = node.inputs, given
+        count = count_terms(x, self.axes)
+        total = Term(graph, of_mean) / count if of_mean else None
+        if of_variance:
+            spread = (Term(graph, x) - node.output) * (Term(graph, of_variance) * 2.0 / count)
+            total = spread + total if total else spread
+        return [total and graph.expand(total.value, x.shape)]
+
+
+@dataclass(frozen=True)
+class ProductSums(KernelOp):
+    """Two outputs from one pass over inputs of one shape: the sums over `axes` of the first, and of their product."""
+
+    axes: tuple[int, ...]
+
+    # The kernel takes one set of strides for both outputs.
+    writes_any_strides = False
+
+    def infer(self, inputs: Sequence[Value]) -> Sequence[TensorType]:
+        return [_reduced_type(inputs[0], self.axes)] * 2
+
+    def evaluate(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x = inputs[0].astype(FLOAT64)
+        return [terms.sum(self.axes, keepdims=True).astype(inputs[0].dtype) for terms in (x, x * inputs[1])]
+
+    def axis_map(self, node: Node[Any], position: int, axis: int) -> AxisMap:
+        return Reduced("a sum needs the whole input") if axis in self.axes else Pointwise(axis)
+
+    def memory_order(self, node: Node[Any], orders: Sequence[Order]) -> Sequence[Order]:
+        return [orders[0]] * 2
+
+    def lower(self, node: Node[Any], inputs: Views, outputs: Views, exact: bool) -> BoundProblem:
+        problem = ReduceProblem("products", inputs[0].desc, outputs[0].desc, self.axes, inputs[1].desc)
+        return BoundProblem(problem, (*inputs, *outputs))
+
+    def describe(self) -> tuple[str, tuple[str, ...]]:
+        return "sums of products", ()
 
 
 @dataclass(frozen=True)
@@ -186,6 +234,27 @@ def arg_reduce(
         raise ShapeError(f"x has shape {x.shape}, so axis {axis} has no {kind}imum")
     y = graph.add(ArgReduce(kind, axis, last), x)
     return y if keepdims else _without(graph, y, [axis])
+
+
+def count_terms(x: Value, axes: Sequence[int]) -> Index:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _broadcast_axes(shape: Shape, whole: Shape) -> tuple[int, ...]:
+    return tuple(axis for axis, size in enumerate(shape) if size is not whole[axis] and size != whole[axis])
+
+
+def sum_to(graph: "Graph", x: Value, shape: Shape) -> Value:
+    """Sum x over the axes along which `shape` is broadcast to it."""
+    return reduce(graph, "sum", x, _broadcast_axes(shape, x.shape))
+
+
+def sum_of_products(graph: "Graph", x: Value, factor: Value, shape: Shape) -> Value:
+    """`sum_to` of x times a factor that is broadcast to it, without storing the products where the factor is whole."""
+    axes = _broadcast_axes(shape, x.shape)
+    if axes and factor.dtype == x.dtype and not _broadcast_axes(factor.shape, x.shape):
+        return graph.add(ProductSums(axes), x, factor).node.outputs[1]
+    return sum_to(graph, graph.apply("multiply", x, factor), shape)
 
 
 def _without(graph: "Graph", x: Value, axes: Sequence[int]) -> Value:

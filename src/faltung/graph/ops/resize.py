@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -13,8 +13,12 @@ from faltung.core.geometry import Axis
 from faltung.core.tensor import with_size
 from faltung.core.windows import WindowPass, WindowProblem
 from faltung.graph.axes import AxisMap, Pointwise, Resampled
-from faltung.graph.ir import Node, Order, TensorType, Value
+from faltung.graph.ir import Gradients, Node, Order, TensorType, Value
 from faltung.graph.ops.kinds import KernelOp
+from faltung.graph.ops.window_gradients import WindowGradient
+
+if TYPE_CHECKING:
+    from faltung.graph.build import Graph
 
 ResizeKind: TypeAlias = Literal["nearest", "linear"]
 _PASSES = {"nearest": WindowPass.UPSAMPLE, "linear": WindowPass.LINEAR}
@@ -62,6 +66,17 @@ class Resize(KernelOp):
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
         return _PASSES[self.kind].value, ()
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        places = tuple(each for each in self.coordinates if isinstance(each, Coordinates))
+        if len(places) < len(self.axes):
+            return super().gradients(graph, node, given, wanted)
+        if self.kind == "linear":
+            return [graph.add(WindowGradient(self, WindowPass.LINEAR_GRAD, self.axes, coordinates=places), *given)]
+        pairs = zip(places, self.axes, strict=True)
+        if any(each.offset != 0 or each.step * axis.count != each.divisor * axis.size for each, axis in pairs):
+            return super().gradients(graph, node, given, wanted)
+        return [graph.add(WindowGradient(self, WindowPass.UPSAMPLE_GRAD, self.axes), *given)]
 
 
 def _numerators(coordinates: Coordinates | FloatCoordinates, count: int) -> np.ndarray:

@@ -12,9 +12,11 @@ from faltung.core.buffers import Views
 from faltung.core.dense import LONGEST_ROW, RowKind, RowProblem, UndefinedRows
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced
-from faltung.graph.ir import Node, Order, TensorType, Value
+from faltung.graph.ir import Gradients, Node, Order, TensorType, Value
+from faltung.graph.ops.derivatives import Term
 from faltung.graph.ops.kinds import EpilogueOp, functions_of
 from faltung.graph.ops.matmul import floats
+from faltung.graph.ops.reduce import ProductSums, count_terms
 
 if TYPE_CHECKING:
     from faltung.graph.build import Graph, Operand
@@ -61,6 +63,20 @@ class RowNorm(EpilogueOp):
 
     def describe(self) -> tuple[str, tuple[str, ...]]:
         return self.kind, functions_of(self.epilogue)
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        (x,), g, y = node.inputs, Term(graph, given[0]), Term(graph, node.output)
+        if self.kind == "log_softmax":
+            return [(g - y.apply("exp") * graph.reduce("sum", g.value, self.axes)).value]
+        total, along = (Term(graph, each) for each in graph.add(ProductSums(self.axes), g.value, y.value).node.outputs)
+        if self.kind == "softmax":
+            return [(y * (g - along)).value]
+        count, (mean, spread) = count_terms(x, self.axes), (Term(graph, each) for each in graph.moments(x, self.axes))
+        if self.kind == "layer_norm":
+            g = g - total / count
+        else:
+            spread = spread + mean * mean
+        return [((g - y * (along / count)) * graph.inverse_root(spread.value, self.epsilon)).value]
 
 
 def evaluate_softmax(x: np.ndarray, axes: tuple[int, ...], undefined: UndefinedRows) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,8 +13,12 @@ from faltung.core.symbolic import Index
 from faltung.core.tensor import matching_axes, with_size
 from faltung.graph import shapes
 from faltung.graph.axes import AxisMap, Pointwise, Reduced, Regrouped, Windowed
-from faltung.graph.ir import Node, Order, Shape, TensorType, Value
+from faltung.graph.ir import Gradients, Node, Order, Shape, TensorType, Value
 from faltung.graph.ops.kinds import ViewOp
+from faltung.graph.ops.reduce import sum_to
+
+if TYPE_CHECKING:
+    from faltung.graph.build import Graph
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,9 @@ class Permute(ViewOp):
 
     def source_view(self, node: Node[Any], destination: BufferView) -> BufferView:
         return destination.permuted(shapes.inverse(self.order))
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        return [graph.permute(given[0], shapes.inverse(self.order))]
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,21 @@ class Slice(ViewOp):
 
     def source_view(self, node: Node[Any], destination: BufferView) -> None:
         return None
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        (gradient,), axis, step = given, self.axis, abs(self.step)
+        span, first = (self.count - 1) * step + 1, self.start
+
+        def padded(x: Value, axis: int, before: Index, after: Index) -> Value:
+            return graph.pad(x, [(before, after) if each == axis else (0, 0) for each in range(x.ndim)])
+
+        if self.step < 0:
+            gradient, first = graph.slice(gradient, axis, step=-1), self.start - span + 1
+        if step > 1:
+            outer, inner = gradient.shape[:axis], gradient.shape[axis + 1 :]
+            spaced = padded(graph.reshape(gradient, (*outer, self.count, 1, *inner)), axis + 1, 0, step - 1)
+            gradient = graph.narrow(graph.reshape(spaced, (*outer, self.count * step, *inner)), axis, 0, span)
+        return [padded(gradient, axis, first, node.inputs[0].shape[axis] - first - span)]
 
 
 @dataclass(frozen=True)
@@ -118,6 +140,9 @@ class Reshape(ViewOp):
     def source_view(self, node: Node[Any], destination: BufferView) -> BufferView | None:
         return destination.reshaped(node.inputs[0].shape)
 
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        return [graph.reshape(given[0], node.inputs[0].shape)]
+
 
 @dataclass(frozen=True)
 class Expand(ViewOp):
@@ -142,3 +167,6 @@ class Expand(ViewOp):
 
     def source_view(self, node: Node[Any], destination: BufferView) -> None:
         return None
+
+    def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
+        return [sum_to(graph, given[0], node.inputs[0].shape)]

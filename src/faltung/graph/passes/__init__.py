@@ -78,7 +78,7 @@ _MERGE = (
 # An epilogue runs once for each element and a prologue may run more often, so epilogues have the first pick.
 _FUSE = (
     (RewriteRule("epilogues", Elementwise, chains.fuse_epilogue),),
-    (RewriteRule("prologues", Convolution, chains.fuse_prologue),),
+    (RewriteRule("prologues", chains.PROLOGUE_HOSTS, chains.fuse_prologue),),
     # No rule needs to recognise views after this.
     (RewriteRule("views", Reshape, views.join_regroupings),),
 )

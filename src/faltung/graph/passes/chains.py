@@ -7,7 +7,7 @@ from faltung.core.chain import Chain, Ref, Step
 from faltung.core.functions import chain_cost
 from faltung.graph import shapes
 from faltung.graph.ir import Node, Value
-from faltung.graph.ops.conv import Convolution
+from faltung.graph.ops.conv import Convolution, ConvWeightGradient
 from faltung.graph.ops.elementwise import Elementwise
 from faltung.graph.ops.kinds import EpilogueOp
 from faltung.graph.passes.rewriter import Rewriter, fills, operands
@@ -16,6 +16,7 @@ from faltung.graph.passes.rewriter import Rewriter, fills, operands
 _MOST_STEPS, _MOST_INPUTS = 16, 6
 # Up to this many instructions, a function costs less in each of several convolutions than in a pass of its own.
 _CHEAP = 6
+PROLOGUE_HOSTS = Convolution, ConvWeightGradient
 
 
 def joined(inputs: Sequence[Value], *nodes: Node[Elementwise]) -> Chain:
@@ -61,13 +62,13 @@ def fuse_epilogue(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
     return None
 
 
-def fuse_prologue(graph: Rewriter, node: Node[Convolution]) -> Value | None:
+def fuse_prologue(graph: Rewriter, node: Node[Convolution | ConvWeightGradient]) -> Value | None:
     """Apply a chain while a convolution packs its input, if every reader of the chain can do the same."""
-    source, weight, bias, *later = node.inputs
+    source, first = node.inputs[0], 3 if isinstance(node.op, Convolution) else 2
     if not isinstance(source.op, Elementwise) or node.op.prologue.steps:
         return None
     readers = graph.readers[source]
-    if not all(each and isinstance(each.op, Convolution) and source not in each.inputs[1:] for each in readers):
+    if not all(each and isinstance(each.op, PROLOGUE_HOSTS) and source not in each.inputs[1:] for each in readers):
         return None
     if len(readers) > 1 and chain_cost(source.op.chain) > _CHEAP:
         return None
@@ -75,5 +76,6 @@ def fuse_prologue(graph: Rewriter, node: Node[Convolution]) -> Value | None:
         others = _others(source.node, x)
         if all(shapes.is_one(size) for each in others for size in each.shape[2:]) and fills(x, source):
             prologue = joined((x, *others), source.node)
-            return graph.revised(node, (x, weight, bias, *others, *later), source.node.names, prologue=prologue)
+            inputs = x, *node.inputs[1:first], *others, *node.inputs[first:]
+            return graph.revised(node, inputs, source.node.names, prologue=prologue)
     return None
