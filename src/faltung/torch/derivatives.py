@@ -37,7 +37,7 @@ class Step:
     """The type that its result ends in, if it is computed in a wider one for an activation."""
 
     def __call__(self, *inputs: Any) -> Any:
-        if any(map(_is_batched, inputs)):
+        if any(map(is_batched, inputs)):
             _pending[id(self)] = self, len(inputs)
             try:
                 return torch.ops.faltung.for_each(id(self), *inputs[:2])
@@ -46,7 +46,7 @@ class Step:
         return invoke(self.operation, inputs, None, self.spec, self.shape, self.packed)
 
 
-def _is_batched(array: Any) -> bool:
+def is_batched(array: Any) -> bool:
     """Whether it is a batch of gradients or tangents, as a vectorised Jacobian makes. Such a tensor has no storage."""
     if type(array) is not Tensor:
         return False

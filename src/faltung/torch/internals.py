@@ -81,6 +81,20 @@ def is_innermost_mode(mode: object) -> bool:
     return count > 0 and _function_mode_at(count - 1) is mode
 
 
+_top_saved_tensors_hooks = _find("torch._C._autograd", "_top_saved_tensors_default_hooks")
+_counts_writes = _find("torch", "Tensor._version") is not None
+
+
+def may_hook_saved_tensors() -> bool:
+    """Whether hooks may be set on what autograd saves. It also holds if writes to saved tensors cannot be told."""
+    return not (_top_saved_tensors_hooks and _counts_writes) or _top_saved_tensors_hooks(True) is not None
+
+
+def version(thing: object) -> int | None:
+    """How often a tensor has been written to, if it counts that."""
+    return thing._version if isinstance(thing, Tensor) and not thing.is_inference() else None
+
+
 _knows_profiling = _find("torch.autograd.profiler", "_is_profiler_enabled") is not None
 
 

@@ -7,6 +7,7 @@
 | It runs once more with no arithmetic, to find how its numbers follow from sizes | `rehearsal.py` |
 | The trace is cut into constants, regions for our graph, and calls for PyTorch | `dataflow.py`, `partition.py` |
 | Later calls check that nothing has changed, and run those steps | `guard.py`, `replay.py` |
+| In training a region is one node of autograd, and statistics are updated last | `training.py`, `statistics.py` |
 
 `cache.py` drives these steps, and `rules/` describes PyTorch's functions to a graph.
 """

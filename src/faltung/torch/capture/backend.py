@@ -9,7 +9,6 @@ from torch.overrides import TorchFunctionMode
 
 from faltung.core.cache import BoundedCache
 from faltung.ops.arguments import one_of
-from faltung.ops.dispatch import needs_gradient
 from faltung.torch import functional, internals
 from faltung.torch.capture.cache import TraceCache
 from faltung.torch.status import tracing
@@ -45,7 +44,7 @@ def backend(
             references = [weakref.ref(weight, lambda _: caches.forget(key)) for weight in weights]
             known = caches.remember(key, (TraceCache(forward, True, algorithm), [captured.forward, *references]))
         inputs = tuple(value for value, flag in zip(arguments, is_weight, strict=True) if not flag)
-        return known[0](known[1], inputs, {}, lambda: "it needs a gradient" if needs_gradient(weights) else None)
+        return known[0](known[1], inputs, {}, lambda: None)
 
     return run
 

@@ -24,7 +24,6 @@ _CALLS_PER_TRACE = 64
 _KNOWN_SIZES, _MOST_REFUSALS = 256, 2
 # A thread that waits for another's trace may be one that the traced Python waits for.
 _PATIENCE_SECONDS = 20
-NEEDS_GRADIENT = "the call needs a gradient"
 
 
 class _Entry:
@@ -57,24 +56,28 @@ class TraceCache:
         self._function, self._options = function, (freeze, algorithm)
         self.entries: list[_Entry] = []
         self._lock = threading.RLock()
-        self._failure: str | None = None
-        self._refusals = self._calls_served = 0
+        self._failures: dict[bool, str] = {}
+        self._refusals = {False: 0, True: 0}
+        """Both by whether gradients are on, since a model's Python often does more in training."""
+        self._calls_served = 0
         self.reason: str | None = None
         """Why the latest call ran its Python, unless that was to record it."""
         self.delegation: Delegation | None = None
         """Of the latest call, if a trace served it."""
 
+    @property
+    def _failure(self) -> str | None:
+        return self._failures.get(torch.is_grad_enabled())
+
     def __call__(
         self, root: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: Callable[[], str | None]
     ) -> Any:
         """`objection` may give a reason not to trace."""
-        reason = self._failure or _ambient_objection(root)
+        reason = self._failure or _ambient_objection()
         try:
             arguments = None if reason else Arguments(args, kwargs)
         except Untraceable as refusal:
             arguments, reason = None, str(refusal)
-        if arguments and needs_gradient(arguments.inputs):
-            arguments, reason = None, NEEDS_GRADIENT
         if arguments:
             entries = self.entries
             outcome = self._replay(root, arguments)
@@ -99,8 +102,8 @@ class TraceCache:
         return None
 
     def _run(self, entry: _Entry, arguments: Arguments, state: list[Tensor]) -> tuple[Any] | str | None:
-        if needs_gradient(state):
-            return NEEDS_GRADIENT
+        if needs_gradient([*arguments.inputs, *state]) != entry.replay.needs_gradient:
+            return None
         try:
             result, self.delegation = entry.replay.run(arguments.inputs, state)
         except StaleTrace:
@@ -128,9 +131,10 @@ class TraceCache:
         return None
 
     def _trace(self, root: Any, arguments: Arguments) -> tuple[Any] | str:
+        # A recording's result is as a rule only an example, and not worth compiling kernels for.
+        algorithm = self._options[1] if self._refusals[torch.is_grad_enabled()] else None
         try:
-            # A recording's result is as a rule only an example, and not worth compiling kernels for.
-            recording = Recording(self._function, root, arguments, self._options[1] if self._refusals else None)
+            recording = Recording(self._function, root, arguments, algorithm)
         except Untraceable as refusal:
             return str(refusal)
         try:
@@ -146,33 +150,29 @@ class TraceCache:
 
     def _entry_of(self, recording: Recording) -> _Entry | None:
         self.reason = self.delegation = None
-        refusal = recording.refusal
+        refusal, mode = recording.refusal, torch.is_grad_enabled()
         if refusal is None:
             try:
                 entry = _Entry(recording, *self._options)
             except (Untraceable, Mismatch) as error:
                 refusal = Untraceable(str(error))
             else:
-                self.entries, self._refusals = [entry, *self.entries], 0
+                self.entries, self._refusals[mode] = [entry, *self.entries], 0
                 return entry
         # A first call may fill caches, install hooks and warn, and later ones not.
-        self.reason, self._refusals = str(refusal), self._refusals + 1
-        if self._refusals >= _MOST_REFUSALS:
+        self.reason, self._refusals[mode] = str(refusal), self._refusals[mode] + 1
+        if self._refusals[mode] >= _MOST_REFUSALS:
             self._give_up(self.reason)
         return None
 
     def _give_up(self, reason: str) -> str:
-        self._failure, self.entries = reason, []
+        self._failures[torch.is_grad_enabled()], self.entries = reason, []
         return reason
 
 
-def _ambient_objection(root: Any) -> str | None:
-    if (
-        torch.is_grad_enabled()
-        and isinstance(root, torch.nn.Module)
-        and any(p.requires_grad for p in root.parameters())
-    ):
-        return NEEDS_GRADIENT
+def _ambient_objection() -> str | None:
+    if torch.is_grad_enabled() and internals.may_hook_saved_tensors():
+        return "checkpointing or another hook expects the tensors that PyTorch saves"
     if operands.is_traced() or internals.is_watched() or operands.is_autocasting():
         return "autocast, a tracer, a transform or a mode is at work"
     return None

@@ -18,6 +18,8 @@ LAYOUT_QUERIES = frozenset({"stride", "is_contiguous"})
 VALUE_QUERIES = frozenset(
     {"item", "tolist", "bool", "int", "float", "index", "equal", "allclose", "is_nonzero", "contains"}
 )
+AUTOGRAD = frozenset({"backward", "grad", "retain_grad", "register_hook"})
+"""They reach into autograd's graph, in which a region is a single node."""
 
 _OPERATORS_IN_PLACE = frozenset(
     f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")

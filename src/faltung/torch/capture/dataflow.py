@@ -11,14 +11,15 @@ _VIEWS_OR_COPIES = frozenset({"contiguous", "reshape", "reshape_as", "flatten", 
 _QUERIES = calls.SIZE_QUERIES | {"rank"}
 
 
-def _memories(variables: Iterable[Variable]) -> set[int]:
+def memories(variables: Iterable[Variable]) -> set[int]:
+    """The storages in which the tensors among some variables lie."""
     return {each.example.memory for each in variables if each.is_tensor}
 
 
 def is_view(call: TracedCall) -> bool:
     """Whether it writes nothing, and its results lie in the memory of an operand."""
-    made = _memories(call.makes)
-    return bool(made) and not call.writes and made <= _memories(call.reads)
+    made = memories(call.makes)
+    return bool(made) and not call.writes and made <= memories(call.reads)
 
 
 def is_work(call: TracedCall) -> bool:
@@ -35,15 +36,15 @@ class Dataflow:
         self._places = {call: place for place, call in enumerate(self.calls)}
         self._last_read = {variable: place for call, place in self._places.items() for variable in call.reads}
         self._last_read |= dict.fromkeys(trace.outputs, len(self.calls))
-        self._last_write = {memory: self._places[call] for call in self.calls for memory in _memories(call.writes)}
+        self._last_write = {memory: self._places[call] for call in self.calls for memory in memories(call.writes)}
         self._sharing: defaultdict[int, list[Variable]] = defaultdict(list)
         for variable in (*trace.arguments, *trace.state, *self.producers):
             if variable.is_tensor:
                 self._sharing[variable.example.memory].append(variable)
-        self._visible_from = dict.fromkeys(_memories((*trace.arguments, *trace.state)), -1)
+        self._visible_from = dict.fromkeys(memories((*trace.arguments, *trace.state)), -1)
         """For memory that others can reach, the place of the call from which on they can."""
         for call, place in self._places.items():
-            for memory in _memories(call.reads) if call.has_effect else ():
+            for memory in memories(call.reads) if call.has_effect else ():
                 self._visible_from.setdefault(memory, place)
         self.constants = self._find_constants(set(frozen) - {store.previous for store in trace.stores})
 
@@ -54,12 +55,12 @@ class Dataflow:
     def has_effect(self, call: TracedCall) -> bool:
         """Whether anything outside the trace could tell that it has run."""
         place = self._places[call]
-        return call.has_effect or any(self._visible_from.get(each, place) < place for each in _memories(call.writes))
+        return call.has_effect or any(self._visible_from.get(each, place) < place for each in memories(call.writes))
 
     def may_be_functional(self, call: TracedCall) -> bool:
         """Whether a call may as well make a new tensor as write to an old one, which nothing reads afterwards."""
         place = self._places[call]
-        sharing = (each for memory in _memories(call.writes) for each in self._sharing[memory])
+        sharing = (each for memory in memories(call.writes) for each in self._sharing[memory])
         earlier = (each for each in sharing if each not in self.producers or self._places[self.producers[each]] < place)
         return not self.has_effect(call) and all(self._last_read.get(each, -1) <= place for each in earlier)
 
@@ -69,7 +70,7 @@ class Dataflow:
             self._last_write.get(memory, -1) > place
             for call, place in self._places.items()
             if call.name in _VIEWS_OR_COPIES
-            for memory in _memories((*call.reads, *call.makes))
+            for memory in memories((*call.reads, *call.makes))
         )
 
     def _find_constants(self, frozen: set[Variable]) -> set[Variable]:
@@ -80,9 +81,9 @@ class Dataflow:
             *self.producers,
             *(each for each in trace.arguments if trace.is_pinned and not each.is_tensor),
         }
-        stored = _memories(store.variable for store in trace.stores)
-        state = _memories(trace.state)
-        kept = _memories(each for each in trace.outputs if each.is_tensor and each.example.memory not in stored - state)
+        stored = memories(store.variable for store in trace.stores)
+        state = memories(trace.state)
+        kept = memories(each for each in trace.outputs if each.is_tensor and each.example.memory not in stored - state)
         for memory in kept | self._visible_from.keys() - state:
             constants.difference_update(each for each in self._sharing[memory] if each in self.producers)
         for memory in state & self._last_write.keys():
@@ -93,7 +94,7 @@ class Dataflow:
             for call, place in self._places.items():
                 if call.has_effect or not constants.issuperset((*call.reads, *call.makes)):
                     constants.difference_update(call.makes)
-                    overwritten = {each for each in _memories(call.reads) if self._last_write.get(each, -1) >= place}
+                    overwritten = {each for each in memories(call.reads) if self._last_write.get(each, -1) >= place}
                     for memory in overwritten:
                         constants.difference_update(self._sharing[memory])
         return constants

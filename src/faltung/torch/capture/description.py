@@ -10,7 +10,9 @@ from torch import Tensor
 from faltung.core.dtypes import FLOAT32, DType
 from faltung.core.errors import FaltungError
 from faltung.graph import Graph, Value
+from faltung.graph.autodiff import differentiate
 from faltung.graph.constants import Constants
+from faltung.graph.passes.training import before_differentiation
 from faltung.torch.capture import rules
 from faltung.torch.capture.dataflow import Dataflow
 from faltung.torch.capture.trace import Mismatch, TracedCall, Variable
@@ -83,9 +85,25 @@ class Support:
                 self._values[variable.index] = self._entering(variable)
         try:
             describe([call], self._graph, self._values)
+            if any(each.requires_grad for each in call.reads) and not self._differentiates(call):
+                return False
         except (FaltungError, Mismatch, TypeError, AttributeError):
             return False
         return all(_fits(self._values[each.index], each) for each in call.makes)
+
+    def _differentiates(self, call: TracedCall) -> bool:
+        """Whether a graph gives PyTorch's gradient. It raises for an operator that has none."""
+        followed = [each for each in (*call.reads, *call.makes) if each.requires_grad]
+        if not rules.has_same_gradient(call) or any(each.example.dtype is not torch.float32 for each in followed):
+            return False
+        sources = {each.index: self._entering(each) for each in call.reads if each.requires_grad}
+        values = {each.index: self._values[each.index] for each in call.reads} | sources
+        describe([call], self._graph, values)
+        results = before_differentiation(self._graph, [values[e.index] for e in call.makes if e.requires_grad])
+        differentiate(
+            self._graph, [(each, self._graph.argument(0, each.shape)) for each in results], [*sources.values()]
+        )
+        return True
 
     def _entering(self, variable: Variable) -> Any:
         if variable.index in self._constants:

@@ -22,9 +22,13 @@ class Partition:
         for call in calls:
             for variable in call.reads:
                 self._readers[variable].append(call)
+        shown = self._outputs.union(*(call.reads for call in calls if call.name == "hook"))
         for call in calls:
             if call in support.calls:
                 self._join(call)
+                # Whoever gets hold of a tensor may ask for its gradient, which must then flow through autograd.
+                if any(each.requires_grad and each in shown and self._readers[each] for each in call.makes):
+                    self._close()
                 continue
             if call.writes or call.has_effect or any(map(self._is_open, call.reads)):
                 self._close()

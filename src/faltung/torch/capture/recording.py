@@ -120,6 +120,7 @@ class Recording(Observer):
         self._memories: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._hook_audits: dict[int, hooks.HookAudit] = {}
         self._is_in_hook, self._inference = False, torch.is_inference_mode_enabled()
+        self._has_gradients = torch.is_grad_enabled()
         self.inputs = [
             self._define(each) if isinstance(each, Tensor) else self.new_variable(each) for each in arguments.inputs
         ]
@@ -277,7 +278,7 @@ class Recording(Observer):
         reference, memory = self._memories.get(id(storage), (None, variable.index))
         if reference is None or reference() is not storage:
             self._memories[id(storage)] = weakref.ref(storage), (memory := variable.index)
-        variable.example = example._replace(memory=memory)
+        variable.example = example._replace(memory=memory, requires_grad=tensor.requires_grad and self._has_gradients)
         self._variables[id(tensor)] = weakref.ref(tensor), variable
         return variable
 
@@ -293,8 +294,7 @@ class Recording(Observer):
             return
         if call.name == "set" or len(tensors) + sum(part is None for part in parts) < len(parts):
             raise Untraceable(f"it calls {call.name}, which a trace cannot follow")
-        if any(tensor.grad_fn is not None for tensor in tensors if torch.is_grad_enabled()):
-            raise Untraceable("it records a gradient")
+        self._check_autograd(call, tensors)
         if not all(tensor.is_cpu for tensor in tensors):
             raise Untraceable("it uses a device other than the CPU")
         call.result = map_leaves(lambda part: None if part is None else self._define(part), result)
@@ -304,6 +304,17 @@ class Recording(Observer):
         self.events.append(Event(call, None, type(result)))
         if call.name == "squeeze":
             self.events.append(Event(TracedCall(Tensor.dim, "rank", (call.result,), {}, None), "value", result.ndim))
+
+    def _check_autograd(self, call: TracedCall, results: list[Tensor]) -> None:
+        """A trace follows gradients only from its arguments and its state, in the mode of its caller."""
+        if call.name in calls.AUTOGRAD:
+            raise Untraceable(f"it calls {call.name}, which needs autograd's own graph")
+        is_followed = any(each.requires_grad for each in call.reads)
+        if not torch.is_grad_enabled():
+            if self._has_gradients and is_followed:
+                raise Untraceable("it switches gradients off")
+        elif any(tensor.requires_grad for tensor in results) and not (is_followed and self._has_gradients):
+            raise Untraceable("it starts a gradient of its own")
 
     def _finish(self, result: Any) -> None:
         if not self.arguments.is_unchanged():

@@ -15,15 +15,15 @@ from faltung.graph import BY_VALUE, Graph, Network
 from faltung.graph.constants import Constants
 from faltung.graph.region import GraphRegion
 from faltung.graph.shapes import inverse
-from faltung.torch import internals
+from faltung.torch import functional, internals
 from faltung.torch.capture import rules
 from faltung.torch.capture.dataflow import is_work
 from faltung.torch.capture.description import FLOATS, GRAPH_TYPES, constant_of, describe, label
-from faltung.torch.capture.trace import TensorExample, TracedCall, Variable
+from faltung.torch.capture.trace import TensorExample, TracedCall, Variable, substitute
 from faltung.torch.status import Outcome, Status
 
 _SETS_OF_OPTIONS = 4
-_WORDS = {"pad": "padding", "batch_norm": "batch norm"}
+_WORDS = {"pad": "padding", "batch_norm": "batch norm", "batch_norm_with_statistics": "batch norm"}
 
 
 class TraceRegion:
@@ -53,6 +53,11 @@ class TraceRegion:
             graph.permute(values[each.index], order) if each.is_tensor else np.array(values[each.index], object)
             for each, order in zip(self.makes, self.orders, strict=True)
         ]
+
+    def as_results(self, results: Sequence[Any]) -> list[Any]:
+        """What its network returns, as PyTorch's calls would."""
+        triples = zip(results, self.orders, self.makes, strict=True)
+        return [as_result(result, order, each) if each.is_tensor else int(result) for result, order, each in triples]
 
     def declared(self, fixed: dict[int, Any], values: Sequence[Any]) -> list[Any]:
         """Each input's shape, with None for each size that the calls do not tie to a constant, as they do channels."""
@@ -93,34 +98,48 @@ class BoundRegion:
     def run(self, values: list[Any]) -> bool:
         """Put its results among `values`, or return False if PyTorch has to make the calls at these sizes."""
         region = self._region
-        inputs, options = [values[each.index] for each in region.inputs], tuple(values[e.index] for e in region.options)
+        options = tuple(values[each.index] for each in region.options)
         if options not in self._networks and len(self._networks) >= _SETS_OF_OPTIONS:
             return False
         try:
-            network, outcome = self._networks.get(options) or self._bind(options, values)
+            graph, outcome = self._networks.get(options) or self._bind(options, values)
             if internals.is_profiling():
                 with torch.profiler.record_function("faltung::graph"):
-                    results = network.run(list(map(_as_input, inputs)))
+                    results = self._results(graph, values)
             else:
-                results = network.run(list(map(_as_input, inputs)))
+                results = self._results(graph, values)
         except FaltungError:  # An index is out of range, for which PyTorch has an error of its own.
             return False
-        if not isinstance(results, list):
+        if results is None:
             return False
         for status in region.layers:
             status.last = outcome
-        for variable, order, result in zip(region.makes, region.orders, results, strict=True):
-            values[variable.index] = _as_result(result, order, variable) if variable.is_tensor else int(result)
+        for variable, result in zip(region.makes, results, strict=True):
+            values[variable.index] = result
         return True
+
+    def _graph(self, build: Callable[..., Sequence[Any]], declared: Sequence[Any]) -> GraphRegion[FaltungError]:
+        return GraphRegion(Network(build, declared, self._region.algorithm), lambda error: error.with_traceback(None))
+
+    def _results(self, graph: GraphRegion[FaltungError], values: Sequence[Any]) -> list[Any] | None:
+        results = graph.run([as_input(values[each.index]) for each in self._region.inputs])
+        return self._region.as_results(results) if isinstance(results, list) else None
 
     def _bind(self, options: tuple[float, ...], values: Sequence[Any]) -> Any:
         region = self._region
         fixed = self._constants | {each.index: value for each, value in zip(region.options, options, strict=True)}
-        network = Network(partial(region.build, fixed), region.declared(fixed, values), region.algorithm)
-        outcome = partial(_outcome, weakref.ref(region), weakref.ref(network))
-        return self._networks.setdefault(
-            options, (GraphRegion(network, lambda error: error.with_traceback(None)), outcome)
-        )
+        graph = self._graph(partial(region.build, fixed), region.declared(fixed, values))
+        outcome = partial(_outcome, weakref.ref(region), weakref.ref(graph.network))
+        return self._networks.setdefault(options, (graph, outcome))
+
+
+def run_in_pytorch(call: TracedCall, values: Any, algorithm: str) -> None:
+    """Make a call outside any graph. A convolution is ours even so."""
+    if call.function in functional.CALLS:
+        args, kwargs = substitute((call.args, call.kwargs), values)
+        values[call.result.index] = functional.call(call.function, args, kwargs, algorithm, call.layer)
+    else:
+        call.run(values)
 
 
 def _outcome(region_ref: Any, network_ref: Any, status: Status) -> Outcome | None:
@@ -150,13 +169,13 @@ def memory_order(example: TensorExample) -> tuple[int, ...]:
     return tuple(sorted(range(len(example.shape)), key=lambda axis: (-example.strides[axis], example.shape[axis] == 1)))
 
 
-def _as_input(value: Any) -> Any:
+def as_input(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().float() if value.dtype in FLOATS[1:] else value
     return np.array(value, np.float32 if isinstance(value, float) else np.int64)
 
 
-def _as_result(result: Any, order: Sequence[int], variable: Variable) -> Tensor:
+def as_result(result: Any, order: Sequence[int], variable: Variable) -> Tensor:
     tensor = result if isinstance(result, Tensor) else torch.tensor(result)
     if list(order) != sorted(order):
         tensor = tensor.permute(

@@ -14,8 +14,10 @@ from faltung.torch.capture.dataflow import Dataflow, is_work
 from faltung.torch.capture.description import Support
 from faltung.torch.capture.folding import Folding
 from faltung.torch.capture.partition import Partition
-from faltung.torch.capture.region import BoundRegion, TraceRegion
+from faltung.torch.capture.region import BoundRegion, TraceRegion, run_in_pytorch
+from faltung.torch.capture.statistics import with_updates_last
 from faltung.torch.capture.trace import Mismatch, Trace, TracedCall, Untraceable, Variable, substitute
+from faltung.torch.capture.training import BoundTrainingRegion
 from faltung.torch.weights import WeightWatch
 
 # A tensor that differs in this many calls in a row is no constant. Each change costs a new plan.
@@ -50,7 +52,7 @@ class _Prepared:
         self.steps = [
             (
                 step,
-                BoundRegion(step, folding.arrays) if isinstance(step, TraceRegion) else None,
+                _bound(step, folding.arrays) if isinstance(step, TraceRegion) else None,
                 [e.index for e in (*step.reads, *step.makes) if last_reads.get(e, place) <= place and e not in outputs],
             )
             for place, step in enumerate(steps)
@@ -73,9 +75,10 @@ class Replay:
         self, trace: Trace, inputs: Sequence[Any], state: Sequence[Tensor], freeze: bool, algorithm: str
     ) -> None:
         """Raises `Untraceable` if a guard could fail when it is too late to start again."""
-        self.trace, self._algorithm = trace, algorithm
+        self.trace, self._algorithm = with_updates_last(trace) if trace.needs_gradient else trace, algorithm
+        self.needs_gradient = trace.needs_gradient
         self._given_indices = [each.index for each in (*trace.arguments, *trace.state)]
-        self._frozen = set(trace.state) if freeze else set()
+        self._frozen = set(trace.state) if freeze and not trace.needs_gradient else set()
         self._changes: dict[Variable, int] = {}
         self._prepared: _Prepared | None = None
         prepared = self._prepare(self._given(inputs, state))
@@ -142,14 +145,10 @@ class Replay:
         return prepared
 
     def _delegate(self, call: TracedCall, values: list[Any], names: list[str]) -> float:
-        """Make a call outside any graph, and return the time that PyTorch took. A convolution is ours even so."""
-        if call.function in functional.CALLS:
-            args, kwargs = substitute((call.args, call.kwargs), values)
-            values[call.result.index] = functional.call(call.function, args, kwargs, self._algorithm, call.layer)
-            return 0.0
+        """Make a call outside any graph, and return the time that PyTorch took."""
         start = perf_counter()
-        call.run(values)
-        if not is_work(call):
+        run_in_pytorch(call, values, self._algorithm)
+        if call.function in functional.CALLS or not is_work(call):
             return 0.0
         if call.layer and call.name in rules.LAYERS:
             call.layer.last = "its graph does not take it"
@@ -159,6 +158,10 @@ class Replay:
 
 class Failed(Mismatch):
     """A call has raised an exception, which the Python may catch or word otherwise."""
+
+
+def _bound(region: TraceRegion, arrays: dict[int, Any]) -> BoundRegion:
+    return (BoundTrainingRegion if any(each.requires_grad for each in region.makes) else BoundRegion)(region, arrays)
 
 
 def _first_effect(flow: Dataflow, steps: Sequence[TraceRegion | TracedCall]) -> int:

@@ -30,6 +30,8 @@ class TensorExample(NamedTuple):
     """Equal for variables that were one Python object, as the operand and the result of `relu_` are."""
     memory: int
     """Equal for variables that shared their storage."""
+    requires_grad: bool = False
+    """Whether autograd followed it, which takes gradients to be switched on."""
 
     @classmethod
     def of(cls, tensor: Tensor, identity: int, memory: int) -> "TensorExample":
@@ -49,6 +51,10 @@ class Variable:
     @property
     def is_tensor(self) -> bool:
         return type(self.example) is TensorExample
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.is_tensor and bool(self.example.requires_grad)
 
 
 @dataclass(eq=False, slots=True)
@@ -119,6 +125,10 @@ class Trace:
     variable_count: int
     is_pinned: bool
     """Whether it holds only for the sizes, strides and numbers of the arguments that were traced."""
+
+    @property
+    def needs_gradient(self) -> bool:
+        return any(each.requires_grad for each in (*self.arguments, *self.state))
 
     @property
     def outputs(self) -> list[Variable]:

@@ -48,6 +48,20 @@ _RULES: dict[str, Callable[..., Any]] = {
 # In `torch` these names have functions with other arguments than in `torch.nn.functional`, which is written in Python.
 _ONLY_IN_PYTHON = frozenset({"batch_norm", "instance_norm", "embedding"})
 
+# Their rules give PyTorch's value, but another gradient: at a zero, for one row, or where PyTorch passes on none.
+_OTHER_GRADIENT = frozenset(
+    {"detach", "data", "embedding", "norm", "linalg_vector_norm", "normalize", "std", "std_mean"}
+)
+
+
+def has_same_gradient(call: TracedCall) -> bool:
+    """Whether differentiating the call's rule gives PyTorch's gradient everywhere, even at a bound."""
+    if call.name == "hardtanh":
+        return (call.kwargs.get("min_val"), call.kwargs.get("max_val")) == (0, 6) or call.args[1:] == (0, 6)
+    if call.name.startswith(("clamp", "clip")):
+        return not any(each.is_tensor for each in call.reads[1:])
+    return call.name not in _OTHER_GRADIENT
+
 
 def rule_for(call: TracedCall, is_on_numbers: bool, is_stream: bool) -> Callable[..., Any]:
     """`is_on_numbers` says that none of the call's operands is a value of the graph.

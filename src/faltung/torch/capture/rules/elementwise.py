@@ -103,6 +103,11 @@ def _clamp(graph: Graph, input: Value, min: Any = None, max: Any = None) -> Valu
     return input if max is None else apply("minimum", graph, input, max)
 
 
+def _hardtanh(graph: Graph, input: Value, min_val: Any = -1, max_val: Any = 1) -> Value:
+    is_relu6 = input.dtype == FLOAT32 and (min_val, max_val) == (0, 6)
+    return graph.apply("relu6", input) if is_relu6 else _clamp(graph, input, min_val, max_val)
+
+
 def _softplus(graph: Graph, input: Value, beta: float = 1, threshold: float = 20) -> Value:
     """From 20 on, float32 cannot tell it from its argument."""
     require(beta == 1 and threshold >= 20, "the usual softplus")
@@ -149,7 +154,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "square": lambda graph, input: graph.apply("multiply", input, input),
     "rsqrt": lambda graph, input: graph.apply("reciprocal", graph.apply("sqrt", input)),
     "clamp_max": lambda graph, input, max: _clamp(graph, input, None, max),
-    "hardtanh": lambda graph, input, min_val=-1, max_val=1: _clamp(graph, input, min_val, max_val),
+    "hardtanh": _hardtanh,
     "leaky_relu": lambda graph, input, negative_slope=0.01: graph.apply("leaky_relu", input, float(negative_slope)),
     "elu": _elu,
     "selu": lambda graph, input: _elu(graph, input, 1.6732632423543772, 1.0507009873554805),

@@ -1,5 +1,6 @@
 """Rules for norms and softmax."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -32,9 +33,15 @@ def _batch_norm(
     if not training:
         return graph.batch_norm(input, weight, bias, running_mean, running_var, eps)
     require(running_mean is running_var is None, "a batch norm that gathers no statistics")
-    require(any(size > 1 for size in (input.shape[0], *input.shape[2:])), "more than one sample")
-    mean, variance = graph.moments(input, [0, *range(2, input.ndim)])
-    return graph.batch_norm(input, weight, bias, graph.reshape(mean, (-1,)), graph.reshape(variance, (-1,)), eps)
+    return _batch_norm_with_statistics(graph, input, weight, bias, eps)[0]
+
+
+def _batch_norm_with_statistics(graph: Graph, x: Value, weight: Any, bias: Any, eps: float) -> tuple[Value, ...]:
+    count = x.shape[0] * math.prod(x.shape[2:])
+    require(count > 1, "more than one sample")
+    mean, variance = (graph.reshape(each, (-1,)) for each in graph.moments(x, [0, *range(2, x.ndim)]))
+    unbiased = graph.apply("divide", graph.apply("multiply", variance, count), count - 1)
+    return graph.batch_norm(x, weight, bias, mean, variance, eps), mean, unbiased
 
 
 def _instance_norm(
@@ -95,8 +102,9 @@ def _softmax(
     return graph.softmax(input, [dim], logarithmic)
 
 
-RULES: dict[str, Callable[..., Value]] = {
+RULES: dict[str, Callable[..., Any]] = {
     "batch_norm": _batch_norm,
+    "batch_norm_with_statistics": _batch_norm_with_statistics,
     "instance_norm": _instance_norm,
     "group_norm": _group_norm,
     "layer_norm": _layer_norm,
