@@ -38,11 +38,11 @@ class _ChunkPart(NamedTuple):
     """How to convolve a chunk with its halo along one axis, and which of the outputs are the chunk's own."""
 
     padding: tuple[int, int]
-    """Transposed, nothing is cropped, and the second number is the output padding."""
+    """The padding before and after. For a transposed convolution: 0, and the output padding."""
     first: int
     outputs: int
     spare: int
-    """The outputs after its own."""
+    """The number of outputs after the chunk's own."""
 
 
 class _ChunkSplit(NamedTuple):
@@ -54,7 +54,7 @@ class _ChunkSplit(NamedTuple):
 
 
 def _at_least(least: int, chunks: tuple[int, ...]) -> tuple[int, ...]:
-    """Merge chunks that are shorter."""
+    """Merge chunks until none is shorter than `least`."""
     return (sum(chunks),) if sum(chunks) <= least else tuple(ensure_minimum_chunksize(least, chunks))
 
 
@@ -64,7 +64,7 @@ def _with_halos(chunks: Sequence[int], halo: tuple[int, int]) -> list[tuple[int,
 
 
 def _split_forward(axis: Axis, chunks: tuple[int, ...], circular: bool) -> _ChunkSplit:
-    """An output belongs to the chunk that holds one fixed place of its window, so "same" keeps the chunks."""
+    """Give each output to the chunk that holds one fixed place of its window, so that "same" keeps the chunks."""
     # The chunks at the ends hold all that the padding mirrors, and every chunk has an output.
     chunks = _at_least(max(axis.extent + axis.stride - 1, axis.before + 1, axis.after + 1), chunks)
     anchor, wrapped = min(axis.before, axis.extent - 1), (0, 0)
@@ -86,7 +86,7 @@ def _split_forward(axis: Axis, chunks: tuple[int, ...], circular: bool) -> _Chun
 
 
 def _split_transposed(axis: Axis, chunks: tuple[int, ...]) -> _ChunkSplit:
-    """An output belongs to the chunk of the last sample that can reach it."""
+    """Give each output of a transposed convolution to the chunk of the last sample that can reach it."""
     chunks = _at_least((max(axis.before, axis.after) + axis.extent) // axis.stride + 1, chunks)
     halo = (axis.extent - 1) // axis.stride, 0
     edges = [axis.before, *(edge * axis.stride for edge in itertools.accumulate(chunks[:-1])), axis.before + axis.size]
@@ -118,7 +118,7 @@ def _result_chunks(x: ArrayLike, splits: dict[int, _ChunkSplit]) -> list[tuple[i
 def _run_block(
     convolve: Callable[..., ArrayLike], splits: dict[int, _ChunkSplit], *blocks: ArrayLike, block_id: Sequence[int] = ()
 ) -> ArrayLike:
-    """Dask fills the cores with tasks, so each keeps to its own thread."""
+    """Convolve one chunk and crop it. Dask fills the cores with tasks, so each keeps to its own thread."""
     parts = {dimension: split.parts[block_id[dimension]] for dimension, split in splits.items()}
     with run_limits(threads=1):
         result = convolve(parts, *blocks)
@@ -139,7 +139,7 @@ def _map(
 
 
 def _chunked_like(result: ArrayLike, original: ArrayLike) -> ArrayLike:
-    """With the original's chunks on each axis that kept its length, as writing to a store without a lock needs."""
+    """Give each axis that kept its length the original's chunks, as writing to a store without a lock needs."""
     if not isinstance(original, da.Array):
         return result
     axes = enumerate(zip(original.chunks, result.shape, strict=True))
@@ -154,7 +154,7 @@ def check(x: ArrayLike, out: Any, name: str) -> None:
 
 
 def _whole(array: Any, name: str) -> tuple[Any, TensorDesc | None]:
-    """An array that every task takes entire, as one node of the graph; and its description."""
+    """Return an array that every task takes entire as one node of the graph, and its description."""
     if array is None:
         return None, None
     array = array if isinstance(array, da.Array) else _as_numpy(array, name)
@@ -197,7 +197,7 @@ def _convolve_block(
 
 
 def apply(operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, *_: object) -> ArrayLike:
-    """`conv` or `conv_transpose`, lazily. Every argument is checked now."""
+    """Run `conv` or `conv_transpose` lazily. Every argument is checked now."""
     if operation not in (CONV, CONV_TRANSPOSE):
         raise UnsupportedError(f"{operation.name} does not take Dask arrays; pass the result of compute()")
     x, weight, bias, residual = inputs
@@ -243,7 +243,7 @@ def _correlate_block(
 
 
 def correlate(x: ArrayLike, weights: ArrayLike, window: FilterSpec, dtype: DType, like: ArrayLike) -> ArrayLike:
-    """A filter, lazily. Either array may be Dask's; every task takes all of `weights`."""
+    """Correlate lazily. Either array may be Dask's; every task takes all of `weights`."""
     x, shape = da.asarray(x), window.result_shape(x.shape, weights.shape)
     if not x.size:
         return _chunked_like(da.zeros(shape, dtype=dtype), like)
@@ -266,7 +266,7 @@ def _filter_block(
     parts: dict[int, _ChunkPart],
     x: ArrayLike,
 ) -> ArrayLike:
-    """What the function makes of the ends of a halo is dropped."""
+    """Filter one chunk with its halo, and drop what lies before the chunk's outputs."""
     function(out := new_array(x.shape, dtype), as_numbers(x, "input"))
     return out[
         tuple(
@@ -279,7 +279,7 @@ def _filter_block(
 def filtered(
     function: Callable[[ArrayLike, ArrayLike], Any], x: ArrayLike, reaches: Sequence[Any], dtype: DType
 ) -> ArrayLike:
-    """`function(out, x)` lazily, for a filter that keeps the shape. A reach is samples before and after, and a mode."""
+    """Run `function(out, x)` lazily, for a filter that keeps the shape. `reaches` has the `AxisHalo` of each axis."""
     if not x.size:
         return da.zeros(x.shape, dtype=dtype, chunks=x.chunks)
     splits = {

@@ -27,7 +27,7 @@ from faltung.filters.separation import factors
 from faltung.ops.arguments import MAX_RANK
 
 MOST_DIRECT_TAPS = 200
-"""Beyond this a transform is quicker than passes."""
+"""The number of taps beyond which a transform is quicker than passes."""
 # Up to this many terms of NaN for each result, the transform's own way of adding them one by one is quicker.
 _FEW_NAN_TERMS = 16
 # A float32 transform takes samples whose peak is up to this many times their faintest tenth, and up to this large.
@@ -156,7 +156,7 @@ def _correlate_floats(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec:
     if x.dtype == out.dtype == dtype and is_small(
         dtype, out.shape, (1, *weights.shape[1:]) if spec.paired else weights.shape
     ):
-        before, weights = [before for before, _ in spec.padding], weights.astype(dtype, copy=False)
+        before, weights = tuple(before for before, _ in spec.padding), weights.astype(dtype, copy=False)
         correlate_small(out, x, weights, before, spec.mode, spec.fill, not spec.per_element, spec.paired)
         return
     is_long = weights.size > MOST_DIRECT_TAPS * (len(weights) if spec.paired else 1)

@@ -33,7 +33,7 @@ class FilterSpec(NamedTuple):
     per_element: bool = False
     """Whether `ndimage`'s rules hold: each result is accurate by itself, and a zero weight spreads no NaN."""
     snap: float | None = None
-    """If given: sum in float64, take the nearest whole number if it is this near, then truncate and wrap."""
+    """For an integer result of float64 sums: how near a whole number a sum is taken for it, before it is truncated."""
     saturate: bool = False
     """Whether an integer result is instead rounded to nearest and clipped."""
     paired: bool = False

@@ -245,6 +245,14 @@ def _joined(count: int, join: Join) -> Chain:
     return chain.then("sqrt") if squares else chain
 
 
+class _PlainPass(NamedTuple):
+    """The arguments of `correlate_small` for one pass."""
+
+    weights: np.ndarray
+    before: tuple[int, ...]
+    mode: str
+
+
 class PassPlan(NamedTuple):
     """A filter that is ready for arrays of the types for which it was planned."""
 
@@ -253,27 +261,34 @@ class PassPlan(NamedTuple):
     spec: _PassesSpec
     lengths: tuple[int, ...]
     """The length and the padding before of each long box. They are left out of `spec`, so that one plan serves all."""
-    plain: tuple[tuple[np.ndarray, list[int], str], ...] = ()
-    """If it is just float correlations in turn, in the input's type: the weights, padding before and mode of each."""
+    plain: tuple[tuple[_PlainPass, ...], ...] = ()
+    """The terms, if they are just added, and are correlations in the float type of the input and the result."""
     widest: tuple[int, ...] = ()
     """The shape of the largest of those weights."""
 
     def run(self, out: np.ndarray, x: np.ndarray) -> None:
         """Filter `x` into `out`. Both are real, and they share no memory."""
         if self.plain and x.shape == out.shape and is_small(x.dtype, x.shape, self.widest):
-            for left, (weights, before, mode) in enumerate(self.plain, 1 - len(self.plain)):
-                target = np.empty(x.shape, x.dtype) if left else out
-                correlate_small(target, x, weights, before, mode, self.numbers.item(0), False)
-                x = target
+            self._run_small(self.plain[0], out, x)
+            for term in self.plain[1:]:
+                with np.errstate(all="ignore"):
+                    out += self._run_small(term, np.empty(x.shape, x.dtype), x)
         elif call := known(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape + self.lengths):
             call.executable.run((x, self.numbers, self.scale, out), None)
         else:
             invoke(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape + self.lengths)
 
+    def _run_small(self, term: Sequence[_PlainPass], out: np.ndarray, x: np.ndarray) -> np.ndarray:
+        for each in term:
+            target = out if each is term[-1] else np.empty(x.shape, x.dtype)
+            correlate_small(target, x, *each, self.numbers.item(0), False)
+            x = target
+        return out
 
-def _plain(kernel: PassKernel, dtype: DType, border: FilterBorder) -> tuple[np.ndarray, list[int], str]:
-    before = [amount * (taps > 1) for amount, taps in zip(border.before, kernel.taps.shape, strict=True)]
-    return kernel.taps.astype(dtype), before, border.modes[kernel.taps.shape.index(max(kernel.taps.shape))]
+
+def _plain(kernel: PassKernel, dtype: DType, border: FilterBorder) -> _PlainPass:
+    before = tuple(amount * (taps > 1) for amount, taps in zip(border.before, kernel.taps.shape, strict=True))
+    return _PlainPass(kernel.taps.astype(dtype), before, border.modes[kernel.taps.shape.index(max(kernel.taps.shape))])
 
 
 def plan_passes(
@@ -316,11 +331,12 @@ def plan_passes(
     numbers = np.concatenate(parts, dtype=arithmetic.dtype, casting="unsafe")
     scale = np.array([numerics.scale], arithmetic.finishing or arithmetic.dtype)
     spec = _unique_spec(dtype, tuple(before), border.modes, tuple(map(tuple, passes)), arithmetic)
-    is_plain = kind == "weighted" and is_float(x) and x == out == arithmetic.dtype and not arithmetic.epilogue.steps
+    is_plain = kind == "weighted" and is_float(x) and x == out == arithmetic.dtype and join == "add" and not snap
     # Passes in turn each pad anew, which differs from padding once only for a constant other than zero.
-    if is_plain and border.modes and (len(terms[0]) == 1 or not fill):
+    if is_plain and border.modes and (max(map(len, terms)) == 1 or not fill):
+        plain = tuple(tuple(_plain(kernel, x, border) for kernel in term) for term in terms)
         widest = max((kernel.taps.shape for kernel in terms[0]), key=math.prod)
-        return PassPlan(numbers, scale, spec, (), tuple(_plain(kernel, x, border) for kernel in terms[0]), widest)
+        return PassPlan(numbers, scale, spec, (), plain, widest)
     return PassPlan(numbers, scale, spec, tuple(lengths))
 
 

@@ -1,4 +1,4 @@
-"""The way to the names that SciPy's modules have and ours lack."""
+"""Access to SciPy itself, for the names and the filters that faltung lacks."""
 
 import importlib
 import importlib.util

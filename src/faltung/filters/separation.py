@@ -13,7 +13,7 @@ _PASS_TAPS = 6
 
 
 def factors(weights: np.ndarray, tolerance: float) -> list[np.ndarray]:
-    """Kernels that each extend along one axis, if their product is within `tolerance` of every weight and cheaper.
+    """Split a kernel into one for each axis, if that is cheaper and their product is within `tolerance` of it.
 
     Whole weights have whole factors. Else the result is `[weights]`.
     """

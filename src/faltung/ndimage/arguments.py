@@ -118,7 +118,7 @@ def _result_type(output: Any, x: ArrayLike, is_complex: bool) -> DType:
         dtype = check_type(x.dtype, "input") if output is None else np.dtype(output)
         if is_complex and dtype.kind != "c" and not isinstance(output, str):
             if output is not None:
-                warnings.warn(f"output is {dtype}, which is promoted to hold a complex result", stacklevel=4)
+                warnings.warn("promoting specified output dtype to complex", stacklevel=4)
             dtype = np.promote_types(dtype, np.complex64)
     else:
         raise DTypeError(f"output is a {type(output).__name__} but must be a NumPy array or a type")

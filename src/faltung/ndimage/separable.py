@@ -48,7 +48,7 @@ class AxisPass(NamedTuple):
 
     @property
     def averages(self) -> bool:
-        """Whether its results lie between its samples."""
+        """Whether each result of the pass lies within the range of its window's samples."""
         return self.weights is None or (min(self.weights) >= 0 and abs(sum(self.weights) - 1) < 1e-12)
 
     def kernel(self, rank: int) -> PassKernel:

@@ -23,6 +23,7 @@ _BOUNDARIES |= {"symm": "symmetric", "symmetric": "symmetric"}
 Shape: TypeAlias = tuple[int, ...]
 
 _ALGORITHMS = {"auto": "auto", "fft": "auto", "direct": "exact"}
+_BACKWARD = (slice(None, None, -1),)
 _METHODS, _MODES = tuple(_ALGORITHMS), ("full", "same", "valid")
 
 
@@ -61,6 +62,14 @@ def _window(
     return tuple(needed), FilterSpec(tuple(padding), algorithm=algorithm)
 
 
+@lru_cache(256)
+def _small_padding(dtype: DType, kernel: Shape, starts: Shape, counts: Shape) -> Shape | None:
+    """Return the padding before a part of the full convolution, if that is small enough to need no plan."""
+    return (
+        tuple(taps - 1 - n for taps, n in zip(kernel, starts, strict=True)) if is_small(dtype, counts, kernel) else None
+    )
+
+
 def convolved_part(
     a: ArrayLike, b: ArrayLike, starts: Shape, counts: Shape, dtype: DType, algorithm: str = "auto", swaps: bool = True
 ) -> ArrayLike:
@@ -75,9 +84,8 @@ def convolved_part(
         banks = [axis for axis, size in enumerate(x.shape) if size == 1 < kernel.shape[axis] == counts[axis]]
         if 0 < len(banks) < x.ndim <= MAX_RANK:
             return _paired_part(x, kernel, starts, counts, dtype, banks)
-    if are_in_memory and is_small(dtype, counts, kernel.shape):
+    if are_in_memory and (before := _small_padding(dtype, kernel.shape, starts, counts)):
         x, kernel, out = x.astype(dtype, copy=False), kernel.astype(dtype, copy=False), np.empty(counts, dtype)
-        before = [taps - 1 - start for taps, start in zip(kernel.shape, starts, strict=True)]
         correlate_small(out, x, _reversed(kernel), before)
         return out
     needed, spec = _window(x.shape, kernel.shape, starts, counts, algorithm)
@@ -225,7 +233,7 @@ def samples(array: Any, name: str) -> ArrayLike:
 
 
 def _reversed(array: ArrayLike) -> ArrayLike:
-    return array[(slice(None, None, -1),) * array.ndim] if array.ndim else array
+    return array[_BACKWARD * array.ndim] if array.ndim else array
 
 
 @lru_cache(256)

@@ -49,4 +49,5 @@ def reached(frontier: np.ndarray, passable: np.ndarray, steps: np.ndarray, round
     queue, offsets = np.empty(len(starts) + passable.size, INT64), (steps * is_open.strides).sum(1, INT64)
     queue[: len(starts)] = starts
     _compiled()(numpy_address(is_open), numpy_address(queue), len(starts), numpy_address(offsets), len(offsets), rounds)
-    return np.greater(passable, is_open[inner], out=np.empty_like(passable))
+    closed: np.ndarray = passable & ~is_open[inner]
+    return closed

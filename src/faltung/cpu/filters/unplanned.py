@@ -10,7 +10,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ _TILE = 8
 _SLACK_WORDS = (_TILE + 1) * 8
 # A route that is planned for this stride and length serves any.
 _ANY = 1 << 20
+_pack_addresses = struct.Struct("4Q").pack
 
 
 def _list_taps(
@@ -75,23 +76,28 @@ def _store(k: Kernel, out: View, patch: View, outputs: Sequence[Index]) -> None:
 
 
 @routine
-def _correlate(k: Kernel, dtype: DType, rank: int, mode: str, has_dense_rows: bool, words: Pointer) -> None:
-    """Take the arguments as `correlate_small` packs them into `words`."""
+def _correlate(
+    k: Kernel, dtype: DType, rank: int, mode: str, has_dense_rows: bool, words: Pointer, addresses: Pointer
+) -> None:
+    """Take the sizes as `_prepared` packs them, and the addresses of the result, the input, the weights and scratch."""
     positions = itertools.count(1)
 
     def read(count: int) -> list[Value]:
         return [words[next(positions)] for _ in range(count)]
 
-    (keeps_zeros, pairs), pair_strides, (scratch, *addresses) = read(2), read(3), read(4)
+    (keeps_zeros, pairs), pair_strides = read(2), read(3)
     before, outputs, sizes, counts, *byte_strides = (read(rank) for _ in range(7))
-    spans, taps = [n + count - 1 for n, count in zip(outputs, counts, strict=True)], k.pointer(scratch, INT64)
+    spans, taps = [n + count - 1 for n, count in zip(outputs, counts, strict=True)], k.pointer(addresses[3], INT64)
     border = taps + 2 * math.prod(counts)
     patch = View((border + 2 * spans[-1]).cast(dtype), tuple(math.prod(spans[n + 1 :]) for n in range(rank)))
     route = plan_route([_ANY, 1], [(1, 1), (1 if has_dense_rows else _ANY, 1)], [False, True], follow=1)
     for pair in k.range(pairs, nonempty=True):
         out, x, weights = (
-            View(k.pointer(address + pair * step, dtype), tuple(stride // dtype.itemsize for stride in strides))
-            for address, step, strides in zip(addresses, pair_strides, byte_strides, strict=True)
+            View(
+                k.pointer(addresses[n] + pair * pair_strides[n], dtype),
+                tuple(stride // dtype.itemsize for stride in strides),
+            )
+            for n, strides in enumerate(byte_strides)
         )
         # Rows are packed with an outer axis and one of channels.
         source, target = (View(view.pointer, (0, *view.strides, 1)) for view in (x, patch))
@@ -106,13 +112,34 @@ def _correlate(k: Kernel, dtype: DType, rank: int, mode: str, has_dense_rows: bo
 
 
 @cache
-def _compiled(
-    dtype: DType, rank: int, mode: str, has_dense_rows: bool
-) -> tuple[Callable[..., None], Callable[..., bytes]]:
-    """Return the native function, and the function that packs its arguments: the fill value and then words."""
-    code = _correlate.compile(dtype, Known(rank), mode, has_dense_rows, table([]))
-    layout = struct.Struct(f"{'q' if dtype == INT64 else dtype.char}{9 + 7 * rank}q")
-    return code.as_function(ctypes.c_char_p), layout.pack
+def _compiled(dtype: DType, rank: int, mode: str, has_dense_rows: bool) -> Callable[[bytes, bytes], None]:
+    code = _correlate.compile(dtype, Known(rank), mode, has_dense_rows, table([]), table([]))
+    return code.as_function(ctypes.c_char_p, ctypes.c_char_p)
+
+
+@lru_cache(256)
+def _prepared(
+    dtype: DType,
+    before: tuple[int, ...],
+    mode: str,
+    fill: Any,
+    keeps_zeros: bool,
+    paired: bool,
+    *layouts: tuple[int, ...],
+) -> tuple[Callable[[bytes, bytes], None], bytes, int] | None:
+    """Return the routine, its sizes and the words of its scratch, or None if any strides split elements.
+
+    `layouts` are the shapes of the result, the input and the weights, and then their strides.
+    """
+    if math.gcd(*layouts[3], *layouts[4], *layouts[5]) % dtype.itemsize:
+        return None
+    pairs = (layouts[0][0], *(strides[0] for strides in layouts[3:])) if paired else (1, 0, 0, 0)
+    if paired:
+        before, layouts = before[1:], tuple(each[1:] for each in layouts)
+    (outputs, _, taps, _, strides, _), words = layouts, (keeps_zeros, *pairs, *before, *itertools.chain(*layouts))
+    scratch = 2 * (math.prod(taps) + outputs[-1] + taps[-1]) + math.prod(map(operator.add, outputs, taps))
+    sizes = struct.pack(f"{'q' if dtype == INT64 else dtype.char}{len(words)}q", fill, *words)
+    return _compiled(dtype, len(taps), mode, strides[-1] == dtype.itemsize), sizes, scratch + _SLACK_WORDS
 
 
 def is_small(dtype: DType, outputs: Sequence[int], taps: Sequence[int]) -> bool:
@@ -132,7 +159,7 @@ def correlate_small(
     out: np.ndarray,
     x: np.ndarray,
     weights: np.ndarray,
-    before: Sequence[int],
+    before: tuple[int, ...],
     mode: str = "zeros",
     fill: Any = 0,
     keeps_zeros: bool = True,
@@ -142,19 +169,12 @@ def correlate_small(
 
     If they are `paired`, each slice of `x` along the first axis has that slice of the weights as its kernel.
     """
-    if not (x.flags.aligned and weights.flags.aligned and out.flags.aligned):
+    layouts = out.shape, x.shape, weights.shape, out.strides, x.strides, weights.strides
+    if prepared := _prepared(x.dtype, before, mode, fill, keeps_zeros, paired, *layouts):
+        function, sizes, words = prepared
+        scratch = np.empty(words, INT64)
+        function(sizes, _pack_addresses(*map(numpy_address, (out, x, weights, scratch))))
+    else:
         sums = np.empty(out.shape, out.dtype)
         correlate_small(sums, x.copy(), weights.copy(), before, mode, fill, keeps_zeros, paired)
         out[...] = sums
-        return
-    pairs = 1, 0, 0, 0
-    if paired:
-        pairs = len(x), out.strides[0], x.strides[0], weights.strides[0]
-        out, x, weights, before = out[0], x[0], weights[0], before[1:]
-    outputs, taps = out.shape, weights.shape
-    words = 2 * (weights.size + outputs[-1] + taps[-1]) + math.prod(map(operator.add, outputs, taps)) + _SLACK_WORDS
-    scratch = np.empty(words, INT64)
-    function, pack = _compiled(x.dtype, len(taps), mode, x.strides[-1] == x.itemsize)
-    addresses = map(numpy_address, (scratch, out, x, weights))
-    shapes, strides = outputs + x.shape + taps, out.strides + x.strides + weights.strides
-    function(pack(fill, keeps_zeros, *pairs, *addresses, *before, *shapes, *strides))
