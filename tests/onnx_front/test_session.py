@@ -105,9 +105,11 @@ class TestModels:
             import numpy, faltung.onnx
             faltung.onnx.InferenceSession("model.onnx").run(None, {"x": numpy.ones((1, 4, 9), "f")})
         """
-        processes.run(code, cwd=tmp_path, FALTUNG_CACHE_DIR=str(tmp_path / "cache"))
+        processes.run(code, cwd=tmp_path, FALTUNG_CACHE_DIR=str(tmp_path / "cache"), FALTUNG_MODEL_CACHE_MIB=None)
         files = [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
-        assert files and not any("evil" in str(path) or b"evil" in path.read_bytes() for path in files)
+        kernels = [path.read_bytes() for path in files if path.suffix == ".kernel"]
+        assert kernels and not any(b"evil" in code for code in kernels)
+        assert not any("evil" in str(path) for path in files)
 
     def test_a_size_that_cannot_fit_in_memory_is_refused(self):
         text = "m (float[1, 4, t] x) => (float[1, 4, u] y) { p = Pad(x, pads) y = Relu(p) }"

@@ -12,6 +12,7 @@ from faltung.core.algorithm import PackedWeights
 from faltung.core.allocation import Recycler
 from faltung.core.arrays import ArrayLike, memory_order, signature
 from faltung.core.cache import cached_property
+from faltung.core.collector import collector_paused
 from faltung.core.dtypes import DType, parse_dtype
 from faltung.core.plan_cache import GuardedPlan, PlanCache
 from faltung.core.symbolic import MAX_INTEGER, Index, ShapeEnv
@@ -134,6 +135,7 @@ class Network:
 
         return Constants()
 
+    @collector_paused()
     def _plan(self, kind: tuple[Any, ...], values: Sequence[int], shape_env: ShapeEnv | None) -> GuardedPlan[SizedPlan]:
         plan = self._compile_graph(kind[1:], values, shape_env)
         self.plans_made, self.latest_cause = self.plans_made + 1, self._cause(kind, shape_env)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from faltung.core import model_cache
 from faltung.core.backend import graph_backend
 from faltung.core.cache import cached_property
+from faltung.core.collector import collector_paused
 from faltung.core.fingerprint import source_digest
 from faltung.core.model_cache import ModelFolder, SavedRecord
 from faltung.core.precision import Numerics
@@ -65,6 +66,7 @@ def _library_key(numerics: Numerics) -> bytes:
     )
 
 
+@collector_paused()
 def open_model(source: ModelSource) -> "LoadedModel | SavedModel":
     """Open a model from what the cache has of it, or else read it and leave it there."""
     identity = _identify(source)
