@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import faltung
 from faltung.core.algorithm import PackedWeights
@@ -544,3 +545,44 @@ def test_a_profile_names_our_calls(freeze):
             model(signal())
     names = {"faltung::conv", "faltung::max_pool", "faltung::conv_grad_weight", *["faltung::graph"] * freeze}
     assert names <= {event.name for event in profile.events()}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@each(
+    "options",
+    [{"padding_mode": mode, "padding": 1} for mode in ("reflect", "replicate", "circular")]
+    + [{"kernel_size": 2, "padding": "same"}],
+)
+def test_a_padded_input_may_change_before_the_backward_pass(options):
+    eager, x = nn.Conv2d(4, 4, **{"kernel_size": 3} | options), torch.randn(2, 6, 6, 4).permute(0, 3, 1, 2)
+    results = []
+    for layer in (accelerate(copy.deepcopy(eager)), eager):
+        y = layer(buffer := x.clone())
+        buffer.zero_()
+        results.append((y.is_contiguous(), layer(x[0]).is_contiguous(), torch.autograd.grad(y.sum(), layer.weight)))
+    assert_close(*results)
+
+
+@each("strategy", ["reverse-mode", "forward-mode"])
+def test_a_vectorised_jacobian_and_hessian_are_pytorchs(strategy):
+    eager, x = network().double(), signal()[:1].double()
+    if strategy == "forward-mode":
+        eager[3] = nn.AvgPool1d(2)  # PyTorch's own max pool fails here.
+    results = [
+        (
+            torch.autograd.functional.jacobian(model, x, vectorize=True, strategy=strategy),
+            torch.autograd.functional.hessian(lambda x, model=model: model(x).sin().sum(), x, vectorize=True),
+        )
+        for model in (accelerate(copy.deepcopy(eager)), eager)
+    ]
+    assert_close(*results)
+
+
+@each("name", ["Conv2d", "ConvTranspose2d"])
+def test_the_flop_counter_counts_our_modules_as_pytorchs(name):
+    counts = []
+    for package in (faltung.torch, nn):
+        with FlopCounterMode(display=False) as counter:
+            getattr(package, name)(4, 8, 3, 2)(torch.randn(2, 4, 8, 8, requires_grad=True)).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0

@@ -81,6 +81,81 @@ def test_operators_join_one_region_that_serves_new_sizes(name):
     assert len(traces_of(models[0])) == 1 and not report(models[0]).delegated
 
 
+def assigned(m, y):
+    out = torch.zeros_like(y)
+    out[:, 2:5, 1:] = y[:, :3, :-1]
+    out[..., -1] = 2
+    return out
+
+
+def heads(y):
+    return y.flatten(2).unflatten(1, (2, 4)).mT
+
+
+def standardised(m, y):
+    weight = F.batch_norm(m.conv.weight.reshape(1, 8, -1), None, None, training=True).view_as(m.conv.weight)
+    return F.conv2d(y, weight) + F.batch_norm(y, None, None, training=True)[..., 2:, 2:]
+
+
+MORE = {
+    "scaled nearest": lambda m, y: [F.interpolate(y, scale_factor=each) for each in (1 / 3, 1.2, 0.7)],
+    "elu": lambda m, y: (F.elu_(y + 1, 1.0, 2.0), F.selu(y), torch.addcmul(y, y, y, value=2)),
+    "masks": lambda m, y: (y.masked_fill(~(y > 0) | (y > 1), 3), y.where(y < 0, -y), (y >= 0).sum(1), y.argmax(1)),
+    "statistics": lambda m, y: (y.var(1), *torch.std_mean(y, (2, 3), correction=0), y.norm(dim=1), *y.min(2)),
+    "repeats": lambda m, y: (y.repeat(1, 2, 1, 3), y.repeat_interleave(2, 1), y.roll((1, -3), (2, 3)), y.cumsum(3)),
+    "patches": lambda m, y: F.fold(F.unfold(y, 2, stride=2) * 2, [n // 2 * 2 for n in y.shape[2:]], 2, stride=2),
+    "indices": lambda m, y: (
+        F.embedding(y.argmax(1), m.matrix),
+        y.gather(1, y.argmin(1, True)),
+        y[:, y[0, :, 0].argmax(0), 1:],
+    ),
+    "assignment": assigned,
+    "standardised": standardised,
+    "attention": lambda m, y: F.scaled_dot_product_attention(heads(y), heads(y), heads(y), is_causal=True),
+    "products": lambda m, y: (torch.einsum("bhid,bhjd->bhij", heads(y), heads(y)), F.rms_norm(heads(y), [4])),
+}
+
+
+@each("name", MORE)
+def test_nothing_is_left_to_pytorch(name):
+    models = pair(MORE[name])
+    for shape in [(2, 8, 6, 7), (3, 8, 8, 5)]:
+        x = torch.randn(shape)
+        assert_close(*(model(x) for model in models), atol=2e-5, rtol=1e-4)
+    assert len(traces_of(models[0])) == 1 and not report(models[0]).delegated
+
+
+MASK = torch.arange(5) >= torch.tensor([[5], [3]])
+SEQUENCES = {
+    "lstm": (lambda: nn.LSTM(8, 4, 2, bidirectional=True), lambda m, x: m(x)),
+    "gru": (lambda: nn.GRU(8, 4, bias=False, batch_first=True), lambda m, x: m(x, x[None, :, 0, :4].contiguous())),
+    "rnn": (lambda: nn.RNN(8, 4, nonlinearity="relu"), lambda m, x: m(x)),
+    "cell": (lambda: nn.LSTMCell(8, 4), lambda m, x: m(x[0])),
+    "attention": (lambda: nn.MultiheadAttention(8, 2), lambda m, x: m(x, x + 1, x, key_padding_mask=MASK)),
+    "transformer": (
+        lambda: nn.TransformerDecoderLayer(8, 2, 8),
+        lambda m, x: m(x, x[1:], torch.ones(5, 5).triu(1) > 0),
+    ),
+}
+
+
+@each("name", SEQUENCES)
+def test_sequence_modules_are_graphs(name):
+    make, call = SEQUENCES[name]
+    eager, x = make().eval(), torch.randn(5, 2, 8)
+    model = faltung.torch.compile(copy.deepcopy(eager))
+    assert_close(call(model, x), call(eager, x), atol=2e-5, rtol=1e-4)
+    assert traces_of(model) and not report(model).delegated
+
+
+def test_results_are_no_views_and_storage_stays_resizable():
+    model, x = pair(lambda m, y: y.relu())[0], torch.randn(1, 8, 400, 400).to(memory_format=torch.channels_last)
+    y = model(x)
+    assert y.untyped_storage().resizable() and x.untyped_storage().resizable()
+    with torch.enable_grad():
+        y += nn.Parameter(torch.zeros(()))
+
+
 def test_a_size_at_which_a_rule_declines_runs_in_pytorch():
     models = pair(lambda m, y, like: F.interpolate(y, like.shape[2:]).relu())
     for size in (12, 14, 15):
@@ -156,7 +231,7 @@ def test_the_back_end_keeps_the_weights_of_models_apart_and_gives_gradients(dyna
     body, x = lambda m, y: F.leaky_relu(y, m.slope).sort().values * m.slope, torch.randn(2, 8, 6, 6)
     models = [Net(body).eval() for _ in range(2)]
     for model in models * 2:
-        same((torch.compile(model, backend=backend, dynamic=dynamic), model), x)
+        same((torch.compile(model, backend=backend, dynamic=dynamic, mode="reduce-overhead"), model), x)
     with torch.enable_grad():
         results = torch.compile(model, backend=backend, dynamic=dynamic)(x), model(x)
         assert_close(*(torch.autograd.grad(y.square().sum(), model.conv.weight) for y in results), atol=1e-4, rtol=1e-4)
@@ -175,11 +250,29 @@ class TestStream:
             stream.push(x[:1])
 
     @each(
+        "body",
+        [
+            lambda m, y: y[..., 2:] + (z := m.conv(y)[..., 2:])[..., y.shape[2] - z.shape[2] - 2 :],
+            lambda m, y: torch.cat([torch.zeros_like(y[..., :2]), y], 2),
+            lambda m, y: F.pad(y, (3, 0), "reflect" if y.shape[2] > 3 else "constant"),
+            lambda m, y: m.lstm(y.permute(2, 0, 1))[0].permute(1, 2, 0),
+        ],
+    )
+    @each("example", [2, 12])
+    def test_ordinary_code_streams_from_any_example(self, body, example):
+        model, x = Net(body, nn.Conv1d), torch.randn(1, 8, 30)
+        model.lstm = nn.LSTM(8, 4)
+        stream = faltung.torch.stream(model, x[..., : example + 1])
+        assert_close(torch.cat([*map(stream.push, x.split(10, 2)), stream.flush()], 2), model(x))
+
+    @each(
         "body, reason",
         [
             (lambda m, y: y.cumsum(2), "cumsum"),
             (lambda m, y: y.softmax(2), "softmax"),
             (lambda m, y: y.relu() if y.shape[2] % 8 else y, "length"),
+            (lambda m, y: y / y.shape[2], "length"),
+            (lambda m, y: y.relu() if y.shape[2] > 1000 else y, "length"),
             (lambda m, y: (y, y), "one tensor"),
             (lambda m, y: y + m.state.add_(1)[:, 0], "add_"),
         ],

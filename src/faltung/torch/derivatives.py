@@ -169,6 +169,12 @@ class Linear(NamedTuple):
         return at.step(tangent)
 
 
+def _merged(tensor: Tensor, start: int, stop: int | None = None) -> Tensor:
+    """`flatten`, which a batch of gradients lacks, of the axes from `start` up to `stop`."""
+    shape = tensor.shape
+    return tensor.reshape(*shape[:start], math.prod(shape[start:stop]), *(shape[stop:] if stop else ()))
+
+
 def _at_maxima(at: Point, x: Tensor, values: Tensor) -> Tensor:
     """For each window, the element of `values` that lies where the maximum of `x` does."""
     layout, pooled = _image_layout(at), at.shapes[0 if at.step.operation.name.endswith("_grad") else -1]
@@ -180,7 +186,7 @@ def _at_maxima(at: Point, x: Tensor, values: Tensor) -> Tensor:
     order = [axis for axis in layout.order if axis is not None]
     spatial = len(order) - len(layout.spatial_letters)
     indices = indices.permute(order)
-    picked: Tensor = values.permute(order).flatten(spatial).gather(-1, indices.flatten(spatial))
+    picked: Tensor = _merged(values.permute(order), spatial).gather(-1, _merged(indices, spatial))
     return picked.reshape(indices.shape).permute([order.index(axis) for axis in range(len(order))])
 
 
@@ -205,8 +211,8 @@ def _to_maxima(at: Point, x: Tensor, indices: Tensor, gradient: Tensor) -> Tenso
     order = [*(axis for axis in others if axis not in inner), *spatial, *inner]
     first, last = order.index(spatial[0]), order.index(spatial[-1])
     zeros = gradient.new_zeros(x.permute(order).shape)
-    terms = (each.permute(order).flatten(first, last) for each in (indices, gradient))
-    sums: Tensor = zeros.flatten(first, last).scatter_add(first, *terms)
+    terms = (_merged(each.permute(order), first, last + 1) for each in (indices, gradient))
+    sums: Tensor = _merged(zeros, first, last + 1).scatter_add(first, *terms)
     return sums.reshape(zeros.shape).permute([order.index(axis) for axis in range(x.ndim)])
 
 

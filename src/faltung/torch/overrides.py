@@ -178,20 +178,19 @@ class Scope(Override, kind="torch.Scope"):
         self.forget()
 
     def forget(self) -> None:
-        self.traces = TraceCache(_forward, self.settings.freeze, self.settings.algorithm)
+        self.traces = TraceCache(_forward, _why_untraceable, self.settings.freeze, self.settings.algorithm)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or tracing.observer is not None:
             return self.original(*args, **kwargs)
-        return self.traces(self.module, args, kwargs, self._why_unsupported)
+        return self.traces(self.module, args, kwargs)
 
-    def _why_unsupported(self) -> str | None:
-        weight = next(
-            (each for each in self.module.parameters() if not nn.parameter.is_lazy(each) and each.ndim > 1), None
-        )
-        if weight is not None and not (weight.is_cpu and weight.dtype in FLOATS):
-            return f"graphs take float32, float16 and bfloat16 on the CPU, not {weight.dtype} on {weight.device}"
-        return None
+
+def _why_untraceable(module: nn.Module) -> str | None:
+    weight = next((each for each in module.parameters() if not nn.parameter.is_lazy(each) and each.ndim > 1), None)
+    if weight is not None and not (weight.is_cpu and weight.dtype in FLOATS):
+        return f"graphs take float32, float16 and bfloat16 on the CPU, not {weight.dtype} on {weight.device}"
+    return None
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -52,10 +52,10 @@ def _mark(tensor: Tensor, sharers: int) -> _Mark:
 def _checksum(tensor: Tensor) -> bytes:
     """Of the bytes from its first element to its last, on PyTorch's threads."""
     size = _extent(tensor)
-    if size < 2 * 8 * _SUMS:
+    if size < 4 * 8 * _SUMS:
         return bytes(_memory(tensor, size))
     memory, start = _memory(tensor, size), -internals.address(tensor) % 8
-    rows = (size - start) // (8 * _SUMS)
+    rows = ((size - start) // (8 * _SUMS) - 1) | 1  # An even number of changes of sign would cancel.
     words = torch.frombuffer(memory, dtype=torch.int64, offset=start, count=rows * _SUMS)
     sums = words.view(rows, _SUMS).sum(0).numpy().tobytes()
     return bytes(memory[:start] + sums + memory[start + rows * 8 * _SUMS :])

@@ -10,34 +10,17 @@ from typing import Any
 from torch import nn
 from torch.overrides import handle_torch_function
 
+from faltung.torch.capture.purity import is_pure, module_of
 from faltung.torch.capture.snapshot import Snapshot
 from faltung.torch.capture.trace import Untraceable
 
-# Functions in C from these modules, and methods of their types, touch only their arguments.
-_PURE_MODULES = frozenset(
-    {"builtins", "math", "cmath", "_operator", "operator", "itertools", "_functools", "functools", "numpy"}
-    | {"collections", "_collections", "_abc", "re", "_sre", "_contextvars", "_bisect", "_weakref", "_string"}
-)
-_PURE_FUNCTIONS = frozenset(
-    {("sys", "intern"), ("sys", "getrecursionlimit"), ("_thread", "__enter__"), ("_thread", "__exit__")}
-)
-_IMPURE_NAMES = frozenset(
-    {"print", "input", "open", "exec", "eval", "breakpoint", "globals", "__import__", "__build_class__"}
-    | {"tofile", "dump", "fromfile"}
-)
 _COMPUTED_NAMES = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
 # These tell of a tensor's type or of the tracer, or switch what the recorder checks at every call.
 _HARMLESS_IN_TORCH = frozenset(
     {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic", "_log_api_usage_once"}
     | {"set_autocast_enabled", "set_autocast_dtype", "set_autocast_cache_enabled", "clear_autocast_cache"}
     | {"autocast_increment_nesting", "autocast_decrement_nesting", "is_autocast_enabled", "get_autocast_dtype"}
-    | {
-        "_is_autocast_available",
-        "_len_torch_function_stack",
-        "_get_function_stack_at",
-        "numel",
-        "_is_torch_function_mode_enabled",
-    }
+    | {"_is_autocast_available", "_len_torch_function_stack", "_get_function_stack_at", "numel"}
 )
 _QUESTIONS = "is_", "_is_", "get_", "_get_", "_len_", "_are_"
 _OWN_PACKAGE = "faltung.torch"
@@ -88,8 +71,8 @@ class Audit:
                 self._check(frame, function)
             elif function is self.unseen:
                 raise Untraceable(f"it calls {function.__name__}, which PyTorch does not show to a tracer")
-        except Untraceable as reason:
-            self._refuse(reason)
+        except Exception as error:  # Whatever goes wrong here must not reach the code that is running.
+            self._refuse(Untraceable.of(error))
 
     def ask_questions(self) -> None:
         """Add to the snapshot the settings of PyTorch that the code has read. Its own switches are undone by now."""
@@ -114,16 +97,13 @@ class Audit:
             self.snapshot.reveal(frame)
 
     def _check(self, frame: FrameType, function: Any) -> None:
-        name, module = function.__name__, _module_of(function)
-        package = module.partition(".")[0]
-        if package == "torch":
+        name, module = function.__name__, module_of(function)
+        if module.partition(".")[0] == "torch":
             if name not in _HARMLESS_IN_TORCH and not self._is_question(function):
                 self.unseen = function
         elif module == "builtins" and name in _COMPUTED_NAMES:
             self._reveal(frame)
-        elif (package not in _PURE_MODULES or name in _IMPURE_NAMES or "random" in module) and (
-            (module, name) not in _PURE_FUNCTIONS
-        ):
+        elif not is_pure(module, name):
             raise Untraceable(f"it calls {name if module == 'builtins' else f'{module}.{name}'}")
 
     def _is_question(self, function: Any) -> bool:
@@ -133,17 +113,3 @@ class Audit:
                 function()
                 self._questions[function] = None
         return bool(is_free) and function in self._questions
-
-
-def _module_of(function: Any) -> str:
-    """Where a function in C is defined, or for a method its class."""
-    owner = function.__self__
-    if function.__module__ or owner is None:
-        return str(function.__module__ or "builtins")
-    if isinstance(owner, ModuleType):
-        return owner.__name__
-    if type(owner).__name__ == "PyCapsule":
-        return "an extension"
-    classes = (*owner.__mro__, *type(owner).__mro__) if issubclass(type(owner), type) else type(owner).__mro__
-    native = (each for each in classes if not hasattr(vars(each).get(function.__name__, _module_of), "__code__"))
-    return next(native, type(owner)).__module__

@@ -34,7 +34,7 @@ def backend(
         arguments = [next(weights)() if flag else next(others) for flag in is_weight]
         if tracing.observer:
             return root[0](*arguments)
-        with _Convolutions(algorithm):
+        with _OwnConvolutions(algorithm):
             return root[0](*arguments)
 
     def run(*arguments: Any) -> Any:
@@ -42,14 +42,16 @@ def backend(
         key = tuple(map(id, weights))
         if (known := caches.get(key)) is None:
             references = [weakref.ref(weight, lambda _: caches.forget(key)) for weight in weights]
-            known = caches.remember(key, (TraceCache(forward, True, algorithm), [captured.forward, *references]))
+            known = caches.remember(
+                key, (TraceCache(forward, lambda root: None, True, algorithm), [captured.forward, *references])
+            )
         inputs = tuple(value for value, flag in zip(arguments, is_weight, strict=True) if not flag)
-        return known[0](known[1], inputs, {}, lambda: None)
+        return known[0](known[1], inputs, {})
 
     return run
 
 
-class _Convolutions(TorchFunctionMode):
+class _OwnConvolutions(TorchFunctionMode):
     """Runs each convolution on the CPU by itself on our kernels."""
 
     def __init__(self, algorithm: str) -> None:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -25,6 +25,9 @@ _KNOWN_SIZES, _MOST_REFUSALS = 256, 2
 # A thread that waits for another's trace may be one that the traced Python waits for.
 _PATIENCE_SECONDS = 20
 
+Attempt: TypeAlias = tuple[Any] | str
+"""A call's result in a tuple, or the reason why its Python has to run."""
+
 
 class _Entry:
     """A trace, with what a call must have in common with the one that was traced."""
@@ -35,6 +38,7 @@ class _Entry:
         self.verdicts: BoundedCache[Hashable, bool] = BoundedCache(_KNOWN_SIZES)
         """By the arguments' sizes, whether the trace has served them or has not."""
         self.sizes = arguments.sizes
+        self.verdicts.remember(self.sizes, True)
         if trace := Rehearsal(recording).trace():
             with suppress(Untraceable):
                 self.replay = Replay(trace, arguments.inputs, state, freeze, algorithm)
@@ -52,77 +56,81 @@ class _Entry:
 class TraceCache:
     """Calls `function(root, ...)`, or a trace in its place. It does not keep the root alive."""
 
-    def __init__(self, function: Callable[..., Any], freeze: bool, algorithm: str) -> None:
-        self._function, self._options = function, (freeze, algorithm)
+    def __init__(
+        self, function: Callable[..., Any], why_unsupported: Callable[[Any], str | None], freeze: bool, algorithm: str
+    ) -> None:
+        """`why_unsupported(root)` may give a reason not to begin a trace."""
+        self._function, self._why_unsupported = function, why_unsupported
+        self._freeze, self._algorithm = freeze, algorithm
         self.entries: list[_Entry] = []
         self._lock = threading.RLock()
-        self._failures: dict[bool, str] = {}
-        self._refusals = {False: 0, True: 0}
-        """Both by whether gradients are on, since a model's Python often does more in training."""
+        self._refusals: BoundedCache[Hashable, tuple[int, str]] = BoundedCache(_KNOWN_SIZES)
+        """For each situation, how many recordings in a row have given no trace, and why the last has not."""
         self._calls_served = 0
         self.reason: str | None = None
         """Why the latest call ran its Python, unless that was to record it."""
         self.delegation: Delegation | None = None
         """Of the latest call, if a trace served it."""
 
-    @property
-    def _failure(self) -> str | None:
-        return self._failures.get(torch.is_grad_enabled())
-
-    def __call__(
-        self, root: Any, args: tuple[Any, ...], kwargs: dict[str, Any], objection: Callable[[], str | None]
-    ) -> Any:
-        """`objection` may give a reason not to trace."""
-        reason = self._failure or _ambient_objection()
-        try:
-            arguments = None if reason else Arguments(args, kwargs)
-        except Untraceable as refusal:
-            arguments, reason = None, str(refusal)
-        if arguments:
-            entries = self.entries
-            outcome = self._replay(root, arguments)
-            if outcome is None and self._lock.acquire(timeout=_PATIENCE_SECONDS):
-                try:
-                    outcome = None if self.entries is entries else self._replay(root, arguments)
-                    outcome = outcome or self._failure or objection() or self._room() or self._trace(root, arguments)
-                finally:
-                    self._lock.release()
-            if isinstance(outcome, tuple):
-                return outcome[0]
-            reason = outcome or "another thread is tracing it"
-        self.reason, self.delegation = reason, None
+    def __call__(self, root: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outcome = self._attempt(root, args, kwargs)
+        if isinstance(outcome, tuple):
+            return outcome[0]
+        self.reason, self.delegation = outcome, None
         return self._function(root, *args, **kwargs)
 
-    def _replay(self, root: Any, arguments: Arguments) -> tuple[Any] | str | None:
-        """The result in a tuple, or why the Python must run, or None if no trace fits."""
+    def _attempt(self, root: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
+        if torch.is_grad_enabled() and internals.may_hook_saved_tensors():
+            return "checkpointing or another hook expects the tensors that PyTorch saves"
+        if operands.is_traced() or internals.is_watched() or operands.is_autocasting():
+            return "autocast, a tracer, a transform or a mode is at work"
+        try:
+            arguments = Arguments(args, kwargs)
+        except Untraceable as refusal:
+            return str(refusal)
+        entries = self.entries
+        if outcome := self._replay(root, arguments) or self._given_up(root, arguments) or self._why_unsupported(root):
+            return outcome
+        if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
+            return "another thread is tracing it"
+        try:
+            outcome = None if self.entries is entries else self._replay(root, arguments)
+            return outcome or self._given_up(root, arguments) or self._make_room() or self._trace(root, arguments)
+        finally:
+            self._lock.release()
+
+    def _replay(self, root: Any, arguments: Arguments) -> Attempt | None:
+        """None if no trace fits."""
         for entry in self.entries:
             state = entry.guard.tensors(root) if entry.fits(arguments) else None
-            if state is not None and (outcome := self._run(entry, arguments, state)):
+            if state is not None and (outcome := self._run(entry, root, arguments, state)):
                 return outcome
         return None
 
-    def _run(self, entry: _Entry, arguments: Arguments, state: list[Tensor]) -> tuple[Any] | str | None:
+    def _run(self, entry: _Entry, root: Any, arguments: Arguments, state: list[Tensor]) -> Attempt | None:
         if needs_gradient([*arguments.inputs, *state]) != entry.replay.needs_gradient:
             return None
+        is_new_size = arguments.sizes not in entry.verdicts
         try:
-            result, self.delegation = entry.replay.run(arguments.inputs, state)
+            result, self.delegation = entry.replay.run(arguments.inputs, state, is_new_size)
         except StaleTrace:
             self.entries = [each for each in self.entries if each is not entry]
             return None
-        except Mismatch as mismatch:
-            if arguments.sizes not in entry.verdicts:
-                if not isinstance(mismatch, Failed):
-                    entry.verdicts.remember(arguments.sizes, False)
+        except Failed as failure:
+            return None if is_new_size else f"a call has raised an exception: {failure}"
+        except Mismatch:
+            if is_new_size:
+                entry.verdicts.remember(arguments.sizes, False)
                 return None
-            if isinstance(mismatch, Failed):
-                return f"a call raised: {mismatch}"
-            return self._give_up("its Python branches on a value that changes")
-        if arguments.sizes not in entry.verdicts:
+            self.entries = [each for each in self.entries if each is not entry]
+            verdict = _MOST_REFUSALS, "its Python branches on a value that changes"
+            return self._refusals.remember(_situation(root, arguments), verdict)[1]
+        if is_new_size:
             entry.verdicts.remember(arguments.sizes, True)
         self.reason, self._calls_served = None, self._calls_served + 1
         return (result,)
 
-    def _room(self) -> str | None:
+    def _make_room(self) -> str | None:
         """Make room for one more trace, or say why there is none."""
         if len(self.entries) >= MOST_TRACES:
             if self._calls_served < _CALLS_PER_TRACE:
@@ -130,11 +138,17 @@ class TraceCache:
             self.entries, self._calls_served = self.entries[:-1], 0
         return None
 
-    def _trace(self, root: Any, arguments: Arguments) -> tuple[Any] | str:
-        # A recording's result is as a rule only an example, and not worth compiling kernels for.
-        algorithm = self._options[1] if self._refusals[torch.is_grad_enabled()] else None
+    def _given_up(self, root: Any, arguments: Arguments) -> str | None:
+        """A first call may fill caches, install hooks and warn, and later ones not. So it takes two refusals."""
+        count, reason = self._refusals.get(_situation(root, arguments), (0, ""))
+        return reason if count >= _MOST_REFUSALS else None
+
+    def _trace(self, root: Any, arguments: Arguments) -> Attempt:
+        situation = _situation(root, arguments)
+        refusals, _ = self._refusals.get(situation, (0, ""))
         try:
-            recording = Recording(self._function, root, arguments, algorithm)
+            # As a rule a recording's result is only an example, and not worth compiling kernels for.
+            recording = Recording(self._function, root, arguments, self._algorithm if refusals else None)
         except Untraceable as refusal:
             return str(refusal)
         try:
@@ -142,37 +156,24 @@ class TraceCache:
             entry, state = self._entry_of(recording), list(recording.state.values())
         finally:
             recording.close()
-        if entry is None or entry.replay.has_effects:
+        self.reason = self.delegation = None
+        if isinstance(entry, str):
+            _, self.reason = self._refusals.remember(situation, (refusals + 1, entry))
             return (result,)
-        # Later calls have our rounding, and so this one does too.
-        outcome = self._run(entry, arguments, state)
+        self._refusals.forget(situation)
+        self.entries = [entry, *self.entries]
+        # Later calls have our rounding, and so this one does too if it can be repeated.
+        outcome = None if entry.replay.has_effects else self._run(entry, root, arguments, state)
         return outcome if isinstance(outcome, tuple) else (result,)
 
-    def _entry_of(self, recording: Recording) -> _Entry | None:
-        self.reason = self.delegation = None
-        refusal, mode = recording.refusal, torch.is_grad_enabled()
-        if refusal is None:
-            try:
-                entry = _Entry(recording, *self._options)
-            except (Untraceable, Mismatch) as error:
-                refusal = Untraceable(str(error))
-            else:
-                self.entries, self._refusals[mode] = [entry, *self.entries], 0
-                return entry
-        # A first call may fill caches, install hooks and warn, and later ones not.
-        self.reason, self._refusals[mode] = str(refusal), self._refusals[mode] + 1
-        if self._refusals[mode] >= _MOST_REFUSALS:
-            self._give_up(self.reason)
-        return None
-
-    def _give_up(self, reason: str) -> str:
-        self._failures[torch.is_grad_enabled()], self.entries = reason, []
-        return reason
+    def _entry_of(self, recording: Recording) -> _Entry | str:
+        """The entry, or why there is none. The call has been made, so nothing may keep its result from the caller."""
+        try:
+            return str(recording.refusal) if recording.refusal else _Entry(recording, self._freeze, self._algorithm)
+        except Exception as error:
+            return str(Untraceable.of(error))
 
 
-def _ambient_objection() -> str | None:
-    if torch.is_grad_enabled() and internals.may_hook_saved_tensors():
-        return "checkpointing or another hook expects the tensors that PyTorch saves"
-    if operands.is_traced() or internals.is_watched() or operands.is_autocasting():
-        return "autocast, a tracer, a transform or a mode is at work"
-    return None
+def _situation(root: Any, arguments: Arguments) -> Hashable:
+    """What a refusal is taken to depend on. A model's Python often does more in training."""
+    return torch.is_grad_enabled(), getattr(root, "training", False), arguments.form

@@ -9,7 +9,6 @@ import builtins
 import dis
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -32,19 +31,32 @@ def _stand_in(builtin: Callable[..., Any]) -> Callable[..., Any]:
 _STAND_INS = {f"__faltung_{name}__": _stand_in(builtin) for name, builtin in _BUILTINS.items()}
 
 
-@lru_cache(1024)
-def _redirected(code: CodeType, filename: str) -> CodeType:
-    """The code, with its calls of those built-ins going to the stand-ins. Equal code from two files is kept apart."""
-    constants = tuple(_redirected(each, filename) if type(each) is CodeType else each for each in code.co_consts)
-    bytecode = bytearray(code.co_code)
-    for step in (
-        dis.get_instructions(code) if _BUILTINS.keys() & code.co_names and len(code.co_names) <= _MOST_NAMES else ()
-    ):
-        if step.opname == "LOAD_GLOBAL" and step.argval in _BUILTINS and step.arg and step.arg & 1:
-            bytecode[step.offset + 1] = 2 * (len(code.co_names) + list(_BUILTINS).index(step.argval)) + 1
+# Each by the `id` of the other, which the two together keep alive.
+_copies: dict[int, CodeType] = {}
+_originals: dict[int, CodeType] = {}
+
+
+def original_code(code: CodeType) -> CodeType:
+    """The code that a function has while no thread is rehearsing it."""
+    return _originals.get(id(code), code)
+
+
+def _redirected(code: CodeType) -> CodeType:
+    """The code, with its calls of those built-ins going to the stand-ins."""
+    if id(code) in _copies:
+        return _copies[id(code)]
+    constants = tuple(_redirected(each) if type(each) is CodeType else each for each in code.co_consts)
+    bytecode, count = bytearray(code.co_code), len(code.co_names)
+    if _BUILTINS.keys() & code.co_names and count <= _MOST_NAMES:
+        for step in dis.get_instructions(code):
+            if step.opname == "LOAD_GLOBAL" and step.argval in _BUILTINS and step.arg and step.arg & 1:
+                bytecode[step.offset + 1] = 2 * (count + list(_BUILTINS).index(step.argval)) + 1
     if bytecode == code.co_code and all(a is b for a, b in zip(constants, code.co_consts, strict=True)):
         return code
-    return code.replace(co_code=bytes(bytecode), co_consts=constants, co_names=(*code.co_names, *_STAND_INS))
+    copy = code.replace(co_code=bytes(bytecode), co_consts=constants, co_names=(*code.co_names, *_STAND_INS))
+    copy = _copies.setdefault(id(code), copy)
+    _originals[id(copy)] = code
+    return copy
 
 
 @contextmanager
@@ -52,8 +64,8 @@ def traced_conversions(functions: Iterable[FunctionType]) -> Iterator[None]:
     vars(builtins).update(_STAND_INS)
     plain = (each for each in functions if _BUILTINS.keys().isdisjoint(each.__globals__))
     own = (each for each in plain if not str(each.__globals__.get("__name__")).startswith("faltung."))
-    codes = [(each, each.__code__, _redirected(each.__code__, each.__code__.co_filename)) for each in own]
-    codes = [(function, code, copy) for function, code, copy in codes if copy != code]
+    codes = [(each, each.__code__, _redirected(each.__code__)) for each in own]
+    codes = [(function, code, copy) for function, code, copy in codes if copy is not code]
     for function, _, copy in codes:
         function.__code__ = copy
     try:

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from faltung.core.dtypes import FLOAT32, DType
-from faltung.core.errors import FaltungError
 from faltung.graph import Graph, Value
 from faltung.graph.autodiff import differentiate
 from faltung.graph.constants import Constants
 from faltung.graph.passes.training import before_differentiation
 from faltung.torch.capture import rules
 from faltung.torch.capture.dataflow import Dataflow
-from faltung.torch.capture.trace import Mismatch, TracedCall, Variable
+from faltung.torch.capture.trace import TracedCall, Variable
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 GRAPH_TYPES: dict[torch.dtype, DType] = {
@@ -87,7 +86,7 @@ class Support:
             describe([call], self._graph, self._values)
             if any(each.requires_grad for each in call.reads) and not self._differentiates(call):
                 return False
-        except (FaltungError, Mismatch, TypeError, AttributeError):
+        except Exception:  # A rule may be given any arguments that PyTorch takes.
             return False
         return all(_fits(self._values[each.index], each) for each in call.makes)
 

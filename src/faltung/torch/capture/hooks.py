@@ -108,5 +108,5 @@ class HookAudit:
     def _attempt(self, function: Callable[..., None], *arguments: Any) -> None:
         try:
             function(*arguments)
-        except Untraceable as reason:
-            self.objection = reason
+        except Exception as error:
+            self.objection = Untraceable.of(error)

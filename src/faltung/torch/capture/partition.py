@@ -3,10 +3,17 @@
 from collections import defaultdict
 
 from faltung.torch.capture import rules
-from faltung.torch.capture.dataflow import Dataflow, is_view
+from faltung.torch.capture.dataflow import Dataflow, is_view, is_work
 from faltung.torch.capture.description import Support
 from faltung.torch.capture.region import TraceRegion
 from faltung.torch.capture.trace import TracedCall, Variable
+
+# PyTorch does as well on fewer element-wise steps than these, and compiles nothing for them.
+_LEAST_STEPS = 4
+
+
+def _is_worth_a_graph(calls: list[TracedCall]) -> bool:
+    return any(call.name in rules.KERNELS for call in calls) or sum(map(is_work, calls)) >= _LEAST_STEPS
 
 
 class Partition:
@@ -68,8 +75,7 @@ class Partition:
             else:
                 results += needed
         self._open = {}
-        # PyTorch does as well on a few element-wise steps by themselves, and compiles nothing for them.
-        if any(each.is_tensor for each in results) and any(call.name in rules.KERNELS for call in calls):
+        if any(each.is_tensor for each in results) and _is_worth_a_graph(calls):
             self.steps.append(TraceRegion(calls, results[::-1], self._flow.constants, self._algorithm))
             self.steps += reversed(repeated)
         else:

@@ -8,20 +8,20 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FunctionType, GeneratorType, MethodType
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from faltung.ops.stored import Stored
 from faltung.torch import functional, internals, operands
-from faltung.torch.capture import calls, hooks
+from faltung.torch.capture import calls, hooks, rules
 from faltung.torch.capture.arguments import Arguments
 from faltung.torch.capture.audit import Audit, profiling
 from faltung.torch.capture.guard import StateGuard
-from faltung.torch.capture.snapshot import ABSENT, Binding, Snapshot
+from faltung.torch.capture.snapshot import ABSENT, Binding, Snapshot, is_plain, native_base, slotted_classes
 from faltung.torch.capture.trace import (
     Instance,
     StoredTensor,
@@ -33,10 +33,11 @@ from faltung.torch.capture.trace import (
     expect,
     leaves,
     map_leaves,
+    variables_in,
 )
 from faltung.torch.status import tracing
 
-_MOST_CALLS = 50_000
+_MOST_CALLS, _SMALL_BUFFER = 50_000, 4096
 
 
 class Event(NamedTuple):
@@ -144,7 +145,7 @@ class Recording(Observer):
 
     def refuse(self, reason: Untraceable) -> None:
         """From here on the call runs unobserved, and the modules within it may be captured by themselves."""
-        self.refusal, self.audit.is_paused = self.refusal or reason.with_traceback(None), True
+        self.refusal, self.audit.is_paused = self.refusal or reason, True
         if tracing.observer is self:
             tracing.observer = None
         if internals.is_innermost_mode(self):
@@ -185,7 +186,8 @@ class Recording(Observer):
         if given is None:
             return function(*args, **kwargs)
         name, targets = calls.name_of(function), calls.written(function, args, kwargs)
-        writes, random_state = tuple(map(self._operand, targets)), torch.default_generator.get_state()
+        before = [] if rules.has_rule(name) or name in calls.FIXED_QUERIES else self._copies_of_state(given)
+        random_state = torch.default_generator.get_state()
         try:
             if self._algorithm:
                 result = functional.call(function, args, kwargs, self._algorithm, tracing.layer)
@@ -194,6 +196,8 @@ class Recording(Observer):
         except BaseException:
             self.refuse(Untraceable(f"{name} raised an exception"))
             raise
+        targets += [tensor for tensor, copy in before if not tensor.equal(copy)]
+        writes = tuple(map(self._operand, targets))
         is_random = kwargs.get("generator") is not None or not random_state.equal(torch.default_generator.get_state())
         call = TracedCall(
             function, name, given[0], given[1], None, writes, is_random or calls.is_foreign(function), tracing.layer
@@ -232,25 +236,31 @@ class Recording(Observer):
             return kind([self.described(part, leaf) for part in thing])
         if kind is dict:
             return {key: self.described(part, leaf) for key, part in thing.items()}
-        if kind in (FunctionType, MethodType, GeneratorType):
-            raise Untraceable(f"it returns a {kind.__name__}")
-        base = next((each for each in (OrderedDict, dict, tuple, list) if issubclass(kind, each)), object)
-        if base is object and not hasattr(thing, "__dict__"):
-            if not (thing is None or isinstance(thing, (int, float, complex, str, torch.dtype, torch.device))):
-                raise Untraceable(f"it returns a {kind.__name__}")
+        if (is_plain(thing) and kind is not torch.Size) or isinstance(thing, np.float64):
             return leaf(thing)
-        items = None if base is object else dict(thing.items()) if issubclass(base, dict) else list(thing)
+        base = native_base(kind)
+        if issubclass(base, tuple) or base is list:
+            items: Any = list(thing)
+        elif base is dict or base is OrderedDict:
+            items = dict(thing.items())
+        elif base is object and kind is not object and not slotted_classes(kind):
+            items = None
+        else:
+            raise Untraceable(f"it returns a {kind.__name__}")
         attributes = dict(getattr(thing, "__dict__", {}))
         return Instance(kind, base, self.described(items, leaf), self.described(attributes, leaf))
 
     def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return function(*arguments)
-        except Untraceable as reason:
-            self.refuse(reason)
-        except RecursionError:
-            self.refuse(Untraceable("it returns an object that contains itself"))
+        except Exception as error:  # The call that is being recorded must go on.
+            self.refuse(Untraceable.of(error))
         return None
+
+    def _copies_of_state(self, operands: Any) -> list[tuple[Tensor, Tensor]]:
+        """Some operators update small buffers, though neither their names nor their arguments say so."""
+        tensors = [self.state[each] for each in variables_in(operands) if each in self.state]
+        return [(each, each.clone()) for each in tensors if each.numel() <= _SMALL_BUFFER]
 
     def _is_opaque(self, thing: Any) -> bool:
         return _is_plumbing(thing) or any(thing is hook for _, _, hook in self.noting)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from faltung.core.errors import FaltungError
+from faltung.core.errors import FaltungError, UnsupportedError
 from faltung.core.symbolic import ShapeEnv, SymInt, SymOp
 from faltung.graph import BY_VALUE, Graph, Network
 from faltung.graph.constants import Constants
@@ -19,7 +19,8 @@ from faltung.torch import functional, internals
 from faltung.torch.capture import rules
 from faltung.torch.capture.dataflow import is_work
 from faltung.torch.capture.description import FLOATS, GRAPH_TYPES, constant_of, describe, label
-from faltung.torch.capture.trace import TensorExample, TracedCall, Variable, substitute
+from faltung.torch.capture.saving import plan_store
+from faltung.torch.capture.trace import Mismatch, TensorExample, TracedCall, Variable, substitute
 from faltung.torch.status import Outcome, Status
 
 _SETS_OF_OPTIONS = 4
@@ -88,15 +89,18 @@ class TraceRegion:
 class BoundRegion:
     """A region with the values of its constants."""
 
-    def __init__(self, region: TraceRegion, arrays: dict[int, Any]) -> None:
-        self._region = region
+    def __init__(self, region: TraceRegion, arrays: dict[int, Any], saves_plans: bool) -> None:
+        self._region, self._saves_plans = region, saves_plans
         self._constants = {each.index: arrays[each.index] for each in region.constants}
         self._networks: dict[
             tuple[float, ...], tuple[GraphRegion[FaltungError], Callable[[Status], Outcome | None]]
         ] = {}
 
-    def run(self, values: list[Any]) -> bool:
-        """Put its results among `values`, or return False if PyTorch has to make the calls at these sizes."""
+    def run(self, values: list[Any], may_decline: bool) -> bool:
+        """Put its results among `values`, or return False if PyTorch has to make the calls.
+
+        With `may_decline`, sizes at which the graph lacks a call raise `Mismatch`, so that a new trace leaves it out.
+        """
         region = self._region
         options = tuple(values[each.index] for each in region.options)
         if options not in self._networks and len(self._networks) >= _SETS_OF_OPTIONS:
@@ -110,7 +114,9 @@ class BoundRegion:
                 results = self._results(graph, values)
         except FaltungError:  # An index is out of range, for which PyTorch has an error of its own.
             return False
-        if results is None:
+        if may_decline and isinstance(results, UnsupportedError):
+            raise Mismatch(str(results))
+        if not isinstance(results, list):
             return False
         for status in region.layers:
             status.last = outcome
@@ -121,14 +127,17 @@ class BoundRegion:
     def _graph(self, build: Callable[..., Sequence[Any]], declared: Sequence[Any]) -> GraphRegion[FaltungError]:
         return GraphRegion(Network(build, declared, self._region.algorithm), lambda error: error.with_traceback(None))
 
-    def _results(self, graph: GraphRegion[FaltungError], values: Sequence[Any]) -> list[Any] | None:
+    def _results(self, graph: GraphRegion[FaltungError], values: Sequence[Any]) -> list[Any] | FaltungError:
         results = graph.run([as_input(values[each.index]) for each in self._region.inputs])
-        return self._region.as_results(results) if isinstance(results, list) else None
+        return self._region.as_results(results) if isinstance(results, list) else results
 
     def _bind(self, options: tuple[float, ...], values: Sequence[Any]) -> Any:
         region = self._region
         fixed = self._constants | {each.index: value for each, value in zip(region.options, options, strict=True)}
         graph = self._graph(partial(region.build, fixed), region.declared(fixed, values))
+        if self._saves_plans:
+            settings = region.inputs, region.makes, region.orders, region.algorithm
+            graph.network.store = plan_store(region.calls, fixed, settings)
         outcome = partial(_outcome, weakref.ref(region), weakref.ref(graph.network))
         return self._networks.setdefault(options, (graph, outcome))
 

@@ -28,6 +28,10 @@ class StaleTrace(Mismatch):
     """A constant has changed on which the Python has branched, or which gave a size."""
 
 
+class Failed(Mismatch):
+    """A call has raised an exception, which the Python may catch or word otherwise."""
+
+
 class Delegation(NamedTuple):
     """What PyTorch did in one run."""
 
@@ -39,7 +43,7 @@ class Delegation(NamedTuple):
 class _Prepared:
     """A trace's steps for one set of weights."""
 
-    def __init__(self, flow: Dataflow, given: list[Any], algorithm: str, on_release: Any) -> None:
+    def __init__(self, flow: Dataflow, given: list[Any], algorithm: str, saves_plans: bool, on_release: Any) -> None:
         trace, folding = flow.trace, Folding(flow, given)
         self.constants = folding.values
         steps = Partition(flow, Support(flow, folding.arrays), algorithm).steps
@@ -52,7 +56,7 @@ class _Prepared:
         self.steps = [
             (
                 step,
-                _bound(step, folding.arrays) if isinstance(step, TraceRegion) else None,
+                _bound(step, folding.arrays, saves_plans) if isinstance(step, TraceRegion) else None,
                 [e.index for e in (*step.reads, *step.makes) if last_reads.get(e, place) <= place and e not in outputs],
             )
             for place, step in enumerate(steps)
@@ -81,7 +85,7 @@ class Replay:
         self._frozen = set(trace.state) if freeze and not trace.needs_gradient else set()
         self._changes: dict[Variable, int] = {}
         self._prepared: _Prepared | None = None
-        prepared = self._prepare(self._given(inputs, state))
+        prepared = self._prepare(self._given(inputs, state), saves_plans=True)
         self.has_effects = prepared.first_effect < len(prepared.steps)
         self._is_sensitive_to_units, self._is_contiguous = prepared.is_sensitive_to_units, prepared.is_contiguous
 
@@ -93,7 +97,7 @@ class Replay:
         is_shrunk = any(now and not before for before, now in zip(traced, given, strict=True))
         return not self._is_sensitive_to_units and (self._is_contiguous or not is_shrunk)
 
-    def run(self, inputs: Sequence[Any], state: Sequence[Tensor]) -> tuple[Any, Delegation]:
+    def run(self, inputs: Sequence[Any], state: Sequence[Tensor], is_new_size: bool) -> tuple[Any, Delegation]:
         """Raises `Mismatch` if the Python has to run instead. Nothing has happened then."""
         start, values = perf_counter(), self._given(inputs, state)
         prepared = self._current(values)
@@ -101,7 +105,7 @@ class Replay:
         delegated, seconds = list[str](), 0.0
         for place, (step, region, unused) in enumerate(prepared.steps):
             try:
-                if region is None or not region.run(values):
+                if region is None or not region.run(values, is_new_size and place < prepared.first_effect):
                     for call in step.calls if isinstance(step, TraceRegion) else (step,):
                         seconds += self._delegate(call, values, delegated)
             except Exception as error:
@@ -130,18 +134,20 @@ class Replay:
             self._frozen = self._frozen - {each for each, count in self._changes.items() if count >= _MOST_CHANGES}
         self._prepared = None
         try:
-            return self._prepare(values)
+            return self._prepare(values, saves_plans=False)  # Weights that have changed once will change again.
         except Exception as error:
             raise StaleTrace(str(error)) from None
 
-    def _prepare(self, values: list[Any]) -> _Prepared:
+    def _prepare(self, values: list[Any], saves_plans: bool) -> _Prepared:
         owner = weakref.ref(self)
 
         def release(_: object) -> None:
             if replay := owner():
                 replay._prepared = None
 
-        self._prepared = prepared = _Prepared(Dataflow(self.trace, self._frozen), values, self._algorithm, release)
+        self._prepared = prepared = _Prepared(
+            Dataflow(self.trace, self._frozen), values, self._algorithm, saves_plans, release
+        )
         return prepared
 
     def _delegate(self, call: TracedCall, values: list[Any], names: list[str]) -> float:
@@ -156,12 +162,10 @@ class Replay:
         return perf_counter() - start
 
 
-class Failed(Mismatch):
-    """A call has raised an exception, which the Python may catch or word otherwise."""
-
-
-def _bound(region: TraceRegion, arrays: dict[int, Any]) -> BoundRegion:
-    return (BoundTrainingRegion if any(each.requires_grad for each in region.makes) else BoundRegion)(region, arrays)
+def _bound(region: TraceRegion, arrays: dict[int, Any], saves_plans: bool) -> BoundRegion:
+    if any(each.requires_grad for each in region.makes):
+        return BoundTrainingRegion(region, arrays, saves_plans=False)
+    return BoundRegion(region, arrays, saves_plans)
 
 
 def _first_effect(flow: Dataflow, steps: Sequence[TraceRegion | TracedCall]) -> int:

@@ -23,6 +23,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from faltung.torch.capture.conversions import original_code
+from faltung.torch.capture.purity import is_pure, module_of
 from faltung.torch.capture.trace import Untraceable
 
 ABSENT = object()
@@ -74,6 +76,8 @@ def is_same(a: Any, b: Any) -> bool:
     kind = type(a)
     if kind is not type(b):
         return False
+    if kind is CodeType:
+        return original_code(a) is original_code(b)
     if kind is tuple:
         return len(a) == len(b) and all(map(is_same, a, b))
     return repr(a) == repr(b) if kind is float else (kind is str or kind in _ATOMS) and bool(a == b)
@@ -87,7 +91,7 @@ def contents(container: Any) -> list[Any]:
     return gc.get_referents(container)
 
 
-def _native_base(kind: type) -> type:
+def native_base(kind: type) -> type:
     """The first of its classes that is not written in Python."""
     return next(base for base in kind.__mro__ if base.__flags__ & _IMMUTABLE_TYPE or base.__name__ == "pybind11_object")
 
@@ -134,7 +138,7 @@ class Snapshot:
 
     def enter(self, frame: FrameType) -> None:
         """Take in all that a function can reach. It is about to start."""
-        code = frame.f_code
+        code = original_code(frame.f_code)
         if id(code) in self._entered:
             return
         self._entered[id(code)] = code
@@ -256,17 +260,21 @@ class Snapshot:
             self._pending += kind.__bases__
 
     def _visit_object(self, thing: Any) -> None:
-        kind, base = type(thing), _native_base(type(thing))
+        kind, base = type(thing), native_base(type(thing))
         is_iterator = hasattr(base, "__next__") and not isinstance(thing, io.IOBase)
         is_foreign = base.__module__.partition(".")[0] not in _TRANSPARENT_PACKAGES or "random" in base.__module__
         if is_iterator or is_foreign or (base.__name__ == "pybind11_object" and not hasattr(kind, "__members__")):
             raise Untraceable(f"it can reach an object of type {kind.__name__}, whose work cannot be seen")
+        if kind is functools.partial and type(thing.func) is type(len):  # Its calls pass the audit unseen.
+            module = module_of(thing.func)
+            if not (module.startswith("torch") or is_pure(module, thing.func.__name__)):
+                raise Untraceable(f"it can reach a partial call of {thing.func.__name__}")
         if kind is FunctionType:
-            if id(thing.__code__) in self._entered:
+            if id(code := original_code(thing.__code__)) in self._entered:
                 self._open_function(thing)
             else:
-                self._functions[id(thing.__code__)].append(thing)
-        elif issubclass(kind, (dict, *_CONTAINERS)) or any("__slots__" in vars(each) for each in _slotted(kind)):
+                self._functions[id(code)].append(thing)
+        elif issubclass(kind, (dict, *_CONTAINERS)) or slotted_classes(kind):
             self._open_container(thing)
         elif issubclass(kind, _FROZEN_CONTAINERS):
             self._pending += (items := gc.get_referents(thing))
@@ -281,7 +289,7 @@ class Snapshot:
             self._pending.append(thing.__self__)
         if kind is not base:
             self._pending.append(kind)
-        if (attributes := _attributes(thing, ABSENT)) is not ABSENT and (attributes or kind is not base):
+        if (attributes := _attributes(thing, ABSENT)) is not ABSENT:
             self.instances.append(thing)
             self._open_namespace(attributes)
 
@@ -291,14 +299,14 @@ class Snapshot:
         self.ask(lambda: (np.shape(array), np.asarray(array).dtype.str, np.asarray(array).tobytes()))
 
 
-def _slotted(kind: type) -> list[type]:
+def slotted_classes(kind: type) -> list[type]:
     return [each for each in kind.__mro__ if vars(each).get("__slots__")]
 
 
 def _attributes(thing: Any, default: Any = MappingProxyType({})) -> Any:
     """Its `__dict__`, without running any code of its class."""
     try:
-        found = _native_base(type(thing)).__getattribute__(thing, "__dict__")  # type: ignore[call-arg]
+        found = native_base(type(thing)).__getattribute__(thing, "__dict__")  # type: ignore[call-arg]
     except (AttributeError, TypeError):
         return default
     return found if type(found) is dict else default

@@ -40,7 +40,7 @@ class Stamps:
         self._words: np.ndarray | None = None
         if _HAS_VERSIONS and addresses:
             self._places = (np.array(addresses, np.intp) - addresses[0]) // _WORD
-            span = (ctypes.c_uint64 * 1).from_address(addresses[0])
+            span: Any = (ctypes.c_uint64 * 1).from_address(addresses[0])
             self._words = np.lib.stride_tricks.as_strided(np.frombuffer(span, np.uint64), (self._places[-1] + 1,))
 
     def read(self) -> bytes | None:

@@ -1,5 +1,6 @@
 """A trace: the calls on tensors and sizes that one run of some Python made, in order."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +14,11 @@ from faltung.torch.status import Status
 
 class Untraceable(Exception):
     """No trace can stand in for the Python, for the reason given."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Untraceable":
+        """A new one, which holds no frames alive."""
+        return cls(str(error) if isinstance(error, (cls, Mismatch)) else f"tracing fails with {error!r}")
 
 
 class Mismatch(Exception):
@@ -35,7 +41,7 @@ class TensorExample(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, identity: int, memory: int) -> "TensorExample":
-        if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided or tensor.is_nested:
+        if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
             raise Untraceable(f"it uses a {type(tensor).__name__} that is not a plain, dense tensor")
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.is_cpu, identity, memory)
 
@@ -146,12 +152,15 @@ class Instance(NamedTuple):
 
     def build(self, values: Any) -> Any:
         items = substitute(self.items, values)
-        made: Any = tuple.__new__(self.kind, items) if self.base is tuple else self.base.__new__(self.kind)  # type: ignore[call-overload]
-        if self.base is list:
-            list.extend(made, items)
-        elif issubclass(self.base, dict):
+        base: Any = self.base
+        if base not in (object, tuple, list, dict, OrderedDict):  # Such as `torch.Size`
+            return self.kind(items)
+        made = base.__new__(self.kind, items) if base is tuple else base.__new__(self.kind)
+        if base is list:
+            base.extend(made, items)
+        elif base is dict or base is OrderedDict:
             for key, value in items.items():
-                self.base.__setitem__(made, key, value)
+                base.__setitem__(made, key, value)
         if self.attributes:
             vars(made).update(substitute(self.attributes, values))
         return made
@@ -208,7 +217,5 @@ def substitute(structure: Any, values: Any) -> Any:
     if kind is slice:
         return slice(*substitute((structure.start, structure.stop, structure.step), values))
     if kind is Instance:
-        return (
-            torch.Size(substitute(structure.items, values)) if structure.kind is torch.Size else structure.build(values)
-        )
+        return structure.build(values)
     return structure

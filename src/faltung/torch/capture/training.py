@@ -36,13 +36,13 @@ class BoundTrainingRegion(BoundRegion):
     def _graph(self, build: Callable[..., Sequence[Any]], declared: Sequence[Any]) -> _TrainingGraph:
         return _TrainingGraph(self._region, build, declared)
 
-    def _results(self, graph: Any, values: Sequence[Any]) -> list[Any] | None:
+    def _results(self, graph: Any, values: Sequence[Any]) -> list[Any] | FaltungError:
         region = self._region
         inputs = [values[each.index] for each in region.inputs]
         # An alias keeps the shape and the memory that the forward pass saw, whatever becomes of the tensor.
         arrays = [as_input(each.detach() if isinstance(each, Tensor) else each) for each in inputs]
-        if not isinstance(outputs := graph.run(arrays), list):
-            return None
+        if isinstance(outputs := graph.run(arrays), FaltungError):
+            return outputs
         run = ForwardRun.of(outputs)
         results = region.as_results(run.results)
         record = StepRecord(graph, {each.index: values[each.index] for each in region.reads}, arrays, run)

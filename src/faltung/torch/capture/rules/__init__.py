@@ -31,7 +31,7 @@ from faltung.torch.capture.trace import TracedCall
 ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "rdiv"})
 LAYERS = frozenset(layers.KERNELS)
 """The convolutions, pools and resizings."""
-KERNELS = frozenset({*LAYERS, *products.RULES, *recurrence.RULES})
+KERNELS = frozenset({*LAYERS, *products.RULES, *recurrence.RULES, "embedding"})
 """A graph is worth its compilation if it has one of these."""
 
 _RULES: dict[str, Callable[..., Any]] = {
@@ -61,6 +61,10 @@ def has_same_gradient(call: TracedCall) -> bool:
     if call.name.startswith(("clamp", "clip")):
         return not any(each.is_tensor for each in call.reads[1:])
     return call.name not in _OTHER_GRADIENT
+
+
+def has_rule(name: str) -> bool:
+    return name in _RULES or name in creation.RULES
 
 
 def rule_for(call: TracedCall, is_on_numbers: bool, is_stream: bool) -> Callable[..., Any]:

@@ -55,6 +55,11 @@ def _arange(dtype: torch.dtype, graph: Graph, /, *bounds: Any, **options: Any) -
     return _converted(dtype, graph, graph.arange(maximum(end - start + step - 1, 0) // step, start, step))
 
 
+def _tensor(dtype: torch.dtype, graph: Graph, /, data: Sequence[Index], **options: Any) -> Value:
+    require(isinstance(data, (tuple, list)), "a list of sizes")
+    return _converted(dtype, graph, graph.from_sizes(listed([data])))
+
+
 _CONVERSIONS = "to", "type", "type_as", "float", "half", "bfloat16", "long", "int", "bool", "byte", "as_tensor"
 RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(_CONVERSIONS, _converted),
@@ -70,4 +75,5 @@ RULES: dict[str, Callable[..., Value]] = {
     "zeros_like": _filled_like(0),
     "ones_like": _filled_like(1),
     "arange": _arange,
+    "tensor": _tensor,
 }

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from faltung.core.coordinates import Coordinates, scaled_size
+import numpy as np
+
+from faltung.core.coordinates import Coordinates, FloatCoordinates, scaled_size
 from faltung.core.dtypes import FLOAT32
 from faltung.core.symbolic import Index
 from faltung.graph import Graph, Value
@@ -136,8 +138,8 @@ def _interpolate(
     return graph.resize("linear", input, counts, places)
 
 
-def _nearest(size: Index, count: Index, scale: float | None) -> Coordinates:
-    """PyTorch picks samples in floating point. Only where that cannot round across a whole number is it ours."""
+def _nearest(size: Index, count: Index, scale: float | None) -> Coordinates | FloatCoordinates:
+    """PyTorch picks samples in floating point. Where that cannot round across a whole number, integers do."""
     factor = int((count + 1) // size if size > 1 else count) if scale is None else scale
     if factor % 1 == 0 and count == size * int(factor):
         copies = int(factor)
@@ -150,7 +152,11 @@ def _nearest(size: Index, count: Index, scale: float | None) -> Coordinates:
         return Coordinates(1, 0, copies)
     if scale == 0.5 and size <= 2**24 and count != size:
         return Coordinates(2, 0, 1)
-    require(scale is None and count + 1 == size * factor and size * count < 2**22, "whole factors")
+    if scale is not None:
+        require(count not in (size, 2 * size) and 2**-6 <= scale <= 2**6, "a scale that PyTorch does not treat apart")
+        step, unit = float(np.float32(1 / scale)).as_integer_ratio()
+        return FloatCoordinates(0.0, step, unit, 1, 0)
+    require(count + 1 == size * factor and size * count < 2**22, "whole factors")
     return Coordinates(size, 0, count)
 
 

@@ -116,6 +116,7 @@ def _meshgrid(graph: Graph, *tensors: Any, indexing: str | None = None) -> tuple
 
 
 def _concat(graph: Graph, tensors: Sequence[Value], dim: int = 0, *, axis: int | None = None) -> Value:
+    tensors = [each for each in tensors if each.ndim != 1 or each.shape[0] != 0] or tensors  # PyTorch skips these.
     require(len({each.dtype for each in tensors}) == 1, "parts of one type")
     return graph.concat(tensors, dim if axis is None else axis)
 

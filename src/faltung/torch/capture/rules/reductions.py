@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from faltung.core.dtypes import FLOAT32, INT64
 from faltung.graph import Graph, Value
 from faltung.graph.shapes import sorted_axes
@@ -81,6 +83,11 @@ def _norm(graph: Graph, input: Value, p: Any = 2, dim: Any = None, keepdim: bool
     return length(graph, input, p, dim, keepdim)
 
 
+def _cumsum(graph: Graph, input: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
+    is_float = dtype is not None and dtype.is_floating_point
+    return graph.cumsum(graph.cast(input, FLOAT32) if is_float else _widened(graph, input), dim)
+
+
 def _diff(graph: Graph, input: Value, *, dim: int = -1, prepend: Value | None = None) -> Value:
     whole = input if prepend is None else graph.concat([prepend, input], dim)
     return apply("subtract", graph, graph.slice(whole, dim, 1), graph.slice(whole, dim, None, -1))
@@ -98,5 +105,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "norm": _norm,
     "diff": _diff,
     "linalg_vector_norm": length,
-    "cumsum": lambda graph, input, dim: graph.cumsum(_widened(graph, input), dim),
+    "cumsum": _cumsum,
 }
