@@ -20,6 +20,8 @@ from faltung.cpu.runtime.builder import Builder
 TEAMS = (2, 8, 32, 64)
 # Cycles for a cache line to move between cores, and how many such moves one core overlaps.
 TRANSFER, OVERLAP = 200, 8
+# The share of a task that each of its parts repeats: halos, transforms of the input, and reading the weights.
+REPEATED = 0.15
 
 
 def barrier_cycles(threads):
@@ -30,14 +32,16 @@ def barrier_cycles(threads):
 class CountedStage(NamedTuple):
     name: str
     tasks: int
+    most_parts: int
     cycles: float
 
-    def threads(self, team):
-        return max(min(team, self.tasks, int(self.cycles // current_machine().costs.share)), 1)
-
     def elapsed(self, team):
-        threads, task = self.threads(team), self.cycles / self.tasks + current_machine().costs.task
-        return math.ceil(self.tasks / threads) * task + barrier_cycles(threads)
+        costs = current_machine().costs
+        worthwhile = max(min(team, int(self.cycles // costs.share)), 1)
+        parts = min(max(worthwhile // self.tasks, 1), self.most_parts)
+        threads, longest = min(worthwhile, self.tasks * parts), math.ceil(self.most_parts / parts) / self.most_parts
+        part = self.cycles / self.tasks * (REPEATED + (1 - REPEATED) * longest) + costs.task
+        return math.ceil(self.tasks * parts / threads) * part + barrier_cycles(threads)
 
 
 def stages_of(path):
@@ -45,7 +49,7 @@ def stages_of(path):
     found, finish = [], Builder.program
 
     def noting(builder, *facts):
-        found.extend(CountedStage(s.task.name, int(hint(s.tasks)), hint(s.cycles)) for s in builder.stages)
+        found.extend(CountedStage(s.task.name, *map(hint, (s.tasks, s.parts, s.cycles))) for s in builder.stages)
         return finish(builder, *facts)
 
     Builder.program = noting
@@ -71,8 +75,8 @@ def main():
         print(f"| {path.stem} | {len(stages)} | {alone / 1e6:.1f} | {speedups} |", flush=True)
         by_loss = sorted(stages, key=lambda stage: stage.cycles / TEAMS[-1] - stage.elapsed(TEAMS[-1]))
         for stage in by_loss[: arguments.worst]:
-            share = stage.elapsed(TEAMS[-1]) / shared[-1]
-            print(f"    {stage.name}: {stage.tasks} tasks, {stage.cycles:,.0f} cycles, {share:.1%} of the time")
+            share, tasks = stage.elapsed(TEAMS[-1]) / shared[-1], f"{stage.tasks} tasks of {stage.most_parts} parts"
+            print(f"    {stage.name}: {tasks}, {stage.cycles:,.0f} cycles, {share:.1%} of the time")
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ positions as in the whole array, and so find their padding. Halos are computed a
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from faltung.cpu.blocks.blocking import Split, locate
-from faltung.cpu.blocks.macrokernel import MacrokernelJob, macrokernel
+from faltung.cpu.blocks.blocking import Split
+from faltung.cpu.blocks.macrokernel import MacrokernelJob, block_of, macrokernel
 from faltung.cpu.blocks.pack import Patch
 from faltung.cpu.blocks.store import Store
 from faltung.cpu.jit import Index, Kernel, Known, Value, clamp, minimum, routine
@@ -45,7 +45,12 @@ def _writing_from(job: MacrokernelJob, starts: Sequence[Index]) -> MacrokernelJo
 def band_macrokernel(k: Kernel, task: Value, jobs: tuple[MacrokernelJob, ...]) -> None:
     """Run all layers on one band. The last job's splits are the bands, and the others' the extents of the windows."""
     k.is_glue()
-    starts, counts = locate(task, jobs[-1].splits[1:-1])
+    bands = jobs[-1]._replace(splits=(_OneBlock(1, 0, 1), *jobs[-1].splits[1:]))
+    for _, starts, counts in block_of(k, task, bands):
+        _run_band(k, jobs, starts[1:-1], counts[1:-1])
+
+
+def _run_band(k: Kernel, jobs: Sequence[MacrokernelJob], starts: list[Index], counts: list[Index]) -> None:
     placed: list[MacrokernelJob] = []
     for job in reversed(jobs):
         splits: Sequence[Split] = job.splits[1:-1]
@@ -54,12 +59,16 @@ def band_macrokernel(k: Kernel, task: Value, jobs: tuple[MacrokernelJob, ...]) -
             if reader.positions.inside:
                 multiples = zip(starts, reader.splits[1:-1], reader.positions.multiples, strict=True)
                 starts = [minimum(start, split.size - multiple) for start, split, multiple in multiples]
-            axes = zip(starts, reader.dims, splits, strict=True)
-            starts = [clamp(start * down + low, 0, split.size - split.extent) for start, (_, down, low), split in axes]
-            counts = [split.extent for split in splits]
+            read, counts = counts, [split.extent for split in splits]
+            if reader.subdivision:
+                axis, reach = reader.subdivision.axis, reader.subdivision.reach
+                counts[axis] = minimum((read[axis] - 1) * reader.dims[axis][1] + reach, counts[axis])
+            axes = zip(starts, counts, reader.dims, splits, strict=True)
+            starts = [clamp(start * down + low, 0, split.size - count) for start, count, (_, down, low), split in axes]
             placed[0], job = _reading_from(reader, starts), _writing_from(job, starts)
         boxes = map(_OneBlock, (split.size for split in splits), starts, counts)
-        placed.insert(0, job._replace(splits=(job.splits[0], *boxes, job.splits[-1])))
+        subdivision = job.subdivision and job.subdivision._replace(parts=None)
+        placed.insert(0, job._replace(splits=(job.splits[0], *boxes, job.splits[-1]), subdivision=subdivision))
     for job in placed:
         job.last_patch[0] = 0
         for group in k.range(job.splits[0].blocks, nonempty=True):

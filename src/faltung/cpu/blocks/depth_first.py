@@ -24,7 +24,7 @@ from faltung.cpu.blocks.blocking import (
 from faltung.cpu.blocks.correlation import Arrangement, Correlation, correlation_of
 from faltung.cpu.blocks.macrokernel import MacrokernelJob, Written
 from faltung.cpu.blocks.schedule import Schedule
-from faltung.cpu.blocks.sizing import plan_job
+from faltung.cpu.blocks.sizing import most_parts, plan_job
 from faltung.cpu.jit import Index, ceil_div, maximum, minimum, round_up
 from faltung.cpu.machine import Machine, current_machine
 from faltung.cpu.micro.copy import View, padded_pitch
@@ -174,6 +174,14 @@ def _window(c: Correlation, extents: Sequence[int]) -> TensorDesc:
     return TensorDesc.dense([pitch, *extents], dtype, [*range(1, len(extents) + 1), 0])
 
 
+def _divide_alike(jobs: Sequence[MacrokernelJob]) -> bool:
+    """Whether all layers can take any part of a band along one and the same axis of positions."""
+    axis, *others = {job.subdivision and job.subdivision.axis for job in jobs}
+    if others or axis is None:
+        return False
+    return all(job.positions.multiples[axis] == 1 and job.subdivision and not job.subdivision.vetoes for job in jobs)
+
+
 def lower_bands(bands: Bands, layers: Sequence[Arrays], builder: Builder) -> None:
     """Add one stage for all `layers`. A window has room for the chosen band, and no band is larger."""
     scratch, jobs = Arena(Region.SCRATCH), list[MacrokernelJob]()
@@ -203,7 +211,9 @@ def lower_bands(bands: Bands, layers: Sequence[Arrays], builder: Builder) -> Non
             window = _window(c, most)
             target = View(scratch.take(window.size, window.dtype), window.strides)
             c = replace(c, source=target)
-        jobs.insert(0, plan_job(schedule, c, builder, scratch, _block(schedule, usual), own_splits))
+        jobs.insert(0, plan_job(schedule, c, builder, scratch, _block(schedule, usual), own_splits, is_band=True))
+    if not _divide_alike(jobs):
+        jobs = [job._replace(subdivision=None) for job in jobs]
     cycles = scaled(bands.estimate.cycles, sizes, bands.schedules[-1].c.positions)
     writes = Written(last.problem.y, last.result, (Split.of(last.groups, last.groups), *jobs[-1].splits[1:]))
-    builder.add(Stage(band_macrokernel, tuple(jobs), count_blocks(writes.splits), cycles, writes))
+    builder.add(Stage(band_macrokernel, tuple(jobs), count_blocks(writes.splits), cycles, writes, most_parts(jobs[-1])))

@@ -1,16 +1,17 @@
 """The macrokernel: a task packs the input of one block, calls the schedule's microkernel, and stores the sums."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.blocks.blocking import EvenSplit, Split, locate
+from faltung.cpu.blocks.blocking import EvenSplit, Split, locate, unravel
 from faltung.cpu.blocks.border import GradientBorder
 from faltung.cpu.blocks.pack import Patch, pack
 from faltung.cpu.blocks.store import Store
+from faltung.cpu.blocks.subdivision import Subdivision
 from faltung.cpu.blocks.weights import Weights
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, maximum, minimum, routine, where
 from faltung.cpu.micro.copy import View
@@ -74,6 +75,7 @@ class MacrokernelJob(NamedTuple):
     """A named tuple of arguments whose `__call__(k, block)` emits the call of a microkernel."""
     mxcsr: Pointer | None
     """Scratch for the floating-point control register, if subnormal numbers may count as zero."""
+    subdivision: Subdivision | None
 
 
 class Written(NamedTuple):
@@ -89,12 +91,28 @@ class Written(NamedTuple):
 def macrokernel(k: Kernel, task: Value, job: MacrokernelJob) -> None:
     k.is_glue()
     with k.flushing(job.mxcsr) if job.mxcsr else nullcontext():
-        _macrokernel(k, task, job)
+        for patch, starts, counts in block_of(k, task, job):
+            _macrokernel(k, job, patch, starts, counts)
 
 
-def _macrokernel(k: Kernel, task: Value, job: MacrokernelJob) -> None:
-    (group, *starts, first_output), (groups, *counts, all_outputs) = locate(task, job.splits)
-    is_new = remember(job.last_patch, [task // job.splits[-1].blocks + 1])
+def block_of(k: Kernel, task: Index, job: MacrokernelJob) -> Iterator[tuple[Index, list[Index], list[Index]]]:
+    """Yield the number of a task's patch, and its starts and counts along `job.splits`, unless it is an empty part."""
+    subdivision = job.subdivision
+    if not (subdivision and subdivision.parts):
+        yield task // job.splits[-1].blocks, *locate(task, job.splits)
+        return
+    parts = subdivision.parts[0]
+    block, part = unravel(task, (0, parts))
+    (group, *starts), (groups, *counts) = locate(block, job.splits)
+    starts, counts = subdivision.part(part, group, starts, counts)
+    patch = block // job.splits[-1].blocks
+    with k.when(counts[subdivision.axis] > 0):
+        yield patch if subdivision.axis == len(job.dims) else patch * parts + part, [group, *starts], [groups, *counts]
+
+
+def _macrokernel(k: Kernel, job: MacrokernelJob, patch: Index, corners: list[Index], extents: list[Index]) -> None:
+    (group, *starts, first_output), (groups, *counts, all_outputs) = corners, extents
+    is_new = remember(job.last_patch, [patch + 1])
     if job.positions.inside:
         # A block smaller than a tile grows backwards, and computes some of its neighbour's outputs to the same bits.
         for axis, (split, multiple) in enumerate(zip(job.splits[1:-1], job.positions.multiples, strict=True)):
@@ -134,7 +152,9 @@ def _sum_block(
         fresh, channel = (job.input_split.blocks > 1) | repack, firsts[0] * job.input_split.size + first_input
         if isinstance(job.source, Patch):
             with k.when(fresh):
-                pack(k, job.source, channel, channels[0] * inputs, origins)
+                downs = [down for _, down, _ in job.dims]
+                lengths = job.subdivision and job.subdivision.lengths(job.source, firsts[0], counts, downs)
+                pack(k, job.source, channel, channels[0] * inputs, origins, lengths)
             patch = job.source.view
         else:
             patch = job.source.at(channel, *origins)

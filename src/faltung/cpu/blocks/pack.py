@@ -156,10 +156,22 @@ class _Segment(NamedTuple):
     step: Index
 
 
-def pack(k: Kernel, patch: Patch, channel: Index, channels: Index, origins: Sequence[Index]) -> None:
-    """Fill the patch with `channels` channels from `channel` on, and the samples from `origins` on."""
+def pack(
+    k: Kernel,
+    patch: Patch,
+    channel: Index,
+    channels: Index,
+    origins: Sequence[Index],
+    lengths: Sequence[Index] | None = None,
+) -> None:
+    """Fill the patch with `channels` channels from `channel` on, and the samples from `origins` on.
+
+    With `lengths`, only so much of each axis's runs is filled.
+    """
     if patch.state is not None:
         _write_padding(k, patch, patch.state, origins)
+    if lengths:
+        patch = patch._replace(runs=tuple(runs._replace(length=n) for runs, n in zip(patch.runs, lengths, strict=True)))
     for segments in _segments(k, patch, origins):
         target = View(patch.view.pointer + sum(segment.offset for segment in segments), patch.view.strides)
         start = patch.source.at(channel, *(segment.sample for segment in segments)).pointer

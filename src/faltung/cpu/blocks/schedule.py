@@ -21,7 +21,7 @@ from faltung.cpu.blocks.correlation import Correlation, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.source import Taps, pack_cycles, tap_offsets
 from faltung.cpu.blocks.weights import Packer, Weights
-from faltung.cpu.jit import Index, ceil_div, round_up
+from faltung.cpu.jit import Index, Pointer, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.gemm import KC
@@ -82,6 +82,8 @@ class Schedule:
     patch_channels_last = False
     whole_patches = False
     """Whether a patch holds all inputs of one group, and all of it is read."""
+    divides_positions = False
+    """Whether a result's bits are the same in any block of positions. They always are in any block of outputs."""
 
     def __init__(self, c: Correlation) -> None:
         self.c = c
@@ -95,6 +97,10 @@ class Schedule:
     def plan_microkernel(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, Any]:
         """Return the packed weights, and what the macrokernel calls on each `Block`."""
         raise NotImplementedError
+
+    def vetoes(self, microkernel: Any) -> Pointer | None:
+        """Return `Subdivision.vetoes`, if `divides_positions` does not hold for all weights."""
+        return None
 
     def adapt(self, c: Correlation) -> Correlation:
         """Put the correlation of a call into the form that `self.c`, its bucket's representative, has."""

@@ -14,8 +14,9 @@ from faltung.cpu.blocks.pack import Patch
 from faltung.cpu.blocks.schedule import BlockLayout, Schedule
 from faltung.cpu.blocks.source import plan_source, position_strides
 from faltung.cpu.blocks.store import Store, by_group, plan_store
+from faltung.cpu.blocks.subdivision import Subdivision
 from faltung.cpu.blocks.weights import Packer
-from faltung.cpu.jit import Index, known_if_one
+from faltung.cpu.jit import Index, Known, Pointer, ceil_div, known_if_one, round_up
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.offsets import Positions
 from faltung.cpu.runtime.builder import Builder, Stage
@@ -47,6 +48,29 @@ def _sums_strides(c: Correlation, target: Store | Destination) -> tuple[list[Ind
     return positions, phases
 
 
+def _subdivision(
+    schedule: Schedule, c: Correlation, block: Sequence[int], job: MacrokernelJob, parts: Pointer, by_outputs: bool
+) -> Subdivision | None:
+    """Choose the axis that gives a block the most parts: the outermost that has several positions, or the outputs."""
+    if c.has_border:
+        return None
+    (_, outputs, _, *usual), (_, output_multiple, _, *multiples) = block, schedule.block_multiples
+    multiples[-1] = multiples[-1] if schedule.along_channels else round_up(c.lanes, multiples[-1])
+    stores = [job.target.route, job.target.holding_route] if isinstance(job.target, Store) else []
+    options: list[tuple[int, Subdivision]] = []
+    axis = next((axis for axis, extent in enumerate(usual) if extent > multiples[axis]), None)
+    if axis is not None and schedule.divides_positions:
+        packs = not isinstance(job.source, Patch) or job.source.route.takes_any_count(1 + axis)
+        if packs and all(route.takes_any_count(2 + axis) for route in stores if route):
+            geometry = Known(axis), job.splits[1 + axis].extent, multiples[axis], c.dims[axis].reach
+            rows = Subdivision(*geometry, parts, schedule.vetoes(job.microkernel))
+            options.append((ceil_div(usual[axis], multiples[axis]), rows))
+    if by_outputs and outputs > output_multiple and all(route.takes_any_count(1) for route in stores if route):
+        channels = Subdivision(Known(len(usual)), outputs, output_multiple, 0, parts)
+        options.append((ceil_div(outputs, output_multiple), channels))
+    return max(options, key=lambda option: option[0])[1] if options else None
+
+
 def lower_macrokernel(schedule: Schedule, c: Correlation, builder: Builder) -> None:
     c = schedule.adapt(c)
     schedule, scratch = schedule.allowed_by(c), Arena(Region.SCRATCH)
@@ -57,7 +81,7 @@ def lower_macrokernel(schedule: Schedule, c: Correlation, builder: Builder) -> N
     are_blocks_plain = not c.has_border and all(dim.up == 1 and dim.lead == 0 for dim in c.dims)
     writes = Written(c.problem.result, c.result, job.splits) if are_blocks_plain else None
     cycles = scaled(estimate.cycles, c.positions, schedule.c.positions)
-    builder.add(Stage(macrokernel, job, count_blocks(job.splits), cycles, writes))
+    builder.add(Stage(macrokernel, job, count_blocks(job.splits), cycles, writes, most_parts(job)))
 
 
 def plan_job(
@@ -67,6 +91,7 @@ def plan_job(
     scratch: Arena,
     block: Sequence[int],
     splits: Sequence[Split | EvenSplit],
+    is_band: bool = False,
 ) -> MacrokernelJob:
     """Lay out the scratch and the tables for `splits` of the positions, whose blocks are about as large as `block`.
 
@@ -92,7 +117,7 @@ def plan_job(
         *first, bias = compensation.stage(packer, weights, bias)
     c.arrays.pack(builder, packer.packing())
     builder.add(*first)
-    return MacrokernelJob(
+    job = MacrokernelJob(
         splits=(Split.of(c.groups, groups), *splits, Split.of(c.outputs, outputs)),
         last_patch=scratch.take_state(1),
         output_step=step,
@@ -106,4 +131,10 @@ def plan_job(
         positions=Positions.plan(scratch, extents, schedule.multiples, strides, schedule.writes_in_place),
         microkernel=microkernel,
         mxcsr=scratch.take(2, INT32) if c.precision.accuracy is Accuracy.FLUSH_TO_ZERO else None,
+        subdivision=None,
     )
+    return job._replace(subdivision=_subdivision(schedule, c, block, job, builder.parts, not is_band))
+
+
+def most_parts(job: MacrokernelJob) -> Index:
+    return job.subdivision.most_parts if job.subdivision else 1

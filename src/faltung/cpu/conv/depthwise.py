@@ -96,6 +96,8 @@ class Chains(NamedTuple):
 class StencilSchedule(Schedule):
     """The stencil microkernel, whose tile is `vectors` vectors in a line along `axis`."""
 
+    divides_positions = True
+
     def __init__(self, c: Correlation, along_channels: bool, axis: int, vectors: int) -> None:
         super().__init__(c)
         self.along_channels = self.across_groups = self.patch_channels_last = along_channels
@@ -178,6 +180,7 @@ class RowCall(NamedTuple):
 class RowSchedule(Schedule):
     """The row microkernel: a channels-last forward pass with no pack and no store."""
 
+    divides_positions = True
     along_channels = across_groups = True
     most_cost_in_tile = math.inf
 

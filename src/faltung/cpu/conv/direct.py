@@ -90,6 +90,8 @@ def _is_crowded(c: Correlation) -> bool:
 class GemmSchedule(Schedule):
     """The GEMM microkernel, with vectors along positions and broadcast weights, or along output channels."""
 
+    divides_positions = True
+
     def __init__(self, c: Correlation, along_channels: bool, unfold: bool | None = None) -> None:
         super().__init__(c)
         self.along_channels, self.unfold = along_channels, [unfold] * len(c.dims)

@@ -91,5 +91,5 @@ def fuse_into_producer(
     states = [arena.take(pieces * batch * channels, accumulator.dtype) for _ in range(count)]
     views = tuple(View(at, (batch * channels, channels, Known(1))) for at in states)
     job = _FusedJob(stage.task, stage.job, splits, accumulator, tuple(by_item), views)
-    builder.stages[-1] = stage._replace(task=_write_and_reduce, job=job, writes=None)
+    builder.stages[-1] = stage._replace(task=_write_and_reduce, job=job, writes=None, parts=1)
     return states, pieces * batch if 0 in problem.axes else pieces

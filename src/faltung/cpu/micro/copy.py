@@ -70,6 +70,11 @@ class Route:
     """The axes that each loop runs over, outermost first. Several axes share a loop if they lie back to back."""
     moves: Moves
 
+    def takes_any_count(self, axis: int) -> bool:
+        """Whether the copy stays right with a smaller count along an axis that it was told is whole."""
+        is_woven = self.moves.weave and self.moves.row is not None and axis in self.loops[self.moves.row]
+        return not is_woven and all(axis not in loop[1:] for loop in self.loops)
+
 
 def plan_route(
     limits: Sequence[Index], strides: Sequence[Sequence[Index]], whole: Sequence[bool] = (), follow: int = 0

@@ -33,6 +33,8 @@ class Stage(NamedTuple):
     """An estimate for all tasks on one core, which tells how many threads they are worth."""
     writes: Any = None
     """What each task writes, for a later problem that would read it while it is in the cache."""
+    parts: Index = 1
+    """The most parts into which a task can be divided. A large team runs `tasks` times `Builder.parts` numbers."""
 
 
 class Packing(NamedTuple):
@@ -98,6 +100,9 @@ def _is_scratch(buffer: Buffer) -> bool:
 class Builder:
     """Collects a program's stages in the order in which they run. With a shape environment, sizes may be symbolic."""
 
+    parts = Buffer(_JOB_STATE, INT64) + JobState.PARTS.value
+    """A member for a job, whose one word tells into how many parts each task of the running stage is divided."""
+
     def __init__(self, shape_env: ShapeEnv | None = None) -> None:
         self.shape_env = shape_env
         self.stages: list[Stage] = []
@@ -139,7 +144,7 @@ class Builder:
         records, most_slots, run_constants = list[Index](), 1, 0
         for number, (stage, found) in enumerate(zip(stages, leaves, strict=True)):
             slots = _worthwhile_slots(stage)
-            records += [encoder.template.add(encoder.words(found)), stage.tasks, slots]
+            records += [encoder.template.add(encoder.words(found)), stage.tasks, stage.parts, slots]
             most_slots = maximum(most_slots, slots)
             run_constants = len(encoder.constants) if number < len(self.stages) else run_constants
         summary = [most_slots, encoder.scratch_bytes, encoder.shared_bytes, *facts]
@@ -173,7 +178,7 @@ def _compiler(stage: Stage, tree: Hashable, leaves: Sequence[Any]) -> Callable[[
 def _worthwhile_slots(stage: Stage) -> Index:
     """Return how many threads a stage has enough work for."""
     cycles = stage.cycles if isinstance(stage.cycles, SymInt) else int(stage.cycles)
-    return maximum(minimum(stage.tasks, cycles // current_machine().costs.share), 1)
+    return maximum(minimum(stage.tasks * stage.parts, cycles // current_machine().costs.share), 1)
 
 
 _ENTRY_EXAMPLES = table([]), table([]), 0, 0

@@ -44,6 +44,7 @@ class Base(IntEnum):
 class StageRecord(IntEnum):
     ARGUMENTS = 0
     TASKS = auto()
+    MOST_PARTS = auto()
     SLOTS = auto()
 
 
@@ -70,6 +71,8 @@ class JobState(IntEnum):
     STAGE = auto()
     BEGUN = auto()
     SLOTS = auto()
+    PARTS = auto()
+    """Into how many parts each task is divided."""
     DEADLINE = auto()
     ARRIVED = auto()
     FAILURE = auto()

@@ -6,7 +6,7 @@ stage ends even if no helper turns up. No word is written by all threads: each h
 """
 
 from faltung.core.dtypes import INT64
-from faltung.cpu.jit import Kernel, Pointer, Value, minimum, routine, where
+from faltung.cpu.jit import Kernel, Pointer, Value, clamp, maximum, minimum, routine, where
 from faltung.cpu.runtime.memory import STATE_WORDS
 from faltung.cpu.runtime.records import (
     LINE_WORDS,
@@ -37,9 +37,9 @@ def _stage_record(k: Kernel, frame: Pointer, number: Value) -> Pointer:
     return _words(k, frame) + frame[Frame.STAGES] + number * len(StageRecord)
 
 
-def _share(stage: Pointer, slot: Value, slots: Value) -> Value:
+def _share(tasks: Value, slot: Value, slots: Value) -> Value:
     """Return the first task of a slot's share."""
-    return stage[StageRecord.TASKS] * slot // slots
+    return tasks * slot // slots
 
 
 def _counter(job_state: Pointer, slot: Value) -> Pointer:
@@ -66,13 +66,14 @@ def work(k: Kernel, job_state: Pointer, slot: Value) -> None:
         k.pointer(frame[Frame.FUNCTIONS], INT64)[job_state[JobState.STAGE]],
     )
     arguments = _words(k, frame) + stage[StageRecord.ARGUMENTS]
+    tasks = stage[StageRecord.TASKS] * job_state[JobState.PARTS]
     scratch = frame[Frame.SCRATCH] + slot * frame[Frame.SCRATCH_BYTES]
     k.pointer(scratch, INT64)[0] = k.constant(0, INT64, STATE_WORDS)
     in_time, turn, skip = k.variable(True), k.variable(0), k.variable(1)
     with k.default_float_mode():
         for next_share in k.loop():
             owner = (slot + turn.value) % slots
-            last = _share(stage, owner + 1, slots)
+            last = _share(tasks, owner + 1, slots)
             for again in k.loop():
                 with k.when(in_time.value & (_counter(job_state, owner).atomic_load() < last)):
                     task = _counter(job_state, owner).atomic("add", 1)
@@ -159,9 +160,12 @@ def _run_stage(k: Kernel, frame: Pointer, job_state: Pointer, team: Pointer, cla
     """Work on the present stage, and return whether all its tasks are done."""
     stage = _stage_record(k, frame, job_state[JobState.STAGE])
     slots = minimum(stage[StageRecord.SLOTS], frame[Frame.SLOTS])
-    job_state[JobState.SLOTS] = slots
+    parts = clamp(slots // maximum(stage[StageRecord.TASKS], 1), 1, maximum(stage[StageRecord.MOST_PARTS], 1))
+    tasks = stage[StageRecord.TASKS] * parts
+    slots = clamp(tasks, 1, slots)
+    job_state[JobState.SLOTS], job_state[JobState.PARTS] = slots, parts
     for slot in k.range(where(job_state[JobState.BEGUN] == 0, slots, 0)):
-        _counter(job_state, slot)[0] = _share(stage, slot, slots)
+        _counter(job_state, slot)[0] = _share(tasks, slot, slots)
     for case in k.cases((slots > 1) & claimed, True):
         if case == 0:
             _work_with_team(k, job_state, team, slots)
@@ -169,7 +173,7 @@ def _run_stage(k: Kernel, frame: Pointer, job_state: Pointer, team: Pointer, cla
             work(k, job_state, k.index(0))
     done = k.variable(True)
     for slot in k.range(slots):
-        done.value &= _counter(job_state, slot)[0] >= _share(stage, slot + 1, slots)
+        done.value &= _counter(job_state, slot)[0] >= _share(tasks, slot + 1, slots)
     return done.value
 
 

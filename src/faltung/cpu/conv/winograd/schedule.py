@@ -35,7 +35,7 @@ def aligned(c: Correlation) -> Correlation:
 
 
 class WinogradSchedule(Schedule):
-    along_channels = patch_channels_last = whole_patches = True
+    along_channels = patch_channels_last = whole_patches = divides_positions = True
     can_finish = False
 
     def __init__(self, nest: Nest, tile: Tile) -> None:
@@ -45,6 +45,10 @@ class WinogradSchedule(Schedule):
         self.output_multiple, self.entry_multiple = tile.columns * nest.c.lanes, tile.rows
         self.grids = math.prod(axis.grids for axis in nest.axes)
         self.channels = round_up(nest.c.inputs, nest.c.lanes * nest.c.dot.k_pack)
+
+    def vetoes(self, microkernel: WinogradStep) -> Pointer | None:
+        """With whole weights, the guard judges a patch as a whole, and otherwise each tile by itself."""
+        return microkernel.fallback.guard.scales.roundable if microkernel.fallback else None
 
     def adapt(self, c: Correlation) -> Correlation:
         return aligned(super().adapt(c))
