@@ -8,8 +8,8 @@ from torch import nn
 from faltung.ops.arguments import one_of
 from faltung.torch import internals
 from faltung.torch.conv_layer import ConvolutionLayer
-from faltung.torch.layer import Layer
-from faltung.torch.overrides import Scope, Settings, installed, uninstall
+from faltung.torch.layer import LayerOverride
+from faltung.torch.overrides import OverrideSettings, Scope, installed, uninstall
 from faltung.torch.window_layers import Pooling, Upsampling
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,7 +30,7 @@ def accelerate(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__} but must be a torch.nn.Module")
-    settings = Settings(freeze, cuda, one_of(algorithm, "algorithm", ("auto", "exact")))
+    settings = OverrideSettings(freeze, cuda, one_of(algorithm, "algorithm", ("auto", "exact")))
     for module in restore(model).modules():
         kind = layer_kind(module)
         if kind is not None and why_unsupported(module, kind) is None:
@@ -52,11 +52,11 @@ def restore(model: M) -> M:
     return model
 
 
-def layer_kind(module: nn.Module) -> type[Layer] | None:
+def layer_kind(module: nn.Module) -> type[LayerOverride] | None:
     return next((kind for kind in (ConvolutionLayer, Pooling, Upsampling) if isinstance(module, kind.classes)), None)
 
 
-def why_unsupported(module: nn.Module, kind: type[Layer]) -> str | None:
+def why_unsupported(module: nn.Module, kind: type[LayerOverride]) -> str | None:
     if "forward" in vars(module) and installed(module) is None:
         return "something else has replaced its forward"
     if internals.may_be_copied_unseen():

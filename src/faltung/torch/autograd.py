@@ -19,7 +19,7 @@ from faltung.ops import front_ends
 from faltung.ops.calls import Operation, Shape
 from faltung.ops.dispatch import invoke, needs_gradient
 from faltung.torch import internals
-from faltung.torch.derivatives import RULES, Point, Product, Step, keeps_indices
+from faltung.torch.derivatives import RULES, BoundOperation, DerivativeContext, Product, keeps_indices
 
 
 def is_recorded(inputs: Sequence[Any]) -> bool:
@@ -28,7 +28,7 @@ def is_recorded(inputs: Sequence[Any]) -> bool:
 
 
 def is_recorded_forward(inputs: Sequence[Any]) -> bool:
-    """Whether it has a tangent or a transform, which a custom operator cannot take."""
+    """Whether a call has a tangent or a transform, which a custom operator cannot take."""
     if internals.is_transforming():
         return True
     return internals.may_carry_tangents() and any(
@@ -44,7 +44,7 @@ def _claims(inputs: Sequence[Any]) -> bool:
 def _run(
     operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, shape: Shape, packed: PackedWeights | None
 ) -> Any:
-    """`invoke`, under the operation's name in a profile."""
+    """Run an operation, under its own name if PyTorch is profiling."""
     if not internals.is_profiling():
         return invoke(operation, inputs, out, spec, shape, packed, recorded=True)
     with torch.profiler.record_function(f"faltung::{operation.name}"):
@@ -54,7 +54,7 @@ def _run(
 def differentiate(
     operation: Operation, inputs: Sequence[Any], out: Any, spec: Any, shape: Shape, packed: PackedWeights | None
 ) -> Any:
-    """`invoke` for a call that PyTorch tracks."""
+    """Run an operation whose call PyTorch tracks, and record what its derivatives need."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(invoke)(operation, inputs, out, spec, shape, packed)  # type: ignore[no-untyped-call]
     if not is_recorded(inputs):
@@ -66,15 +66,17 @@ def differentiate(
     tensors = [*map(_as_tensor, inputs[:2], operation.inputs), *inputs[2:]]
     record = _Transformable if internals.is_transforming() else _Recorded
     activation = getattr(spec, "activation", None)
-    if keeps_indices(Step(operation, spec), tensors[0]) and not spec.return_indices:
-        return record.apply(Step(operation, spec._replace(return_indices=True)), *tensors)[0]  # type: ignore[no-untyped-call]
+    if keeps_indices(BoundOperation(operation, spec), tensors[0]) and not spec.return_indices:
+        return record.apply(BoundOperation(operation, spec._replace(return_indices=True)), *tensors)[0]  # type: ignore[no-untyped-call]
     if activation is None:
-        return record.apply(Step(operation, spec, shape, packed), *tensors)  # type: ignore[no-untyped-call]
+        return record.apply(BoundOperation(operation, spec, shape, packed), *tensors)  # type: ignore[no-untyped-call]
     # An activation's derivative needs its argument, so PyTorch applies it, before the one rounding.
     given = [tensor.dtype for tensor in tensors[:2]] if spec.dtype is None else [spec.dtype]
     result = dtypes.promote(*(dtypes.parse_dtype(dtype, "dtype") for dtype in given))
     wide = dtypes.accumulator_type(result)
-    step = Step(operation, spec._replace(activation=None, dtype=wide), shape, packed, getattr(torch, result.name))
+    step = BoundOperation(
+        operation, spec._replace(activation=None, dtype=wide), shape, packed, getattr(torch, result.name)
+    )
     return activation_function(activation)(record.apply(step, *tensors)).to(step.rounds_to)  # type: ignore[no-untyped-call]
 
 
@@ -88,22 +90,22 @@ def activation_function(activation: Activation) -> Callable[[Tensor], Tensor]:
 
 
 def _as_tensor(array: Any, name: str) -> Tensor:
-    """An ndarray is copied, since autograd cannot tell whether it changes before the backward pass."""
+    """Return an operand as a tensor. An ndarray is copied, as autograd cannot tell whether it changes later."""
     if not isinstance(array, Tensor):
         array = arrays.adopt(array, name)
     return arrays.as_tensor(array.copy(order="K")) if isinstance(array, np.ndarray) else array
 
 
-def _remember(ctx: Any, step: Step, inputs: Sequence[Any], result: Any) -> None:
-    kept = inputs[: RULES[step.operation.name].keeps]
+def _remember(ctx: Any, step: BoundOperation, inputs: Sequence[Any], result: Any) -> None:
+    saved = inputs[: RULES[step.operation.name].saved_count]
     if isinstance(result, tuple):
         result, indices = result
         ctx.mark_non_differentiable(indices)
-        kept = (*kept, indices) if keeps_indices(step, inputs[0]) else kept
+        saved = (*saved, indices) if keeps_indices(step, inputs[0]) else saved
     ctx.step, ctx.dtype, ctx.device = step, result.dtype, result.device
     ctx.shapes = [getattr(array, "shape", ()) for array in (*inputs, result)]
-    ctx.save_for_backward(*kept)
-    ctx.save_for_forward(*kept)
+    ctx.save_for_backward(*saved)
+    ctx.save_for_forward(*saved)
 
 
 def _builds_a_graph() -> bool:
@@ -113,22 +115,30 @@ def _builds_a_graph() -> bool:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_of_indices: Tensor) -> tuple[Tensor | None, ...]:
-        rule, at = RULES[ctx.step.operation.name], Point(ctx.step, ctx.saved_tensors, ctx.shapes, ctx.dtype)
+        rule, context = (
+            RULES[ctx.step.operation.name],
+            DerivativeContext(ctx.step, ctx.saved_tensors, ctx.shapes, ctx.dtype),
+        )
         wanted = ctx.needs_input_grad[1:]
         gradients: list[Tensor | None] = []
         if gradient.is_cuda and isinstance(rule, Product) and all(wanted[:2]) and not _builds_a_graph():
             cuda: Any = backend_for("cuda")
-            gradients += cuda.overlap(*(partial(rule.pull, at, index, gradient) for index in (0, 1)), gradient.device)
+            gradients += cuda.overlap(
+                *(partial(rule.vjp, context, index, gradient) for index in (0, 1)), gradient.device
+            )
         for index in range(len(gradients), len(wanted)):
-            gradients.append(rule.pull(at, index, gradient) if wanted[index] else None)
+            gradients.append(rule.vjp(context, index, gradient) if wanted[index] else None)
         return None, *gradients
 
     @staticmethod
     def jvp(ctx: Any, _of_step: None, *tangents: Tensor | None) -> Any:
-        rule, at = RULES[ctx.step.operation.name], Point(ctx.step, ctx.saved_tensors, ctx.shapes, ctx.dtype)
+        rule, context = (
+            RULES[ctx.step.operation.name],
+            DerivativeContext(ctx.step, ctx.saved_tensors, ctx.shapes, ctx.dtype),
+        )
         total = torch.zeros(ctx.shapes[-1], dtype=ctx.dtype, device=ctx.device)
         for index, tangent in enumerate(tangents):
-            if tangent is not None and (part := rule.push(at, index, tangent)) is not None:
+            if tangent is not None and (part := rule.jvp(context, index, tangent)) is not None:
                 total = total + part
         return (total, None) if getattr(ctx.step.spec, "return_indices", False) else total
 
@@ -137,7 +147,7 @@ class _Recorded(_Differentiable):
     """The classic form of a function, which costs a fifth of the one that `torch.func` needs."""
 
     @staticmethod
-    def forward(ctx: Any, step: Step, *inputs: Any) -> Any:
+    def forward(ctx: Any, step: BoundOperation, *inputs: Any) -> Any:
         result = _run(step.operation, inputs, None, step.spec, step.shape, step.packed)
         _remember(ctx, step, inputs, result)
         return result
@@ -145,7 +155,7 @@ class _Recorded(_Differentiable):
 
 class _Transformable(_Differentiable):
     @staticmethod
-    def forward(step: Step, *inputs: Any) -> Any:
+    def forward(step: BoundOperation, *inputs: Any) -> Any:
         return _run(step.operation, inputs, None, step.spec, step.shape, step.packed)
 
     @staticmethod
@@ -153,7 +163,7 @@ class _Transformable(_Differentiable):
         _remember(ctx, inputs[0], inputs[1:], output)
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], step: Step, *inputs: Any) -> tuple[Any, Any]:
+    def vmap(info: Any, in_dims: tuple[int | None, ...], step: BoundOperation, *inputs: Any) -> tuple[Any, Any]:
         axes = in_dims[1:]
         inputs = tuple(
             array if axis is None else array.movedim(axis, 0) for array, axis in zip(inputs, axes, strict=True)
@@ -161,7 +171,7 @@ class _Transformable(_Differentiable):
         if _joins_the_batch(step, inputs, axes):
             first = inputs[0]
             shape = (first.shape[0] * first.shape[1], *step.shape[1:]) if isinstance(step.shape, tuple) else None
-            joined = Step(step.operation, step.spec, shape, step.packed)(first.flatten(0, 1), *inputs[1:])
+            joined = BoundOperation(step.operation, step.spec, shape, step.packed)(first.flatten(0, 1), *inputs[1:])
             return joined.unflatten(0, first.shape[:2]), 0
         results = [
             step(*(array if axis is None else array[item] for array, axis in zip(inputs, axes, strict=True)))
@@ -172,7 +182,7 @@ class _Transformable(_Differentiable):
         return torch.stack(results), 0
 
 
-def _joins_the_batch(step: Step, inputs: Sequence[Any], axes: Sequence[int | None]) -> bool:
+def _joins_the_batch(step: BoundOperation, inputs: Sequence[Any], axes: Sequence[int | None]) -> bool:
     """Whether a convolution is mapped over its data alone, whose batch axis comes first."""
     rule = RULES[step.operation.name]
     if not isinstance(rule, Product) or rule.role == "w" or step.spec.layout is not None:

@@ -13,13 +13,13 @@ from faltung.core.arrays import as_tensor
 from faltung.core.spec import ConvSpec
 from faltung.ops import dispatch
 from faltung.torch import formats, functional, internals, modules, operands
-from faltung.torch.layer import Declined, Layer
-from faltung.torch.overrides import Settings, is_stock
+from faltung.torch.layer import LayerDeclined, LayerOverride
+from faltung.torch.overrides import OverrideSettings, is_stock
 from faltung.torch.weights import WeightWatch, borrowed
 
 
 def _are_constants(tensors: Sequence[Tensor]) -> bool:
-    """Whether nothing in PyTorch has to see how they are used."""
+    """Whether these tensors may be frozen, as nothing in PyTorch has to see how they are used."""
     if dispatch.needs_gradient(tensors) or operands.is_traced() or operands.is_autocasting():
         return False
     return not operands.is_intercepted(*tensors)
@@ -30,15 +30,15 @@ class _Frozen(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     form: list[Any]
-    """The shape, the strides and the type of each tensor that they come from."""
+    """The shape, the strides and the type of each tensor that the weight and the bias come from."""
     watch: WeightWatch
 
 
-class ConvolutionLayer(Layer, kind="torch.Convolution"):
+class ConvolutionLayer(LayerOverride, kind="torch.Convolution"):
     __slots__ = ("_frozen",)
     classes = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
-    def __init__(self, module: Any, settings: Settings) -> None:
+    def __init__(self, module: Any, settings: OverrideSettings) -> None:
         super().__init__(module, settings)
         self._frozen: _Frozen | None = None
 
@@ -47,7 +47,7 @@ class ConvolutionLayer(Layer, kind="torch.Convolution"):
         return None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """A `forward` that is not PyTorch's runs as it is, and we take the convolutions that it asks PyTorch for."""
+        """Call the layer. A `forward` that is not PyTorch's runs as it is, with its convolutions on our kernels."""
         if self._only_convolves():
             return super().run(*args, **kwargs)
         if internals.may_trace_symbolically():
@@ -56,7 +56,7 @@ class ConvolutionLayer(Layer, kind="torch.Convolution"):
             return self.original(*args, **kwargs)
 
     def _only_convolves(self) -> bool:
-        """Asked in every call, since adapters and tiling patch modules and classes at any time."""
+        """Whether the module does nothing but convolve. Adapters and tiling can change that between any two calls."""
         module = self.module
         if not is_stock(type(module).forward):
             return False
@@ -66,7 +66,7 @@ class ConvolutionLayer(Layer, kind="torch.Convolution"):
         module = self.module
         spec = modules.module_spec(module, self.settings.algorithm, x, *args, **kwargs)
         if spec is None:
-            raise Declined("only its forward knows how to reach output_size")
+            raise LayerDeclined("only its forward knows how to reach output_size")
         result = self.frozen(x, module.transposed, spec)
         return self.current(x, module.weight, module.bias, module.transposed, spec) if result is None else result
 
@@ -112,7 +112,7 @@ class ConvolutionLayer(Layer, kind="torch.Convolution"):
     def rerouted(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, make_spec: Any) -> Tensor:
         spec = make_spec(algorithm=self.settings.algorithm)
         if weight.ndim != len(spec.stride) + 2:
-            raise Declined("its weight does not have the rank of its convolution")
+            raise LayerDeclined("its weight does not have the rank of its convolution")
         own = internals.own_parameters(self.module)
         is_own = weight is own.get("weight") and bias is own.get("bias", False)
         result = self.frozen(x, transposed, spec) if is_own else None

@@ -26,15 +26,15 @@ Family: TypeAlias = dict[str, tuple[Operation, str]]
 
 
 @dataclass(slots=True)
-class Step:
-    """A call without its arrays."""
+class BoundOperation:
+    """An operation with its options, ready to be called on arrays."""
 
     operation: Operation
     spec: Any
     shape: Shape = None
     packed: PackedWeights | None = None
     rounds_to: torch.dtype | None = None
-    """The type that its result ends in, if it is computed in a wider one for an activation."""
+    """The type that the result is rounded to, if it is computed in a wider one for an activation."""
 
     def __call__(self, *inputs: Any) -> Any:
         if any(map(is_batched, inputs)):
@@ -47,7 +47,7 @@ class Step:
 
 
 def is_batched(array: Any) -> bool:
-    """Whether it is a batch of gradients or tangents, as a vectorised Jacobian makes. Such a tensor has no storage."""
+    """Whether a tensor is a batch of gradients or tangents, as in a vectorised Jacobian. It then has no storage."""
     if type(array) is not Tensor:
         return False
     try:
@@ -58,7 +58,7 @@ def is_batched(array: Any) -> bool:
 
 
 # PyTorch takes such a batch apart for any operator of its dispatcher. This one runs a step on each part.
-_pending: dict[int, tuple[Step, int]] = {}
+_pending: dict[int, tuple[BoundOperation, int]] = {}
 
 
 def _run_pending(key: int, first: Tensor, second: Tensor | None = None) -> Any:
@@ -70,79 +70,82 @@ torch.library.define("faltung::for_each", "(int key, Tensor first, Tensor? secon
 torch.library.impl("faltung::for_each", "CompositeImplicitAutograd", _run_pending)
 
 
-class Point(NamedTuple):
-    """Where a derivative is taken."""
+class DerivativeContext(NamedTuple):
+    """What a forward pass has saved for its derivatives."""
 
-    step: Step
-    kept: Sequence[Tensor]
-    """As many of the first inputs as the rule keeps, and a pool's indices if it keeps those."""
+    step: BoundOperation
+    saved: Sequence[Tensor]
+    """The first `saved_count` inputs, and then a pool's indices if those were saved."""
     shapes: Sequence[tuple[int, ...]]
-    """Of all inputs, then of the result."""
+    """The shape of each input, and then that of the result."""
     dtype: torch.dtype
 
 
-class Rule(Protocol):
+class DerivativeRule(Protocol):
     @property
-    def keeps(self) -> int: ...
+    def saved_count(self) -> int: ...
 
-    def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
-        """The gradient of input `index`, from the result's."""
+    def vjp(self, context: DerivativeContext, index: int, gradient: Tensor) -> Tensor:
+        """Return the gradient of input `index`, given the gradient of the result."""
 
-    def push(self, at: Point, index: int, tangent: Tensor) -> Tensor | None:
-        """What the tangent of input `index` adds to the result's, if anything."""
+    def jvp(self, context: DerivativeContext, index: int, tangent: Tensor) -> Tensor | None:
+        """Return what the tangent of input `index` adds to the tangent of the result, if anything."""
 
 
 class Product(NamedTuple):
-    """The sum of `y * conv(x, w)` is linear in x, in w and in y. Each operation is its derivative by one of them."""
+    """The derivatives of a convolution and of its gradients.
+
+    The sum of `y * conv(x, w)` is linear in x, in w and in y, and each operation is its derivative by one of them.
+    """
 
     family: Family
     role: str
 
     @property
-    def keeps(self) -> int:
+    def saved_count(self) -> int:
         return 2
 
-    def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
+    def vjp(self, context: DerivativeContext, index: int, gradient: Tensor) -> Tensor:
         if index == 3:
             return gradient
         if index == 2:
-            channels = self._channel_axis(at)
+            channels = self._channel_axis(context)
             others = [axis for axis in range(gradient.ndim) if axis != channels]
-            return gradient.sum(others) if at.shapes[2] else gradient.sum()
-        gradient = gradient if at.step.rounds_to is None else gradient.to(at.step.rounds_to)
-        known = dict(zip(self.family[self.role][1], at.kept, strict=True)) | {self.role: gradient}
+            return gradient.sum(others) if context.shapes[2] else gradient.sum()
+        gradient = gradient if context.step.rounds_to is None else gradient.to(context.step.rounds_to)
+        known = dict(zip(self.family[self.role][1], context.saved, strict=True)) | {self.role: gradient}
         wanted = self.family[self.role][1][index]
         operation, operands = self.family[wanted]
-        if wanted == "w" and at.step.spec.fill:
+        if wanted == "w" and context.step.spec.fill:
             raise UnsupportedError("weights have no gradient where the padding is a constant other than 0")
         # An algorithm that is forced on one pass need not have the others.
-        algorithm = "auto" if at.step.spec.algorithm in ("auto", "winograd", "fft") else "exact"
+        algorithm = "auto" if context.step.spec.algorithm in ("auto", "winograd", "fft") else "exact"
         dtype = parse_dtype(known[wanted].dtype, "a gradient")
-        spec = at.step.spec._replace(activation=None, prepared=False, fill=0, algorithm=algorithm, dtype=dtype)
-        step = Step(operation, spec, None if wanted == "y" else tuple(at.shapes[index]))
+        spec = context.step.spec._replace(activation=None, prepared=False, fill=0, algorithm=algorithm, dtype=dtype)
+        step = BoundOperation(operation, spec, None if wanted == "y" else tuple(context.shapes[index]))
         return step(known[operands[0]], known[operands[1]], None, None)
 
-    def push(self, at: Point, index: int, tangent: Tensor) -> Tensor:
+    def jvp(self, context: DerivativeContext, index: int, tangent: Tensor) -> Tensor:
         if index == 2 and tangent.ndim:
-            tangent = tangent.reshape(-1, *[1] * (len(at.shapes[-1]) - 1 - self._channel_axis(at)))
+            tangent = tangent.reshape(-1, *[1] * (len(context.shapes[-1]) - 1 - self._channel_axis(context)))
         if index >= 2:
-            return tangent.to(at.dtype).expand(at.shapes[-1])
-        operands = (tangent, at.kept[1]) if index == 0 else (at.kept[0], tangent)
-        spec = at.step.spec._replace(prepared=False, fill=at.step.spec.fill if index else 0)
-        step = Step(at.step.operation, spec, at.step.shape)
+            return tangent.to(context.dtype).expand(context.shapes[-1])
+        operands = (tangent, context.saved[1]) if index == 0 else (context.saved[0], tangent)
+        spec = context.step.spec._replace(prepared=False, fill=context.step.spec.fill if index else 0)
+        step = BoundOperation(context.step.operation, spec, context.step.shape)
         return step(*operands, None, None)
 
-    def _channel_axis(self, at: Point) -> int:
-        layout = data_layout(at.step.spec.layout, len(at.shapes[1]) - 2, at.shapes[-1], "the result")
+    def _channel_axis(self, context: DerivativeContext) -> int:
+        layout = data_layout(context.step.spec.layout, len(context.shapes[1]) - 2, context.shapes[-1], "the result")
         return layout.letters.index("C")
 
 
-def _image_layout(at: Point) -> Layout:
+def _image_layout(context: DerivativeContext) -> Layout:
     """The layout of a window operation's image, spelt out because its adjoint could infer another rank."""
-    operation, spec = at.step.operation, at.step.spec
-    sizes = None if operation.name.endswith("_grad") else at.step.shape
-    rank = spatial_rank(len(at.shapes[0]), spec, sizes)
-    return data_layout(spec.layout, rank, at.shapes[-1 if operation is windows.COL2IM else 0], "x")
+    operation, spec = context.step.operation, context.step.spec
+    sizes = None if operation.name.endswith("_grad") else context.step.shape
+    rank = spatial_rank(len(context.shapes[0]), spec, sizes)
+    return data_layout(spec.layout, rank, context.shapes[-1 if operation is windows.COL2IM else 0], "x")
 
 
 def _spatial_sizes(layout: Layout, shape: Sequence[int]) -> tuple[int, ...]:
@@ -157,16 +160,16 @@ class Linear(NamedTuple):
     """What the adjoint is told of its result: all of its shape, or the spatial sizes."""
 
     @property
-    def keeps(self) -> int:
+    def saved_count(self) -> int:
         return 0
 
-    def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
-        layout, shape = _image_layout(at), at.shapes[0]
+    def vjp(self, context: DerivativeContext, index: int, gradient: Tensor) -> Tensor:
+        layout, shape = _image_layout(context), context.shapes[0]
         told = _spatial_sizes(layout, shape) if self.told == "sizes" else self.told and tuple(shape)
-        return Step(self.adjoint, at.step.spec._replace(layout=layout.letters), told)(gradient)
+        return BoundOperation(self.adjoint, context.step.spec._replace(layout=layout.letters), told)(gradient)
 
-    def push(self, at: Point, index: int, tangent: Tensor) -> Tensor:
-        return at.step(tangent)
+    def jvp(self, context: DerivativeContext, index: int, tangent: Tensor) -> Tensor:
+        return context.step(tangent)
 
 
 def _merged(tensor: Tensor, start: int, stop: int | None = None) -> Tensor:
@@ -175,14 +178,14 @@ def _merged(tensor: Tensor, start: int, stop: int | None = None) -> Tensor:
     return tensor.reshape(*shape[:start], math.prod(shape[start:stop]), *(shape[stop:] if stop else ()))
 
 
-def _at_maxima(at: Point, x: Tensor, values: Tensor) -> Tensor:
+def _at_maxima(context: DerivativeContext, x: Tensor, values: Tensor) -> Tensor:
     """For each window, the element of `values` that lies where the maximum of `x` does."""
-    layout, pooled = _image_layout(at), at.shapes[0 if at.step.operation.name.endswith("_grad") else -1]
-    spec = at.step.spec._replace(return_indices=True, layout=layout.letters)
-    if at.step.operation in (windows.MAX_POOL, windows.MAX_POOL_GRAD):
-        _, indices = Step(windows.MAX_POOL, spec)(x.detach())
+    layout, pooled = _image_layout(context), context.shapes[0 if context.step.operation.name.endswith("_grad") else -1]
+    spec = context.step.spec._replace(return_indices=True, layout=layout.letters)
+    if context.step.operation in (windows.MAX_POOL, windows.MAX_POOL_GRAD):
+        _, indices = BoundOperation(windows.MAX_POOL, spec)(x.detach())
     else:
-        _, indices = Step(windows.ADAPTIVE_MAX_POOL, spec, _spatial_sizes(layout, pooled))(x.detach())
+        _, indices = BoundOperation(windows.ADAPTIVE_MAX_POOL, spec, _spatial_sizes(layout, pooled))(x.detach())
     order = [axis for axis in layout.order if axis is not None]
     spatial = len(order) - len(layout.spatial_letters)
     indices = indices.permute(order)
@@ -190,7 +193,7 @@ def _at_maxima(at: Point, x: Tensor, values: Tensor) -> Tensor:
     return picked.reshape(indices.shape).permute([order.index(axis) for axis in range(len(order))])
 
 
-def keeps_indices(step: Step, x: Tensor) -> bool:
+def keeps_indices(step: BoundOperation, x: Tensor) -> bool:
     """Whether windows overlap so much that finding their maxima again would cost more than storing the places.
 
     PyTorch then adds up the gradient, which it does in a fixed order only on the CPU, and in the tensor's own type.
@@ -202,9 +205,9 @@ def keeps_indices(step: Step, x: Tensor) -> bool:
     return bool(taps >= _MUCH_OVERLAP * steps)
 
 
-def _to_maxima(at: Point, x: Tensor, indices: Tensor, gradient: Tensor) -> Tensor:
+def _to_maxima(context: DerivativeContext, x: Tensor, indices: Tensor, gradient: Tensor) -> Tensor:
     """The adjoint of `_at_maxima`, in the memory format of x."""
-    layout = _image_layout(at)
+    layout = _image_layout(context)
     spatial = [layout.letters.index(letter) for letter in layout.spatial_letters]
     others = [axis for axis in range(x.ndim) if axis not in spatial]
     inner = [axis for axis in others if x.stride(axis) == 1 < x.shape[axis]]
@@ -218,28 +221,30 @@ def _to_maxima(at: Point, x: Tensor, indices: Tensor, gradient: Tensor) -> Tenso
 
 class MaxPool(NamedTuple):
     adjoint: Operation
-    keeps: int = 1
+    saved_count: int = 1
 
-    def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
-        if len(at.kept) > self.keeps:
-            return _to_maxima(at, at.kept[0], at.kept[1], gradient)
-        step = Step(self.adjoint, at.step.spec._replace(return_indices=False, layout=_image_layout(at).letters))
-        return step(gradient, at.kept[0].detach())
+    def vjp(self, context: DerivativeContext, index: int, gradient: Tensor) -> Tensor:
+        if len(context.saved) > self.saved_count:
+            return _to_maxima(context, context.saved[0], context.saved[1], gradient)
+        step = BoundOperation(
+            self.adjoint, context.step.spec._replace(return_indices=False, layout=_image_layout(context).letters)
+        )
+        return step(gradient, context.saved[0].detach())
 
-    def push(self, at: Point, index: int, tangent: Tensor) -> Tensor:
-        return _at_maxima(at, at.kept[0], tangent)
+    def jvp(self, context: DerivativeContext, index: int, tangent: Tensor) -> Tensor:
+        return _at_maxima(context, context.saved[0], tangent)
 
 
 class MaxPoolGrad:
-    """Linear in the gradient, and piecewise constant in x."""
+    """The derivatives of a max pool's gradient, which is linear in the gradient and piecewise constant in x."""
 
-    keeps = 2
+    saved_count = 2
 
-    def pull(self, at: Point, index: int, gradient: Tensor) -> Tensor:
-        return _at_maxima(at, at.kept[1], gradient) if index == 0 else torch.zeros_like(at.kept[1])
+    def vjp(self, context: DerivativeContext, index: int, gradient: Tensor) -> Tensor:
+        return _at_maxima(context, context.saved[1], gradient) if index == 0 else torch.zeros_like(context.saved[1])
 
-    def push(self, at: Point, index: int, tangent: Tensor) -> Tensor | None:
-        return at.step(tangent, at.kept[1].detach()) if index == 0 else None
+    def jvp(self, context: DerivativeContext, index: int, tangent: Tensor) -> Tensor | None:
+        return context.step(tangent, context.saved[1].detach()) if index == 0 else None
 
 
 FAMILIES: dict[bool, Family] = {
@@ -250,9 +255,9 @@ FAMILIES: dict[bool, Family] = {
         "w": (conv.CONV_TRANSPOSE_GRAD_WEIGHT, "xy"),
     },
 }
-"""By whether the convolution is transposed."""
+"""The family of the plain convolution under False, and that of the transposed one under True."""
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, DerivativeRule] = {
     **{family[role][0].name: Product(family, role) for family in FAMILIES.values() for role in family},
     windows.MAX_POOL.name: MaxPool(windows.MAX_POOL_GRAD),
     windows.ADAPTIVE_MAX_POOL.name: MaxPool(windows.ADAPTIVE_MAX_POOL_GRAD),

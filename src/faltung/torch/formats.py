@@ -55,12 +55,12 @@ def _describe(
 
 
 CONVOLUTIONS = tuple(replace(each, describe=partial(_describe, each)) for each in (conv.CONV, conv.CONV_TRANSPOSE))
-"""By whether the convolution is transposed."""
+"""The plain and the transposed convolution, with results in PyTorch's memory format."""
 
 
 @lru_cache(1024)
 def repeats_evenly(size: int, factor: int) -> bool:
-    """PyTorch's source index is `floor(i * (1 / factor))` in floating point, where 41 * (1 / 41) is below 1."""
+    """Whether PyTorch's nearest upsampling repeats each sample `factor` times. In floats, 41 * (1 / 41) is below 1."""
     if factor < 1 or size * factor > 2**24:
         return False
     if factor.bit_count() == 1:

@@ -103,7 +103,7 @@ def is_profiling() -> bool:
 
 
 def is_fake(tensor: Tensor) -> bool:
-    """Whether it is a stand-in of PyTorch's compilers. One that is not recognised is left to PyTorch."""
+    """Whether a tensor is a stand-in of PyTorch's compilers. One that is not recognised is left to PyTorch."""
     return type(tensor).__module__.startswith("torch._subclasses")
 
 
@@ -188,7 +188,7 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 def forward_hooks(module: nn.Module) -> list[dict[Any, Any]]:
-    """The tables of hooks that run before and after its `forward`. A hook in any other is traced like other code."""
+    """The tables of hooks that run before and after a module's `forward`. Any other hook is traced as code."""
     return [table for name in ("_forward_pre_hooks", "_forward_hooks") if (table := vars(module).get(name))]
 
 
@@ -199,7 +199,7 @@ def run_while_tracing(function: F) -> F:
 
 
 def is_buffer(placeholder: Any) -> bool:
-    """One that is not recognised is read in every call."""
+    """Whether an input of Dynamo's graph is a module's buffer. One that is not recognised is read in every call."""
     return "_buffers_" in placeholder.name
 
 
@@ -221,7 +221,7 @@ def may_be_compiled(module: nn.Module) -> bool:
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, Any]:
-    """Those that are stored and not computed, or none at all."""
+    """The parameters that a module stores and does not compute, or none if they cannot be told."""
     return getattr(module, "_parameters", {})
 
 
@@ -249,7 +249,7 @@ class InnerForward:
     """Puts `convolved` in the place of `inner_forward`, where subclasses with a `forward` of their own reach it too."""
 
     def convolved(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        """The result, or None to leave the call to PyTorch."""
+        """Return the convolution's result, or None to leave the call to PyTorch."""
         raise NotImplementedError
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

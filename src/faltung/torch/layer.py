@@ -10,19 +10,19 @@ from faltung.core.errors import FaltungError
 from faltung.ops import dispatch
 from faltung.ops.calls import Operation
 from faltung.torch import internals, operands
-from faltung.torch.overrides import Override, Settings, is_stock
+from faltung.torch.overrides import Override, OverrideSettings, is_stock
 from faltung.torch.status import Status, note_traced, tracing
 
 
-class Declined(Exception):
-    """The call is PyTorch's, for the reason given."""
+class LayerDeclined(Exception):
+    """Our kernels leave a layer's call to PyTorch, for the reason given."""
 
 
-class Layer(Override):
+class LayerOverride(Override):
     __slots__ = ("status",)
     classes: ClassVar[tuple[type[nn.Module], ...]]
 
-    def __init__(self, module: Any, settings: Settings) -> None:
+    def __init__(self, module: Any, settings: OverrideSettings) -> None:
         super().__init__(module, settings)
         self.status = Status()
 
@@ -32,7 +32,7 @@ class Layer(Override):
         return None if is_stock(type(module).forward) else "its class has a forward of its own"
 
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        """What `forward` returns. Raises `Declined`."""
+        """Return what the module's `forward` would, or raise `LayerDeclined`."""
         raise NotImplementedError
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -56,21 +56,21 @@ class Layer(Override):
     def attempt(self, compute: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             if type(x) not in operands.PLAIN_TYPES:
-                raise Declined(f"its input is a {type(x).__name__}")
+                raise LayerDeclined(f"its input is a {type(x).__name__}")
             if internals.is_watched(x):
-                raise Declined("a function mode must see its calls")
+                raise LayerDeclined("a function mode must see its calls")
             return compute(x, *args, **kwargs)
-        except (Declined, FaltungError) as reason:
+        except (LayerDeclined, FaltungError) as reason:
             self.status.last = str(reason)
             return None
 
     def check(self, x: Tensor, *others: Tensor | None) -> None:
         if operands.is_intercepted(x, *others):
-            raise Declined("a tensor subclass, a tracer or a dispatch mode must see its operators")
+            raise LayerDeclined("a tensor subclass, a tracer or a dispatch mode must see its operators")
         if reason := operands.why_unsupported(x, *others):
-            raise Declined(reason)
+            raise LayerDeclined(reason)
         if not (x.is_cpu or self.settings.cuda):
-            raise Declined("on a GPU, PyTorch's kernels stay unless accelerate gets cuda=True")
+            raise LayerDeclined("on a GPU, PyTorch's kernels stay unless accelerate gets cuda=True")
 
     def invoke(
         self, operation: Operation, inputs: tuple[Any, ...], spec: Any, packed: PackedWeights | None = None

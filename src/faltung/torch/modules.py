@@ -21,7 +21,7 @@ def module_spec(module: Any, algorithm: str, x: Tensor, output_size: list[int] |
 
 
 def pads_as_stated(module: Any) -> bool:
-    """PyTorch's other padding modes use amounts that are worked out once, and either side can be changed later."""
+    """Whether a module pads as its `padding` says. Other modes than zeros use amounts that are worked out once."""
     if module.padding_mode == "zeros":
         return True
     rank, padding = len(module.kernel_size), module.padding

@@ -24,14 +24,14 @@ _ATTRIBUTES = "forward", "__reduce_ex__", internals.REPLICATE
 
 
 @dataclass(frozen=True)
-class Settings:
+class OverrideSettings:
     freeze: bool = False
     cuda: bool = False
     algorithm: str = "auto"
 
 
 class _Attached(Stored):
-    """Lives in a module's attributes. It refers to the module weakly, so that deleting a model frees it at once.
+    """An object among a module's attributes. It refers to the module weakly, so that a model is freed at once.
 
     Its state lies in slots, since `functools.update_wrapper` copies a `__dict__` into the wrapper.
     """
@@ -57,7 +57,7 @@ class Override(_Attached):
 
     __slots__ = "_attributes", "settings"
 
-    def __init__(self, module: Any, settings: Settings) -> None:
+    def __init__(self, module: Any, settings: OverrideSettings) -> None:
         self.settings, self._module = settings, weakref.ref(module, _bequest(weakref.ref(self), type(module)))
         self._attributes = vars(module)
 
@@ -74,7 +74,7 @@ class Override(_Attached):
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """Libraries read from `forward` which arguments a model takes."""
+        """The signature of the class's `forward`, from which libraries read the arguments that a model takes."""
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
     @property
@@ -83,7 +83,7 @@ class Override(_Attached):
 
     @property
     def __func__(self) -> Any:
-        """For a wrapper that unbinds `forward`, and binds its own in its place."""
+        """The override as a plain function, for a wrapper that unbinds `forward` and binds its own in its place."""
 
         @wraps(type(self.module).forward)
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,12 +101,12 @@ class Override(_Attached):
         return {"module": self.module, "settings": vars(self.settings)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        type(self).__init__(self, state["module"], Settings(**state["settings"]))
+        type(self).__init__(self, state["module"], OverrideSettings(**state["settings"]))
         self.install()
 
 
 def _bequest(owner: Callable[[], Override | None], kind: type[nn.Module]) -> Callable[[object], None]:
-    """A bound method keeps its module alive. So a dying one leaves its attributes to an heir that `forward` owns."""
+    """Return a callback that moves a dying module's attributes to an heir, as `forward` may outlive the module."""
 
     def bequeath(_: object) -> None:
         if (override := owner()) is not None:
@@ -119,7 +119,7 @@ def _bequest(owner: Callable[[], Override | None], kind: type[nn.Module]) -> Cal
 
 
 class _Reducer(_Attached, kind="torch.Reducer"):
-    """A copy of the module, even a shallow one, gets a `forward` of its own."""
+    """A module's `__reduce_ex__`, which gives a copy, even a shallow one, a `forward` of its own."""
 
     def __call__(self, protocol: int) -> Any:
         module = self.module
@@ -142,7 +142,7 @@ class _Blank(Stored, kind="torch.Blank"):
 
 
 class _Replicator(_Attached, kind="torch.Replicator"):
-    """`DataParallel` copies a module's attributes, and the copy's `forward` must not read the original's weights."""
+    """Copies a module for `DataParallel`, so that the copy's `forward` does not read the original's weights."""
 
     def __call__(self) -> nn.Module:
         replica: nn.Module = getattr(type(self.module), internals.REPLICATE)(self.module)
@@ -164,7 +164,7 @@ def uninstall(module: nn.Module) -> None:
 
 
 def is_stock(method: Any) -> bool:
-    """Whether PyTorch or we wrote it. A patch can take a method's place and name, but has globals of its own."""
+    """Whether PyTorch or we wrote a method. A patch can take its place and name, but has globals of its own."""
     return getattr(method, "__globals__", {}).get("__name__") in _STOCK_MODULES
 
 
@@ -173,7 +173,7 @@ class Scope(Override, kind="torch.Scope"):
 
     __slots__ = ("traces",)
 
-    def __init__(self, module: Any, settings: Settings) -> None:
+    def __init__(self, module: Any, settings: OverrideSettings) -> None:
         super().__init__(module, settings)
         self.forget()
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from faltung.torch.acceleration import layer_kind, why_unsupported
 from faltung.torch.capture.cache import TraceCache
-from faltung.torch.layer import Layer
+from faltung.torch.layer import LayerOverride
 from faltung.torch.overrides import Scope, installed
-from faltung.torch.status import Outcome
+from faltung.torch.status import LayerOutcome
 
 
 class LayerReport(NamedTuple):
@@ -23,7 +23,7 @@ class LayerReport(NamedTuple):
     reason: str | None = None
     """Why there is no algorithm."""
     frozen: bool = False
-    """Whether the call used a snapshot of the weights."""
+    """Whether the call took the weights for constants."""
     fused: tuple[str, ...] = ()
 
     @property
@@ -79,11 +79,11 @@ def _describe(name: str, module: nn.Module) -> LayerReport | None:
     class_name, kind, layer = type(module).__name__, layer_kind(module), installed(module)
     if not (kind or (type(module).__module__.startswith("torch.") and ("Pool" in class_name or "Conv" in class_name))):
         return None
-    status = layer.status if isinstance(layer, Layer) else None
+    status = layer.status if isinstance(layer, LayerOverride) else None
     last = status and (status.last(status) if callable(status.last) else status.last)
-    if isinstance(last, Outcome):
+    if isinstance(last, LayerOutcome):
         return LayerReport(name, class_name, last.algorithm, None, last.frozen, last.fused)
-    if not isinstance(layer, Layer):
+    if not isinstance(layer, LayerOverride):
         last = (why_unsupported(module, kind) or "it is not accelerated") if kind else "we have no such layer"
     return LayerReport(
         name, class_name, reason=f"left to PyTorch: {last}" if last else "accelerated, and has not run yet"

@@ -11,7 +11,7 @@ from faltung.ops.calls import Operation
 from faltung.torch import internals
 
 
-class Outcome(NamedTuple):
+class LayerOutcome(NamedTuple):
     algorithm: str
     frozen: bool = False
     fused: tuple[str, ...] = ()
@@ -19,18 +19,18 @@ class Outcome(NamedTuple):
 
 class Status:
     def __init__(self) -> None:
-        self.last: str | Outcome | Callable[[Status], Outcome | None] | None = None
-        """Why PyTorch took the call, or what we did, or whom to ask about that."""
-        self._noted: tuple[Hashable, Outcome] | None = None
+        self.last: str | LayerOutcome | Callable[[Status], LayerOutcome | None] | None = None
+        """Why PyTorch took the latest call, or what our kernels did, or a function that tells the latter."""
+        self._noted: tuple[Hashable, LayerOutcome] | None = None
 
     def note(self, operation: Operation, inputs: Sequence[Any], spec: Any) -> None:
-        """A call that we have run by itself."""
+        """Note a call that our kernels have run outside any graph."""
         key, noted = (inputs[0].shape, inputs[0].dtype, spec), self._noted
         if noted is None or noted[0] != key:
             if internals.is_transforming() or torch.compiler.is_compiling():
                 return
             algorithm = dispatch.prepare(operation, inputs, spec).choice.algorithm
-            noted = self._noted = key, Outcome(algorithm, getattr(spec, "prepared", False))
+            noted = self._noted = key, LayerOutcome(algorithm, getattr(spec, "prepared", False))
         self.last = noted[1]
 
 
@@ -38,7 +38,7 @@ class _Tracing(threading.local):
     observer: Any = None
     """What records this thread's calls on tensors, if anything does."""
     layer: Status | None = None
-    """Of the accelerated layer that is running under it."""
+    """The status of the accelerated layer that is being recorded."""
 
 
 tracing = _Tracing()

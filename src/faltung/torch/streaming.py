@@ -20,7 +20,7 @@ from faltung.torch.capture.description import FLOATS, Support, constant_of, desc
 from faltung.torch.capture.folding import Folding
 from faltung.torch.capture.recording import Recording
 from faltung.torch.capture.rehearsal import Rehearsal
-from faltung.torch.capture.trace import Mismatch, Untraceable, Variable
+from faltung.torch.capture.trace import Mismatch, TraceVariable, Untraceable
 
 # A model is run to find its other paths, at no more than twice this length, and for so many paths.
 _SHORT, _MOST_PATHS = 128, 8
@@ -79,7 +79,7 @@ class _Path:
             recording.close()
         if trace is None:
             raise _refusal("its Python reads strides, or keeps a size")
-        if type(trace.result) is not Variable or not trace.result.is_tensor:
+        if type(trace.result) is not TraceVariable or not trace.result.is_tensor:
             raise _refusal("it must compute one tensor, and return that")
         values: list[Any] = [None] * trace.variable_count
         for variable, tensor in zip(trace.state, self.state, strict=True):

@@ -39,7 +39,7 @@ _holds = attrgetter("holds")
 
 
 def _mark(tensor: Tensor, sharers: int) -> _Mark:
-    """`sharers` is the number of tensors that are known to lie in its storage."""
+    """Mark a tensor's storage, if it can be. `sharers` is the number of tensors that are known to lie in it."""
     storage = tensor.untyped_storage()
     if mark := _marks.get(storage):
         if mark.holds and internals.is_copy_on_write(tensor):
@@ -50,7 +50,7 @@ def _mark(tensor: Tensor, sharers: int) -> _Mark:
 
 
 def _checksum(tensor: Tensor) -> bytes:
-    """Of the bytes from its first element to its last, on PyTorch's threads."""
+    """Sum a tensor's bytes from its first element to its last, on PyTorch's threads."""
     size = _extent(tensor)
     if size < 4 * 8 * _SUMS:
         return bytes(_memory(tensor, size))
@@ -85,7 +85,7 @@ class WeightWatch:
         self._is_in_memory = [position not in in_files for position in range(len(tensors))]
 
     def changed(self, tensors: Sequence[Tensor]) -> list[int]:
-        """The positions of those that differ from the watched ones. Their shapes, strides and types are the same."""
+        """The positions of the tensors that differ from the watched ones, whose shapes, strides and types they have."""
         addresses = list(map(internals.address, tensors))
         if addresses != self._addresses:
             return [position for position, address in enumerate(addresses) if address != self._addresses[position]]
@@ -120,7 +120,7 @@ def _memory(tensor: Tensor, size: int) -> Any:
 
 
 def borrowed(tensor: Tensor) -> np.ndarray:
-    """Its memory as an array that does not own it. Unlike `Tensor.numpy`, it leaves the storage as it is."""
+    """A tensor's memory as an array that does not own it. Unlike `Tensor.numpy`, it leaves the storage as it is."""
     dtype = np.dtype(bool) if tensor.dtype is torch.bool else parse_dtype(tensor.dtype, "weight")
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     return np.ndarray(tuple(tensor.shape), dtype, _memory(tensor, _extent(tensor)), 0, strides)

@@ -9,25 +9,25 @@ from faltung.ops import windows
 from faltung.ops.calls import Operation
 from faltung.ops.specs import window_spec
 from faltung.torch import formats, functional, operands
-from faltung.torch.layer import Declined, Layer
-from faltung.torch.overrides import Settings
+from faltung.torch.layer import LayerDeclined, LayerOverride
+from faltung.torch.overrides import OverrideSettings
 
 
-class _WindowLayer(Layer):
+class _WindowLayer(LayerOverride):
     def request(self, x: Tensor) -> tuple[Operation, int, WindowSpec]:
-        """The operation, its rank and its options."""
+        """Return the operation that the module stands for, with its rank and its options."""
         raise NotImplementedError
 
     def compute(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         self.check(x)
         if reason := self.why_unsupported(self.module):
-            raise Declined(reason)
+            raise LayerDeclined(reason)
         if args or kwargs or operands.is_autocasting():
-            raise Declined("autocast has rules of its own for it")
+            raise LayerDeclined("autocast has rules of its own for it")
         operation, rank, spec = self.request(x)
         has_channels_last = x.ndim == rank + 2 and (operation, rank) != (windows.AVG_POOL, 3)
         if (rank == 1 or x.ndim == rank + 1) and x.stride(-1) != 1 and operation is not windows.UPSAMPLE_NEAREST:
-            raise Declined("its input is transposed, where PyTorch's memory format varies")
+            raise LayerDeclined("its input is transposed, where PyTorch's memory format varies")
         result = self.invoke(operation, (x,), spec)
         channels_last = has_channels_last and formats.suggests_channels_last(x.shape, x.stride())
         order = formats.memory_format(x.ndim, channels_last)
@@ -40,7 +40,7 @@ class Pooling(_WindowLayer, kind="torch.Pooling"):
     __slots__ = "averages", "rank"
     classes = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
 
-    def __init__(self, module: Any, settings: Settings) -> None:
+    def __init__(self, module: Any, settings: OverrideSettings) -> None:
         super().__init__(module, settings)
         self.averages, rank = divmod([isinstance(module, known) for known in self.classes].index(True), 3)
         self.rank = rank + 1
@@ -49,7 +49,7 @@ class Pooling(_WindowLayer, kind="torch.Pooling"):
         module, rank = self.module, self.rank
         kernel, padding = functional.per_axis(module.kernel_size, rank), functional.per_axis(module.padding, rank)
         if len(kernel) != rank or any(2 * amount > taps for amount, taps in zip(padding, kernel, strict=False)):
-            raise Declined("PyTorch refuses its kernel size or padding")
+            raise LayerDeclined("PyTorch refuses its kernel size or padding")
         stride = functional.per_axis(module.stride or kernel, rank)
         if not self.averages:
             dilation = functional.per_axis(module.dilation, rank)
@@ -58,7 +58,7 @@ class Pooling(_WindowLayer, kind="torch.Pooling"):
             )
             return windows.MAX_POOL, rank, spec
         if getattr(module, "divisor_override", None) is not None:
-            raise Declined("it has a divisor_override")
+            raise LayerDeclined("it has a divisor_override")
         return (
             windows.AVG_POOL,
             rank,
@@ -72,15 +72,15 @@ class Upsampling(_WindowLayer, kind="torch.Upsampling"):
     def request(self, x: Tensor) -> tuple[Operation, int, WindowSpec]:
         module, sizes, rank = self.module, x.shape[2:], x.ndim - 2
         if module.mode != "nearest" or module.align_corners is not None:
-            raise Declined(f"its mode is {module.mode}, with align_corners={module.align_corners}")
+            raise LayerDeclined(f"its mode is {module.mode}, with align_corners={module.align_corners}")
         if not 1 <= rank <= 3 or 0 in sizes or (module.size is None) == (module.scale_factor is None):
-            raise Declined("PyTorch refuses its input, size or scale factor")
+            raise LayerDeclined("PyTorch refuses its input, size or scale factor")
         given = module.scale_factor if module.size is None else module.size
         factors = given if isinstance(given, (tuple, list)) else (given,) * rank
         if module.size is not None and len(factors) == rank:
             factors = [count / size for count, size in zip(factors, sizes, strict=True)]
         if any(factor % 1 for factor in factors):
-            raise Declined("its factor is not a whole number, where PyTorch picks other samples")
+            raise LayerDeclined("its factor is not a whole number, where PyTorch picks other samples")
         if not all(map(formats.repeats_evenly, sizes, map(int, factors))):
-            raise Declined("PyTorch's rounding picks other samples at this size and factor")
+            raise LayerDeclined("PyTorch's rounding picks other samples at this size and factor")
         return windows.UPSAMPLE_NEAREST, rank, window_spec(scale=tuple(factors))

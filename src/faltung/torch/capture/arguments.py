@@ -13,7 +13,7 @@ _CONSTANTS = frozenset({type(None), bool, str, torch.dtype, torch.device})
 
 
 class Arguments:
-    """Raises `Untraceable` unless they are dense tensors, numbers and constants, in tuples, lists and dictionaries."""
+    """A call's arguments: dense tensors, numbers and constants, in tuples, lists and dicts. No others can be traced."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs

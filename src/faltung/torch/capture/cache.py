@@ -70,7 +70,7 @@ class TraceCache:
         self.reason: str | None = None
         """Why the latest call ran its Python, unless that was to record it."""
         self.delegation: Delegation | None = None
-        """Of the latest call, if a trace served it."""
+        """What PyTorch did in the latest call, if a trace served it."""
 
     def __call__(self, root: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outcome = self._attempt(root, args, kwargs)
@@ -100,7 +100,7 @@ class TraceCache:
             self._lock.release()
 
     def _replay(self, root: Any, arguments: Arguments) -> Attempt | None:
-        """None if no trace fits."""
+        """Serve a call from a known trace, or return None if none fits."""
         for entry in self.entries:
             state = entry.guard.tensors(root) if entry.fits(arguments) else None
             if state is not None and (outcome := self._run(entry, root, arguments, state)):
@@ -139,7 +139,7 @@ class TraceCache:
         return None
 
     def _given_up(self, root: Any, arguments: Arguments) -> str | None:
-        """A first call may fill caches, install hooks and warn, and later ones not. So it takes two refusals."""
+        """Why no more is recorded. That takes two refusals, since a first call may fill caches and warn."""
         count, reason = self._refusals.get(_situation(root, arguments), (0, ""))
         return reason if count >= _MOST_REFUSALS else None
 

@@ -30,7 +30,7 @@ _SIZED_BY_SHAPES = frozenset({"embedding", "masked_fill", "gather", "index_selec
 
 
 def name_of(function: Any) -> str:
-    """Without the underscores of an operator or of a write in place, so `__iadd__` and `add_` are both `add`."""
+    """A function's name without the underscores of an operator or a write: `__iadd__` and `add_` are both `add`."""
     name = _full_name(function)
     if name in _OPERATORS_IN_PLACE and name.startswith("__i"):
         return name[3:-2]
@@ -46,7 +46,7 @@ def _full_name(function: Any) -> str:
 
 
 def is_foreign(function: Any) -> bool:
-    """Whether it is not one of PyTorch's own functions, so that its name says nothing of what it does."""
+    """Whether a function is not one of PyTorch's own, so that its name says nothing of what it does."""
     module = getattr(function, "__module__", None) or "torch"
     return module.partition(".")[0] != "torch" or module.startswith(("torch._ops", "torch.ops", "torch.distributed"))
 

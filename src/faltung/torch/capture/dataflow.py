@@ -4,32 +4,32 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from faltung.torch.capture import calls
-from faltung.torch.capture.trace import Trace, TracedCall, Variable
+from faltung.torch.capture.trace import Trace, TracedCall, TraceVariable
 
 # Whether these copy or give a view depends on the strides, and so on which sizes are 1.
 _VIEWS_OR_COPIES = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "to"})
 _QUERIES = calls.SIZE_QUERIES | {"rank"}
 
 
-def memories(variables: Iterable[Variable]) -> set[int]:
+def memories(variables: Iterable[TraceVariable]) -> set[int]:
     """The storages in which the tensors among some variables lie."""
     return {each.example.memory for each in variables if each.is_tensor}
 
 
 def is_view(call: TracedCall) -> bool:
-    """Whether it writes nothing, and its results lie in the memory of an operand."""
+    """Whether a call writes nothing, and its results lie in the memory of an operand."""
     made = memories(call.makes)
     return bool(made) and not call.writes and made <= memories(call.reads)
 
 
 def is_work(call: TracedCall) -> bool:
-    """Whether it reads or writes elements, and so is more than a view, a size or a guard."""
+    """Whether a call reads or writes elements, and so is more than a view, a size or a guard."""
     touches_tensors = any(each.is_tensor for each in (*call.reads, *call.makes))
     return touches_tensors and not is_view(call) and call.name not in _QUERIES and call.name != "hook"
 
 
 class Dataflow:
-    def __init__(self, trace: Trace, frozen: Collection[Variable]) -> None:
+    def __init__(self, trace: Trace, frozen: Collection[TraceVariable]) -> None:
         """`frozen` are the tensors of the state that may be taken for constants."""
         self.trace, self.calls = trace, _without_unused(trace)
         self.producers = {variable: call for call in self.calls for variable in call.makes}
@@ -37,7 +37,7 @@ class Dataflow:
         self._last_read = {variable: place for call, place in self._places.items() for variable in call.reads}
         self._last_read |= dict.fromkeys(trace.outputs, len(self.calls))
         self._last_write = {memory: self._places[call] for call in self.calls for memory in memories(call.writes)}
-        self._sharing: defaultdict[int, list[Variable]] = defaultdict(list)
+        self._sharing: defaultdict[int, list[TraceVariable]] = defaultdict(list)
         for variable in (*trace.arguments, *trace.state, *self.producers):
             if variable.is_tensor:
                 self._sharing[variable.example.memory].append(variable)
@@ -49,11 +49,11 @@ class Dataflow:
         self.constants = self._find_constants(set(frozen) - {store.previous for store in trace.stores})
 
     def is_constant(self, call: TracedCall) -> bool:
-        """Whether it gives the same in every run, and so is made only once."""
+        """Whether a call gives the same in every run, and so is made only once."""
         return not call.has_effect and self.constants.issuperset((*call.reads, *call.makes))
 
     def has_effect(self, call: TracedCall) -> bool:
-        """Whether anything outside the trace could tell that it has run."""
+        """Whether anything outside the trace could tell that a call has run."""
         place = self._places[call]
         return call.has_effect or any(self._visible_from.get(each, place) < place for each in memories(call.writes))
 
@@ -73,7 +73,7 @@ class Dataflow:
             for memory in memories((*call.reads, *call.makes))
         )
 
-    def _find_constants(self, frozen: set[Variable]) -> set[Variable]:
+    def _find_constants(self, frozen: set[TraceVariable]) -> set[TraceVariable]:
         """Begin with all that could be constant, and strike out until the rest is consistent."""
         trace = self.trace
         constants = {

@@ -14,7 +14,7 @@ from faltung.graph.constants import Constants
 from faltung.graph.passes.training import before_differentiation
 from faltung.torch.capture import rules
 from faltung.torch.capture.dataflow import Dataflow
-from faltung.torch.capture.trace import TracedCall, Variable
+from faltung.torch.capture.trace import TracedCall, TraceVariable
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 GRAPH_TYPES: dict[torch.dtype, DType] = {
@@ -24,8 +24,8 @@ GRAPH_TYPES: dict[torch.dtype, DType] = {
 """The types of tensor that a graph takes, each with the type in which it holds them."""
 
 
-def is_integer_scalar(variable: Variable) -> bool:
-    """Whether it is a tensor of one integer, which code uses as it does a size."""
+def is_integer_scalar(variable: TraceVariable) -> bool:
+    """Whether a variable is a tensor of one integer, which code uses as it does a size."""
     return variable.is_tensor and not variable.example.shape and variable.example.dtype in (torch.int64, torch.int32)
 
 
@@ -57,12 +57,12 @@ class Support:
     def __init__(self, flow: Dataflow, constants: dict[int, Any]) -> None:
         """`constants` holds arrays and numbers by index."""
         self.calls: set[TracedCall] = set()
-        """Those that a graph can take."""
-        self.sizes: set[Variable] = set()
+        """The calls that a graph can take."""
+        self.sizes: set[TraceVariable] = set()
         """The variables that are numbers while a graph is described, though some are tensors in PyTorch."""
         self._graph, self._constants = Graph(Constants()), constants
         self._values: dict[int, Any] = {}
-        self._run_time_floats: set[Variable] = set()
+        self._run_time_floats: set[TraceVariable] = set()
         for call in flow.calls:
             if not flow.is_constant(call) and flow.may_be_functional(call) and self._takes(call):
                 self.calls.add(call)
@@ -104,7 +104,7 @@ class Support:
         )
         return True
 
-    def _entering(self, variable: Variable) -> Any:
+    def _entering(self, variable: TraceVariable) -> Any:
         if variable.index in self._constants:
             return constant_of(self._graph, self._constants[variable.index])
         if not variable.is_tensor:
@@ -112,7 +112,7 @@ class Support:
         return self._graph.argument(variable.index, variable.example.shape, GRAPH_TYPES[variable.example.dtype])
 
 
-def _fits(value: Any, variable: Variable) -> bool:
+def _fits(value: Any, variable: TraceVariable) -> bool:
     """Whether a rule's result has the shape and the type of PyTorch's."""
     example = variable.example
     if not isinstance(value, Value):

@@ -9,7 +9,7 @@ from torch import Tensor
 from faltung.core.arrays import as_tensor
 from faltung.torch.capture.dataflow import Dataflow
 from faltung.torch.capture.description import GRAPH_TYPES, is_integer_scalar
-from faltung.torch.capture.trace import Variable
+from faltung.torch.capture.trace import TraceVariable
 from faltung.torch.weights import borrowed
 
 
@@ -30,9 +30,9 @@ class Folding:
                         values[variable.index] = None
         state = {each.example.memory for each in trace.state}
         self.values: dict[int, Any] = {}
-        """By index, for PyTorch."""
+        """The constants as PyTorch takes them, by index."""
         self.arrays: dict[int, Any] = {}
-        """By index, for a graph: arrays and numbers."""
+        """The constants as a graph takes them, arrays and numbers, by index."""
         for variable in read & flow.constants:
             value = values[variable.index]
             if not variable.is_tensor or variable.example.dtype in GRAPH_TYPES:
@@ -41,11 +41,11 @@ class Folding:
                 is_borrowed = variable.index in self.arrays and variable.is_tensor and variable.example.memory in state
                 self.values[variable.index] = as_tensor(borrowed(value)) if is_borrowed and value.numel() else value
 
-    def tensors(self, variables: Iterable[Variable]) -> list[Tensor]:
+    def tensors(self, variables: Iterable[TraceVariable]) -> list[Tensor]:
         return [self.values[each.index] for each in variables if each.index in self.values]
 
 
-def _for_graph(variable: Variable, value: Any) -> Any:
+def _for_graph(variable: TraceVariable, value: Any) -> Any:
     if not variable.is_tensor:
         return value
     return int(value) if is_integer_scalar(variable) else borrowed(value)

@@ -81,7 +81,7 @@ class _Dictionaries:
 
 
 def _is_busy(mapping: dict[Any, Any]) -> bool:
-    """Whether it holds a program's own globals. Those are written to all the time, so a stamp would never hold."""
+    """Whether a dictionary holds a program's own globals, which are written to too often for a stamp to hold."""
     if not dict.__contains__(mapping, "__builtins__"):
         return mapping is sys.modules
     package = str(mapping.get("__name__")).partition(".")[0]
@@ -89,7 +89,7 @@ def _is_busy(mapping: dict[Any, Any]) -> bool:
 
 
 class StateGuard:
-    """It holds neither the root nor any tensor. Another tensor of the same shape, strides and type may take a place."""
+    """Compares the state with a snapshot. It holds neither the root nor any tensor, and a like one may take a place."""
 
     def __init__(self, snapshot: Snapshot, root: Any, used: Sequence[Tensor]) -> None:
         """The state must be as in the snapshot. `used` are its tensors that the trace reads."""
@@ -117,7 +117,7 @@ class StateGuard:
             for name, value in vars(tensors[place]).items()
             if name in snapshot.names
         ]
-        """Those that have been set on tensors, and that the code may read."""
+        """The attributes that have been set on tensors, and that the code may read."""
         if not all(is_plain(value) for _, _, value in self._attributes):
             raise Untraceable("it may read an object that has been set on a tensor")
         if any(id(tensor) not in first for tensor in used):

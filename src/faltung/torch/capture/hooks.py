@@ -42,7 +42,7 @@ def _takes_notes(hook: Any) -> bool:
 
 
 def needed_arguments(hook: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """With None for each that the hook never looks at, so that no graph has to write it out."""
+    """A hook's arguments, with None for each that it never looks at, so that no graph has to write it out."""
     code = _code_of(hook)
     assert code
     mentioned = {*code.co_cellvars}

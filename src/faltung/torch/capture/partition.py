@@ -6,7 +6,7 @@ from faltung.torch.capture import rules
 from faltung.torch.capture.dataflow import Dataflow, is_view, is_work
 from faltung.torch.capture.description import Support
 from faltung.torch.capture.region import TraceRegion
-from faltung.torch.capture.trace import TracedCall, Variable
+from faltung.torch.capture.trace import TracedCall, TraceVariable
 
 # PyTorch does as well on fewer element-wise steps than these, and compiles nothing for them.
 _LEAST_STEPS = 4
@@ -16,7 +16,7 @@ def _is_worth_a_graph(calls: list[TracedCall]) -> bool:
     return any(call.name in rules.KERNELS for call in calls) or sum(map(is_work, calls)) >= _LEAST_STEPS
 
 
-class Partition:
+class TracePartition:
     """A view that is needed outside its region is made again there, so that results share memory as PyTorch's do."""
 
     def __init__(self, flow: Dataflow, support: Support, algorithm: str) -> None:
@@ -24,7 +24,7 @@ class Partition:
         self._flow, self._support, self._algorithm = flow, support, algorithm
         self._open: dict[TracedCall, None] = {}
         self._outputs = set(flow.trace.outputs)
-        self._readers: defaultdict[Variable, list[TracedCall]] = defaultdict(list)
+        self._readers: defaultdict[TraceVariable, list[TracedCall]] = defaultdict(list)
         calls = [call for call in flow.calls if not flow.is_constant(call)]
         for call in calls:
             for variable in call.reads:
@@ -42,7 +42,7 @@ class Partition:
             self.steps.append(call)
         self._close()
 
-    def _is_open(self, variable: Variable) -> bool:
+    def _is_open(self, variable: TraceVariable) -> bool:
         return self._flow.producers.get(variable) in self._open
 
     def _join(self, call: TracedCall) -> None:
@@ -61,7 +61,7 @@ class Partition:
     def _close(self) -> None:
         calls = list(self._open)
         repeated: list[TracedCall] = []
-        results: list[Variable] = []
+        results: list[TraceVariable] = []
         read_outside = set(self._outputs)
         for call in reversed(calls):
             needed = [

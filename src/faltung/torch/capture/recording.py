@@ -28,8 +28,8 @@ from faltung.torch.capture.trace import (
     TensorExample,
     Trace,
     TracedCall,
+    TraceVariable,
     Untraceable,
-    Variable,
     expect,
     leaves,
     map_leaves,
@@ -114,10 +114,10 @@ class Recording(Observer):
         self.refusal: Untraceable | None = None
         self.events: list[Event] = []
         self.variable_count = 0
-        self.state: dict[Variable, Tensor] = {}
+        self.state: dict[TraceVariable, Tensor] = {}
         self.stores: dict[tuple[int, Any], tuple[StoredTensor, Tensor]] = {}
-        self.sized_by_values: set[Variable] = set()
-        self._variables: dict[int, tuple[weakref.ref[Tensor], Variable]] = {}
+        self.sized_by_values: set[TraceVariable] = set()
+        self._variables: dict[int, tuple[weakref.ref[Tensor], TraceVariable]] = {}
         self._memories: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._hook_audits: dict[int, hooks.HookAudit] = {}
         self._is_in_hook, self._inference = False, torch.is_inference_mode_enabled()
@@ -175,9 +175,9 @@ class Recording(Observer):
         call = self.answered(query, answer)
         return [call, *(TracedCall(expect, "expect", (each, each.example), {}, None) for each in call.makes)]
 
-    def new_variable(self, example: Any) -> Variable:
+    def new_variable(self, example: Any) -> TraceVariable:
         self.variable_count += 1
-        return Variable(self.variable_count - 1, example)
+        return TraceVariable(self.variable_count - 1, example)
 
     def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_in_hook and calls.written(function, args, kwargs):
@@ -265,7 +265,7 @@ class Recording(Observer):
     def _is_opaque(self, thing: Any) -> bool:
         return _is_plumbing(thing) or any(thing is hook for _, _, hook in self.noting)
 
-    def _known(self, tensor: Tensor) -> Variable | None:
+    def _known(self, tensor: Tensor) -> TraceVariable | None:
         reference, variable = self._variables.get(id(tensor), (None, None))
         return variable if reference is not None and reference() is tensor else None
 
@@ -281,7 +281,7 @@ class Recording(Observer):
         self.state[variable := self._define(thing)] = thing
         return variable
 
-    def _define(self, tensor: Tensor) -> Variable:
+    def _define(self, tensor: Tensor) -> TraceVariable:
         earlier, variable = self._known(tensor), self.new_variable(None)
         example = TensorExample.of(tensor, earlier.example.identity if earlier else variable.index, variable.index)
         storage = tensor.untyped_storage()

@@ -20,8 +20,8 @@ from faltung.torch.capture import rules
 from faltung.torch.capture.dataflow import is_work
 from faltung.torch.capture.description import FLOATS, GRAPH_TYPES, constant_of, describe, label
 from faltung.torch.capture.saving import plan_store
-from faltung.torch.capture.trace import Mismatch, TensorExample, TracedCall, Variable, substitute
-from faltung.torch.status import Outcome, Status
+from faltung.torch.capture.trace import Mismatch, TensorExample, TracedCall, TraceVariable, substitute
+from faltung.torch.status import LayerOutcome, Status
 
 _SETS_OF_OPTIONS = 4
 _WORDS = {"pad": "padding", "batch_norm": "batch norm", "batch_norm_with_statistics": "batch norm"}
@@ -31,7 +31,11 @@ class TraceRegion:
     """Which variables enter and leave a region. It holds no weights."""
 
     def __init__(
-        self, calls: list[TracedCall], results: list[Variable], constants: Collection[Variable], algorithm: str
+        self,
+        calls: list[TracedCall],
+        results: list[TraceVariable],
+        constants: Collection[TraceVariable],
+        algorithm: str,
     ) -> None:
         self.calls, self.makes, self.algorithm = calls, results, algorithm
         own = {variable for call in calls for variable in call.makes}
@@ -45,7 +49,7 @@ class TraceRegion:
         self.layers = {call.layer: call for call in calls if call.layer and call.name in rules.LAYERS}
 
     def build(self, fixed: dict[int, Any], graph: Graph, *inputs: Any) -> list[Any]:
-        """Describe it. `fixed` holds its constants and options by index."""
+        """Describe the region to a graph. `fixed` holds its constants and options by index."""
         values = {index: constant_of(graph, value) for index, value in fixed.items()}
         for variable, value in zip(self.inputs, inputs, strict=True):
             values[variable.index] = value.item() if isinstance(value, np.ndarray) else value
@@ -93,7 +97,7 @@ class BoundRegion:
         self._region, self._saves_plans = region, saves_plans
         self._constants = {each.index: arrays[each.index] for each in region.constants}
         self._networks: dict[
-            tuple[float, ...], tuple[GraphRegion[FaltungError], Callable[[Status], Outcome | None]]
+            tuple[float, ...], tuple[GraphRegion[FaltungError], Callable[[Status], LayerOutcome | None]]
         ] = {}
 
     def run(self, values: list[Any], may_decline: bool) -> bool:
@@ -143,7 +147,7 @@ class BoundRegion:
 
 
 def run_in_pytorch(call: TracedCall, values: Any, algorithm: str) -> None:
-    """Make a call outside any graph. A convolution is ours even so."""
+    """Make a call outside any graph. A convolution runs on our kernels even so."""
     if call.function in functional.CALLS:
         args, kwargs = substitute((call.args, call.kwargs), values)
         values[call.result.index] = functional.call(call.function, args, kwargs, algorithm, call.layer)
@@ -151,7 +155,7 @@ def run_in_pytorch(call: TracedCall, values: Any, algorithm: str) -> None:
         call.run(values)
 
 
-def _outcome(region_ref: Any, network_ref: Any, status: Status) -> Outcome | None:
+def _outcome(region_ref: Any, network_ref: Any, status: Status) -> LayerOutcome | None:
     """What became of a layer in the latest run."""
     region, network = region_ref(), network_ref()
     if region is None or network is None:
@@ -162,7 +166,7 @@ def _outcome(region_ref: Any, network_ref: Any, status: Status) -> Outcome | Non
         return None
     others = (call for call in region.calls if label(call) in step.names and call is not layer and is_work(call))
     is_frozen = step.operation.startswith("conv") and layer.reads[1] in region.constants
-    return Outcome(step.algorithm, is_frozen, tuple(map(_word, others)))
+    return LayerOutcome(step.algorithm, is_frozen, tuple(map(_word, others)))
 
 
 def _word(call: TracedCall) -> str:
@@ -184,7 +188,7 @@ def as_input(value: Any) -> Any:
     return np.array(value, np.float32 if isinstance(value, float) else np.int64)
 
 
-def as_result(result: Any, order: Sequence[int], variable: Variable) -> Tensor:
+def as_result(result: Any, order: Sequence[int], variable: TraceVariable) -> Tensor:
     tensor = result if isinstance(result, Tensor) else torch.tensor(result)
     if list(order) != sorted(order):
         tensor = tensor.permute(

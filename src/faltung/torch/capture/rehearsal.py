@@ -18,7 +18,16 @@ from faltung.torch.capture.audit import Audit
 from faltung.torch.capture.conversions import traced_conversions
 from faltung.torch.capture.recording import Event, Observer, Recording
 from faltung.torch.capture.snapshot import Binding, is_same
-from faltung.torch.capture.trace import Instance, Trace, TracedCall, Untraceable, Variable, expect, leaves, map_leaves
+from faltung.torch.capture.trace import (
+    Instance,
+    Trace,
+    TracedCall,
+    TraceVariable,
+    Untraceable,
+    expect,
+    leaves,
+    map_leaves,
+)
 
 
 class _Diverged(BaseException):
@@ -28,7 +37,7 @@ class _Diverged(BaseException):
 class _TracedNumber:
     """An int or a float that records what is done with it. PyTorch's functions take it as they do their own symbols."""
 
-    def __init__(self, rehearsal: "Rehearsal", variable: Variable) -> None:
+    def __init__(self, rehearsal: "Rehearsal", variable: TraceVariable) -> None:
         self.rehearsal, self.variable = rehearsal, variable
 
     @property  # type: ignore[misc]
@@ -102,7 +111,7 @@ class Rehearsal(Observer):
         self._state = {variable.example.identity for variable in recording.state}
 
     def trace(self) -> Trace | None:
-        """None if the trace has to be pinned. It can be asked only once."""
+        """Rehearse, once, and return the trace for all sizes, or None if it has to be pinned."""
         try:
             return self._rehearse()
         finally:
@@ -189,10 +198,10 @@ class Rehearsal(Observer):
         numbers = map_leaves(self._number, call.result)
         return torch.Size(numbers) if type(event.answer) is torch.Size else numbers
 
-    def _number(self, variable: Variable) -> Any:
+    def _number(self, variable: TraceVariable) -> Any:
         return (_TracedInt if type(variable.example) is int else _TracedFloat)(self, variable)
 
-    def _tensor(self, variable: Variable) -> Tensor:
+    def _tensor(self, variable: TraceVariable) -> Tensor:
         """A stand-in with the shape and the type of a variable, and the memory of one element."""
         example = variable.example
         if example.identity not in self._tensors:
@@ -204,7 +213,7 @@ class Rehearsal(Observer):
         kind = type(recorded)
         if _is_traced(given) and is_same(recorded, given.variable.example):
             return given.variable
-        if kind is Variable and given is self._tensors.get(recorded.example.identity):
+        if kind is TraceVariable and given is self._tensors.get(recorded.example.identity):
             return recorded
         if kind is not type(given):
             raise _Diverged

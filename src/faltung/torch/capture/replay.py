@@ -13,10 +13,10 @@ from faltung.torch.capture import rules
 from faltung.torch.capture.dataflow import Dataflow, is_work
 from faltung.torch.capture.description import Support
 from faltung.torch.capture.folding import Folding
-from faltung.torch.capture.partition import Partition
+from faltung.torch.capture.partition import TracePartition
 from faltung.torch.capture.region import BoundRegion, TraceRegion, run_in_pytorch
 from faltung.torch.capture.statistics import with_updates_last
-from faltung.torch.capture.trace import Mismatch, Trace, TracedCall, Untraceable, Variable, substitute
+from faltung.torch.capture.trace import Mismatch, Trace, TracedCall, TraceVariable, Untraceable, substitute
 from faltung.torch.capture.training import BoundTrainingRegion
 from faltung.torch.weights import WeightWatch
 
@@ -46,7 +46,7 @@ class _Prepared:
     def __init__(self, flow: Dataflow, given: list[Any], algorithm: str, saves_plans: bool, on_release: Any) -> None:
         trace, folding = flow.trace, Folding(flow, given)
         self.constants = folding.values
-        steps = Partition(flow, Support(flow, folding.arrays), algorithm).steps
+        steps = TracePartition(flow, Support(flow, folding.arrays), algorithm).steps
         regions = [step for step in steps if isinstance(step, TraceRegion)]
         self.is_sensitive_to_units = flow.depends_on_aliasing() or any(map(_has_unusual_result, regions))
         self.is_contiguous = all(list(order) == sorted(order) for region in regions for order in region.orders)
@@ -83,7 +83,7 @@ class Replay:
         self.needs_gradient = trace.needs_gradient
         self._given_indices = [each.index for each in (*trace.arguments, *trace.state)]
         self._frozen = set(trace.state) if freeze and not trace.needs_gradient else set()
-        self._changes: dict[Variable, int] = {}
+        self._changes: dict[TraceVariable, int] = {}
         self._prepared: _Prepared | None = None
         prepared = self._prepare(self._given(inputs, state), saves_plans=True)
         self.has_effects = prepared.first_effect < len(prepared.steps)

@@ -13,7 +13,7 @@ from faltung.core.backend import graph_backend
 from faltung.core.fingerprint import source_digest
 from faltung.core.model_cache import ModelFolder
 from faltung.graph.serialize import PlanStore
-from faltung.torch.capture.trace import TracedCall, Variable, map_leaves
+from faltung.torch.capture.trace import TracedCall, TraceVariable, map_leaves
 
 # A region with less than this in weights is planned about as quickly as it is read.
 _LEAST_BYTES = 1 << 16
@@ -26,7 +26,7 @@ def _library() -> bytes:
 
 def _spelled(leaf: Any) -> Any:
     """A variable as its number, its type and whether it has axes, which is all that a rule's choice depends on."""
-    if type(leaf) is not Variable:
+    if type(leaf) is not TraceVariable:
         return leaf
     example = leaf.example
     return [leaf.index, (example.dtype, bool(example.shape)) if leaf.is_tensor else type(example)]

@@ -65,12 +65,12 @@ class Binding(NamedTuple):
 
 
 def is_plain(thing: Any) -> bool:
-    """Whether it can never change, and refers to nothing that can."""
+    """Whether an object can never change, and refers to nothing that can."""
     return all(map(is_plain, thing)) if type(thing) is tuple else type(thing) is str or type(thing) in _ATOMS
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Whether no code can tell them apart, other than by `is`. So 1 differs from 1.0, and 0.0 from -0.0."""
+    """Whether no code can tell two objects apart, other than by `is`. So 1 differs from 1.0, and 0.0 from -0.0."""
     if a is b:
         return True
     kind = type(a)
@@ -92,7 +92,7 @@ def contents(container: Any) -> list[Any]:
 
 
 def native_base(kind: type) -> type:
-    """The first of its classes that is not written in Python."""
+    """The first of a class's bases that is not written in Python."""
     return next(base for base in kind.__mro__ if base.__flags__ & _IMMUTABLE_TYPE or base.__name__ == "pybind11_object")
 
 
@@ -103,14 +103,14 @@ class Snapshot:
         self.names: set[str] = set()
         self.bindings: dict[tuple[int, str], Binding] = {}
         self.namespaces: list[tuple[dict[str, Any], frozenset[str]]] = []
-        """Those in which a new name could hide another, each with the names that it had."""
+        """The namespaces in which a new name could hide another, each with the names that it had."""
         self.containers: list[tuple[Any, list[Any]]] = []
         self.instances: list[Any] = []
         self.functions: list[FunctionType] = []
-        """Those that have run."""
+        """The functions that have run."""
         self.tensors: dict[int, Tensor] = {}
         self.frozen_tensors: list[Tensor] = []
-        """Those that lie in tuples, where no other can take their place."""
+        """The tensors that lie in tuples, where no other can take their place."""
         self.queries: list[tuple[Callable[[], Any], Any]] = []
         """State that only a call tells, each with its answer."""
         self._seen: dict[int, Any] = {}
@@ -304,7 +304,7 @@ def slotted_classes(kind: type) -> list[type]:
 
 
 def _attributes(thing: Any, default: Any = MappingProxyType({})) -> Any:
-    """Its `__dict__`, without running any code of its class."""
+    """An object's `__dict__`, without running any code of its class."""
     try:
         found = native_base(type(thing)).__getattribute__(thing, "__dict__")  # type: ignore[call-arg]
     except (AttributeError, TypeError):

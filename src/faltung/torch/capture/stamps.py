@@ -32,7 +32,7 @@ _HAS_VERSIONS = _has_versions()
 
 
 class Stamps:
-    """It keeps the dictionaries, the objects and their classes alive, so every word that it reads stays valid."""
+    """Reads the versions of dictionaries and the classes of objects. It keeps all alive, so each word stays valid."""
 
     def __init__(self, dictionaries: Sequence[dict[Any, Any]], objects: Sequence[Any]) -> None:
         self._kept = dictionaries, objects, list(map(type, objects))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from faltung.torch.capture.dataflow import memories
-from faltung.torch.capture.trace import Trace, TracedCall, Variable
+from faltung.torch.capture.trace import Trace, TracedCall, TraceVariable
 
 _SIGNATURE = inspect.signature(functional.batch_norm)
 
@@ -63,7 +63,8 @@ def _split(call: TracedCall, index: int) -> tuple[TracedCall, TracedCall]:
     given = bound.arguments
     running = given["running_mean"], given["running_var"]
     batch = tuple(
-        Variable(n, each.example._replace(strides=(1,), identity=n, memory=n)) for n, each in enumerate(running, index)
+        TraceVariable(n, each.example._replace(strides=(1,), identity=n, memory=n))
+        for n, each in enumerate(running, index)
     )
     operands = given["input"], given["weight"], given["bias"], given["eps"]
     return (

@@ -47,7 +47,7 @@ class TensorExample(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Variable:
+class TraceVariable:
     """A tensor or a number that a call makes, or that the trace is given. A write in place makes a new variable."""
 
     index: int
@@ -72,14 +72,14 @@ class TracedCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
-    writes: tuple[Variable, ...] = ()
-    """The operands that it changes in place."""
+    writes: tuple[TraceVariable, ...] = ()
+    """The operands that the call changes in place."""
     has_effect: bool = False
-    """Whether it does more than write to operands: it draws random numbers, or is a hook or a foreign operator."""
+    """Whether the call does more than write to operands: it draws random numbers, or is a hook or foreign."""
     layer: Status | None = None
-    """Of the accelerated layer that made the call."""
-    reads: list[Variable] = field(init=False)
-    makes: list[Variable] = field(init=False)
+    """The status of the accelerated layer that made the call."""
+    reads: list[TraceVariable] = field(init=False)
+    makes: list[TraceVariable] = field(init=False)
 
     def __post_init__(self) -> None:
         self.reads, self.makes = variables_in((self.args, self.kwargs)), variables_in(self.result)
@@ -93,14 +93,14 @@ class TracedCall:
         result = function(*first, *substitute(self.args, values), **substitute(self.kwargs, values))
         if self.result is None:
             return
-        if type(self.result) is Variable:
+        if type(self.result) is TraceVariable:
             values[self.result.index] = result
             return
         expected, found = list(leaves(self.result)), list(leaves(result))
         if len(expected) != len(found):
             raise Mismatch(f"{self.name} gives {len(found)} results, not {len(expected)}")
         for variable, value in zip(expected, found, strict=True):
-            if type(variable) is Variable:
+            if type(variable) is TraceVariable:
                 values[variable.index] = value
 
 
@@ -114,30 +114,30 @@ class StoredTensor(NamedTuple):
 
     mapping: dict[Any, Any]
     key: Any
-    variable: Variable
-    previous: Variable | None
+    variable: TraceVariable
+    previous: TraceVariable | None
     """The tensor that it replaces, if the trace reads that."""
 
 
 @dataclass
 class Trace:
-    arguments: list[Variable]
+    arguments: list[TraceVariable]
     """One for each tensor and each number among the arguments."""
-    state: list[Variable]
+    state: list[TraceVariable]
     """The tensors that the Python found by itself: parameters, buffers and others."""
     calls: list[TracedCall]
     result: Any
     stores: list[StoredTensor]
     variable_count: int
     is_pinned: bool
-    """Whether it holds only for the sizes, strides and numbers of the arguments that were traced."""
+    """Whether the trace holds only for the sizes, strides and numbers of the arguments that were traced."""
 
     @property
     def needs_gradient(self) -> bool:
         return any(each.requires_grad for each in (*self.arguments, *self.state))
 
     @property
-    def outputs(self) -> list[Variable]:
+    def outputs(self) -> list[TraceVariable]:
         return [*variables_in(self.result), *(store.variable for store in self.stores)]
 
 
@@ -188,8 +188,8 @@ def leaves(structure: Any) -> Iterator[Any]:
         yield from leaves(part)
 
 
-def variables_in(structure: Any) -> list[Variable]:
-    return list(dict.fromkeys(leaf for leaf in leaves(structure) if type(leaf) is Variable))
+def variables_in(structure: Any) -> list[TraceVariable]:
+    return list(dict.fromkeys(leaf for leaf in leaves(structure) if type(leaf) is TraceVariable))
 
 
 def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
@@ -208,7 +208,7 @@ def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
 def substitute(structure: Any, values: Any) -> Any:
     """The structure with each variable replaced by what `values` holds at its index."""
     kind = type(structure)
-    if kind is Variable:
+    if kind is TraceVariable:
         return values[structure.index]
     if kind is tuple or kind is list:
         return kind([substitute(part, values) for part in structure])
