@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from relay import DEVICE
 from stand_ins import stream_log  # noqa: F401
 
 import faltung
@@ -26,7 +25,7 @@ each = pytest.mark.parametrize
 
 
 def normal(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 def assert_convolves(result, x, w, bias=0.0):
@@ -50,7 +49,7 @@ def kernels(monkeypatch):
 def test_a_scalar_bias_is_read_anew_in_each_call(where):
     x, w = normal(1, 2, 9), normal(3, 2, 2)
     for bias in (0.5, -2.0):
-        assert_convolves(faltung.conv(x, w, bias if where == "host" else torch.tensor(bias, device=DEVICE)), x, w, bias)
+        assert_convolves(faltung.conv(x, w, bias if where == "host" else torch.tensor(bias)), x, w, bias)
 
 
 def test_a_layer_packs_its_weights_once_for_each_stream_and_always_in_a_graph(kernels, monkeypatch):
@@ -131,7 +130,7 @@ def test_every_step_of_an_epilogue_is_applied(algorithm):
     chain = Chain(2).then("elu", 0.5).then("add", Ref(1)).then("leaky_relu", 0.2).then("multiply", 3.0)
     chain = chain.then("tanh").then("subtract", Ref(1))
     problem, arrays, sums = fused(chain)
-    faltung.cuda.plan(problem, algorithm, DEVICE, None, ())[0].run(arrays, None)
+    faltung.cuda.plan(problem, algorithm, "cuda", None, ())[0].run(arrays, None)
     exact = evaluate_chain(chain, [sums.numpy(), arrays[3].numpy()])
     torch.testing.assert_close(arrays[-1], torch.from_numpy(exact))
 
@@ -152,7 +151,7 @@ def test_every_step_of_an_epilogue_is_applied(algorithm):
 def test_fused_work_that_no_kernel_does_is_refused_by_every_algorithm(chain, fields, reason):
     problem = fused(chain, **fields)[0]
     problem = replace(problem, groups=4, w=problem.w._replace(shape=(4, 1, 2)))
-    reasons = {each.name: each.why_unsupported(problem) for each in faltung.cuda.algorithms_for(problem, DEVICE)}
+    reasons = {each.name: each.why_unsupported(problem) for each in faltung.cuda.algorithms_for(problem, "cuda")}
     assert all(reasons.values())
     assert all(reason in reasons[name] for name in ("generic", "direct", "depthwise"))
 
@@ -161,7 +160,7 @@ def test_fused_work_that_no_kernel_does_is_refused_by_every_algorithm(chain, fie
 def test_bits_do_not_depend_on_alignment(algorithm):
     values, results = normal(2, 40, 8), []
     for shift in (0, 1, 0):
-        x = torch.empty(values.numel() + 1, device=DEVICE)[shift:][: values.numel()].view_as(values).copy_(values).mT
+        x = torch.empty(values.numel() + 1)[shift:][: values.numel()].view_as(values).copy_(values).mT
         results.append(faltung.conv_grad_weight(x, x, (8, 1, 3), padding=1, groups=8, algorithm=algorithm))
     assert all(torch.equal(result, results[0]) for result in results)
 
@@ -169,9 +168,9 @@ def test_bits_do_not_depend_on_alignment(algorithm):
 @each("algorithm", ["generic", "direct"])
 def test_offsets_beyond_32_bits(algorithm):
     """On the host, the pages between the rows are never touched and take no memory."""
-    x = torch.empty_strided((3, 1, 4), (2**30 + 16, 1, 1), dtype=torch.uint8, device=DEVICE)
+    x = torch.empty_strided((3, 1, 4), (2**30 + 16, 1, 1), dtype=torch.uint8)
     x.copy_(torch.arange(12).view(3, 1, 4))
-    result = faltung.conv(x, torch.ones(1, 1, 2, dtype=torch.uint8, device=DEVICE), algorithm=algorithm)
+    result = faltung.conv(x, torch.ones(1, 1, 2, dtype=torch.uint8), algorithm=algorithm)
     assert torch.equal(result, x[..., 1:] + x[..., :-1])
 
 

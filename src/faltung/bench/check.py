@@ -5,18 +5,15 @@ their own, which also compiles in parallel. The races are timed one at a time, o
 """
 
 import argparse
-import importlib
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 
-from faltung.bench.workers import Result, run_checks
-from faltung.core.cores import usable_cores
+from faltung.bench import cuda_cases
+from faltung.bench.workers import Check, Result, default_workers, run_checks
 
-_LONGEST_SECONDS = 120
-# Each process has a context of its own on the GPU, of about half a gigabyte.
-_MOST_WORKERS = 16
-# Of the time that is left after the checks, for compiling the races.
+# The races may compile for this share of the time that the checks leave.
 _COMPILING_SHARE = 0.45
 
 
@@ -24,41 +21,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", help="parts of the names of checks and races (default: all)")
     parser.add_argument("--device", choices=("cuda",), default="cuda")
     parser.add_argument("--seconds", type=float, default=460, help="end after this long (default: 460)")
-    parser.add_argument("--workers", type=int, default=min(len(usable_cores()), _MOST_WORKERS))
+    parser.add_argument("--workers", type=int, default=default_workers())
 
 
-def _show(result: Result, detail: object) -> None:
-    print(f"{'ok' if result.passed else 'FAILED':7}{result.name:58}{result.seconds:5.1f} s  {detail or ''}", flush=True)
+def _shown(result: Result) -> Result:
+    outcome = "ok" if result.passed else "FAILED"
+    print(f"{outcome:7}{result.name:58}{result.seconds:5.1f} s  {result.detail or ''}", flush=True)
+    return result
+
+
+def _named(checks: Sequence[Check], names: Sequence[str]) -> list[Check]:
+    return [check for check in checks if not names or any(name in check.name for name in names)]
 
 
 def run(arguments: argparse.Namespace) -> int:
     deadline, workers = time.monotonic() + arguments.seconds, max(arguments.workers, 1)
-    print(
-        *(f"{name} {value}" for name, value in importlib.import_module("faltung.bench.cuda_cases").machine().items()),
-        sep=", ",
-    )
-    suite = importlib.import_module("faltung.bench.cuda_checks")
-    checks, races = (
-        [check for check in each if any(name in check.name for name in arguments.names or [""])]
-        for each in (suite.checks(), suite.races())
-    )
-    results = []
-    for result in run_checks(checks, workers, deadline, _LONGEST_SECONDS):
-        results.append(result)
-        _show(result, result.detail)
+    print(*(f"{name} {value}" for name, value in cuda_cases.machine().items()), sep=", ")
+    # These two import PyTorch, which the other commands do without.
+    from faltung.bench import cuda_checks, cuda_races
+
+    checks, races = _named(cuda_checks.checks(), arguments.names), _named(cuda_races.races(False), arguments.names)
+    results = [_shown(result) for result in run_checks(checks, workers, deadline)]
     compiled, pause = set(), time.monotonic() + _COMPILING_SHARE * (deadline - time.monotonic())
-    for result in run_checks(races, workers, pause, _LONGEST_SECONDS):
+    for result in run_checks(races, workers, pause):
         if result.passed:
             compiled.add(result.name)
         else:
-            results.append(result)
-            _show(result, result.detail)
+            results.append(_shown(result))
     speedups = defaultdict(list)
-    for result in run_checks(
-        [suite.timed(race) for race in races if race.name in compiled], 1, deadline, _LONGEST_SECONDS
-    ):
-        results.append(result)
-        _show(result, result.detail)
+    for result in run_checks([race for race in cuda_races.races(True) if race.name in compiled], 1, deadline):
+        results.append(_shown(result))
         if result.passed:
             speedups[result.detail.kind].append(result.detail.speedup)
     for kind, ratios in speedups.items():

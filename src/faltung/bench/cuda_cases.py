@@ -19,7 +19,7 @@ from faltung.core.allocation import allocator
 from faltung.core.arrays import ArrayLike
 from faltung.core.dtypes import accumulator_type
 from faltung.core.errors import UnsupportedError
-from faltung.core.problem import Pass
+from faltung.core.problem import ConvProblem, Pass
 
 DEVICE = "cuda"
 
@@ -89,7 +89,7 @@ def _operands(layer: Layer, settings: Settings) -> tuple[list[ArrayLike], ArrayL
 
 
 def cudnn(layer: Layer, wanted: str, operands: Sequence[ArrayLike], tf32: bool) -> Run:
-    """In its benchmark mode, and held to the precision that we keep."""
+    """cuDNN's call for a layer, in its benchmark mode and held to the precision that we keep."""
     settings = _torch().backends.cudnn
     settings.benchmark, settings.allow_tf32 = True, tf32
     return peers.pytorch(layer, wanted, *operands)
@@ -108,7 +108,16 @@ def _arithmetic(settings: Settings) -> Any:
     return _blocks().DotArithmetic.of(settings.dtype, settings.dtype, accumulator_type(settings.dtype), settings.tf32)
 
 
-def _with_block(ours: OurCall, block: Any) -> Run:
+def block_shapes(problem: ConvProblem) -> list[Any]:
+    """The block shapes of `direct` that fit this GPU and the types of a problem."""
+    precision = problem.precision
+    types = problem.first.dtype, problem.second.dtype, precision.accumulator
+    arithmetic = _blocks().DotArithmetic.of(*types, precision.allows_tf32)
+    return list(_blocks().blocks_for(_direct().gpu, arithmetic, problem.result.dtype))
+
+
+def with_block(ours: OurCall, block: Any) -> Run:
+    """Plan a call with `direct` and this block shape."""
     problem = ours.problem()
     plan, allocate = _direct(block).plan(problem), allocator(problem.result, DEVICE, tensor=True)
     packed = PackedWeights(ours.w.nbytes) if problem.prepared else None
@@ -137,7 +146,7 @@ class GpuCase:
         ours = OurCall(self.layer, settings.mode, settings.algorithm, x, w, y, settings.tf32)
         tolerance = TF32_TOLERANCE if settings.tf32 else None
         if self.block:
-            swept = {OURS: partial(_with_block, ours, self.block)}
+            swept = {OURS: partial(with_block, ours, self.block)}
             return Trial(exact, swept, self.layer.flops, lambda: "direct", device_seconds, tolerance=tolerance)
         contenders: dict[str, Contender] = {
             OURS: ours,

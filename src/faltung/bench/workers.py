@@ -8,13 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
+from faltung.core.cores import usable_cores
+
 START_METHOD = "spawn"
+LONGEST_SECONDS = 120
+# Each process has a context of its own on the GPU, of about half a gigabyte.
+_MOST_WORKERS = 16
 
 
 class Check(NamedTuple):
     name: str
     run: Callable[[], Any]
-    """Raises, or returns what there is to tell."""
+    """A call that raises if the check fails, and otherwise returns a detail to print."""
 
 
 class Result(NamedTuple):
@@ -24,8 +29,12 @@ class Result(NamedTuple):
     seconds: float
 
 
+def default_workers() -> int:
+    return min(len(usable_cores()), _MOST_WORKERS)
+
+
 def _serve(connection: Connection) -> None:
-    """It ends after a failure, since a fault on a GPU spoils every later call of its process."""
+    """Run checks until one fails, since a fault on a GPU spoils every later call of its process."""
     while run := connection.recv():
         try:
             connection.send((True, run()))
@@ -60,18 +69,18 @@ class _Worker:
         self.process.join()
 
 
-def run_checks(checks: Sequence[Check], workers: int, deadline: float, longest: float) -> Iterator[Result]:
-    """They begin in order, and each may take `longest` seconds. What is not over by the deadline has no result."""
+def run_checks(checks: Sequence[Check], workers: int, deadline: float) -> Iterator[Result]:
+    """Run checks in order, for up to `LONGEST_SECONDS` each. One that is not over by the deadline has no result."""
     waiting, busy, idle = deque(checks), list[_Worker](), list[_Worker]()
     try:
         while (waiting or busy) and time.monotonic() < deadline:
             while waiting and len(busy) < workers:
                 busy.append(idle.pop() if idle else _Worker())
                 busy[-1].begin(waiting.popleft())
-            due = min(deadline, *(worker.start + longest for worker in busy))
+            due = min(deadline, *(worker.start + LONGEST_SECONDS for worker in busy))
             ready = wait([worker.connection for worker in busy], max(due - time.monotonic(), 0))
             for worker in [
-                each for each in busy if each.connection in ready or time.monotonic() >= each.start + longest
+                each for each in busy if each.connection in ready or time.monotonic() >= each.start + LONGEST_SECONDS
             ]:
                 result = worker.result()
                 busy.remove(worker)
