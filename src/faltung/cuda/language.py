@@ -58,7 +58,7 @@ def _terminated(kind: Any) -> Any:
 
 
 def lower(value: Any, fixed: bool = False, stand_ins: bool = False) -> Any:
-    """A description as Triton takes it.
+    """Convert a job, or a part of one, to the form that Triton takes.
 
     Triton compiles anew wherever a number is 1 or a multiple of 16, even in a tuple that it is told to leave alone. So
     a kernel is compiled for `stand_ins`, which are neither, and that code serves all numbers of the same width.

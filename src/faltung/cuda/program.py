@@ -25,7 +25,7 @@ class DeviceBuffer(NamedTuple):
     slot: int
     operand: TensorDesc
     constant: bool = False
-    """Whether it follows from a prepared layer's weights alone."""
+    """Whether its contents follow from a prepared layer's weights alone."""
     start: int = 0
     is_tf32: bool = False
     """Whether its float32 is already rounded to TF32."""
@@ -49,7 +49,7 @@ class DeviceBuffer(NamedTuple):
         return self._replace(operand=self.operand.permute(order))
 
     def items(self, first: int, count: int) -> "DeviceBuffer":
-        """A range of the first axis."""
+        """View a range of the first axis."""
         strides = self.operand.strides
         return self.viewed((count, *self.shape[1:]), strides)._replace(start=self.start + first * strides[0])
 
@@ -79,7 +79,7 @@ class Launch:
         return repr((self.job, [buffer and buffer.operand for buffer in self.buffers]))
 
     def compile(self, pointers: Sequence[Any]) -> Any:
-        """Triton keeps the code, and gives it again for any other sizes."""
+        """Compile the kernel. Triton keeps the code, and gives it again for any other sizes."""
         return self.kernel.warmup(*pointers, lower(self.job, stand_ins=True), grid=(1,), **self.options)
 
     def __call__(self, arrays: Sequence[Any]) -> None:
@@ -93,7 +93,7 @@ class Launch:
 
 
 class CudaProgram:
-    """An algorithm adds scratch and launches to it, and it is then the plan.
+    """The plan of one problem: the scratch and the launches that an algorithm has added.
 
     Scratch comes from PyTorch's caching allocator in each run, uncleared. That allocator reuses memory within a
     stream and gives a captured graph memory of its own, so runs share nothing.
@@ -145,7 +145,7 @@ class CudaProgram:
         return _LAUNCH_BYTES * len(self.launches)
 
     def sized(self, values: Sequence[int]) -> "CudaProgram":
-        """It serves just the sizes that it was planned for."""
+        """Return the program itself, which serves just the sizes that it was planned for."""
         return self
 
     @property
@@ -198,7 +198,7 @@ def _allocate(operand: TensorDesc, device: torch.device) -> torch.Tensor:
 
 
 def _upload(scalar: Any, device: torch.device) -> torch.Tensor:
-    """A fill carries the bits as a kernel argument, whereas a copy would make the host wait."""
+    """Put a scalar on the device with a fill, since a copy would make the host wait."""
     bits = scalar.view(f"i{scalar.itemsize}")
     filled = torch.full((1,), bits.item(), dtype=getattr(torch, bits.dtype.name), device=device)
     return filled.view(getattr(torch, scalar.dtype.name))

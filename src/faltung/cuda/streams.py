@@ -19,7 +19,7 @@ def current_stream(device: torch.device) -> int | None:
 
 @cache
 def _companion(stream: Any) -> Any:
-    """Each stream keeps its companion, so that the allocator can reuse the companion's scratch."""
+    """The side stream of a stream. It is always the same one, so that the allocator can reuse its scratch."""
     return torch.cuda.Stream(stream.device, priority=stream.priority)  # type: ignore[no-untyped-call]
 
 

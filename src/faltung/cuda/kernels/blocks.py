@@ -18,12 +18,12 @@ MEASURED: dict[tuple[int, str], dict[tuple[int, int, int], float]] = {}
 
 class DotArithmetic(NamedTuple):
     dtype: DType
-    """Of the factors."""
+    """The type of the factors."""
     tf32: bool = False
 
     @staticmethod
     def of(first: DType, second: DType, accumulator: DType, tf32: bool) -> "DotArithmetic | None":
-        """That in which a matrix product multiplies these with no more loss than is allowed, if there is one."""
+        """Return the arithmetic that multiplies these types with no more loss than is allowed, if there is one."""
         if not is_float(accumulator):
             # Modulo 256 the sign of a byte does not matter.
             is_narrow = accumulator.itemsize == 1 or (first == second == INT8 and accumulator.itemsize <= 4)
@@ -73,7 +73,7 @@ class BlockShape(NamedTuple):
         return estimate * MEASURED.get((gpu.capability, arithmetic.name), {}).get(self[:3], 1)
 
     def summation(self, arithmetic: DotArithmetic, accumulator: DType, result: DType, steps: int) -> Summation:
-        """Tensor cores round once for 16 terms, but toward zero, which is as bad as rounding four times."""
+        """Plan the carries of a sum. Tensor cores truncate once in 16 terms, which is as bad as four roundings."""
         roundings = self.depth // 4 if arithmetic.dtype.itemsize == 2 else self.depth
         return Summation.of(accumulator, FLOAT16 if arithmetic.tf32 else result, steps, roundings)
 
@@ -106,7 +106,7 @@ _BLOCKS = {
 def blocks_for(
     gpu: Gpu, arithmetic: DotArithmetic, result: DType, terms: int = 0, in_vectors: bool = True, is_wide: bool = False
 ) -> list[BlockShape]:
-    """Those that fit the GPU. Long sums take more registers, and so does a result that is not stored in vectors.
+    """List the block shapes that fit a GPU. Long sums take more registers, as does a result not stored in vectors.
 
     With 64-bit indices, blocks of more than 64 rows spill their addresses or load two bytes at a time.
     """

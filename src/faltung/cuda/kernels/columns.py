@@ -11,19 +11,19 @@ from faltung.core.dtypes import DType
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
 from faltung.core.tensor import TensorDesc
-from faltung.cuda.kernels.convolution import Work
+from faltung.cuda.kernels.convolution import ConvWork
 from faltung.cuda.kernels.direct import CudaDirect, readable
 from faltung.cuda.kernels.patches import fold, unfold
 from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.copy import channels_last, copy, vectorised, whole_vectors
+from faltung.cuda.steps.dims import CudaDim
 from faltung.cuda.steps.epilogue import Output
-from faltung.cuda.steps.walks import Walk
 
 MOST_COLUMN_BYTES = 1 << 28
 
 
 def _matrix(program: CudaProgram, weights: DeviceBuffer, dtype: DType) -> DeviceBuffer:
-    """The weights as those of a kernel of one tap, whose channels are a column's entries."""
+    """View or copy weights as a 1x1 kernel, whose channels are a column's entries."""
     outputs, *entries = weights.shape
     if not weights.operand.is_contiguous:
         weights = copy(program, weights, TensorDesc.dense(weights.shape, dtype))
@@ -31,8 +31,8 @@ def _matrix(program: CudaProgram, weights: DeviceBuffer, dtype: DType) -> Device
     return vectorised(program, weights.viewed(shape, TensorDesc.dense(shape, dtype).strides), dtype)
 
 
-def _pointwise(columns: DeviceBuffer) -> tuple[Walk, ...]:
-    return tuple(Walk.window(Axis(size, size)) for size in columns.shape[2:])
+def _pointwise(columns: DeviceBuffer) -> tuple[CudaDim, ...]:
+    return tuple(CudaDim.window(Axis(size, size)) for size in columns.shape[2:])
 
 
 def _parts(program: CudaProgram, whole: TensorDesc) -> Iterator[tuple[int, int, DeviceBuffer]]:
@@ -62,16 +62,16 @@ class CudaIm2col(_Columns):
     name: ClassVar[str] = "im2col"
     kind: ClassVar[Pass] = Pass.FORWARD
 
-    def slide(self, program: CudaProgram, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: ConvWork) -> None:
         dtype = self.arithmetic(work).dtype
         weights = _matrix(program, work.factor, dtype)
         batch, _, *counts = work.output.result.shape
         whole = channels_last((batch, work.groups * weights.shape[1], *counts), dtype)
         for first, count, columns in _parts(program, whole):
-            unfold(program, work.source.items(first, count), columns, work.walks, work.groups)
+            unfold(program, work.source.items(first, count), columns, work.dims, work.groups)
             output = work.output.items(first, count)
             super().slide(
-                program, work._replace(source=columns, factor=weights, output=output, walks=_pointwise(columns))
+                program, work._replace(source=columns, factor=weights, output=output, dims=_pointwise(columns))
             )
 
 
@@ -79,7 +79,7 @@ class CudaCol2im(_Columns):
     name: ClassVar[str] = "col2im"
     kind: ClassVar[Pass] = Pass.GRAD_INPUT
 
-    def slide(self, program: CudaProgram, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: ConvWork) -> None:
         arithmetic, accumulator = self.arithmetic(work), work.output.accumulator
         source = readable(program, work.source, work, arithmetic)
         weights = _matrix(program, work.factor, arithmetic.dtype)
@@ -87,5 +87,5 @@ class CudaCol2im(_Columns):
         whole = TensorDesc.dense((batch, work.groups * math.prod(work.factor.shape[1:]), *counts), accumulator)
         for first, count, columns in _parts(program, whole):
             part, sums = source.items(first, count), Output(columns, accumulator)
-            super().slide(program, work._replace(source=part, factor=weights, output=sums, walks=_pointwise(columns)))
-            fold(program, columns, work.output.items(first, count), work.walks)
+            super().slide(program, work._replace(source=part, factor=weights, output=sums, dims=_pointwise(columns)))
+            fold(program, columns, work.output.items(first, count), work.dims)

@@ -8,19 +8,19 @@ from faltung.core.problem import ConvProblem, Pass
 from faltung.core.quantization import SUBTRACT_ZERO_POINT
 from faltung.cuda.device import Gpu
 from faltung.cuda.program import CudaProgram, DeviceBuffer
+from faltung.cuda.steps.dims import CudaDim
 from faltung.cuda.steps.epilogue import Output, why_not_emitted
 from faltung.cuda.steps.padding import scratch_like, unpad
 from faltung.cuda.steps.quantization import minus_zero_point, quantize, why_not_quantized
-from faltung.cuda.steps.walks import Walk
 
 
-class Work(NamedTuple):
+class ConvWork(NamedTuple):
     """The weights slide over `source`; for a weight gradient, `factor` is the output's gradient instead."""
 
     source: DeviceBuffer
     factor: DeviceBuffer
     output: Output
-    walks: tuple[Walk, ...]
+    dims: tuple[CudaDim, ...]
     groups: int
     transposed: bool = False
     """Whether the weights' first axis pairs with the source's channels, and not with the result's."""
@@ -36,11 +36,11 @@ class CudaConvolution:
     name: ClassVar[str]
     exact: ClassVar[bool] = True
 
-    def slide(self, program: CudaProgram, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: ConvWork) -> None:
         """Add the launches of a forward pass or of an input gradient."""
         raise NotImplementedError
 
-    def weight_gradient(self, program: CudaProgram, work: Work) -> None:
+    def weight_gradient(self, program: CudaProgram, work: ConvWork) -> None:
         raise NotImplementedError
 
     def why_unsupported(self, problem: ConvProblem) -> str | None:
@@ -63,8 +63,8 @@ class CudaConvolution:
         first, second = DeviceBuffer(0, problem.first), DeviceBuffer(1, problem.second, problem.prepared)
         bias, (chain, operands) = problem.bias and DeviceBuffer(2, problem.bias), problem.epilogue
         result, axes, mode = DeviceBuffer(len(problem.arrays) - 1, problem.result), problem.axes, problem.padding_mode
-        windows = tuple(Walk.window(axis, mode) for axis in axes)
-        work = partial(Work, tf32=problem.precision.allows_tf32)
+        windows = tuple(CudaDim.window(axis, mode) for axis in axes)
+        work = partial(ConvWork, tf32=problem.precision.allows_tf32)
         accumulator = problem.precision.accumulator
         if problem.precision.is_quantized:
             source = minus_zero_point(program, first, DeviceBuffer(4, problem.prologue.operands[0]))
@@ -80,11 +80,11 @@ class CudaConvolution:
         elif problem.kind is Pass.GRAD_WEIGHT:
             self.weight_gradient(program, work(second, first, output, windows, problem.groups))
         elif mode == "zeros":
-            self.slide(program, work(first, second, output, tuple(map(Walk.adjoint, axes)), problem.groups, True))
+            self.slide(program, work(first, second, output, tuple(map(CudaDim.adjoint, axes)), problem.groups, True))
         else:
             whole = [replace(axis, size=axis.before + axis.size + axis.after, before=0, after=0) for axis in axes]
             padded = scratch_like(program, output.result, [axis.size for axis in whole], accumulator)
-            walks = tuple(map(Walk.adjoint, whole))
-            self.slide(program, work(first, second, Output(padded, accumulator), walks, problem.groups, True))
+            dims = tuple(map(CudaDim.adjoint, whole))
+            self.slide(program, work(first, second, Output(padded, accumulator), dims, problem.groups, True))
             unpad(program, padded, output.result, axes, mode)
         return program

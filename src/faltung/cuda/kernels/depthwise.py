@@ -6,7 +6,7 @@ Where channels are adjacent, tiles run along them and the weights are laid out l
 from typing import ClassVar
 
 from faltung.core.problem import ConvProblem
-from faltung.cuda.kernels.convolution import CudaConvolution, Work
+from faltung.cuda.kernels.convolution import ConvWork, CudaConvolution
 from faltung.cuda.kernels.generic import launch_sum_positions, launch_sum_taps
 from faltung.cuda.program import CudaProgram
 
@@ -20,8 +20,8 @@ class CudaDepthwise(CudaConvolution):
             return f"each group joins {inputs} channels with {outputs}, and one of the two must be 1"
         return super().why_unsupported(problem)
 
-    def slide(self, program: CudaProgram, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: ConvWork) -> None:
         launch_sum_taps(program, work, in_strips=True)
 
-    def weight_gradient(self, program: CudaProgram, work: Work) -> None:
+    def weight_gradient(self, program: CudaProgram, work: ConvWork) -> None:
         launch_sum_positions(program, work, in_strips=True)

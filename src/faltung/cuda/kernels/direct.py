@@ -9,17 +9,17 @@ from faltung.core.dtypes import INT8
 from faltung.core.problem import ConvProblem, Pass
 from faltung.cuda.device import LAUNCH_CYCLES
 from faltung.cuda.kernels.blocks import BlockShape, DotArithmetic, blocks_for
-from faltung.cuda.kernels.convolution import CudaConvolution, Work
+from faltung.cuda.kernels.convolution import ConvWork, CudaConvolution
 from faltung.cuda.kernels.products import GradientProductJob, ProductJob, Terms, multiply_positions, multiply_windows
 from faltung.cuda.language import NARROW_LIMIT, VECTOR_BYTES, ceil_div, index_type
 from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.copy import copy_to_vectors, flattened, lies_in_vectors
+from faltung.cuda.steps.dims import CudaDim, most_taps, phases_of
 from faltung.cuda.steps.epilogue import Output
 from faltung.cuda.steps.factors import Factor
-from faltung.cuda.steps.pieces import Pieces, add_pieces, partial_sums
+from faltung.cuda.steps.split_k import Pieces, add_pieces, partial_sums
 from faltung.cuda.steps.tiling import Tiling, row_lanes
 from faltung.cuda.steps.views import DeviceView, Multiple, Radix, lies_along_channels
-from faltung.cuda.steps.walks import Walk, most_taps, phases_of
 
 # The tensor cores' integer sums saturate instead of wrapping, which fewer products of bytes cannot reach.
 _MOST_BYTE_TERMS = 1 << 17
@@ -48,13 +48,13 @@ class CudaDirect(CudaConvolution):
             return f"its sums of {terms} terms are too long"
         return super().why_unsupported(problem)
 
-    def arithmetic(self, work: Work) -> DotArithmetic:
+    def arithmetic(self, work: ConvWork) -> DotArithmetic:
         arithmetic = DotArithmetic.of(work.source.dtype, work.factor.dtype, work.output.accumulator, work.tf32)
         assert arithmetic is not None
         return arithmetic
 
     def _best(
-        self, work: Work, terms: int, tiles: Callable[[BlockShape], int], programs: int, rows_divide: int = 0
+        self, work: ConvWork, terms: int, tiles: Callable[[BlockShape], int], programs: int, rows_divide: int = 0
     ) -> tuple[BlockShape, Pieces, float]:
         """Choose a block shape and a split of the sums, and return them with the cycles of one program.
 
@@ -75,10 +75,10 @@ class CudaDirect(CudaConvolution):
                 )
         return min(options)[1:]
 
-    def slide(self, program: CudaProgram, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: ConvWork) -> None:
         work = _as_matrices(work, work.output.result.shape[2:])
-        output, walks, groups, result = work.output, work.walks, work.groups, work.output.result
-        arithmetic, phases = self.arithmetic(work), phases_of(walks, result.shape[2:])
+        output, dims, groups, result = work.output, work.dims, work.groups, work.output.result
+        arithmetic, phases = self.arithmetic(work), phases_of(dims, result.shape[2:])
         source, weights = readable(program, work.source, work, arithmetic), _weights(program, work, arithmetic)
         channels, source_lanes = source.shape[1] // groups, _lanes(source, work)
 
@@ -87,7 +87,7 @@ class CudaDirect(CudaConvolution):
             return Tiling.of(target, phases, (block.rows, block.columns), groups, lanes=lanes)
 
         block, pieces, cycles = self._best(
-            work, channels * most_taps(walks), lambda block: tiling_of(block).programs, self.gpu.processors
+            work, channels * most_taps(dims), lambda block: tiling_of(block).programs, self.gpu.processors
         )
         summation = block.summation(arithmetic, output.accumulator, result.dtype, pieces.steps)
         partials = partial_sums(program, result, pieces, summation.dtype)
@@ -95,8 +95,8 @@ class CudaDirect(CudaConvolution):
         tiling = tiling_of(block, partials.items(0, result.shape[0]))
         job = ProductJob(
             tiling,
-            walks,
-            Terms.of(channels, most_taps(walks), block.depth),
+            dims,
+            Terms.of(channels, most_taps(dims), block.depth),
             source=_factor(source, arithmetic, source_lanes, along_channels=True),
             weights=Factor(DeviceView.of(weights), arithmetic.dtype, arithmetic.tf32 and not weights.is_tf32),
             weight_rows=Multiple.of(weights.shape[0] // groups),
@@ -113,7 +113,7 @@ class CudaDirect(CudaConvolution):
         program.launch(multiply_windows, programs, buffers, job, cycles, block.warps, block.stages)
         add_pieces(program, partials, output)
 
-    def weight_gradient(self, program: CudaProgram, work: Work) -> None:
+    def weight_gradient(self, program: CudaProgram, work: ConvWork) -> None:
         work = _as_matrices(work, work.factor.shape[2:])
         output, groups, arithmetic = work.output, work.groups, self.arithmetic(work)
         outputs, sources, *kernel = output.result.shape
@@ -132,7 +132,7 @@ class CudaDirect(CudaConvolution):
         partials = partial_sums(program, output.result, pieces, summation.dtype)
         job = GradientProductJob(
             Tiling.of(gradient, tile=(block.depth, block.columns), groups=groups, lanes=max(lanes)),
-            work.walks,
+            work.dims,
             Terms.of(channels, taps, block.rows),
             term_blocks=Radix.of(ceil_div(channels * taps, block.rows)),
             source=_factor(source, arithmetic, lanes[0], along_channels=False),
@@ -151,11 +151,11 @@ class CudaDirect(CudaConvolution):
         add_pieces(program, partials, Output(output.result, summation.dtype))
 
 
-def _as_matrices(work: Work, counts: tuple[int, ...]) -> Work:
+def _as_matrices(work: ConvWork, counts: tuple[int, ...]) -> ConvWork:
     """Give a 1x1 layer without stride or padding one spatial axis, so that vectors can span the rows of its images."""
     if any(
-        (walk.taps, walk.stride, walk.phases, walk.origin, walk.sources) != (1, 1, 1, 0, count)
-        for walk, count in zip(work.walks, counts, strict=True)
+        (dim.taps, dim.stride, dim.phases, dim.origin, dim.sources) != (1, 1, 1, 0, count)
+        for dim, count in zip(work.dims, counts, strict=True)
     ):
         return work
     output = work.output
@@ -164,7 +164,7 @@ def _as_matrices(work: Work, counts: tuple[int, ...]) -> Work:
     if not (source and factor and result) or (output.residual and not residual):
         return work
     output = output._replace(result=result, residual=residual)
-    return work._replace(source=source, factor=factor, output=output, walks=(Walk.identity(source.shape[2]),))
+    return work._replace(source=source, factor=factor, output=output, dims=(CudaDim.identity(source.shape[2]),))
 
 
 def _by_rows(buffer: DeviceBuffer) -> DeviceBuffer:
@@ -175,9 +175,9 @@ def _by_rows(buffer: DeviceBuffer) -> DeviceBuffer:
     return buffer.viewed((buffer.operand.size // channels, channels), (channels, 1))
 
 
-def _lanes(buffer: DeviceBuffer, work: Work) -> int:
+def _lanes(buffer: DeviceBuffer, work: ConvWork) -> int:
     """The neighbouring positions of an operand that one load takes."""
-    return row_lanes(buffer) if work.walks[-1].mode == "identity" else 1
+    return row_lanes(buffer) if work.dims[-1].mode == "identity" else 1
 
 
 def _factor(buffer: DeviceBuffer, arithmetic: DotArithmetic, lanes: int, along_channels: bool) -> Factor:
@@ -192,14 +192,14 @@ def _can_gather(buffer: DeviceBuffer, arithmetic: DotArithmetic) -> bool:
     return arithmetic.tf32 and buffer.dtype == arithmetic.dtype and DeviceView.of(buffer).inner > 1
 
 
-def readable(program: CudaProgram, buffer: DeviceBuffer, work: Work, arithmetic: DotArithmetic) -> DeviceBuffer:
+def readable(program: CudaProgram, buffer: DeviceBuffer, work: ConvWork, arithmetic: DotArithmetic) -> DeviceBuffer:
     """Return an operand of shape (N, C, *sizes) if a product reads it well where it lies, and otherwise a copy.
 
     A 1x1 layer reads each element about once, so a copy would cost it as much as the product.
     """
     dtype = arithmetic.dtype
     in_half_vectors = dtype.itemsize == 2 and buffer.dtype == dtype and 2 * _lanes(buffer, work) == VECTOR_BYTES
-    is_pointwise = all(walk.taps == 1 for walk in work.walks)
+    is_pointwise = all(dim.taps == 1 for dim in work.dims)
     if (
         lies_in_vectors(buffer, dtype, work.groups)
         or in_half_vectors
@@ -209,7 +209,7 @@ def readable(program: CudaProgram, buffer: DeviceBuffer, work: Work, arithmetic:
     return copy_to_vectors(program, buffer, dtype, work.groups, arithmetic.tf32)
 
 
-def _weights(program: CudaProgram, work: Work, arithmetic: DotArithmetic) -> DeviceBuffer:
+def _weights(program: CudaProgram, work: ConvWork, arithmetic: DotArithmetic) -> DeviceBuffer:
     """Return the weights, or a copy of them, with the axis innermost that the multipliers want there.
 
     Tensor cores read half precision either way round, and other types along the terms. On the ordinary cores

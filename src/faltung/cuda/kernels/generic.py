@@ -6,17 +6,17 @@ from typing import ClassVar, NamedTuple
 import triton.language as tl
 
 from faltung.core.dtypes import is_float
-from faltung.cuda.kernels.convolution import CudaConvolution, Work
+from faltung.cuda.kernels.convolution import ConvWork, CudaConvolution
 from faltung.cuda.language import Fixed, ceil_div, jit
 from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.copy import vectorised
+from faltung.cuda.steps.dims import CudaDim, phases_of, tap_of, taps_of
 from faltung.cuda.steps.epilogue import CudaEpilogue, Output, finish
-from faltung.cuda.steps.pieces import Pieces, add_pieces, partial_sums
+from faltung.cuda.steps.split_k import Pieces, add_pieces, partial_sums
 from faltung.cuda.steps.strips import Strip, first_steps, read_run
 from faltung.cuda.steps.sums import Summation, carry, settle, sum_rows
 from faltung.cuda.steps.tiling import Tiling, moved, neighbour, own_tile, tile_at, tile_of
 from faltung.cuda.steps.views import DeviceView, element, lies_along_channels, read, size_of, split, unravel, write
-from faltung.cuda.steps.walks import Walk, phases_of, tap_of, taps_of
 
 # Up to this many channels in a group, a matrix product's tiles would be mostly empty. Filling them with other groups
 # would multiply those by zeros, and so spread their NaN.
@@ -32,12 +32,12 @@ _PROGRAMS_PER_PROCESSOR = 8
 
 class SlideJob(NamedTuple):
     tiling: Tiling
-    walks: tl.tuple
+    dims: tl.tuple
     strip: Strip
     source: DeviceView
     weights: DeviceView
     terms: Fixed[int]
-    """Runs of taps, by the sources of a group."""
+    """The length of the loop: the runs of taps, times a group's input channels."""
     group_sources: Fixed[int]
     group_results: Fixed[int]
     transposed: Fixed[bool]
@@ -61,7 +61,7 @@ def sum_taps(
     source: tl.tensor, weights: tl.tensor, bias: tl.tensor, residual: tl.tensor, result: tl.tensor, job: SlideJob
 ) -> None:
     tile = own_tile(job.tiling)
-    taps = taps_of(job.walks, tile.places, tile.phases)
+    taps = taps_of(job.dims, tile.places, tile.phases)
     group, member = _divide(tile.channel, job.group_results)
     totals = (tl.zeros(tile.live.shape, job.summation.dtype),) * job.strip.results
     subtotals = totals
@@ -73,11 +73,11 @@ def sum_taps(
         for axis in tl.static_range(len(steps)):
             exists = exists & (steps[axis] < taps.counts[axis])
         samples = read_run(
-            source, job.source, job.walks, job.strip, tile, taps, steps, channel,
+            source, job.source, job.dims, job.strip, tile, taps, steps, channel,
             tile.live_rows & exists, job.fill, job.summation.dtype,
         )  # fmt: skip
         for tap in tl.static_range(job.strip.run):
-            indices = tap_of(job.walks, taps, moved(steps, job.strip.axis, tap))
+            indices = tap_of(job.dims, taps, moved(steps, job.strip.axis, tap))
             is_tap = exists & (steps[job.strip.axis] + tap < taps.counts[job.strip.axis])
             if job.transposed:
                 pointers = element(weights, job.weights, channel, member, indices)
@@ -106,37 +106,37 @@ def _carry_each(totals: tl.tuple, subtotals: tl.tuple, step: tl.tensor, summatio
     return next_totals, next_subtotals
 
 
-def _is_narrow(work: Work, result: DeviceBuffer) -> bool:
+def _is_narrow(work: ConvWork, result: DeviceBuffer) -> bool:
     return work.groups > 1 and max(work.source.shape[1], result.shape[1]) <= _NARROW_GROUP * work.groups
 
 
-def _strip(walks: Sequence[Walk], like: DeviceBuffer, wide: bool) -> tuple[Strip, int]:
-    """With the elements of a tile. A thread takes several channels, or else one position and a long strip."""
-    strip, along_channels = Strip.of(walks, like, _SHORT_STRIP, _LONGEST_RUN), lies_along_channels(like)
+def _strip(dims: Sequence[CudaDim], like: DeviceBuffer, wide: bool) -> tuple[Strip, int]:
+    """Choose a strip and a tile size. A thread takes several channels, or else one position and a long strip."""
+    strip, along_channels = Strip.of(dims, like, _SHORT_STRIP, _LONGEST_RUN), lies_along_channels(like)
     if like.shape[2 + strip.axis] > _SHORT_STRIP and (
         not along_channels or (strip.run > 3 and len(strip.offsets) <= 11)
     ):
-        strip = Strip.of(walks, like, 2 * _SHORT_STRIP, _LONGEST_RUN)
+        strip = Strip.of(dims, like, 2 * _SHORT_STRIP, _LONGEST_RUN)
     return strip, 512 if along_channels and not wide else 256
 
 
 def _instructions(strip: Strip, like: DeviceBuffer) -> float:
-    """For each product."""
+    """Estimate the instructions that one product takes, loads included."""
     return 1 + (strip.loads + 1 / strip.results) * _LOAD_INSTRUCTIONS[lies_along_channels(like)]
 
 
-def launch_sum_taps(program: CudaProgram, work: Work, in_strips: bool) -> None:
-    source, weights, output, walks, groups, transposed, fill, _ = work
+def launch_sum_taps(program: CudaProgram, work: ConvWork, in_strips: bool) -> None:
+    source, weights, output, dims, groups, transposed, fill, _ = work
     result, wide = output.result, output.accumulator.itemsize > 4
     sources, results = source.shape[1] // groups, result.shape[1] // groups
     if in_strips and lies_along_channels(result) and is_float(weights.dtype) and (results == 1 or not transposed):
         exchange = (1, 0, *range(2, len(weights.shape)))
         weights = vectorised(program, weights.permuted(exchange), output.accumulator).permuted(exchange)
-    strip, elements = _strip(walks, result, wide) if in_strips else (Strip.of(walks, result, 1, 1), 512)
+    strip, elements = _strip(dims, result, wide) if in_strips else (Strip.of(dims, result, 1, 1), 512)
     # Short strips of unmixed channels leave registers for whole vectors of half precision.
     if in_strips and lies_along_channels(result) and len(strip.offsets) <= 6 and sources == results == 1:
         elements *= 2
-    phases, terms = phases_of(walks, result.shape[2:]), sources * strip.steps
+    phases, terms = phases_of(dims, result.shape[2:]), sources * strip.steps
     tiling = Tiling.of(result, phases, elements=elements, strips=strip.lengths)
     summation = Summation.of(output.accumulator, result.dtype, terms, strip.run)
     if not is_float(summation.dtype):
@@ -144,15 +144,15 @@ def launch_sum_taps(program: CudaProgram, work: Work, in_strips: bool) -> None:
         fill = (int(fill) + half) % (2 * half) - half
     unroll = terms if in_strips and terms * len(strip.uses) <= _UNROLLED_PRODUCTS else 1
     layer = terms, sources, results, transposed, fill, unroll, summation, output.epilogue()
-    job = SlideJob(tiling, strip.guarded(walks), strip, DeviceView.of(source), DeviceView.of(weights), *layer)
+    job = SlideJob(tiling, strip.guarded(dims), strip, DeviceView.of(source), DeviceView.of(weights), *layer)
     cycles = tiling.cycles(_instructions(strip, result) * terms * strip.run)
     program.launch(sum_taps, tiling.programs, (source, weights, *output.buffers), job, cycles=cycles)
 
 
 class GenericGradientJob(NamedTuple):
     tiling: Tiling
-    """Of the output's gradient. A piece is a run of its tiles."""
-    walks: tl.tuple
+    """The tiling of the output's gradient. A piece is a run of its tiles."""
+    dims: tl.tuple
     strip: Strip
     source: DeviceView
     gradient: DeviceView
@@ -181,7 +181,7 @@ def sum_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, j
     for step in range(job.steps):
         block = piece * job.steps + step
         tile = tile_of(job.tiling, block, (0, channel_block[0]), head.phases, job.tiling.along_channels)
-        taps = taps_of(job.walks, tile.places, tile.phases)
+        taps = taps_of(job.dims, tile.places, tile.phases)
         factors, lives, grown = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
         for number in tl.static_range(job.strip.results):
             own = neighbour(job.tiling, tile, job.strip.axis, number)
@@ -190,7 +190,7 @@ def sum_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, j
         for line in tl.static_range(job.bundle):
             _beyond, runs = unravel(first_run + line, job.strip.runs)
             samples = read_run(
-                source, job.source, job.walks, job.strip, tile, taps, first_steps(job.strip, runs), channel,
+                source, job.source, job.dims, job.strip, tile, taps, first_steps(job.strip, runs), channel,
                 tile.live_rows, 0, job.summation.dtype,
             )  # fmt: skip
             for tap in tl.static_range(job.strip.run):
@@ -205,14 +205,14 @@ def sum_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tensor, j
         sums = sum_rows(settle(totals[index], subtotals[index], job.summation), job.tiling.along_channels)
         beyond, runs = unravel(first_run + index // job.strip.run, job.strip.runs)
         indices = moved(first_steps(job.strip, runs), job.strip.axis, index % job.strip.run)
-        is_tap = (beyond == 0) & (indices[job.strip.axis] < job.walks[job.strip.axis].taps)
+        is_tap = (beyond == 0) & (indices[job.strip.axis] < job.dims[job.strip.axis].taps)
         write(element(partials, job.partials, row, member, indices), sums, head.live_channels & is_tap)
 
 
-def launch_sum_positions(program: CudaProgram, work: Work, in_strips: bool) -> None:
-    source, gradient, output, walks, groups, *_ = work
+def launch_sum_positions(program: CudaProgram, work: ConvWork, in_strips: bool) -> None:
+    source, gradient, output, dims, groups, *_ = work
     (outputs, sources, *_), wide = output.result.shape, output.accumulator.itemsize > 4
-    strip, elements = _strip(walks, gradient, wide) if in_strips else (Strip.of(walks, gradient, 1, 1), 512)
+    strip, elements = _strip(dims, gradient, wide) if in_strips else (Strip.of(dims, gradient, 1, 1), 512)
     tiling = Tiling.of(gradient, elements=elements, strips=strip.lengths)
     bundles = ceil_div(strip.steps, _MOST_TAPS_HELD // strip.run if in_strips else 1)
     bundle, tiles = ceil_div(strip.steps, bundles), sources * ceil_div(outputs, tiling.tile_channels) * bundles
@@ -221,7 +221,7 @@ def launch_sum_positions(program: CudaProgram, work: Work, in_strips: bool) -> N
     partials = partial_sums(program, output.result, pieces, summation.dtype)
     views = DeviceView.of(source), DeviceView.of(gradient), DeviceView.of(partials)
     layer = sources, outputs // groups, bundles, bundle, summation
-    job = GenericGradientJob._make((tiling, strip.guarded(walks), strip, *views, pieces.steps, *layer))
+    job = GenericGradientJob._make((tiling, strip.guarded(dims), strip, *views, pieces.steps, *layer))
     cycles = tiling.cycles(pieces.steps * (bundle * strip.run * _instructions(strip, gradient) + 4))
     program.launch(sum_positions, pieces.number * tiles, (source, gradient, partials), job, cycles=cycles)
     add_pieces(program, partials, Output(output.result, summation.dtype))
@@ -230,8 +230,8 @@ def launch_sum_positions(program: CudaProgram, work: Work, in_strips: bool) -> N
 class CudaGeneric(CudaConvolution):
     name: ClassVar[str] = "generic"
 
-    def slide(self, program: CudaProgram, work: Work) -> None:
+    def slide(self, program: CudaProgram, work: ConvWork) -> None:
         launch_sum_taps(program, work, _is_narrow(work, work.output.result))
 
-    def weight_gradient(self, program: CudaProgram, work: Work) -> None:
+    def weight_gradient(self, program: CudaProgram, work: ConvWork) -> None:
         launch_sum_positions(program, work, _is_narrow(work, work.factor))

@@ -9,33 +9,33 @@ from faltung.core.geometry import Axis
 from faltung.core.windows import WindowProblem
 from faltung.cuda.language import Fixed, index_type, jit
 from faltung.cuda.program import CudaProgram, DeviceBuffer
+from faltung.cuda.steps.dims import CudaDim, follow, most_taps, phases_of, taps_of
 from faltung.cuda.steps.padding import scratch_like
 from faltung.cuda.steps.sums import Summation, carry, settle
 from faltung.cuda.steps.tiling import Tiling, own_tile
 from faltung.cuda.steps.views import DeviceView, element, ravel, read, write
-from faltung.cuda.steps.walks import Walk, follow, most_taps, phases_of, taps_of
 
 
 class MaximumJob(NamedTuple):
     tiling: Tiling
-    walks: tl.tuple
+    dims: tl.tuple
     x: DeviceView
     y: DeviceView
     indices: DeviceView
     sizes: tuple[int, ...]
     dtype: Fixed[DType]
-    """In which samples are compared."""
+    """The type in which samples are compared."""
 
 
 @jit
 def find_maxima(x: tl.tensor, y: tl.tensor, indices: tl.tensor, job: MaximumJob) -> None:
-    """The first of equal numbers wins, and the last NaN. Either result may be left out."""
+    """Store each window's maximum, its index, or both. The first of equal numbers wins, and the last NaN."""
     tile = own_tile(job.tiling)
-    taps = taps_of(job.walks, tile.places, tile.phases)
+    taps = taps_of(job.dims, tile.places, tile.phases)
     best, place = tl.zeros(tile.live.shape, job.dtype), tl.zeros(tile.live.shape, tl.int64)
     found = tl.zeros(tile.live_rows.shape, tl.int1)
     for number in range(taps.total):
-        positions, real = follow(job.walks, taps, number, tile.live_rows)
+        positions, real = follow(job.dims, taps, number, tile.live_rows)
         sample = read(element(x, job.x, tile.item, tile.channel, positions), real & tile.live_channels).to(job.dtype)
         wins = real & (~found | (sample > best) | (sample != sample))
         best, place = tl.where(wins, sample, best), tl.where(wins, ravel(positions, job.sizes), place)
@@ -46,10 +46,10 @@ def find_maxima(x: tl.tensor, y: tl.tensor, indices: tl.tensor, job: MaximumJob)
         write(element(indices, job.indices, tile.item, tile.channel, tile.positions), place, tile.live)
 
 
-def _walks(problem: WindowProblem, forward: bool) -> tuple[Walk, ...]:
+def _dims(problem: WindowProblem, forward: bool) -> tuple[CudaDim, ...]:
     if problem.adaptive:
-        return tuple(Walk.adaptive(*(axis.size, axis.count)[:: 1 if forward else -1]) for axis in problem.axes)
-    return tuple(map(Walk.window if forward else Walk.adjoint, problem.axes))
+        return tuple(CudaDim.adaptive(*(axis.size, axis.count)[:: 1 if forward else -1]) for axis in problem.axes)
+    return tuple(map(CudaDim.window if forward else CudaDim.adjoint, problem.axes))
 
 
 def max_pool(
@@ -57,15 +57,15 @@ def max_pool(
 ) -> None:
     result = y or indices
     assert result
-    tiling, walks = Tiling.of(result), _walks(problem, forward=True)
+    tiling, dims = Tiling.of(result), _dims(problem, forward=True)
     views = DeviceView.of(x), DeviceView.of(result), DeviceView.of(indices or result)
-    job = MaximumJob(tiling, walks, *views, x.shape[2:], UINT8 if x.dtype == BOOL else accumulator_type(x.dtype))
+    job = MaximumJob(tiling, dims, *views, x.shape[2:], UINT8 if x.dtype == BOOL else accumulator_type(x.dtype))
     program.launch(find_maxima, tiling.programs, (x, y, indices), job)
 
 
 class RouteJob(NamedTuple):
     tiling: Tiling
-    walks: tl.tuple
+    dims: tl.tuple
     y: DeviceView
     indices: DeviceView
     x: DeviceView
@@ -75,12 +75,12 @@ class RouteJob(NamedTuple):
 @jit
 def route_to_maxima(y: tl.tensor, indices: tl.tensor, x: tl.tensor, job: RouteJob) -> None:
     tile = own_tile(job.tiling)
-    taps = taps_of(job.walks, tile.places, tile.phases)
+    taps = taps_of(job.dims, tile.places, tile.phases)
     place = ravel(tile.positions, job.tiling.sizes)
     total = tl.zeros(tile.live.shape, job.summation.dtype)
     subtotal = total
     for number in range(taps.total):
-        windows, real = follow(job.walks, taps, number, tile.live)
+        windows, real = follow(job.dims, taps, number, tile.live)
         won = real & (read(element(indices, job.indices, tile.item, tile.channel, windows), real) == place)
         subtotal += tl.where(won, read(element(y, job.y, tile.item, tile.channel, windows), real).to(total.dtype), 0)
         total, subtotal = carry(total, subtotal, number, job.summation)
@@ -92,10 +92,10 @@ def max_pool_grad(
 ) -> None:
     indices = scratch_like(program, x, y.shape[2:], index_type(x.operand.size))
     max_pool(program, x, None, indices, problem)
-    walks = _walks(problem, forward=False)
-    tiling = Tiling.of(result, phases_of(walks, result.shape[2:]))
-    summation = Summation.of(accumulator_type(result.dtype), result.dtype, most_taps(walks))
-    job = RouteJob(tiling, walks, DeviceView.of(y), DeviceView.of(indices), DeviceView.of(result), summation)
+    dims = _dims(problem, forward=False)
+    tiling = Tiling.of(result, phases_of(dims, result.shape[2:]))
+    summation = Summation.of(accumulator_type(result.dtype), result.dtype, most_taps(dims))
+    job = RouteJob(tiling, dims, DeviceView.of(y), DeviceView.of(indices), DeviceView.of(result), summation)
     program.launch(route_to_maxima, tiling.programs, (y, indices, result), job)
 
 
@@ -115,7 +115,7 @@ class Counted(NamedTuple):
 
 class AverageJob(NamedTuple):
     tiling: Tiling
-    walks: tl.tuple
+    dims: tl.tuple
     source: DeviceView
     result: DeviceView
     counted: tl.tuple
@@ -130,7 +130,7 @@ def _taps_below(counted: Counted, window: tl.tensor, limit: tl.tensor) -> tl.ten
 
 @jit
 def _divisor(counted: tl.tuple, windows: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
-    """It is 1 for a window that does not exist."""
+    """The number of taps that an average counts, or 1 for a window that does not exist."""
     divisor = tl.cast(1, dtype)
     for axis in tl.static_range(len(windows)):
         if counted[axis].stride == 0:
@@ -145,19 +145,19 @@ def _divisor(counted: tl.tuple, windows: tl.tuple, dtype: tl.constexpr) -> tl.te
 
 @jit
 def _share(values: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """Triton's integer division rounds toward zero."""
+    """Divide floats or integers. Triton's integer division rounds toward zero."""
     return values / divisor if values.dtype.is_floating() else values // divisor
 
 
 @jit
 def average_windows(x: tl.tensor, y: tl.tensor, job: AverageJob) -> None:
     tile = own_tile(job.tiling)
-    taps = taps_of(job.walks, tile.places, tile.phases)
+    taps = taps_of(job.dims, tile.places, tile.phases)
     divisor = _divisor(job.counted, tile.positions, job.summation.dtype)
     total = tl.zeros(tile.live.shape, job.summation.dtype)
     subtotal, whole = total, total
     for number in range(taps.total):
-        positions, real = follow(job.walks, taps, number, tile.live)
+        positions, real = follow(job.dims, taps, number, tile.live)
         sample = read(element(x, job.source, tile.item, tile.channel, positions), real).to(total.dtype)
         if x.dtype.element_ty == total.dtype and total.dtype.is_int():
             # No wider type holds this sum, so quotients and remainders are summed apart.
@@ -175,11 +175,11 @@ def average_windows(x: tl.tensor, y: tl.tensor, job: AverageJob) -> None:
 @jit
 def spread_averages(y: tl.tensor, x: tl.tensor, job: AverageJob) -> None:
     tile = own_tile(job.tiling)
-    taps = taps_of(job.walks, tile.places, tile.phases)
+    taps = taps_of(job.dims, tile.places, tile.phases)
     total = tl.zeros(tile.live.shape, job.summation.dtype)
     subtotal = total
     for number in range(taps.total):
-        windows, real = follow(job.walks, taps, number, tile.live)
+        windows, real = follow(job.dims, taps, number, tile.live)
         gradient = read(element(y, job.source, tile.item, tile.channel, windows), real).to(total.dtype)
         subtotal += _share(gradient, _divisor(job.counted, windows, job.summation.dtype))
         total, subtotal = carry(total, subtotal, number, job.summation)
@@ -196,12 +196,12 @@ def _counted(axis: Axis, problem: WindowProblem) -> Counted:
 
 
 def average(program: CudaProgram, source: DeviceBuffer, result: DeviceBuffer, problem: WindowProblem) -> None:
-    walks = _walks(problem, forward := problem.kind.is_forward)
-    tiling, dtype = Tiling.of(result, phases_of(walks, result.shape[2:]), elements=512), result.dtype
+    dims = _dims(problem, forward := problem.kind.is_forward)
+    tiling, dtype = Tiling.of(result, phases_of(dims, result.shape[2:]), elements=512), result.dtype
     if is_float(dtype):
-        summation = Summation.of(accumulator_type(dtype), dtype, most_taps(walks))
+        summation = Summation.of(accumulator_type(dtype), dtype, most_taps(dims))
     else:
         summation = Summation(dtype if dtype == BY_NAME["uint64"] else INT64, 0)
     counted = tuple(_counted(axis, problem) for axis in problem.axes)
-    job = AverageJob(tiling, walks, DeviceView.of(source), DeviceView.of(result), counted, summation)
+    job = AverageJob(tiling, dims, DeviceView.of(source), DeviceView.of(result), counted, summation)
     program.launch(average_windows if forward else spread_averages, tiling.programs, (source, result), job)

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import triton.language as tl
 
 from faltung.cuda.language import Fixed, jit
+from faltung.cuda.steps.dims import follow, steps_of, tap_of, taps_of
 from faltung.cuda.steps.epilogue import CudaEpilogue, finish
 from faltung.cuda.steps.factors import Factor, load_factor
 from faltung.cuda.steps.sums import Summation, carry, settle
 from faltung.cuda.steps.tiling import Tiling, array_channel, in_item, rows_at, span, tile_at
 from faltung.cuda.steps.views import DeviceView, Multiple, Radix, element, size_of, split, unravel, write
-from faltung.cuda.steps.walks import follow, steps_of, tap_of, taps_of
 
 
 class Terms(NamedTuple):
@@ -54,7 +54,7 @@ def _terms_at(terms: Terms, block: tl.tensor, taps: tl.tensor, across: tl.conste
 
 class ProductJob(NamedTuple):
     tiling: Tiling
-    walks: tl.tuple
+    dims: tl.tuple
     terms: Terms
     source: Factor
     weights: Factor
@@ -81,7 +81,7 @@ def multiply_windows(
         program, indices = split(program, (job.pieces,))
         piece = indices[0]
     tile = tile_at(job.tiling, program, True)
-    taps = taps_of(job.walks, tile.places, tile.phases)
+    taps = taps_of(job.dims, tile.places, tile.phases)
     channels, rows, columns = size_of(job.terms.channels), size_of(job.weight_rows), size_of(job.weight_columns)
     total = tl.zeros(tile.live.shape, job.summation.dtype)
     subtotal = total
@@ -92,11 +92,11 @@ def multiply_windows(
     tl.assume(count > 0)
     for step in range(count):
         number, channel, exists = _terms_at(job.terms, piece * job.steps + step, taps.total, True)
-        positions, real = follow(job.walks, taps, number, tile.live_rows & exists)
+        positions, real = follow(job.dims, taps, number, tile.live_rows & exists)
         pointers = element(source, job.source.view, tile.item, tile.group * channels + channel, positions)
         windows = load_factor(pointers, real, job.source)
         number, channel, exists = _terms_at(job.terms, piece * job.steps + step, taps.total, False)
-        tap = tap_of(job.walks, taps, steps_of(job.walks, taps, number))
+        tap = tap_of(job.dims, taps, steps_of(job.dims, taps, number))
         row, column = (channel, tile.channel) if job.transposed else (tile.channel, channel)
         pointers = element(weights, job.weights.view, tile.group * rows + row, column, tap)
         factors = load_factor(pointers, exists & (row < rows) & (column < columns), job.weights)
@@ -114,7 +114,7 @@ def multiply_windows(
 class GradientProductJob(NamedTuple):
     tiling: Tiling
     """The tiling of the output's gradient. A piece is a run of its tiles."""
-    walks: tl.tuple
+    dims: tl.tuple
     terms: Terms
     term_blocks: Radix
     source: Factor
@@ -137,7 +137,7 @@ def multiply_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tens
     head = tile_at(job.tiling, program, True)
     piece = split(program, (job.tiling.channel_blocks,))[0] // job.tiling.groups
     number, channel, exists = _terms_at(
-        job.terms, term_block[0], taps_of(job.walks, head.places, head.phases).total, False
+        job.terms, term_block[0], taps_of(job.dims, head.places, head.phases).total, False
     )
     source_channel = head.group * size_of(job.terms.channels) + channel
     total = tl.zeros((job.terms.block, job.tiling.tile_channels), job.summation.dtype)
@@ -146,8 +146,8 @@ def multiply_positions(source: tl.tensor, gradient: tl.tensor, partials: tl.tens
     for step in range(job.steps):
         block = piece * job.steps + step
         item, places = rows_at(job.tiling, block, True)
-        taps = taps_of(job.walks, places, head.phases)
-        positions, real = follow(job.walks, taps, number, (item < job.tiling.batch) & exists)
+        taps = taps_of(job.dims, places, head.phases)
+        positions, real = follow(job.dims, taps, number, (item < job.tiling.batch) & exists)
         windows = load_factor(element(source, job.source.view, item, source_channel, positions), real, job.source)
         if len(job.gradient.view.strides) == 2:
             outer, inner = span(block, job.tiling.tile_rows, False), ()

@@ -92,7 +92,7 @@ class LinearJob(NamedTuple):
 
 @jit
 def _place(job: LinearJob, axis: tl.constexpr, index: tl.tensor) -> tl.tensor:
-    """Of an element of y among the samples, times the divisor."""
+    """The coordinate of an element of y among the samples, times the divisor."""
     place = index * job.coordinates[axis].step + job.coordinates[axis].offset
     return tl.minimum(
         tl.maximum(place, 0), tl.cast(job.samples[axis] - 1, job.index_type) * job.coordinates[axis].divisor

@@ -10,8 +10,8 @@ from faltung.core.windows import WindowPass, WindowProblem
 from faltung.cuda.device import Gpu
 from faltung.cuda.kernels import patches, pooling, resampling
 from faltung.cuda.program import CudaProgram, DeviceBuffer
+from faltung.cuda.steps.dims import CudaDim
 from faltung.cuda.steps.epilogue import Output
-from faltung.cuda.steps.walks import Walk
 
 
 def _columns(unfolded: DeviceBuffer, rank: int) -> DeviceBuffer:
@@ -54,8 +54,8 @@ class CudaWindows:
                 places = tuple(each for each in problem.coordinates if isinstance(each, Coordinates))
                 resampling.interpolate(program, source, second, places, kind.is_forward)
             case WindowPass.IM2COL:
-                patches.unfold(program, source, _columns(second, len(axes)), tuple(map(Walk.window, axes)))
+                patches.unfold(program, source, _columns(second, len(axes)), tuple(map(CudaDim.window, axes)))
             case WindowPass.COL2IM:
                 output = Output(second, accumulator_type(second.dtype))
-                patches.fold(program, _columns(source, len(axes)), output, tuple(map(Walk.adjoint, axes)))
+                patches.fold(program, _columns(source, len(axes)), output, tuple(map(CudaDim.adjoint, axes)))
         return program

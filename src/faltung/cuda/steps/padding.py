@@ -11,10 +11,10 @@ from faltung.core.tensor import TensorDesc
 from faltung.cuda.language import Fixed, jit
 from faltung.cuda.program import CudaProgram, DeviceBuffer
 from faltung.cuda.steps.copy import channels_last
+from faltung.cuda.steps.dims import resolve
 from faltung.cuda.steps.sums import Summation, carry, settle
 from faltung.cuda.steps.tiling import CudaTile, Tiling, own_tile
 from faltung.cuda.steps.views import DeviceView, element, lies_along_channels, read, write
-from faltung.cuda.steps.walks import resolve
 
 
 class UnpadJob(NamedTuple):

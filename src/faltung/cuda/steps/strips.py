@@ -11,9 +11,9 @@ import triton.language as tl
 
 from faltung.cuda.language import Fixed, ceil_div, jit
 from faltung.cuda.program import DeviceBuffer
+from faltung.cuda.steps.dims import CudaDim, PhaseTaps, source_of
 from faltung.cuda.steps.tiling import CudaTile, moved
 from faltung.cuda.steps.views import DeviceView, element, lies_along_channels, read
-from faltung.cuda.steps.walks import PhaseTaps, Walk, source_of
 
 
 class Strip(NamedTuple):
@@ -21,54 +21,52 @@ class Strip(NamedTuple):
     results: Fixed[int]
     run: Fixed[int]
     runs: Fixed[tuple[int, ...]]
-    """Along each axis. Along the others, a run is one tap."""
+    """The number of runs along each axis. Off the strip's axis, a run is one tap."""
     offsets: Fixed[tuple[int, ...]]
-    """Of the samples that a run reads, from its first."""
+    """The offsets of the samples that a run reads, from its first."""
     uses: Fixed[tuple[int, ...]]
-    """Which of those each result takes for each tap."""
+    """For each result and tap, the index of its sample in `offsets`."""
     ragged: Fixed[bool]
     """Whether a run can reach beyond its phase's taps."""
 
     @staticmethod
-    def of(walks: Sequence[Walk], like: DeviceBuffer, results: int, longest: int) -> "Strip":
-        """Where threads lie along the last axis, strips run along the one before, if that has several taps."""
-        axis = len(walks) - 1
-        if axis and not lies_along_channels(like) and walks[axis - 1].most_taps > 1:
+    def of(dims: Sequence[CudaDim], like: DeviceBuffer, results: int, longest: int) -> "Strip":
+        """Lay a strip along the last axis, or the one before if threads take the last and that has several taps."""
+        axis = len(dims) - 1
+        if axis and not lies_along_channels(like) and dims[axis - 1].most_taps > 1:
             axis -= 1
-        walk = walks[axis]
-        runs = ceil_div(walk.most_taps, longest)
-        run = ceil_div(walk.most_taps, runs)
-        places = [result * walk.stride + tap * walk.hop for result in range(results) for tap in range(run)]
+        dim = dims[axis]
+        runs = ceil_div(dim.most_taps, longest)
+        run = ceil_div(dim.most_taps, runs)
+        places = [result * dim.stride + tap * dim.hop for result in range(results) for tap in range(run)]
         offsets = sorted(set(places))
-        counts = tuple(runs if number == axis else each.most_taps for number, each in enumerate(walks))
-        ragged = runs * run * walk.tap_step != walk.taps
+        counts = tuple(runs if number == axis else each.most_taps for number, each in enumerate(dims))
+        ragged = runs * run * dim.tap_step != dim.taps
         return Strip(axis, results, run, counts, tuple(offsets), tuple(map(offsets.index, places)), ragged)
 
     @property
     def lengths(self) -> list[int]:
-        """As a `Tiling` takes them."""
+        """The strip's length along each axis, as a `Tiling` takes it."""
         return [self.results if axis == self.axis else 1 for axis in range(len(self.runs))]
 
     @property
     def loads(self) -> float:
-        """Of samples, for each product."""
+        """The samples loaded for each product."""
         return len(self.offsets) / len(self.uses)
 
     @property
     def steps(self) -> int:
         return math.prod(self.runs)
 
-    def guarded(self, walks: Sequence[Walk]) -> tuple[Walk, ...]:
-        """The last strip, and the last run, may reach beyond samples that have no padding."""
-        is_open = walks[self.axis].mode == "valid" and len(self.uses) > 1
-        return tuple(
-            walk._replace(mode="zeros") if is_open and n == self.axis else walk for n, walk in enumerate(walks)
-        )
+    def guarded(self, dims: Sequence[CudaDim]) -> tuple[CudaDim, ...]:
+        """Add a bounds check along the strip's axis: the last strip may reach beyond unpadded samples."""
+        is_open = dims[self.axis].mode == "valid" and len(self.uses) > 1
+        return tuple(dim._replace(mode="zeros") if is_open and n == self.axis else dim for n, dim in enumerate(dims))
 
 
 @jit
 def first_steps(strip: Strip, runs: tl.tuple) -> tl.tuple:
-    """From the number of a run along each axis to that of its first tap."""
+    """Turn a run's index along each axis into that of its first tap."""
     steps = ()  # type: tl.tuple
     for axis in tl.static_range(len(runs)):
         steps = steps + (runs[axis] * strip.run if axis == strip.axis else runs[axis],)
@@ -79,7 +77,7 @@ def first_steps(strip: Strip, runs: tl.tuple) -> tl.tuple:
 def read_run(
     source: tl.tensor,
     view: DeviceView,
-    walks: tl.tuple,
+    dims: tl.tuple,
     strip: Strip,
     tile: CudaTile,
     taps: PhaseTaps,
@@ -91,9 +89,9 @@ def read_run(
 ) -> tl.tuple:
     samples = ()  # type: tl.tuple
     for number in tl.static_range(len(strip.offsets)):
-        positions, real = source_of(walks, taps, steps, live, strip.axis, strip.offsets[number])
+        positions, real = source_of(dims, taps, steps, live, strip.axis, strip.offsets[number])
         if view.inner == len(steps) + 1 and (
-            walks[len(steps) - 1].mode == "zeros" or walks[len(steps) - 1].mode == "valid"
+            dims[len(steps) - 1].mode == "zeros" or dims[len(steps) - 1].mode == "valid"
         ):
             # Kept apart from the row's address, the distance along it becomes part of the instruction.
             along = positions[len(steps) - 1] - taps.starts[len(steps) - 1]

@@ -13,7 +13,7 @@ _SAFE_TERMS = {2: 1 << 13, 4: 1 << 8, 8: 1 << 12}
 
 class Summation(NamedTuple):
     dtype: Fixed[DType]
-    """Of the registers. Integers wrap, so signed ones serve for all."""
+    """The type of the registers. Integers wrap, so signed ones serve for all."""
     period: Fixed[int]
     """The steps between two carries from the subtotal into the total, or 0 if there is no need for any."""
 

@@ -54,7 +54,7 @@ class Tiling(NamedTuple):
         strips: Sequence[int] | None = None,
         lanes: int = 1,
     ) -> "Tiling":
-        """Without a `tile`, one of so many `elements` is laid along the axis that is innermost in `buffer`."""
+        """Tile a buffer. Without a `tile`, one of so many `elements` is laid along its innermost axis."""
         batch, channels, *sizes = buffer.shape
         known_channels = channels // groups if strips else 0
         phases, strips = tuple(phases or [1] * len(sizes)), tuple(strips or [1] * len(sizes))
@@ -90,7 +90,7 @@ def orientation(buffer: DeviceBuffer) -> bool:
 
 
 def row_lanes(buffer: DeviceBuffer) -> int:
-    """The `lanes` that its last axis allows. Each value is a compilation, so it is a whole vector, half, or 1."""
+    """The `lanes` that a buffer's last axis allows: a whole vector, half or 1, since each is a compilation."""
     (*_, length), (*outer, step), dtype = buffer.operand
     lanes = math.gcd(VECTOR_BYTES // dtype.itemsize, length, *outer) if step == 1 else 1
     return lanes if 2 * lanes * dtype.itemsize >= VECTOR_BYTES else 1
@@ -110,7 +110,7 @@ class CudaTile(NamedTuple):
     item: tl.tensor
     group: tl.tensor
     channel: tl.tensor
-    """Within the group."""
+    """The channels, counted within the group."""
     positions: tl.tuple
     places: tl.tuple
     phases: tl.tuple
@@ -147,7 +147,7 @@ def rows_at(tiling: Tiling, block: tl.tensor, across: tl.constexpr) -> tl.tuple:
 def tile_of(
     tiling: Tiling, block: tl.tensor, column: tl.tuple, phases: tl.tuple, along_channels: tl.constexpr
 ) -> CudaTile:
-    """`column` has the group, and the block of its channels."""
+    """The tile of a block of rows. `column` has its group, and the block of its channels."""
     channel = span(column[1], tiling.tile_channels, along_channels)
     item, places = rows_at(tiling, block, not along_channels)
     live_rows = item < tiling.batch

@@ -14,7 +14,7 @@ class DeviceView(NamedTuple):
     """The strides of an array, in a form from which the compiler can prove that wide loads are aligned."""
 
     strides: tuple[int, ...]
-    """In multiples of `unit`."""
+    """The strides, in multiples of `unit`."""
     unit: Fixed[int]
     inner: Fixed[int]
     """The channel axis whose elements are adjacent, or else the last axis if its are, or -1."""
@@ -22,7 +22,7 @@ class DeviceView(NamedTuple):
 
     @staticmethod
     def of(buffer: DeviceBuffer, lanes: int = 1) -> "DeviceView":
-        """`lanes` are those of the tiling that runs over it."""
+        """Describe a buffer for a tiling with so many `lanes`."""
         shape, strides, dtype = buffer.operand
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
         inner = strides.index(1) if 1 in strides[:2] else len(strides) - 1 if strides[-1] == 1 else -1
@@ -107,14 +107,14 @@ class Radix(NamedTuple):
 
     @staticmethod
     def of(size: int) -> "Radix":
-        """For indices below 2**30. One beyond gives a quotient that is no smaller than the true one."""
+        """Make a divisor that is exact for indices below 2**30. A larger index never gets too small a quotient."""
         shift = 30 + (size - 1).bit_length()
         return Radix(size, (1 << shift) // size + 1, shift) if 0 < size < 1 << 30 else Radix(size, 0, 0)
 
 
 @jit
 def split(flat: tl.tensor, radices: tl.tuple) -> tl.tuple:
-    """`unravel` by a `Radix` for each axis."""
+    """Unravel an index as `unravel` does, by run-time sizes."""
     indices = ()  # type: tl.tuple
     for axis in tl.static_range(len(radices) - 1, -1, -1):
         if flat.dtype == tl.int64:

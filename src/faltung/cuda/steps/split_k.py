@@ -1,4 +1,4 @@
-"""Where a result has too few tiles for the GPU, its sums are split into pieces and added in order, with no atomics."""
+"""Split-K: where a result has too few tiles, its sums are split into pieces and added in order, with no atomics."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ _FEWEST_STEPS = 8
 class Pieces(NamedTuple):
     number: int
     steps: int
-    """Of each piece."""
+    """The steps of the sum that each piece takes."""
 
     @staticmethod
     def of(steps: int, tiles: int, programs: int) -> "Pieces":
@@ -31,7 +31,7 @@ class Pieces(NamedTuple):
 
 
 def partial_sums(program: CudaProgram, result: DeviceBuffer, pieces: Pieces, dtype: DType) -> DeviceBuffer:
-    """Where the pieces go, one after the other along the first axis. A single one goes straight to the result."""
+    """Return the buffer for the pieces' sums, stacked along the first axis. A single piece goes to the result."""
     if pieces.number == 1:
         return result
     outputs, *rest = result.shape

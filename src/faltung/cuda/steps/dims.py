@@ -16,7 +16,9 @@ from faltung.core.geometry import Axis
 from faltung.cuda.language import Fixed, ceil_div, index_type, jit
 
 
-class Walk(NamedTuple):
+class CudaDim(NamedTuple):
+    """One spatial dimension of a correlation, or of its adjoint."""
+
     sources: int
     origin: int
     """If the mode is "adaptive": the number of results, whose windows share out the sources."""
@@ -26,39 +28,39 @@ class Walk(NamedTuple):
     phases: Fixed[int]
     tap_step: Fixed[int]
     inverse: Fixed[int]
-    """Of the adjoint's reduced dilation, modulo `tap_step`."""
+    """The inverse of the adjoint's reduced dilation, modulo `tap_step`."""
     mode: Fixed[str]
     index_type: Fixed[DType]
 
     @staticmethod
-    def window(axis: Axis, mode: str = "zeros") -> "Walk":
+    def window(axis: Axis, mode: str = "zeros") -> "CudaDim":
         is_near = max(axis.before, axis.after) < axis.size and mode in ("reflect", "symmetric", "circular")
         mode = "valid" if not axis.is_padded else f"{mode} once" if is_near else mode
-        return Walk(axis.size, -axis.before, axis.taps, axis.stride, axis.dilation, 1, 1, 0, mode, _reach(axis))
+        return CudaDim(axis.size, -axis.before, axis.taps, axis.stride, axis.dilation, 1, 1, 0, mode, _reach(axis))
 
     @staticmethod
-    def identity(size: int) -> "Walk":
+    def identity(size: int) -> "CudaDim":
         """Each result reads the source of its own index, so that aligned results have aligned sources."""
-        return Walk(size, 0, 1, 1, 1, 1, 1, 0, "identity", index_type(size))
+        return CudaDim(size, 0, 1, 1, 1, 1, 1, 0, "identity", index_type(size))
 
     @staticmethod
-    def adjoint(axis: Axis) -> "Walk":
+    def adjoint(axis: Axis) -> "CudaDim":
         common = math.gcd(axis.stride, axis.dilation)
         step = axis.stride // common
         inverse = pow(axis.dilation // common, -1, step)
-        return Walk(
+        return CudaDim(
             axis.count, axis.before, axis.taps, 1, -axis.dilation, axis.stride, step, inverse, "zeros", _reach(axis)
         )
 
     @staticmethod
-    def adaptive(sources: int, results: int) -> "Walk":
-        """Its adjoint is the one with these two exchanged."""
+    def adaptive(sources: int, results: int) -> "CudaDim":
+        """The windows of adaptive pooling. Exchanging the two sizes gives their adjoint."""
         longest = sources // results if sources % results == 0 else min(ceil_div(sources, results) + 1, sources)
-        return Walk(sources, results, longest, 1, 1, 1, 1, 0, "adaptive", index_type((sources + 1) * (results + 1)))
+        return CudaDim(sources, results, longest, 1, 1, 1, 1, 0, "adaptive", index_type((sources + 1) * (results + 1)))
 
     @property
     def most_taps(self) -> int:
-        """Of any one phase."""
+        """The most taps that one phase has."""
         return ceil_div(self.taps, self.tap_step)
 
     @property
@@ -73,13 +75,13 @@ def _reach(axis: Axis) -> DType:
     )
 
 
-def phases_of(walks: Sequence[Walk], sizes: Sequence[int]) -> tuple[int, ...]:
+def phases_of(dims: Sequence[CudaDim], sizes: Sequence[int]) -> tuple[int, ...]:
     """The phases that hold a result. Where there are fewer results than phases, each has its own."""
-    return tuple(min(walk.phases, size) for walk, size in zip(walks, sizes, strict=True))
+    return tuple(min(dim.phases, size) for dim, size in zip(dims, sizes, strict=True))
 
 
-def most_taps(walks: Sequence[Walk]) -> int:
-    return math.prod(walk.most_taps for walk in walks)
+def most_taps(dims: Sequence[CudaDim]) -> int:
+    return math.prod(dim.most_taps for dim in dims)
 
 
 class PhaseTaps(NamedTuple):
@@ -90,7 +92,7 @@ class PhaseTaps(NamedTuple):
     firsts: tl.tuple
     starts: tl.tuple
     stops: tl.tuple
-    """Of the sources."""
+    """For each axis, the end of the sources that may be read."""
 
 
 @jit
@@ -99,31 +101,31 @@ def _modulo(value: tl.tensor, period: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _phase_taps(walk: Walk, place: tl.tensor, phase: tl.tensor) -> tl.tuple:
-    shift = tl.cast(walk.origin, walk.index_type)
-    count, first = tl.cast(walk.taps, walk.index_type), tl.cast(0, walk.index_type)
-    if walk.phases > 1:
-        common = walk.phases // walk.tap_step
-        residue = _modulo(shift + phase, walk.phases)
-        first = residue // common * walk.inverse % walk.tap_step
-        count = tl.where(residue % common == 0, (count - first + walk.tap_step - 1) // walk.tap_step, 0)
-        shift = (shift + phase + first * walk.dilation) // walk.phases
-    if walk.mode == "adaptive":
-        whole = place.to(walk.index_type) * walk.sources
-        start, stop = whole // walk.origin, tl.minimum(tl.cdiv(whole + walk.sources, walk.origin), walk.sources)
-    elif walk.mode == "identity":
-        start, stop = place, walk.sources
+def _phase_taps(dim: CudaDim, place: tl.tensor, phase: tl.tensor) -> tl.tuple:
+    shift = tl.cast(dim.origin, dim.index_type)
+    count, first = tl.cast(dim.taps, dim.index_type), tl.cast(0, dim.index_type)
+    if dim.phases > 1:
+        common = dim.phases // dim.tap_step
+        residue = _modulo(shift + phase, dim.phases)
+        first = residue // common * dim.inverse % dim.tap_step
+        count = tl.where(residue % common == 0, (count - first + dim.tap_step - 1) // dim.tap_step, 0)
+        shift = (shift + phase + first * dim.dilation) // dim.phases
+    if dim.mode == "adaptive":
+        whole = place.to(dim.index_type) * dim.sources
+        start, stop = whole // dim.origin, tl.minimum(tl.cdiv(whole + dim.sources, dim.origin), dim.sources)
+    elif dim.mode == "identity":
+        start, stop = place, dim.sources
     else:
-        start, stop = place * tl.cast(walk.stride, walk.index_type) + shift, walk.sources
+        start, stop = place * tl.cast(dim.stride, dim.index_type) + shift, dim.sources
     return count, first, start, stop
 
 
 @jit
-def taps_of(walks: tl.tuple, places: tl.tuple, phases: tl.tuple) -> PhaseTaps:
+def taps_of(dims: tl.tuple, places: tl.tuple, phases: tl.tuple) -> PhaseTaps:
     total = 1
     counts, firsts, starts, stops = (), (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple, tl.tuple
     for axis in tl.static_range(len(places)):
-        count, first, start, stop = _phase_taps(walks[axis], places[axis], phases[axis])
+        count, first, start, stop = _phase_taps(dims[axis], places[axis], phases[axis])
         total = total * count
         counts, firsts, starts, stops = counts + (count,), firsts + (first,), starts + (start,), stops + (stop,)
     return PhaseTaps(total, counts, firsts, starts, stops)
@@ -156,44 +158,44 @@ def resolve(position: tl.tensor, size: tl.tensor, mode: tl.constexpr) -> tl.tens
 
 
 @jit
-def steps_of(walks: tl.tuple, taps: PhaseTaps, number: tl.tensor) -> tl.tuple:
-    """Which of each axis's taps a phase's tap by `number` is. Phases differ by one tap, so divisors are constants."""
+def steps_of(dims: tl.tuple, taps: PhaseTaps, number: tl.tensor) -> tl.tuple:
+    """Unravel the number of a phase's tap by axis. Phases differ by one tap, so the divisors are constants."""
     steps = ()  # type: tl.tuple
     for axis in tl.static_range(len(taps.counts) - 1, -1, -1):
-        rest = number // ((walks[axis].taps + walks[axis].tap_step - 1) // walks[axis].tap_step)
-        if walks[axis].taps % walks[axis].tap_step != 0 and walks[axis].taps > walks[axis].tap_step:
-            fewest = walks[axis].taps // walks[axis].tap_step
+        rest = number // ((dims[axis].taps + dims[axis].tap_step - 1) // dims[axis].tap_step)
+        if dims[axis].taps % dims[axis].tap_step != 0 and dims[axis].taps > dims[axis].tap_step:
+            fewest = dims[axis].taps // dims[axis].tap_step
             rest = tl.where(taps.counts[axis] == fewest, number // fewest, rest)
         number, steps = rest, (number - rest * tl.maximum(taps.counts[axis], 1),) + steps
     return steps
 
 
 @jit
-def tap_of(walks: tl.tuple, taps: PhaseTaps, steps: tl.tuple) -> tl.tuple:
-    """Its indices in the kernel."""
+def tap_of(dims: tl.tuple, taps: PhaseTaps, steps: tl.tuple) -> tl.tuple:
+    """The indices in the kernel of a phase's tap."""
     indices = ()  # type: tl.tuple
     for axis in tl.static_range(len(steps)):
-        indices = indices + (taps.firsts[axis] + steps[axis] * walks[axis].tap_step,)
+        indices = indices + (taps.firsts[axis] + steps[axis] * dims[axis].tap_step,)
     return indices
 
 
 @jit
 def source_of(
-    walks: tl.tuple, taps: PhaseTaps, steps: tl.tuple, live: tl.tensor, along: tl.constexpr, further: tl.constexpr
+    dims: tl.tuple, taps: PhaseTaps, steps: tl.tuple, live: tl.tensor, along: tl.constexpr, further: tl.constexpr
 ) -> tl.tuple:
     """The indices of the source that lies `further` along an axis from a tap's, and whether that is a live sample."""
     sources = ()  # type: tl.tuple
     for axis in tl.static_range(len(steps)):
-        position = taps.starts[axis] + steps[axis] * (walks[axis].dilation * walks[axis].tap_step // walks[axis].phases)
+        position = taps.starts[axis] + steps[axis] * (dims[axis].dilation * dims[axis].tap_step // dims[axis].phases)
         if axis == along:
             position += further
-        if walks[axis].mode == "zeros" or walks[axis].mode == "adaptive":
+        if dims[axis].mode == "zeros" or dims[axis].mode == "adaptive":
             live = live & (position >= 0) & (position < taps.stops[axis])
-        sources = sources + (resolve(position, walks[axis].sources, walks[axis].mode),)
+        sources = sources + (resolve(position, dims[axis].sources, dims[axis].mode),)
     return sources, live
 
 
 @jit
-def follow(walks: tl.tuple, taps: PhaseTaps, number: tl.tensor, live: tl.tensor) -> tl.tuple:
-    """`source_of` a phase's tap by `number`."""
-    return source_of(walks, taps, steps_of(walks, taps, number), live, -1, 0)
+def follow(dims: tl.tuple, taps: PhaseTaps, number: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """The indices of the source that a phase's tap reads, and whether that is a live sample."""
+    return source_of(dims, taps, steps_of(dims, taps, number), live, -1, 0)
