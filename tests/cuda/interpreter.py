@@ -106,8 +106,6 @@ def _poisoned(operand, device, original=program._allocate):
 
 
 def install():
-    # The rehearsal of `faltung check` forks, and a team of OpenMP threads does not survive that.
-    torch.set_num_threads(1)
     Builder.create_masked_load = _checked(Builder.create_masked_load, 0)
     Builder.create_masked_store = _checked(Builder.create_masked_store, 1)
     Builder.cast_impl = Builder.create_fp_to_fp = _cast

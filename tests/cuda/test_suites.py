@@ -39,7 +39,8 @@ def test_in_the_interpreter(file):
 
 
 def test_the_commands_for_a_gpu_with_only_numpy_pytorch_triton_and_pytest():
-    files = [f"tests/cuda/{file}" for file in ("check_benchmark.py", "check_command.py")]
+    # The first forks, which hangs once the second has started OpenMP's threads.
+    files = [f"tests/cuda/{file}" for file in ("check_command.py", "check_benchmark.py")]
     run_pytest("-p", "bare", "-p", "relay", *files)
 
 

@@ -66,9 +66,22 @@ class Tiling(NamedTuple):
         *outer, last = places = list(map(ceil_div, sizes, steps))
         index = index_type(batch * math.prod(places) * math.prod(steps), channels)
         radices = tuple(map(Radix.of, (*outer, last // lanes)))
-        columns = Multiple.of(channels // groups), Radix.of(ceil_div(channels // groups, tile[1]))
-        shape = groups, known_channels, *tile, orientation(buffer), index
-        return Tiling(batch, tuple(sizes), radices, *columns, phases, strips, lanes, *shape)
+        return Tiling(
+            batch=batch,
+            sizes=tuple(sizes),
+            places=radices,
+            channels=Multiple.of(channels // groups),
+            channel_blocks=Radix.of(ceil_div(channels // groups, tile[1])),
+            phases=phases,
+            strips=strips,
+            lanes=lanes,
+            groups=groups,
+            known_channels=known_channels,
+            tile_rows=tile[0],
+            tile_channels=tile[1],
+            along_channels=orientation(buffer),
+            index_type=index,
+        )
 
     @property
     def rows(self) -> int:
