@@ -98,6 +98,20 @@ def test_a_restarted_process_imports_neither_onnx_nor_llvm_nor_a_planner(path):
     assert warm == [cold[0], "imported"]
 
 
+@pytest.mark.slow
+def test_processes_and_their_threads_fill_one_cache_at_once(path):
+    script = f"""
+        import faltung.onnx, zlib
+        from concurrent.futures import ThreadPoolExecutor
+        session = faltung.onnx.InferenceSession({str(path)!r})
+        feeds = [{{"x": np.ones((batch, 64, 40), "f4")}} for batch in (1, 3, 1, 3)]
+        print(*ThreadPoolExecutor(4).map(lambda feed: zlib.crc32(session.run(None, feed)[0]), feeds))
+        print(session.report().plans)
+    """
+    first = [processes.finish(each).splitlines()[0] for each in [processes.start(script) for _ in range(4)]]
+    assert len(set(first)) == 1 and processes.run(script).splitlines() == [first[0], "0"]
+
+
 def test_a_pickled_session_shares_its_plans_with_its_other_copies(path, plans):
     stored = pickle.dumps(InferenceSession(path))
     assert answer(pickle.loads(stored)) == answer(pickle.loads(stored)) and len(plans) == 1

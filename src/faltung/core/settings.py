@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from faltung.core.cores import container_quota, usable_cores
+from faltung.core.cores import container_quota, is_forked, usable_cores
 from faltung.core.errors import ShapeError
 
 MAX_THREADS = 1024
@@ -27,10 +28,10 @@ class ProcessState:
     compiled: int = 0
     loaded_from_disk: int = 0
     forked: bool = False
-    """Whether this process was forked from one that had imported the library."""
+    """Whether this process may have inherited OpenMP's state, but not its threads, from a fork."""
 
 
-state = ProcessState(_from_environment("FALTUNG_NUM_THREADS"))
+state = ProcessState(_from_environment("FALTUNG_NUM_THREADS"), forked="torch" in sys.modules and is_forked())
 
 
 class RunLimits(NamedTuple):

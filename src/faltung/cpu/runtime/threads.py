@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any
 
 from faltung.core.allocation import aligned_bytes
-from faltung.core.cores import is_forked, unpin
+from faltung.core.cores import unpin
 from faltung.core.dtypes import INT64
 from faltung.core.settings import MAX_THREADS, state
 from faltung.cpu.loader import symbol_address
@@ -95,7 +95,7 @@ _LIBRARIES = {"win32": "libiomp5md.dll", "darwin": "libtorch_cpu.dylib"}
 def openmp_entry() -> int:
     """Return `GOMP_parallel` of the runtime that PyTorch is linked to, or what stands in for it, or 0."""
     torch = sys.modules["torch"]
-    if state.forked or is_forked() or not torch.backends.openmp.is_available():
+    if state.forked or not torch.backends.openmp.is_available():
         return 0
     library = os.path.join(os.path.dirname(str(torch.__file__)), "lib", _LIBRARIES.get(sys.platform, "libtorch_cpu.so"))
     if sys.platform == "win32" and (fork := symbol_address(library, "__kmpc_fork_call")):
