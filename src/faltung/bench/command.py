@@ -202,7 +202,7 @@ def run(arguments: argparse.Namespace) -> int:
         machine = info.machine()
         peak = machine["peak_gflops"]["float64" if arguments.dtype == "float64" else "float32"]
         title += f"{machine['processor']}, {machine['threads']} threads, FMA peak {peak:.0f} GFLOP/s"
-    table = report.Table((OURS, *settings.peers), peak)
+    table = report.TimesTable((OURS, *settings.peers), peak)
     print(title, table.header(), sep="\n", file=stream)
     outcomes: list[Outcome] = []
     for number, case in enumerate(cases, 1):

@@ -12,7 +12,7 @@ from faltung.bench.race import Outcome
 
 
 @dataclass(frozen=True)
-class Table:
+class TimesTable:
     contenders: Sequence[str]
     peak_gflops: float | None
 
