@@ -25,6 +25,7 @@ from onnxruntime import quantization
 from faltung.bench.case import OURS, Settings
 from faltung.bench.model import ModelCase
 from faltung.bench.race import race
+from faltung.core.precision import Numerics
 
 TRAINED = "trained-resnet-50"
 CONTENDERS = (*networks.ENGINES, OURS)
@@ -71,7 +72,9 @@ def measure(name, folder):
         path, path, Samples(feed), per_channel=True, activation_type=quantization.QuantType.QUInt8
     )
     defined = np.linalg.norm(unoptimised(path, feed) - exact) / np.linalg.norm(exact)
-    return race(QuantizedCase(path, None, feed_file, "auto", exact), Settings(peers=networks.ENGINES), 5, 0.3), defined
+    return race(
+        QuantizedCase(path, None, feed_file, Numerics(), exact), Settings(peers=networks.ENGINES), 5, 0.3
+    ), defined
 
 
 def main():

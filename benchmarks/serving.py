@@ -16,6 +16,7 @@ from networks import FirstOutput
 
 from faltung.bench.model import ModelCase
 from faltung.bench.serving import measure_requests, measure_starts
+from faltung.core.precision import Numerics
 
 REQUESTS = 24
 # Networks that halve their images five times need sizes that this divides.
@@ -32,7 +33,7 @@ def export(name, folder):
     names = {axis: f"axis{axis}" for axis in ranges}
     torch.onnx.export(FirstOutput(model).eval(), (x,), path, input_names=["x"], dynamic_axes={"x": names}, dynamo=False)
     return ModelCase(
-        path, tuple(x.shape), None, "auto", ranges=tuple(zip(names.values(), ranges.values(), strict=True))
+        path, tuple(x.shape), None, Numerics(), ranges=tuple(zip(names.values(), ranges.values(), strict=True))
     )
 
 

@@ -86,6 +86,14 @@ def test_a_later_session_plans_only_what_is_new_and_gives_the_same_bits(last, pl
     assert [answer(last_one, feed) for feed in (ONE, MANY)] == expected and len(plans) == 2
 
 
+def test_each_precision_has_its_own_plans_and_a_pickle_keeps_it(path, plans):
+    narrow = InferenceSession(path, precision="bfloat16")
+    assert answer(narrow) == answer(InferenceSession(path, precision="bfloat16")) and len(plans) == 1
+    answer(InferenceSession(path))
+    assert len(plans) == 2
+    assert pickle.loads(pickle.dumps(narrow)).__getstate__()["precision"] == "bfloat16"
+
+
 def test_a_restarted_process_imports_neither_onnx_nor_llvm_nor_a_planner(path):
     script = f"""
         import faltung.onnx

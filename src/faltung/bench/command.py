@@ -30,6 +30,7 @@ from faltung.bench.race import TOLERANCE, Outcome, race
 from faltung.core.allocation import check_fits
 from faltung.core.dtypes import BY_NAME, FLOAT64
 from faltung.core.errors import ShapeError, UnsupportedError
+from faltung.core.precision import Numerics
 
 SUITES: dict[str, Sequence[Case]] = {"conv": conv_cases.CASES, "windows": window_cases.CASES}
 
@@ -75,6 +76,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=TOLERANCE, default="float32")
     add("--channels-last", action="store_true", help="lay every operand out with its channels innermost")
     add("--algorithm", choices=("auto", "exact", *faltung.algorithms()), default="auto")
+    add(
+        "--precision",
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="for a model; bfloat16 frees OpenVINO too",
+    )
     add("--peers", nargs="*", choices=peers.PEERS, help="whom to race; nobody if left empty (default: all installed)")
     add("--threads", type=_count, help="for every contender (default: all cores)")
     add("--rounds", type=_count, default=3)
@@ -118,10 +125,10 @@ def _names_models(arguments: argparse.Namespace) -> bool:
 
 def _cases(arguments: argparse.Namespace) -> list[Case]:
     if _names_models(arguments):
-        options = arguments.input, arguments.feed, arguments.algorithm
+        options = arguments.input, arguments.feed, Numerics(arguments.algorithm, arguments.precision)
         return [ModelCase(Path(name), *options, ranges=tuple(arguments.size)) for name in arguments.names]
-    if arguments.feed or arguments.size:
-        raise ShapeError("--feed and --size are for models, whose files must end in .onnx")
+    if arguments.feed or arguments.size or arguments.precision != "float32":
+        raise ShapeError("--feed, --size and --precision are for models, whose files must end in .onnx")
     suite, names, layer = SUITES[arguments.suite], arguments.names, _own_layer(arguments)
     chosen = {name: [case for case in suite if name == case.family or name in case.name] for name in names}
     for name, matches in chosen.items():
@@ -212,6 +219,8 @@ def run(arguments: argparse.Namespace) -> int:
         if outcome:
             outcomes.append(outcome)
             print(table.row(outcome), file=stream, flush=True)
+            if arguments.precision != "float32":
+                print(report.errors(outcome), file=stream, flush=True)
     if not outcomes:
         raise UnsupportedError(f"none of these cases has the mode {settings.mode}")
     print(report.summary(outcomes, reference), file=stream)
@@ -221,7 +230,7 @@ def run(arguments: argparse.Namespace) -> int:
         print("", cases[0].steps(peak * 1e9), sep="\n", file=stream)
     served = {case.name: _serve(case, arguments, stream) for case in cases if isinstance(case, ModelCase)}
     if arguments.json:
-        names = ("suite", "device", "mode", "dtype", "channels_last", "algorithm", "rounds", "slot")
+        names = ("suite", "device", "mode", "dtype", "channels_last", "algorithm", "precision", "rounds", "slot")
         record = {"machine": machine, "settings": {name: getattr(arguments, name) for name in names}}
         text = json.dumps(record | report.as_json(outcomes) | {"serving": served}, indent=2) + "\n"
         (sys.stdout.write if arguments.json == "-" else Path(arguments.json).write_text)(text)

@@ -12,6 +12,7 @@ from faltung.bench import feeds, peers
 from faltung.bench.case import OURS, Run, Settings, Trial
 from faltung.core.cache import cached_property
 from faltung.core.errors import ShapeError
+from faltung.core.precision import Numerics
 from faltung.graph.report import tabulate
 
 
@@ -19,12 +20,14 @@ from faltung.graph.report import tabulate
 class ModelCase:
     TOLERANCE: ClassVar[float] = 1e-3
     """The reference is ONNX Runtime's float32 result, and deep networks magnify the rounding of both."""
+    ROUNDED_TOLERANCE: ClassVar[float] = 1.0
+    """In bfloat16 the error is the model's own affair, and is reported. This only rejects what is no answer at all."""
 
     path: Path
     shape: tuple[int, ...] | None
     """The shape of its one input."""
     feed_file: Path | None
-    algorithm: str
+    numerics: Numerics
     ranges: tuple[tuple[str, range], ...] = field(default=(), kw_only=True)
     """The sizes that each free axis takes in a service. Without a `shape`, the steady race has those in the middle."""
     family = "model"
@@ -33,9 +36,17 @@ class ModelCase:
     def name(self) -> str:
         return self.path.stem
 
+    @property
+    def rounds(self) -> bool:
+        return self.numerics.precision == "bfloat16"
+
+    @property
+    def tolerance(self) -> float:
+        return self.ROUNDED_TOLERANCE if self.rounds else self.TOLERANCE
+
     @cached_property
     def session(self) -> Any:
-        return feeds.open_session(self.path, self.algorithm)
+        return feeds.open_session(self.path, *self.numerics)
 
     @cached_property
     def given(self) -> feeds.Feed:
@@ -62,13 +73,13 @@ class ModelCase:
         engines: Mapping[str, Callable[[], Run]] = {
             OURS: lambda: partial(self.session.run, None, self.feed),
             "onnxruntime": lambda: peers.onnxruntime_model(str(self.path), self.feed),
-            "openvino": lambda: peers.openvino_model(str(self.path), self.feed),
+            "openvino": lambda: peers.openvino_model(str(self.path), self.feed, self.rounds),
         }
         self.session.run(None, self.feed)
         flops = sum(step.flops for step in self.session.report().steps)
         with peers.blaming_onnxruntime():
             expected = _joined(engines["onnxruntime"]()())
-        return Trial(expected, engines, flops, read=_joined, tolerance=self.TOLERANCE)
+        return Trial(expected, engines, flops, read=_joined, tolerance=self.tolerance)
 
     def steps(self, peak_flops: float) -> str:
         report = self.session.report(self.feed)

@@ -88,10 +88,11 @@ def blaming_onnxruntime() -> Iterator[None]:
         raise UnsupportedError(f"ONNX Runtime, which is the reference, fails: {error}") from error
 
 
-def openvino_model(model: str | bytes, feed: dict[str, ArrayLike]) -> Run:
+def openvino_model(model: str | bytes, feed: dict[str, ArrayLike], rounds: bool = False) -> Run:
+    """If it `rounds`, it has its default precision, which is bfloat16 on a processor that has that."""
     core = _import("openvino").Core()
-    # Left alone it would compute in bfloat16 where it can, and pin threads that the other contenders share.
-    options = {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    # Left alone it would pin threads that the other contenders share.
+    options = {"ENABLE_CPU_PINNING": False, **({} if rounds else {"INFERENCE_PRECISION_HINT": "f32"})}
     engine = core.compile_model(core.read_model(model), "CPU", options | {"INFERENCE_NUM_THREADS": get_num_threads()})
     request = engine.create_infer_request()
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()

@@ -38,6 +38,10 @@ class TimesTable:
         return "\n".join([line, *(f"  {name} failed: {reason}" for name, reason in outcome.failures.items())])
 
 
+def errors(outcome: Outcome) -> str:
+    return "  relative errors: " + ", ".join(f"{name} {error:.1e}" for name, error in outcome.errors.items())
+
+
 def mean_speedups(outcomes: Sequence[Outcome]) -> dict[str, float]:
     """Geometric means over the fastest peer, for each family and for "all"."""
     groups: dict[str, list[float]] = {}

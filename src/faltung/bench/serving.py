@@ -89,7 +89,7 @@ def _empty_cache() -> Iterator[Path]:
 def measure_starts(case: ModelCase) -> dict[str, Start]:
     """Start with an empty cache, then with the one that this has left, and then ONNX Runtime."""
     with _empty_cache() as folder:
-        files, options = (case.path, folder / "feed.npz"), {"algorithm": case.algorithm}
+        files, options = (case.path, folder / "feed.npz"), case.numerics._asdict()
         np.savez(files[1], **case.feed)  # type: ignore[arg-type]
         return {
             "faltung, empty cache": _start("faltung.onnx", files, options, 1),
@@ -106,19 +106,19 @@ def measure_requests(case: ModelCase, count: int) -> dict[str, Latencies]:
         return case.feed_of({name: draw.choice(sizes) for name, sizes in case.ranges})
 
     with _empty_cache():
-        earlier = open_session(case.path, case.algorithm)
+        earlier = open_session(case.path, *case.numerics)
         for _ in range(count):
             earlier.run(None, request())
         del earlier
-        sessions = open_session(case.path, case.algorithm), peers.onnxruntime_session(str(case.path))
-        timings = [_timed_request([each.run for each in sessions], request()) for _ in range(1 + count)]
+        sessions = open_session(case.path, *case.numerics), peers.onnxruntime_session(str(case.path))
+        timings = [_timed_request([each.run for each in sessions], request(), case.tolerance) for _ in range(1 + count)]
     return {
         name: Latencies(statistics.mean(seconds), statistics.median(seconds), max(seconds))
         for name, seconds in zip(("faltung", "onnxruntime"), zip(*timings[1:], strict=True), strict=True)
     }
 
 
-def _timed_request(runs: Sequence[Callable[[None, Feed], Sequence[Any]]], feed: Feed) -> list[float]:
+def _timed_request(runs: Sequence[Callable[[None, Feed], Sequence[Any]]], feed: Feed, tolerance: float) -> list[float]:
     seconds, results = [], []
     for run in runs:
         time.sleep(_PAUSE_SECONDS)
@@ -126,7 +126,7 @@ def _timed_request(runs: Sequence[Callable[[None, Feed], Sequence[Any]]], feed: 
         with peers.blaming_onnxruntime():
             results.append(run(None, feed))
         seconds.append(time.perf_counter() - begun)
-    if not (difference := relative_difference(*results)) <= ModelCase.TOLERANCE:
+    if not (difference := relative_difference(*results)) <= tolerance:
         shapes = {name: value.shape for name, value in feed.items()}
         raise FaltungError(f"on {shapes} the result differs from ONNX Runtime's by {difference:.1e} of its norm")
     return seconds

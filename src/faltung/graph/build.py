@@ -5,7 +5,8 @@ be a NumPy array or a number. What does not fit raises a `ShapeError`, to which 
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -58,6 +59,15 @@ class Graph:
         self._names = names
         if self.shape_env:
             self.shape_env.origin = names
+
+    @contextmanager
+    def rounding(self, operands: Operands) -> Iterator[None]:
+        """Within, `self.operands` has this value."""
+        outer, self.operands = self.operands, operands
+        try:
+            yield
+        finally:
+            self.operands = outer
 
     def add(self, op: Op, *inputs: Value) -> Value:
         """Apply an operator, and return its first output. `add(...).node.outputs` has them all."""

@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from faltung.core.precision import Numerics
 from faltung.ops.arguments import one_of
 from faltung.torch import internals
 from faltung.torch.conv_layer import ConvolutionLayer
@@ -28,21 +29,29 @@ def accelerate(
     Layers on a GPU run on our kernels only with `cuda`. With `algorithm="exact"` every convolution, and each of its
     gradients, is a direct summation.
     """
+    settings = OverrideSettings(freeze, cuda, one_of(algorithm, "algorithm", ("auto", "exact")))
+    return _install(model, settings, freeze if fuse is None else fuse)
+
+
+def _install(model: M, settings: OverrideSettings, fuse: bool) -> M:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__} but must be a torch.nn.Module")
-    settings = OverrideSettings(freeze, cuda, one_of(algorithm, "algorithm", ("auto", "exact")))
     for module in restore(model).modules():
         kind = layer_kind(module)
         if kind is not None and why_unsupported(module, kind) is None:
             kind(module, settings).install()
-        elif (freeze if fuse is None else fuse) and _can_capture(module) and (module is model or _has_layers(module)):
+        elif fuse and _can_capture(module) and (module is model or _has_layers(module)):
             Scope(module, settings).install()
     return model
 
 
-def compile(model: M, *, algorithm: str = "auto") -> M:
-    """Run inference as whole graphs with constant weights, at any size. It is `accelerate` with both switches on."""
-    return accelerate(model, freeze=True, fuse=True, algorithm=algorithm)
+def compile(model: M, *, algorithm: str = "auto", precision: str = "float32") -> M:
+    """Run inference as whole graphs with constant weights, at any size. It is `accelerate` with both switches on.
+
+    With `precision="bfloat16"`, graphs may round the factors of convolutions and matrix products to that type where the
+    processor gains by it.
+    """
+    return _install(model, OverrideSettings(True, False, *Numerics.checked(algorithm, precision)), fuse=True)
 
 
 def restore(model: M) -> M:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from faltung.core.precision import Numerics
 from faltung.ops.stored import Stored
 from faltung.torch import internals
 from faltung.torch.capture.cache import TraceCache
@@ -28,6 +29,7 @@ class OverrideSettings:
     freeze: bool = False
     cuda: bool = False
     algorithm: str = "auto"
+    precision: str = "float32"
 
 
 class _Attached(Stored):
@@ -178,7 +180,8 @@ class Scope(Override, kind="torch.Scope"):
         self.forget()
 
     def forget(self) -> None:
-        self.traces = TraceCache(_forward, _why_untraceable, self.settings.freeze, self.settings.algorithm)
+        numerics = Numerics(self.settings.algorithm, self.settings.precision)
+        self.traces = TraceCache(_forward, _why_untraceable, self.settings.freeze, numerics)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or tracing.observer is not None:

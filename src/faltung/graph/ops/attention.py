@@ -103,8 +103,9 @@ def decompose_if_unsuited(graph: "Graph", node: Node[Attention]) -> Value | None
         seen = minimum(op.causal + 1, keys.shape[-2])
         keys, values = (graph.narrow(each, -2, 0, seen) for each in (keys, values))
         operands = [graph.slice(each, -1, 0, seen) for each in operands]
-    scores = graph.add(Elementwise(op.scores, FLOAT32), graph.matmul(queries, transpose(graph, keys)), *operands)
-    return graph.matmul(normalise(graph, RowNorm("softmax", (scores.ndim - 1,), 0.0, op.undefined), scores), values)
+    with graph.rounding(op.operands):
+        scores = graph.add(Elementwise(op.scores, FLOAT32), graph.matmul(queries, transpose(graph, keys)), *operands)
+        return graph.matmul(normalise(graph, RowNorm("softmax", (scores.ndim - 1,), 0.0, op.undefined), scores), values)
 
 
 def _score_chain(scale: float, softcap: float, mask: Value | None) -> Chain:

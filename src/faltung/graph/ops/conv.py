@@ -126,7 +126,7 @@ class Convolution(EpilogueOp):
         geometry, zeros = (self.axes, self.groups), graph.constant(np.zeros(int(x.shape[1]), np.float32))
         wide, narrow = (gradient, x) if self.transposed else (x, gradient)
         return [
-            graph.add(Convolution(*geometry, not self.transposed), gradient, weight, zeros),
+            graph.add(Convolution(*geometry, not self.transposed, operands=self.operands), gradient, weight, zeros),
             graph.add(ConvWeightGradient(*geometry), wide, narrow),
             graph.reduce("sum", gradient, [0, *range(2, gradient.ndim)], keepdims=False),
         ]

@@ -62,7 +62,8 @@ class Matmul(EpilogueOp):
 
     def gradients(self, graph: "Graph", node: Node[Any], given: Gradients, wanted: Sequence[bool]) -> Gradients:
         (left, right), (gradient,) = node.inputs, given
-        products = graph.matmul(gradient, transpose(graph, right)), graph.matmul(transpose(graph, left), gradient)
+        with graph.rounding(self.operands):
+            products = graph.matmul(gradient, transpose(graph, right)), graph.matmul(transpose(graph, left), gradient)
         return [sum_to(graph, product, each.shape) for product, each in zip(products, node.inputs, strict=True)]
 
 

@@ -65,8 +65,8 @@ def convolve_before_upsampling(graph: Rewriter, node: Node[Convolution]) -> Valu
 
     def convolved(source: Value, numbers: Sequence[int]) -> Value:
         shape, taken = (outputs, source.shape[1], *weight.shape[2:]), tuple(spans[number] for number in numbers)
-        layer = graph.conv(source, graph.derived(shape, _channels, weight, taken), None if terms else bias).node
-        return graph.revised(layer, layer.inputs, operands=node.op.operands)
+        with graph.rounding(node.op.operands):
+            return graph.conv(source, graph.derived(shape, _channels, weight, taken), None if terms else bias)
 
     if others := [number for number in range(len(parts)) if number not in small]:
         terms.append(convolved(graph.concat([parts[number] for number in others], 1), others))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from faltung.torch.capture.trace import Untraceable
-from faltung.torch.operands import PLAIN_TYPES
+from faltung.torch.operands import PLAIN_TYPES, cpu_autocast_type
 
 _CONSTANTS = frozenset({type(None), bool, str, torch.dtype, torch.device})
 
@@ -21,8 +21,8 @@ class Arguments:
         """Each tensor once, and each int and float."""
         self._sizes: list[Any] = []
         self._positions: dict[int, int] = {}
-        self.form: Hashable = self._form(args), self._form(kwargs) if kwargs else None
-        """All that any trace depends on: the nesting, the constants, and each tensor's type and order in memory."""
+        self.form: Hashable = cpu_autocast_type(), self._form(args), self._form(kwargs) if kwargs else None
+        """All that any trace depends on: autocast, the nesting, the constants, and each tensor's type and order."""
         self.sizes = tuple(self._sizes)
         """What only a pinned trace depends on: shapes, strides and numbers."""
 

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from faltung.core.cache import BoundedCache
-from faltung.ops.arguments import one_of
+from faltung.core.precision import Numerics
 from faltung.torch import functional, internals
 from faltung.torch.capture.cache import TraceCache
 from faltung.torch.status import tracing
@@ -20,8 +20,8 @@ _SETS_OF_WEIGHTS = 256
 def backend(
     captured: fx.GraphModule, examples: Sequence[Any], mode: str | None = None, options: dict[str, str] | None = None
 ) -> Callable[..., Any]:
-    """The one option is "algorithm". A `mode` tunes Inductor, and means nothing here."""
-    algorithm = one_of((options or {}).get("algorithm", "auto"), "algorithm", ("auto", "exact"))
+    """The options are "algorithm" and "precision". A `mode` tunes Inductor, and means nothing here."""
+    numerics = Numerics.checked(*((options or {}).get(*each) for each in Numerics()._asdict().items()))
     placeholders = captured.graph.find_nodes(op="placeholder")
     is_weight = [
         type(value) is nn.Parameter or (type(value) is Tensor and internals.is_buffer(node))
@@ -34,7 +34,7 @@ def backend(
         arguments = [next(weights)() if flag else next(others) for flag in is_weight]
         if tracing.observer:
             return root[0](*arguments)
-        with _OwnConvolutions(algorithm):
+        with _OwnConvolutions(numerics.algorithm):
             return root[0](*arguments)
 
     def run(*arguments: Any) -> Any:
@@ -43,7 +43,7 @@ def backend(
         if (known := caches.get(key)) is None:
             references = [weakref.ref(weight, lambda _: caches.forget(key)) for weight in weights]
             known = caches.remember(
-                key, (TraceCache(forward, lambda root: None, True, algorithm), [captured.forward, *references])
+                key, (TraceCache(forward, lambda root: None, True, numerics), [captured.forward, *references])
             )
         inputs = tuple(value for value, flag in zip(arguments, is_weight, strict=True) if not flag)
         return known[0](known[1], inputs, {})

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from faltung.core.cache import BoundedCache
+from faltung.core.precision import Numerics
 from faltung.ops.dispatch import needs_gradient
 from faltung.torch import internals, operands
 from faltung.torch.capture.arguments import Arguments
@@ -32,7 +33,7 @@ Attempt: TypeAlias = tuple[Any] | str
 class _Entry:
     """A trace, with what a call must have in common with the one that was traced."""
 
-    def __init__(self, recording: Recording, freeze: bool, algorithm: str) -> None:
+    def __init__(self, recording: Recording, freeze: bool, numerics: Numerics) -> None:
         arguments, state = recording.arguments, list(recording.state.values())
         self.guard, self.form, self.units = recording.guard, arguments.form, arguments.units
         self.verdicts: BoundedCache[Hashable, bool] = BoundedCache(_KNOWN_SIZES)
@@ -41,9 +42,9 @@ class _Entry:
         self.verdicts.remember(self.sizes, True)
         if trace := Rehearsal(recording).trace():
             with suppress(Untraceable):
-                self.replay = Replay(trace, arguments.inputs, state, freeze, algorithm)
+                self.replay = Replay(trace, arguments.inputs, state, freeze, numerics)
                 return
-        self.replay = Replay(recording.pinned_trace(), arguments.inputs, state, freeze, algorithm)
+        self.replay = Replay(recording.pinned_trace(), arguments.inputs, state, freeze, numerics)
 
     def fits(self, arguments: Arguments) -> bool:
         if arguments.form != self.form or not self.verdicts.get(arguments.sizes, True):
@@ -57,11 +58,15 @@ class TraceCache:
     """Calls `function(root, ...)`, or a trace in its place. It does not keep the root alive."""
 
     def __init__(
-        self, function: Callable[..., Any], why_unsupported: Callable[[Any], str | None], freeze: bool, algorithm: str
+        self,
+        function: Callable[..., Any],
+        why_unsupported: Callable[[Any], str | None],
+        freeze: bool,
+        numerics: Numerics,
     ) -> None:
         """`why_unsupported(root)` may give a reason not to begin a trace."""
         self._function, self._why_unsupported = function, why_unsupported
-        self._freeze, self._algorithm = freeze, algorithm
+        self._freeze, self._numerics = freeze, numerics
         self.entries: list[_Entry] = []
         self._lock = threading.RLock()
         self._refusals: BoundedCache[Hashable, tuple[int, str]] = BoundedCache(_KNOWN_SIZES)
@@ -82,8 +87,8 @@ class TraceCache:
     def _attempt(self, root: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
         if torch.is_grad_enabled() and internals.may_hook_saved_tensors():
             return "checkpointing or another hook expects the tensors that PyTorch saves"
-        if operands.is_traced() or internals.is_watched() or operands.is_autocasting():
-            return "autocast, a tracer, a transform or a mode is at work"
+        if operands.is_traced() or internals.is_watched():
+            return "a tracer, a transform or a mode is at work"
         try:
             arguments = Arguments(args, kwargs)
         except Untraceable as refusal:
@@ -148,7 +153,7 @@ class TraceCache:
         refusals, _ = self._refusals.get(situation, (0, ""))
         try:
             # As a rule a recording's result is only an example, and not worth compiling kernels for.
-            recording = Recording(self._function, root, arguments, self._algorithm if refusals else None)
+            recording = Recording(self._function, root, arguments, self._numerics.algorithm if refusals else None)
         except Untraceable as refusal:
             return str(refusal)
         try:
@@ -169,7 +174,7 @@ class TraceCache:
     def _entry_of(self, recording: Recording) -> _Entry | str:
         """The entry, or why there is none. The call has been made, so nothing may keep its result from the caller."""
         try:
-            return str(recording.refusal) if recording.refusal else _Entry(recording, self._freeze, self._algorithm)
+            return str(recording.refusal) if recording.refusal else _Entry(recording, self._freeze, self._numerics)
         except Exception as error:
             return str(Untraceable.of(error))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from faltung.core.dtypes import FLOAT32, DType
+from faltung.core.precision import Operands
 from faltung.graph import Graph, Value
 from faltung.graph.autodiff import differentiate
 from faltung.graph.constants import Constants
@@ -47,7 +48,9 @@ def describe(calls: Iterable[TracedCall], graph: Graph, values: dict[int, Any], 
     for call in calls:
         graph.names = (label(call),)
         is_on_numbers = not any(isinstance(values[each.index], Value) for each in call.reads)
-        call.apply(rules.rule_for(call, is_on_numbers, is_stream), values, graph)
+        gives_bfloat16 = any(each.is_tensor and each.example.dtype is torch.bfloat16 for each in call.makes)
+        with graph.rounding(Operands.BFLOAT16 if gives_bfloat16 else graph.operands):
+            call.apply(rules.rule_for(call, is_on_numbers, is_stream), values, graph)
     graph.names = ()
 
 

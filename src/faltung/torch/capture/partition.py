@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from faltung.core.precision import Numerics
 from faltung.torch.capture import rules
 from faltung.torch.capture.dataflow import Dataflow, is_view, is_work
 from faltung.torch.capture.description import Support
@@ -19,9 +20,9 @@ def _is_worth_a_graph(calls: list[TracedCall]) -> bool:
 class TracePartition:
     """A view that is needed outside its region is made again there, so that results share memory as PyTorch's do."""
 
-    def __init__(self, flow: Dataflow, support: Support, algorithm: str) -> None:
+    def __init__(self, flow: Dataflow, support: Support, numerics: Numerics) -> None:
         self.steps: list[TraceRegion | TracedCall] = []
-        self._flow, self._support, self._algorithm = flow, support, algorithm
+        self._flow, self._support, self._numerics = flow, support, numerics
         self._open: dict[TracedCall, None] = {}
         self._outputs = set(flow.trace.outputs)
         self._readers: defaultdict[TraceVariable, list[TracedCall]] = defaultdict(list)
@@ -76,7 +77,7 @@ class TracePartition:
                 results += needed
         self._open = {}
         if any(each.is_tensor for each in results) and _is_worth_a_graph(calls):
-            self.steps.append(TraceRegion(calls, results[::-1], self._flow.constants, self._algorithm))
+            self.steps.append(TraceRegion(calls, results[::-1], self._flow.constants, self._numerics))
             self.steps += reversed(repeated)
         else:
             self.steps += calls

@@ -122,6 +122,7 @@ class Recording(Observer):
         self._hook_audits: dict[int, hooks.HookAudit] = {}
         self._is_in_hook, self._inference = False, torch.is_inference_mode_enabled()
         self._has_gradients = torch.is_grad_enabled()
+        self._autocast = operands.cpu_autocast_type()
         self.inputs = [
             self._define(each) if isinstance(each, Tensor) else self.new_variable(each) for each in arguments.inputs
         ]
@@ -129,9 +130,9 @@ class Recording(Observer):
     def run(self) -> Any:
         """Return what the function does. Unless `refusal` is set then, `trace` and `guard` can stand in for it."""
         self._attempt(self.snapshot.add, self.root, self.function, Tensor, *(table for table, _, _ in self.noting))
-        ambient = torch.is_grad_enabled(), operands.is_autocasting()
+        ambient = torch.is_grad_enabled(), operands.is_autocasting(), self._autocast
         result = self.observe(self.noting, self.function, (self.root, *self.arguments.args), self.arguments.kwargs)
-        if ambient != (torch.is_grad_enabled(), operands.is_autocasting()):
+        if ambient != (torch.is_grad_enabled(), operands.is_autocasting(), operands.cpu_autocast_type()):
             self.refuse(Untraceable("it leaves gradients or autocast switched"))
         if not self.refusal:
             self._attempt(self._finish, result)
@@ -293,7 +294,7 @@ class Recording(Observer):
         return variable
 
     def _record(self, call: TracedCall, result: Any, is_sized_by_values: bool) -> None:
-        if operands.is_autocasting() or torch.is_inference_mode_enabled() != self._inference:
+        if operands.cpu_autocast_type() != self._autocast or torch.is_inference_mode_enabled() != self._inference:
             raise Untraceable("it switches autocast or inference mode")
         if len(self.events) > _MOST_CALLS:
             raise Untraceable(f"it makes more than {_MOST_CALLS} calls")

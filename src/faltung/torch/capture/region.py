@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from faltung.core.errors import FaltungError, UnsupportedError
+from faltung.core.precision import Numerics
 from faltung.core.symbolic import ShapeEnv, SymInt, SymOp
 from faltung.graph import BY_VALUE, Graph, Network
 from faltung.graph.constants import Constants
@@ -35,9 +36,9 @@ class TraceRegion:
         calls: list[TracedCall],
         results: list[TraceVariable],
         constants: Collection[TraceVariable],
-        algorithm: str,
+        numerics: Numerics,
     ) -> None:
-        self.calls, self.makes, self.algorithm = calls, results, algorithm
+        self.calls, self.makes, self.numerics = calls, results, numerics
         own = {variable for call in calls for variable in call.makes}
         self.reads = list(dict.fromkeys(each for call in calls for each in call.reads if each not in own))
         self.constants = [each for each in self.reads if each in constants]
@@ -53,6 +54,7 @@ class TraceRegion:
         values = {index: constant_of(graph, value) for index, value in fixed.items()}
         for variable, value in zip(self.inputs, inputs, strict=True):
             values[variable.index] = value.item() if isinstance(value, np.ndarray) else value
+        graph.operands = self.numerics.operands
         describe(self.calls, graph, values)
         return [
             graph.permute(values[each.index], order) if each.is_tensor else np.array(values[each.index], object)
@@ -129,7 +131,9 @@ class BoundRegion:
         return True
 
     def _graph(self, build: Callable[..., Sequence[Any]], declared: Sequence[Any]) -> GraphRegion[FaltungError]:
-        return GraphRegion(Network(build, declared, self._region.algorithm), lambda error: error.with_traceback(None))
+        return GraphRegion(
+            Network(build, declared, self._region.numerics.algorithm), lambda error: error.with_traceback(None)
+        )
 
     def _results(self, graph: GraphRegion[FaltungError], values: Sequence[Any]) -> list[Any] | FaltungError:
         results = graph.run([as_input(values[each.index]) for each in self._region.inputs])
@@ -140,7 +144,7 @@ class BoundRegion:
         fixed = self._constants | {each.index: value for each, value in zip(region.options, options, strict=True)}
         graph = self._graph(partial(region.build, fixed), region.declared(fixed, values))
         if self._saves_plans:
-            settings = region.inputs, region.makes, region.orders, region.algorithm
+            settings = region.inputs, region.makes, region.orders, *region.numerics
             graph.network.store = plan_store(region.calls, fixed, settings)
         outcome = partial(_outcome, weakref.ref(region), weakref.ref(graph.network))
         return self._networks.setdefault(options, (graph, outcome))

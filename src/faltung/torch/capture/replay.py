@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from faltung.core.precision import Numerics
 from faltung.torch import functional
 from faltung.torch.capture import rules
 from faltung.torch.capture.dataflow import Dataflow, is_work
@@ -43,10 +44,12 @@ class Delegation(NamedTuple):
 class _Prepared:
     """A trace's steps for one set of weights."""
 
-    def __init__(self, flow: Dataflow, given: list[Any], algorithm: str, saves_plans: bool, on_release: Any) -> None:
+    def __init__(
+        self, flow: Dataflow, given: list[Any], numerics: Numerics, saves_plans: bool, on_release: Any
+    ) -> None:
         trace, folding = flow.trace, Folding(flow, given)
         self.constants = folding.values
-        steps = TracePartition(flow, Support(flow, folding.arrays), algorithm).steps
+        steps = TracePartition(flow, Support(flow, folding.arrays), numerics).steps
         regions = [step for step in steps if isinstance(step, TraceRegion)]
         self.is_sensitive_to_units = flow.depends_on_aliasing() or any(map(_has_unusual_result, regions))
         self.is_contiguous = all(list(order) == sorted(order) for region in regions for order in region.orders)
@@ -76,10 +79,10 @@ class _Prepared:
 
 class Replay:
     def __init__(
-        self, trace: Trace, inputs: Sequence[Any], state: Sequence[Tensor], freeze: bool, algorithm: str
+        self, trace: Trace, inputs: Sequence[Any], state: Sequence[Tensor], freeze: bool, numerics: Numerics
     ) -> None:
         """Raises `Untraceable` if a guard could fail when it is too late to start again."""
-        self.trace, self._algorithm = with_updates_last(trace) if trace.needs_gradient else trace, algorithm
+        self.trace, self._numerics = with_updates_last(trace) if trace.needs_gradient else trace, numerics
         self.needs_gradient = trace.needs_gradient
         self._given_indices = [each.index for each in (*trace.arguments, *trace.state)]
         self._frozen = set(trace.state) if freeze and not trace.needs_gradient else set()
@@ -146,14 +149,14 @@ class Replay:
                 replay._prepared = None
 
         self._prepared = prepared = _Prepared(
-            Dataflow(self.trace, self._frozen), values, self._algorithm, saves_plans, release
+            Dataflow(self.trace, self._frozen), values, self._numerics, saves_plans, release
         )
         return prepared
 
     def _delegate(self, call: TracedCall, values: list[Any], names: list[str]) -> float:
         """Make a call outside any graph, and return the time that PyTorch took."""
         start = perf_counter()
-        run_in_pytorch(call, values, self._algorithm)
+        run_in_pytorch(call, values, self._numerics.algorithm)
         if call.function in functional.CALLS or not is_work(call):
             return 0.0
         if call.layer and call.name in rules.LAYERS:

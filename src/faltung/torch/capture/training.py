@@ -28,7 +28,7 @@ class _TrainingGraph(GraphRegion[FaltungError]):
         self.region = region
         self.sources = {n: memory_order(each.example) for n, each in enumerate(region.inputs) if each.requires_grad}
         self.sinks = [position for position, each in enumerate(region.makes) if each.requires_grad]
-        self.training = TrainingNetwork(build, declared, self.sources, self.sinks, region.algorithm)
+        self.training = TrainingNetwork(build, declared, self.sources, self.sinks, region.numerics.algorithm)
         super().__init__(self.training.forward, lambda error: error.with_traceback(None))
 
 
@@ -60,6 +60,7 @@ class StepRecord:
         """`values` holds what the region has read by index, and `arrays` its inputs as the network took them."""
         self._graph, self._values, self._arrays, self._saved, self._read = graph, values, arrays, run.saved, run.read
         self._versions = list(map(internals.version, arrays))
+        self._autocast = operands.cpu_autocast_type()
 
     def gradients(self, given: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradients of the region's sources, given those of its sinks."""
@@ -101,7 +102,7 @@ class StepRecord:
         region, values, is_recorded = self._graph.region, dict(self._values), torch.is_grad_enabled()
         sources = [region.inputs[position].index for position in self._graph.sources]
         written = memories(each for call in region.calls for each in call.writes)
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with torch.enable_grad(), torch.autocast("cpu", self._autocast, enabled=self._autocast is not None):
             # One source may have been computed from another. No gradient flows between their aliases.
             aliases = [values[index].view_as(values[index]).requires_grad_() for index in sources]
             values.update(zip(sources, aliases, strict=True))
@@ -109,7 +110,7 @@ class StepRecord:
                 (each.index, values[each.index].clone()) for each in region.reads if memories([each]) & written
             )
             for call in region.calls:
-                run_in_pytorch(call, values, region.algorithm)
+                run_in_pytorch(call, values, region.numerics.algorithm)
         pairs = zip(self._graph.sinks, given, strict=True)
         results, seeds = zip(*((values[region.makes[n].index], g) for n, g in pairs if g is not None), strict=True)
         return list(torch.autograd.grad(results, aliases, seeds, create_graph=is_recorded, allow_unused=True))
