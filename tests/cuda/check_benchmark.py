@@ -59,7 +59,7 @@ def test_both_contenders_are_checked_and_timed(bench, mode):
 
 @pytest.mark.parametrize("mode,more", [("prepared", ["--transposed"]), ("call", ["--tf32"]), ("grad_weight", [])])
 def test_a_sweep_checks_and_times_each_block_shape(bench, mode, more):
-    _, *swept = bench("--sweep", "--mode", mode, *more)
+    _, *swept = bench("--sweep", "--algorithm", "direct", "--mode", mode, *more)
     assert swept
     assert all(set(case["seconds"]) == {"faltung"} for case in swept)
     assert re.search(r"\(80, '(tf32|float32)'\): \{\(\d+, \d+, \d+\): [\d.]+", bench.text)
