@@ -7,6 +7,7 @@ from faltung.core.dtypes import BFLOAT16
 from faltung.core.precision import Operands
 from faltung.cpu.machine import current_machine, gains_by_bfloat16
 from faltung.graph import Network
+from faltung.graph.ops.conv import ConvWeightGradient
 from support.accuracy import assert_close
 from support.onnx_models import normal
 
@@ -51,6 +52,19 @@ def test_factors_are_rounded_to_nearest_even_and_summed_in_float32(method, weigh
     options = options | ({"padding": [options["padding"]] * 2} if "padding" in options else {})
     y, _ = run(lambda g, x: getattr(g, method)(x, weight, **options), x)
     assert_close(y, defined(lambda g, x: getattr(g, method)(x, rounded(weight), **options), rounded(x)))
+
+
+@needs_vectors
+@pytest.mark.parametrize(("batch", "taps", "make"), [(5, 1, channels_last), (8, 3, channels_last), (3, 3, normal)])
+def test_a_weight_gradient_pairs_the_items_of_any_batch(batch, taps, make):
+    x, gradient = make(batch, 97, 25, 29), make(batch, 128, 13, 15)
+
+    def body(g, x, gradient):
+        layer = g.conv(x, np.zeros((128, 97, taps, taps), "f4"), stride=2, padding="same").op
+        return g.add(ConvWeightGradient(layer.axes, 1, operands=g.operands), x, gradient)
+
+    y, _ = run(body, x, gradient, declared=[(None, 97, None, None), (None, 128, None, None)])
+    assert_close(y, defined(body, rounded(x), rounded(gradient)))
 
 
 @pytest.mark.parametrize("channels", [64, 65])

@@ -45,7 +45,7 @@ def _writing_from(job: MacrokernelJob, starts: Sequence[Index]) -> MacrokernelJo
 def band_macrokernel(k: Kernel, task: Value, jobs: tuple[MacrokernelJob, ...]) -> None:
     """Run all layers on one band. The last job's splits are the bands, and the others' the extents of the windows."""
     k.is_glue()
-    bands = jobs[-1]._replace(splits=(_OneBlock(1, 0, 1), *jobs[-1].splits[1:]))
+    bands = jobs[-1]._replace(splits=(Split(1, 1, Known(1)), *jobs[-1].splits[1:]))
     for _, starts, counts in block_of(k, task, bands):
         _run_band(k, jobs, starts[1:-1], counts[1:-1])
 

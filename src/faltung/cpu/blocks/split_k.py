@@ -9,9 +9,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from faltung.core.dtypes import FLOAT32, INT32
 from faltung.cpu.blocks.blocking import EvenSplit, Split, locate
 from faltung.cpu.blocks.pack import Patch, pack
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, routine, where
+from faltung.cpu.jit.narrow import bfloat16_pairs
 from faltung.cpu.micro.copy import Route, View, copy
 from faltung.cpu.micro.gemm import GemmArgs, KTail, Lanes, Tile, Unroll, gemm_microkernel
 from faltung.cpu.micro.offsets import Offsets, Positions, remember
@@ -60,6 +62,8 @@ class WeightGradientJob(NamedTuple):
     """The block and the box that this thread's patches hold, counted from 1."""
     step: Any
     """A named tuple of arguments whose `__call__(k, boxes)` sums a `BoxRange` with a microkernel."""
+    pairs_items: bool
+    """Whether the first half of a box's items take in the second, as pairs of bfloat16."""
 
 
 class BoxRange(NamedTuple):
@@ -79,7 +83,8 @@ class BoxRange(NamedTuple):
         """Pack a box into the patches unless they hold it, and return its lengths."""
         with k.when(remember(self.job.packed, [self.block + 1, box])):
             _pack_box(k, self.job._replace(step=None, totals=None), self.block, box)
-        return locate(box, self.job.boxes)[1]
+        items, *lengths = locate(box, self.job.boxes)[1]
+        return [ceil_div(items, 2) if self.job.pairs_items else items, *lengths]
 
     def boxes(self, k: Kernel) -> Iterator[tuple[list[Index], Value]]:
         """Pack each box in turn, and yield its lengths and the `beta` of its product."""
@@ -140,11 +145,26 @@ def sum_piece(k: Kernel, task: Value, job: WeightGradientJob) -> None:
 def _pack_box(k: Kernel, job: WeightGradientJob, block: Value, box: Value) -> None:
     k.is_glue()
     (group, output, channel), (groups, outputs, channels) = locate(block, job.output.splits)
-    starts, _ = locate(box, job.boxes)
+    starts, (items, *_) = locate(box, job.boxes)
     origins = [start * down + low for start, (down, low) in zip(starts, job.dims, strict=True)]
     _, all_outputs, all_channels = (split.size for split in job.output.splits)
     pack(k, job.x, group * all_channels + channel, groups * channels, origins)
     pack(k, job.gradient, group * all_outputs + output, groups * outputs, starts)
+    for patch in (job.x, job.gradient) if job.pairs_items else ():
+        _pair_items(k, View(patch.view.pointer, patch.view.strides[:2]), patch.planes, items)
+
+
+@routine
+def _pair_items(k: Kernel, patch: View, planes: Index, items: Index) -> None:
+    """Pair the samples of the first half of the items with those of the second, in place. Zeros stay zeros."""
+    lanes, half = k.lanes(FLOAT32), ceil_div(items, 2) * patch.strides[1]
+    numbers, rest = k.constant(range(lanes), INT32), items * patch.strides[1] - half
+    for plane in k.range(planes, nonempty=True):
+        start = patch.at(plane).pointer
+        for at in k.range(0, half, lanes, nonempty=True):
+            first = start.vector(at)
+            second = where(numbers < convert(rest - at, INT32), start.vector(minimum(half + at, half + rest)), 0)
+            start[at] = where(numbers < convert(half - at, INT32), bfloat16_pairs(first, second), first)
 
 
 @routine

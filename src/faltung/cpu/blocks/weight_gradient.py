@@ -41,6 +41,7 @@ from faltung.cpu.blocks.split_k import (
 from faltung.cpu.jit import Index, Known, ceil_div, clamp, maximum, minimum, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch, plan_route
+from faltung.cpu.micro.dot import BFLOAT16_PAIRS
 from faltung.cpu.micro.gemm import KC, Lanes, Unroll, choose_tile
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.runtime.builder import Builder, Stage
@@ -84,20 +85,23 @@ class WeightGradient:
     whole_patches = False
     """Whether a patch holds channels of one group, and all of it is read."""
 
-    def __init__(self, c: Correlation, lanes: Lanes, unfold: bool | None = None) -> None:
-        self.c, self.lanes, self.unfold = c, lanes, unfold
-        self.tile = choose_tile(c.dot, c.inputs * c.taps, self._columns(c.outputs), KC, lanes)
+    def __init__(self, c: Correlation, lanes: Lanes, unfold: bool | None = None, pairs_items: bool = False) -> None:
+        """With `pairs_items` it multiplies bfloat16, and a K-pack is one position in two items of the batch."""
+        self.c, self.lanes, self.unfold, self.pairs_items = c, lanes, unfold, pairs_items
+        dot = BFLOAT16_PAIRS if pairs_items else c.dot
+        self.tile = choose_tile(dot, c.inputs * c.taps, self._columns(c.outputs), KC, lanes)
         self.multiples = [*[1] * (len(c.dims) - 1), c.lanes if lanes is Lanes.K else 1]
         # An entry of the list of positions is a vector of them, or a few that are unrolled.
         row = c.positions[-1]
         unroll = 4 if c.dims[-1].loose else min((4, 7), key=lambda steps: row % steps)
         self.run = c.lanes if lanes is Lanes.K else unroll
-        self.box_multiples = [*self.multiples[:-1], self.run]
+        self.box_multiples = [1 + pairs_items, *self.multiples[1:-1], self.run]
         self.x_channels_last = lanes is Lanes.BATCH or (lanes is Lanes.COLUMNS and is_channels_last(c.source))
         self.gradient = _gradient_side(c)
         self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
         least = [c.lanes if lanes is Lanes.BATCH else 1, c.lanes if lanes is Lanes.COLUMNS else 1, 1, *self.multiples]
         self.smallest = list(map(min, self.sizes, least))
+        self.smallest[3] += pairs_items
 
     def _columns(self, outputs: int) -> int:
         return int(ceil_div(outputs, self.c.lanes)) if self.lanes is Lanes.COLUMNS else outputs
@@ -127,6 +131,7 @@ class WeightGradient:
 
     def _step_costs(self, groups: int, outputs: int, channels: int, extents: Sequence[int]) -> StepCosts:
         c, steps = self.c, math.prod(map(ceil_div, extents, self.multiples))
+        steps = steps // extents[0] * ceil_div(extents[0], 1 + self.pairs_items)
         products = ceil_div(groups, c.lanes) if self.lanes is Lanes.BATCH else groups
         each = self.tile.cycles(channels * c.taps, self._columns(outputs), steps) * current_machine().vector_cycles
         sums = groups * outputs * channels * c.taps * self._widening(outputs)
@@ -141,13 +146,14 @@ class WeightGradient:
         step, weights = self._step_costs(groups, outputs, channels, extents), groups * outputs * channels * c.taps
         cycles = 400 + step.box + pack_cycles(c, groups * channels, x_runs, self.x_channels_last)
         cycles += pack_cycles(self.gradient, groups * outputs, gradient_runs, self.lanes is not Lanes.K)
+        samples = channels * math.prod(axis.samples for axis in x_runs) + outputs * math.prod(extents)
+        cycles += self.pairs_items * 1.5 * groups * samples / c.lanes
         counts = list(map(ceil_div, self.sizes, block))
         blocks, boxes = math.prod(counts[:3]), math.prod(counts[3:])
         cycles *= effective_blocks(self.sizes, block)
         taps = [dim.taps for dim in c.dims]
         storing = traffic([groups, outputs, channels, *taps], c.weights.strides, itemsize) + weights * 0.3
         cycles += blocks * (storing + step.span)
-        samples = channels * math.prod(axis.samples for axis in x_runs) + outputs * math.prod(extents)
         whole = Estimate(cycles, groups * samples * itemsize + step.footprint, blocks)
         return self._in_pieces(whole, boxes, weights * 2.5 + step.span)
 
@@ -230,6 +236,7 @@ class WeightGradient:
             gradient=gradient,
             packed=scratch.take_state(2),
             step=self._step(c, scratch, x, gradient, sums, extents),
+            pairs_items=self.pairs_items,
         ), size
 
     def lower(self, c: Correlation, builder: Builder) -> None:

@@ -251,4 +251,8 @@ class Direct(BlockedAlgorithm):
         ]
 
     def weight_schedules(self, c: Correlation) -> Sequence[WeightGradient]:
-        return [WeightGradient(c, lanes, self.unfold) for lanes in (Lanes.COLUMNS, Lanes.K)]
+        may_pair = BFLOAT16_PAIRS in c.dots and current_machine().has_bfloat16_vectors and c.positions[0] > 1
+        pairings = (False, True) if may_pair else (False,)
+        return [
+            WeightGradient(c, lanes, self.unfold, pairs) for pairs in pairings for lanes in (Lanes.COLUMNS, Lanes.K)
+        ]

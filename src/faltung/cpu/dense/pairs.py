@@ -3,8 +3,8 @@
 from faltung.core.chain import Chain
 from faltung.core.dtypes import BFLOAT16, FLOAT32
 from faltung.core.precision import Operands
-from faltung.cpu.jit import Index, Kernel, ceil_div, join, minimum, routine, where
-from faltung.cpu.jit.narrow import flushed_bfloat16
+from faltung.cpu.jit import Index, Kernel, ceil_div, minimum, routine, where
+from faltung.cpu.jit.narrow import bfloat16_pairs
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import Route, View, copy
 from faltung.cpu.micro.epilogue import Epilogue
@@ -24,9 +24,8 @@ def pair_rows(k: Kernel, target: View, source: View, rows: Index, columns: Index
     for pair in k.range(ceil_div(rows, 2), nonempty=True):
         first, second = (source.at(minimum(2 * pair + n, rows - 1)).pointer for n in range(2))
         for at in k.cover(columns, lanes):
-            rounded = flushed_bfloat16(join([first.vector(at), where(2 * pair + 1 < rows, second.vector(at), 0)]))
-            woven = rounded.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)])
-            target.at(pair).pointer[at] = woven.bits(FLOAT32)
+            partner = where(2 * pair + 1 < rows, second.vector(at), 0)
+            target.at(pair).pointer[at] = bfloat16_pairs(first.vector(at), partner)
 
 
 def pair_columns(k: Kernel, route: Route, target: View, source: View, rows: Index, columns: Index) -> None:

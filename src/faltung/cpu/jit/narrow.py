@@ -90,6 +90,12 @@ def flushed_bfloat16(value: Value) -> Value:
     return Value(k, k.builder.cast("bitcast", rounded, ir_type(BFLOAT16, lanes)), BFLOAT16, lanes)
 
 
+def bfloat16_pairs(first: Value, second: Value) -> Value:
+    """Round two vectors of float32 into one whose lanes each hold a pair, as `add_bfloat16_pairs` takes them."""
+    lanes, rounded = first.lanes, flushed_bfloat16(join([first, second]))
+    return rounded.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]).bits(FLOAT32)
+
+
 def saturated(value: Value, dtype: DType) -> Value:
     """Clip int32 values to bytes. The instructions that pack also clip, so this is cheapest even where none is due."""
     if value.lanes == 32 and value.k.target.has("avx2") and not value.k.target.has("avx512f"):

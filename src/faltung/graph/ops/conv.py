@@ -127,7 +127,7 @@ class Convolution(EpilogueOp):
         wide, narrow = (gradient, x) if self.transposed else (x, gradient)
         return [
             graph.add(Convolution(*geometry, not self.transposed, operands=self.operands), gradient, weight, zeros),
-            graph.add(ConvWeightGradient(*geometry), wide, narrow),
+            graph.add(ConvWeightGradient(*geometry, operands=self.operands), wide, narrow),
             graph.reduce("sum", gradient, [0, *range(2, gradient.ndim)], keepdims=False),
         ]
 
@@ -140,6 +140,7 @@ class ConvWeightGradient(KernelOp):
     groups: int
     prologue: Chain = field(default=Chain())
     """What becomes of x before it is padded with zeros, as in a `Convolution`."""
+    operands: Operands = Operands.STRICT
 
     writes_any_strides = True
 
@@ -163,7 +164,8 @@ class ConvWeightGradient(KernelOp):
     def lower(self, node: Node[Any], inputs: Views, outputs: Views, exact: bool) -> BoundProblem:
         (x, gradient, *before), (result,) = inputs, outputs
         arrays, prologue = (_image(x), result.desc.fixed(), _image(gradient)), fused(self.prologue, before, x)
-        problem = ConvProblem(Pass.GRAD_WEIGHT, *arrays, self.axes, self.groups, Precision(FLOAT32), prologue=prologue)
+        precision = Precision(FLOAT32, self.operands)
+        problem = ConvProblem(Pass.GRAD_WEIGHT, *arrays, self.axes, self.groups, precision, prologue=prologue)
         return BoundProblem(problem, (gradient, x, None, None, *before, result))
 
     def describe(self) -> tuple[str, tuple[str, ...]]:

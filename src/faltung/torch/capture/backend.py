@@ -21,7 +21,8 @@ def backend(
     captured: fx.GraphModule, examples: Sequence[Any], mode: str | None = None, options: dict[str, str] | None = None
 ) -> Callable[..., Any]:
     """The options are "algorithm" and "precision". A `mode` tunes Inductor, and means nothing here."""
-    numerics = Numerics.checked(*((options or {}).get(*each) for each in Numerics()._asdict().items()))
+    given = options or {}
+    numerics = Numerics.checked(given.get("algorithm", "auto"), given.get("precision", "float32"))
     placeholders = captured.graph.find_nodes(op="placeholder")
     is_weight = [
         type(value) is nn.Parameter or (type(value) is Tensor and internals.is_buffer(node))
