@@ -92,7 +92,7 @@ def _multi_head(graph: Graph, node: OnnxNode, q: Any, k: Any, v: Any, mask: Any,
     if mask is not None:
         padding = _padding_bias(graph, node, mask, q.shape[0], k.shape[2])
         bias = padding if bias is None else graph.apply("add", bias, padding)
-    causal = past if node.attributes["unidirectional"] and q.shape[2] > 1 else None
+    causal = past if node.attributes["unidirectional"] == 1 and q.shape[2] > 1 else None
     y = graph.attention(q, k, v, scale=node.attributes["scale"] or None, mask=bias, causal=causal)
     return _join_heads(graph, y)
 

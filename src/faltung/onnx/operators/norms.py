@@ -29,10 +29,13 @@ def _normalized(graph: Graph, node: OnnxNode, x: Any, scale: Any, bias: Any, is_
 
 
 def _layer_norm(graph: Graph, call: NodeCall) -> Any:
-    x, scale, bias = call.inputs(3)
-    mean, variance = graph.moments(x, range(axis_of(call.node.attributes["axis"], x.ndim), x.ndim))
-    inverse_deviation = graph.inverse_root(variance, call.node.attributes["epsilon"]) if call.node.outputs[2:] else None
-    return [_normalized(graph, call.node, x, scale, bias), mean, inverse_deviation]
+    """The further outputs are the mean and the inverse of the standard deviation."""
+    (x, scale, bias), attributes = call.inputs(3), call.node.attributes
+    y = _normalized(graph, call.node, x, scale, bias)
+    if len(call.node.outputs) == 1:
+        return y
+    mean, variance = graph.moments(x, range(axis_of(attributes["axis"], x.ndim), x.ndim))
+    return [y, mean, graph.inverse_root(variance, attributes["epsilon"])]
 
 
 def _rms_norm(graph: Graph, call: NodeCall) -> Any:
