@@ -105,6 +105,13 @@ class TestIf:
         body = "t = ReduceMax <keepdims = 0> (x) c = Less(t, ratio) " + branching("c", "r = Neg(x)", "r = Abs(x)")
         check(on_a_sequence(body, **NUMBERS), *sequences(9), {"x": np.full((1, 4, 9), 0.5, f32)}, oracle=by_runtime)
 
+    @each("inputs", ["", ", bool flag"], ids=["a constant condition", "a fed one"])
+    def test_a_branch_that_is_not_taken_need_not_be_valid(self, inputs):
+        body = branching("flag", "r = Relu(x)", "k = Reshape(last, edges) j = Gather(k, two) r = Reshape(x, j)")
+        model = on_a_sequence(body, inputs, **NUMBERS, **{} if inputs else {"flag": True})
+        (feed,) = sequences(9, **{"flag": True} if inputs else {})
+        assert_same(session_of(model).run(None, feed), [np.maximum(feed["x"], 0)])
+
     def test_only_the_foreign_nodes_of_a_branch_are_delegated(self):
         inner = branching("flag", "c = Conv(x, w) r = com.microsoft.Inverse(c)", "r = Identity(w)").replace(
             "(r)", "(q)"

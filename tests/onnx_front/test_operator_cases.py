@@ -27,7 +27,7 @@ MODULES = [
 # What the graph leaves to ONNX Runtime among the float32 cases of its own operators.
 LEFT = re.compile(
     "cubic|antialias|tf_crop|half_pixel_symmetric|not_larger|not_smaller|training|with_argmax|dropout.*mask"
-    "|qk_matmul|peepholes|range_float|FLOAT[468]|INT[24]|STRING|e[45]m|int[24]|blocked"
+    "|qk_matmul|peepholes|range_float|FLOAT[468]|INT[24]|STRING|e[45]m|int[24]|blocked|int16|scatter.*mean"
 )
 # ONNX Runtime gives other results than these expect, and so do we.
 DISPUTED = re.compile(
@@ -64,8 +64,10 @@ def prepared(case, weights):
 
 
 def fault_of(run, case, expected):
+    # The expected results round to float16 after every node, and a graph only at casts and outputs.
+    is_half = getattr(expected[0], "dtype", None) == np.float16 and "expanded" in case.name
     try:
-        Runner.assert_similar_outputs(expected, run(), case.rtol, max(case.atol, 1e-5))
+        Runner.assert_similar_outputs(expected, run(), case.rtol * (1 + is_half), max(case.atol, 1e-5))
     except Exception as error:
         return error
     return None
@@ -93,8 +95,10 @@ def check_case(case, weights):
 
     fault = fault_of(run, case, expected)
     if fault and "bernoulli" not in case.name:
-        assert isinstance(fault, (faltung.FaltungError, AssertionError)), f"{case.name}: {fault!r}"
-        assert fault_of(lambda: by_runtime(model, feed), case, expected), f"{case.name}: {fault}"
+        theirs = fault_of(lambda: by_runtime(model, feed), case, expected)
+        assert theirs, f"{case.name}: {fault}"
+        # ONNX's comparison itself raises on a few results, whoever has computed them.
+        assert isinstance(fault, (faltung.FaltungError, AssertionError)) or repr(fault) == repr(theirs), case.name
     (first, *others), floats = model.graph.node, getattr(expected[0], "dtype", None) == np.float32
     if weights and not others and first.op_type in CONVERTERS and not LEFT.search(case.name):
         assert not (floats and expected[0].size and (delegated or (fault and not DISPUTED.search(case.name)))), (

@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
+from faltung.core.dtypes import INT64
 from faltung.core.errors import FaltungError
 from faltung.onnx.declarations import parse_type
 from faltung.onnx.errors import ModelError, RunError
@@ -81,11 +82,16 @@ def _ask_for_types(model: Model, nodes: Sequence[OnnxNode], doubt: str, host: De
 
 
 def _declared(model: Model, name: str) -> onnx.ValueInfoProto:
-    """ONNX Runtime holds a feed to its declared sizes, so an inner value declares only its rank."""
+    """ONNX Runtime holds a feed to its declared sizes, so an inner value declares only its rank.
+
+    The length of a list of sizes stays, since it tells the rank of what is reshaped by it, which a `Scan` must know.
+    """
     if name in model.inputs:
         return model.inputs[name]
     value = helper.make_value_info(name, model.types[name])
-    for dim in value.type.tensor_type.shape.dim:
+    dims = value.type.tensor_type.shape.dim
+    is_shape = model.dtype(name) == INT64 and len(dims) == 1 and 0 < dims[0].dim_value <= SMALL
+    for dim in () if is_shape else dims:
         dim.Clear()
     return value
 

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
+from faltung.core.errors import FaltungError
 from faltung.graph import Graph
 from faltung.graph.constants import Constants
 from faltung.onnx import delegate
@@ -12,7 +13,7 @@ from faltung.onnx.host import DelegateHost
 from faltung.onnx.merging import RANDOM
 from faltung.onnx.model import IfBranch, Model, OnnxNode, needed_by
 from faltung.onnx.placement import is_supported
-from faltung.onnx.tracing import Declined, Tracer
+from faltung.onnx.tracing import Declined, Tracer, branch_number
 
 # Their results differ from run to run, or they are or may hold layers, for which NumPy is slow.
 _NEVER_FOLDED = (*RANDOM, "Conv", "QLinearConv", "LSTM", "GRU", "RNN", "If", "microsoft.")
@@ -33,12 +34,19 @@ def _fold(model: Model, nodes: Sequence[OnnxNode], outputs: Sequence[str], host:
     """Return the nodes that stay. What a graph cannot evaluate takes a single run of ONNX Runtime."""
     nodes, known = needed_by(nodes, outputs), set(model.constants)
     read = _read_by(nodes, outputs)
-    weights = {name for node in nodes if node.operator in _LAYERS for name in node.inputs[1:]}
+    weights = _weights(nodes)
     tracer = Tracer(model, Graph(Constants()), {})
     kept: list[OnnxNode] = []
     left: list[OnnxNode] = []
-    for node in nodes:
-        if not known.issuperset(node.reads) or not node.operator or node.operator.startswith(_NEVER_FOLDED):
+    pending = nodes[::-1]
+    while pending:
+        node = pending.pop()
+        if node.branches and node.inputs[0] in model.constants:
+            with blaming(node):
+                inlined = node.inlined(branch_number(model.constants[node.inputs[0]]))
+            weights |= _weights(inlined)
+            pending += inlined[::-1]
+        elif not known.issuperset(node.reads) or not node.operator or node.operator.startswith(_NEVER_FOLDED):
             kept.append(node)
         elif node.operator == "DequantizeLinear" and node.outputs[0] in weights and is_supported(node, model, read):
             kept.append(node)  # A graph must see that a layer's weights are integers.
@@ -53,8 +61,22 @@ def _fold(model: Model, nodes: Sequence[OnnxNode], outputs: Sequence[str], host:
     if wanted := [name for node in left for name in node.outputs if name in used]:
         model.constants.update(zip(wanted, delegate.evaluate(model, left, wanted, host), strict=True))
     for node in kept:
-        node.branches = tuple(IfBranch(_fold(model, *branch, host), branch.outputs) for branch in node.branches)
+        node.branches = tuple(_fold_branch(model, branch, host) for branch in node.branches)
     return kept
+
+
+def _fold_branch(model: Model, branch: IfBranch, host: DelegateHost) -> IfBranch:
+    """A branch need only be valid where it is taken, so one that fails stays as it is, and fails in those runs."""
+    before = dict(model.constants)
+    try:
+        return IfBranch(_fold(model, *branch, host), branch.outputs)
+    except FaltungError:
+        model.constants = before
+        return branch
+
+
+def _weights(nodes: Iterable[OnnxNode]) -> set[str]:
+    return {name for node in nodes if node.operator in _LAYERS for name in node.inputs[1:]}
 
 
 def _evaluate(node: OnnxNode, model: Model, read: Container[str], tracer: Tracer) -> bool:

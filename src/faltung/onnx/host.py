@@ -111,7 +111,7 @@ class DelegateHost:
         return options
 
     @cached_property
-    def _seeds(self) -> np.random.Generator:
+    def _seeds(self) -> "np.random.Generator":  # Naming it would import the module.
         """A source of seeds that starts from ONNX Runtime's own noise, and so follows `onnxruntime.set_seed`."""
         node = helper.make_node("RandomUniform", [], ["noise"], shape=[4])
         graph = helper.make_graph([node], "seed", [], [onnx.ValueInfoProto(name="noise")])

@@ -60,6 +60,14 @@ class OnnxNode:
     def input(self, position: int) -> str:
         return self.inputs[position] if position < len(self.inputs) else ""
 
+    def inlined(self, number: int) -> list["OnnxNode"]:
+        """Return the nodes that do what an `If` does when it takes one of its branches."""
+        nodes = list(self.branches[number].nodes)
+        for source, name in zip(self.branches[number].outputs, self.outputs, strict=True):
+            proto = helper.make_node("Identity", [source], [name], f"{self.name}/{name}")
+            nodes += [OnnxNode(proto, (source,), (name,), (source,), "Identity")] if name else []
+        return nodes
+
 
 class IfBranch(NamedTuple):
     """One branch of an `If`. Its values and constants have names that are unique in the whole model."""
@@ -109,11 +117,9 @@ class Model:
     def flattened(self, nodes: Iterable[OnnxNode] | None = None) -> Iterator[OnnxNode]:
         """Yield a model without `If` that has the same types: each runs both branches, and passes on the first."""
         for node in self.nodes if nodes is None else nodes:
-            for branch in node.branches:
-                yield from self.flattened(branch.nodes)
-            for source, name in zip(node.branches[0].outputs, node.outputs, strict=True) if node.branches else ():
-                yield OnnxNode(helper.make_node("Identity", [source], [name]), (source,), (name,), (source,))
-            if not node.branches:
+            if node.branches:
+                yield from self.flattened([*node.branches[1].nodes, *node.inlined(0)])
+            else:
                 yield node
 
     def _standalone(self, structure: onnx.ModelProto) -> onnx.ModelProto:
