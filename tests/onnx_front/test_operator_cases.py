@@ -27,7 +27,7 @@ MODULES = [
 # What the graph leaves to ONNX Runtime among the float32 cases of its own operators.
 LEFT = re.compile(
     "cubic|antialias|tf_crop|half_pixel_symmetric|not_larger|not_smaller|training|with_argmax|dropout.*mask"
-    "|qk_matmul|peepholes|range_float|FLOAT[468]|INT[24]|STRING|e[45]m|int[24]|blocked|int16|scatter.*mean"
+    "|qk_matmul|gqa_rank4_mask|float4|peepholes|range_float|FLOAT[468]|INT[24]|STRING|e[45]m|int[24]|blocked|int16|scatter.*mean"
 )
 # ONNX Runtime gives other results than these expect, and so do we.
 DISPUTED = re.compile(
