@@ -80,11 +80,11 @@ class Support:
             return False
         # Arithmetic on a float that only a run gives stays in Python, or each value would need a plan.
         floats = [each for each in call.reads if type(each.example) is float and each.index not in self._constants]
-        if not tensors and not self.sizes.issuperset(floats):
-            return False
         for variable in call.reads:
             if variable.index not in self._values:
                 self._values[variable.index] = self._entering(variable)
+        if not (self.sizes.issuperset(floats) or any(isinstance(self._values[e.index], Value) for e in call.reads)):
+            return False
         try:
             describe([call], self._graph, self._values)
             if any(each.requires_grad for each in call.reads) and not self._differentiates(call):

@@ -37,7 +37,9 @@ from faltung.torch.capture.trace import (
 )
 from faltung.torch.status import tracing
 
-_MOST_CALLS, _SMALL_BUFFER = 50_000, 4096
+# Beyond these, Python loops over time or over values, and planning would take longer than it could save.
+_MOST_CALLS, _MOST_ANSWERS = 20_000, 64
+_SMALL_BUFFER = 4096
 
 
 class Event(NamedTuple):
@@ -300,6 +302,8 @@ class Recording(Observer):
             raise Untraceable(f"it makes more than {_MOST_CALLS} calls")
         parts = list(leaves(result))
         tensors = [part for part in parts if isinstance(part, Tensor)]
+        if len(parts) - len(tensors) > _MOST_ANSWERS:
+            raise Untraceable(f"it reads {len(parts)} values of a tensor")
         if not tensors and (query := _kind_of_query(call, result)):
             self.events.append(Event(call, query, result))
             return

@@ -26,6 +26,9 @@ def _entries(x: Value, index: Any) -> list[Any]:
 
 def _sliced(graph: Graph, x: Value, axis: int, entry: slice) -> Value:
     require(all(each is None or is_integer(each) for each in (entry.start, entry.stop, entry.step)), "integer bounds")
+    # A slice that takes everything would stand between a padding and its convolution, and rename the axis's size.
+    if entry.step is None and not entry.start and (entry.stop is None or entry.stop >= x.shape[axis]):
+        return x
     return graph.slice(x, axis, entry.start, entry.stop, 1 if entry.step is None else entry.step)
 
 

@@ -163,6 +163,8 @@ def _nearest(size: Index, count: Index, scale: float | None) -> Coordinates | Fl
 def _pad(graph: Graph, input: Value, pad: Sequence[Index], mode: str = "constant", value: float | None = None) -> Value:
     require(input.dtype == FLOAT32 or not value, "integers padded with zeros")
     require(mode == "constant" or all(amount >= 0 for amount in pad), "cropping beside constant padding")
+    if mode != "constant":  # A convolution takes in only such padding whose amounts are known.
+        pad = [amount if amount else 0 for amount in pad]
     amounts = [*[(0, 0)] * (input.ndim - len(pad) // 2), *zip(pad[-2::-2], pad[::-2], strict=True)]
     if mode in ("reflect", "circular"):
         limits = (size - (mode == "reflect") for size in input.shape)
