@@ -129,6 +129,14 @@ def test_a_side_effect_happens_once_in_each_call(name):
     )
 
 
+@each("rest", [lambda y: sum(y.split(4, 2)[:2]) * len(y.split(4, 2)), lambda y: y[:, :, 9:].squeeze().softmax(-1)])
+def test_a_new_size_that_takes_another_path_repeats_no_write(rest):
+    models = pair(lambda m, y: rest(y * m.count.add_(1)), count=torch.ones(()))
+    for length in (10, 10, 14, 10):
+        same(models, shape=(2, 4, length))
+    assert not report(models[0]).uncaptured
+
+
 @each("speak", [print, functools.partial(print, end="\n"), lambda text: sys.stdout.write(text + "\n")])
 def test_output_is_written_once_in_each_call(speak, capsys):
     model = faltung.torch.compile(Net(lambda m, y: (speak("called"), y)[1]))

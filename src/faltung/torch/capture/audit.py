@@ -103,6 +103,8 @@ class Audit:
                 self.unseen = function
         elif module == "builtins" and name in _COMPUTED_NAMES:
             self._reveal(frame)
+        elif name == "warn" and str(frame.f_globals.get("__name__")).startswith("torch."):
+            return  # That `F.upsample` is deprecated need not be said in every call.
         elif not is_pure(module, name):
             raise Untraceable(f"it calls {name if module == 'builtins' else f'{module}.{name}'}")
 

@@ -318,7 +318,7 @@ class Recording(Observer):
             self.sized_by_values.update(call.makes)
         self.events.append(Event(call, None, type(result)))
         if call.name == "squeeze":
-            self.events.append(Event(TracedCall(Tensor.dim, "rank", (call.result,), {}, None), "value", result.ndim))
+            self.events.append(Event(TracedCall(Tensor.dim, "rank", (call.result,), {}, None), "size", result.ndim))
 
     def _check_autograd(self, call: TracedCall, results: list[Tensor]) -> None:
         """A trace follows gradients only from its arguments and its state, in the mode of its caller."""

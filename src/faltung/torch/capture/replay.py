@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from faltung.core.errors import UnsupportedError
 from faltung.core.precision import Numerics
 from faltung.torch import functional
 from faltung.torch.capture import rules
@@ -23,6 +24,8 @@ from faltung.torch.weights import WeightWatch
 
 # A tensor that differs in this many calls in a row is no constant. Each change costs a new plan.
 _MOST_CHANGES = 3
+# The number of their results follows from a size, and the Python may have counted them.
+_SPLITS = frozenset({"unbind", "split", "chunk", "unsafe_split", "unsafe_chunk", "tensor_split", "split_copy"})
 
 
 class StaleTrace(Mismatch):
@@ -112,6 +115,8 @@ class Replay:
                     for call in step.calls if isinstance(step, TraceRegion) else (step,):
                         seconds += self._delegate(call, values, delegated)
             except Exception as error:
+                if place >= prepared.first_effect and isinstance(error, Mismatch):
+                    raise UnsupportedError(f"a traced call has had a side effect, and cannot go on: {error}") from None
                 if place >= prepared.first_effect or isinstance(error, Mismatch):
                     raise
                 raise Failed(str(error)) from None
@@ -176,8 +181,9 @@ def _first_effect(flow: Dataflow, steps: Sequence[TraceRegion | TracedCall]) -> 
     effects = (place for place, step in enumerate(steps) if isinstance(step, TracedCall) and flow.has_effect(step))
     first = next(effects, len(steps))
     for step in steps[first:]:
-        if any(call.name == "expect" for call in (step.calls if isinstance(step, TraceRegion) else (step,))):
-            raise Untraceable("it branches on a value after a side effect")
+        for call in step.calls if isinstance(step, TraceRegion) else (step,):
+            if call.name == "expect" or (call.name in _SPLITS and not flow.trace.is_pinned):
+                raise Untraceable("it branches on a value after a side effect")
     return first
 
 
