@@ -33,12 +33,14 @@ A = TypeVar("A", bound="Algorithm[Any]")
 
 
 class Algorithm(Protocol[P]):
+    """What `choose` asks of a candidate. On the CPU, the one chosen then gets `lower(problem, pointers, builder)`."""
+
     @property
     def name(self) -> str: ...
 
     @property
     def exact(self) -> bool:
-        """Whether it uses direct summation."""
+        """Whether it uses direct summation: it adds the definition's own products, unlike Winograd and FFT."""
 
     def why_unsupported(self, problem: P) -> str | None:
         """The reason why it cannot take the problem, if there is one."""

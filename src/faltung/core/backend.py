@@ -61,8 +61,8 @@ class Lowered(NamedTuple):
 class ProgramBuilder(Protocol):
     """Joins the problems of a graph into one plan."""
 
-    def lower(self, chain: Sequence[BoundProblem], algorithm: str) -> Iterator[Lowered]:
-        """Add problems of which only the next reads each one's result, as its first operand."""
+    def lower(self, line: Sequence[BoundProblem], algorithm: str) -> Iterator[Lowered]:
+        """Add a line of problems, in which only the next reads each one's result, as its first operand."""
 
     def compiling(self) -> AbstractContextManager[object]:
         """Within, other threads finish what `compile_ahead` starts."""

@@ -18,20 +18,20 @@ def original(module: str, name: str) -> Any:
     return replaced.get((module, name), current)
 
 
-def forward_submodules(front: str, package: str) -> None:
-    """Make each submodule of `package` importable as one of `front`, unless `front` has its own of that name."""
-    sys.meta_path.insert(0, _AliasImporter(front, package))
+def forward_submodules(front_end: str, package: str) -> None:
+    """Make each submodule of `package` importable as one of `front_end`, unless that has its own of the name."""
+    sys.meta_path.insert(0, _AliasImporter(front_end, package))
 
 
 class _AliasImporter:
-    def __init__(self, front: str, package: str) -> None:
-        self._front, self._package = front, package
+    def __init__(self, front_end: str, package: str) -> None:
+        self._front_end, self._package = front_end, package
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not name.startswith(f"{self._front}."):
+        if not name.startswith(f"{self._front_end}."):
             return None
-        child = name.removeprefix(f"{self._front}.").partition(".")[0]
-        if PathFinder.find_spec(f"{self._front}.{child}", sys.modules[self._front].__path__):
+        child = name.removeprefix(f"{self._front_end}.").partition(".")[0]
+        if PathFinder.find_spec(f"{self._front_end}.{child}", sys.modules[self._front_end].__path__):
             return None
         if not importlib.util.find_spec(self._aliased(name)):
             return None
@@ -45,4 +45,4 @@ class _AliasImporter:
         sys.modules[module.__name__] = importlib.import_module(self._aliased(module.__name__))
 
     def _aliased(self, name: str) -> str:
-        return self._package + name.removeprefix(self._front)
+        return self._package + name.removeprefix(self._front_end)

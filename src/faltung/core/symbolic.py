@@ -43,7 +43,7 @@ MAX_INTEGER = 2**48
 class SymOp(enum.IntEnum):
     ADD, SUBTRACT, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, LESS, EQUAL = range(8)
     GUARD = 8
-    """The trace serves only sizes for which its operands are equal."""
+    """The plan serves only sizes for which its operands are equal."""
 
     def of(self, a: int, b: int) -> int:
         return _FUNCTIONS[self](a, b)
@@ -306,7 +306,7 @@ def concatenate(parts: Sequence[Any]) -> Any:
 
 
 def surely(condition: Index) -> bool:
-    """Whether it holds for all sizes that the trace serves so far. That takes no guard."""
+    """Whether a condition holds for all sizes that pass the guards so far. Asking adds no guard."""
     return (type(condition) is not SymInt or type(condition.key) is int) and bool(condition)
 
 

@@ -88,21 +88,21 @@ class GraphLowering:
         self._builder = Builder(shape_env)
         self._starts: dict[ConstantBuffer | TemporaryBuffer, Buffer] = {}
 
-    def lower(self, chain: Sequence[BoundProblem], algorithm: str) -> Iterator[Lowered]:
-        line: list[tuple[Any, list[Buffer | None]]] = [
-            (problem, [view and self._pointer(view) for view in views]) for problem, views in chain
+    def lower(self, line: Sequence[BoundProblem], algorithm: str) -> Iterator[Lowered]:
+        calls: list[tuple[Any, list[Buffer | None]]] = [
+            (problem, [view and self._pointer(view) for view in views]) for problem, views in line
         ]
-        layers = [_as_layer(problem, algorithm) if len(line) > 1 else None for problem, _ in line]
+        layers = [_as_layer(problem, algorithm) if len(line) > 1 else None for problem, _ in calls]
         for part, bands in divide(layers):
-            first, (problem, pointers) = len(self._builder.stages), line[part.start]
+            first, (problem, pointers) = len(self._builder.stages), calls[part.start]
             if bands is None:
                 choices = [
                     lower(problem, pointers, self._builder, algorithm if type(problem) is ConvProblem else "auto")
                 ]
             else:
-                lower_bands(bands, [Arrays.of(*line[number]) for number in part], self._builder)
+                lower_bands(bands, [Arrays.of(*calls[number]) for number in part], self._builder)
                 names = (layer.algorithm.name for layer in layers[part.start : part.stop] if layer)
-                choices = [Explanation(name, 0, line[n][0].flops, {}) for n, name in zip(part, names, strict=True)]
+                choices = [Explanation(name, 0, line[n].problem.flops, {}) for n, name in zip(part, names, strict=True)]
             yield Lowered(range(first, len(self._builder.stages)), choices)
 
     def compile_ahead(self) -> None:
@@ -133,6 +133,7 @@ program_builder = GraphLowering
 
 
 def _as_layer(problem: Any, algorithm: str) -> BlockedLayer | None:
+    """Return a problem as a layer that could run depth first, if it is a forward pass on the macrokernel."""
     if not (isinstance(problem, ConvProblem) and problem.kind is Pass.FORWARD):
         return None
     best, _ = choose(CONVOLUTIONS, problem.representative, algorithm)

@@ -1,4 +1,8 @@
-"""Whole networks, each run as one native call. A front end describes one to a `Graph`, and a `Network` runs it."""
+"""Whole networks, each run as one native call. A front end describes one to a `Graph`, and a `Network` runs it.
+
+For sizes that no plan serves, `network.py` calls the description, whose calls of `build.py` make nodes of `ops/`.
+`compiler.py` takes those through `passes/` and `layout.py` to the back end, and returns a plan (`plan.py`).
+"""
 
 from typing import TYPE_CHECKING
 

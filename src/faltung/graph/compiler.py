@@ -1,4 +1,7 @@
-"""From a described graph to a plan: the passes, the layout in memory, and a problem for each kernel call."""
+"""From a described graph to a plan: the passes, the layout in memory, and a problem for each kernel call.
+
+Each node's `KernelOp.lower` states its problem, and `faltung.cpu.lowering` turns that into stages of one program.
+"""
 
 from collections.abc import Container, Sequence
 from contextlib import nullcontext
@@ -43,21 +46,21 @@ def compile_graph(
         for output in outputs:
             check_fits(", ".join(node.names) or "a result", list(map(hint, output.shape)), output.dtype)
     with builder.compiling() if compiles else nullcontext():
-        for chain in with_progress(list(layout.chains()), "planning and compiling"):
-            steps += _lower_chain(graph, chain, builder, algorithm, facts)
+        for line in with_progress(list(layout.lines()), "planning and compiling"):
+            steps += _lower_line(graph, line, builder, algorithm, facts)
             if compiles:
                 builder.compile_ahead()
         return GraphPlan(builder.program(facts), forms, steps, layout.constants)
 
 
-def _lower_chain(
-    graph: Graph, chain: Sequence[KernelCall], builder: ProgramBuilder, algorithm: str, facts: list[Index]
+def _lower_line(
+    graph: Graph, line: Sequence[KernelCall], builder: ProgramBuilder, algorithm: str, facts: list[Index]
 ) -> list[PlannedStep]:
-    """Add a chain of calls to the program, and to `facts` the operations and the shape of each."""
+    """Add a line of calls to the program. Their FLOPs and shapes go into `facts`, which each sized plan evaluates."""
     steps = []
-    graph.names = chain[0].node.names
-    problems = [node.op.lower(node, inputs, outputs, algorithm == "exact") for node, inputs, outputs in chain]
-    calls, done = iter(chain), 0
+    graph.names = line[0].node.names
+    problems = [node.op.lower(node, inputs, outputs, algorithm == "exact") for node, inputs, outputs in line]
+    calls, done = iter(line), 0
     for stages, choices in builder.lower(problems, algorithm):
         for choice, (node, _, (output, *_)) in zip(choices, calls, strict=False):
             operation, fused = node.op.describe()
@@ -67,5 +70,5 @@ def _lower_chain(
             steps.append(PlannedStep(report, slice(len(facts), len(facts) + 1 + len(output.shape)), stages))
             facts += choice.flops, *output.shape
         done += len(choices)
-        graph.names = chain[min(done, len(chain) - 1)].node.names
+        graph.names = line[min(done, len(line) - 1)].node.names
     return steps

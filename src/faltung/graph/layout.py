@@ -60,8 +60,8 @@ class MemoryLayout:
         for value, argument in zip(results, arguments, strict=True):
             self._deliver(value, argument)
 
-    def chains(self) -> Iterator[list[KernelCall]]:
-        """The calls, in runs in which only the next reads each one's output, as a whole and as its first input."""
+    def lines(self) -> Iterator[list[KernelCall]]:
+        """Group the calls into lines, in which only the next call reads each output, whole and as its first input."""
         uses = Counter(view.buffer for call in self.calls for view in (*call.inputs, *call.outputs))
 
         def hands_on(earlier: KernelCall, later: KernelCall) -> bool:
@@ -71,14 +71,14 @@ class MemoryLayout:
                 identical(output.shape, x.shape) and output.coincides(x) for x in later.inputs[:1]
             )
 
-        chain: list[KernelCall] = []
+        line: list[KernelCall] = []
         for call in self.calls:
-            if chain and not ("depth first" in self._passes and hands_on(chain[-1], call)):
-                yield chain
-                chain = []
-            chain.append(call)
-        if chain:
-            yield chain
+            if line and not ("depth first" in self._passes and hands_on(line[-1], call)):
+                yield line
+                line = []
+            line.append(call)
+        if line:
+            yield line
 
     def _choose_orders(self, node: Node[Any]) -> Sequence[Order]:
         is_plain = "layout" not in self._passes or _is_idle(node)

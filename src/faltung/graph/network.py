@@ -46,7 +46,7 @@ PLAN_BYTES = 64 << 20
 
 
 class _InputKind(NamedTuple):
-    """What all inputs that one plan serves have in common."""
+    """What all inputs that one plan serves have in common. A size of 1 is never symbolic, since it broadcasts."""
 
     numbers: tuple[int | None, ...]
     """The sizes, or the values of an input that is taken by value, with None for each that is symbolic."""

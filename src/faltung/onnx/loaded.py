@@ -1,4 +1,7 @@
-"""A model that has been read and planned. A session imports `onnx` only through this module."""
+"""A model that has been read and planned. A session imports `onnx` only through this module.
+
+`model.py` checks the model, and `plan.py` cuts it into subgraphs and runs them.
+"""
 
 import copy
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Decides where each node runs, going by its operator, attributes and types."""
+"""Decides where each node runs, going by its operator, attributes and types. A *graph* is a `faltung.graph.Graph`."""
 
 import enum
 import math

@@ -1,4 +1,8 @@
-"""A model's subgraphs, run one after the other."""
+"""A model's subgraphs, run one after the other.
+
+`placement.py` says where each node runs, and `partition.py` groups the nodes. A subgraph of supported operators is an
+`OnnxRegion` (`region.py`), and one for ONNX Runtime is a `Delegate`. Most models are a single region.
+"""
 
 import copy
 import time

@@ -1,4 +1,7 @@
-"""A subgraph that runs as one graph, and so as one native call."""
+"""A region: a subgraph of a model that runs as one `faltung.graph.Network`, and so as one native call.
+
+Whenever the network needs a new plan, it has the converters in `operators/` describe the nodes to a `Graph`.
+"""
 
 from collections.abc import Callable, Container, Sequence
 from functools import partial

@@ -1,4 +1,7 @@
-"""The session, with ONNX Runtime's interface. It imports neither `onnx` nor `onnxruntime` before it needs them."""
+"""The session, with ONNX Runtime's interface. It imports neither `onnx` nor `onnxruntime` before it needs them.
+
+`saved.py` opens the model: from the cache if an earlier session has planned it, and otherwise as a `LoadedModel`.
+"""
 
 import copy
 import os

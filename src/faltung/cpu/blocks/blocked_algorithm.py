@@ -23,6 +23,8 @@ _MAX_BORDER = 1 << 16
 
 
 class BlockedAlgorithm:
+    """A subclass lists its schedules. `lower` hands the cheapest to `sizing.py`, which adds the macrokernel's stage."""
+
     name: str
     exact = True
     too_large = "its smallest block would outgrow the scratch memory"

@@ -54,6 +54,8 @@ class Destination(NamedTuple):
 
 
 class MacrokernelJob(NamedTuple):
+    """The arguments that all tasks of a stage share. `sizing.py` fills them in."""
+
     splits: tuple[Split | EvenSplit, ...]
     """The blocks of the groups, of each axis of positions, and of the outputs. Tasks that share a patch are adjacent.
     """
@@ -64,7 +66,7 @@ class MacrokernelJob(NamedTuple):
     input_split: Split
     """The blocks of a group's input channels, which one task takes in turn."""
     dims: tuple[tuple[Index, Index, Index], ...]
-    """`up`, `down` and `low` of each `Dim`."""
+    """`up`, `down` and `low` of each `correlation.Dim`: its phases, its stride in the input, and its lowest shift."""
     source: Patch | View
     weights: Weights
     bias: View | None

@@ -1,4 +1,8 @@
-"""`direct`: an implicit GEMM. The microkernel reads a patch of the input through offsets, with no unfolded copy."""
+"""`direct`: an implicit GEMM. The microkernel reads a patch of the input through offsets, with no unfolded copy.
+
+`Direct` offers some `GemmSchedule`s. The chosen one plans a `GemmCall`, with which `blocks/macrokernel.py` calls the
+microkernel of `micro/gemm.py` on each block.
+"""
 
 import math
 from collections.abc import Sequence

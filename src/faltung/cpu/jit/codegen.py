@@ -45,8 +45,8 @@ def module_text(function: FunctionWriter, target: Target) -> str:
 def target_machine(target: Target, optimise: bool = True) -> Any:
     triple = object_triple(target)
     features = target.features + ",+reserve-x18" * (target.is_arm and "none" in triple)
-    family = llvm.Target.from_triple(triple)
-    return family.create_target_machine(target.cpu, features, opt=2 * optimise, reloc="pic", codemodel="small")
+    architecture = llvm.Target.from_triple(triple)
+    return architecture.create_target_machine(target.cpu, features, opt=2 * optimise, reloc="pic", codemodel="small")
 
 
 class Compilation:

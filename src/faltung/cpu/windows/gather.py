@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 from faltung.cpu.blocks.blocking import Split, locate
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, Variable, clamp, convert, dot, minimum, routine, where
 from faltung.cpu.micro.copy import MAX_SHUFFLED_STEP, View, load_strided, store_interleaved, strided
-from faltung.cpu.windows.reductions import Cell, Places, Reduction, State, Term
+from faltung.cpu.windows.reductions import Cell, Places, Reduction, State, WindowTerm
 from faltung.cpu.windows.resampling import Blend, Blended, Nearest, Repeats
 from faltung.cpu.windows.sources import Adaptive, Cover, SlidingWindow, SourceRun
 
@@ -204,7 +204,7 @@ def _tile(k: Kernel, job: GatherJob, corner: _Corner) -> None:
         for run, row, row_states in zip(phases, cells, states, strict=True):
             for source in _last_sources(k, job, outer, run):
                 for vector, (cell, state) in enumerate(zip(row, row_states, strict=True)):
-                    term = Term(_load(job, source, vector), source.distance, source.divisor, source.weight)
+                    term = WindowTerm(_load(job, source, vector), source.distance, source.divisor, source.weight)
                     for variable, value in zip(state, reduction.take(_values(state), term, cell), strict=True):
                         variable.value = value
     for vector in range(tile.vectors):

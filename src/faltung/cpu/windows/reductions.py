@@ -45,7 +45,9 @@ class Cell(NamedTuple):
     """Where each lane's first term lies."""
 
 
-class Term(NamedTuple):
+class WindowTerm(NamedTuple):
+    """What one source adds to a reduction."""
+
     values: Sequence[Value]
     """A vector of each input."""
     distance: Index
@@ -69,7 +71,7 @@ class Reduction:
     def start(self, cell: Cell) -> State:
         return [cell.k.constant(0, self.dtype, cell.lanes)] * self.registers
 
-    def take(self, state: State, term: Term, cell: Cell) -> State:
+    def take(self, state: State, term: WindowTerm, cell: Cell) -> State:
         return self.merge(state, [convert(term.values[0], self.dtype)])
 
     def merge(self, state: State, other: State) -> State:
@@ -129,7 +131,7 @@ class ArgMaximum(Maximum):
     def start(self, cell: Cell) -> State:
         return [cell.k.constant(0, self.place, cell.lanes), *super().start(cell)]
 
-    def take(self, state: State, term: Term, cell: Cell) -> State:
+    def take(self, state: State, term: WindowTerm, cell: Cell) -> State:
         value, distance = convert(term.values[0], self.dtype), convert(cell.k.index(term.distance), self.place)
         return [where(_beats(value, state[1]), distance, state[0]), _larger(value, state[1])]
 
@@ -146,10 +148,10 @@ class Sum(Reduction):
 
     adds = True
 
-    def take(self, state: State, term: Term, cell: Cell) -> State:
+    def take(self, state: State, term: WindowTerm, cell: Cell) -> State:
         return self.merge(state, self.parts(self.addend(term, cell)))
 
-    def addend(self, term: Term, cell: Cell) -> Value:
+    def addend(self, term: WindowTerm, cell: Cell) -> Value:
         value = convert(term.values[0], self.dtype)
         if len(term.values) > 1:
             places = term.values[1]

@@ -27,7 +27,7 @@ class KernelOp(Op):
 
     @abstractmethod
     def lower(self, node: Node[Any], inputs: Views, outputs: Views, exact: bool) -> BoundProblem:
-        """The problem that computes `outputs`, which are not all empty. `exact` is the algorithm of that name."""
+        """The problem that computes `outputs`, which are not all empty. `exact` says that `algorithm` is "exact"."""
 
     @abstractmethod
     def describe(self) -> tuple[str, tuple[str, ...]]:

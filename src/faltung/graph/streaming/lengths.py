@@ -18,7 +18,7 @@ from faltung.graph.passes import PASSES, allowed, optimise
 _CANDIDATES, _ATTEMPTS = 1 << 16, 24
 
 
-class _Description(NamedTuple):
+class _GuardedResult(NamedTuple):
     """The network for all lengths that pass the guards: its result, or the error that it raises."""
 
     shape_env: ShapeEnv
@@ -31,7 +31,7 @@ class AnyLength:
     def __init__(self, build: Callable[..., Sequence[Any]], shape: Sequence[int], axis: int, algorithm: str) -> None:
         self._build, self._shape, self._axis, self._passes = build, shape, axis, allowed(PASSES, algorithm)
         self._constants = Constants()
-        self._descriptions: list[_Description] = []
+        self._descriptions: list[_GuardedResult] = []
 
     def result_at(self, length: int) -> Value:
         """The result after the passes, with ints for all sizes. Raises the network's error if it refuses the length."""
@@ -62,7 +62,7 @@ class AnyLength:
             lengths = lengths[passed < guards]
         return lengths
 
-    def _description_of(self, length: int) -> tuple[_Description, Callable[[Index], int]]:
+    def _description_of(self, length: int) -> tuple[_GuardedResult, Callable[[Index], int]]:
         """The description that stands for a length, and what each of its sizes is at that length."""
         for description in self._descriptions:
             if number := description.shape_env.replayed([length]):
@@ -74,7 +74,7 @@ class AnyLength:
             (result,) = optimise(graph, [graph.constant(given)], self._passes, keep_padding=True)
         except ShapeError as error:
             result = error.with_traceback(None)
-        self._descriptions.append(_Description(shape_env, result))
+        self._descriptions.append(_GuardedResult(shape_env, result))
         return self._descriptions[-1], hint
 
 

@@ -63,13 +63,14 @@ def convolution(graph: Graph, node: OnnxNode, x: Any, weight: Any, bias: Any = N
 
 
 def _from_first_window(graph: Graph, node: OnnxNode, x: Any, taps: Sequence[Index]) -> Any:
+    """Drop the samples before the first window, as ONNX Runtime does where `auto_pad` comes out negative."""
     for axis, skipped in enumerate(skipped_samples(node, x.shape[2:], taps), 2):
         x = graph.narrow(x, axis, skipped, x.shape[axis] - skipped)
     return x
 
 
 def _convolution(graph: Graph, call: NodeCall) -> Any:
-    """A fused one may have a fourth input, which is added."""
+    """Convert a `Conv` or its kin. ONNX Runtime's `FusedConv` may have a fourth input, which is added."""
     return onto(graph, "add", convolution(graph, call.node, *call.inputs(3)), call.input(3))
 
 

@@ -107,7 +107,7 @@ class Partition:
         return self.axis.count if self.forward else ceil_div(self.axis.size, self.axis.stride)
 
     def blocks(self, extent: int) -> float:
-        """How many of `extent` outputs cover it; for a class of sizes, in the mean."""
+        """How many of `extent` outputs cover it; for a bucket of sizes, in the mean."""
         return max((self.results + (extent - 1) / 2) / extent, 1) if self.axis.loose else ceil_div(self.results, extent)
 
     def origin(self, source: int, before: Index) -> Index:
