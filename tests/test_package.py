@@ -62,7 +62,7 @@ SIGNATURES = {
 }
 TYPES = {"Explanation", "Stream", "FaltungError", "ShapeError", "DTypeError", "OutOfRangeError", "UnsupportedError"}
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 WITH_DOCTESTS = [
     ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")
     for path in sorted(ROOT.glob("src/**/*.py"))
@@ -104,13 +104,13 @@ def test_docstring_examples_hold(module):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_the_manuals_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(python_blocks(page)))
     processes.run("import runpy; runpy.run_path('example.py', run_name='__main__')", cwd=tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_the_manuals_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
