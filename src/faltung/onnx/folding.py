@@ -13,7 +13,7 @@ from faltung.onnx.host import DelegateHost
 from faltung.onnx.merging import RANDOM
 from faltung.onnx.model import IfBranch, Model, OnnxNode, needed_by
 from faltung.onnx.placement import is_supported
-from faltung.onnx.tracing import Declined, Tracer, branch_number
+from faltung.onnx.translation import Declined, Translator, branch_number
 
 # Their results differ from run to run, or they are or may hold layers, for which NumPy is slow.
 _NEVER_FOLDED = (*RANDOM, "Conv", "QLinearConv", "LSTM", "GRU", "RNN", "If", "microsoft.")
@@ -35,7 +35,7 @@ def _fold(model: Model, nodes: Sequence[OnnxNode], outputs: Sequence[str], host:
     nodes, known = needed_by(nodes, outputs), set(model.constants)
     read = _read_by(nodes, outputs)
     weights = _weights(nodes)
-    tracer = Tracer(model, Graph(Constants()), {})
+    translator = Translator(model, Graph(Constants()), {})
     kept: list[OnnxNode] = []
     left: list[OnnxNode] = []
     pending = nodes[::-1]
@@ -50,7 +50,7 @@ def _fold(model: Model, nodes: Sequence[OnnxNode], outputs: Sequence[str], host:
             kept.append(node)
         elif node.operator == "DequantizeLinear" and node.outputs[0] in weights and is_supported(node, model, read):
             kept.append(node)  # A graph must see that a layer's weights are integers.
-        elif all(name in model.constants for name in node.reads) and _evaluate(node, model, read, tracer):
+        elif all(name in model.constants for name in node.reads) and _evaluate(node, model, read, translator):
             known.update(node.outputs)
         elif all(_is_array(model, name) for name in node.outputs if name):
             known.update(node.outputs)
@@ -79,7 +79,7 @@ def _weights(nodes: Iterable[OnnxNode]) -> set[str]:
     return {name for node in nodes if node.operator in _LAYERS for name in node.inputs[1:]}
 
 
-def _evaluate(node: OnnxNode, model: Model, read: Container[str], tracer: Tracer) -> bool:
+def _evaluate(node: OnnxNode, model: Model, read: Container[str], translator: Translator) -> bool:
     """Add a node's results to the model's constants, and return whether a graph could compute them."""
     if node.operator == "Identity":
         model.constants[node.outputs[0]] = model.constants[node.inputs[0]]
@@ -87,13 +87,13 @@ def _evaluate(node: OnnxNode, model: Model, read: Container[str], tracer: Tracer
     if not is_supported(node, model, read):
         return False
     try:
-        tracer.trace([node])
+        translator.translate([node])
     except Declined:
         return False
     with blaming(node), np.errstate(all="ignore"):
         for name in node.outputs:
             if name and name in read:
-                model.constants[name] = tracer.take(name).astype(model.dtype(name), copy=False)
+                model.constants[name] = translator.take(name).astype(model.dtype(name), copy=False)
     return True
 
 

@@ -26,7 +26,7 @@ from faltung.onnx.placement import IN_GRAPH, Placement, Placements
 from faltung.onnx.records import RegionOutline
 from faltung.onnx.region import OnnxRegion
 from faltung.onnx.report import whole_step
-from faltung.onnx.tracing import Declined, branch_number
+from faltung.onnx.translation import Declined, branch_number
 
 _SIZED_BY_DATA = ("", "If", "NonZero", "Unique", "Compress", "NonMaxSuppression", "Range", "Resize", "Upsample")
 

@@ -21,7 +21,7 @@ from faltung.onnx.model import Model
 from faltung.onnx.partition import Subgraph
 from faltung.onnx.placement import Placements
 from faltung.onnx.records import RegionOutline
-from faltung.onnx.tracing import Tracer
+from faltung.onnx.translation import Translator
 
 Fallback = TypeVar("Fallback")
 
@@ -38,7 +38,7 @@ class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
         fixed: bool,
         fall_back: Callable[[FaltungError], Fallback],
     ) -> None:
-        self.build = partial(_trace, model, subgraph, placements.sizes, group.numerics.operands)
+        self.build = partial(_describe, model, subgraph, placements.sizes, group.numerics.operands)
         self.dtypes = [model.dtype(name) for name in subgraph.outputs]
         self._input_types = [(model.shape(name), model.dtype(name)) for name in subgraph.inputs]
         declared = [
@@ -68,10 +68,10 @@ class OnnxRegion(GraphRegion[Fallback], Generic[Fallback]):
         return self.network.steps([np.empty(*each) for each in self._input_types])
 
 
-def _trace(
+def _describe(
     model: Model, subgraph: Subgraph, sizes: Container[str], operands: Operands, graph: Graph, *inputs: Any
 ) -> list[Any]:
     graph.operands = operands
-    tracer = Tracer(model, graph, dict(zip(subgraph.inputs, inputs, strict=True)), sizes)
-    tracer.trace(subgraph.nodes)
-    return [graph.cast(tracer.value(name), model.tensor_dtype(name)) for name in subgraph.outputs]
+    translator = Translator(model, graph, dict(zip(subgraph.inputs, inputs, strict=True)), sizes)
+    translator.translate(subgraph.nodes)
+    return [graph.cast(translator.value(name), model.tensor_dtype(name)) for name in subgraph.outputs]

@@ -10,7 +10,7 @@ from faltung.graph import Graph
 from faltung.onnx.model import Model, OnnxNode
 
 if TYPE_CHECKING:
-    from faltung.onnx.tracing import Tracer
+    from faltung.onnx.translation import Translator
 
 FLOATS = frozenset({FLOAT32, FLOAT16, BFLOAT16})
 """A graph holds all of these as float32. As in ONNX Runtime, only a `Cast` and the model's outputs round to 16 bits."""
@@ -30,12 +30,12 @@ class NodeCall(NamedTuple):
 
     node: OnnxNode
     values: Sequence[Any]
-    tracer: "Tracer"
+    translator: "Translator"
 
     @property
     def dtype(self) -> DType:
         """The type that the model gives the first output."""
-        return self.tracer.model.tensor_dtype(self.node.outputs[0])
+        return self.translator.model.tensor_dtype(self.node.outputs[0])
 
     def input(self, position: int) -> Any:
         return self.values[position] if position < len(self.values) else None
@@ -46,7 +46,7 @@ class NodeCall(NamedTuple):
     def numbers(self, position: int, attribute: str = "") -> list[Any]:
         """Return the elements of a parameter, or of the attribute that it was in earlier opsets. Without, none."""
         if (given := self.input(position)) is not None:
-            return list(self.tracer.array(given).ravel().tolist())
+            return list(self.translator.array(given).ravel().tolist())
         given = self.node.attributes.get(attribute, [])
         return given if isinstance(given, list) else [given]
 

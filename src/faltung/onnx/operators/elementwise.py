@@ -74,7 +74,7 @@ def _clip(graph: Graph, call: NodeCall) -> Any:
     x, attributes = call.values[0], call.node.attributes
     limits = np.finfo(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
     low, high = (
-        call.tracer.tensor(np.array(attributes.get(name, default), x.dtype))
+        call.translator.tensor(np.array(attributes.get(name, default), x.dtype))
         if bound is None
         else graph.reshape(bound, ())
         for bound, name, default in ((call.input(1), "min", limits.min), (call.input(2), "max", limits.max))

@@ -72,7 +72,7 @@ def _unsqueeze(graph: Graph, call: NodeCall) -> Any:
 def _constant_of_shape(graph: Graph, call: NodeCall) -> Any:
     given = call.node.attributes.get("value")
     value = np.zeros((), np.float32) if given is None else numpy_helper.to_array(given).reshape(())
-    return graph.expand(call.tracer.tensor(value), call.numbers(0))
+    return graph.expand(call.translator.tensor(value), call.numbers(0))
 
 
 def _range(graph: Graph, call: NodeCall) -> Any:
@@ -88,7 +88,7 @@ def _range(graph: Graph, call: NodeCall) -> Any:
     else:
         top, bottom = limit - start, delta
     count = -(-top // bottom) if delta > 0 else -(top // -bottom)
-    return graph.arange(maximum(count, 0), call.tracer.tensor(call.values[0]), delta, dtype)
+    return graph.arange(maximum(count, 0), call.translator.tensor(call.values[0]), delta, dtype)
 
 
 def _is_not_training(node: OnnxNode, model: Model) -> bool:

@@ -1,4 +1,4 @@
-"""Describes ONNX nodes to a graph, each by the converter of its operator."""
+"""Translates ONNX nodes into calls of a `Graph`, each by the converter of its operator."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ class Declined(UnsupportedError):
         self.node = node
 
 
-class Tracer:
+class Translator:
     """Holds the graph's value for each of a model's names. Those in `sizes` follow from shapes and constants alone."""
 
     def __init__(self, model: Model, graph: Graph, inputs: Mapping[str, Any], sizes: Container[str] = ()) -> None:
@@ -34,7 +34,7 @@ class Tracer:
             dtype = model.tensor_dtype(name)
             self._values[name] = graph.cast(graph.constant(given, dtype), held_as(dtype))
 
-    def trace(self, nodes: Iterable[OnnxNode]) -> None:
+    def translate(self, nodes: Iterable[OnnxNode]) -> None:
         for node in nodes:
             results = self._branch(node) if node.branches else self._convert(node)
             self._values.update((name, each) for name, each in zip(node.outputs, results, strict=False) if name)
@@ -79,10 +79,10 @@ class Tracer:
         return results if isinstance(results, list) else [results]
 
     def _branch(self, node: OnnxNode) -> list[Any]:
-        """Trace the branch that an `If` takes. The plan then serves only runs that take the same."""
+        """Translate the branch that an `If` takes. The plan then serves only runs that take the same."""
         with blaming(node):
             branch = node.branches[branch_number(self.array(self.value(node.inputs[0])))]
-        self.trace(branch.nodes)
+        self.translate(branch.nodes)
         return list(map(self.value, branch.outputs))
 
 
