@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import faltung.torch
 from faltung.torch import report
+from support.processes import run
 
 SHAPE = (2, 8, 6, 6)
 
@@ -264,6 +265,16 @@ def test_only_a_change_to_an_input_that_a_gradient_needs_raises():
         second.sum().backward()
 
 
+@pytest.mark.parametrize("copied", [torch.clone, lambda x: functional.pad(x, (1, 1, 1, 1))])
+def test_an_input_may_change_where_pytorch_saves_a_copy(copied):
+    def step(model, x):
+        y = model(own := x * 2)
+        own.zero_()
+        return [y.square().sum().backward()]
+
+    assert_same_effect(pair(Block(lambda self, x: self.second(copied(x)))), step)
+
+
 def test_a_backward_pass_frees_what_was_saved():
     model, _ = pair(Block())
     x = torch.randn(SHAPE, requires_grad=True).clone()
@@ -287,3 +298,32 @@ def test_gradients_have_the_same_bits_on_any_number_of_threads():
     finally:
         torch.set_num_threads(before)
     assert_close(*found, rtol=0, atol=0)
+
+
+def test_accelerate_takes_a_large_batch_norm_in_training():
+    shape = 4, 8, 64, 64
+    model = faltung.torch.accelerate(Block(lambda self, x: self.norm(x)))
+    model(torch.randn(shape, requires_grad=True))
+    assert_same_effect((model, faltung.torch.restore(copy.deepcopy(model)).double()), learn, shape)
+
+
+def test_two_processes_average_their_gradients(tmp_path):
+    run(f"""
+    import copy, torch, torch.distributed as dist, faltung.torch
+    from torch import nn
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    eager = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU())
+    rank = int(os.fork() == 0)
+    dist.init_process_group("gloo", "file://{tmp_path}/meeting", rank=rank, world_size=2)
+    models = [nn.parallel.DistributedDataParallel(m) for m in (faltung.torch.compile(copy.deepcopy(eager)), eager)]
+    torch.manual_seed(rank)
+    for x in torch.randn(3, *{SHAPE}):
+        results = [model(x) for model in models]
+        for result in results:
+            result.sin().mean().backward()
+    assert "RegionFunction" in results[0].grad_fn.name()
+    torch.testing.assert_close(*([*(p.grad for p in m.parameters()), *m.buffers()] for m in models))
+    dist.barrier()
+    os._exit(0 if rank else os.wait()[1] != 0)
+    """)

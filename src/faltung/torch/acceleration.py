@@ -10,6 +10,7 @@ from faltung.ops.arguments import one_of
 from faltung.torch import internals
 from faltung.torch.conv_layer import ConvolutionLayer
 from faltung.torch.layer import LayerOverride
+from faltung.torch.norm_layers import BatchNormScope
 from faltung.torch.overrides import OverrideSettings, Scope, installed, uninstall
 from faltung.torch.window_layers import Pooling, Upsampling
 
@@ -24,10 +25,10 @@ def accelerate(
 ) -> M:
     """Run the model's convolution, pooling and nearest upsampling modules on our kernels. Works in place.
 
-    There are two switches for calls that need no gradient. With `freeze`, weights are packed once, and again only when
-    they change. With `fuse`, which follows `freeze` unless given, whole modules are captured and run as graphs.
-    Layers on a GPU run on our kernels only with `cuda`. With `algorithm="exact"` every convolution, and each of its
-    gradients, is a direct summation.
+    Large batch norms in training are ours too. With `freeze`, calls that need no gradient use weights that are packed
+    once, and again only when they change. With `fuse`, which follows `freeze` unless given, whole modules are captured
+    and run as graphs. Layers on a GPU run on our kernels only with `cuda`. With `algorithm="exact"` every convolution,
+    and each of its gradients, is a direct summation.
     """
     settings = OverrideSettings(freeze, cuda, one_of(algorithm, "algorithm", ("auto", "exact")))
     return _install(model, settings, freeze if fuse is None else fuse)
@@ -40,13 +41,15 @@ def _install(model: M, settings: OverrideSettings, fuse: bool) -> M:
         kind = layer_kind(module)
         if kind is not None and why_unsupported(module, kind) is None:
             kind(module, settings).install()
+        elif module is not model and type(module) in BatchNormScope.classes and _can_capture(module):
+            BatchNormScope(module, settings).install()
         elif fuse and _can_capture(module) and (module is model or _has_layers(module)):
             Scope(module, settings).install()
     return model
 
 
 def compile(model: M, *, algorithm: str = "auto", precision: str = "float32") -> M:
-    """Run inference as whole graphs with constant weights, at any size. It is `accelerate` with both switches on.
+    """Run inference and training as whole graphs, at any size. It is `accelerate` with both switches on.
 
     With `precision="bfloat16"`, graphs may round the factors of convolutions and matrix products to that type where the
     processor gains by it.

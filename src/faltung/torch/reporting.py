@@ -67,7 +67,7 @@ def report(model: nn.Module) -> Report:
 
 def _outermost_caches(module: nn.Module, name: str) -> Iterator[tuple[str, TraceCache]]:
     """The traces of the modules that were called by themselves, and not within the trace of another."""
-    if isinstance(scope := installed(module), Scope):
+    if type(scope := installed(module)) is Scope:
         yield name, scope.traces
         if not scope.traces.reason:
             return

@@ -1,17 +1,21 @@
 """A region whose results need gradients: one node of PyTorch's autograd, whose backward pass is a graph too."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from faltung.core.errors import FaltungError
+from faltung.graph import Graph
 from faltung.graph.region import GraphRegion
 from faltung.graph.report import StepReport
 from faltung.graph.training import ForwardRun, TrainingNetwork
 from faltung.torch import internals, operands
-from faltung.torch.capture.dataflow import memories
+from faltung.torch.capture import rules
+from faltung.torch.capture.dataflow import is_view, memories
+from faltung.torch.capture.description import FLOATS
 from faltung.torch.capture.region import BoundRegion, TraceRegion, as_input, as_result, memory_order, run_in_pytorch
 from faltung.torch.derivatives import is_batched
 
@@ -28,8 +32,20 @@ class _TrainingGraph(GraphRegion[FaltungError]):
         self.region = region
         self.sources = {n: memory_order(each.example) for n, each in enumerate(region.inputs) if each.requires_grad}
         self.sinks = [position for position, each in enumerate(region.makes) if each.requires_grad]
-        self.training = TrainingNetwork(build, declared, self.sources, self.sinks, region.numerics.algorithm)
+        self.training = TrainingNetwork(
+            partial(_with_copies, region, build), declared, self.sources, self.sinks, region.numerics.algorithm
+        )
         super().__init__(self.training.forward, lambda error: error.with_traceback(None))
+
+
+def _with_copies(region: TraceRegion, build: Callable[..., Sequence[Any]], graph: Graph, *inputs: Any) -> Sequence[Any]:
+    """An input of which PyTorch would save a copy may change before the backward pass, so that must not read it."""
+    copies = (call for call in region.calls if call.name in rules.MOVES and not is_view(call))
+    copied = memories(each for call in copies for each in call.reads if each.is_tensor and each.example.dtype in FLOATS)
+    pairs = zip(region.inputs, inputs, strict=True)
+    return build(
+        graph, *(graph.apply("identity", value) if memories([each]) & copied else value for each, value in pairs)
+    )
 
 
 class BoundTrainingRegion(BoundRegion):

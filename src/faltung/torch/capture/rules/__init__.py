@@ -31,8 +31,10 @@ from faltung.torch.capture.trace import TracedCall
 ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "rdiv"})
 LAYERS = frozenset(layers.KERNELS)
 """The convolutions, pools and resizings."""
-KERNELS = frozenset({*LAYERS, *products.RULES, *recurrence.RULES, "embedding"})
+KERNELS = frozenset({*LAYERS, *products.RULES, *recurrence.RULES, "embedding", "batch_norm_with_statistics"})
 """A graph is worth its compilation if it has one of these."""
+MOVES = frozenset({*moves.RULES, *layers.RULES, *indexing.RULES})
+"""Where PyTorch copies for one of these, a graph may read the original."""
 
 _RULES: dict[str, Callable[..., Any]] = {
     **elementwise.RULES,
