@@ -90,6 +90,8 @@ def random_network(seed, width):
 
     def unit():
         taps, groups = rng.choice([1, 3, 3, 5]), rng.choice([1, 1, 2, width])
+        # Before a norm, a channel's only weight has a gradient of rounding errors alone.
+        groups = min(groups, 2) if taps == 1 else groups
         mode = rng.choice(["zeros", "zeros", "zeros", "replicate"])
         norms = [nn.BatchNorm2d(width)] * 2 + [nn.GroupNorm(2, width), nn.InstanceNorm2d(width), nn.Identity()]
         activations = [nn.ReLU(True), nn.ReLU6(), nn.SiLU(), nn.GELU(), nn.Hardswish(), nn.PReLU(width), nn.ELU()]

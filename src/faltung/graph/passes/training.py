@@ -28,6 +28,9 @@ def _scale_then_shift(graph: Rewriter, node: Node[Elementwise]) -> Value | None:
     x, mean = operands(centred, "subtract") or (None, None)
     if not (fills(x, node.output) and graph.is_private(scaled) and graph.is_private(centred)):
         return None
+    # Where a model spells these steps out itself, PyTorch subtracts first, which keeps more digits.
+    if centred.node.names != node.names:
+        return None
     if any(fills(each, x) for each in (mean, scale, bias)) or not isinstance(scale, Value):
         return None
     shift = graph.apply("subtract", bias, graph.apply("multiply", mean, scale))
