@@ -537,13 +537,15 @@ def test_the_report_tells_when_pytorchs_compiler_has_taken_over(capture):
 @both_ways
 def test_a_profile_names_our_calls(freeze):
     model = accelerate(network(), freeze=freeze)
+    model(signal())
     with torch.no_grad():
         model(signal())
     with torch.profiler.profile() as profile:
         model(signal()).sum().backward()
         with torch.no_grad():
             model(signal())
-    names = {"faltung::conv", "faltung::max_pool", "faltung::conv_grad_weight", *["faltung::graph"] * freeze}
+    layers = {"faltung::conv", "faltung::max_pool", "faltung::conv_grad_weight"}
+    names = {"faltung::graph", "faltung::graph_backward"} if freeze else layers
     assert names <= {event.name for event in profile.events()}
 
 

@@ -1,6 +1,7 @@
 """A region whose results need gradients: one node of PyTorch's autograd, whose backward pass is a graph too."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -151,7 +152,8 @@ class RegionFunction(torch.autograd.Function):
         # In PyTorch, results that share no operator may each have a backward pass of their own.
         ctx.unserved -= {number for number, each in enumerate(given) if each is not None}
         ctx.kept = record if ctx.unserved else None
-        return None, None, *record.gradients(given)
+        with torch.profiler.record_function("faltung::graph_backward") if internals.is_profiling() else nullcontext():
+            return None, None, *record.gradients(given)
 
 
 def record_of(node: Any) -> StepRecord:
