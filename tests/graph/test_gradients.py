@@ -72,10 +72,10 @@ def meaning(body, arrays):
     return values[result]
 
 
-def network_of(body, shapes):
+def network_of(body, shapes, algorithm="auto"):
     sources = {position: tuple(range(len(shape))) for position, shape in enumerate(shapes)}
     declared = [(None, shapes[0][1], None), *shapes[1:]]
-    return TrainingNetwork(lambda g, *inputs: [body(g, *inputs)], declared, sources, [0])
+    return TrainingNetwork(lambda g, *inputs: [body(g, *inputs)], declared, sources, [0], algorithm)
 
 
 def check(body, network, arrays, random):
@@ -97,6 +97,13 @@ def test_an_operator_has_the_gradient_of_its_meaning(name):
     network = network_of(body, shapes)
     for first in (X, (3, 16, 11)):
         check(body, network, [random.standard_normal(shape, np.float32) for shape in (first, *shapes[1:])], random)
+
+
+@pytest.mark.parametrize("algorithm", ["generic", pytest.param("winograd", marks=pytest.mark.slow)])
+def test_a_weight_gradient_applies_its_prologue_in_any_algorithm(algorithm):
+    (body, *shapes), random = CASES["block"], np.random.default_rng(0)
+    arrays = [random.standard_normal(shape, np.float32) for shape in shapes]
+    check(body, network_of(body, shapes, algorithm), arrays, random)
 
 
 @pytest.mark.parametrize("function", DERIVATIVES)
