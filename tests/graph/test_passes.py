@@ -62,7 +62,7 @@ def test_a_pass_saves_work_and_changes_no_result(name):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("off", [*sorted(PASSES), "all"])
 def test_a_random_network_is_right_without_a_pass(off, seed, monkeypatch):
-    monkeypatch.setattr("faltung.onnx.region.Network", partial(Network, passes=() if off == "all" else PASSES - {off}))
+    monkeypatch.setattr("faltung.graph.group.Network", partial(Network, passes=() if off == "all" else PASSES - {off}))
     network = RandomGraph(seed)
     check(network.model, network.feed(), delegated=None, tolerance=1e-4)
 

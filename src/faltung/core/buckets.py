@@ -11,8 +11,9 @@ from faltung.core.symbolic import Index, ShapeEnv, SymInt, SymOp
 
 # Each bucket of areas is this many times as wide as the last. The last has no end.
 _BREADTH, _GREATEST_AREA = 8, 1 << 18
-# The first bucket ends here. A network's reaches further, since a plan of a network takes far longer to make.
-_LEAST_AREA, _LEAST_NETWORK_AREA = 16, 128
+# The first bucket ends here. A network's reaches further, since its plans take far longer to make, and so far that
+# the commonest sides of images, 28, 224 and about 640, are representatives.
+_LEAST_AREA, _LEAST_NETWORK_AREA = 16, 277
 # An axis that is this many times shorter or longer than its even share of the area falls into another bucket.
 _SLENDER = 4
 

@@ -105,7 +105,9 @@ def forward_axis(index: int, size: Index, taps: int, stride: int, dilation: int,
             f"padded input has {before + size + after} ({size} plus padding {before} and {after}). "
             "Use a smaller kernel or dilation, or more padding."
         )
-    return Axis(size, (before + size + after - extent) // stride + 1, taps, stride, dilation, before, after)
+    # With the constants added up first, a window that keeps the size gives the very same `SymInt`.
+    count = (size + (before + after - extent + stride)) // stride
+    return Axis(size, count, taps, stride, dilation, before, after)
 
 
 def transposed_axis(

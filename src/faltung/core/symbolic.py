@@ -305,6 +305,13 @@ def concatenate(parts: Sequence[Any]) -> Any:
     return SymArray.combine(lambda *arrays: np.concatenate(arrays), *parts)
 
 
+def factors_of(size: Index) -> list[Index]:
+    """The numbers that a size was computed as the product of, or else just itself."""
+    if type(size) is SymInt and size.definition and size.definition[0] is SymOp.MULTIPLY:
+        return [*factors_of(size.definition[1]), *factors_of(size.definition[2])]
+    return [size]
+
+
 def surely(condition: Index) -> bool:
     """Whether a condition holds for all sizes that pass the guards so far. Asking adds no guard."""
     return (type(condition) is not SymInt or type(condition.key) is int) and bool(condition)

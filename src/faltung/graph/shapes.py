@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from faltung.core.errors import ShapeError
 from faltung.core.geometry import Axis
-from faltung.core.symbolic import Index, SymInt
+from faltung.core.symbolic import Index, SymInt, factors_of, identical
 from faltung.graph.ir import Op, Order, Shape, Value
 from faltung.ops import arguments
 
@@ -88,12 +88,12 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
 
 
 def reshaped(old: Shape, wanted: Sequence[Index]) -> Shape:
-    """`wanted`, with its -1 worked out. Sizes on both sides cancel first, so that what is static stays an int."""
+    """`wanted`, with its -1 worked out. Factors on both sides cancel first, so that what is static stays an int."""
     new = [_plain(size) for size in wanted]
     open_axes = [index for index, size in enumerate(new) if size < 0]
-    had, asked = list(old), []
-    for size in (size for index, size in enumerate(new) if index not in open_axes):
-        twin = next((index for index, each in enumerate(had) if each is size), None)
+    had, asked = [factor for size in old for factor in factors_of(size)], []
+    for size in (each for index, whole in enumerate(new) if index not in open_axes for each in factors_of(whole)):
+        twin = next((index for index, each in enumerate(had) if identical([each], [size])), None)
         if twin is None or size == 0:
             asked.append(size)
         else:

@@ -151,6 +151,6 @@ def test_other_processors_can_compile_it(kind, target, monkeypatch):
         kind, x, columns if kind is WindowPass.COL2IM else y, (Axis(71, 36, 3, 2, 1, 1, 1),), grad_x=grad_x
     )
     monkeypatch.setattr(windows, "current_target", lambda: named_target(target))
-    windows.Gather().lower(problem, [array_buffer(0, FLOAT16)] * len(problem.arrays), builder := Builder())
+    windows.WindowGather().lower(problem, [array_buffer(0, FLOAT16)] * len(problem.arrays), builder := Builder())
     for stage in builder.stages:
         assert stage.task.code(flatten(((0, stage.job), ()), []), named_target(target)).elf

@@ -54,7 +54,8 @@ def _may_be_clipped(axis: Axis) -> bool:
     """Whether a window may reach beyond the samples, at any size that the plan serves."""
     if type(axis.count) is not SymInt:
         return axis.is_padded
-    return not (surely(axis.before == 0) and surely(axis.count == (axis.size - axis.extent) // axis.stride + 1))
+    unpadded = (axis.size + (axis.stride - axis.extent)) // axis.stride
+    return not (surely(axis.before == 0) and surely(axis.count == unpadded))
 
 
 class SlidingWindow(NamedTuple):

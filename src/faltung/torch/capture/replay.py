@@ -58,12 +58,13 @@ class _Prepared:
         self.is_contiguous = all(list(order) == sorted(order) for region in regions for order in region.orders)
         self.first_effect = _first_effect(flow, steps)
         last_reads = {variable: place for place, step in enumerate(steps) for variable in step.reads}
-        outputs = set(trace.outputs)
+        # The model holds its state, so dropping that frees nothing.
+        kept = {*trace.outputs, *trace.state}
         self.steps = [
             (
                 step,
                 _bound(step, folding.arrays, saves_plans) if isinstance(step, TraceRegion) else None,
-                [e.index for e in (*step.reads, *step.makes) if last_reads.get(e, place) <= place and e not in outputs],
+                [e.index for e in (*step.reads, *step.makes) if last_reads.get(e, place) <= place and e not in kept],
             )
             for place, step in enumerate(steps)
         ]

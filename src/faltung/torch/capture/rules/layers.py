@@ -8,7 +8,7 @@ import numpy as np
 
 from faltung.core.coordinates import Coordinates, FloatCoordinates, scaled_size
 from faltung.core.dtypes import FLOAT32
-from faltung.core.symbolic import Index
+from faltung.core.symbolic import Index, identical
 from faltung.graph import Graph, Value
 from faltung.graph.ops.pool import PoolKind
 from faltung.torch.capture.rules.sizes import check, require
@@ -131,6 +131,8 @@ def _interpolate(
     if mode == "nearest":
         return graph.resize("nearest", input, counts, list(map(_nearest, sizes, counts, scales)))
     require(mode.endswith("linear") and not antialias, "nearest and linear resizing")
+    if identical(counts, sizes):
+        return graph.apply("identity", input)
     places = [
         Coordinates.of(n, count, "align_corners" if align_corners else "half_pixel", None if count == n else scale)
         for n, count, scale in zip(sizes, counts, scales, strict=True)
