@@ -14,6 +14,8 @@ from faltung.filters.layout import FilterSpec, run_filter
 _MOST_EXACT_LINE, _MOST_EXACT_SIDE = 8, 32
 # An image from this size on takes longer than its plan.
 _LARGE_IMAGE = 1 << 18
+# On an input of that size, a line of more taps than this also takes longer to apply than to plan.
+_LONG_KERNEL = 1 << 13
 
 
 @lru_cache(256)
@@ -34,7 +36,8 @@ def is_free_of_nan_windows(out: np.ndarray, taps: Sequence[int]) -> bool:
 def _run_lengthened(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
     """Correlate with zeros added to the kernel, and return whether they have carried no NaN beyond its windows."""
     spare = spare_taps(weights.shape)
-    if not spare or spec.paired or (weights.size > max(weights.shape) and x.size >= _LARGE_IMAGE):
+    is_heavy = weights.size > min(max(weights.shape), _LONG_KERNEL) and x.size >= _LARGE_IMAGE
+    if not spare or spec.paired or is_heavy:
         return False
     if not is_float(out.dtype) and (is_float(x.dtype) or not math.isfinite(spec.fill)):
         return False
