@@ -6,14 +6,25 @@ the inputs, so that all layers share the few boundaries of the inputs' buckets.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from faltung.core.symbolic import Index, ShapeEnv, SymInt, SymOp
 
-# Each bucket of areas is this many times as wide as the last. The last has no end.
-_BREADTH, _GREATEST_AREA = 8, 1 << 18
-# The first bucket ends here. A network's reaches further, since its plans take far longer to make, and so far that
-# the commonest sides of images, 28, 224 and about 640, are representatives.
-_LEAST_AREA, _LEAST_NETWORK_AREA = 16, 277
+
+class Bucketing(NamedTuple):
+    """The first bucket of areas ends at `least_area`, and each further one is `breadth` times as wide."""
+
+    least_area: int
+    breadth: int
+
+
+NARROW = Bucketing(16, 8)
+"""For single operations, whose plans are quickly made, and for the short chunks of streams."""
+WIDE = Bucketing(800, 16)
+"""For networks, where a new plan stalls a request. Images of half to twice the usual side of 224 share one bucket."""
+
+# The bucket that holds this area has no end.
+_GREATEST_AREA = 1 << 21
 # An axis that is this many times shorter or longer than its even share of the area falls into another bucket.
 _SLENDER = 4
 
@@ -21,8 +32,13 @@ _SLENDER = 4
 def bucket_of(sizes: Sequence[Index]) -> tuple[int, ...]:
     """The representative of a batch and its spatial sizes. Ints stay as they are, and so does a size of 1."""
     if not any(map(follows_inputs, sizes)):
-        return _classify(sizes, _LEAST_AREA)
+        return _classify(sizes, NARROW)
     return tuple(max(_representative(size), 2) if type(size) is SymInt and size > 1 else int(size) for size in sizes)
+
+
+def group_inputs(shape_env: ShapeEnv, sizes: Sequence[Index], bucketing: Bucketing) -> None:
+    """Let these inputs of a network, the batch first, fall into a bucket together."""
+    shape_env.groups.update((size.number, (sizes, bucketing)) for size in sizes if type(size) is SymInt)
 
 
 def follows_inputs(size: Index) -> bool:
@@ -38,7 +54,7 @@ def _representative(size: SymInt) -> int:
         if (top := pending.pop()).number in known:
             continue
         if top.definition is None:
-            _classify_group(shape_env, shape_env.groups[top.number])
+            _classify_group(shape_env, *shape_env.groups[top.number])
         elif unknown := [each for each in top.definition[1:] if type(each) is SymInt and each.number not in known]:
             pending += top, *unknown
         else:
@@ -48,24 +64,24 @@ def _representative(size: SymInt) -> int:
     return known[size.number]
 
 
-def _classify_group(shape_env: ShapeEnv, sizes: Sequence[Index]) -> None:
+def _classify_group(shape_env: ShapeEnv, sizes: Sequence[Index], bucketing: Bucketing) -> None:
     origin, shape_env.origin = shape_env.origin, ()
-    for size, representative in zip(sizes, _classify(sizes, _LEAST_NETWORK_AREA), strict=True):
+    for size, representative in zip(sizes, _classify(sizes, bucketing), strict=True):
         if type(size) is SymInt:
             shape_env.representatives[size.number] = representative
     shape_env.origin = origin
 
 
-def _classify(sizes: Sequence[Index], least_area: int) -> tuple[int, ...]:
+def _classify(sizes: Sequence[Index], bucketing: Bucketing) -> tuple[int, ...]:
     """Find the bucket of some sizes, with a guard on each of its boundaries, and return its representative."""
     batch, *sides = sizes
     if type(batch) is SymInt:
         batch = int(batch) if batch <= 1 else 4 if batch < 8 else 16
     free = [axis for axis, size in enumerate(sides) if type(size) is SymInt and size > 1]
-    area, edge = math.prod(sides[axis] for axis in free), least_area
-    while edge <= _GREATEST_AREA * _BREADTH // 2 and area >= edge:
-        edge *= _BREADTH
-    room = edge / math.sqrt(_BREADTH)
+    area, edge = math.prod(sides[axis] for axis in free), bucketing.least_area
+    while edge < _GREATEST_AREA and area >= edge:
+        edge *= bucketing.breadth
+    room = edge / math.sqrt(bucketing.breadth)
     for left, axis in reversed(list(enumerate(free, 1))):
         side = room ** (1 / left)
         while left > 1 and sides[axis] * _SLENDER < int(side):

@@ -67,8 +67,8 @@ class ShapeEnv:
         self.origin: tuple[str, ...] = ()
         """The names of the model's operators that are being planned, which new guards are attributed to."""
         self.guard_origins: list[tuple[str, ...]] = []
-        self.groups: dict[int, Sequence[Index]] = {}
-        """In a network, for each input's number, the batch and the sizes with which it shares a bucket."""
+        self.groups: dict[int, tuple[Sequence[Index], Any]] = {}
+        """In a network, for each input's number, the sizes with which it shares a bucket, and their bucketing."""
         self.representatives: dict[int, int] = {}
 
     def apply(self, op: SymOp, a: Index, b: Index) -> Index:
@@ -126,10 +126,6 @@ class ShapeEnv:
                     np.int64
                 )
         return passed, guards
-
-    def group(self, sizes: Sequence[Index]) -> None:
-        """Let these inputs, the batch first, fall into a bucket together."""
-        self.groups.update((size.number, sizes) for size in sizes if type(size) is SymInt)
 
 
 class SymInt(IntLike):

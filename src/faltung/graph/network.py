@@ -11,6 +11,7 @@ import numpy as np
 from faltung.core.algorithm import PackedWeights
 from faltung.core.allocation import Recycler
 from faltung.core.arrays import ArrayLike, memory_order, signature
+from faltung.core.buckets import WIDE, Bucketing, group_inputs
 from faltung.core.cache import cached_property
 from faltung.core.collector import collector_paused
 from faltung.core.dtypes import DType, parse_dtype
@@ -73,12 +74,13 @@ class Network:
         store: PlanStore | None = None,
         plans: PlanCache[SizedPlan] | None = None,
         recycled: Collection[int] = (),
+        bucketing: Bucketing = WIDE,
     ) -> None:
         self._build, self.declared, self._algorithm = build, declared, algorithm
         self._passes, self.store = passes, store
         self.recyclers = {position: Recycler() for position in recycled}
         """By its position from the end, for each result that is an ndarray in memory that later runs use again."""
-        self.packed = PackedWeights(0)
+        self._bucketing, self.packed = bucketing, PackedWeights(0)
         self._plans = PlanCache[SizedPlan](PLAN_BYTES) if plans is None else plans
         self._token = object()
         """Starts its keys among those of other networks."""
@@ -152,7 +154,7 @@ class Network:
         from faltung.graph.passes import PASSES, allowed
 
         graph, numbers = Graph(self._constants, shape_env), iter(shape_env.inputs if shape_env else values)
-        inputs = [_input(graph, kind, position, numbers, shape_env) for position, kind in enumerate(kinds)]
+        inputs = [_input(graph, kind, position, numbers, self._bucketing) for position, kind in enumerate(kinds)]
         results = [
             graph.constant(each) if isinstance(each, np.ndarray) and each.dtype.kind not in "iO" else each
             for each in self._build(graph, *inputs)
@@ -192,13 +194,13 @@ def _kind(array: ArrayLike, declared: Declared, values: list[int]) -> _InputKind
     return _InputKind(numbers, order, parse_dtype(array.dtype, "input"))
 
 
-def _input(graph: "Graph", kind: _InputKind, position: int, values: Iterator[Index], shape_env: ShapeEnv | None) -> Any:
+def _input(graph: "Graph", kind: _InputKind, position: int, values: Iterator[Index], bucketing: Bucketing) -> Any:
     """What the description gets for an input."""
     numbers = [next(values) if number is None else number for number in kind.numbers]
-    if shape_env:
+    if graph.shape_env:
         is_image = kind.dtype is not None and len(numbers) > 1
         for sizes in [numbers] if is_image else ([1, number] for number in numbers):
-            shape_env.group(sizes)
+            group_inputs(graph.shape_env, sizes, bucketing)
     if kind.dtype is None:
         return np.array(numbers, object if None in kind.numbers else np.int64).reshape(kind.order)
     return graph.argument(position, numbers, kind.dtype, kind.order)

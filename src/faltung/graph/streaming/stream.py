@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from faltung.core.arrays import ArrayLike, as_numpy
+from faltung.core.buckets import NARROW
 from faltung.core.cache import BoundedCache
 from faltung.core.dtypes import FLOAT32
 from faltung.core.errors import FaltungError, ShapeError, UnsupportedError
@@ -28,7 +29,7 @@ class PushNetwork:
         self._state = StreamState(self.schedule)
         self.initial_state = self._state.initial()
         declared: list[Any] = [with_size(frame, axis, None), BY_VALUE, *[FIXED] * len(self.initial_state)]
-        self._network = Network(self._build, declared, algorithm, LAYOUT_PASSES)
+        self._network = Network(self._build, declared, algorithm, LAYOUT_PASSES, bucketing=NARROW)
         self.whole = Network(build, declared[:1], algorithm)
         self._checked: BoundedCache[int, None] = BoundedCache(_CHECKED_LENGTHS)
 
