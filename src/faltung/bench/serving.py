@@ -22,8 +22,8 @@ from faltung.core.errors import FaltungError, UnsupportedError
 from faltung.core.settings import get_num_threads
 
 _WARM_STARTS = 3
-# The other engine's threads stop spinning meanwhile.
-_PAUSE_SECONDS = 0.05
+# ONNX Runtime's threads spin for about 60 ms after a run, and would take a core from the next contender.
+_PAUSE_SECONDS = 0.1
 
 _FIRST_ANSWER = """
 import importlib, json, sys, time
