@@ -1,5 +1,6 @@
 """ONNX's own cases for its operators, and random networks against ONNX Runtime."""
 
+import copy
 import importlib
 import pkgutil
 import re
@@ -15,7 +16,7 @@ from onnx.backend.test.runner import Runner
 
 import faltung
 from faltung.onnx.operators import CONVERTERS
-from support.onnx_models import RandomGraph, by_runtime, check, session_of
+from support.onnx_models import RandomGraph, by_reference, by_runtime, check, session_of
 from support.onnx_nodes import check_node
 
 QUICK = ("conv", "clip", "flatten", "slice", "softmax", "shape")
@@ -64,13 +65,43 @@ def prepared(case, weights):
 
 
 def fault_of(run, case, expected):
-    # The expected results round to float16 after every node, and a graph only at casts and outputs.
-    is_half = getattr(expected[0], "dtype", None) == np.float16 and "expanded" in case.name
     try:
-        Runner.assert_similar_outputs(expected, run(), case.rtol * (1 + is_half), max(case.atol, 1e-5))
+        Runner.assert_similar_outputs(expected, run(), case.rtol, max(case.atol, 1e-5))
     except Exception as error:
         return error
     return None
+
+
+def in_float64(model, feed):
+    """Evaluate a model of float16 with float64 for all its floats."""
+
+    def widened(array):
+        return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+    model, narrow = copy.deepcopy(model), (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
+    attributes = [each for node in model.graph.node for each in node.attribute]
+    for tensor in (*model.graph.initializer, *(each.t for each in attributes if each.HasField("t"))):
+        tensor.CopyFrom(numpy_helper.from_array(widened(numpy_helper.to_array(tensor)), tensor.name))
+    for each in attributes:
+        if each.name == "to" and each.i in narrow:
+            each.i = onnx.TensorProto.DOUBLE
+    return by_reference(model, {name: widened(value) for name, value in feed.items()})
+
+
+def assert_no_further(results, expected, exact):
+    for ours, theirs, truth in zip(results, expected, exact, strict=True):
+        assert (ours.dtype, ours.shape, truth.dtype) == (theirs.dtype, theirs.shape, np.float64)
+        assert np.abs(ours - truth).max() <= np.abs(theirs - truth).max()
+
+
+def assert_as_in_onnx_runtime(run, case, model, feed):
+    try:
+        theirs = by_runtime(model, feed)
+    except Exception as refusal:
+        with pytest.raises(type(refusal)):
+            run()
+    else:
+        assert fault_of(run, case, theirs) is None, case.name
 
 
 @pytest.mark.parametrize("weights", [False, True], ids=["inputs", "initializers"])
@@ -94,7 +125,13 @@ def check_case(case, weights):
             delegated.extend(session.report().delegated)
 
     fault = fault_of(run, case, expected)
-    if fault and "bernoulli" not in case.name:
+    is_half = getattr(expected[0], "dtype", None) == np.float16 and "expanded" in case.name
+    if DISPUTED.search(case.name):
+        assert_as_in_onnx_runtime(run, case, model, feed)
+    elif is_half and isinstance(fault, AssertionError):
+        # The expected results round to float16 after every node, and a graph only at casts and outputs.
+        assert_no_further(run(), expected, in_float64(model, feed))
+    elif fault and "bernoulli" not in case.name:
         theirs = fault_of(lambda: by_runtime(model, feed), case, expected)
         assert theirs, f"{case.name}: {fault}"
         # ONNX's comparison itself raises on a few results, whoever has computed them.
