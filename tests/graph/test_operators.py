@@ -10,10 +10,12 @@ import pytest
 import faltung
 from faltung.core.coordinates import Coordinates, FloatCoordinates
 from faltung.core.dense import GATES
+from faltung.core.geometry import Axis
 from faltung.core.symbolic import ShapeEnv
 from faltung.graph import Graph, Network, ops
 from faltung.graph.constants import Constants
 from faltung.graph.ir import Op, in_order
+from faltung.graph.ops.conv import Convolution, ConvWeightGradient
 from faltung.graph.ops.reduce import ProductSums
 from faltung.graph.ops.sources import Argument
 from faltung.graph.streaming.stream import NetworkStream, Streamable
@@ -129,3 +131,11 @@ def test_an_operator_streams_its_meaning_or_is_refused(name):
     parts, whole = [*map(stream.push, np.split(X, 2, 2)), stream.flush()], meaning(body, X)
     axis = next(axis for axis, size in enumerate(whole.shape) if parts[0].shape[axis] != size)
     assert_same([np.concatenate(parts, axis)], [whole])
+
+
+def test_a_convolution_and_its_weight_gradient_evaluate_an_empty_batch():
+    axes, x, weight = (Axis(6, 4, 3),), np.empty((0, 4, 6), np.float32), normal(4, 2, 3)
+    (y,) = Convolution(axes, 2, transposed=False).evaluate([x, weight, normal(4)])
+    (back,) = Convolution(axes, 2, transposed=True).evaluate([y, weight, normal(4)])
+    assert (y.shape, back.shape) == ((0, 4, 4), x.shape)
+    assert_same(ConvWeightGradient(axes, 2).evaluate([x, y]), [np.zeros_like(weight)])

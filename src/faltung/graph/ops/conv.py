@@ -1,6 +1,7 @@
 """Convolution and transposed convolution, with the element-wise work that is fused before and after."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -52,12 +53,12 @@ class Convolution(EpilogueOp):
         return [TensorType((x.shape[0], channels, *sizes), self.dtype)]
 
     def evaluate(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        x, weight, bias, *operands = inputs
-        x = evaluate_chain(self.prologue, [x, *operands[: self.prologue.inputs - 1]]).astype(np.float64)
-        grouped = x.reshape(len(x), self.groups, -1, *x.shape[2:]), weight.reshape(self.groups, -1, *weight.shape[1:])
+        x, weight, bias = inputs[:3]
+        x = evaluate_chain(self.prologue, [x, *inputs[3 : 2 + self.prologue.inputs]])
+        grouped = _grouped(x, self.groups), weight.reshape(self.groups, -1, *weight.shape[1:])
         sums = self._scatter(*grouped) if self.transposed else self._gather(*grouped)
-        y = sums.reshape(len(x), -1, *sums.shape[3:]) + bias.reshape(-1, *[1] * len(self.axes))
-        return [evaluate_chain(self.epilogue, [y, *operands[self.prologue.inputs - 1 :]]).astype(self.dtype)]
+        y = sums.reshape(len(x), self.groups * sums.shape[2], *sums.shape[3:])
+        return [self.evaluate_epilogue(y + bias.reshape(-1, *[1] * len(self.axes)), inputs)]
 
     def _gather(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
         padded = _padded(x, self.axes, self.padding_mode)
@@ -150,9 +151,10 @@ class ConvWeightGradient(KernelOp):
 
     def evaluate(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         x, gradient = evaluate_chain(self.prologue, [inputs[0], *inputs[2:]]), inputs[1]
-        x, gradient = (a.reshape(len(a), self.groups, -1, *a.shape[2:]).astype(np.float64) for a in (x, gradient))
-        padded, rows = _padded(x, self.axes, "zeros"), gradient.reshape(*gradient.shape[:3], -1)
-        sums = [np.einsum("ngcp,ngop->goc", padded[met].reshape(*x.shape[:3], -1), rows) for _, met in _taps(self.axes)]
+        x, gradient = _grouped(x, self.groups), _grouped(gradient, self.groups)
+        padded, pixels = _padded(x, self.axes, "zeros"), math.prod(gradient.shape[3:])
+        windows = (padded[met].reshape(*x.shape[:3], pixels) for _, met in _taps(self.axes))
+        sums = [np.einsum("ngcp,ngop->goc", each, gradient.reshape(*gradient.shape[:3], pixels)) for each in windows]
         return [np.stack(sums, -1).reshape(-1, x.shape[2], *(axis.taps for axis in self.axes)).astype(FLOAT32)]
 
     def axis_map(self, node: Node[Any], position: int, axis: int) -> AxisMap:
@@ -176,6 +178,11 @@ class ConvWeightGradient(KernelOp):
 def _with_window(name: str, axes: Sequence[Axis]) -> str:
     taps, strides = ("x".join(str(getattr(axis, option)) for axis in axes) for option in ("taps", "stride"))
     return f"{name} {taps} /{strides}" if any(axis.stride > 1 for axis in axes) else f"{name} {taps}"
+
+
+def _grouped(x: np.ndarray, groups: int) -> np.ndarray:
+    """Return an (N, C, *spatial) array as (N, groups, C / groups, *spatial), in float64."""
+    return x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:]).astype(np.float64)
 
 
 def _padded(x: np.ndarray, axes: Sequence[Axis], padding_mode: str) -> np.ndarray:
