@@ -4,6 +4,8 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
 from faltung.core.errors import UnsupportedError
 from faltung.core.symbolic import Index, SymInt, maximum
 
@@ -89,9 +91,12 @@ def periodic(places: Coordinates | FloatCoordinates, is_linear: bool) -> Coordin
     """Return the exact coordinates by which a stream can resize, which differ from `places` only by rounding."""
     if isinstance(places, Coordinates):
         return places
-    if not is_linear or SymInt in map(type, places) or places.bottom > _LONGEST_PERIOD:
-        raise UnsupportedError("the samples that it picks depend on their distance from the start")
-    return places.exact()
+    if is_linear and SymInt not in map(type, places):
+        # A model can give a scale such as 1/3 only as the nearest float32.
+        scale = Fraction(places.top, places.bottom).limit_denominator(_LONGEST_PERIOD)
+        if np.float32(float(scale)) == np.float32(places.top / places.bottom):
+            return places._replace(top=scale.numerator, bottom=scale.denominator).exact()
+    raise UnsupportedError("the samples that it picks depend on their distance from the start")
 
 
 def _ratio(scale: float) -> tuple[int, int]:
