@@ -159,3 +159,35 @@ def test_an_operator_of_onnx_runtime_needs_no_import():
 
 def test_an_output_that_is_listed_twice_is_returned_twice():
     check(parse("m (float[1, 1, n] x) => (y, y) { y = Relu(x) }"), *rows(9), oracle=by_runtime)
+
+
+@each("operator", ["Div", "Mod", "Mod <fmod = 1>"])
+def test_an_integer_divided_by_zero_is_an_error_that_names_the_node(operator):
+    model = parse(f"m (int32[2, n] x, int32[n] d) => (y) {{ [ratio] y = {operator} (x, d) }}")
+    feed = {"x": np.int32([[7, -8, 9], [1, 0, -5]]), "d": np.int32([2, -3, 4])}
+    session = check(model, feed, oracle=by_runtime)
+    with pytest.raises(faltung.OutOfRangeError, match=r"ratio.*divided by zero"):
+        session.run(None, feed | {"d": np.int32([2, 0, 4])})
+    assert_same(session.run(None, feed), by_runtime(model, feed))
+
+
+def test_a_divisor_that_is_known_is_checked_while_planning():
+    text, feed = "m (int32[n] x) => (y) { [ratio] y = Div(x, d) }", {"x": np.int32([7, -8])}
+    assert len(check(parse(text, d=np.int32([2, 3])), feed, oracle=by_runtime).report().steps) == 1
+    with pytest.raises(faltung.OutOfRangeError, match=r"ratio.*divided by zero"):
+        session_of(parse(text, d=np.int32([2, 0]))).run(None, feed)
+
+
+def test_a_size_may_be_a_divisor_at_any_length():
+    body = """s = Shape <start = 2> (x) n = Cast <to = 6> (s) q = Div(total, n)
+        end = Cast <to = 7> (q) y = Slice(x, start, end, axis)"""
+    model = on_a_row(body, total=np.int32([999]), start=[0], axis=[2])
+    assert check(model, *rows(40, 41, 47), oracle=by_runtime).report().plans == 1
+
+
+@each("scale", [1 / 3, 0.7, 1.5])
+def test_linear_resizing_streams_by_the_fraction_that_its_scale_stands_for(scale):
+    model, (feed,) = on_a_row('y = Resize <mode = "linear"> (x, , scales)', scales=np.float32([1, 1, scale])), rows(61)
+    stream = session_of(model).stream()
+    parts = [*map(stream.push, np.split(feed["x"], [1, 17], 2)), stream.flush()]
+    assert_same([np.concatenate(parts, 2)], by_runtime(model, feed))

@@ -14,7 +14,7 @@ class DTypeError(FaltungError, TypeError):
 
 
 class OutOfRangeError(FaltungError, IndexError):
-    """An index that a network was given, or has computed, lies outside its axis."""
+    """An index that a network was given, or has computed, lies outside its axis; or an integer divisor is 0."""
 
 
 class UnsupportedError(FaltungError):

@@ -305,6 +305,7 @@ class Graph:
 
     arange = iota.arange
     triangle = iota.triangle
+    checked_divisor = indexing.checked_divisor
     take = indexing.take
     take_along = indexing.take_along
     index = indexing.index

@@ -13,7 +13,7 @@ import numpy as np
 
 from faltung.core.allocation import check_fits
 from faltung.core.chain import Ref, Step
-from faltung.core.dtypes import BOOL, DType, is_float
+from faltung.core.dtypes import BOOL, INT64, DType, is_float
 from faltung.core.errors import ShapeError
 from faltung.core.symbolic import Index, SymInt, clamp, maximum, minimum, where
 from faltung.graph.ir import Node, Value, in_order
@@ -60,10 +60,13 @@ def _pinned(array: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def _symbolically(node: Node[Any], arrays: Sequence[np.ndarray]) -> np.ndarray | None:
-    """Return a node's output without pinning its inputs, or None if its operator cannot do that."""
+    """Return a node's output with no input pinned but indices, or None if its operator cannot do that."""
     op = node.op
-    if isinstance(op, (ViewOp, Concat)) or (isinstance(op, Gather) and all(x.dtype != object for x in arrays[1:])):
+    if isinstance(op, (ViewOp, Concat)):
         return np.asarray(op.evaluate(arrays)[0], object)
+    if isinstance(op, Gather):
+        indices = (_pinned(each, INT64) for each in arrays[1:])
+        return np.asarray(op.evaluate([arrays[0], *indices])[0], object)
     if isinstance(op, Reduce) and op.kind in _REDUCTIONS and node.output.dtype.kind == "i":
         return np.asarray(
             np.frompyfunc(_REDUCTIONS[op.kind], 2, 1, identity=None).reduce(arrays[0], op.axes, keepdims=True)

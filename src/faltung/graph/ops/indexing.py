@@ -9,7 +9,7 @@ import numpy as np
 
 from faltung.core.backend import BoundProblem
 from faltung.core.buffers import BufferView, Views
-from faltung.core.dtypes import BOOL, INT64, UINT64, is_float
+from faltung.core.dtypes import BOOL, INT32, INT64, UINT64, is_float
 from faltung.core.errors import DTypeError, OutOfRangeError, ShapeError
 from faltung.core.indexing import GatherProblem, IndexedAxis, ScatterProblem, Selection
 from faltung.core.symbolic import Index, SymInt, identical
@@ -20,7 +20,7 @@ from faltung.graph.constants import SMALL
 from faltung.graph.ir import Node, Order, Shape, TensorType, Value
 from faltung.graph.ops.elementwise import function_for
 from faltung.graph.ops.kinds import KernelOp
-from faltung.graph.ops.sources import constant_array, is_constant
+from faltung.graph.ops.sources import array_of, constant_array, is_constant
 
 if TYPE_CHECKING:
     from faltung.graph.build import Graph, Operand
@@ -219,6 +219,20 @@ def scatter_nd(
     return index_put(graph, x, columns, updates, 0, reduction)
 
 
+def checked_divisor(graph: "Graph", divisor: Value) -> Value:
+    """Return the same integers, and raise if one of them is 0: at once if they are known, and else in the run."""
+    message = "an integer is divided by zero"
+    if (known := array_of(divisor)) is not None:
+        if not known.all():
+            raise OutOfRangeError(message)
+        return divisor
+    # The divisor is the only row of a table, in which each zero asks for the second row.
+    table = graph.reshape(divisor, (1, *divisor.shape))
+    rows = graph.cast(graph.apply("equal", divisor, 0), INT32)
+    subscript = Subscript((None, *range(divisor.ndim)), False, _blamed(graph, message))
+    return graph.add(Gather(subscript), table, rows)
+
+
 def _checked_indices(graph: "Graph", given: "Operand") -> Value:
     indices = graph.from_sizes(given) if isinstance(given, (int, SymInt)) else graph.constant(given)
     if is_float(indices.dtype) or indices.dtype in (BOOL, UINT64):
@@ -245,8 +259,12 @@ def _subscript(graph: "Graph", x: Value, axes: tuple[int | None, ...], negative:
         for axis, followed_by in enumerate(axes)
         if followed_by is None
     ]
-    names = ", ".join(graph.names) + ": " if graph.names else ""
-    return Subscript(axes, negative, f"{names}an index is out of range for {' or '.join(described)}")
+    return Subscript(axes, negative, _blamed(graph, f"an index is out of range for {' or '.join(described)}"))
+
+
+def _blamed(graph: "Graph", message: str) -> str:
+    """Prefix an error's message with the names of the nodes that are being built."""
+    return f"{', '.join(graph.names)}: {message}" if graph.names else message
 
 
 def _consecutive(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from faltung.core.dtypes import DType, is_float
-from faltung.graph import Graph
+from faltung.graph import Graph, shapes
 from faltung.onnx.model import Model, OnnxNode
 from faltung.onnx.operators.converter import FLOATS, INTEGERS, PLAIN_TYPES, Converter, NodeCall, held_as
 
@@ -82,6 +82,19 @@ def _clip(graph: Graph, call: NodeCall) -> Any:
     return graph.apply("clip", x, low, high)
 
 
+def _divide(graph: Graph, call: NodeCall) -> Any:
+    return _division(graph, "divide" if is_float(call.values[0].dtype) else "trunc_divide", *call.values)
+
+
+def _modulo(graph: Graph, call: NodeCall) -> Any:
+    return _division(graph, "fmod" if call.node.attributes["fmod"] else "remainder", *call.values)
+
+
+def _division(graph: Graph, function: str, dividend: Any, divisor: Any) -> Any:
+    is_defined = is_float(divisor.dtype) or shapes.is_empty(dividend)
+    return graph.apply(function, dividend, divisor if is_defined else graph.checked_divisor(divisor))
+
+
 def _power(graph: Graph, call: NodeCall) -> Any:
     base, exponent = call.values
     return graph.apply("power", base, graph.cast(exponent, base.dtype))
@@ -116,8 +129,8 @@ CONVERTERS = {
     **{name: _formula(formula) for name, formula in ACTIVATIONS.items()},
     "Relu": _function("relu", PLAIN_TYPES),
     "Clip": Converter(_clip, types=PLAIN_TYPES),
-    "Div": _formula(lambda f, a, b: f("divide" if is_float(a.dtype) else "trunc_divide", a, b), PLAIN_TYPES),
-    "Mod": _formula(lambda f, a, b, fmod: f("fmod" if fmod else "remainder", a, b), PLAIN_TYPES),
+    "Div": Converter(_divide, types=PLAIN_TYPES),
+    "Mod": Converter(_modulo, types=PLAIN_TYPES),
     "Pow": Converter(_power, (), _has_exact_exponent, PLAIN_TYPES),
     "BitShift": _formula(
         lambda f, a, b, direction: f(f"shift_{direction.lower()}", a, b),
