@@ -5,6 +5,7 @@ import importlib
 import inspect
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -74,6 +75,15 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.S | re.M)
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_the_public_names_are_these():
     assert set(faltung.__all__) == SIGNATURES.keys() | TYPES | {"ndimage", "signal"}
 
@@ -105,23 +115,29 @@ def test_docstring_examples_hold(module):
 
 
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.relative_to(ROOT).as_posix())
-def test_the_manuals_examples_run(page, tmp_path):
-    (tmp_path / "example.py").write_text("\n".join(python_blocks(page)))
-    processes.run("import runpy; runpy.run_path('example.py', run_name='__main__')", cwd=tmp_path)
+def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
+    code = "\n".join(python_blocks(page))
+    (tmp_path / "example.py").write_text(code)
+    if code.startswith("import torch"):  # A new process would spend most of its time importing PyTorch.
+        monkeypatch.chdir(tmp_path)
+        runpy.run_path("example.py", run_name="__main__")
+    else:
+        processes.run("import runpy; runpy.run_path('example.py', run_name='__main__')", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_the_manuals_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert not [target for target in targets if not (page.parent / target).exists()]
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
 FIRST_EXAMPLES = {
     "": "\n".join(python_blocks(ROOT / "README.md")),
     "onnx": python_blocks(ROOT / "docs/onnx.md")[0],
     "torch": python_blocks(ROOT / "docs/pytorch.md")[0],
-    "dask": "\n".join(python_blocks(ROOT / "docs/scipy.md")),
+    "dask": "\n".join(python_blocks(ROOT / "docs/filters.md")),
     "plot": "from faltung.cli import main; assert not main('bench sobel-bank --rounds 1 --plot chart.png'.split())",
     "cuda": "import faltung.cuda.kernels, triton",
 }

@@ -1,6 +1,9 @@
 """Convolutions of Dask arrays: each chunk gets a halo from its neighbours, and is then convolved in memory.
 
 The public functions come here by themselves when they are given a Dask array.
+
+Arguments are checked at once. Every stride, dilation and border mode works. Each task gets the whole weights and bias,
+and `residual` is rechunked to match the result.
 """
 
 import itertools

@@ -9,6 +9,9 @@
 Every contender gets the same operands and thread count. They take turns for several rounds, and each
 keeps the median of its best round. ONNX Runtime, OpenVINO and ncnn race only prepared, channels-first
 float32 layers. GFLOP/s counts direct summation, so Winograd and FFT can pass 100% of the peak.
+
+The peers' telemetry is turned off. ONNX Runtime and OpenVINO also need the package onnx. The exit status is 1 if one of
+our results is wrong.
 """
 
 import argparse

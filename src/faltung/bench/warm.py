@@ -5,6 +5,8 @@
 Each free axis needs a size or a range LOW:HIGH[:STEP]. It has the name that the model gives it, or else INPUT.AXIS, as
 in x.2. All combinations are tried if they are few. Otherwise the corners are, and then sizes at random until a long
 run of them has needed no new plan.
+
+Inputs are zeros, or ones if they are integers. Give those whose values matter with --feed.
 """
 
 import argparse

@@ -1,6 +1,23 @@
 """The filters of `scipy.ndimage`, with its signatures, centring, border names and result types.
 
 Any other name of that module is SciPy's own, imported on first use.
+
+Inputs are bools, integers, and real or complex floats of up to 64 bits a part, in any memory order, or nested lists. A
+kernel may extend along up to six axes, and may be longer than the input. An axis where it has length 1 adds no
+arithmetic. The result has the input's type, unless `output` is another type or an array.
+
+Besides rounding, these results differ from SciPy's:
+
+- A NaN stays in its windows, where SciPy's `uniform_filter` fills the rest of the row. It wins a maximum or a minimum.
+  In any other rank it sorts last, where SciPy's result depends on its place in the window.
+- A zero weight spreads no NaN, though it does in SciPy's `correlate1d` and `convolve1d`. Only an exact zero counts,
+  while SciPy's `correlate` also drops weights that are NaN or at most 2.2e-16.
+- A rank keeps to its footprint for an input of one axis too, where SciPy 1.17 takes all of its elements for true.
+- `sobel` and `prewitt` of uint64 wrap as for any unsigned type. SciPy's overflow beside a negative difference.
+- The passes of a separable filter are not rounded in between, and float16 is taken.
+
+Masked, `longdouble` and object arrays raise `DTypeError`, and an axis out of range NumPy's `AxisError`. Other errors
+are a `ShapeError`, which is a `ValueError`, and a `RuntimeError` too where SciPy's is.
 """
 
 from faltung.filters.scipy import forwarder

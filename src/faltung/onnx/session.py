@@ -43,6 +43,11 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
     the factors of convolutions and matrix products may be rounded to that type where the processor gains by it. The
     other arguments are those of ONNX Runtime's session.
     `enable_fallback` changes nothing, since the CPU is the only provider.
+
+    Its methods are those of ONNX Runtime's session, and also `report`, `compile` and `stream`. Inputs may have any
+    strides, and a run changes none of them. `io_binding` is for memory on the CPU, and a result is copied into a bound
+    buffer. `get_outputs` shows the sizes that follow from the inputs. A session pickles with its weights, and keeps of
+    `sess_options` the weights, the sizes and the number of threads.
     """
 
     _model: "LoadedModel | SavedModel | OrtFormatModel"
@@ -160,7 +165,11 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
             self._model.compile(self._model.signature.checked_feed(input_feed))
 
     def report(self, input_feed: Mapping[str, Any] | None = None) -> "SessionReport":
-        """Return the steps of the latest run. Given a feed, it runs that, and times each step."""
+        """Return the steps of the latest run. Given a feed, it runs that, and times each step.
+
+        The report prints, and has `steps`, `delegated`, `plans`, `loaded_plans` and `plan_cause`. Steps that run depth
+        first share one time, in proportion to their operations.
+        """
         if input_feed is None:
             return self._model.report(None)
         steps: list[StepReport] = []

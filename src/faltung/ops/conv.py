@@ -49,6 +49,31 @@ def conv(
     `x` is (N, C, *spatial) and `weight` is (C_out, C / groups, *kernel), unless the layouts say otherwise.
     With `tf32`, a GPU may multiply float32 on its tensor cores, which keep 10 bits of each factor.
 
+    Ranks 1 to 6 are taken, and 1 to 3 are tuned. The batch axis may be left out, and an empty batch gives an empty
+    result.
+
+    - `stride`, `dilation`: an integer, or one for each axis.
+    - `padding`: an integer, a name, or for each axis an integer, a name or a (before, after) pair. The names are
+      "valid", "full", "causal", "same" and "same_lower".
+    - `padding_mode`: "zeros", "reflect", "replicate", "circular" or "symmetric". As in PyTorch, "reflect" pads by less
+      than the axis's size, and "circular" by at most that size.
+    - `bias`: a scalar, or one value for each output channel. `residual`: an array of the result's shape.
+    - `activation`: "relu", "relu6", "leaky_relu", ("leaky_relu", slope), "elu", "gelu", "silu", "hardswish", "sigmoid"
+      or "tanh".
+    - `layout`, `weight_layout`: the order of the axes in every array, shape argument and result, such as "NHWC" and
+      "HWIO". Per-axis options follow the order in `layout`. O and I are the forward operation's channels, in its
+      gradients too.
+    - `dtype`: the result's type, by default the promotion of `x` and `weight`. Sums accumulate in the promotion of all
+      three, at least float32 for floats. An integer result takes no float operand, bias or residual, and no activation
+      but relu and relu6.
+    - `algorithm`: "auto", "exact" for direct summation, or a name from `algorithms()`.
+    - `out`: an array of the result's shape and type, which is overwritten and returned. The bytes between its elements
+      are never touched. It may be `residual`; any other overlap with an operand costs a temporary result.
+
+    Only a foreign byte order, or strides that split an element, cost a copy of an operand. A new result is contiguous,
+    unless `x` is channels-last in memory and not also contiguous; then so is the result. Without `jax_enable_x64`, JAX
+    narrows a 64-bit result: floats are rounded, and integers that would wrap raise `DTypeError`.
+
     >>> conv([[1, 2, 3, 4]], [[[1, -1]]], padding="causal")
     array([[-1, -1, -1, -1]])
     """
@@ -89,6 +114,10 @@ def conv_transpose(
 ) -> ArrayLike:
     """The adjoint of `conv`, fused in the same way. `weight` is (C, C_out / groups, *kernel), and `padding` crops.
 
+    `output_padding` is below `max(stride, dilation)`, and the default `weight_layout` is "IO...". The paddings "same",
+    "same_lower" and "causal" give `n * stride` outputs and take no `output_padding`. Where the window is shorter than
+    the stride, their missing outputs come last and hold the bias.
+
     >>> conv_transpose([[1, 2]], [[[1, 10]]], stride=2)
     array([[ 1, 10,  2, 20]])
     """
@@ -125,7 +154,11 @@ def conv_grad_input(
     tf32: bool = False,
     out: ArrayLike = None,
 ) -> ArrayLike:
-    """The gradient of `conv` with respect to its `x`, of shape `input_shape`."""
+    """The gradient of `conv` with respect to its `x`, of shape `input_shape`.
+
+    It takes that call's options, without `activation` and `residual`. The result is channels-last in memory if
+    `grad_output` is. "replicate" and "symmetric" pad by at most 2^16 or the axis's size, whichever is larger.
+    """
     spec = conv_spec(
         stride,
         padding,
@@ -160,7 +193,10 @@ def conv_grad_weight(
     tf32: bool = False,
     out: ArrayLike = None,
 ) -> ArrayLike:
-    """The gradient of `conv` with respect to its `weight`, of shape `weight_shape`."""
+    """The gradient of `conv` with respect to its `weight`, of shape `weight_shape`.
+
+    It takes that call's options, without `activation` and `residual`. An empty batch gives zeros.
+    """
     spec = conv_spec(
         stride,
         padding,

@@ -52,6 +52,9 @@ class _Layer(Stored):
 class Conv(_Layer, kind="Conv"):
     """`conv` with a snapshot of `weight` and `bias`. It takes any batch size and length, from any thread.
 
+    It takes `conv`'s options, and is called as `layer(x, residual=None, out=None)`. It pickles as its weights and
+    options.
+
     >>> Conv([[[1, 1]]], stride=2)([[1, 2, 3, 4]])
     array([[3, 7]])
     """

@@ -184,6 +184,10 @@ def conv_quantized(
     The sums, with an int32 `bias`, are exact. They are scaled in float32, rounded half to even and clipped, so every
     processor gives the same bits. The weight's scale and zero point are scalars, or one for each output channel.
 
+    This is ONNX's QLinearConv. The result has the type of `x`, unless `dtype` names the other. Padding holds
+    `x_zero_point`. A scale that is not positive and finite, a zero point outside its type, and weights whose sum could
+    pass 32 bits raise `ShapeError`. For the bare sums, call `conv` with `dtype=np.int32`.
+
     >>> x, weight = np.array([[10, 14, 30]], np.uint8), np.array([[[2, -1]]], np.int8)
     >>> conv_quantized(x, weight, x_scale=0.5, x_zero_point=10, weight_scale=1, out_scale=1, out_zero_point=100)
     array([[98, 94]], dtype=uint8)

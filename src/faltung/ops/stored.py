@@ -47,7 +47,10 @@ class Stored:
 
 
 def unpickle(format: int, kind: str | type[Stored], state: dict[str, Any]) -> Any:
-    """The constructor that every pickle of ours names. It opens this format and all earlier ones."""
+    """The constructor that every pickle of ours names. It opens this format and all earlier ones.
+
+    A later format raises `UnsupportedError`.
+    """
     if format > FORMAT:
         raise UnsupportedError(
             f"this was pickled in format {format}, but this release reads up to {FORMAT}; upgrade faltung"

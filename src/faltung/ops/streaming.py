@@ -137,6 +137,13 @@ class _Repeat:
 class Stream(Stored, kind="Stream"):
     """Made by `Conv.stream()` and `ConvTranspose.stream()`. One thread at a time may use it.
 
+    The chunks of one input share their type, kind of array, device and every size but their length. A chunk that is
+    refused leaves the stream as it was. A stream needs one chunk, if only an empty one, before its first flush, and an
+    input shorter than the window has no outputs. A copied or pickled stream goes on from the same point.
+
+    Pushes of one length reuse one buffer and one plan, if that length is a multiple of a `Conv`'s stride, no shorter
+    than the held samples and at most 4096. Memory does not grow, unless PyTorch records the stream's gradient.
+
     >>> from faltung import Conv
     >>> stream = Conv([[[1, 1]]], padding="full").stream()
     >>> stream.push([[1, 2]]), stream.push([[3]]), stream.flush()

@@ -1,6 +1,9 @@
 """Pooling, resampling, patches and their gradients.
 
 The rank comes from `layout`, else from an argument with an entry for each axis, else it is `x.ndim - 2`.
+
+They take the arrays, types, strides, `layout` and `out` that `conv` takes, and a result has its input's type.
+`max_pool`, `upsample_nearest` and `im2col` also take bool. Integer gradients and `col2im` wrap.
 """
 
 from collections.abc import Sequence
@@ -54,6 +57,11 @@ def max_pool(
 
     With `return_indices`, also the place of each maximum, flat over the spatial axes; `out` takes the values.
 
+    Indices are int64. Of several NaNs the last wins, and padding never wins, even against minus infinity. `padding` may
+    be uneven or named, as in `conv`, and may exceed half the kernel, but a window that holds no sample is a
+    `ShapeError`. `ceil_mode` adds a last window that overhangs the padding, if it starts before the samples end. It may
+    be the only one.
+
     >>> max_pool([[[1, 3, 2, 2]]], 2, return_indices=True)
     (array([[[3, 2]]]), array([[[1, 2]]]))
     """
@@ -81,7 +89,11 @@ def max_pool_grad(
     layout: str | None = None,
     out: ArrayLike = None,
 ) -> ArrayLike:
-    """The gradient of `max_pool` with respect to its `x`."""
+    """The gradient of `max_pool` with respect to its `x`.
+
+    The result has the promotion of the two arrays' types. The maxima are found again, and their places take 4 bytes of
+    workspace for each element of `grad_output`.
+    """
     spec = window_spec(kernel, kernel if stride is None else stride, padding, dilation, ceil_mode, layout=layout)
     return invoke(MAX_POOL_GRAD, (grad_output, x), out, spec)
 
@@ -99,6 +111,9 @@ def avg_pool(
     out: ArrayLike = None,
 ) -> ArrayLike:
     """The mean of each window; `stride` defaults to `kernel`. That of integers is exact, and rounds toward zero.
+
+    The windows are those of `max_pool`, and the overhang of `ceil_mode` never counts. Floats are summed in float32 or
+    wider, and rounded once. Integers are exact over their whole range, for fewer than 2^31 taps.
 
     >>> avg_pool([[[1.0, 3.0, 2.0]]], 2, ceil_mode=True)
     array([[[2., 2.]]])
@@ -122,7 +137,10 @@ def avg_pool_grad(
     layout: str | None = None,
     out: ArrayLike = None,
 ) -> ArrayLike:
-    """The gradient of `avg_pool` with respect to its `x`, of shape `input_shape`."""
+    """The gradient of `avg_pool` with respect to its `x`, of shape `input_shape`.
+
+    For integers, each term rounds toward zero.
+    """
     spec = window_spec(
         kernel, kernel if stride is None else stride, padding, dilation, ceil_mode, count_include_pad, layout=layout
     )
@@ -181,6 +199,8 @@ def upsample_nearest(
 ) -> ArrayLike:
     """Resample to `size`, or to `floor(n_in * scale)`. Output `i` of an axis shows input `i * n_in // n_out`.
 
+    That is computed in integers, where PyTorch's float arithmetic sometimes picks a neighbour. `scale` may be below 1.
+
     >>> upsample_nearest([[[1, 2]]], scale=2.5)
     array([[[1, 1, 1, 2, 2]]])
     """
@@ -206,6 +226,8 @@ def upsample_linear(
     out: ArrayLike = None,
 ) -> ArrayLike:
     """Interpolate floats along each axis, as PyTorch's modes "linear", "bilinear" and "trilinear" do.
+
+    Coordinates are exact, and a sample whose weight is zero spreads no NaN.
 
     >>> upsample_linear([[[0.0, 4.0]]], scale=2)
     array([[[0., 1., 3., 4.]]])
@@ -239,6 +261,8 @@ def im2col(
     out: ArrayLike = None,
 ) -> ArrayLike:
     """Every window as a column: (N, C * taps, positions). In a `layout` the positions replace the spatial axes.
+
+    The taps vary fastest. "NHWC" gives (N, positions, C * taps).
 
     >>> im2col([[[1, 2, 3]]], 2).tolist()
     [[[1, 2], [2, 3]]]

@@ -29,6 +29,14 @@ def accelerate(
     once, and again only when they change. With `fuse`, which follows `freeze` unless given, whole modules are captured
     and run as graphs. Layers on a GPU run on our kernels only with `cuda`. With `algorithm="exact"` every convolution,
     and each of its gradients, is a direct summation.
+
+    A second call replaces the earlier settings. Only the instances' `forward` attributes change, so classes,
+    `state_dict`, hooks and weight norm work as before, and a copy of the model is accelerated too. `torch.compile` sees
+    the original model.
+
+    Layer by layer, a call under autocast reads the current weights, and PyTorch keeps: types other than float16,
+    bfloat16, float32 and float64; tensor subclasses; invalid calls, so that the error is its own; calls under another
+    `TorchFunctionMode`; and functions such as `F.conv2d` that other modules call directly.
     """
     settings = OverrideSettings(freeze, cuda, one_of(algorithm, "algorithm", ("auto", "exact")))
     return _install(model, settings, freeze if fuse is None else fuse)

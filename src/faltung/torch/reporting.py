@@ -54,7 +54,10 @@ class Report(tuple[LayerReport, ...]):
 
 
 def report(model: nn.Module) -> Report:
-    """For each convolution, pooling and upsampling module: the algorithm of its latest call, or why it has none."""
+    """For each convolution, pooling and upsampling module: the algorithm of its latest call, or why it has none.
+
+    The report is a tuple of `LayerReport`s, and also has `delegated`, `delegated_share` and `uncaptured`.
+    """
     described = (_describe(name, module) for name, module in model.named_modules())
     layers = Report(layer for layer in described if layer is not None)
     caches = dict(_outermost_caches(model, ""))
