@@ -152,9 +152,11 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
         return [to_ort_value(each) for each in self.run(output_names, input_dict_ort_values, run_options)]
 
     def io_binding(self) -> IOBinding:
+        """Return an `IOBinding`, which names arrays on the CPU as the inputs and outputs of `run_with_iobinding`."""
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Run on the bound inputs, and copy each result into the buffer that is bound to it, if there is one."""
         if not iobinding.targets:
             raise ShapeError("the binding has no output; call its bind_output")
         iobinding.store(self.run(list(iobinding.targets), iobinding.inputs, run_options))
@@ -191,22 +193,27 @@ class InferenceSession(Stored, kind="onnx.InferenceSession"):
         return self._profiler.start_ns if self._profiler else 0
 
     def get_inputs(self) -> list[NodeArg]:
+        """Return the name, type and shape of each input that a feed must have."""
         return _copies(self._model.signature.inputs.values())
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        """Return the weights that a feed may replace."""
         return _copies(self._model.signature.overridable.values())
 
     def get_outputs(self) -> list[NodeArg]:
+        """Return the name, type and shape of each output."""
         signature = self._model.signature
         return _copies(map(signature.outputs.__getitem__, signature.listed_outputs))
 
     def get_modelmeta(self) -> ModelMetadata:
+        """Return the model's producer, version, description and custom metadata."""
         return copy.deepcopy(self._model.signature.metadata)
 
     def get_session_options(self) -> Any:
         return ort.package().SessionOptions() if self._config.given is None else self._config.given
 
     def get_providers(self) -> list[str]:
+        """Return a list of the CPU's provider alone."""
         return [ort.CPU_PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:

@@ -115,6 +115,8 @@ def avg_pool(
     The windows are those of `max_pool`, and the overhang of `ceil_mode` never counts. Floats are summed in float32 or
     wider, and rounded once. Integers are exact over their whole range, for fewer than 2^31 taps.
 
+    `count_include_pad` says whether the padding counts toward the divisor.
+
     >>> avg_pool([[[1.0, 3.0, 2.0]]], 2, ceil_mode=True)
     array([[[2., 2.]]])
     """

@@ -15,6 +15,8 @@ from faltung.torch.status import LayerOutcome
 
 
 class LayerReport(NamedTuple):
+    """What one layer did in its latest call."""
+
     name: str
     kind: str
     """The module's class."""
@@ -34,6 +36,8 @@ class LayerReport(NamedTuple):
 
 
 class Report(tuple[LayerReport, ...]):
+    """A `LayerReport` for each layer of a model, and what PyTorch ran in the model's latest call."""
+
     uncaptured: Mapping[str, str] = MappingProxyType({})
     """By a module's name, why its latest call did not run as a trace."""
     delegated: tuple[str, ...] = ()
