@@ -1,14 +1,17 @@
 """What a trace must never change: side effects, the state that Python reads, and the paths that it takes."""
 
 import collections
+import contextlib
 import copy
 import cProfile
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 import random
 import sys
+import time
 import types
 
 import numpy as np
@@ -82,6 +85,11 @@ def counts_in_a_new_attribute(m, y):
     return y * m.notes.calls
 
 
+def counts_on_a_tensor(m, y):
+    m.count.calls = getattr(m.count, "calls", 0) + 1
+    return y * m.count.calls
+
+
 def counts_in_a_buffer(m, y):
     return y * m.count.add_(1)
 
@@ -102,6 +110,7 @@ def observes_its_range(m, y):
 EFFECTS = {
     "attribute": counts_in_an_attribute,
     "new attribute": counts_in_a_new_attribute,
+    "tensor's attribute": counts_on_a_tensor,
     "buffer": counts_in_a_buffer,
     "stored tensor": keeps_its_last_result,
     "list": lambda m, y: (m.log.append(1), y * len(m.log))[1],
@@ -137,6 +146,26 @@ def test_a_new_size_that_takes_another_path_repeats_no_write(rest):
     assert not report(models[0]).uncaptured
 
 
+@each(
+    "rest",
+    [
+        lambda y: y * sum(y[0, 0].tolist()),
+        lambda y: torch.unbind_copy(y, 2),
+        lambda y: sum(y[y > 0].unbind()) * y.stride(2),
+    ],
+)
+def test_the_number_of_results_may_change_after_a_write(rest):
+    models = pair(lambda m, y: rest(y * m.count.add_(1)), count=torch.ones(()))
+    for length in (10, 10, 12, 10):
+        same(models, shape=(2, 4, length))
+
+
+def test_nested_lists_of_values_follow_the_shape():
+    models = pair(lambda m, y, table: y * table.tolist()[1][0])
+    for shape in [(2, 3), (3, 2)]:
+        same(models, torch.arange(6.0).view(shape))
+
+
 @each("speak", [print, functools.partial(print, end="\n"), lambda text: sys.stdout.write(text + "\n")])
 def test_output_is_written_once_in_each_call(speak, capsys):
     model = faltung.torch.compile(Net(lambda m, y: (speak("called"), y)[1]))
@@ -145,7 +174,7 @@ def test_output_is_written_once_in_each_call(speak, capsys):
     assert capsys.readouterr().out == "called\n" * 4 and report(model)[0].algorithm
 
 
-@each("draw", [random.random, lambda: np.random.rand()])
+@each("draw", [random.random, lambda: np.random.rand(), lambda: sum(map(random.getrandbits, [30]))])
 def test_random_numbers_of_python_are_drawn_anew(draw):
     model, x = faltung.torch.compile(Net(lambda m, y: y * draw())), torch.randn(2, 4, 10)
     assert len({model(x).sum().item() for _ in range(4)}) == 4
@@ -183,6 +212,31 @@ def test_a_hook_whose_notes_the_model_reads_keeps_its_python():
         same(models)
 
 
+def test_a_hook_reads_the_tensor_that_this_call_has_stored():
+    inner = Net(keeps_its_last_result, count=torch.ones(()))
+    models, notes = pair(lambda m, y: m.inner(y), inner=inner), ([], [])
+    for model, kept in zip(models, notes, strict=True):
+        model.inner.register_forward_hook(lambda module, x, y, kept=kept: kept.append(module.count))
+    for _ in range(3):
+        same(models)
+    assert_close(*notes)
+
+
+def test_an_attribute_is_set_on_a_result_in_each_call():
+    model = faltung.torch.compile(Net(lambda m, y: (setattr(y, "tag", "seen"), y)[1]))
+    assert [model(torch.randn(2, 4, 10)).tag for _ in range(3)] == ["seen"] * 3
+
+
+def test_what_the_collector_runs_is_no_side_effect_of_the_model():
+    model = faltung.torch.compile(Net(lambda m, y: [[y] for _ in range(3000)].pop()))
+    gc.callbacks.append(lambda phase, info: time.perf_counter())
+    try:
+        model(torch.randn(2, 4, 10))
+    finally:
+        gc.callbacks.pop()
+    assert gc.isenabled() and is_whole(model) and not installed(model).traces.entries[0].replay.trace.is_pinned
+
+
 # State
 
 
@@ -211,6 +265,7 @@ READS = {
     "new name": (lambda m, y: y * getattr(m, "extra", 1), lambda m, patch: setattr(m, "extra", 2)),
     "tensor's value": (lambda m, y: y if m.flag else -y, lambda m, patch: m.flag.zero_()),
     "tensor's attribute": (lambda m, y: y * m.flag.gain, lambda m, patch: setattr(m.flag, "gain", 2)),
+    "new on a tensor": (lambda m, y: y * getattr(m.flag, "extra", 1), lambda m, patch: setattr(m.flag, "extra", 2)),
     "setting": (
         lambda m, y: y * torch.backends.mkldnn.enabled,
         lambda m, p: p.setattr(torch.backends.mkldnn, "enabled", False),
@@ -324,14 +379,24 @@ def test_an_operator_that_a_new_size_takes_from_the_graph_leaves_the_rest_fused(
     assert "PyTorch ran interpolate" in str(report(models[0])) and 0 < report(models[0]).delegated_share < 1
 
 
-def test_python_may_catch_what_an_operator_raises():
-    def body(m, y):
-        try:
-            return y.view(2, 4, 5, -1)
-        except RuntimeError:
-            return y
+def catches(y):
+    try:
+        return y.view(2, 4, 5, -1)
+    except RuntimeError:
+        return y
 
-    models = pair(body)
+
+def only_tries(y):
+    with contextlib.suppress(RuntimeError):
+        y.view(2, 4, 5, -1)
+        return -y
+    return y
+
+
+@each("rest", [catches, only_tries])
+@each("first", [lambda m: 1, lambda m: m.count.add_(1)])
+def test_python_may_catch_what_an_operator_raises(first, rest):
+    models = pair(lambda m, y: rest(y * first(m)), count=torch.ones(()))
     for length in (10, 11, 10, 11):
         same(models, shape=(2, 4, length))
 

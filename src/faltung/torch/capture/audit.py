@@ -1,10 +1,14 @@
 """Watching Python run, through the interpreter's profiling hook, for anything that a trace would leave out."""
 
 import cProfile
+import dis
+import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import FrameType, ModuleType
+from itertools import pairwise
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -43,6 +47,35 @@ def profiling(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
             previous.enable()
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A collection runs finalizers and callbacks in the midst of any code, which an audit would blame for them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def may_catch(frame: FrameType | None, outermost: CodeType) -> bool:
+    """Whether a frame, or one of its callers within `outermost`, handles exceptions. PyTorch's own pass them on."""
+    while frame is not None and frame.f_code is not outermost:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("torch", "faltung") and _has_except_clause(frame.f_code):
+            return True
+        frame = frame.f_back
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_except_clause(code: CodeType) -> bool:
+    steps = [step.opname for step in dis.get_instructions(code)]
+    is_bare = ("PUSH_EXC_INFO", "POP_TOP") in pairwise(steps)
+    return is_bare or "CHECK_EXC_MATCH" in steps or "suppress" in code.co_names
+
+
 def is_own(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(_OWN_PACKAGE)
 
@@ -57,7 +90,7 @@ class Audit:
         """A function of PyTorch's that has been called, and has not reached the recorder."""
         self._handing_over = 0
         self._questions: dict[Any, None] = {}
-        self._revealed: set[tuple[int, ...]] = set()
+        self._revealed: set[tuple[int | str, ...]] = set()
 
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
         if frame.f_code is _HAND_OVER:
@@ -91,7 +124,8 @@ class Audit:
             self._reveal(frame)
 
     def _reveal(self, frame: FrameType) -> None:
-        key = tuple(id(each) for each in frame.f_locals.values() if type(each) is str or self.snapshot.has(each))
+        near = (each for each in frame.f_locals.values() if type(each) is str or self.snapshot.has(each))
+        key = tuple(each if type(each) is str else id(each) for each in near)
         if key not in self._revealed:
             self._revealed.add(key)
             self.snapshot.reveal(frame)

@@ -104,7 +104,13 @@ def _without_unused(trace: Trace) -> list[TracedCall]:
     """The calls, less the views, sizes and arithmetic on numbers whose results nothing reads."""
     needed, kept = set(trace.outputs), []
     for call in reversed(trace.calls):
-        if is_work(call) or not call.makes or call.has_effect or not needed.isdisjoint(call.makes):
+        if (
+            is_work(call)
+            or not call.makes
+            or call.has_effect
+            or call.may_be_caught
+            or not needed.isdisjoint(call.makes)
+        ):
             needed.update(call.reads)
             kept.append(call)
     return kept[::-1]

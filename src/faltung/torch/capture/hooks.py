@@ -98,6 +98,10 @@ class HookAudit:
     def changes(self) -> list[Any]:
         return list(self._snapshot.changes())
 
+    def reaches(self, place: tuple[int, Any]) -> bool:
+        """Whether the hook can read a place: the `id` of a dictionary, and a key."""
+        return place in self._snapshot.bindings or any(id(each) == place[0] for each, _ in self._snapshot.containers)
+
     def __call__(self, frame: FrameType, event: str, _: Any) -> None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if self._is_running and event == "call" and not is_own(frame) and package not in ("torch", "numpy"):

@@ -19,7 +19,7 @@ from faltung.ops.stored import Stored
 from faltung.torch import functional, internals, operands
 from faltung.torch.capture import calls, hooks, rules
 from faltung.torch.capture.arguments import Arguments
-from faltung.torch.capture.audit import Audit, profiling
+from faltung.torch.capture.audit import Audit, collector_paused, may_catch, profiling
 from faltung.torch.capture.guard import StateGuard
 from faltung.torch.capture.snapshot import ABSENT, Binding, Snapshot, is_plain, native_base, slotted_classes
 from faltung.torch.capture.trace import (
@@ -68,7 +68,12 @@ class Observer(TorchFunctionMode):
     def observe(self, noting: list[Binding], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer, tracing.observer, self._thread = tracing.observer, self, threading.get_ident()
         try:
-            with hooks.diverted(noting, self._divert), ExitStack() as self._mode, profiling(self.audit):
+            with (
+                collector_paused(),
+                hooks.diverted(noting, self._divert),
+                ExitStack() as self._mode,
+                profiling(self.audit),
+            ):
                 self._mode.enter_context(self)
                 self.audit.is_paused = False
                 try:
@@ -167,7 +172,8 @@ class Recording(Observer):
 
     def trace_of(self, kept: list[TracedCall], result: Any, is_pinned: bool) -> Trace:
         stores = [store for store, _ in self.stores.values()]
-        return Trace(self.inputs, list(self.state), kept, result, stores, self.variable_count, is_pinned)
+        count, sized = self.variable_count, self.sized_by_values
+        return Trace(self.inputs, list(self.state), kept, result, stores, count, is_pinned, sized)
 
     def answered(self, query: TracedCall, answer: Any) -> TracedCall:
         """The query, with a new variable for each number in its answer."""
@@ -205,6 +211,7 @@ class Recording(Observer):
         call = TracedCall(
             function, name, given[0], given[1], None, writes, is_random or calls.is_foreign(function), tracing.layer
         )
+        call.may_be_caught = may_catch(sys._getframe(), Observer.observe.__code__)
         made = args[0] if name == "setitem" else result
         self._attempt(self._record, call, made, calls.may_size_by_values(function, args, kwargs))
         return result
@@ -213,7 +220,7 @@ class Recording(Observer):
         needed = hooks.needed_arguments(hook, arguments)
         self._is_in_hook = True
         try:
-            given = self._attempt(self.described, needed, self._operand)
+            given = self._attempt(self.described, needed, self._shown)
             audit = self._hook_audits.setdefault(id(hook), hooks.HookAudit(_is_plumbing))
             result = audit.run(hook, arguments)
         except BaseException:
@@ -284,6 +291,14 @@ class Recording(Observer):
         self.state[variable := self._define(thing)] = thing
         return variable
 
+    def _shown(self, thing: Any) -> Any:
+        """The operand for something that leaves the trace: a result, a stored tensor, or an argument of a hook."""
+        variable = self._operand(thing)
+        is_made = isinstance(thing, Tensor) and not self.snapshot.has(thing)
+        if is_made and vars(thing) and not any(thing is each for each in self.arguments.inputs):
+            raise Untraceable("it sets an attribute of a tensor")
+        return variable
+
     def _define(self, tensor: Tensor) -> TraceVariable:
         earlier, variable = self._known(tensor), self.new_variable(None)
         example = TensorExample.of(tensor, earlier.example.identity if earlier else variable.index, variable.index)
@@ -334,16 +349,18 @@ class Recording(Observer):
     def _finish(self, result: Any) -> None:
         if not self.arguments.is_unchanged():
             raise Untraceable("it changes a list or a dictionary among its arguments")
-        self._check_hooks()
-        self.result = self.described(result, self._operand)
+        if self.snapshot.has_drawn():
+            raise Untraceable("it draws random numbers with Python")
+        self.result = self.described(result, self._shown)
         for change in self.snapshot.changes():
             new = change.mapping.get(change.key, ABSENT) if type(change) is Binding else ABSENT
             if not (isinstance(new, Tensor) and isinstance(change.value, Tensor)):
                 what = repr(change.key) if type(change) is Binding else f"a {type(change).__name__}"
                 raise Untraceable(f"it changes {what}")
             previous = next((variable for variable, tensor in self.state.items() if tensor is change.value), None)
-            store = StoredTensor(change.mapping, change.key, self._operand(new), previous)
+            store = StoredTensor(change.mapping, change.key, self._shown(new), previous)
             self.stores[id(change.mapping), change.key] = store, new
+        self._check_hooks()
         given = [each for each in self.arguments.inputs if isinstance(each, Tensor)]
         if any(id(tensor) in self.snapshot.tensors for tensor in given):
             raise Untraceable("one of its arguments is also part of its state")
@@ -365,6 +382,8 @@ class Recording(Observer):
                 store.mapping[store.key] = tensor
 
     def _check_hooks(self) -> None:
+        if any(audit.reaches(place) for audit in self._hook_audits.values() for place in self.stores):
+            raise Untraceable("a hook may read a tensor that the model stores")
         containers = {id(container) for container, _ in self.snapshot.containers}
         for change in (change for audit in self._hook_audits.values() for change in audit.changes()):
             if type(change) is not Binding:

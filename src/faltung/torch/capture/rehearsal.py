@@ -158,7 +158,7 @@ class Rehearsal(Observer):
         call = TracedCall(
             function, recorded.name, given[0], given[1], recorded.result, recorded.writes, recorded.has_effect
         )
-        call.layer = recorded.layer
+        call.layer, call.may_be_caught = recorded.layer, recorded.may_be_caught
         if event.query:
             return self._answer(event, call, may_trace_answer or call.name not in ("len", "int", "float", "index"))
         self.calls.append(call)

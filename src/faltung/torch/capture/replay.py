@@ -24,8 +24,8 @@ from faltung.torch.weights import WeightWatch
 
 # A tensor that differs in this many calls in a row is no constant. Each change costs a new plan.
 _MOST_CHANGES = 3
-# The number of their results follows from a size, and the Python may have counted them.
-_SPLITS = frozenset({"unbind", "split", "chunk", "unsafe_split", "unsafe_chunk", "tensor_split", "split_copy"})
+# With one of these in its name, a call has as many results as a size says, and the Python may have counted them.
+_SPLITS = "unbind", "split", "chunk", "tolist"
 
 
 class StaleTrace(Mismatch):
@@ -183,9 +183,17 @@ def _first_effect(flow: Dataflow, steps: Sequence[TraceRegion | TracedCall]) -> 
     first = next(effects, len(steps))
     for step in steps[first:]:
         for call in step.calls if isinstance(step, TraceRegion) else (step,):
-            if call.name == "expect" or (call.name in _SPLITS and not flow.trace.is_pinned):
+            if call.name == "expect" or _may_change_count(call, flow.trace):
                 raise Untraceable("it branches on a value after a side effect")
+            if call.may_be_caught:
+                raise Untraceable("it may catch an exception after a side effect")
     return first
+
+
+def _may_change_count(call: TracedCall, trace: Trace) -> bool:
+    """Whether a call may give another number of results than it did when it was traced."""
+    is_split = any(word in call.name for word in _SPLITS) and call.name != "split_with_sizes"
+    return is_split and not (trace.is_pinned and trace.sized_by_values.isdisjoint(call.reads))
 
 
 def _has_unusual_result(region: TraceRegion) -> bool:

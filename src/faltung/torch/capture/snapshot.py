@@ -11,6 +11,7 @@ import functools
 import gc
 import importlib.util
 import io
+import random
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -113,6 +114,7 @@ class Snapshot:
         """The tensors that lie in tuples, where no other can take their place."""
         self.queries: list[tuple[Callable[[], Any], Any]] = []
         """State that only a call tells, each with its answer."""
+        self._generators: list[tuple[random.Random, Any]] = []
         self._seen: dict[int, Any] = {}
         self._pending: list[Any] = []
         self._holders: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -183,6 +185,10 @@ class Snapshot:
                 yield container
         yield from (query for query, answer in self.queries if not is_same(query(), answer))
 
+    def has_drawn(self) -> bool:
+        """Whether one of Python's generators has moved on. Between calls they may, so `changes` leaves them out."""
+        return any(random.Random.getstate(each) != state for each, state in self._generators)
+
     def undo(self) -> bool:
         """Put back what has changed, and tell whether anything had."""
         changes, before = list(self.changes()), {id(container): items for container, items in self.containers}
@@ -239,6 +245,7 @@ class Snapshot:
             self._seen[id(thing)] = thing
             if issubclass(kind, Tensor):
                 self.tensors[id(thing)] = thing
+                self._open_namespace(vars(thing))
             elif issubclass(kind, type):
                 self._visit_class(thing)
             elif not self._is_opaque(thing):
@@ -281,6 +288,8 @@ class Snapshot:
             self.frozen_tensors += [item for item in items if issubclass(type(item), Tensor)]
         elif issubclass(kind, (np.ndarray, bytearray, memoryview)):
             self._visit_array(thing)
+        elif issubclass(kind, random.Random):  # A draw through `map` or `sorted` passes the audit unseen.
+            self._generators.append((thing, random.Random.getstate(thing)))
         elif kind is contextvars.ContextVar:
             self.ask(functools.partial(thing.get, None))
         elif issubclass(kind, weakref.ref):

@@ -78,6 +78,8 @@ class TracedCall:
     """Whether the call does more than write to operands: it draws random numbers, or is a hook or foreign."""
     layer: Status | None = None
     """The status of the accelerated layer that made the call."""
+    may_be_caught: bool = False
+    """Whether the Python may go on if the call raises an exception."""
     reads: list[TraceVariable] = field(init=False)
     makes: list[TraceVariable] = field(init=False)
 
@@ -99,6 +101,8 @@ class TracedCall:
         expected, found = list(leaves(self.result)), list(leaves(result))
         if len(expected) != len(found):
             raise Mismatch(f"{self.name} gives {len(found)} results, not {len(expected)}")
+        if self.name == "tolist" and map_leaves(bool, self.result) != map_leaves(lambda _: True, result):
+            raise Mismatch("tolist gives lists of other lengths")
         for variable, value in zip(expected, found, strict=True):
             if type(variable) is TraceVariable:
                 values[variable.index] = value
@@ -131,6 +135,8 @@ class Trace:
     variable_count: int
     is_pinned: bool
     """Whether the trace holds only for the sizes, strides and numbers of the arguments that were traced."""
+    sized_by_values: set[TraceVariable]
+    """The tensors whose shapes may depend on the values in others, as under a mask."""
 
     @property
     def needs_gradient(self) -> bool:
