@@ -127,3 +127,11 @@ def test_bad_arguments_are_named():
         ndimage.binary_erosion(BLOBS, mask=BLOBS.T)
     with pytest.raises(faltung.ShapeError, match="structure has shape"):
         ndimage.grey_erosion(IMAGE, footprint=LOPSIDED, structure=np.ones((2, 2)))
+
+
+@pytest.mark.parametrize("name", ["white_tophat", "black_tophat", "morphological_gradient"])
+def test_an_output_that_cannot_hold_the_difference_is_left_as_it_was(name):
+    output = np.full(9, 7)
+    with pytest.raises(TypeError, match="cannot hold"):
+        getattr(ndimage, name)(np.arange(9.0), 3, output=output)
+    assert (output == 7).all()

@@ -124,3 +124,20 @@ def test_run_is_python_with_a_patch_that_children_inherit(tmp_path, target):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert done.stdout.split() == ["__main__", "--help", "False", "True", "faltung.ndimage", "faltung", "False"]
     assert done.returncode == 3, done.stderr
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_late_refusal_leaves_scipy_the_input_that_is_also_the_output(patched, monkeypatch, by_name):
+    def write_then_refuse(input, size, output):
+        output[...] = 0
+        refuse()
+
+    def in_place(x):
+        return substitute(x, 3, output=x) if by_name else substitute(x, 3, x)
+
+    substitute, x = scipy.ndimage.uniform_filter, normal(9, 9)
+    expected, copy = substitute(x, 3), x.copy()
+    assert in_place(copy) is copy
+    np.testing.assert_array_equal(copy, expected)
+    monkeypatch.setattr(substitute, "_filter", write_then_refuse)
+    np.testing.assert_allclose(in_place(x), expected, atol=1e-6)

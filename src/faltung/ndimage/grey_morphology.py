@@ -107,6 +107,7 @@ def white_tophat(
     """The input less its opening: the bright details that are smaller than the element."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
+    _check_difference(x, output)
     x = _unshared(x, output)
     opened = _in_turn(x, "minimum", "maximum", element, output)
     return _difference(x, opened, opened)
@@ -127,6 +128,7 @@ def black_tophat(
     """The closing less the input: the dark details that are smaller than the element."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
+    _check_difference(x, output)
     x = _unshared(x, output)
     closed = _in_turn(x, "maximum", "minimum", element, output)
     return _difference(closed, x, closed)
@@ -147,6 +149,7 @@ def morphological_gradient(
     """The dilation less the erosion. As in SciPy, `output` counts only if it is an array."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
+    _check_difference(x, output if isinstance(output, np.ndarray) else None)
     dilated = _morphology(x, "maximum", *element).apply(x, None)
     eroded = _morphology(x, "minimum", *element).apply(x, output if isinstance(output, np.ndarray) else None)
     return _difference(dilated, eroded, eroded)
@@ -163,11 +166,17 @@ def _unshared(x: ArrayLike, output: Any) -> ArrayLike:
     return x.copy() if is_shared else x
 
 
+def _check_difference(x: ArrayLike, output: Any) -> None:
+    """Refuse an `output` that cannot hold its difference from `x`, before anything is written to it."""
+    if isinstance(output, (np.ndarray, type, np.dtype, str)):
+        dtype = output.dtype if isinstance(output, np.ndarray) else np.dtype(output)
+        if not np.can_cast(np.result_type(x.dtype, dtype), dtype, "same_kind"):
+            raise DTypeError(f"output has type {dtype}, which cannot hold a difference from an input of {x.dtype}")
+
+
 def _difference(a: ArrayLike, b: ArrayLike, out: ArrayLike) -> ArrayLike:
     """Subtract into `out`, or lazily into its type. Bools differ where just one is true."""
     subtract = np.not_equal if a.dtype.kind == b.dtype.kind == "b" else np.subtract
-    if not np.can_cast(np.result_type(a.dtype, b.dtype), out.dtype, "same_kind"):
-        raise DTypeError(f"output has type {out.dtype}, which cannot hold the difference of {a.dtype} and {b.dtype}")
     return subtract(a, b, out=out) if isinstance(out, np.ndarray) else subtract(a, b).astype(out.dtype)
 
 

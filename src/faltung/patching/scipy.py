@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 from faltung.core.errors import FaltungError
 from faltung.core.originals import original, replaced
 
-_PLAIN_ARRAYS = (np.ndarray, np.memmap)
+_PLAIN_TYPES = {np.ndarray, np.memmap, int, float, bool, str, tuple, list, type(None)}
+_REFUSALS = FaltungError, TypeError, ValueError, NotImplementedError
 
 
 class PatchedFilter:
@@ -22,14 +24,34 @@ class PatchedFilter:
         functools.update_wrapper(self, self._original, updated=())
         self._filter: Callable[..., Any] = getattr(_front_end(module), name)
         self.__module__ = _front_end(module).__name__
+        names = list(inspect.signature(self._filter).parameters)
+        self._output_place = names.index("output") if "output" in names else len(names)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if self._key in replaced and not any(map(_is_foreign_array, (*arguments, *keywords.values()))):
+        values = (*arguments, *keywords.values()) if keywords else arguments
+        if self._key in replaced and (
+            _PLAIN_TYPES.issuperset(map(type, values)) or not any(map(_is_foreign_array, values))
+        ):
+            output = arguments[self._output_place] if len(arguments) > self._output_place else keywords.get("output")
             try:
+                if isinstance(output, np.ndarray) and _overlaps_another(output, values):
+                    return self._filter_by_way_of_a_copy(output, arguments, keywords)
                 return self._filter(*arguments, **keywords)
-            except (FaltungError, TypeError, ValueError, NotImplementedError):
+            except _REFUSALS:
                 pass  # SciPy takes the call, or raises the error that its callers expect.
         return self._original(*arguments, **keywords)
+
+    def _filter_by_way_of_a_copy(
+        self, output: np.ndarray, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> np.ndarray:
+        """Write to `output` only once the result is complete, so that a refusal leaves SciPy the inputs intact."""
+        result, place = np.empty_like(output), self._output_place
+        if len(arguments) > place:
+            self._filter(*arguments[:place], result, *arguments[place + 1 :], **keywords)
+        else:
+            self._filter(*arguments, **keywords | {"output": result})
+        output[...] = result
+        return output
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PatchedFilter, self._key
@@ -48,7 +70,12 @@ def _front_end(module: str) -> ModuleType:
     return importlib.import_module(module.replace("scipy", "faltung"))
 
 
+def _overlaps_another(output: np.ndarray, values: tuple[Any, ...]) -> bool:
+    """Whether `output`, which is one of `values`, may share memory with any other of them."""
+    return sum(np.may_share_memory(output, each) for each in values if isinstance(each, np.ndarray)) > 1
+
+
 def _is_foreign_array(value: Any) -> bool:
     """Whether faltung would answer in kind, as with a tensor or a Dask array, where SciPy has rules of its own."""
     kind = type(value)
-    return kind not in _PLAIN_ARRAYS and hasattr(kind, "__array__") and not isinstance(value, np.generic)
+    return kind not in _PLAIN_TYPES and hasattr(kind, "__array__") and not isinstance(value, np.generic)
