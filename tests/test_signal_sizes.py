@@ -1,12 +1,14 @@
 """The ways that `signal` takes for small arrays, new kernel lengths, large kernels and paired axes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.ndimage
 import scipy.signal
 
 from faltung import ndimage, signal
-from faltung.filters import large_kernels
+from faltung.filters import large_kernels, passes
 from faltung.filters.layout import FilterSpec
 from faltung.ops import calls
 from support.guarded import Guarded
@@ -42,6 +44,41 @@ def test_small_arrays_need_no_plan_and_stay_within_bounds(plans, at_end):
         assert_close(target.array, scipy.ndimage.convolve(x, w, None, mode, 2))
         assert_close(signal.convolve(source.array.T, w.T), scipy.signal.convolve(x.T, w.T))
     assert not plans
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16"])
+def test_a_new_sigma_on_a_small_integer_image_needs_no_plan(plans, dtype):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).integers(limits.min, limits.max, (23, 70), dtype, endpoint=True)
+    for sigma in 0.6, 1.3, 4, 9:
+        result, flat = ndimage.gaussian_filter(x, sigma), np.full_like(x, limits.min or limits.max)
+        assert np.abs(result.astype(int) - scipy.ndimage.gaussian_filter(x, sigma)).max() <= 2
+        np.testing.assert_array_equal(ndimage.gaussian_filter(flat, sigma), flat, strict=True)
+    assert not plans
+
+
+def test_bytes_are_smoothed_alike_with_and_without_a_plan(monkeypatch):
+    x = np.random.default_rng(0).integers(0, 256, (23, 70), np.uint8)
+    filters = [
+        partial(ndimage.gaussian_filter, x, 2),
+        partial(ndimage.gaussian_filter1d, x, 2, 0, 0, None, "constant", 99),
+    ]
+    unplanned = [each() for each in filters]
+    monkeypatch.setattr(passes, "is_small", lambda *_: False)
+    np.testing.assert_array_equal(unplanned, [each() for each in filters])
+
+
+def test_resampling_a_short_signal_needs_no_plan(plans):
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        (up, down), x, h = rng.integers(1, 7, 2).tolist(), noise(rng.integers(1, 50)), noise(rng.integers(1, 12))
+        assert_close(signal.upfirdn(h, x, up, down), scipy.signal.upfirdn(h, x, up, down))
+        assert_close(signal.resample_poly(x, up, down), scipy.signal.resample_poly(x, up, down))
+    assert not plans
+
+
+def test_an_infinite_weight_meets_no_inserted_zero():
+    np.testing.assert_array_equal(signal.upfirdn([np.inf, 1], [1.0, 2], 2), [np.inf, 1, np.inf, 2])
 
 
 def test_a_small_array_whose_strides_split_elements():

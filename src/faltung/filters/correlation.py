@@ -1,7 +1,6 @@
 """One kernel over an array: complex numbers, integers, and samples that are not finite, as real filters."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,9 +9,9 @@ import numpy as np
 from faltung.core.allocation import new_array
 from faltung.core.dtypes import FLOAT32, FLOAT64, UINT8, DType, is_float
 from faltung.cpu.filters.unplanned import correlate_small, is_small
-from faltung.filters.convolution import is_free_of_nan_windows, run_convolution, spare_taps
+from faltung.filters.convolution import is_free_of_nan_windows, new_convolution, run_convolution
 from faltung.filters.integers import correlate_integers, snap_distance
-from faltung.filters.layout import FilterSpec, new_filtered
+from faltung.filters.layout import FilterSpec
 from faltung.filters.passes import (
     FilterBorder,
     PassKernel,
@@ -38,11 +37,14 @@ _MOST_REMEMBERED_TAPS = 1 << 14
 _LEAST_FACTORED_TAPS = 81
 
 
-def correlated(x: np.ndarray, weights: np.ndarray, spec: FilterSpec, shape: Sequence[int], dtype: DType) -> np.ndarray:
+def correlated(
+    x: np.ndarray, weights: np.ndarray, spec: FilterSpec, shape: tuple[int, ...], dtype: DType
+) -> np.ndarray:
     """Correlate into a new array. Short filters of plain floats take the shortest way, to save time in Python."""
     is_plain = weights.dtype == dtype == x.dtype and dtype.kind == "f" and dtype.itemsize >= 4 and not spec.fill
-    if is_plain and weights.size < _LEAST_FACTORED_TAPS and x.ndim <= MAX_RANK and not spare_taps(weights.shape):
-        return new_filtered(x, weights, spec)
+    is_short = weights.size < _LEAST_FACTORED_TAPS or (x.ndim == 1 and weights.size <= MOST_DIRECT_TAPS)
+    if is_plain and is_short and x.ndim <= MAX_RANK and not is_small(dtype, shape, weights.shape):
+        return new_convolution(x, weights, spec)
     return correlate_into(new_array(shape, dtype), x, weights, spec)
 
 
@@ -179,7 +181,9 @@ def _has_wide_range(x: np.ndarray) -> bool:
 
 def _correlate_around_holes(out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> bool:
     """If x has many NaN, filter it with those filled in, mark the results whose windows hold one, and return True."""
-    probes = x[(slice(None, None, 7),) * x.ndim]
+    # Twice as many probes as taps meet a few dozen NaN where those begin to matter.
+    step = max(int((x.size / (2 * weights.size)) ** (1 / x.ndim)) | 1, 7)
+    probes = x[(slice(None, None, step),) * x.ndim]
     is_padded_alone = any(any(pads) and taps == 1 for pads, taps in zip(spec.padding, weights.shape, strict=True))
     if (
         is_padded_alone

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,11 +23,13 @@ _MOST_CHANNELS = 16
 # In a plan's key, this stands for a padding that comes with the sizes.
 _SYMBOLIC = -1, -1
 
+Padding: TypeAlias = tuple[tuple[int, int], ...]
+
 
 class FilterSpec(NamedTuple):
     """How a kernel meets an array, beyond the two arrays themselves."""
 
-    padding: tuple[tuple[int, int], ...]
+    padding: Padding
     mode: str = "zeros"
     fill: Any = 0
     algorithm: str = "auto"
@@ -121,22 +124,40 @@ def _describe(
 _FILTER = Operation("filter", CONV.inputs, _describe)
 
 
-def new_filtered(x: np.ndarray, weights: np.ndarray, spec: FilterSpec) -> np.ndarray:
-    """Correlate arrays of one type into a new one."""
-    return invoke(_FILTER, (x, weights, None, None), None, (spec, x.dtype), (), recorded=True)
+@lru_cache(256)
+def _symbolic_padding(padding: Padding, axes: tuple[int, ...]) -> tuple[Padding, tuple[int, ...]]:
+    """Return `padding` without its amounts along `axes`, and those amounts."""
+    symbolic = tuple(_SYMBOLIC if axis in axes else pads for axis, pads in enumerate(padding))
+    return symbolic, tuple(amount for axis in axes for amount in padding[axis])
+
+
+def _invoke(
+    out: np.ndarray | None,
+    x: np.ndarray,
+    weights: np.ndarray,
+    spec: FilterSpec,
+    dtype: DType,
+    long_axes: tuple[int, ...],
+) -> np.ndarray:
+    amounts: tuple[int, ...] = ()
+    if long_axes:
+        padding, amounts = _symbolic_padding(spec.padding, long_axes)
+        spec = spec._replace(padding=padding)
+    return invoke(_FILTER, (x, weights, None, None), out, (spec, dtype), amounts, recorded=True)
+
+
+def new_filtered(x: np.ndarray, weights: np.ndarray, spec: FilterSpec, long_axes: tuple[int, ...] = ()) -> np.ndarray:
+    """Correlate arrays of one type into a new one. The plan serves any padding along `long_axes`."""
+    return _invoke(None, x, weights, spec, x.dtype, long_axes)
 
 
 def run_filter(
-    out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec, long_axes: Sequence[int] = ()
+    out: np.ndarray, x: np.ndarray, weights: np.ndarray, spec: FilterSpec, long_axes: tuple[int, ...] = ()
 ) -> None:
     """Correlate arrays of equal rank. The plan serves any padding along `long_axes`."""
     if x.ndim <= MAX_RANK:
         dtype = out.dtype if out.dtype.isnative else out.dtype.newbyteorder("=")
-        if amounts := tuple(amount for axis in long_axes for amount in spec.padding[axis]):
-            spec = spec._replace(
-                padding=tuple(_SYMBOLIC if n in long_axes else pads for n, pads in enumerate(spec.padding))
-            )
-        invoke(_FILTER, (x, weights, None, None), out, (spec, dtype), amounts)
+        _invoke(out, x, weights, spec, dtype, long_axes)
         return
     unfiltered = [axis for axis in range(x.ndim) if weights.shape[axis] == 1 and not any(spec.padding[axis])]
     if x.ndim - len(unfiltered) > MAX_RANK:

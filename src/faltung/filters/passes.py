@@ -1,7 +1,7 @@
 """Filters as passes over one padded input, in the narrowest arithmetic that keeps `ndimage`'s rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -20,6 +20,8 @@ from faltung.ops.dispatch import invoke
 _MOST_FIXED_TAPS = 120
 # The patch of the least block that is worth its halo may have this many elements.
 _MOST_PATCH = 1 << 21
+# A smoothed integer moves this far from zero before it is truncated, so that a flat image does not become one less.
+_LIFT = 0.25
 
 Join: TypeAlias = Literal["add", "length"]
 
@@ -123,6 +125,8 @@ class _Numerics(NamedTuple):
     weights: Sequence[np.ndarray] = ()
     factor: float = 1
     scale: float = 0
+    smooths: bool = False
+    """Whether fractional weights smooth narrow integers, and the result is truncated."""
 
 
 def _stored(chain: Chain, out: DType, saturate: bool) -> Chain:
@@ -205,10 +209,12 @@ def _integers(x: DType, out: DType, weights: Sequence[np.ndarray], fill: int, sa
 
 def _fixed_point(weights: Sequence[np.ndarray], fill: int) -> _Numerics:
     """Plan 16-bit sums for kernels that each sum to one. The result is raised by all that the products can drop."""
-    fractions = [np.diff(np.rint(np.cumsum(each) * 65535), prepend=0).astype(UINT16) for each in weights]
+    fractions = [np.rint(each.cumsum() * 65535).astype(UINT16) for each in weights]
+    for each in fractions:
+        each[1:] = each[1:] - each[:-1]
     raised = Chain(2).then("add", Ref(1)).then("multiply", 1 / 256)
     arithmetic = Arithmetic(UINT16, Chain(2).then("multiply", Ref(1)), raised, FLOAT32, bounded=True)
-    return _Numerics(arithmetic, fill * 256, fractions, 256, sum(each.size + 1 for each in weights))
+    return _Numerics(arithmetic, fill * 256, fractions, 256, sum(each.size + 1 for each in weights), smooths=True)
 
 
 def _weighted(
@@ -231,10 +237,12 @@ def _weighted(
     chain = _joined(len(terms), join)
     if snap and not saturate:
         chain = chain.then("snap", snap)
-    elif smooths:  # A flat image must not be truncated to one less.
-        chain = Chain(1, (Step("sign", (Ref(0),)),)).then("multiply", 0.25).then("add", Ref(0))
+    elif smooths:
+        chain = Chain(1, (Step("sign", (Ref(0),)),)).then("multiply", _LIFT).then("add", Ref(0))
     bounded = smooths or (saturate and not (is_float(x) or is_float(out)) and out.itemsize <= 2 and math.isfinite(fill))
-    return _Numerics(Arithmetic(dtype, Chain(), _stored(chain, out, saturate), bounded=bounded), fill, weights)
+    return _Numerics(
+        Arithmetic(dtype, Chain(), _stored(chain, out, saturate), bounded=bounded), fill, weights, smooths=smooths
+    )
 
 
 def _joined(count: int, join: Join) -> Chain:
@@ -251,6 +259,8 @@ class _PlainPass(NamedTuple):
     weights: np.ndarray
     before: tuple[int, ...]
     mode: str
+    fill: Any
+    is_last: bool
 
 
 class PassPlan(NamedTuple):
@@ -262,13 +272,18 @@ class PassPlan(NamedTuple):
     lengths: tuple[int, ...]
     """The length and the padding before of each long box. They are left out of `spec`, so that one plan serves all."""
     plain: tuple[tuple[_PlainPass, ...], ...] = ()
-    """The terms, if they are just added, and are correlations in the float type of the input and the result."""
+    """The terms, if they are correlations that are just added: of floats, or one that smooths narrow integers."""
     widest: tuple[int, ...] = ()
     """The shape of the largest of those weights."""
 
     def run(self, out: np.ndarray, x: np.ndarray) -> None:
         """Filter `x` into `out`. Both are real, and they share no memory."""
-        if self.plain and x.shape == out.shape and is_small(x.dtype, x.shape, self.widest):
+        # Integers count as float64, for the passes that convert them.
+        measure = x.dtype if x.dtype.kind == "f" else FLOAT64
+        if self.plain and x.shape == out.shape and is_small(measure, x.shape, self.widest):
+            if x.dtype.kind != "f":
+                self._smooth_small(out, x)
+                return
             self._run_small(self.plain[0], out, x)
             for term in self.plain[1:]:
                 with np.errstate(all="ignore"):
@@ -279,16 +294,34 @@ class PassPlan(NamedTuple):
             invoke(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape + self.lengths)
 
     def _run_small(self, term: Sequence[_PlainPass], out: np.ndarray, x: np.ndarray) -> np.ndarray:
-        for each in term:
-            target = out if each is term[-1] else np.empty(x.shape, x.dtype)
-            correlate_small(target, x, *each, self.numbers.item(0), False)
+        for weights, before, mode, fill, is_last in term:
+            target = out if is_last else np.empty(x.shape, x.dtype)
+            correlate_small(target, x, weights, before, mode, fill, False)
             x = target
         return out
 
+    def _smooth_small(self, out: np.ndarray, x: np.ndarray) -> None:
+        """Do in NumPy what the prologue and the epilogue of an integer image's smoothing do."""
+        dtype = self.numbers.dtype
+        if dtype == UINT16:
+            sums = self._run_small(self.plain[0], np.empty(x.shape, dtype), np.left_shift(x, 8, dtype=dtype))
+            out[...] = (sums + int(self.scale[0])) >> 8
+        else:
+            sums = self._run_small(self.plain[0], np.empty(x.shape, dtype), x.astype(dtype))
+            out[...] = sums + np.sign(sums) * _LIFT
 
-def _plain(kernel: PassKernel, dtype: DType, border: FilterBorder) -> _PlainPass:
-    before = tuple(amount * (taps > 1) for amount, taps in zip(border.before, kernel.taps.shape, strict=True))
-    return _PlainPass(kernel.taps.astype(dtype), before, border.modes[kernel.taps.shape.index(max(kernel.taps.shape))])
+
+def _plain(
+    term: Sequence[PassKernel], weights: Iterator[np.ndarray], dtype: DType, border: FilterBorder, fill: Any
+) -> tuple[_PlainPass, ...]:
+    """Return the passes of a term, each with the next of `weights`."""
+    passes = []
+    for number, kernel in enumerate(term, 1):
+        shape = kernel.taps.shape
+        before = tuple(amount * (taps > 1) for amount, taps in zip(border.before, shape, strict=True))
+        mode = border.modes[shape.index(max(shape))]
+        passes.append(_PlainPass(next(weights).astype(dtype).reshape(shape), before, mode, fill, number == len(term)))
+    return tuple(passes)
 
 
 def plan_passes(
@@ -333,8 +366,9 @@ def plan_passes(
     spec = _unique_spec(dtype, tuple(before), border.modes, tuple(map(tuple, passes)), arithmetic)
     is_plain = kind == "weighted" and is_float(x) and x == out == arithmetic.dtype and join == "add" and not snap
     # Passes in turn each pad anew, which differs from padding once only for a constant other than zero.
-    if is_plain and border.modes and (max(map(len, terms)) == 1 or not fill):
-        plain = tuple(tuple(_plain(kernel, x, border) for kernel in term) for term in terms)
+    if (is_plain or numerics.smooths) and border.modes and (max(map(len, terms)) == 1 or not fill):
+        weights = iter(numerics.weights)
+        plain = tuple(_plain(term, weights, arithmetic.dtype, border, numbers.item(0)) for term in terms)
         widest = max((kernel.taps.shape for kernel in terms[0]), key=math.prod)
         return PassPlan(numbers, scale, spec, (), plain, widest)
     return PassPlan(numbers, scale, spec, tuple(lengths))

@@ -9,8 +9,14 @@ import numpy as np
 from faltung.core.allocation import check_fits, new_array
 from faltung.core.filters import PolyphaseProblem
 from faltung.core.tensor import TensorDesc
+from faltung.cpu.filters.unplanned import correlate_small
 from faltung.ops.calls import Operation, Request
 from faltung.ops.dispatch import invoke
+
+# Up to this many samples at the high rate times taps, filtering at that rate is quicker than finding a plan.
+_MOST_SMALL_WORK = 1 << 18
+# Inserting, packing and storing a sample cost as much as this many taps.
+_COPY_TAPS = 24
 
 
 def _describe(spec: tuple[int, int, int], periods: Any, x: TensorDesc, weights: TensorDesc, _out: None) -> Request:
@@ -19,6 +25,22 @@ def _describe(spec: tuple[int, int, int], periods: Any, x: TensorDesc, weights: 
 
 
 _POLYPHASE = Operation("polyphase", ("x", "weight"), _describe)
+
+
+def _is_finite(weights: np.ndarray) -> bool:
+    return np.count_nonzero(np.isfinite(weights)) == len(weights)
+
+
+def _resample_small(x: np.ndarray, weights: np.ndarray, up: int, down: int, shift: int, count: int) -> np.ndarray:
+    """Resample one real signal by the definition, which needs no plan."""
+    if up == 1:
+        stuffed = x.astype(weights.dtype, copy=False)
+    else:
+        stuffed = np.zeros(len(x) * up, weights.dtype)
+        stuffed[::up] = x
+    sums = np.empty((count - 1) * down + 1, weights.dtype)
+    correlate_small(sums, stuffed, weights[::-1], (len(weights) - 1 - shift,))
+    return sums if down == 1 else sums[::down].copy()
 
 
 def resample(
@@ -34,6 +56,10 @@ def resample(
 
     `beyond` gives the samples at positions outside x, unless they are zeros.
     """
+    is_small = count and x.size and max(count * down, x.size * up) * (len(weights) + _COPY_TAPS) <= _MOST_SMALL_WORK
+    # An infinite weight must not meet an inserted zero.
+    if is_small and x.ndim == 1 and not beyond and weights.dtype.kind == "f" and (up == 1 or _is_finite(weights)):
+        return _resample_small(x, weights, up, down, shift, count)
     if (common := math.gcd(up, down)) > 1:
         # Only every so many weights ever meet a sample.
         kept = weights[shift % common :: common]

@@ -168,10 +168,10 @@ class _NotRemembered(Exception):
 
 def _key(value: Any) -> tuple[Any, ...]:
     """Return what tells an argument from every other."""
-    if type(value) in (tuple, list) and len(value) <= _MOST_REMEMBERED_ITEMS:
-        return tuple, *map(_key, value)
     if type(value) is np.ndarray and value.size <= _MOST_REMEMBERED_ITEMS and not value.dtype.hasobject:
         return value.shape, value.dtype, value.tobytes()
+    if type(value) in (tuple, list) and len(value) <= _MOST_REMEMBERED_ITEMS:
+        return tuple, *map(_key, value)
     if type(value) in _PLAIN_TYPES or isinstance(value, np.generic):
         return type(value), value
     raise _NotRemembered
@@ -186,11 +186,13 @@ def remembered(plan: Callable[..., Planned]) -> Callable[..., Planned]:
 
     @wraps(plan)
     def cached(x: ArrayLike, *arguments: Any) -> Planned:
-        try:
-            values = [each if type(each) in _PLAIN_TYPES else _key(each) for each in arguments]
-        except _NotRemembered:
-            return plan(x, *arguments)
-        key = x.ndim, x.dtype, *values, *map(type, arguments)
+        values, kinds = arguments, tuple(map(type, arguments))
+        if not _PLAIN_TYPES.issuperset(kinds):
+            try:
+                values = tuple([each if type(each) in _PLAIN_TYPES else _key(each) for each in arguments])
+            except _NotRemembered:
+                return plan(x, *arguments)
+        key = x.ndim, x.dtype, values, kinds
         return cache.get(key) or cache.remember(key, plan(x, *arguments), 1)
 
     return cached

@@ -106,4 +106,6 @@ def _weights(sigma: float, order: int, radius: int) -> ArrayLike:
     """Return the weights as a correlation takes them. Each derivative is a Hermite polynomial times the Gaussian."""
     places = np.arange(-radius, radius + 1) / sigma
     bell = np.exp(-0.5 * places**2)
+    if not order:
+        return bell / bell.sum()
     return np.polynomial.hermite_e.hermeval(places, [0] * order + [1]) / sigma**order * bell / bell.sum()

@@ -55,7 +55,7 @@ class AxisPass(NamedTuple):
         shape = [self.taps if axis == self.axis else 1 for axis in range(rank)]
         if self.weights is None:
             return PassKernel(self.kind, np.broadcast_to(True, shape), is_box=True)
-        return PassKernel(self.kind, np.reshape(self.weights, shape))
+        return PassKernel(self.kind, np.array(self.weights).reshape(shape))
 
 
 def separable(
@@ -120,7 +120,7 @@ def _share_a_visit(
     terms: Sequence[Sequence[AxisPass]], join: Join, cval: Any, saturate: bool, out: DType, x: DType, rank: int
 ) -> bool:
     lines, reaches = [line for term in terms for line in term], _reaches(terms[0], rank)
-    if out.kind == "c" or any(not term or _reaches(term, rank) != reaches for term in terms):
+    if out.kind == "c" or not all(terms) or any(_reaches(term, rank) != reaches for term in terms[1:]):
         return False
     if any(line.weights is not None and line.taps > MOST_DIRECT_TAPS for line in lines):
         return False

@@ -32,6 +32,8 @@ def medfilt2d(input: ArrayLike, kernel_size: int | Sequence[int] | None = 3) -> 
         return medfilt(x, kernel_size)
     if x.ndim != 2:
         raise ShapeError(f"input has shape {x.shape} but must be a matrix")
+    if type(kernel_size) is int and kernel_size > 0 and kernel_size % 2:
+        return median_filter(x, kernel_size, mode="constant")
     return median_filter(x, _checked_sizes(x, kernel_size), mode="constant")
 
 

@@ -18,7 +18,6 @@ from faltung.filters.inputs import as_numbers
 from faltung.filters.polyphase import resample
 from faltung.filters.scipy import scipy_signal
 from faltung.ops.arguments import one_of
-from faltung.ops.front_ends import is_lazy
 from faltung.signal.convolution import samples
 from faltung.signal.fir import on_whole_axis
 
@@ -141,18 +140,20 @@ def _low_pass(rate: int, taps: int, window: Any) -> ArrayLike:
 def _apply(
     x: ArrayLike, h: ArrayLike, up: int, down: int, shift: int, count: int, axis: int, mode: str, cval: Any
 ) -> ArrayLike:
-    dtype = np.result_type(
-        h.dtype, FLOAT64 if mode in ("mean", "median") and x.dtype.kind in "biu" else x.dtype, FLOAT32
-    )
-    function = partial(_resampled, h.astype(dtype), up, down, shift, count, axis, mode, cval)
-    if is_lazy(x):
-        return importlib.import_module("faltung.dask").along_whole_axis(function, x, axis, count, dtype)
-    return function(x)
+    given = FLOAT64 if mode in ("mean", "median") and x.dtype.kind in "biu" else x.dtype
+    dtype = given if given == h.dtype and given.char in "fd" else np.result_type(h.dtype, given, FLOAT32)
+    options = h.astype(dtype, copy=type(x) is not np.ndarray), up, down, shift, count, axis, mode, cval
+    if type(x) is np.ndarray:
+        return _resampled(*options, x)
+    front_end = importlib.import_module("faltung.dask")
+    return front_end.along_whole_axis(partial(_resampled, *options), x, axis, count, dtype)
 
 
 def _resampled(
     h: ArrayLike, up: int, down: int, shift: int, count: int, axis: int, mode: str, cval: Any, x: ArrayLike
 ) -> ArrayLike:
+    if x.ndim == 1 and mode == "constant" and cval == 0:
+        return resample(x, h, up, down, shift, count, None)
     x, background = x.swapaxes(axis, -1), None
     if mode in _BACKGROUNDS and x.shape[-1]:
         background = _BACKGROUNDS[mode](x, -1, keepdims=True).astype(h.dtype)

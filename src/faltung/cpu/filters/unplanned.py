@@ -20,6 +20,7 @@ from faltung.core.dtypes import FLOAT32, FLOAT64, INT64, DType
 from faltung.cpu.filters.patch import RowPacking, pack_rows
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, convert, dot, minimum, routine
 from faltung.cpu.micro.copy import View, fill, plan_route
+from faltung.cpu.micro.dot import PLAIN
 from faltung.cpu.micro.gemm import KC
 from faltung.cpu.runtime.memory import table
 
@@ -59,7 +60,7 @@ def _sum_in_place(k: Kernel, patch: Pointer, length: Index, taps: Pointer, words
             for tap in k.range(first, minimum(first + 2 * KC, words), 2, nonempty=True):
                 samples, weight = patch + (at + taps[tap]), (taps + (tap + 1)).cast(patch.dtype).broadcast()
                 for cell in sums:
-                    sums[cell] += samples.vector(cell[0] * lanes) * weight
+                    sums[cell] = PLAIN[patch.dtype].add(sums[cell], samples.vector(cell[0] * lanes), weight)
             for cell in sums:
                 totals[cell] += sums[cell]
         for cell in totals:
@@ -142,7 +143,8 @@ def _prepared(
     return _compiled(dtype, len(taps), mode, strides[-1] == dtype.itemsize), sizes, scratch + _SLACK_WORDS
 
 
-def is_small(dtype: DType, outputs: Sequence[int], taps: Sequence[int]) -> bool:
+@lru_cache(256)
+def is_small(dtype: DType, outputs: tuple[int, ...], taps: tuple[int, ...]) -> bool:
     """Whether `correlate_small` takes this type, and is the quickest way for a result and a kernel of these shapes."""
     spans = products = 1
     for count, length in zip(outputs, taps, strict=True):
@@ -167,13 +169,15 @@ def correlate_small(
 ) -> None:
     """Correlate arrays of one type and rank that are not empty. A zero weight spreads NaN only if it `keeps_zeros`.
 
-    If they are `paired`, each slice of `x` along the first axis has that slice of the weights as its kernel.
+    Weights of type uint16 are fractions of 65536.
+    If the arrays are `paired`, each slice of `x` along the first axis has that slice of the weights as its kernel.
     """
     layouts = out.shape, x.shape, weights.shape, out.strides, x.strides, weights.strides
     if prepared := _prepared(x.dtype, before, mode, fill, keeps_zeros, paired, *layouts):
         function, sizes, words = prepared
         scratch = np.empty(words, INT64)
-        function(sizes, _pack_addresses(*map(numpy_address, (out, x, weights, scratch))))
+        addresses = numpy_address(out), numpy_address(x), numpy_address(weights), numpy_address(scratch)
+        function(sizes, _pack_addresses(*addresses))
     else:
         sums = np.empty(out.shape, out.dtype)
         correlate_small(sums, x.copy(), weights.copy(), before, mode, fill, keeps_zeros, paired)
