@@ -119,6 +119,26 @@ def test_a_function_has_the_derivative_of_its_meaning(function):
     check(body, network_of(body, [X] * count), [np.float32(random.uniform(low, high, X)) for _ in range(count)], random)
 
 
+def test_a_norm_with_given_statistics_keeps_its_digits_under_a_large_mean():
+    def body(g, x, weight, bias):
+        mean, variance = (np.full(VECTOR, each, np.float32) for each in (1e4, 1))
+        return g.apply("tanh", g.batch_norm(x, weight, bias, mean, variance, 1e-5))
+
+    shapes, random = (X, VECTOR, VECTOR), np.random.default_rng(0)
+    x, weight, bias = (random.standard_normal(shape, np.float32) for shape in shapes)
+    check(body, network_of(body, shapes), [x + np.float32(1e4), weight, bias], random)
+
+
+def test_a_constant_channel_is_normalised_to_its_bias():
+    shapes, random = (X, VECTOR, VECTOR), np.random.default_rng(0)
+    level, weight, bias = random.standard_normal((3, *VECTOR), np.float32)
+    network, arrays = network_of(batch_norm, shapes), [np.full(X, 100 * level[:, None]), weight, bias]
+    (result,), saved, _ = ForwardRun.of(network.forward.run(arrays))
+    np.testing.assert_array_equal(result, np.full(X, bias[:, None]))
+    _, of_weight, _ = network.backward(arrays, saved, [random.standard_normal(X, np.float32)])
+    np.testing.assert_allclose(of_weight, 0, atol=1e-8)
+
+
 def test_an_operator_without_a_gradient_says_so():
     with pytest.raises(faltung.UnsupportedError, match="no gradient"):
         network_of(lambda g, x: g.reduce("prod", x, [1]), [X]).forward.run([np.ones(X, np.float32)])

@@ -9,7 +9,7 @@ import numpy as np
 
 from faltung.core.backend import BoundProblem
 from faltung.core.buffers import Views
-from faltung.core.dtypes import BOOL, FLOAT64, INT64, UINT64, DType, is_float
+from faltung.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, is_float
 from faltung.core.elementwise import ArgReduceProblem, ReduceProblem
 from faltung.core.errors import ShapeError
 from faltung.core.symbolic import Index
@@ -111,16 +111,17 @@ class ProductSums(KernelOp):
     """Two outputs from one pass over inputs of one shape: the sums over `axes` of the first, and of their product."""
 
     axes: tuple[int, ...]
+    dtype: DType = FLOAT32
 
     # The kernel takes one set of strides for both outputs.
     writes_any_strides = False
 
     def infer(self, inputs: Sequence[Value]) -> Sequence[TensorType]:
-        return [_reduced_type(inputs[0], self.axes)] * 2
+        return [_reduced_type(inputs[0], self.axes)._replace(dtype=self.dtype)] * 2
 
     def evaluate(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         x = inputs[0].astype(FLOAT64)
-        return [terms.sum(self.axes, keepdims=True).astype(inputs[0].dtype) for terms in (x, x * inputs[1])]
+        return [terms.sum(self.axes, keepdims=True).astype(self.dtype) for terms in (x, x * inputs[1])]
 
     def axis_map(self, node: Node[Any], position: int, axis: int) -> AxisMap:
         return Reduced("a sum needs the whole input") if axis in self.axes else Pointwise(axis)
