@@ -232,6 +232,19 @@ def test_a_gradient_flows_only_where_pytorch_lets_it(name):
     assert_same_effect(pair(Block(BODIES[name])), lambda model, x: [model(x).sin().sum().backward()])
 
 
+@pytest.mark.parametrize(
+    "activation", [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(), nn.ELU(), nn.Hardswish(), nn.MaxPool2d(3, 1, 1)], ids=str
+)
+def test_a_kink_a_tie_and_a_nan_have_the_gradient_that_pytorch_gives_them(activation):
+    eager = Block(lambda self, x: activation(x) + self.second((x > 0).float()))
+    model, _ = pair(copy.deepcopy(eager))
+    # At NaN, PyTorch's vector loops differ from their scalar tails. This size leaves no tail.
+    x = torch.tensor([-3, 0, 0, 3, 6, 6, torch.nan, 1]).repeat(128).view(2, 8, 8, 8).requires_grad_()
+    results = model(x), eager(x)
+    assert is_graph(results[0])
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in results), equal_nan=True)
+
+
 def test_dropout_draws_the_numbers_that_it_would_in_pytorch():
     model, eager = pair(Block(lambda self, x: self.second(functional.dropout(self.hidden(x)))))
     assert_same_effect((model, eager), lambda model, x: [*learn(model, x), torch.rand(3)])

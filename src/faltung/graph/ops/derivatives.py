@@ -44,7 +44,7 @@ class Term:
     __truediv__ = _operator("divide")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
+    __and__ = _operator("logical_and")
 
 
 def _of_base(g: Term, y: Term, x: Term, exponent: Term) -> Term:
@@ -110,18 +110,18 @@ DERIVATIVES: dict[str, tuple[Callable[..., Term] | None, ...]] = {
     "atan": (lambda g, y, x: g / (x * x + 1.0),),
     **dict.fromkeys(("sign", "floor", "ceil", "trunc", "round"), (_flat,)),
     "relu": (lambda g, y, x: (y <= 0.0).select(0.0, g),),
-    "relu6": (lambda g, y, x: ((y <= 0.0) | (y >= 6.0)).select(0.0, g),),
+    "relu6": (lambda g, y, x: ((y > 0.0) & (y < 6.0)).select(g, 0.0),),
     "leaky_relu": (
         lambda g, y, x, slope: (x > 0.0).select(g, g * slope),
         lambda g, y, x, slope: (x > 0.0).select(0.0, g * x),
     ),
-    "elu": (lambda g, y, x, alpha: (x <= 0.0).select(g * x.apply("exp") * alpha, g), None),
+    "elu": (lambda g, y, x, alpha: (x > 0.0).select(g, g * x.apply("exp") * alpha), None),
     "gelu": (_gelu,),
     "gelu_tanh": (_gelu_tanh,),
     "silu": (_silu,),
     "sigmoid": (lambda g, y, x: g * (y * (1.0 - y)),),
     "tanh": (lambda g, y, x: g * (1.0 - y * y),),
-    "hardswish": (lambda g, y, x: (x <= -3.0).select(0.0, (x < 3.0).select(g * (x * (1 / 3) + 0.5), g)),),
+    "hardswish": (lambda g, y, x: (x <= -3.0).select(0.0, (x >= 3.0).select(g, g * (x * (1 / 3) + 0.5))),),
     "hardsigmoid": (lambda g, y, x, alpha, beta: ((y > 0.0) & (y < 1.0)).select(g * alpha, 0.0), None, None),
     "softplus": (lambda g, y, x: g * x.apply("sigmoid"),),
     "mish": (_mish,),
