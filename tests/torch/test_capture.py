@@ -166,6 +166,16 @@ def test_nested_lists_of_values_follow_the_shape():
         same(models, torch.arange(6.0).view(shape))
 
 
+@each("effect", [lambda m, y: F.dropout(y), lambda m, y: y * m.count.mul_(2).add_(1)])
+def test_a_first_call_with_a_side_effect_has_the_bits_of_later_ones(effect):
+    model = faltung.torch.compile(Net(lambda m, y: effect(m, m.conv(y).sigmoid().mul(3).exp()), count=torch.ones(())))
+    x, results = torch.randn(2, 4, 100), []
+    for _ in range(2):
+        torch.manual_seed(1), model.count.fill_(1)
+        results.append(model(x))
+    assert torch.equal(*results)
+
+
 @each("speak", [print, functools.partial(print, end="\n"), lambda text: sys.stdout.write(text + "\n")])
 def test_output_is_written_once_in_each_call(speak, capsys):
     model = faltung.torch.compile(Net(lambda m, y: (speak("called"), y)[1]))

@@ -158,7 +158,7 @@ class TraceCache:
             return str(refusal)
         try:
             result = recording.run()
-            entry, state = self._entry_of(recording), list(recording.state.values())
+            entry, state, rollback = self._entry_of(recording), list(recording.state.values()), recording.rollback
         finally:
             recording.close()
         self.reason = self.delegation = None
@@ -168,8 +168,13 @@ class TraceCache:
         self._refusals.forget(situation)
         self.entries = [entry, *self.entries]
         # Later calls have our rounding, and so this one does too if it can be repeated.
-        outcome = None if entry.replay.has_effects else self._run(entry, root, arguments, state)
-        return outcome if isinstance(outcome, tuple) else (result,)
+        if not entry.replay.has_effects:
+            outcome = self._run(entry, root, arguments, state)
+            return outcome if isinstance(outcome, tuple) else (result,)
+        if entry.replay.trace.stores or not rollback.run():
+            return (result,)
+        del result, rollback
+        return self._run(entry, root, arguments, state) or "its trace does not serve the call that it came from"
 
     def _entry_of(self, recording: Recording) -> _Entry | str:
         """The entry, or why there is none. The call has been made, so nothing may keep its result from the caller."""

@@ -20,7 +20,9 @@ from faltung.torch import functional, internals, operands
 from faltung.torch.capture import calls, hooks, rules
 from faltung.torch.capture.arguments import Arguments
 from faltung.torch.capture.audit import Audit, collector_paused, may_catch, profiling
+from faltung.torch.capture.dataflow import memories
 from faltung.torch.capture.guard import StateGuard
+from faltung.torch.capture.rollback import Rollback
 from faltung.torch.capture.snapshot import ABSENT, Binding, Snapshot, is_plain, native_base, slotted_classes
 from faltung.torch.capture.trace import (
     Instance,
@@ -120,6 +122,7 @@ class Recording(Observer):
         self.audit = Audit(self.snapshot, self.refuse)
         self.refusal: Untraceable | None = None
         self.events: list[Event] = []
+        self.rollback = Rollback()
         self.variable_count = 0
         self.state: dict[TraceVariable, Tensor] = {}
         self.stores: dict[tuple[int, Any], tuple[StoredTensor, Tensor]] = {}
@@ -196,6 +199,7 @@ class Recording(Observer):
             return function(*args, **kwargs)
         name, targets = calls.name_of(function), calls.written(function, args, kwargs)
         before = [] if rules.has_rule(name) or name in calls.FIXED_QUERIES else self._copies_of_state(given)
+        self.rollback.keep(filter(self._is_visible, targets))
         random_state = torch.default_generator.get_state()
         try:
             if self._algorithm:
@@ -205,12 +209,16 @@ class Recording(Observer):
         except BaseException:
             self.refuse(Untraceable(f"{name} raised an exception"))
             raise
-        targets += [tensor for tensor, copy in before if not tensor.equal(copy)]
+        for tensor, copy in before:
+            if not tensor.equal(copy):
+                targets.append(tensor)
+                self.rollback.add(tensor, copy)
         writes = tuple(map(self._operand, targets))
-        is_random = kwargs.get("generator") is not None or not random_state.equal(torch.default_generator.get_state())
-        call = TracedCall(
-            function, name, given[0], given[1], None, writes, is_random or calls.is_foreign(function), tracing.layer
-        )
+        if has_effect := kwargs.get("generator") is not None or calls.is_foreign(function):
+            self.rollback.is_possible = False
+        elif has_effect := not random_state.equal(drawn := torch.default_generator.get_state()):
+            self.rollback.note_draw(random_state, drawn)
+        call = TracedCall(function, name, given[0], given[1], None, writes, has_effect, tracing.layer)
         call.may_be_caught = may_catch(sys._getframe(), Observer.observe.__code__)
         made = args[0] if name == "setitem" else result
         self._attempt(self._record, call, made, calls.may_size_by_values(function, args, kwargs))
@@ -218,7 +226,7 @@ class Recording(Observer):
 
     def on_hook(self, hook: Any, arguments: tuple[Any, ...]) -> Any:
         needed = hooks.needed_arguments(hook, arguments)
-        self._is_in_hook = True
+        self._is_in_hook, self.rollback.is_possible = True, False
         try:
             given = self._attempt(self.described, needed, self._shown)
             audit = self._hook_audits.setdefault(id(hook), hooks.HookAudit(_is_plumbing))
@@ -271,6 +279,10 @@ class Recording(Observer):
         """Some operators update small buffers, though neither their names nor their arguments say so."""
         tensors = [self.state[each] for each in variables_in(operands) if each in self.state]
         return [(each, each.clone()) for each in tensors if each.numel() <= _SMALL_BUFFER]
+
+    def _is_visible(self, tensor: Tensor) -> bool:
+        """Whether a tensor lies in the memory of an argument or of the state."""
+        return self._operand(tensor).example.memory in memories((*self.inputs, *self.state))
 
     def _is_opaque(self, thing: Any) -> bool:
         return _is_plumbing(thing) or any(thing is hook for _, _, hook in self.noting)
