@@ -68,6 +68,18 @@ def test_bytes_are_smoothed_alike_with_and_without_a_plan(monkeypatch):
     np.testing.assert_array_equal(unplanned, [each() for each in filters])
 
 
+@pytest.mark.parametrize("name", ["uniform_filter", "maximum_filter", "minimum_filter"])
+def test_short_boxes_on_small_floats_need_no_plan_and_agree_with_one(plans, monkeypatch, name):
+    x = np.rint(noise(9, 40, dtype=np.float32) * 100)
+    x[2, 3], x[6, 30] = np.nan, np.inf
+    function, source = getattr(ndimage, name), Guarded(x, at_end=True).array
+    filters = [partial(function, source, (3, 4), origin=1), partial(function, source, (1, 20), mode="constant", cval=7)]
+    unplanned = [each() for each in filters]
+    assert not plans
+    monkeypatch.setattr(passes, "is_small", lambda *_: False)
+    np.testing.assert_allclose(unplanned, [each() for each in filters], atol=1e-4)
+
+
 def test_resampling_a_short_signal_needs_no_plan(plans):
     rng = np.random.default_rng(0)
     for _ in range(60):

@@ -20,6 +20,8 @@ from faltung.ops.dispatch import invoke
 _MOST_FIXED_TAPS = 120
 # The patch of the least block that is worth its halo may have this many elements.
 _MOST_PATCH = 1 << 21
+# A plan joins partial results, and so soon makes up for its lookup: beyond a box of this length, or this many samples.
+_MOST_PLAIN_BOX, _MOST_PLAIN_BOX_SAMPLES = 32, 1 << 12
 # A smoothed integer moves this far from zero before it is truncated, so that a flat image does not become one less.
 _LIFT = 0.25
 
@@ -260,6 +262,7 @@ class _PlainPass(NamedTuple):
     before: tuple[int, ...]
     mode: str
     fill: Any
+    kind: PassKind
     is_last: bool
 
 
@@ -272,15 +275,21 @@ class PassPlan(NamedTuple):
     lengths: tuple[int, ...]
     """The length and the padding before of each long box. They are left out of `spec`, so that one plan serves all."""
     plain: tuple[tuple[_PlainPass, ...], ...] = ()
-    """The terms, if they are correlations that are just added: of floats, or one that smooths narrow integers."""
+    """The terms, if they are just added: correlations or short boxes of floats, or a smoothing of narrow integers."""
     widest: tuple[int, ...] = ()
     """The shape of the largest of those weights."""
+    most_plain_samples: float = math.inf
 
     def run(self, out: np.ndarray, x: np.ndarray) -> None:
         """Filter `x` into `out`. Both are real, and they share no memory."""
         # Integers count as float64, for the passes that convert them.
         measure = x.dtype if x.dtype.kind == "f" else FLOAT64
-        if self.plain and x.shape == out.shape and is_small(measure, x.shape, self.widest):
+        if (
+            self.plain
+            and x.size <= self.most_plain_samples
+            and x.shape == out.shape
+            and is_small(measure, x.shape, self.widest)
+        ):
             if x.dtype.kind != "f":
                 self._smooth_small(out, x)
                 return
@@ -294,9 +303,9 @@ class PassPlan(NamedTuple):
             invoke(_PASSES, (x, self.numbers, self.scale), out, self.spec, out.shape + self.lengths)
 
     def _run_small(self, term: Sequence[_PlainPass], out: np.ndarray, x: np.ndarray) -> np.ndarray:
-        for weights, before, mode, fill, is_last in term:
+        for weights, before, mode, fill, kind, is_last in term:
             target = out if is_last else np.empty(x.shape, x.dtype)
-            correlate_small(target, x, weights, before, mode, fill, False)
+            correlate_small(target, x, weights, before, mode, fill, False, False, kind)
             x = target
         return out
 
@@ -320,7 +329,9 @@ def _plain(
         shape = kernel.taps.shape
         before = tuple(amount * (taps > 1) for amount, taps in zip(border.before, shape, strict=True))
         mode = border.modes[shape.index(max(shape))]
-        passes.append(_PlainPass(next(weights).astype(dtype).reshape(shape), before, mode, fill, number == len(term)))
+        passes.append(
+            _PlainPass(next(weights).astype(dtype).reshape(shape), before, mode, fill, kernel.kind, number == len(term))
+        )
     return tuple(passes)
 
 
@@ -364,14 +375,31 @@ def plan_passes(
     numbers = np.concatenate(parts, dtype=arithmetic.dtype, casting="unsafe")
     scale = np.array([numerics.scale], arithmetic.finishing or arithmetic.dtype)
     spec = _unique_spec(dtype, tuple(before), border.modes, tuple(map(tuple, passes)), arithmetic)
-    is_plain = kind == "weighted" and is_float(x) and x == out == arithmetic.dtype and join == "add" and not snap
+    plan = PassPlan(numbers, scale, spec, tuple(lengths))
+    keeps_floats = is_float(x) and x == out == arithmetic.dtype and join == "add" and not snap
     # Passes in turn each pad anew, which differs from padding once only for a constant other than zero.
-    if (is_plain or numerics.smooths) and border.modes and (max(map(len, terms)) == 1 or not fill):
-        weights = iter(numerics.weights)
-        plain = tuple(_plain(term, weights, arithmetic.dtype, border, numbers.item(0)) for term in terms)
-        widest = max((kernel.taps.shape for kernel in terms[0]), key=math.prod)
-        return PassPlan(numbers, scale, spec, (), plain, widest)
-    return PassPlan(numbers, scale, spec, tuple(lengths))
+    if (keeps_floats or numerics.smooths) and border.modes and (max(map(len, terms)) == 1 or not fill):
+        return _with_plain_passes(plan, terms, numerics, border._replace(fill=fill))
+    return plan
+
+
+def _with_plain_passes(
+    plan: PassPlan, terms: Sequence[Sequence[PassKernel]], numerics: _Numerics, border: FilterBorder
+) -> PassPlan:
+    """Add the passes that a small array takes in place of the plan, if the kernels are weights or short boxes."""
+    kernels, dtype = terms[0], numerics.arithmetic.dtype
+    widest = max((kernel.taps.shape for kernel in kernels), key=math.prod)
+    weights: Iterator[np.ndarray]
+    if kernels[0].kind == "weighted":
+        weights, fill, most = iter(numerics.weights), plan.numbers.item(0), math.inf
+    elif kernels[0].is_box and max(widest) <= _MOST_PLAIN_BOX:
+        # A power of two keeps the sums exact, and clear of overflow.
+        weights = (np.full(each.taps.size, 2.0 ** -(each.taps.size - 1).bit_length()) for each in kernels)
+        fill, most = float(border.fill), _MOST_PLAIN_BOX_SAMPLES
+    else:
+        return plan
+    plain = tuple(_plain(term, weights, dtype, border, fill) for term in terms)
+    return plan._replace(plain=plain, widest=widest, most_plain_samples=most)
 
 
 def run_pass(out: np.ndarray, x: np.ndarray, kernel: PassKernel, border: FilterBorder, saturate: bool = False) -> None:

@@ -17,6 +17,8 @@ import numpy as np
 
 from faltung.core.arrays import numpy_address
 from faltung.core.dtypes import FLOAT32, FLOAT64, INT64, DType
+from faltung.core.filters import PassKind
+from faltung.cpu.filters.passes import joiner
 from faltung.cpu.filters.patch import RowPacking, pack_rows
 from faltung.cpu.jit import Index, Kernel, Known, Pointer, Value, convert, dot, minimum, routine
 from faltung.cpu.micro.copy import View, fill, plan_route
@@ -50,8 +52,11 @@ def _list_taps(
 
 
 @routine
-def _sum_in_place(k: Kernel, patch: Pointer, length: Index, taps: Pointer, words: Index) -> None:
-    """Replace each sample by the sum over the window that starts at it, adding the taps in parts for accuracy."""
+def _sum_in_place(k: Kernel, averages: bool, patch: Pointer, length: Index, taps: Pointer, words: Index) -> None:
+    """Replace each sample by the sum over the window that starts at it, adding the taps in parts for accuracy.
+
+    If it `averages`, all weights are equal, and the sum is divided by their total.
+    """
     lanes = k.lanes(patch.dtype)
     for at in k.range(0, length, _TILE * lanes, nonempty=True):
         totals = k.zeros(_TILE, 1, patch.dtype)
@@ -64,7 +69,19 @@ def _sum_in_place(k: Kernel, patch: Pointer, length: Index, taps: Pointer, words
             for cell in sums:
                 totals[cell] += sums[cell]
         for cell in totals:
+            if averages:
+                totals[cell] /= (taps + 1).cast(patch.dtype).broadcast() * convert(k.index(words // 2), patch.dtype)
             patch[at + cell[0] * lanes] = totals[cell]
+
+
+@routine
+def _join_in_place(k: Kernel, kind: PassKind, patch: Pointer, length: Index, taps: Pointer, words: Index) -> None:
+    """Replace each sample by the maximum or the minimum of the window that starts at it."""
+    for at in k.range(0, length, k.lanes(patch.dtype), nonempty=True):
+        extreme = k.variable(patch.vector(at + taps[0]))
+        for tap in k.range(2, words, 2):
+            extreme.value = joiner(kind)(extreme.value, patch.vector(at + taps[tap]))
+        patch[at] = extreme.value
 
 
 def _store(k: Kernel, out: View, patch: View, outputs: Sequence[Index]) -> None:
@@ -78,7 +95,14 @@ def _store(k: Kernel, out: View, patch: View, outputs: Sequence[Index]) -> None:
 
 @routine
 def _correlate(
-    k: Kernel, dtype: DType, rank: int, mode: str, has_dense_rows: bool, words: Pointer, addresses: Pointer
+    k: Kernel,
+    kind: PassKind,
+    dtype: DType,
+    rank: int,
+    mode: str,
+    has_dense_rows: bool,
+    words: Pointer,
+    addresses: Pointer,
 ) -> None:
     """Take the sizes as `_prepared` packs them, and the addresses of the result, the input, the weights and scratch."""
     positions = itertools.count(1)
@@ -108,18 +132,25 @@ def _correlate(
         pack_rows(k, rows, (0, *(-amount for amount in before)), (1, *spans))
         fill(k, patch.pointer + math.prod(spans), _TILE * k.lanes(dtype), k.constant(0, dtype))
         listed = _list_taps(k, weights, counts, patch, keeps_zeros != 0, taps)
-        _sum_in_place(k, patch.pointer, dot([n - 1 for n in outputs], patch.strides) + 1, taps, listed)
+        length = dot([n - 1 for n in outputs], patch.strides) + 1
+        if kind in ("maximum", "minimum"):
+            _join_in_place(k, kind, patch.pointer, length, taps, listed)
+        else:
+            _sum_in_place(k, kind == "add", patch.pointer, length, taps, listed)
         _store(k, out, patch, outputs)
 
 
 @cache
-def _compiled(dtype: DType, rank: int, mode: str, has_dense_rows: bool) -> Callable[[bytes, bytes], None]:
-    code = _correlate.compile(dtype, Known(rank), mode, has_dense_rows, table([]), table([]))
+def _compiled(
+    kind: PassKind, dtype: DType, rank: int, mode: str, has_dense_rows: bool
+) -> Callable[[bytes, bytes], None]:
+    code = _correlate.compile(kind, dtype, Known(rank), mode, has_dense_rows, table([]), table([]))
     return code.as_function(ctypes.c_char_p, ctypes.c_char_p)
 
 
 @lru_cache(256)
 def _prepared(
+    kind: PassKind,
     dtype: DType,
     before: tuple[int, ...],
     mode: str,
@@ -140,7 +171,7 @@ def _prepared(
     (outputs, _, taps, _, strides, _), words = layouts, (keeps_zeros, *pairs, *before, *itertools.chain(*layouts))
     scratch = 2 * (math.prod(taps) + outputs[-1] + taps[-1]) + math.prod(map(operator.add, outputs, taps))
     sizes = struct.pack(f"{'q' if dtype == INT64 else dtype.char}{len(words)}q", fill, *words)
-    return _compiled(dtype, len(taps), mode, strides[-1] == dtype.itemsize), sizes, scratch + _SLACK_WORDS
+    return _compiled(kind, dtype, len(taps), mode, strides[-1] == dtype.itemsize), sizes, scratch + _SLACK_WORDS
 
 
 @lru_cache(256)
@@ -166,19 +197,21 @@ def correlate_small(
     fill: Any = 0,
     keeps_zeros: bool = True,
     paired: bool = False,
+    kind: PassKind = "weighted",
 ) -> None:
     """Correlate arrays of one type and rank that are not empty. A zero weight spreads NaN only if it `keeps_zeros`.
 
     Weights of type uint16 are fractions of 65536.
     If the arrays are `paired`, each slice of `x` along the first axis has that slice of the weights as its kernel.
+    The `kind` "add" gives the mean under equal weights; "maximum" and "minimum" take the weights as a footprint.
     """
     layouts = out.shape, x.shape, weights.shape, out.strides, x.strides, weights.strides
-    if prepared := _prepared(x.dtype, before, mode, fill, keeps_zeros, paired, *layouts):
+    if prepared := _prepared(kind, x.dtype, before, mode, fill, keeps_zeros, paired, *layouts):
         function, sizes, words = prepared
         scratch = np.empty(words, INT64)
         addresses = numpy_address(out), numpy_address(x), numpy_address(weights), numpy_address(scratch)
         function(sizes, _pack_addresses(*addresses))
     else:
         sums = np.empty(out.shape, out.dtype)
-        correlate_small(sums, x.copy(), weights.copy(), before, mode, fill, keeps_zeros, paired)
+        correlate_small(sums, x.copy(), weights.copy(), before, mode, fill, keeps_zeros, paired, kind)
         out[...] = sums
