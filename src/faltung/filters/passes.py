@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -96,6 +96,8 @@ def fit_one_block(kernels: Sequence[PassKernel]) -> bool:
 def are_whole(numbers: np.ndarray) -> bool:
     if not is_float(numbers.dtype):
         return True
+    if numbers.size and not float(numbers.flat[0]).is_integer():
+        return False
     wide = numbers.astype(FLOAT64)
     return bool(((np.rint(wide) == wide) & (np.abs(wide) < 2.0**63)).all())
 
@@ -108,6 +110,7 @@ def survive_float32(values: np.ndarray) -> bool:
     return not ((sizes > 1e38) & (sizes < math.inf) | (sizes < 1e-37) & (sizes > 0)).any()
 
 
+@cache
 def _range(dtype: DType) -> tuple[int, int]:
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
@@ -181,15 +184,15 @@ def _boxes(x: DType, out: DType, kernels: Sequence[PassKernel], fill: Any, satur
         dtype = next(each for each in (UINT16, INT16, INT32, INT64) if holds(each, low) and holds(each, high))
         finishing = FLOAT32 if high - low < 2**24 and (out.itemsize <= 2 or out == FLOAT32) else FLOAT64
         return _Numerics(Arithmetic(dtype, Chain(), mean, finishing, not is_float(out)), fill, scale=count)
-    dtype, factor = _float_type(x, out, np.array(fill, FLOAT64)), 2.0 ** -(count - 1).bit_length()
+    dtype, factor = _float_type(x, out, [float(fill)]), 2.0 ** -(count - 1).bit_length()
     return _Numerics(
         Arithmetic(dtype, Chain(2).then("multiply", Ref(1)), mean), fill * factor, (), factor, count * factor
     )
 
 
-def _float_type(x: DType, out: DType, *numbers: np.ndarray) -> DType:
+def _float_type(x: DType, out: DType, *numbers: Any) -> DType:
     is_narrow = all(each == FLOAT32 or each.itemsize <= 2 for each in (x, out))
-    return FLOAT32 if is_narrow and all(map(survive_float32, numbers)) else FLOAT64
+    return FLOAT32 if is_narrow and survive_float32(np.concatenate(numbers, None, dtype=FLOAT64)) else FLOAT64
 
 
 def _integers(x: DType, out: DType, weights: Sequence[np.ndarray], fill: int, saturate: bool) -> _Numerics | None:
@@ -235,7 +238,7 @@ def _weighted(
     smooths = is_integral and snap is None and not saturate
     if smooths and x == out == UINT8 and sum(each.size for each in weights) <= _MOST_FIXED_TAPS:
         return _fixed_point(weights, int(fill))
-    dtype = FLOAT64 if snap else _float_type(x, out, np.array(fill, FLOAT64), *weights)
+    dtype = FLOAT64 if snap else _float_type(x, out, [float(fill)], *weights)
     chain = _joined(len(terms), join)
     if snap and not saturate:
         chain = chain.then("snap", snap)
