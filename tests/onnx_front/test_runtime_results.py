@@ -185,9 +185,17 @@ def test_a_size_may_be_a_divisor_at_any_length():
     assert check(model, *rows(40, 41, 47), oracle=by_runtime).report().plans == 1
 
 
-@each("scale", [1 / 3, 0.7, 1.5])
-def test_linear_resizing_streams_by_the_fraction_that_its_scale_stands_for(scale):
-    model, (feed,) = on_a_row('y = Resize <mode = "linear"> (x, , scales)', scales=np.float32([1, 1, scale])), rows(61)
+def check_stream(model, *feeds):
     stream = session_of(model).stream()
-    parts = [*map(stream.push, np.split(feed["x"], [1, 17], 2)), stream.flush()]
-    assert_same([np.concatenate(parts, 2)], by_runtime(model, feed))
+    for feed in feeds:
+        parts = [*map(stream.push, np.split(feed["x"], [1, 17], 2)), stream.flush()]
+        assert_same([np.concatenate(parts, 2)], by_runtime(model, feed))
+
+
+@each(("mode", "scale"), [("linear", 1 / 3), ("linear", 0.7), ("linear", 1.5), ("nearest", 1 / 3)])
+def test_resizing_streams_by_the_fraction_that_its_scale_stands_for(mode, scale):
+    check_stream(on_a_row(f'y = Resize <mode = "{mode}"> (x, , scales)', scales=np.float32([1, 1, scale])), *rows(61))
+
+
+def test_a_stream_pads_an_input_that_is_cropped_to_nothing():
+    check_stream(on_a_row("y = Pad(x, pads, fill)", pads=[0, 0, 2, 0, 0, -1], fill=np.float32(1.5)), *rows(1, 2))

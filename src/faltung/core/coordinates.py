@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ ROUNDING_MODES = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 # Every float32 from 1/64 on is such a fraction, and its terms leave room for 2**30 elements in 64 bits.
 _GREATEST_DENOMINATOR = 2**29
 _LONGEST_PERIOD = 1024
+_COMPARED_ELEMENTS, _REMEMBERED_SCALES = 2**20, 64
 _FIXED_POINT = 2**30
 # ONNX Runtime takes a fraction that is within 1e-6 of one half for a tie.
 _TIE = int(1e-6 * _FIXED_POINT)
@@ -86,17 +88,35 @@ class FloatCoordinates(NamedTuple):
             return Coordinates(step, 0, self.top)
         return Coordinates(2 * step, step - self.top, 2 * self.top)
 
+    def numerators(self, count: int) -> np.ndarray:
+        """Return the place of each of `count` elements, times the divisor."""
+        shift, multiplier, top, bottom = map(np.float32, self[:4])
+        places: np.ndarray = (np.arange(count, dtype=np.float32) + shift) * multiplier / (top / bottom)
+        return (places.astype(np.float64) * self.divisor).astype(np.int64) + self.offset
+
 
 def periodic(places: Coordinates | FloatCoordinates, is_linear: bool) -> Coordinates:
     """Return the exact coordinates by which a stream can resize, which differ from `places` only by rounding."""
     if isinstance(places, Coordinates):
         return places
-    if is_linear and SymInt not in map(type, places):
+    if SymInt not in map(type, places):
         # A model can give a scale such as 1/3 only as the nearest float32.
         scale = Fraction(places.top, places.bottom).limit_denominator(_LONGEST_PERIOD)
         if np.float32(float(scale)) == np.float32(places.top / places.bottom):
-            return places._replace(top=scale.numerator, bottom=scale.denominator).exact()
+            places = places._replace(top=scale.numerator, bottom=scale.denominator)
+            if exact := places.exact() if is_linear else _with_same_samples(places):
+                return exact
     raise UnsupportedError("the samples that it picks depend on their distance from the start")
+
+
+@lru_cache(_REMEMBERED_SCALES)
+def _with_same_samples(places: FloatCoordinates) -> Coordinates | None:
+    """Return exact coordinates that have the floors of `places`, as far as those are compared, if there are such."""
+    step, divisor = 2 * places.multiplier * places.bottom, 2 * places.top
+    offset = (step // 2 if places.shift else 0) + places.offset * divisor // places.divisor
+    floors = (np.arange(_COMPARED_ELEMENTS) * step + offset) // divisor
+    is_same = np.array_equal(floors, places.numerators(_COMPARED_ELEMENTS) // places.divisor)
+    return Coordinates(step, offset, divisor) if is_same else None
 
 
 def _ratio(scale: float) -> tuple[int, int]:

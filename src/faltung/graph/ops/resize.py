@@ -83,6 +83,4 @@ def _numerators(coordinates: Coordinates | FloatCoordinates, count: int) -> np.n
     """The place of each of `count` elements, times the coordinates' divisor."""
     if isinstance(coordinates, Coordinates):
         return np.arange(count) * coordinates.step + coordinates.offset
-    shift, multiplier, top, bottom = map(np.float32, coordinates[:4])
-    places: np.ndarray = (np.arange(count, dtype=np.float32) + shift) * multiplier / (top / bottom)
-    return (places.astype(np.float64) * coordinates.divisor).astype(np.int64) + coordinates.offset
+    return coordinates.numerators(count)

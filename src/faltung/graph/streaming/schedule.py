@@ -59,6 +59,10 @@ class StreamSchedule:
         for node, mine, theirs in itertools.zip_longest(self.graph.nodes, self.graph.outline(), other.outline()):
             if mine != theirs:
                 raise refusal(node or other.result.node, "what it does depends on the input's whole length")
+        # A stream pads only what has samples, whereas a short input may be cropped to nothing and then padded.
+        for (value, count), whole in zip(self.counts(samples, ended=True).items(), other.members, strict=True):
+            if count != whole.shape[self.members[value].axis]:
+                raise refusal(value.node, "its outputs do not keep pace with the samples")
 
     def counts(self, samples: Index, ended: bool = False) -> dict[Value, Index]:
         """The outputs of each streaming value that are final after this many samples."""
