@@ -215,6 +215,16 @@ def test_files_are_private_and_those_that_others_could_write_are_not_used(patter
         assert answer(InferenceSession(path)) == expected
 
 
+@pytest.mark.parametrize("words", [[1, 3], [0, 2], [1, 2], [1021, 1023], slice(1, None, 2)], ids=str)
+def test_flipped_signs_do_not_cancel_in_a_checksum(words, cache):
+    model_cache.ModelFolder(bytes(16)).save("record", normal(1 << 14))
+    (file,) = cache.glob("*.model/*.weights")
+    weights = np.fromfile(file, np.float32)
+    weights[words] *= -1
+    weights.tofile(file)
+    assert not model_cache.ModelFolder(bytes(16)).load("record").is_intact()
+
+
 def test_a_record_may_name_no_function():
     with pytest.warns(RuntimeWarning, match="may not name"):
         assert model_cache.ModelFolder(bytes(16)).save("record", [os.getcwd]) is None

@@ -36,8 +36,8 @@ _SHARE_OF_DISK = 0.25
 _NUMPY_NAMES = {"dtype", "ndarray", "_frombuffer", "_reconstruct", "scalar"}
 _BUILT_IN_NAMES = {"range", "slice"}
 
-# Odd, so that a change to any one word changes its row's sum.
-_FACTORS = (2 * np.arange(512, dtype=np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+# Odd, so that a change to any one word changes its row's sum; and without a pattern, so that no regular damage cancels.
+_FACTORS = np.frombuffer(hashlib.shake_128(b"faltung").digest(4096), np.uint64) | np.uint64(1)
 
 
 def limit_bytes() -> int:
@@ -49,10 +49,16 @@ def limit_bytes() -> int:
 
 
 def _checksum(data: np.ndarray) -> bytes:
-    """A guard against damage, several times as fast as SHA-256: only a weighted sum of each 4 KiB goes through that."""
-    whole = len(data) - len(data) % _FACTORS.nbytes
-    sums = data[:whole].view(np.uint64).reshape(-1, len(_FACTORS)) @ _FACTORS
-    return hashlib.sha256(sums.tobytes() + data[whole:].tobytes()).digest()[:16]
+    """A guard against damage, several times as fast as SHA-256: only weighted sums of each 4 KiB go through that.
+
+    Changes to the top bits of two words may cancel in a sum, so the bytes are summed again from half a word on.
+    """
+    digest = hashlib.sha256()
+    for part in (data, data[_FACTORS.itemsize // 2 :]):
+        whole = len(part) - len(part) % _FACTORS.nbytes
+        sums = np.einsum("ij,j->i", part[:whole].view(np.uint64).reshape(-1, len(_FACTORS)), _FACTORS)
+        digest.update(sums.tobytes() + part[whole:].tobytes())
+    return digest.digest()[:16]
 
 
 class _Extent(NamedTuple):
