@@ -71,18 +71,18 @@ def unsaved(monkeypatch):
 
 
 @pytest.mark.parametrize("last", ["Relu", "Hardmax"], ids=["one graph", "delegated"])
-def test_a_later_session_plans_only_what_is_new_and_gives_the_same_bits(last, plans, unsaved):
-    model = network(last=last)
+def test_a_later_session_plans_only_what_is_new_and_gives_the_same_bits(last, path, plans, unsaved):
+    onnx.save(model := network(last=last), path)
     expected = [unsaved(model, feed) for feed in (ONE, MANY)]
     plans.clear()
-    assert answer(InferenceSession(model.SerializeToString())) == expected[0] and len(plans) == 1
-    later = InferenceSession(model.SerializeToString())
+    assert answer(InferenceSession(path)) == expected[0] and len(plans) == 1
+    later = InferenceSession(path)
     assert answer(later) == expected[0] and len(plans) == 1
     report = later.report()
     assert (report.steps[0].shape, report.plans, report.loaded_plans) == ((1, 64, 40), 0, 1)
     assert answer(later, MANY) == expected[1] and len(plans) == 2
     assert "Plans: 1 made, 1 loaded" in str(later.report()) and later.report().plan_cause
-    last_one = InferenceSession(model.SerializeToString())
+    last_one = InferenceSession(path)
     assert [answer(last_one, feed) for feed in (ONE, MANY)] == expected and len(plans) == 2
 
 
@@ -120,9 +120,21 @@ def test_processes_and_their_threads_fill_one_cache_at_once(path):
     assert len(set(first)) == 1 and processes.run(script).splitlines() == [first[0], "0"]
 
 
-def test_a_pickled_session_shares_its_plans_with_its_other_copies(path, plans):
-    stored = pickle.dumps(InferenceSession(path))
-    assert answer(pickle.loads(stored)) == answer(pickle.loads(stored)) and len(plans) == 1
+def test_weights_given_in_memory_never_reach_the_disk(path, cache):
+    answer(session := InferenceSession(network().SerializeToString()))
+    answer(pickle.loads(pickle.dumps(session)))
+    options, secret = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(3 * WEIGHT)
+    options.add_initializer("w", secret)
+    answer(InferenceSession(path, options))
+    assert not list(cache.glob("*.model/*"))
+
+
+def test_bytes_find_the_plans_of_their_file_even_if_its_copy_is_damaged(path, cache, plans, unsaved):
+    expected = answer(InferenceSession(path))
+    session = InferenceSession(path.read_bytes())
+    assert answer(session) == expected and len(plans) == 1
+    session._model._contents.is_intact = lambda resident: False
+    assert answer(session, MANY) == unsaved(network(), MANY)
 
 
 def test_the_key_covers_the_weights_the_algorithm_the_package_and_the_processor(path, plans, unsaved, monkeypatch):

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import faltung
+import faltung.onnx
 from faltung.cpu.jit import current_target
 from support import filters, generator, layers, onnx_models, quantized, windows
 
@@ -38,8 +39,10 @@ def networks():
 def saved_plans():
     text = "g (float[1, 64, n] x) => (float[1, 64, m] y) { c = Conv(x, w) y = Tanh(c) }"
     model, feed = onnx_models.parse(text, w=onnx_models.normal(64, 64, 3)), {"x": onnx_models.normal(1, 64, 20)}
-    first = onnx_models.session_of(model).run(None, feed)[0]
-    later = onnx_models.session_of(model)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(model.SerializeToString())
+        first = faltung.onnx.InferenceSession(path).run(None, feed)[0]
+        later = faltung.onnx.InferenceSession(path)
     yield np.testing.assert_array_equal(later.run(None, feed)[0], first)
     assert (later.report().plans, later.report().loaded_plans) == (0, 1)
 

@@ -4,11 +4,8 @@ import hashlib
 import io
 import os
 import threading
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import BinaryIO
-
-import numpy as np
 
 from faltung.core.settings import allowed_threads, core_count
 
@@ -50,17 +47,6 @@ def _chunk_digest(file: BinaryIO, number: int) -> bytes:
     file.seek(number * _CHUNK_BYTES)
     for _ in range(_CHUNK_BYTES // _READ_BYTES):
         digest.update(file.read(_READ_BYTES))
-    return digest.digest()
-
-
-def arrays_digest(arrays: Mapping[str, np.ndarray]) -> bytes:
-    digest = hashlib.sha256()
-    for name, array in arrays.items():
-        digest.update(
-            repr((name, array.shape, array.dtype, array.tolist() if array.dtype.hasobject else None)).encode()
-        )
-        if not array.dtype.hasobject:
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.digest()
 
 

@@ -1,4 +1,7 @@
-"""Opening a model through the cache. If an earlier process has planned it, neither `onnx` nor a planner is imported."""
+"""Opening a model through the cache. If an earlier process has planned it, neither `onnx` nor a planner is imported.
+
+Only a model that was read from files is put into the cache, since one that is given in memory may have been decrypted.
+"""
 
 import copy
 import hashlib
@@ -72,19 +75,15 @@ def open_model(source: ModelSource) -> "LoadedModel | SavedModel":
     identity = _identify(source)
     if identity and (record := ModelFolder(identity.key).load("references")):
         folder = _folder_of(source, identity, record.value, source.overrides(record.value.sites))
-        if folder and (model := _reopen(folder, source.numerics, source.config, source)):
+        if folder and (model := _reopen(folder, source)):
             return model
     return _read(source, identity)
 
 
-def open_state(state: dict[str, Any], config: SessionConfig) -> "LoadedModel | SavedModel":
+def open_state(state: dict[str, Any], config: SessionConfig) -> "LoadedModel":
     """Open a model from what a pickled session holds."""
-    contents, folder = Contents(state["model"], state["weights"]), None
     numerics = Numerics(**{name: state[name] for name in Numerics._fields if name in state})
-    if model_cache.limit_bytes():
-        digest = digests.content_digest(contents.structure), digests.arrays_digest(contents.weights)
-        folder = ModelFolder(_key(_library_key(numerics), digest))
-    return (folder and _reopen(folder, numerics, config, None)) or _plan_and_save(contents, numerics, config, folder)
+    return _plan_and_save(Contents(state["model"], state["weights"]), numerics, config, None)
 
 
 class _Identity(NamedTuple):
@@ -114,14 +113,15 @@ def _identify(source: ModelSource) -> _Identity | None:
 def _folder_of(
     source: ModelSource, identity: _Identity, refers: References, overrides: Overrides
 ) -> ModelFolder | None:
-    if not (refers.locations or any(overrides)):
+    if overrides.weights:
+        return None
+    if not (refers.locations or overrides.sizes):
         return ModelFolder(identity.key)
     try:
         data = {name: identity.digest_of(path) for name, path in source.external_files(refers.locations).items()}
     except OSError:
         return None
-    key = _key(identity.key, data, overrides.sizes, digests.arrays_digest(overrides.weights))
-    return ModelFolder(key, ModelFolder(identity.key))
+    return ModelFolder(_key(identity.key, data, overrides.sizes), ModelFolder(identity.key))
 
 
 def _read(source: ModelSource, identity: _Identity | None) -> "LoadedModel":
@@ -131,11 +131,11 @@ def _read(source: ModelSource, identity: _Identity | None) -> "LoadedModel":
     model = files.parse(source.data)
     references = References(OverrideSites.of(model.graph), files.external_locations(model))
     overrides = source.overrides(references.sites)
-    folder = identity and _folder_of(source, identity, references, overrides)
+    folder = _folder_of(source, identity, references, overrides) if identity and isinstance(source.data, str) else None
     overrides.fix_sizes(model.graph)
     contents = Contents(*files.split(model, source.anchor, overrides.weights))
     del model  # Its memory is freed before planning takes more.
-    if not (identity and identity.holds() and ModelFolder(identity.key).save("references", references)):
+    if not (folder and identity and identity.holds() and ModelFolder(identity.key).save("references", references)):
         folder = None
     return _plan_and_save(contents, source.numerics, source.config, folder)
 
@@ -154,18 +154,14 @@ def _plan_and_save(
     return model
 
 
-def _reopen(
-    folder: ModelFolder, numerics: Numerics, config: SessionConfig, source: ModelSource | None
-) -> "LoadedModel | SavedModel | None":
-    """Return None unless the folder has all that it takes. Damage may be found late only if there is a `source`."""
+def _reopen(folder: ModelFolder, source: ModelSource) -> "LoadedModel | SavedModel | None":
+    """Return None unless the folder has all that it takes."""
     if not ((route := folder.load("route")) and route.is_intact() and (contents := folder.load("contents"))):
         return None
-    model = SavedModel(route.value, contents, folder, numerics, config, source)
-    if route.value.regions is not None and source:
+    model = SavedModel(route.value, contents, folder, source)
+    if route.value.regions is not None:
         return model
-    if not contents.is_intact(resident=False):
-        return None
-    return model.loaded if route.value.regions is None else model
+    return model.loaded if contents.is_intact(resident=False) else None
 
 
 class _NotSavedError(Exception):
@@ -179,19 +175,10 @@ def _refuse(*_: object) -> NoReturn:
 class SavedModel:
     """Runs a model from its saved plans. For anything else it becomes a `LoadedModel`, and leaves all to that."""
 
-    def __init__(
-        self,
-        route: SavedRoute,
-        contents: SavedRecord,
-        folder: ModelFolder,
-        numerics: Numerics,
-        config: SessionConfig,
-        source: ModelSource | None,
-    ) -> None:
+    def __init__(self, route: SavedRoute, contents: SavedRecord, folder: ModelFolder, source: ModelSource) -> None:
         self.signature, self.folder, self.route, self._contents = route.signature, folder, route, contents
-        self._numerics, self._config, self._source = numerics, config, source
-        self._loaded_before = 0
-        group = NetworkGroup(numerics, folder)
+        self._source, self._loaded_before = source, 0
+        group = NetworkGroup(source.numerics, folder)
         self._networks = [(each, group.add(each.name, _refuse, each.declared)) for each in route.regions or ()]
 
     @cached_property
@@ -199,11 +186,10 @@ class SavedModel:
         from faltung.onnx.loaded import LoadedModel
 
         if self._contents.is_intact(resident=False):
-            model = LoadedModel(self._contents.value, self._numerics, self._config, self.folder)
+            model = LoadedModel(self._contents.value, self._source.numerics, self._source.config, self.folder)
         else:
-            assert self._source
             model = _read(self._source, _identify(self._source))
-            if model.folder is None or model.folder.name != self.folder.name:
+            if self._source.anchor and getattr(model.folder, "name", None) != self.folder.name:
                 raise ModelError("the cache's copy of the model is damaged, and its file has changed; open it again")
         self._networks, self._loaded_before = [], sum(network.plans_loaded for _, network in self._networks)
         return model
