@@ -10,7 +10,7 @@ memory of the full result during the call.
 A result has NumPy's promotion of the two arguments, either of which may be a Dask array. `convolve` keeps integers
 exact and wraps them, while `fftconvolve`, `oaconvolve` and `lfilter` always give floats. `savgol_filter` fits with
 Legendre polynomials, so long windows of a high order stay accurate. It refuses complex input, whose imaginary part
-SciPy drops.
+SciPy drops. Around an infinite sample, `filtfilt` may give NaN where SciPy gives infinity, or the reverse.
 """
 
 from faltung.filters.scipy import forwarder
