@@ -31,7 +31,7 @@ def readme():
 
 def networks():
     """These delegate nothing. ONNX Runtime crashes when it is imported under QEMU."""
-    for graph in map(onnx_models.RandomGraph, (0, 1, 3)):
+    for graph in map(onnx_models.RandomGraph, (0, 2, 5)):
         onnx_models.check(graph.model, graph.feed(), graph.feed(), tolerance=1e-4)
         yield
 

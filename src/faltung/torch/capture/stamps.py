@@ -1,7 +1,8 @@
 """Telling in microseconds that thousands of dictionaries are untouched, and that objects keep their classes.
 
-Up to Python 3.13, a dictionary has a word that changes whenever it is written to. Where no such word is found, every
-dictionary counts as touched, and the caller compares its contents.
+Up to Python 3.12, a dictionary has a word that changes whenever it is written to. Python 3.13 still has the word, but
+sets an object's attributes without changing it. There and later, every dictionary counts as touched, and the caller
+compares its contents.
 """
 
 import ctypes
@@ -21,7 +22,7 @@ def _version_of(dictionary: dict[Any, Any]) -> int:
 
 
 def _has_versions() -> bool:
-    if sys.implementation.name != "cpython" or sys.version_info >= (3, 14) or sys.maxsize < 2**32:
+    if sys.implementation.name != "cpython" or sys.version_info >= (3, 13) or sys.maxsize < 2**32:
         return False
     probe = {"key": 0}
     before, probe["key"] = _version_of(probe), 1
