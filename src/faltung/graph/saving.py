@@ -120,7 +120,7 @@ class SavedValues:
                 operands += (_viewed(operand) for operand in each.inputs if not fills(operand, each))
             else:
                 return None
-        return [*bases, *operands] if len(bases) == 1 else None
+        return [*bases, *operands] if len(bases) in (1, 2) else None
 
     def _restored(self, given: Value, known: dict[Value, Value]) -> Value:
         value = self._as_forward(given)

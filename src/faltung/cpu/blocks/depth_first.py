@@ -215,5 +215,5 @@ def lower_bands(bands: Bands, layers: Sequence[Arrays], builder: Builder) -> Non
     if not _divide_alike(jobs):
         jobs = [job._replace(subdivision=None) for job in jobs]
     cycles = scaled(bands.estimate.cycles, sizes, bands.schedules[-1].c.positions)
-    writes = Written(last.problem.y, last.result, (Split.of(last.groups, last.groups), *jobs[-1].splits[1:]))
+    writes = Written.of(last, (Split.of(last.groups, last.groups), *jobs[-1].splits[1:]))
     builder.add(Stage(band_macrokernel, tuple(jobs), count_blocks(writes.splits), cycles, writes, most_parts(jobs[-1])))

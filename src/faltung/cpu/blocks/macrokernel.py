@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import EvenSplit, Split, locate, unravel
 from faltung.cpu.blocks.border import GradientBorder
+from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.pack import Patch, pack
 from faltung.cpu.blocks.store import Store
 from faltung.cpu.blocks.subdivision import Subdivision
 from faltung.cpu.blocks.weights import Weights
-from faltung.cpu.jit import Index, Kernel, Pointer, Value, maximum, minimum, routine, where
+from faltung.cpu.jit import Index, Kernel, Pointer, Value, known_if_one, maximum, minimum, routine, where
 from faltung.cpu.micro.copy import View
 from faltung.cpu.micro.offsets import Offsets, Positions, remember
 
@@ -81,12 +82,20 @@ class MacrokernelJob(NamedTuple):
 
 
 class Written(NamedTuple):
-    """Tells a later problem which block of a forward pass's result each task of a stage writes."""
+    """Tells a later problem which block of a convolution's result each task of a stage writes."""
 
     result: TensorDesc
     view: View
     """The result, with the axes (channel, batch, *spatial)."""
     splits: tuple[Split | EvenSplit, ...]
+    axes: tuple[tuple[Index, Index], ...]
+    """For each spatial axis: how many results a position has, and how many the axis has."""
+
+    @staticmethod
+    def of(c: Correlation, splits: tuple[Split | EvenSplit, ...]) -> "Written":
+        return Written(
+            c.problem.result, c.result, splits, tuple((known_if_one(dim.up), dim.size) for dim in c.dims[1:])
+        )
 
 
 @routine

@@ -78,8 +78,8 @@ def lower_macrokernel(schedule: Schedule, c: Correlation, builder: Builder) -> N
     representative = list(map(Split.of, schedule.c.positions, block[3:]))
     splits = fit_blocks(c.positions, representative, schedule.block_multiples[3:], estimate, schedule.cache_bytes)
     job = plan_job(schedule, c, builder, scratch, block, splits)
-    are_blocks_plain = not c.has_border and all(dim.up == 1 and dim.lead == 0 for dim in c.dims)
-    writes = Written(c.problem.result, c.result, job.splits) if are_blocks_plain else None
+    are_blocks_plain = not c.has_border and all(dim.lead == 0 for dim in c.dims)
+    writes = Written.of(c, job.splits) if are_blocks_plain else None
     cycles = scaled(estimate.cycles, c.positions, schedule.c.positions)
     builder.add(Stage(macrokernel, job, count_blocks(job.splits), cycles, writes, most_parts(job)))
 

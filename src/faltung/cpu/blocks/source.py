@@ -23,6 +23,10 @@ class Taps(NamedTuple):
     in_patch: Any
 
 
+def view_of(source: Patch | View) -> View:
+    return source.view if isinstance(source, Patch) else source
+
+
 def tap_offsets(c: Correlation, source: Patch | View, tap_strides: Sequence[int], axis: int, taps: range) -> Taps:
     dim, numbers = c.dims[axis], np.arange(taps.start, taps.stop, taps.step)
     shifts = dim.offset(numbers)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from faltung.core.dtypes import FLOAT32, INT32
+from faltung.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, is_float
 from faltung.cpu.blocks.blocking import EvenSplit, Split, locate
 from faltung.cpu.blocks.pack import Patch, pack
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, convert, minimum, routine, where
@@ -19,17 +19,14 @@ from faltung.cpu.micro.gemm import GemmArgs, KTail, Lanes, Tile, Unroll, gemm_mi
 from faltung.cpu.micro.offsets import Offsets, Positions, remember
 
 
-class Totals(NamedTuple):
-    """Partial sums in double width: of every piece of every block, or if `private` of a thread's present one."""
+class Partials(NamedTuple):
+    """The sums of every piece of every block."""
 
     pointer: Pointer
     size: Index
     pieces: Index
-    private: bool
 
     def of(self, block: Index, piece: Index) -> Pointer:
-        if self.private:
-            return self.pointer
         return View(self.pointer, (self.pieces * self.size, self.size)).at(block, piece).pointer
 
 
@@ -49,21 +46,35 @@ class GradientOutput(NamedTuple):
 
 class WeightGradientJob(NamedTuple):
     output: GradientOutput
-    totals: Totals | None
+    size: Index
+    """The number of elements in a block's sums."""
+    totals: Pointer
+    """Scratch for those sums in double width, which a task uses if it has more than `boxes_per_total` boxes."""
+    partials: Partials | None
     boxes: tuple[EvenSplit, ...]
     round: tuple[Index, Index]
     """The first box and the number of boxes of this stage. A stage is short enough for Ctrl-C to wait for it."""
     boxes_per_total: Index
     dims: tuple[tuple[Index, Index], ...]
     """The stride and the lowest shift, for each axis."""
-    x: Patch
-    gradient: Patch
+    x: Patch | View
+    gradient: Patch | View
+    """A view is read in place."""
     packed: Pointer
     """The block and the box that this thread's patches hold, counted from 1."""
     step: Any
     """A named tuple of arguments whose `__call__(k, boxes)` sums a `BoxRange` with a microkernel."""
     pairs_items: bool
     """Whether the first half of a box's items take in the second, as pairs of bfloat16."""
+
+
+class Box(NamedTuple):
+    """The operands of one product, the lengths of its positions, and its `beta`."""
+
+    x: View
+    gradient: View
+    counts: list[Index]
+    beta: Value
 
 
 class BoxRange(NamedTuple):
@@ -75,6 +86,12 @@ class BoxRange(NamedTuple):
     last: Value
 
     @property
+    def patches(self) -> tuple[Patch, Patch]:
+        """The patches of x and of the gradient, for a microkernel that has both packed."""
+        assert isinstance(self.job.x, Patch) and isinstance(self.job.gradient, Patch)
+        return self.job.x, self.job.gradient
+
+    @property
     def channels(self) -> list[Index]:
         """The block's groups, outputs and inputs."""
         return locate(self.block, self.job.output.splits)[1]
@@ -82,14 +99,25 @@ class BoxRange(NamedTuple):
     def load(self, k: Kernel, box: Value) -> list[Index]:
         """Pack a box into the patches unless they hold it, and return its lengths."""
         with k.when(remember(self.job.packed, [self.block + 1, box])):
-            _pack_box(k, self.job._replace(step=None, totals=None), self.block, box)
+            _pack_box(k, self.job._replace(step=None, partials=None), self.block, box)
         items, *lengths = locate(box, self.job.boxes)[1]
         return [ceil_div(items, 2) if self.job.pairs_items else items, *lengths]
 
-    def boxes(self, k: Kernel) -> Iterator[tuple[list[Index], Value]]:
-        """Pack each box in turn, and yield its lengths and the `beta` of its product."""
+    def boxes(self, k: Kernel) -> Iterator[Box]:
+        """Pack each box in turn, and yield it."""
+        job = self.job
         for box in k.range(self.first, self.last, nonempty=True):
-            yield self.load(k, box), minimum(box - self.first, 1)
+            counts, sides = self.load(k, box), zip((job.x, job.gradient), _corners(job, self.block, box), strict=True)
+            x, gradient = (side.view if isinstance(side, Patch) else side.at(*corner) for side, corner in sides)
+            yield Box(x, gradient, counts, minimum(box - self.first, 1))
+
+
+def _corners(job: WeightGradientJob, block: Value, box: Value) -> tuple[list[Index], list[Index]]:
+    """Return where a block's box starts in x and in the gradient, along the axes (channel, batch, *spatial)."""
+    (group, output, channel), starts = locate(block, job.output.splits)[0], locate(box, job.boxes)[0]
+    origins = [start * down + low for start, (down, low) in zip(starts, job.dims, strict=True)]
+    _, outputs, channels = (split.size for split in job.output.splits)
+    return [group * channels + channel, *origins], [group * outputs + output, *starts]
 
 
 class DirectSummation(NamedTuple):
@@ -104,11 +132,11 @@ class DirectSummation(NamedTuple):
     columns: Offsets
 
     def __call__(self, k: Kernel, span: BoxRange) -> None:
-        x, gradient, sums = span.job.x.view, span.job.gradient.view, span.job.output.sums
+        sums = span.job.output.sums
         (groups, outputs, channels), lanes = span.channels, k.lanes(sums.pointer.dtype)
         rows = self.rows.part(0, channels * math.prod(span.job.output.taps))
         columns = self.columns.part(0, ceil_div(outputs, lanes) if self.tile.lanes is Lanes.COLUMNS else outputs)
-        for counts, beta in span.boxes(k):
+        for x, gradient, counts, beta in span.boxes(k):
             k_tail = None
             if self.row_ends:
                 rest, masked = counts[-1] % self.positions.multiples[-1], self.tile.lanes is Lanes.K
@@ -127,31 +155,32 @@ class DirectSummation(NamedTuple):
 @routine
 def sum_piece(k: Kernel, task: Value, job: WeightGradientJob) -> None:
     k.is_glue()
-    (done, boxes), pieces = job.round, job.totals.pieces if job.totals else 1
+    (done, boxes), pieces = job.round, job.partials.pieces if job.partials else 1
     block, piece = task // pieces, task % pieces
     first, last = done + boxes * piece // pieces, done + boxes * (piece + 1) // pieces
-    sums = job.output.sums.pointer
+    sums, is_long = job.output.sums.pointer, last - first > job.boxes_per_total
     for start in k.range(first, last, job.boxes_per_total, nonempty=True):
         job.step(k, BoxRange(job, block, start, minimum(start + job.boxes_per_total, last)))
-        if job.totals:
-            _add(k, job.totals.of(block, piece), sums, job.totals.size, (start > first) | (done > 0))
-        else:
-            job.output.store(k, block, sums)
-    if job.totals and job.totals.private:
-        job.output.store(k, block, job.totals.pointer)
+        with k.when(is_long):
+            _add(k, job.totals, sums, job.size, start > first)
+    with k.when(is_long):
+        _add(k, sums, job.totals, job.size, k.index(False))
+    if job.partials:
+        _add(k, job.partials.of(block, piece), sums, job.size, done > 0)
+    else:
+        job.output.store(k, block, sums)
 
 
 @routine
 def _pack_box(k: Kernel, job: WeightGradientJob, block: Value, box: Value) -> None:
     k.is_glue()
-    (group, output, channel), (groups, outputs, channels) = locate(block, job.output.splits)
-    starts, (items, *_) = locate(box, job.boxes)
-    origins = [start * down + low for start, (down, low) in zip(starts, job.dims, strict=True)]
-    _, all_outputs, all_channels = (split.size for split in job.output.splits)
-    pack(k, job.x, group * all_channels + channel, groups * channels, origins)
-    pack(k, job.gradient, group * all_outputs + output, groups * outputs, starts)
-    for patch in (job.x, job.gradient) if job.pairs_items else ():
-        _pair_items(k, View(patch.view.pointer, patch.view.strides[:2]), patch.planes, items)
+    (groups, outputs, channels), items = locate(block, job.output.splits)[1], locate(box, job.boxes)[1][0]
+    sides = zip((job.x, job.gradient), _corners(job, block, box), (channels, outputs), strict=True)
+    for side, (channel, *origins), count in sides:
+        if isinstance(side, Patch):
+            pack(k, side, channel, groups * count, origins)
+            if job.pairs_items:
+                _pair_items(k, View(side.view.pointer, side.view.strides[:2]), side.planes, items)
 
 
 @routine
@@ -169,23 +198,33 @@ def _pair_items(k: Kernel, patch: View, planes: Index, items: Index) -> None:
 
 @routine
 def _add(k: Kernel, totals: Pointer, sums: Pointer, size: Index, keep: Value) -> None:
-    lanes = k.lanes(totals.dtype)
-    for at in k.range(0, size, lanes):
-        totals[at] = where(keep, totals.vector(at), 0) + convert(sums.vector(at, lanes), totals.dtype)
+    """Add `sums` to `totals`, or unless `keep` holds, replace those."""
+    lanes = min(k.lanes(totals.dtype), k.lanes(sums.dtype))
+    for case in k.cases(keep, True):
+        for at in k.range(0, size, lanes):
+            terms = convert(sums.vector(at, lanes), totals.dtype)
+            totals[at] = terms if case else totals.vector(at, lanes) + terms
+
+
+def double_width(dtype: DType) -> DType:
+    return FLOAT64 if is_float(dtype) else INT64
 
 
 @routine
-def add_pieces(k: Kernel, task: Value, job: tuple[Totals, Split]) -> None:
-    """Add one slice of all pieces of a block to its first piece."""
-    k.is_glue()
-    totals, slices = job
+def add_pieces(k: Kernel, task: Value, job: tuple[Partials, Split]) -> None:
+    """Leave the total of one slice of a block's pieces in its first piece."""
+    partials, slices = job
     block, (start, length) = task // slices.blocks, slices.block(task % slices.blocks)
-    for piece in k.range(1, totals.pieces):
-        _add(k, totals.of(block, 0) + start, totals.of(block, piece) + start, length, piece > 0)
+    first, dtype = partials.of(block, 0), partials.pointer.dtype
+    for at in k.range(start, start + length, k.lanes(dtype)):
+        total = k.variable(convert(first.vector(at), double_width(dtype)))
+        for piece in k.range(1, partials.pieces):
+            total.value += convert(partials.of(block, piece).vector(at), double_width(dtype))
+        first[at] = convert(total.value, dtype)
 
 
 @routine
-def store_total(k: Kernel, block: Value, job: tuple[Totals, GradientOutput]) -> None:
+def store_total(k: Kernel, block: Value, job: tuple[Partials, GradientOutput]) -> None:
     k.is_glue()
-    totals, output = job
-    output.store(k, block, totals.of(block, 0))
+    partials, output = job
+    output.store(k, block, partials.of(block, 0))

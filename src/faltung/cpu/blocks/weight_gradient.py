@@ -10,7 +10,8 @@ import numpy as np
 
 from faltung.core.cache import cached_property
 from faltung.core.chain import Fused
-from faltung.core.dtypes import FLOAT64, INT64, is_float
+from faltung.core.dtypes import FLOAT64
+from faltung.core.symbolic import SymInt
 from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import (
     IMPOSSIBLE,
@@ -28,13 +29,14 @@ from faltung.cpu.blocks.blocking import (
 )
 from faltung.cpu.blocks.correlation import Correlation, Dim, is_channels_last
 from faltung.cpu.blocks.pack import Patch, Runs
-from faltung.cpu.blocks.source import pack_cycles, plan_source, position_strides, tap_offsets
+from faltung.cpu.blocks.source import pack_cycles, plan_source, position_strides, tap_offsets, view_of
 from faltung.cpu.blocks.split_k import (
     DirectSummation,
     GradientOutput,
-    Totals,
+    Partials,
     WeightGradientJob,
     add_pieces,
+    double_width,
     store_total,
     sum_piece,
 )
@@ -56,6 +58,8 @@ _LONG_TASK = 2_000_000
 _LARGE_LAYER = LARGEST_TEAM * _LONG_TASK // 2
 # The sums that one task adds over all pieces. They stay in the first-level cache.
 _SLICE = 2048
+# Positions that lie further apart cross too many pages for the prefetchers, and are quicker packed (on Zen 5).
+_MOST_BYTES_APART = 1024
 
 
 class StepCosts(NamedTuple):
@@ -66,11 +70,18 @@ class StepCosts(NamedTuple):
     footprint: float
 
 
-def _gradient_side(c: Correlation) -> Correlation:
-    """Return a correlation of one tap whose input is the output's gradient, by which that is packed."""
+def _sides(c: Correlation, exchanged: bool) -> tuple[Correlation, Correlation]:
+    """Return a correlation whose input is the product's left operand, and one whose input is its right.
+
+    Those are x and the result's gradient, unless they are `exchanged`. That gives the transposed weights' gradient.
+    """
     dims = tuple(Dim(size, size) for size in c.positions)
     plain = c.arrays._replace(problem=replace(c.problem, padding_mode="zeros", prologue=Fused()))
-    return replace(c, dims=dims, source=c.result, inputs=c.outputs, arrays=plain, prologue_operands=())
+    gradient = replace(c, dims=dims, source=c.result, inputs=c.outputs, arrays=plain, prologue_operands=())
+    if not exchanged:
+        return c, gradient
+    group, output, channel, *taps = c.weights.strides
+    return replace(gradient, outputs=c.inputs, weights=View(c.weights.pointer, (group, channel, output, *taps))), c
 
 
 def _with_idle_cores(estimate: Estimate) -> Estimate:
@@ -85,9 +96,20 @@ class WeightGradient:
     whole_patches = False
     """Whether a patch holds channels of one group, and all of it is read."""
 
-    def __init__(self, c: Correlation, lanes: Lanes, unfold: bool | None = None, pairs_items: bool = False) -> None:
-        """With `pairs_items` it multiplies bfloat16, and a K-pack is one position in two items of the batch."""
-        self.c, self.lanes, self.unfold, self.pairs_items = c, lanes, unfold, pairs_items
+    def __init__(
+        self,
+        c: Correlation,
+        lanes: Lanes,
+        unfold: bool | None = None,
+        pairs_items: bool = False,
+        exchanged: bool = False,
+    ) -> None:
+        """With `pairs_items` it multiplies bfloat16, and a K-pack is one position in two items of the batch.
+
+        A pointwise layer can have x and the gradient `exchanged`, so that vectors run along its input channels.
+        """
+        c, self.gradient = _sides(c, exchanged)
+        self.c, self.lanes, self.unfold, self.pairs_items, self.exchanged = c, lanes, unfold, pairs_items, exchanged
         dot = BFLOAT16_PAIRS if pairs_items else c.dot
         self.tile = choose_tile(dot, c.inputs * c.taps, self._columns(c.outputs), KC, lanes)
         self.multiples = [*[1] * (len(c.dims) - 1), c.lanes if lanes is Lanes.K else 1]
@@ -97,7 +119,6 @@ class WeightGradient:
         self.run = c.lanes if lanes is Lanes.K else unroll
         self.box_multiples = [1 + pairs_items, *self.multiples[1:-1], self.run]
         self.x_channels_last = lanes is Lanes.BATCH or (lanes is Lanes.COLUMNS and is_channels_last(c.source))
-        self.gradient = _gradient_side(c)
         self.sizes = [c.groups, c.outputs, c.inputs, *c.positions]
         least = [c.lanes if lanes is Lanes.BATCH else 1, c.lanes if lanes is Lanes.COLUMNS else 1, 1, *self.multiples]
         self.smallest = list(map(min, self.sizes, least))
@@ -113,6 +134,20 @@ class WeightGradient:
         axes = zip(self.c.dims, extents, representative, self.multiples, strict=True)
         x_runs = [dim.runs(n, usual, contiguous=multiple > 1, unfold=self.unfold) for dim, n, usual, multiple in axes]
         return x_runs, [Runs(1, 1, extent, 1) for extent in extents]
+
+    def _reads_in_place(self, side: Correlation, is_left: bool) -> bool:
+        """Whether the microkernel reads an operand as it lies. Its vectors must not pass the last channel."""
+        if self.whole_patches or self.pairs_items or self.lanes is Lanes.K or side.prologue or side.is_padded:
+            return False
+        source, pitch = side.source, side.source.strides[-1] * side.dims[-1].down
+        in_vectors = side.groups if self.lanes is Lanes.BATCH else 0 if is_left else side.inputs
+        is_dense = source.pointer.dtype == side.dtype and in_vectors % side.lanes == 0 and is_channels_last(source)
+        return is_dense and bool(abs(pitch) * side.dtype.itemsize <= _MOST_BYTES_APART)
+
+    def _reading_cycles(self, side: Correlation, is_left: bool, channels: int, runs: Sequence[Runs]) -> float:
+        if self._reads_in_place(side, is_left):
+            return traffic([channels, *(axis.samples for axis in runs)], side.source.strides, side.dtype.itemsize) / 2
+        return pack_cycles(side, channels, runs, self.x_channels_last if is_left else self.lanes is not Lanes.K)
 
     def _in_pieces(self, whole: Estimate, boxes: int, ending: float) -> Estimate:
         """Double the pieces for as long as more tasks repay the cycles of `ending` each one."""
@@ -144,15 +179,16 @@ class WeightGradient:
             return IMPOSSIBLE
         x_runs, gradient_runs = self._runs(extents, extents)
         step, weights = self._step_costs(groups, outputs, channels, extents), groups * outputs * channels * c.taps
-        cycles = 400 + step.box + pack_cycles(c, groups * channels, x_runs, self.x_channels_last)
-        cycles += pack_cycles(self.gradient, groups * outputs, gradient_runs, self.lanes is not Lanes.K)
+        cycles = 400 + step.box + self._reading_cycles(c, True, groups * channels, x_runs)
+        cycles += self._reading_cycles(self.gradient, False, groups * outputs, gradient_runs)
         samples = channels * math.prod(axis.samples for axis in x_runs) + outputs * math.prod(extents)
         cycles += self.pairs_items * 1.5 * groups * samples / c.lanes
         counts = list(map(ceil_div, self.sizes, block))
         blocks, boxes = math.prod(counts[:3]), math.prod(counts[3:])
         cycles *= effective_blocks(self.sizes, block)
         taps = [dim.taps for dim in c.dims]
-        storing = traffic([groups, outputs, channels, *taps], c.weights.strides, itemsize) + weights * 0.3
+        storing = traffic([groups, outputs, channels, *taps], c.weights.strides, itemsize)
+        storing += weights * (0.1 if c.weights.strides[1] == 1 else 0.3)
         cycles += blocks * (storing + step.span)
         whole = Estimate(cycles, groups * samples * itemsize + step.footprint, blocks)
         return self._in_pieces(whole, boxes, weights * 2.5 + step.span)
@@ -191,35 +227,48 @@ class WeightGradient:
         return block, self.estimate(block)
 
     def _step(
-        self, c: Correlation, arena: Arena, x: Patch, gradient: Patch, sums: View, extents: Sequence[Index]
+        self,
+        c: Correlation,
+        arena: Arena,
+        x: Patch | View,
+        gradient: Patch | View,
+        sums: View,
+        extents: Sequence[Index],
     ) -> Any:
         """Plan the calls of the microkernel, which here sum directly."""
         _, outputs, channels, *_ = self.block[0]
-        strides = list(zip(position_strides(c, x), gradient.view.strides[1:], strict=True))
+        strides = list(zip(position_strides(c, x), view_of(gradient).strides[1:], strict=True))
         by_axis = [tap_offsets(c, x, sums.strides[3:], axis, range(dim.taps)) for axis, dim in enumerate(c.dims)]
         each_channel = np.arange(channels)
         each_column = np.arange(0, outputs, c.lanes if self.lanes is Lanes.COLUMNS else 1)
         entry, unrolls = [*self.multiples[:-1], self.run], self.run > 1 and self.lanes is not Lanes.K
+        apart = (stride if type(stride) is SymInt else Known(stride) for stride in strides[-1])
         return DirectSummation(
             self.tile,
             Positions.plan(arena, extents, entry, strides),
             Positions.plan(arena, [*extents[:-1], self.run], self.multiples, strides) if self.run > 1 else None,
-            Unroll(Known(self.run), *map(Known, strides[-1])) if unrolls else Unroll(),
+            Unroll(Known(self.run), *apart) if unrolls else Unroll(),
             rows=Offsets.of(
-                outer_sum([each_channel * x.view.strides[0], *(axis.in_patch for axis in by_axis)]),
+                outer_sum([each_channel * view_of(x).strides[0], *(axis.in_patch for axis in by_axis)]),
                 outer_sum([each_channel * sums.strides[2], *(axis.in_weights for axis in by_axis)]),
             ),
-            columns=Offsets.of(each_column * gradient.view.strides[0], each_column),
+            columns=Offsets.of(each_column * view_of(gradient).strides[0], each_column),
         )
 
-    def _job(self, c: Correlation, scratch: Arena, boxes: tuple[EvenSplit, ...]) -> tuple[WeightGradientJob, int]:
-        """Return the job that sums all boxes in one piece, and the size of a block's sums."""
+    def _job(
+        self, c: Correlation, right: Correlation, scratch: Arena, boxes: tuple[EvenSplit, ...]
+    ) -> WeightGradientJob:
+        """Return the job that sums all boxes in one piece. `c` and `right` are the product's sides."""
         groups, outputs, channels, *usual = self.block[0]
         extents = [split.extent for split in boxes]
         x_runs, gradient_runs = self._runs(extents, usual)
-        x = plan_source(scratch, c, groups * channels, x_runs, extents, self.x_channels_last, self.whole_patches)
-        form = self.lanes is not Lanes.K, self.whole_patches
-        gradient = plan_source(scratch, _gradient_side(c), groups * outputs, gradient_runs, extents, *form)
+        x: Patch | View = c.source
+        gradient: Patch | View = right.source
+        if not self._reads_in_place(c, is_left=True):
+            x = plan_source(scratch, c, groups * channels, x_runs, extents, self.x_channels_last, self.whole_patches)
+        if not self._reads_in_place(right, is_left=False):
+            form = self.lanes is not Lanes.K, self.whole_patches
+            gradient = plan_source(scratch, right, groups * outputs, gradient_runs, extents, *form)
         (sums, size), taps = self._sums(scratch, groups, outputs, channels), tuple(dim.taps for dim in c.dims)
         splits = tuple(map(Split.of, self.sizes, (groups, outputs, channels)))
         whole = [*(split.size % split.extent == 0 for split in splits), *[True] * len(taps)]
@@ -227,7 +276,9 @@ class WeightGradient:
         steps = math.prod(map(ceil_div, extents, self.multiples))
         return WeightGradientJob(
             output=GradientOutput(splits, taps, sums, c.weights, route),
-            totals=None,
+            size=size,
+            totals=scratch.take(size, double_width(c.dtype)),
+            partials=None,
             boxes=boxes,
             round=(0, count_blocks(boxes)),
             boxes_per_total=maximum(_MAX_ADDITIONS // ceil_div(steps, KC), 1),
@@ -237,25 +288,26 @@ class WeightGradient:
             packed=scratch.take_state(2),
             step=self._step(c, scratch, x, gradient, sums, extents),
             pairs_items=self.pairs_items,
-        ), size
+        )
 
     def lower(self, c: Correlation, builder: Builder) -> None:
         scratch, (block, estimate) = Arena(Region.SCRATCH), self.block
         representative = list(map(Split.of, self.c.positions, block[3:]))
         alone = estimate._replace(tasks=count_blocks(representative))
         splits = fit_blocks(c.positions, representative, self.box_multiples, alone, self.cache_bytes)
-        job, size = self._job(c, scratch, tuple(splits))
+        job = self._job(*_sides(c, self.exchanged), scratch, tuple(splits))
         blocks, boxes = count_blocks(job.output.splits), count_blocks(job.boxes)
         cycles, most = scaled(estimate.cycles, c.positions, self.c.positions), estimate.tasks // blocks
         pieces = minimum(most, boxes) if most > 1 else 1
         rounds = int(clamp(ceil_div(cycles // (blocks * pieces), _ROUND_CYCLES), 1, boxes // pieces))
-        if most > 1 or rounds > 1 or boxes > job.boxes_per_total:
-            wide, private = FLOAT64 if is_float(c.dtype) else INT64, most == rounds == 1
-            room = scratch.take(size, wide) if private else Arena(Region.SHARED).take(blocks * pieces * size, wide)
-            job = job._replace(totals=Totals(room, size, pieces, private))
+        if most > 1 or rounds > 1:
+            # Each round adds to the partial sums.
+            dtype = double_width(c.dtype) if rounds > 1 else c.dtype
+            room = Arena(Region.SHARED).take(blocks * pieces * job.size, dtype)
+            job = job._replace(partials=Partials(room, job.size, pieces))
         for first, last in itertools.pairwise(boxes * number // rounds for number in range(rounds + 1)):
             builder.add(Stage(sum_piece, job._replace(round=(first, last - first)), blocks * pieces, cycles // rounds))
-        if job.totals and not job.totals.private:
-            slices = Split.of(size, _SLICE)
-            builder.add(Stage(add_pieces, (job.totals, slices), blocks * slices.blocks, blocks * pieces * size))
-            builder.add(Stage(store_total, (job.totals, job.output), blocks, blocks * size))
+        if job.partials:
+            slices, sums = Split.of(job.size, _SLICE), blocks * job.size
+            builder.add(Stage(add_pieces, (job.partials, slices), blocks * slices.blocks, pieces * sums // 2))
+            builder.add(Stage(store_total, (job.partials, job.output), blocks, sums))

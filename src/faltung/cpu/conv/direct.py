@@ -15,8 +15,9 @@ from faltung.core.symbolic import concatenate
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
 from faltung.cpu.blocks.correlation import Correlation, is_channels_last
 from faltung.cpu.blocks.macrokernel import Block
-from faltung.cpu.blocks.pack import Patch, Runs
+from faltung.cpu.blocks.pack import Runs
 from faltung.cpu.blocks.schedule import BlockLayout, Schedule
+from faltung.cpu.blocks.source import view_of
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.blocks.weights import Packer, Weights, reads_rows_in_place
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, current_target
@@ -162,7 +163,7 @@ class GemmSchedule(Schedule):
     def gemm_call(self, layout: BlockLayout, weights: Weights) -> GemmCall:
         """Build the microkernel's tables of offsets."""
         c, order = self.c, -1 if self.along_channels else 1
-        patch = layout.source.view if isinstance(layout.source, Patch) else layout.source
+        patch = view_of(layout.source)
         # A few channels at a time are innermost, to be unrolled. The steps for fewer channels are a prefix of the list.
         outer_channels = np.arange(0, layout.channels, self.channel_multiple)
         inner_channels = np.arange(0, self.channel_multiple, c.dot.k_pack)
@@ -257,6 +258,9 @@ class Direct(BlockedAlgorithm):
     def weight_schedules(self, c: Correlation) -> Sequence[WeightGradient]:
         may_pair = BFLOAT16_PAIRS in c.dots and current_machine().has_bfloat16_vectors and c.positions[0] > 1
         pairings = (False, True) if may_pair else (False,)
-        return [
+        schedules = [
             WeightGradient(c, lanes, self.unfold, pairs) for pairs in pairings for lanes in (Lanes.COLUMNS, Lanes.K)
         ]
+        if all(dim.is_pointwise for dim in c.dims):
+            schedules += [WeightGradient(c, Lanes.COLUMNS, self.unfold, pairs, exchanged=True) for pairs in pairings]
+        return schedules

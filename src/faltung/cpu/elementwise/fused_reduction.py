@@ -11,7 +11,7 @@ from faltung.core.tensor import TensorDesc
 from faltung.cpu.blocks.blocking import EvenSplit, Split, count_blocks, locate, unravel
 from faltung.cpu.blocks.macrokernel import Written
 from faltung.cpu.elementwise.reduction_loops import Accumulator, ReduceJob, reduce_terms, state_type
-from faltung.cpu.jit import Kernel, Known, Pointer, Routine, Value, current_target, routine
+from faltung.cpu.jit import Kernel, Known, Pointer, Routine, Value, current_target, minimum, routine
 from faltung.cpu.micro.copy import View
 from faltung.cpu.runtime.builder import Builder
 from faltung.cpu.runtime.memory import Arena, Region
@@ -23,6 +23,8 @@ class _FusedJob(NamedTuple):
     task: Routine[...]
     job: Any
     splits: tuple[Split | EvenSplit, ...]
+    axes: tuple[tuple[Index, Index], ...]
+    """These two are a `Written`'s."""
     accumulator: Accumulator
     sources: tuple[View, ...]
     """The convolution's result, and the factor if there is one, with the axes (batch, channel, *spatial)."""
@@ -35,6 +37,9 @@ def _write_and_reduce(k: Kernel, task: Value, job: _FusedJob) -> None:
     k.is_glue()
     job.task(k, task, job.job)
     (group, item, *starts, output), (groups, items, *counts, outputs) = locate(task, job.splits)
+    for axis, (phases, size) in enumerate(job.axes):
+        starts[axis] *= phases
+        counts[axis] = minimum(counts[axis] * phases, size - starts[axis])
     piece: Index = 0
     numbers = unravel(task, [split.blocks for split in job.splits])
     for number, split in zip(numbers[2:-1], job.splits[2:-1], strict=True):
@@ -80,7 +85,7 @@ def fuse_into_producer(
     stage = builder.stages[-1] if builder.stages else None
     if not (stage and stage.writes and (lanes := _lanes(problem, sources[0], stage.writes)) >= _FEWEST_LANES):
         return None
-    (batch, channels), (_, view, splits) = problem.x.shape[:2], stage.writes
+    (batch, channels), (_, view, splits, axes) = problem.x.shape[:2], stage.writes
     by_item = [View(view.pointer, (view.strides[1], Known(1), *view.strides[2:]))]
     if problem.factor:
         if (strides := _strides_like(problem.factor, problem.x, view.strides[2:])) is None:
@@ -90,6 +95,6 @@ def fuse_into_producer(
     accumulator = Accumulator(problem.kind, state_type(problem.x.dtype, problem.kind), lanes, across=True)
     states = [arena.take(pieces * batch * channels, accumulator.dtype) for _ in range(count)]
     views = tuple(View(at, (batch * channels, channels, Known(1))) for at in states)
-    job = _FusedJob(stage.task, stage.job, splits, accumulator, tuple(by_item), views)
+    job = _FusedJob(stage.task, stage.job, splits, axes, accumulator, tuple(by_item), views)
     builder.stages[-1] = stage._replace(task=_write_and_reduce, job=job, writes=None, parts=1)
     return states, pieces * batch if 0 in problem.axes else pieces

@@ -56,11 +56,11 @@ class GradientStep(NamedTuple):
     def _by_transforms(self, k: Kernel, span: BoxRange) -> None:
         job, (_, outputs, channels) = span.job, span.channels
         columns = self.fallback.columns.part(0, ceil_div(outputs, k.lanes(self.products.dtype)))
-        for counts, beta in span.boxes(k):
+        for x, gradient, counts, beta in span.boxes(k):
             self.guard.weigh(k, span, beta)
             tiles = [ceil_div(count, grid.multiple) for count, grid in zip(counts, self.grids, strict=True)]
-            self.samples(k, job.x.view.pointer, tiles)
-            self.gradients(k, job.gradient.view.pointer, tiles)
+            self.samples(k, x.pointer, tiles)
+            self.gradients(k, gradient.pointer, tiles)
             steps = self.tiles.of_box(k, [n * grid.interleaved for n, grid in zip(tiles, self.grids, strict=True)])
             for point in k.range(self.points.length, nonempty=True):
                 (in_samples, in_gradients), (place, part) = self.points.pair(point), self.places.pair(point)
@@ -75,7 +75,7 @@ def _starts_whole(k: Kernel, span: BoxRange) -> Value:
     """Whether both patches of the first box hold only whole numbers, whose sums must be exact."""
     span.load(k, span.first)
     (_, outputs, channels), is_whole = span.channels, k.variable(True)
-    for patch, count in (span.job.gradient, outputs), (span.job.x, channels):
+    for patch, count in zip(span.patches[::-1], (outputs, channels), strict=True):
         with k.when(is_whole.value):
             pixels = math.prod(runs.length for runs in patch.runs)
             is_whole.value = are_whole(k, patch.view.pointer, count, pixels, patch.view.strides[-1])
@@ -146,8 +146,15 @@ class WinogradGradient(WeightGradient):
         return tuple(passes)
 
     def _step(
-        self, c: Correlation, arena: Arena, x: Patch, gradient: Patch, sums: View, extents: Sequence[Index]
+        self,
+        c: Correlation,
+        arena: Arena,
+        x: Patch | View,
+        gradient: Patch | View,
+        sums: View,
+        extents: Sequence[Index],
     ) -> GradientStep:
+        assert isinstance(x, Patch) and isinstance(gradient, Patch)
         (_, outputs, channels, *_), axes, dtype = self.block[0], self.nest.axes, c.dtype
         tiles, row = list(map(ceil_div, extents, self.box_multiples)), self._row(outputs)
         samples, in_samples = DataTransform.plan(arena, axes, x, tiles, channels, "samples")

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from faltung.core.dtypes import FLOAT64, INT64, DType
-from faltung.cpu.blocks.pack import Patch
 from faltung.cpu.blocks.split_k import BoxRange, DirectSummation
 from faltung.cpu.jit import (
     Index,
@@ -68,8 +67,7 @@ class GradientGuard(NamedTuple):
     def weigh(self, k: Kernel, span: BoxRange, add: Value) -> None:
         """Add the box that is in the patches to the channels' norms."""
         _, outputs, channels = span.channels
-        patches: tuple[Patch, Patch] = span.job.x, span.job.gradient
-        for patch, powers, count in zip(patches, self.powers, (channels, outputs), strict=True):
+        for patch, powers, count in zip(span.patches, self.powers, (channels, outputs), strict=True):
             samples = math.prod(runs.length for runs in patch.runs)
             with k.when(add == 0):
                 fill(k, powers, round_up(count, k.lanes(patch.view.pointer.dtype)), k.constant(0, FLOAT64))
@@ -80,13 +78,13 @@ class GradientGuard(NamedTuple):
         job, (_, outputs, channels) = span.job, span.channels
         sums, taps = job.output.sums.pointer, math.prod(job.output.taps)
         _list_checks(k, self, sums, terms.rows, outputs, channels, k.index(taps))
-        is_sound = k.variable(False)
+        (x, gradient), is_sound = (patch.view.pointer for patch in span.patches), k.variable(False)
         with k.when(self.tally[0] <= self.capacity):
             # Backwards, since the last box is still in the patches.
             for back in k.range(span.last - span.first, nonempty=True):
                 with k.when(self.tally[1] > 0):
                     positions = terms.positions.of_box(k, span.load(k, span.last - 1 - back))
-                    _add_terms(k, self, job.x.view.pointer, job.gradient.view.pointer, positions)
+                    _add_terms(k, self, x, gradient, positions)
             _mend(k, self, sums, maximum(outputs, channels))
             is_sound.value = self.tally[1] == 0
         return is_sound.value

@@ -213,8 +213,12 @@ class Nest:
 
     @property
     def packing_cycles(self) -> float:
-        c = self.c
-        return 0 if c.problem.prepared else (c.problem.w.size + self.weight_bytes / 8) * current_machine().vector_cycles
+        """Estimate the weights' transform, unless they are prepared. A large one is written all the way to memory."""
+        problem, machine = self.c.problem, current_machine()
+        if problem.prepared:
+            return 0
+        spilt = 0 if problem.kind is Pass.GRAD_WEIGHT else min(2 * self.weight_bytes / machine.shared_bytes, 1)
+        return float((problem.w.size + self.weight_bytes / 8) * machine.vector_cycles + 0.4 * spilt * self.weight_bytes)
 
     @cached_property
     def tiles(self) -> float:
