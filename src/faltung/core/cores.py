@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from threading import Thread
@@ -13,6 +14,8 @@ _OPENMP_LIBRARY = re.compile(r"/.*/lib(?:gomp|omp|iomp5)[-.][^/\n]*$", re.MULTIL
 _MOUNT, _MEMBERSHIP = "/sys/fs/cgroup", "/proc/self/cgroup"
 # In /proc/self/stat, counted from after the program's name; and Linux's PF_FORKNOEXEC.
 _FLAGS_FIELD, _FORKED_WITHOUT_EXEC = 6, 0x40
+# It keeps the GIL, which a thread would otherwise have to wait for.
+_get_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 
 
 def _openmp_cores() -> set[int]:
@@ -48,6 +51,20 @@ def unpin(thread: Thread) -> None:
     if thread.native_id and hasattr(os, "sched_setaffinity"):
         with suppress(OSError):
             os.sched_setaffinity(thread.native_id, usable_cores())
+
+
+def current_core() -> int | None:
+    """Return the core on which this thread runs, if the system tells."""
+    return _get_core() if _get_core else None
+
+
+def leave_core(core: int | None) -> None:
+    """If this thread runs on that core, move it to another. Its affinity stays as it was."""
+    if core is not None and current_core() == core:
+        with suppress(OSError):  # It has no other.
+            allowed = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, allowed - {core})
+            os.sched_setaffinity(0, allowed)
 
 
 def is_forked() -> bool:

@@ -86,7 +86,7 @@ class Packer:
         c = self.correlation
         terms, panel = c.dot.k_pack, c.input_packs * c.dot.k_pack * c.taps * width
         group, (pack, *taps) = ceil_div(c.outputs, width) * panel, self._step_strides(width * terms)
-        gaps = bool(c.outputs % c.lanes or c.inputs % terms)
+        gaps = bool(c.outputs % width or c.inputs % terms)
         return self._packed((group, terms, pack // terms, *taps), width, panel, c.groups * group, gaps)
 
     def across_groups(self) -> Weights:

@@ -103,7 +103,8 @@ class GemmSchedule(Schedule):
         self.multiples = [*[1] * (len(c.dims) - 1), 1 if along_channels else c.lanes]
         entries, steps = math.prod(map(ceil_div, c.positions, self.multiples)), c.input_packs * c.taps / c.phases
         sides = self._sides(c.outputs, entries if entries < _MANY_POSITIONS else LONG_SIDE)
-        self.tile = replace(choose_tile(c.dot, *sides, steps, channels_in_rows=not along_channels), shortens=True)
+        tile = choose_tile(c.dot, *sides, steps, channels_in_rows=not along_channels)
+        self.tile = replace(tile, shortens=True, in_panels=along_channels)
         fills_half = along_channels and 2 * (c.outputs % c.lanes) == c.lanes > 2 and self.tile.columns == sides[1]
         self.tile = replace(self.tile, ends_in_half=fills_half)
         self.output_multiple = self.tile.columns * c.lanes if along_channels else self.tile.rows

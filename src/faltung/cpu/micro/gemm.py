@@ -40,6 +40,7 @@ from faltung.cpu.jit import (
     where,
 )
 from faltung.cpu.machine import current_machine
+from faltung.cpu.micro.copy import strided
 from faltung.cpu.micro.dot import PAIRS, DotProduct
 from faltung.cpu.micro.epilogue import Epilogue, finish
 from faltung.cpu.micro.offsets import EvenOffsets, Offsets
@@ -81,6 +82,8 @@ class Tile:
     """Whether a `short` tile is compiled as well. A few of those end the positions with little waste."""
     ends_in_half: bool = False
     """Whether the last column has half as many lanes. The tile must then span all output channels."""
+    in_panels: bool = False
+    """Whether B lies in whole panels, with a tile's columns side by side. One pointer then serves them all."""
 
     @property
     def length(self) -> int:
@@ -224,6 +227,7 @@ def gemm_microkernel(k: Kernel, tile: Tile, args: GemmArgs) -> None:
       `dot.total`; only final results may have another.
     - B is read in whole vectors, and so is A unless the lanes are `COLUMNS`. C is written in whole vectors unless they
       are `K`. All of that must be valid memory, but need not be aligned. C must not overlap A or B.
+    - A panel is read whole, even beyond the last column. What is found there reaches no sum.
     - With a `beta` of 0 or 1, K runs in parts of at most KC. The elements of C must be distinct, and there must be no
       epilogue. With 0, what C held is ignored, even NaN.
     - With None, K runs in one part, which the caller keeps short enough to be accurate. The epilogue applies. C is not
@@ -322,9 +326,10 @@ def accumulate(
 
     for left_offset, right_offset in steps.each(k):
         left_places = _places(lefts, left_offset, unroll.left)
-        right_places = _places(rights, right_offset, unroll.right)
+        right_places = _places(rights[:1] if tile.in_panels else rights, right_offset, unroll.right)
         for step in range(unroll.factor):
             left, right = next(left_places), next(right_places)
+            right = strided(right[0], k.lanes(dot.total) * dot.k_pack, tile.columns) if tile.in_panels else right
             for cells in lines:
                 terms = []
                 for row, column in cells:
@@ -359,6 +364,9 @@ def _store(k: Kernel, tile: Tile, args: GemmArgs, sums: Sums, rows: Side, column
     totals = {cell: sums[cell].sum() if tile.lanes is Lanes.K else sums[cell] for cell in sums}
     lanes = [totals[0, column].lanes for column in range(tile.columns)]
 
+    # Beyond the last column a panel gives other sums, which the last one's must overwrite.
+    order = sorted(totals, key=lambda cell: (cell[0], -cell[1])) if tile.in_panels else totals
+
     def load(array: Pointer) -> dict[tuple[int, int], Value]:
         starts = [array + place for place in rows.places]
         return {(row, column): starts[row].vector(columns.places[column], lanes[column]) for row, column in totals}
@@ -374,7 +382,8 @@ def _store(k: Kernel, tile: Tile, args: GemmArgs, sums: Sums, rows: Side, column
             ]
             values = {(row, column): value + bias[column] for (row, column), value in values.items()}
         operands, starts = list(map(load, args.operands)), [args.sums + place for place in rows.places]
-        for (row, column), value in values.items():
+        for row, column in order:
+            value = values[row, column]
             others = [operand[row, column] for operand in operands]
             starts[row][columns.places[column]] = finish(value, args.epilogue, args.sums.dtype, others)
 

@@ -91,7 +91,6 @@ class Positions(NamedTuple):
 
 @routine
 def _list_positions(k: Kernel, positions: Positions, counts: tuple[Index, ...]) -> None:
-    k.is_glue()
     with k.when(remember(positions.listed, counts)):
         at = k.variable(0)
         for first, second in _walk(k, positions, counts, 0, 0, 0):

@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any
 
 from faltung.core.allocation import aligned_bytes
-from faltung.core.cores import unpin
+from faltung.core.cores import current_core, leave_core, unpin
 from faltung.core.dtypes import INT64
 from faltung.core.settings import MAX_THREADS, state
 from faltung.cpu.loader import symbol_address
@@ -36,6 +36,7 @@ class Workers:
         )
         self._alarms: list[threading.Lock] = []
         self._spawning = threading.Lock()
+        self._callers_core: int | None = None
         self.address = int(self._team.ctypes.data)
         self._team[Team.BUSY_FLAGS] = self.address + LINE_BYTES
         # Workers may still spin while the interpreter frees its objects.
@@ -55,6 +56,7 @@ class Workers:
                 self._spawning.release()
         for alarm in self._alarms[:count]:
             if alarm.locked():
+                self._callers_core = current_core()
                 with suppress(RuntimeError):  # Another caller was quicker.
                     alarm.release()
 
@@ -73,6 +75,8 @@ class Workers:
     def _serve(self, alarm: threading.Lock, slot: int) -> None:
         serve: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(native.address("serve"))
         while alarm.acquire():
+            # Linux may wake a thread on its waker's core, and keep both there while another core idles.
+            leave_core(self._callers_core)
             serve(self.address, slot)
 
 

@@ -39,7 +39,7 @@ class Winograd(BlockedAlgorithm):
     def output_schedules(self, c: Correlation) -> Sequence[WinogradSchedule]:
         c = c.with_dot(PAIRS) if c.precision.is_quantized else c
         tile = choose_tile(c.dot, LONG_SIDE, ceil_div(c.outputs, c.lanes), c.input_packs)
-        tile = replace(tile, shortens=True, streams=True)
+        tile = replace(tile, shortens=True, in_panels=True)
         return [WinogradSchedule(nest, tile)] if (nest := best_nest(aligned(c), tile)) else []
 
     def weight_schedules(self, c: Correlation) -> Sequence[WinogradGradient]:

@@ -24,7 +24,7 @@ from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest
 from faltung.cpu.jit import Index, Pointer, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import padded_pitch
-from faltung.cpu.micro.gemm import UNROLLINGS, Tile, Unroll, unrolled
+from faltung.cpu.micro.gemm import KC, UNROLLINGS, Tile, Unroll, unrolled
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.transform import AxisTransform, Repeat
 from faltung.cpu.runtime.memory import Arena, table
@@ -54,9 +54,14 @@ class WinogradSchedule(Schedule):
         return aligned(super().adapt(c))
 
     @property
+    def _has_small_weights(self) -> bool:
+        return self.weight_bytes <= current_machine().block_bytes
+
+    @property
     def cache_bytes(self) -> int:
-        """A block may outgrow the second-level cache: the third delivers its long runs in time (on Zen 3)."""
-        return max(1280 << 10, current_machine().linear_block_bytes)
+        """To share large weights among more tiles, a block may outgrow the second-level cache."""
+        room = current_machine().linear_block_bytes
+        return max(560 << 10, room // 2) if self._has_small_weights else max(1280 << 10, room)
 
     def runs(self, extents: Sequence[Index], representative: Sequence[int]) -> list[Runs]:
         return [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]
@@ -150,7 +155,8 @@ class WinogradSchedule(Schedule):
         vectors, counts = np.arange(0, width, c.lanes), [n * axis.grids for n, axis in zip(tiles, axes, strict=True)]
         steps, parts, stride = self._steps(slots)
         multiply = PointProducts(
-            tile=self.tile,
+            tile=replace(self.tile, streams=not self._has_small_weights),
+            beta=0 if nest.slots * c.input_packs > KC else None,
             samples=input_transform.values,
             products=products,
             points=Offsets.of(*map(outer_sum, zip(*points, *phases, strict=True))),
@@ -171,4 +177,4 @@ class WinogradSchedule(Schedule):
         panel = Panel.plan(arena, nest, self.output_multiple, self.c.inputs)
         step = GemmSchedule(self.c, along_channels=True).gemm_call(layout, Weights(panel.view, self.output_multiple))
         no_bias = table([0] * self.output_multiple, self.c.dtype)
-        return Fallback(guard, panel, step._replace(tile=self.tile, epilogue=None), no_bias)
+        return Fallback(guard, panel, step._replace(tile=replace(self.tile, shortens=False), epilogue=None), no_bias)

@@ -33,7 +33,6 @@ class Fallback(NamedTuple):
         for number in k.range(self.step.phase_count, nonempty=True):
             flagged, blank = self.guard.positions(number)
             phase = self.step._replace(phases=self.step.phases + 3 * number, phase_count=1)
-            # The bias is added apart, so that the product is the very routine that the transformed tiles use.
             with k.when(flagged.length > 0):
                 phase(k, block._replace(weights=self.panel.view, positions=flagged, bias=None))
             for positions in (blank, flagged) if block.bias else (blank,):
@@ -65,6 +64,7 @@ class PointProducts(NamedTuple):
     """A product for each point and output phase, from the transformed samples into `products`."""
 
     tile: Tile
+    beta: Index | None
     samples: Pointer
     products: Pointer
     points: Offsets
@@ -78,16 +78,18 @@ class PointProducts(NamedTuple):
     stride: Unroll
 
     def __call__(self, k: Kernel, block: Block, tiles: Sequence[Index]) -> None:
-        rows = self.tiles.of_box(k, tiles)
         columns = self.outputs.part(0, ceil_div(block.outputs, k.lanes(self.products.dtype)))
-        for point in k.range(self.points.length, nonempty=True):
-            in_samples, in_products = self.points.pair(point)
-            samples, products = self.samples + in_samples, self.products + in_products
-            weights = block.weights.pointer + point * self.weights_per_point
-            steps = self.steps.part(*self.parts.pair(point))
-            gemm_microkernel(
-                k, self.tile, GemmArgs(samples, weights, products, rows, columns, steps, self.stride, beta=0)
-            )
+        _multiply(k, self, block.weights.pointer, self.tiles.of_box(k, tiles), columns)
+
+
+@routine
+def _multiply(k: Kernel, each: PointProducts, weights: Pointer, rows: Offsets, columns: Offsets) -> None:
+    """With few channels, a point's product is too short for a call of its own."""
+    for point in k.range(each.points.length, nonempty=True):
+        in_samples, in_products = each.points.pair(point)
+        arrays = each.samples + in_samples, weights + point * each.weights_per_point, each.products + in_products
+        steps = each.steps.part(*each.parts.pair(point))
+        gemm_microkernel.emit(k, each.tile, GemmArgs(*arrays, rows, columns, steps, each.stride, beta=each.beta))
 
 
 class WinogradStep(NamedTuple):
