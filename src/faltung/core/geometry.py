@@ -13,7 +13,7 @@ Padding: TypeAlias = int | str | tuple[int, int]
 PADDING_NAMES = ("valid", "same", "same_lower", "full", "causal")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 _WIDEST_BORDER = 2**16
-_WIDE_WINDOW = 12
+_WIDE_WINDOW, _WIDE_DILATION = 12, 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Axis:
 
     def narrow_class(self) -> int | None:
         """Return the count, rounded up a little, if the windows are wide and few. One tile more then costs much."""
-        if self.stride > 1 or self.extent < _WIDE_WINDOW or follows_inputs(self.count) or self.count > 4 * self.extent:
+        is_wide = self.extent >= _WIDE_WINDOW or (self.taps > 1 and self.dilation >= _WIDE_DILATION)
+        if self.stride > 1 or not is_wide or follows_inputs(self.count) or self.count > 4 * self.extent:
             return None
         step = max(self.dilation, ceil_div(self.extent, 4))
         while step > 4 and 2 * self.count <= step:

@@ -4,7 +4,7 @@ import enum
 import math
 from dataclasses import dataclass, replace
 
-from faltung.core.buckets import bucket_of
+from faltung.core.buckets import bucket_of, follows_inputs
 from faltung.core.cache import cached_property
 from faltung.core.chain import Fused
 from faltung.core.geometry import Axis
@@ -13,6 +13,8 @@ from faltung.core.symbolic import Index
 from faltung.core.tensor import TensorDesc
 
 _NOTHING = Fused()
+# The length of a clip seldom changes, and a tile that suits a longer one could waste half of its work.
+_FEW_FRAMES = 16
 
 
 class Pass(enum.Enum):
@@ -87,6 +89,9 @@ class ConvProblem:
     def representative(self) -> "ConvProblem":
         """The problem in plain ints that stands for this one's bucket of sizes. Every choice is made for it."""
         narrow = [axis.narrow_class() if axis.varies and len(self.axes) > 1 else None for axis in self.axes]
+        frames = self.axes[0]
+        if len(self.axes) > 2 and frames.varies and not follows_inputs(frames.count) and frames.count <= _FEW_FRAMES:
+            narrow[0] = int(frames.count)
         given = (count or (a.count if a.varies else int(a.count)) for a, count in zip(self.axes, narrow, strict=True))
         (batch, *counts), transposed = bucket_of([self.x.shape[0], *given]), self.kind is Pass.GRAD_INPUT
         axes = tuple(

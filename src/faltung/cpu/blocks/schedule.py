@@ -193,6 +193,8 @@ class Schedule:
         rounded, entries = self.rounded(extents), math.prod(map(ceil_div, extents, self.multiples))
         runs, positions, chunks = self.runs(rounded, rounded), math.prod(rounded), c.inputs / channels
         step, samples = self.output_step(groups, outputs, channels, positions), [axis.samples for axis in runs]
+        if self.reads_in_place:
+            samples = [min(count, dim.samples) for count, dim in zip(samples, c.dims, strict=True)]
         sizes, block_sizes = (c.groups, c.outputs, *c.positions), (groups, outputs, *extents)
         tasks = math.prod(map(ceil_div, sizes, block_sizes))
         cycles = chunks * self.cycles(groups, outputs, channels, entries, runs) * current_machine().vector_cycles

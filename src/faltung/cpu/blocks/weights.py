@@ -81,11 +81,11 @@ class Packer:
         row = c.inputs * c.taps
         return self._packed((c.outputs * row, row, *self._step_strides(1)), 16, 16 * row, c.groups * c.outputs * row)
 
-    def in_panels(self, width: int) -> Weights:
+    def in_panels(self, width: int, by_tap: bool = False) -> Weights:
         """Pack panels to read as vectors, with `width` outputs side by side for each input and tap."""
         c = self.correlation
         terms, panel = c.dot.k_pack, c.input_packs * c.dot.k_pack * c.taps * width
-        group, (pack, *taps) = ceil_div(c.outputs, width) * panel, self._step_strides(width * terms)
+        group, (pack, *taps) = ceil_div(c.outputs, width) * panel, self._step_strides(width * terms, by_tap)
         gaps = bool(c.outputs % width or c.inputs % terms)
         return self._packed((group, terms, pack // terms, *taps), width, panel, c.groups * group, gaps)
 
@@ -109,14 +109,15 @@ class Packer:
         self._add_copy(source, target, (c.groups, c.outputs, 1), ())
         return View(target.view.pointer, (pitch, 1))
 
-    def _step_strides(self, unit: int) -> list[int]:
-        """Return the inputs' stride, then the taps'. With phases, which each read some taps, those are outermost."""
+    def _step_strides(self, unit: int, by_tap: bool = False) -> list[int]:
+        """Return the inputs' stride, then the taps'. Those are outermost `by_tap`, and where phases each read some."""
         c = self.correlation
-        step, strides = unit * c.input_packs if c.phases > 1 else unit, list[int]()
+        by_tap |= c.phases > 1
+        step, strides = unit * c.input_packs if by_tap else unit, list[int]()
         for dim in reversed(c.dims):
             strides.insert(0, step)
             step *= dim.taps
-        return [unit if c.phases > 1 else step, *strides]
+        return [unit if by_tap else step, *strides]
 
     def _take(self, size: int, gaps: bool, dtype: DType) -> Pointer:
         buffer = self.arena.take(size, dtype)

@@ -20,6 +20,7 @@ from faltung.cpu.blocks.schedule import BlockLayout, Schedule
 from faltung.cpu.blocks.source import view_of
 from faltung.cpu.blocks.weight_gradient import WeightGradient
 from faltung.cpu.blocks.weights import Packer, Weights, reads_rows_in_place
+from faltung.cpu.conv.tapwise import TapwiseSchedule
 from faltung.cpu.jit import Index, Kernel, Pointer, ceil_div, current_target
 from faltung.cpu.jit.matrix_unit import MOST_ROWS
 from faltung.cpu.machine import current_machine
@@ -250,9 +251,11 @@ class Direct(BlockedAlgorithm):
 
     def output_schedules(self, c: Correlation) -> Sequence[Schedule]:
         along_channels = [GemmSchedule(c.with_dot(dot), True, self.unfold) for dot in c.dots if _suits(dot, c)]
+        in_vectors = [each for each in along_channels if _fills_vectors(each.c)]
         return [
             GemmSchedule(c, False, self.unfold),
-            *(each for each in along_channels if _fills_vectors(each.c)),
+            *in_vectors,
+            *(TapwiseSchedule(each.c) for each in in_vectors if not self.unfold and TapwiseSchedule.suits(each.c)),
             *(AmxSchedule(each.c, self.unfold) for each in along_channels if _amx_depth(each.c)),
         ]
 

@@ -21,8 +21,8 @@ from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, MAX_WHOLE_PRODUCTS, CookToom
 from faltung.cpu.micro.gemm import KC, Tile
 
-# The estimate of the arithmetic is about this much more hopeful than that of `direct`, by the clock.
-PREMIUM = 1.08
+# The clock against the estimate of the arithmetic, beside that of `direct`: 1.08 on Zen 3, and 0.85 on Zen 5.
+PREMIUM = 0.93
 # A saving of some microseconds does not repay compiling three times as many routines.
 WORTHWHILE_CYCLES = 200_000
 # The share of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
@@ -30,9 +30,9 @@ _MAX_ERROR = 4.5e-6
 # This makes `Nest.worst_error` four times the worst error seen, on patterns repeated in up to 256 channels.
 _ERROR_MARGIN = 8
 _MAX_POINTS = 256
-# The tiles in a block, over which one pass through the weights is shared. Fewer fit if their samples are large.
+# The tiles in a block, over which one pass through the weights is shared. Fewer fit if they have many values.
 _TYPICAL_TILES = 30
-_TYPICAL_SAMPLE_BYTES = 2 << 20
+_TYPICAL_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ class Nest:
         c, vectors = self.c, ceil_div(outputs, self.c.lanes)
         steps = math.prod(axis.mean_slots for axis in self.axes) * c.input_packs
         products = self.points * c.phases * (tile.cycles(tiles, vectors, steps) * self.thin_premium + 20 * vectors)
-        return float(products + tiles * self.passes[1] * vectors * 1.3)
+        return float(products + tiles * self.passes[1] * vectors * 1.7)
 
     @property
     def packing_cycles(self) -> float:
@@ -225,8 +225,10 @@ class Nest:
         return self.c.tiles([axis.multiple for axis in self.axes]) * math.prod(axis.grids for axis in self.axes)
 
     def passes_over_weights(self, tiles: float) -> float:
-        samples = self.points * math.prod(axis.input_phases for axis in self.axes) * self.c.input_packs
-        shared = min(_TYPICAL_TILES, ceil_div(_TYPICAL_SAMPLE_BYTES, samples * self.c.dtype.itemsize))
+        c = self.c
+        samples = math.prod(axis.input_phases for axis in self.axes) * c.input_packs
+        values = self.points * (samples + c.phases * min(c.outputs, 4 * c.lanes))
+        shared = min(_TYPICAL_TILES, ceil_div(_TYPICAL_BYTES, values * c.dtype.itemsize))
         return 1 if tiles < 2 * shared else tiles / shared
 
     def rough_cycles(self, tile: Tile) -> float:
