@@ -5,7 +5,7 @@ import pytest
 
 import faltung
 from faltung.core import allocation
-from faltung.core.cores import container_memory, container_quota
+from faltung.core.cores import container_memory, container_quota, current_core, leave_core
 from support import processes
 
 
@@ -85,6 +85,16 @@ def test_a_thread_that_pins_itself_narrows_neither_the_count_nor_the_workers_but
         in_child(child)
     """
     processes.run(script, OMP_NUM_THREADS=None, FALTUNG_NUM_THREADS=None)
+
+
+@two_cores
+def test_a_thread_leaves_only_the_core_that_it_is_on_and_keeps_its_affinity(monkeypatch):
+    allowed, masks = os.sched_getaffinity(0), []
+    monkeypatch.setattr("faltung.core.cores.current_core", lambda: min(allowed))
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, mask: masks.append(mask))
+    for core in None, max(allowed), min(allowed):
+        leave_core(core)
+    assert masks == [allowed - {min(allowed)}, allowed] and current_core() in allowed
 
 
 @two_cores

@@ -31,6 +31,16 @@ def block(g, x, first, weight, bias, second):
     return g.conv(g.pad(hidden, [(0, 0), (0, 0), (1, 1)]), second)
 
 
+def strided_block(g, x, first, weight, bias, second):
+    hidden = g.apply("relu", batch_norm(g, g.conv(x, first), weight, bias))
+    return g.conv(hidden, second, stride=2, padding=[(1, 1)])
+
+
+def residual_block(g, x, first, second):
+    hidden = g.conv(x, first)
+    return g.conv(g.apply("relu", g.apply("add", g.apply("tanh", hidden), g.conv(hidden, second))), first)
+
+
 def halves(g, x):
     return g.apply("multiply", g.slice(x, 1, 8), g.apply("tanh", g.slice(x, 1, 0, 8)))
 
@@ -40,6 +50,8 @@ CASES = {
     "convolution": (lambda g, *a: g.conv(*a, stride=2, padding=[(2, 1)], groups=2), X, (6, 8, 3), (6,)),
     "transposed": (lambda g, *a: g.conv_transpose(*a, stride=2, crop=[(1, -1)]), X, (16, 3, 4), (3,)),
     "block": (block, X, (16, 16, 3), VECTOR, VECTOR, (16, 16, 3)),
+    "strided block": (strided_block, X, (16, 16, 1), VECTOR, VECTOR, (16, 16, 3)),
+    "residual block": (residual_block, X, (16, 16, 1), (16, 16, 1)),
     "max pool": (lambda g, x: g.pool("max", x, [3], stride=2, padding=[(1, 1)]), X),
     "average pool": (lambda g, x: g.pool("average", x, [3], padding=[(1, 1)], count_include_pad=False), X),
     "adaptive pool": (lambda g, x: g.adaptive_pool("average", x, [5]), X),

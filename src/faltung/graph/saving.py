@@ -1,7 +1,7 @@
 """Which values a forward pass saves for its backward pass, and which that computes again.
 
-All saved values lie in one flat tensor, each in the order in which its kernel writes it. An element-wise function of
-one saved tensor is never saved: each reader gets a copy of its nodes, which then fuses into that reader's kernel.
+All saved values lie in one flat tensor, each in the order in which its kernel writes it. A cheap element-wise function
+of one or two saved tensors is never saved: each reader gets a copy of its nodes, which fuses into its kernel if it can.
 """
 
 import math
@@ -25,6 +25,8 @@ from faltung.graph.passes.rewriter import fills
 
 # Up to this many instructions, computing a vector again is quicker than writing it to memory and reading it back.
 _RECOMPUTED_COST = 48
+# With two, every other residual sum is computed again. That takes no longer than writing it to memory.
+_MOST_BASES = 2
 _LINE_ELEMENTS = 16
 
 
@@ -91,8 +93,8 @@ class SavedValues:
         """See to it that the backward pass can have a value that is no view."""
         if isinstance(value.op, Argument):
             self.arguments.add(value)
-        elif recipe := self._recipe(value):
-            for operand in recipe[1:]:
+        elif (operands := self._operands_to_recompute(value)) is not None:
+            for operand in operands:
                 self._keep(operand)
         else:
             self._keep(value)
@@ -108,8 +110,8 @@ class SavedValues:
             for each in value.inputs:
                 self._provide(_viewed(each))
 
-    def _recipe(self, value: Value) -> list[Value] | None:
-        """If a value is a cheap function of one that is at hand: that one, and then the broadcast operands."""
+    def _operands_to_recompute(self, value: Value) -> list[Value] | None:
+        """If a value is a cheap function of a few that are at hand, return its broadcast operands."""
         bases, operands, cost, pending = dict[Value, None](), list[Value](), 0, [value]
         while pending:
             each = _viewed(pending.pop())
@@ -120,7 +122,7 @@ class SavedValues:
                 operands += (_viewed(operand) for operand in each.inputs if not fills(operand, each))
             else:
                 return None
-        return [*bases, *operands] if len(bases) in (1, 2) else None
+        return operands if 0 < len(bases) <= _MOST_BASES else None
 
     def _restored(self, given: Value, known: dict[Value, Value]) -> Value:
         value = self._as_forward(given)

@@ -206,6 +206,11 @@ def weight_traffic(all_bytes: float, passes: float) -> float:
     return all_bytes * (1 / 8 + (1 - cached) / 16 + (passes - 1) * (cached / 32 + (1 - cached) / 8))
 
 
+def overlapped(arithmetic: float, weights: float) -> float:
+    """Return the cycles of some arithmetic and of its `weight_traffic`. Prefetching hides most of the shorter one."""
+    return math.hypot(arithmetic, 1.5 * weights)
+
+
 def traffic(counts: Sequence[int], strides: Sequence[int], itemsize: int, written_bytes: int = 0) -> float:
     """Cycles to move a box to or from one of the caller's arrays: its bytes, and a cold start for each run of them.
 

@@ -14,6 +14,7 @@ from faltung.cpu.blocks.blocking import (
     Estimate,
     choose_extents,
     effective_blocks,
+    overlapped,
     traffic,
     weight_traffic,
 )
@@ -235,7 +236,7 @@ class Schedule:
 
     @cached_property
     def cost(self) -> float:
-        return self.arithmetic + weight_traffic(self.weight_bytes, 1)
+        return overlapped(self.arithmetic, weight_traffic(self.weight_bytes, 1))
 
     @property
     def smallest(self) -> list[int]:

@@ -197,7 +197,7 @@ def _pair_items(k: Kernel, patch: View, planes: Index, items: Index) -> None:
 
 
 @routine
-def _add(k: Kernel, totals: Pointer, sums: Pointer, size: Index, keep: Value) -> None:
+def _add(k: Kernel, totals: Pointer, sums: Pointer, size: Index, keep: Index) -> None:
     """Add `sums` to `totals`, or unless `keep` holds, replace those."""
     lanes = min(k.lanes(totals.dtype), k.lanes(sums.dtype))
     for case in k.cases(keep, True):

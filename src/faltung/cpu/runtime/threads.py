@@ -63,7 +63,8 @@ class Workers:
     def _spawn(self, count: int) -> None:
         """A slot is taken before its worker starts, so that not even Ctrl-C can give two workers the same one."""
         for slot in range(len(self._alarms) + 1, count + 1):
-            self._alarms.append(alarm := threading.Lock())
+            (alarm := threading.Lock()).acquire()
+            self._alarms.append(alarm)
             worker = threading.Thread(target=self._serve, args=(alarm, slot), name="faltung-worker", daemon=True)
             try:
                 worker.start()

@@ -60,6 +60,9 @@ class _Prepared:
         last_reads = {variable: place for place, step in enumerate(steps) for variable in step.reads}
         # The model holds its state, so dropping that frees nothing.
         kept = {*trace.outputs, *trace.state}
+        made = (call for step in steps for call in (step.calls if isinstance(step, TraceRegion) else (step,)))
+        self.work = {call for call in made if call.function not in functional.CALLS and is_work(call)}
+        """The calls that count as delegated if PyTorch makes them."""
         self.steps = [
             (
                 step,
@@ -114,7 +117,7 @@ class Replay:
             try:
                 if region is None or not region.run(values, is_new_size and place < prepared.first_effect):
                     for call in step.calls if isinstance(step, TraceRegion) else (step,):
-                        seconds += self._delegate(call, values, delegated)
+                        seconds += self._delegate(call, values, call in prepared.work, delegated)
             except Exception as error:
                 if place >= prepared.first_effect and isinstance(error, Mismatch):
                     raise UnsupportedError(f"a traced call has had a side effect, and cannot go on: {error}") from None
@@ -159,11 +162,11 @@ class Replay:
         )
         return prepared
 
-    def _delegate(self, call: TracedCall, values: list[Any], names: list[str]) -> float:
+    def _delegate(self, call: TracedCall, values: list[Any], counts: bool, names: list[str]) -> float:
         """Make a call outside any graph, and return the time that PyTorch took."""
         start = perf_counter()
         run_in_pytorch(call, values, self._numerics.algorithm)
-        if call.function in functional.CALLS or not is_work(call):
+        if not counts:
             return 0.0
         if call.layer and call.name in rules.LAYERS:
             call.layer.last = "its graph does not take it"

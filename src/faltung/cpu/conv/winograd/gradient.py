@@ -18,7 +18,7 @@ from faltung.cpu.conv.whole_numbers import are_whole
 from faltung.cpu.conv.winograd.data_transform import DataTransform, transformed_size
 from faltung.cpu.conv.winograd.gradient_guard import GradientGuard
 from faltung.cpu.conv.winograd.step import TileGrid
-from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, AxisTiling, Nest
+from faltung.cpu.conv.winograd.tiling import LARGEST_CACHED_BLOCK, PREMIUM, WORTHWHILE_CYCLES, AxisTiling, Nest
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch
@@ -96,7 +96,7 @@ class WinogradGradient(WeightGradient):
 
     @property
     def cache_bytes(self) -> int:
-        return max(1280 << 10, current_machine().linear_block_bytes)
+        return max(LARGEST_CACHED_BLOCK, current_machine().linear_block_bytes)
 
     @cached_property
     def cost(self) -> float:

@@ -10,7 +10,6 @@ import numpy as np
 
 from faltung.core.cache import cached_property
 from faltung.core.tensor import TensorDesc
-from faltung.cpu.blocks.blocking import weight_traffic
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.schedule import BlockLayout, Schedule
@@ -20,7 +19,7 @@ from faltung.cpu.conv.winograd.data_transform import DataTransform, PointStrides
 from faltung.cpu.conv.winograd.filters import Panel, plan_transformed
 from faltung.cpu.conv.winograd.guard import AccuracyGuard, ChannelScales
 from faltung.cpu.conv.winograd.step import Fallback, PointProducts, TileGrid, WinogradStep
-from faltung.cpu.conv.winograd.tiling import PREMIUM, WORTHWHILE_CYCLES, Nest
+from faltung.cpu.conv.winograd.tiling import LARGEST_CACHED_BLOCK, PREMIUM, WORTHWHILE_CYCLES, Nest
 from faltung.cpu.jit import Index, Pointer, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import padded_pitch
@@ -61,7 +60,7 @@ class WinogradSchedule(Schedule):
     def cache_bytes(self) -> int:
         """To share large weights among more tiles, a block may outgrow the second-level cache."""
         room = current_machine().linear_block_bytes
-        return max(560 << 10, room // 2) if self._has_small_weights else max(1280 << 10, room)
+        return max(560 << 10, room // 2) if self._has_small_weights else max(LARGEST_CACHED_BLOCK, room)
 
     def runs(self, extents: Sequence[Index], representative: Sequence[int]) -> list[Runs]:
         return [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]
@@ -93,9 +92,7 @@ class WinogradSchedule(Schedule):
 
     @cached_property
     def cost(self) -> float:
-        """The estimated cycles. Blocks hold few tiles, so the weights are read more often than once."""
-        traffic = weight_traffic(self.weight_bytes, self.nest.passes_over_weights(self.nest.tiles))
-        return WORTHWHILE_CYCLES + PREMIUM * self.arithmetic + traffic
+        return WORTHWHILE_CYCLES + self.nest.with_traffic(PREMIUM * self.arithmetic)
 
     def packing_cycles(self) -> float:
         return self.nest.packing_cycles

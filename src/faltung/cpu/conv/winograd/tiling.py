@@ -14,15 +14,16 @@ import numpy as np
 
 from faltung.core.cache import cached_property
 from faltung.core.problem import Pass
-from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES, weight_traffic
+from faltung.cpu.blocks.blocking import MAX_SCRATCH_BYTES, overlapped, weight_traffic
 from faltung.cpu.blocks.correlation import Correlation, Dim
-from faltung.cpu.jit import Index, ceil_div
+from faltung.cpu.jit import Index, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, MAX_WHOLE_PRODUCTS, CookToom
 from faltung.cpu.micro.gemm import KC, Tile
 
 # The clock against the estimate of the arithmetic, beside that of `direct`: 1.08 on Zen 3, and 0.85 on Zen 5.
 PREMIUM = 0.93
+_PHASE_PREMIUM = 0.005
 # A saving of some microseconds does not repay compiling three times as many routines.
 WORTHWHILE_CYCLES = 200_000
 # The share of the promised 1e-5 in float32. The estimate is the mean over a tile's outputs, on random data.
@@ -33,6 +34,8 @@ _MAX_POINTS = 256
 # The tiles in a block, over which one pass through the weights is shared. Fewer fit if they have many values.
 _TYPICAL_TILES = 30
 _TYPICAL_BYTES = 2 << 20
+# A block may outgrow the second-level cache: the third delivers its long runs in time (on Zen 3).
+LARGEST_CACHED_BLOCK = 1280 << 10
 
 
 @dataclass(frozen=True)
@@ -141,7 +144,8 @@ class Nest:
     @cached_property
     def weight_bytes(self) -> int:
         c = self.c
-        return c.groups * c.outputs * self.points * c.phases * self.slots * c.inputs * c.dot.weights.itemsize
+        outputs = c.groups * round_up(c.outputs, c.lanes)
+        return outputs * self.points * c.phases * self.slots * c.inputs * c.dot.weights.itemsize
 
     @cached_property
     def passes(self) -> tuple[float, float]:
@@ -224,22 +228,24 @@ class Nest:
     def tiles(self) -> float:
         return self.c.tiles([axis.multiple for axis in self.axes]) * math.prod(axis.grids for axis in self.axes)
 
-    def passes_over_weights(self, tiles: float) -> float:
+    @property
+    def _passes_over_weights(self) -> float:
         c = self.c
         samples = math.prod(axis.input_phases for axis in self.axes) * c.input_packs
-        values = self.points * (samples + c.phases * min(c.outputs, 4 * c.lanes))
+        values = self.points * (samples + c.phases * min(ceil_div(c.outputs, c.lanes), 4) * c.lanes)
         shared = min(_TYPICAL_TILES, ceil_div(_TYPICAL_BYTES, values * c.dtype.itemsize))
-        return 1 if tiles < 2 * shared else tiles / shared
+        return 1 if self.tiles < 2 * shared else self.tiles / shared
+
+    def with_traffic(self, arithmetic: float) -> float:
+        """Add the reading of the weights, which every block repeats. Many phases push its sums out of the cache."""
+        traffic = weight_traffic(self.weight_bytes, self._passes_over_weights)
+        return overlapped(arithmetic * (1 + _PHASE_PREMIUM * (self.c.phases - 1)), traffic)
 
     def rough_cycles(self, tile: Tile) -> float:
-        c, passes = self.c, self.passes_over_weights(self.tiles)
+        c, passes = self.c, self._passes_over_weights
         shared = max(round(self.tiles / passes), 1)
         arithmetic = c.groups * passes * (self.input_transform_cycles(shared) + self.cycles(tile, shared, c.outputs))
-        return (
-            arithmetic * current_machine().vector_cycles
-            + weight_traffic(self.weight_bytes, passes)
-            + self.packing_cycles
-        )
+        return self.with_traffic(arithmetic * current_machine().vector_cycles + self.packing_cycles)
 
 
 def best_nest(c: Correlation, tile: Tile) -> Nest | None:
