@@ -316,7 +316,7 @@ def test_gradients_have_the_same_bits_on_any_number_of_threads():
 
 
 def test_accelerate_takes_a_large_batch_norm_in_training():
-    shape = 4, 8, 64, 64
+    shape = 4, 8, 256, 128
     model = faltung.torch.accelerate(Block(lambda self, x: self.norm(x)))
     model(torch.randn(shape, requires_grad=True))
     assert_same_effect((model, faltung.torch.restore(copy.deepcopy(model)).double()), learn, shape)

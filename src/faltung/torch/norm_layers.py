@@ -10,7 +10,7 @@ from faltung.torch.overrides import Scope
 from faltung.torch.status import tracing
 
 # On fewer elements, the Python around two graphs takes as long as they save.
-_FEWEST_ELEMENTS = 1 << 17
+_FEWEST_ELEMENTS = 1 << 20
 
 
 class BatchNormScope(Scope, kind="torch.BatchNormScope"):
