@@ -49,6 +49,8 @@ _MAX_CHANNELS_PER_SET = 16
 # From this many positions on, the tile is the same, and so are the packed weights.
 _MANY_POSITIONS = 4
 _LEAST_AMX_DEPTH = 3
+# Up to this size, prefetching prepared weights takes longer than waiting for them once.
+_FEW_WEIGHT_BYTES = 40 << 10
 
 
 class GemmCall(NamedTuple):
@@ -186,11 +188,8 @@ class GemmSchedule(Schedule):
         firsts = (np.cumsum(counts) - counts) * packs // unroll.factor
         each = np.arange(0, layout.outputs, c.lanes if self.along_channels else 1)
         outputs = Offsets.of(weights.output_offset(each), each * layout.sums.strides[1])
-        streams = (
-            self.along_channels
-            and c.phases == 1
-            and (c.problem.prepared or self.weight_bytes > current_machine().block_bytes)
-        )
+        is_far = self.weight_bytes > (_FEW_WEIGHT_BYTES if c.problem.prepared else current_machine().block_bytes)
+        streams = self.along_channels and c.phases == 1 and is_far
         tile, epilogue = replace(self.tile, streams=streams), c.epilogue if self.writes_in_place else None
         steps = Offsets.of(left[:: unroll.factor], right[:: unroll.factor])
         phases = [word for row in zip(firsts.tolist(), counts.tolist(), places, strict=True) for word in row]
