@@ -9,7 +9,7 @@ from faltung.core.dtypes import BYTES, INT64
 from faltung.core.problem import Pass
 from faltung.core.symbolic import concatenate
 from faltung.cpu.blocks.blocked_algorithm import BlockedAlgorithm
-from faltung.cpu.blocks.correlation import Correlation, Dim
+from faltung.cpu.blocks.correlation import Correlation, Dim, is_channels_last
 from faltung.cpu.blocks.macrokernel import Block
 from faltung.cpu.blocks.pack import Runs
 from faltung.cpu.blocks.schedule import BlockLayout, Schedule
@@ -30,6 +30,8 @@ _ROW_OUTPUTS = (8, 7, 4)
 _MAX_CHAIN = 7
 # With several outputs to an input `direct` is a rival. Beside it the estimate is this hopeful, by the clock.
 _MULTIPLIER_PREMIUM = 1.3
+# A block that is transposed on its way in and out is a tenth quicker near the first-level cache (on Zen 5).
+_TRANSPOSED_BYTES = 80 << 10
 
 
 class StencilCall(NamedTuple):
@@ -120,6 +122,11 @@ class StencilSchedule(Schedule):
         products, loads = self.vectors * length, self.vectors + 2 * length - 1
         straddling = 1 if self.along_channels else 1.4
         return max(products / 2, 4 * length, loads * straddling / 2, (products + 2 * loads + 6) / 5)
+
+    @property
+    def cache_bytes(self) -> int:
+        transposes = self.along_channels and not is_channels_last(self.c.source)
+        return _TRANSPOSED_BYTES if transposes else super().cache_bytes
 
     @property
     def rank(self) -> float:
