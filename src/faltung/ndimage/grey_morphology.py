@@ -107,9 +107,7 @@ def white_tophat(
     """The input less its opening: the bright details that are smaller than the element."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
-    _check_difference(x, output)
-    x = _unshared(x, output)
-    opened = _in_turn(x, "minimum", "maximum", element, output)
+    x, opened = _with_input(x, "minimum", "maximum", element, output)
     return _difference(x, opened, opened)
 
 
@@ -128,9 +126,7 @@ def black_tophat(
     """The closing less the input: the dark details that are smaller than the element."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
-    _check_difference(x, output)
-    x = _unshared(x, output)
-    closed = _in_turn(x, "maximum", "minimum", element, output)
+    x, closed = _with_input(x, "maximum", "minimum", element, output)
     return _difference(closed, x, closed)
 
 
@@ -149,9 +145,10 @@ def morphological_gradient(
     """The dilation less the erosion. As in SciPy, `output` counts only if it is an array."""
     warn_of_unused_size(size, footprint)
     x, element = arguments.samples(input), (size, footprint, structure, mode, cval, origin, axes)
-    _check_difference(x, output if isinstance(output, np.ndarray) else None)
+    output = output if isinstance(output, np.ndarray) else None
+    _check_difference(x, output)
     dilated = _morphology(x, "maximum", *element).apply(x, None)
-    eroded = _morphology(x, "minimum", *element).apply(x, output if isinstance(output, np.ndarray) else None)
+    eroded = _morphology(x, "minimum", *element).apply(x, output)
     return _difference(dilated, eroded, eroded)
 
 
@@ -161,9 +158,14 @@ def _in_turn(x: ArrayLike, first: PassKind, second: PassKind, element: tuple[Any
     return _morphology(between, second, *element).apply(between, x.dtype if output is None else output)
 
 
-def _unshared(x: ArrayLike, output: Any) -> ArrayLike:
+def _with_input(
+    x: ArrayLike, first: PassKind, second: PassKind, element: tuple[Any, ...], output: Any
+) -> tuple[ArrayLike, ArrayLike]:
+    """Run two operations for a difference. Return x, copied if `output` overwrites it, and their result."""
+    _check_difference(x, output)
     is_shared = isinstance(x, np.ndarray) and isinstance(output, np.ndarray) and np.may_share_memory(x, output)
-    return x.copy() if is_shared else x
+    x = x.copy() if is_shared else x
+    return x, _in_turn(x, first, second, element, output)
 
 
 def _check_difference(x: ArrayLike, output: Any) -> None:

@@ -1,6 +1,7 @@
 """Opening a model through the cache. If an earlier process has planned it, neither `onnx` nor a planner is imported.
 
 Only a model that was read from files is put into the cache, since one that is given in memory may have been decrypted.
+Bytes do find what a file with the same content has left there.
 """
 
 import copy

@@ -113,6 +113,11 @@ class Estimate(NamedTuple):
 IMPOSSIBLE = Estimate(math.inf, math.inf, 1)
 
 
+def idling(tasks: int) -> float:
+    """Return by what factor the usual team is held up by this many equal tasks."""
+    return float(round_up(tasks, USUAL_TEAM) / tasks)
+
+
 def effective_blocks(sizes: Sequence[int], extents: Sequence[int]) -> float:
     """Count the blocks by their cost: a short last one costs less than a whole one, but more than its share."""
     return math.prod((math.ceil(n / extent) + 2 * n / extent) / 3 for n, extent in zip(sizes, extents, strict=True))

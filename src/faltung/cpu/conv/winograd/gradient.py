@@ -10,6 +10,7 @@ import numpy as np
 from faltung.core.cache import cached_property
 from faltung.core.symbolic import concatenate
 from faltung.core.tensor import TensorDesc
+from faltung.cpu.blocks.blocking import idling
 from faltung.cpu.blocks.correlation import Correlation, Dim
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.split_k import BoxRange, DirectSummation
@@ -101,7 +102,8 @@ class WinogradGradient(WeightGradient):
     @cached_property
     def cost(self) -> float:
         rounding = self.c.tiles(self.box_multiples) / math.prod(map(ceil_div, self.c.positions, self.box_multiples))
-        return float(WORTHWHILE_CYCLES + PREMIUM * self.block[1].cycles * rounding)
+        estimate = self.block[1]
+        return float(WORTHWHILE_CYCLES + PREMIUM * estimate.cycles * rounding * idling(estimate.tasks))
 
     def _runs(self, extents: Sequence[Index], representative: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
         x_runs = [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]

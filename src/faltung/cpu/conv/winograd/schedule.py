@@ -10,6 +10,7 @@ import numpy as np
 
 from faltung.core.cache import cached_property
 from faltung.core.tensor import TensorDesc
+from faltung.cpu.blocks.blocking import idling
 from faltung.cpu.blocks.correlation import Correlation
 from faltung.cpu.blocks.pack import Patch, Runs
 from faltung.cpu.blocks.schedule import BlockLayout, Schedule
@@ -92,7 +93,9 @@ class WinogradSchedule(Schedule):
 
     @cached_property
     def cost(self) -> float:
-        return WORTHWHILE_CYCLES + self.nest.with_traffic(PREMIUM * self.arithmetic)
+        # Under a large dilation, the tiles of all grids can span the whole image.
+        arithmetic = PREMIUM * self.arithmetic * idling(math.prod(map(ceil_div, self.sizes, self.smallest)))
+        return WORTHWHILE_CYCLES + self.nest.with_traffic(arithmetic)
 
     def packing_cycles(self) -> float:
         return self.nest.packing_cycles
