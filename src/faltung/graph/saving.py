@@ -1,12 +1,13 @@
 """Which values a forward pass saves for its backward pass, and which that computes again.
 
 All saved values lie in one flat tensor, each in the order in which its kernel writes it. A cheap element-wise function
-of one or two saved tensors is never saved: each reader gets a copy of its nodes, which fuses into its kernel if it can.
+of one saved tensor is never saved: each reader gets a copy of its nodes, which fuses into that reader's kernel. One of
+two saved tensors is computed again just once, since no prologue could take it.
 """
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,9 +26,15 @@ from faltung.graph.passes.rewriter import fills
 
 # Up to this many instructions, computing a vector again is quicker than writing it to memory and reading it back.
 _RECOMPUTED_COST = 48
-# With two, every other residual sum is computed again. That takes no longer than writing it to memory.
+# With two, every other residual sum is computed again. That keeps a ResNet's step within eager PyTorch's memory.
 _MOST_BASES = 2
 _LINE_ELEMENTS = 16
+
+
+class _Recipe(NamedTuple):
+    bases: list[Value]
+    operands: list[Value]
+    """Those that are broadcast."""
 
 
 class SavedValues:
@@ -37,6 +44,7 @@ class SavedValues:
         self._graph, self._forward = graph, set(in_order(results))
         self._statistics: dict[Hashable, Node[Any]] = {}
         self._kept: dict[Value, None] = {}
+        self._shared: set[Value] = set()
         self.arguments: set[Value] = set()
         """The inputs that the backward pass reads. Only a gradient that needs the input itself does."""
         needed = dict.fromkeys(_viewed(value) for node in self._readers(backward) for value in self._reads(node))
@@ -69,6 +77,7 @@ class SavedValues:
             for node in group:
                 if not self._is_statistic(node):
                     node.inputs = tuple(self._restored(each, known) for each in node.inputs)
+            unpacked |= {value: known[value] for value in self._shared & known.keys()}
 
     def _is_statistic(self, node: Node[Any]) -> bool:
         """Whether a gradient asks for the moments of a forward value, which the forward pass then takes for it."""
@@ -93,8 +102,10 @@ class SavedValues:
         """See to it that the backward pass can have a value that is no view."""
         if isinstance(value.op, Argument):
             self.arguments.add(value)
-        elif (operands := self._operands_to_recompute(value)) is not None:
-            for operand in operands:
+        elif recipe := self._recipe(value):
+            if len(recipe.bases) > 1:
+                self._shared.add(value)
+            for operand in recipe.operands:
                 self._keep(operand)
         else:
             self._keep(value)
@@ -110,8 +121,8 @@ class SavedValues:
             for each in value.inputs:
                 self._provide(_viewed(each))
 
-    def _operands_to_recompute(self, value: Value) -> list[Value] | None:
-        """If a value is a cheap function of a few that are at hand, return its broadcast operands."""
+    def _recipe(self, value: Value) -> _Recipe | None:
+        """Return how to compute a value again, if it is a cheap function of a few that are at hand."""
         bases, operands, cost, pending = dict[Value, None](), list[Value](), 0, [value]
         while pending:
             each = _viewed(pending.pop())
@@ -122,7 +133,7 @@ class SavedValues:
                 operands += (_viewed(operand) for operand in each.inputs if not fills(operand, each))
             else:
                 return None
-        return operands if 0 < len(bases) <= _MOST_BASES else None
+        return _Recipe(list(bases), operands) if 0 < len(bases) <= _MOST_BASES else None
 
     def _restored(self, given: Value, known: dict[Value, Value]) -> Value:
         value = self._as_forward(given)

@@ -19,7 +19,7 @@ from faltung.cpu.conv.whole_numbers import are_whole
 from faltung.cpu.conv.winograd.data_transform import DataTransform, transformed_size
 from faltung.cpu.conv.winograd.gradient_guard import GradientGuard
 from faltung.cpu.conv.winograd.step import TileGrid
-from faltung.cpu.conv.winograd.tiling import LARGEST_CACHED_BLOCK, PREMIUM, WORTHWHILE_CYCLES, AxisTiling, Nest
+from faltung.cpu.conv.winograd.tiling import LARGEST_CACHED_BLOCK, WORTHWHILE_CYCLES, AxisTiling, Nest
 from faltung.cpu.jit import Index, Kernel, Pointer, Value, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import View, padded_pitch
@@ -27,6 +27,9 @@ from faltung.cpu.micro.gemm import GemmArgs, Lanes, gemm_microkernel
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.transform import AxisTransform, Repeat, transform
 from faltung.cpu.runtime.memory import Arena
+
+# The estimate is about this much more hopeful than that of `direct`, by the clock.
+_PREMIUM = 1.08
 
 
 class GradientStep(NamedTuple):
@@ -103,7 +106,7 @@ class WinogradGradient(WeightGradient):
     def cost(self) -> float:
         rounding = self.c.tiles(self.box_multiples) / math.prod(map(ceil_div, self.c.positions, self.box_multiples))
         estimate = self.block[1]
-        return float(WORTHWHILE_CYCLES + PREMIUM * estimate.cycles * rounding * idling(estimate.tasks))
+        return float(WORTHWHILE_CYCLES + _PREMIUM * estimate.cycles * rounding * idling(estimate.tasks))
 
     def _runs(self, extents: Sequence[Index], representative: Sequence[int]) -> tuple[list[Runs], list[Runs]]:
         x_runs = [Runs(1, 1, axis.samples(extent), 1) for axis, extent in zip(self.nest.axes, extents, strict=True)]

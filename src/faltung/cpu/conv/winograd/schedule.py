@@ -20,7 +20,7 @@ from faltung.cpu.conv.winograd.data_transform import DataTransform, PointStrides
 from faltung.cpu.conv.winograd.filters import Panel, plan_transformed
 from faltung.cpu.conv.winograd.guard import AccuracyGuard, ChannelScales
 from faltung.cpu.conv.winograd.step import Fallback, PointProducts, TileGrid, WinogradStep
-from faltung.cpu.conv.winograd.tiling import LARGEST_CACHED_BLOCK, PREMIUM, WORTHWHILE_CYCLES, Nest
+from faltung.cpu.conv.winograd.tiling import LARGEST_CACHED_BLOCK, WORTHWHILE_CYCLES, Nest
 from faltung.cpu.jit import Index, Pointer, ceil_div, round_up
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.copy import padded_pitch
@@ -28,6 +28,9 @@ from faltung.cpu.micro.gemm import KC, UNROLLINGS, Tile, Unroll, unrolled
 from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.transform import AxisTransform, Repeat
 from faltung.cpu.runtime.memory import Arena, table
+
+# The clock against the estimate, beside that of `direct`. It is nearer 1.08 on Zen 3, and 0.85 on Zen 5.
+_PREMIUM = 0.93
 
 
 def aligned(c: Correlation) -> Correlation:
@@ -94,7 +97,7 @@ class WinogradSchedule(Schedule):
     @cached_property
     def cost(self) -> float:
         # Under a large dilation, the tiles of all grids can span the whole image.
-        arithmetic = PREMIUM * self.arithmetic * idling(math.prod(map(ceil_div, self.sizes, self.smallest)))
+        arithmetic = _PREMIUM * self.arithmetic * idling(math.prod(map(ceil_div, self.sizes, self.smallest)))
         return WORTHWHILE_CYCLES + self.nest.with_traffic(arithmetic)
 
     def packing_cycles(self) -> float:

@@ -21,8 +21,7 @@ from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.cook_toom import MAX_PRODUCTS, MAX_WHOLE_PRODUCTS, CookToom
 from faltung.cpu.micro.gemm import KC, Tile
 
-# The clock against the estimate of the arithmetic, beside that of `direct`: 1.08 on Zen 3, and 0.85 on Zen 5.
-PREMIUM = 0.93
+# Each further phase of a transposed layer slows it by this share, as a block's sums outgrow the cache.
 _PHASE_PREMIUM = 0.005
 # A saving of some microseconds does not repay compiling three times as many routines.
 WORTHWHILE_CYCLES = 200_000
@@ -237,7 +236,7 @@ class Nest:
         return 1 if self.tiles < 2 * shared else self.tiles / shared
 
     def with_traffic(self, arithmetic: float) -> float:
-        """Add the reading of the weights, which every block repeats. Many phases push its sums out of the cache."""
+        """Add the memory traffic: of the weights, which every block reads again, and of many phases' sums."""
         traffic = weight_traffic(self.weight_bytes, self._passes_over_weights)
         return overlapped(arithmetic * (1 + _PHASE_PREMIUM * (self.c.phases - 1)), traffic)
 
