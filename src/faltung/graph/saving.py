@@ -2,7 +2,7 @@
 
 All saved values lie in one flat tensor, each in the order in which its kernel writes it. A cheap element-wise function
 of one saved tensor is never saved: each reader gets a copy of its nodes, which fuses into that reader's kernel. One of
-two saved tensors is computed again just once, since no prologue could take it.
+a few is computed again just once, since no prologue could take it.
 """
 
 import math
@@ -26,8 +26,8 @@ from faltung.graph.passes.rewriter import fills
 
 # Up to this many instructions, computing a vector again is quicker than writing it to memory and reading it back.
 _RECOMPUTED_COST = 48
-# With two, every other residual sum is computed again. That keeps a ResNet's step within eager PyTorch's memory.
-_MOST_BASES = 2
+# With three, every third residual sum is saved. That keeps a ResNet's step within eager PyTorch's memory.
+_MOST_BASES = 3
 _LINE_ELEMENTS = 16
 
 
@@ -73,11 +73,11 @@ class SavedValues:
             unpacked[value], start = graph.permute(in_memory, shapes.inverse(order)), start + _size(value)
         assert start == packed.shape[0], "the two passes have described different graphs"
         for group in backward.groups:
-            known = unpacked.copy()
+            known, read = unpacked.copy(), {_viewed(each) for node in group for each in node.inputs}
             for node in group:
                 if not self._is_statistic(node):
                     node.inputs = tuple(self._restored(each, known) for each in node.inputs)
-            unpacked |= {value: known[value] for value in self._shared & known.keys()}
+            unpacked |= {value: known[value] for value in self._shared & read & known.keys()}
 
     def _is_statistic(self, node: Node[Any]) -> bool:
         """Whether a gradient asks for the moments of a forward value, which the forward pass then takes for it."""
