@@ -189,6 +189,15 @@ def test_arrays_are_exchanged_while_their_device_is_the_current_one(current_devi
     assert seen == [1, 1] and current_device == [0]
 
 
+def test_a_foreign_out_is_handed_back_after_it_is_written(current_device, monkeypatch):
+    memory, seen = torch.zeros(1, 1, 3), []
+    namespace = SimpleNamespace(from_dlpack=lambda tensor: seen.append(tensor.tolist()))
+    out = SimpleNamespace(__dlpack__=None, __dlpack_device__=lambda: (2, 1), __array_namespace__=lambda: namespace)
+    monkeypatch.setattr(arrays, "borrow", lambda *_: memory)
+    assert faltung.conv(torch.ones(1, 1, 4), torch.ones(1, 1, 2), out=out) is out
+    assert seen == [[[[2, 2, 2]]]]
+
+
 def test_foreign_memory_is_held_until_its_stream_has_passed(current_device, monkeypatch):
     event, memory = SimpleNamespace(query=lambda: False), np.ones(3)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -5,6 +5,7 @@ import pytest
 
 import faltung
 from faltung.graph.network import Network
+from faltung.onnx.contrib import NCHWC
 from support.onnx_contrib import CONTRIB, blockable_model, contrib_model, optimised
 from support.onnx_models import assert_same, branching, by_runtime, check, normal, parse, session_of
 
@@ -140,3 +141,14 @@ def test_a_file_that_onnx_runtime_has_optimised_keeps_its_channels_and_is_not_de
     session = session_of(optimised(model))
     assert_same(session.run(None, feed), by_runtime(model, feed), 1e-4)
     assert not session.report().delegated and {step.shape[1] for step in session.report().steps} <= {3, 20, 12}
+
+
+@each("block", [8, 16])
+def test_trained_weights_tell_the_block_of_the_processor_that_optimised_them(block):
+    weight = normal(32, 32, 3, 3) * np.exp(normal(32, 1, 1, 1, seed=1) / 2)
+    blocked = weight.reshape(32 // block, block, 32 // block, block, 3, 3).transpose(0, 2, 4, 5, 3, 1)
+    layers = f"a = {NCHWC}.ReorderInput(x) b = {NCHWC}.Conv(a, w) y = {NCHWC}.ReorderOutput <channels = 32> (b)"
+    text = "m (float[1, 32, 5, 5] x) => (float[1, 32, 3, 3] y) {{ {} }}"
+    model = parse(text.format(layers), domains=f', "{NCHWC}": 1', w=blocked.reshape(weight.shape))
+    plain = parse(text.format("y = Conv(x, w)"), w=weight)
+    check(model, {"x": normal(1, 32, 5, 5)}, oracle=lambda _, feed: by_runtime(plain, feed))

@@ -1,6 +1,7 @@
-"""What runs on each platform: the README's examples, ONNX networks, threads, and random cases of every kind."""
+"""What runs on each platform: the README's examples, networks, training, threads, and random cases of every kind."""
 
 import argparse
+import copy
 import os
 import platform
 import random
@@ -16,7 +17,7 @@ import numpy as np
 import faltung
 import faltung.onnx
 from faltung.cpu.jit import current_target
-from support import filters, generator, layers, onnx_models, quantized, windows
+from support import differences, filters, generator, layers, onnx_models, quantized, windows
 
 # Most of the time goes to compiling, so each case is repeated on other sizes and values.
 _VARIANTS = 6
@@ -34,6 +35,23 @@ def networks():
     for graph in map(onnx_models.RandomGraph, (0, 2, 5)):
         onnx_models.check(graph.model, graph.feed(), graph.feed(), tolerance=1e-4)
         yield
+
+
+def hybrids():
+    """Attention, layer norm, an LSTM and a gather, in one graph and on two lengths."""
+    text = """g (float[n, 1, 32] x, int64[3] picks) => (y) {
+        states = LSTM <hidden_size = 32> (x, w, r) rows = Squeeze(states, middle) normal = LayerNormalization(rows, s)
+        keys = Transpose(normal) scores = MatMul(normal, keys) shares = Softmax(scores) mixed = MatMul(shares, rows)
+        y = Gather(mixed, picks) }"""
+    w, r = (onnx_models.normal(1, 128, 32, seed=seed) / 6 for seed in (0, 1))
+    model = onnx_models.parse(text, w=w, r=r, s=np.full(32, 0.3, "f4"), middle=[1, 2])
+    feeds = [{"x": onnx_models.normal(length, 1, 32), "picks": np.array([4, -1, 0])} for length in (9, 37)]
+    yield onnx_models.check(model, *feeds, tolerance=1e-4)
+
+
+def gradients():
+    for name in ("block", "strided block", "residual block", "max pool", "layer norm"):
+        yield differences.check_case(name)
 
 
 def saved_plans():
@@ -121,6 +139,13 @@ def tensors():
     for _ in range(20):
         yield torch.testing.assert_close(faltung.torch.accelerate(model)(x), expected, atol=1e-4, rtol=1e-4)
     assert openmp_entry(), "PyTorch's OpenMP team is not found"
+    model = torch.nn.Sequential(model[0], torch.nn.BatchNorm2d(32), torch.nn.SiLU(), torch.nn.Conv2d(32, 4, 1))
+    eager, ours = copy.deepcopy(faltung.torch.restore(model)), faltung.torch.compile(model)
+    for each in (eager, ours) * 2:
+        each(x).square().mean().backward()
+    assert not faltung.torch.report(ours).uncaptured
+    for mine, theirs in zip(ours.parameters(), eager.parameters(), strict=True):
+        yield torch.testing.assert_close(mine.grad, theirs.grad, atol=1e-4, rtol=1e-3)
 
 
 def main():
@@ -130,7 +155,7 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="PART")
     arguments, parts = (
         parser.parse_args(),
-        [readme, int8, networks, saved_plans, algorithms, floats, pools, scipy_filters],
+        [readme, int8, networks, hybrids, gradients, saved_plans, algorithms, floats, pools, scipy_filters],
     )
     if arguments.emulate:
         import bochs

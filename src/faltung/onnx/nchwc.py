@@ -4,7 +4,8 @@ In that layout channels are padded to a multiple of a block, and a block's chann
 value is plain NCHW, without the channels that are only padding, and the graph's layout pass has a free hand.
 """
 
-from collections.abc import Callable, Iterable, MutableMapping
+import math
+from collections.abc import Callable, MutableMapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,9 @@ from faltung.onnx.contrib import MICROSOFT, NCHWC
 from faltung.onnx.scopes import branches, unique
 
 _MOST_CHANNELS = 1 << 20
+_SAMPLED_FILTERS = 64
+# In standard deviations of what chance gives. Trained models lead by about a thousand.
+_DECISIVE_LEAD = 30
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 _REORDERS = ("ReorderInput", "ReorderOutput")
 # The optimiser hands blocked values to these, since each channel of the result depends on the same channel alone.
@@ -32,7 +36,7 @@ def unblock(graph: onnx.GraphProto, constants: MutableMapping[str, np.ndarray], 
     blocked = _blocked_values(graph, constants, opset)
     if not blocked or not all(_has_plain_weights(layer, constants) for layer in layers):
         return
-    block = _block_size(len(constants[layer.input[1]]) for layer in layers)
+    block = _block_size([constants[layer.input[1]] for layer in layers])
     weights = {layer.output[0]: _unblocked(constants[layer.input[1]], block) for layer in layers}
     channels, taken = _useful_channels(graph, blocked, weights, block), set(constants) | blocked
 
@@ -113,11 +117,29 @@ def _has_plain_weights(layer: onnx.NodeProto, constants: MutableMapping[str, np.
     return constants[layer.input[1]].ndim == 4 and len(constants[layer.input[1]]) % 8 == 0
 
 
-def _block_size(filter_counts: Iterable[int]) -> int:
-    """The file does not say. Unless its sizes give it away, it is what ONNX Runtime assumes on this processor."""
+def _block_size(weights: Sequence[np.ndarray]) -> int:
+    """Find the block, which the file does not state. It depends on the processor that optimised the model.
+
+    Trained channels differ in size, and the wrong block mixes them. Only where the weights cannot tell, as random ones
+    do not, is it what ONNX Runtime assumes on this processor.
+    """
+    if any(len(weight) % 16 for weight in weights):
+        return 8
+    samples = [weight[:_SAMPLED_FILTERS] for weight in weights]
+    lead = sum(_unevenness(_unblocked(each, 8)) - _unevenness(_unblocked(each, 16)) for each in samples)
+    if abs(lead) > _DECISIVE_LEAD * math.sqrt(sum(sum(each.shape[:2]) for each in samples)):
+        return 8 if lead > 0 else 16
     features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    is_wide = features.get("AVX512F") or features.get("NEON")
-    return 16 if is_wide and not any(count % 16 for count in filter_counts) else 8
+    return 16 if features.get("AVX512F") or features.get("NEON") else 8
+
+
+def _unevenness(weight: np.ndarray) -> float:
+    """Return by how much the log-likelihood of OIHW weights grows if each channel has a variance of its own."""
+    squares = np.square(np.nan_to_num(weight), dtype=np.float64)
+    if not squares.any():
+        return 0
+    shares = (squares.mean(others) / squares.mean() for others in ((1, 2, 3), (0, 2, 3)))
+    return float(sum(-np.log(each + 1e-6).mean() for each in shares) * weight.size / 2)
 
 
 def _unblocked(weight: np.ndarray, block: int) -> np.ndarray:

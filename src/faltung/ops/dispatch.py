@@ -106,6 +106,8 @@ def _run_into(
         arrays.assign(target, first)
     if arrays.is_tensor(out) and not out.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(out)
+    elif arrays.is_tensor(target) and target is not out:
+        arrays.like(out, target)  # DLPack makes the other library's stream wait for ours.
     return (out, *(arrays.like(out, other) for other in others)) if others else out
 
 
