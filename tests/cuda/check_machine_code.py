@@ -78,7 +78,7 @@ def loads(code):
 
 def assert_fit(launch, target):
     code, job = machine_code(launch, GPUS[target]), launch.job
-    assert code.spilled_bytes == 0
+    assert code.spills == 0
     assert code.shared_bytes <= GPUS[target].shared_bytes
     assert bool(count(code.sass, r"HG?MMA.*TF32")) == (getattr(job, "precision", "") == "tf32")
     rounds = getattr(job, "rounds", False) or any(factor.rounds for factor in factors(launch))
@@ -139,6 +139,13 @@ DEPTHWISE = conv_cases.Layer((16, 128, 28, 28), 128, 3, padding=1, groups=128)
 def test_a_dense_channels_last_layer_is_one_launch_with_vector_stores(target):
     (launch,) = launches_of(problem_of(DENSE, ""), target)
     assert set(re.findall(r"st\.global\S*", assert_fit(launch, target).ptx)) == {"st.global.v4.b32"}
+
+
+@each("target", ["sm_80"])
+def test_a_kernel_short_of_registers_is_seen_to_spill(target):
+    (launch,) = launches_of(problem_of(DENSE, ""), target)
+    launch.options["maxnreg"] = 32
+    assert machine_code(launch, GPUS[target]).spills
 
 
 @each("target", ["sm_90"])

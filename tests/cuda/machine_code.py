@@ -34,7 +34,8 @@ class AbsentDriver(NamedTuple):
 
 class MachineCode(NamedTuple):
     registers: int
-    spilled_bytes: int
+    spills: int
+    """The loads and stores of local memory. The stack's size would not do: LLVM can leave a slot that nothing uses."""
     shared_bytes: int
     ptx: str
     sass: list
@@ -64,9 +65,9 @@ def machine_code(launch, gpu):
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", file.name]
         dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = (int(re.search(name + r":(\d+)", dump)[1]) for name in ("REG", "STACK"))
+    registers, spills = int(re.search(r"REG:(\d+)", dump)[1]), len(re.findall(r"\b(?:STL|LDL)\b", dump))
     sass = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ )?(.*?) ?;", dump.rpartition("EXIT")[0])
     targets = (re.match(r"BRA\S* (?:\S+, )?0x([0-9a-f]+)", instruction) for instruction in sass)
     jumps = [(int(target[1], 16) // _INSTRUCTION_BYTES, at) for at, target in enumerate(targets) if target]
     loops = [sass[start : end + 1] for start, end in jumps if start < end]
-    return MachineCode(registers, stack, compiled.metadata.shared, compiled.asm["ptx"], sass, loops)
+    return MachineCode(registers, spills, compiled.metadata.shared, compiled.asm["ptx"], sass, loops)
