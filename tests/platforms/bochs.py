@@ -19,6 +19,7 @@ from support import foreign
 
 _GIGABYTE, _PAGE = 30, 4096
 _PRESENT_AND_WRITABLE, _HUGE, _HALT, _JUMP = 3, 0x80, 0xF4, 0xE9
+_LIBRARY = ctypes.CDLL(bochscpu._bochscpu.__file__)
 
 
 class Guest:
@@ -53,6 +54,8 @@ class Guest:
 
     def call(self, address, argument):
         self._map_all()
+        # The guest does not see the host put new code where freed code lay.
+        _LIBRARY._Z12flushICachesv()
         state, top = bochscpu.State(), (self.stack.ctypes.data + self.stack.size) // 16 * 16 - 24
         ctypes.c_uint64.from_address(top).value = self.stack.ctypes.data
         bochscpu.cpu.set_long_mode(state)
@@ -80,9 +83,8 @@ def _segment(selector, attributes):
 
 def _model_a_processor_with_vnni():
     """The wheel has no setting for the model, so the constructor of its usual one is made to jump to a newer one's."""
-    library = ctypes.CDLL(bochscpu._bochscpu.__file__)
     usual, newer = (
-        ctypes.cast(library[f"_Z{len(name)}{name}P8BX_CPU_C"], ctypes.c_void_p).value
+        ctypes.cast(_LIBRARY[f"_Z{len(name)}{name}P8BX_CPU_C"], ctypes.c_void_p).value
         for name in ("create_corei3_cnl_cpuid", "create_tigerlake_cpuid")
     )
     access = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
