@@ -108,6 +108,16 @@ def test_importing_loads_no_back_end_and_a_call_no_optional_package():
     """)
 
 
+def test_a_call_works_while_pytorch_is_half_imported():
+    processes.run("""
+        import types
+        import faltung
+        sys.modules["torch"] = types.ModuleType("torch")
+        assert faltung.conv([[[1, 2, 3]]], [[[1, 1]]], out=np.empty((1, 1, 2), int)).tolist() == [[[3, 5]]]
+        assert faltung.ndimage.maximum_filter(np.array([1, 5, 2, 0]), 3).tolist() == [5, 5, 5, 2]
+    """)
+
+
 @pytest.mark.parametrize("module", WITH_DOCTESTS)
 def test_docstring_examples_hold(module):
     failed, attempted = doctest.testmod(importlib.import_module(module))

@@ -30,8 +30,8 @@ _DLPACK_HOST = (1, 3, 11)
 
 
 def is_tensor(array: object) -> TypeGuard["torch.Tensor"]:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+    # While another thread imports PyTorch, its module lacks the class.
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _address_reader() -> Callable[[np.ndarray], int]:
@@ -67,13 +67,7 @@ def signature(array: object) -> Hashable:
         return array.shape, array.strides, array.dtype
     if array is None:
         return None
-    torch = sys.modules.get("torch")
-    if (
-        torch
-        and isinstance(array, torch.Tensor)
-        and array.layout is torch.strided
-        and not (array.is_nested or array.is_neg())
-    ):
+    if is_tensor(array) and array.layout is sys.modules["torch"].strided and not (array.is_nested or array.is_neg()):
         has_memory = array.data_ptr() not in (0, array.storage_offset() * array.element_size()) or not (
             array.numel() or array.is_meta
         )

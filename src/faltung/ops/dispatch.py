@@ -61,22 +61,17 @@ def prepare(operation: Operation, inputs: Sequence[Any], spec: Any, shape: Shape
 
 
 def needs_gradient(inputs: Sequence[Any]) -> bool:
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.is_grad_enabled():
-        for array in inputs:
-            if getattr(array, "requires_grad", False):
-                return True
+    for array in inputs:
+        if getattr(array, "requires_grad", False) and arrays.is_tensor(array):
+            return bool(sys.modules["torch"].is_grad_enabled())
     return False
 
 
 def is_tracked(inputs: Sequence[Any]) -> bool:
     """Whether PyTorch must see the call: for a gradient, a tangent, a `torch.func` transform or its compiler."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return False
     for array in inputs:
-        if isinstance(array, torch.Tensor):
-            return bool(torch.compiler.is_dynamo_compiling()) or front_end_of("torch").claims(inputs)
+        if arrays.is_tensor(array):
+            return bool(sys.modules["torch"].compiler.is_dynamo_compiling()) or front_end_of("torch").claims(inputs)
     return False
 
 
