@@ -9,6 +9,7 @@ ONNX Runtime is the oracle, and the reference evaluator has the last word where 
 
 import argparse
 import collections
+import copy
 import faulthandler
 import multiprocessing
 import random
@@ -112,6 +113,18 @@ def mutated(source, original):
     return model.SerializeToString()
 
 
+def _nudged(model, feed):
+    """The model and the feed with all floats but the smallest tensors, which may be scales, off by a few roundings."""
+
+    def nudge(x):
+        return x * np.float32(1 + 2e-6) if x.dtype == np.float32 and x.size > 8 else x
+
+    model = copy.deepcopy(model)
+    for each in model.graph.initializer:
+        each.CopyFrom(onnx.numpy_helper.from_array(nudge(onnx.numpy_helper.to_array(each)), each.name))
+    return model, {name: nudge(x) for name, x in feed.items()}
+
+
 def verdict(data, feed, stage):
     stage.value = b"ours"
     try:
@@ -128,16 +141,16 @@ def verdict(data, feed, stage):
             expected = oracle(model, feed)
         except Exception:
             continue
-        if not all(np.abs(each).max(initial=0) < 1e15 for each in expected if each.dtype.kind == "f"):
+        arrays = *expected, *map(onnx.numpy_helper.to_array, model.graph.initializer)
+        if not all(np.abs(each).max(initial=0) < 1e15 for each in arrays if each.dtype.kind == "f"):
             return "overflows"
         try:
             assert_same(results, expected, 1e-3)
             return "right"
         except AssertionError as error:
             doubt = error
-        nudged = {name: x * np.float32(1 + 2e-6) if x.dtype.kind == "f" else x for name, x in feed.items()}
         try:
-            assert_same(oracle(model, nudged), expected, 1e-3)
+            assert_same(oracle(*_nudged(model, feed)), expected, 1e-3)
         except AssertionError:
             return "magnifies rounding"
     if doubt:

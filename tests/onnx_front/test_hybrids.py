@@ -128,6 +128,32 @@ def test_an_operator_of_onnx_runtime_is_not_delegated(body):
     check(*contrib_model(body), oracle=by_runtime)
 
 
+def test_a_cache_counts_even_if_it_is_not_returned():
+    """ONNX Runtime's result for such a node changes from run to run."""
+    call = "MultiHeadAttention <num_heads = 2> (x, x, x, , , , cache, cache)"
+    (pruned, feed), (whole, _) = contrib_model(f"y = {call}"), contrib_model(f"y, k, l = {call}")
+    assert_same(session_of(pruned).run(None, feed), by_runtime(whole, feed))
+
+
+@each("body", ["y = BiasGelu(x, x, v)", "y = QuickGelu(x, v)", "y = FusedMatMul <transB = 1> (x, x, x)"])
+def test_an_operator_of_onnx_runtime_with_too_many_inputs_is_refused(body):
+    model, feed = contrib_model(body)
+    with pytest.raises(faltung.FaltungError, match="input"):
+        session_of(model).run(None, feed)
+
+
+def test_a_branch_whose_result_has_no_name_is_refused():
+    model = on_a_sequence(branching("flag", "r = Neg(x)", "r = Abs(x)"), ", bool flag")
+    model.graph.node[0].attribute[0].g.output[0].name = ""
+    with pytest.raises(faltung.FaltungError):
+        session_of(model).run(None, {"x": normal(1, 4, 3), "flag": np.array(True)})
+
+
+def test_an_empty_batch_of_empty_rows_has_an_empty_argmax():
+    model = parse("m (float[b, n] x) => (y) { y = ArgMax <axis = 1> (x) }")
+    check(model, {"x": normal(2, 3)}, {"x": normal(0, 0)}, oracle=by_runtime, delegated=None)
+
+
 @each("equation", ["bij,bkj->bik", "...j,...j", "bij,bkl->lbi", "bij->jb", "bij,bij,bkj->k"])
 def test_einsum(equation):
     operands = ", ".join("x" * (equation.count(",") + 1))

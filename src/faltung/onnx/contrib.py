@@ -3,6 +3,7 @@
 The `onnx` package does not know them, so it can neither check such a node nor infer the types that follow it.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,8 +13,10 @@ MICROSOFT, NCHWC = "com.microsoft", "com.microsoft.nchwc"
 
 
 class ContribSchema(NamedTuple):
+    inputs: int
+    """The most that a node may have."""
     required: tuple[int, ...]
-    """The inputs that a node must have."""
+    """The inputs that it must have."""
     attributes: Mapping[str, Any] = {}
     """The default of each attribute, or an `_Absent` with its type."""
     extends: str = ""
@@ -41,41 +44,43 @@ _NORM = {"epsilon": 1e-12}
 _LAYOUT = {"channels_last": 0}
 
 _MICROSOFT = {
-    "FusedConv": ContribSchema((0, 1), {"activation": "", "activation_params": _FLOATS}, "Conv"),
-    "FusedGemm": ContribSchema((0, 1), _GEMM_ACTIVATION, "Gemm"),
-    "FusedMatMul": ContribSchema((0, 1), _PRODUCT),
-    "TransposeMatMul": ContribSchema((0, 1), _PRODUCT),
-    "Gelu": ContribSchema((0,), extends="Gelu", keeps_shape=True),
-    "BiasGelu": ContribSchema((0, 1), keeps_shape=True),
-    "FastGelu": ContribSchema((0,), keeps_shape=True),
-    "QuickGelu": ContribSchema((0,), {"alpha": 1.702}, keeps_shape=True),
-    "SkipLayerNormalization": ContribSchema((0, 1, 2), _NORM, types=(0, 2, 2, 0), keeps_shape=True),
-    "SkipSimplifiedLayerNormalization": ContribSchema((0, 1, 2), _NORM, types=(0, 2, 2, 0), keeps_shape=True),
-    "EmbedLayerNormalization": ContribSchema((0, 2, 3, 5, 6), _NORM | {"mask_index_type": 1}, types=(2, 0, 2)),
-    "Attention": ContribSchema((0, 1), _HEADS | {"qkv_hidden_sizes": _INTS}, types=(0, 0)),
-    "QAttention": ContribSchema((0, 1, 2, 3, 4), _HEADS, types=(2, 2)),
-    "MultiHeadAttention": ContribSchema((0, 1, 2), _HEADS, types=(0, 0, 0)),
-    "DynamicQuantizeMatMul": ContribSchema((0, 1, 2)),
-    "MatMulIntegerToFloat": ContribSchema((0, 1, 2, 3), types=(2,)),
-    "DynamicQuantizeLSTM": ContribSchema((0, 1, 2, 8, 9, 10, 11), extends="LSTM", types=(0, 0, 0)),
-    "QuantizeLinear": ContribSchema((0, 1, 2), {"axis": 1}, types=(2,)),
-    "DequantizeLinear": ContribSchema((0, 1), {"axis": 1}, types=(1,)),
-    "QGemm": ContribSchema((0, 1, 2, 3, 4, 5), extends="Gemm", types=(8,)),
-    "QLinearConv": ContribSchema(tuple(range(8)), _LAYOUT, "QLinearConv"),
-    "NhwcMaxPool": ContribSchema((0,), extends="MaxPool"),
-    "QLinearAdd": ContribSchema((0, 1, 3, 4, 6)),
-    "QLinearMul": ContribSchema((0, 1, 3, 4, 6)),
-    "QLinearConcat": ContribSchema((0, 1, 2, 3), extends="Concat", types=(2,)),
-    "QLinearSigmoid": ContribSchema((0, 1, 3), keeps_shape=True),
-    "QLinearLeakyRelu": ContribSchema((0, 1, 3), extends="LeakyRelu", keeps_shape=True),
-    "QLinearSoftmax": ContribSchema((0, 1, 3), {"opset": 13}, "Softmax", keeps_shape=True),
-    "QLinearAveragePool": ContribSchema((0, 1, 3), _LAYOUT, "AveragePool"),
-    "QLinearGlobalAveragePool": ContribSchema((0, 1, 3), _LAYOUT),
+    "FusedConv": ContribSchema(4, (0, 1), {"activation": "", "activation_params": _FLOATS}, "Conv"),
+    "FusedGemm": ContribSchema(3, (0, 1), _GEMM_ACTIVATION, "Gemm"),
+    "FusedMatMul": ContribSchema(2, (0, 1), _PRODUCT),
+    "TransposeMatMul": ContribSchema(2, (0, 1), _PRODUCT),
+    "Gelu": ContribSchema(1, (0,), extends="Gelu", keeps_shape=True),
+    "BiasGelu": ContribSchema(2, (0, 1), keeps_shape=True),
+    "FastGelu": ContribSchema(2, (0,), keeps_shape=True),
+    "QuickGelu": ContribSchema(1, (0,), {"alpha": 1.702}, keeps_shape=True),
+    "SkipLayerNormalization": ContribSchema(5, (0, 1, 2), _NORM, types=(0, 2, 2, 0), keeps_shape=True),
+    "SkipSimplifiedLayerNormalization": ContribSchema(4, (0, 1, 2), _NORM, types=(0, 2, 2, 0), keeps_shape=True),
+    "EmbedLayerNormalization": ContribSchema(9, (0, 2, 3, 5, 6), _NORM | {"mask_index_type": 1}, types=(2, 0, 2)),
+    "Attention": ContribSchema(7, (0, 1), _HEADS | {"qkv_hidden_sizes": _INTS}, types=(0, 0)),
+    "QAttention": ContribSchema(9, (0, 1, 2, 3, 4), _HEADS, types=(2, 2)),
+    "MultiHeadAttention": ContribSchema(10, (0, 1, 2), _HEADS, types=(0, 0, 0)),
+    "DynamicQuantizeMatMul": ContribSchema(5, (0, 1, 2)),
+    "MatMulIntegerToFloat": ContribSchema(7, (0, 1, 2, 3), types=(2,)),
+    "DynamicQuantizeLSTM": ContribSchema(12, (0, 1, 2, 8, 9, 10, 11), extends="LSTM", types=(0, 0, 0)),
+    "QuantizeLinear": ContribSchema(3, (0, 1, 2), {"axis": 1}, types=(2,)),
+    "DequantizeLinear": ContribSchema(3, (0, 1), {"axis": 1}, types=(1,)),
+    "QGemm": ContribSchema(9, (0, 1, 2, 3, 4, 5), extends="Gemm", types=(8,)),
+    "QLinearConv": ContribSchema(9, tuple(range(8)), _LAYOUT, "QLinearConv"),
+    "NhwcMaxPool": ContribSchema(1, (0,), extends="MaxPool"),
+    "QLinearAdd": ContribSchema(8, (0, 1, 3, 4, 6)),
+    "QLinearMul": ContribSchema(8, (0, 1, 3, 4, 6)),
+    "QLinearConcat": ContribSchema(sys.maxsize, (0, 1, 2, 3), extends="Concat", types=(2,)),
+    "QLinearSigmoid": ContribSchema(5, (0, 1, 3), keeps_shape=True),
+    "QLinearLeakyRelu": ContribSchema(5, (0, 1, 3), extends="LeakyRelu", keeps_shape=True),
+    "QLinearSoftmax": ContribSchema(5, (0, 1, 3), {"opset": 13}, "Softmax", keeps_shape=True),
+    "QLinearAveragePool": ContribSchema(5, (0, 1, 3), _LAYOUT, "AveragePool"),
+    "QLinearGlobalAveragePool": ContribSchema(5, (0, 1, 3), _LAYOUT),
 }
 # ONNX Runtime has these two in the standard domain, the first also in opsets that lack it.
 _STANDARD = {
-    "LayerNormalization": ContribSchema((0, 1), extends="LayerNormalization", types=(0, 1, 1), keeps_shape=True),
-    "SimplifiedLayerNormalization": ContribSchema((0, 1), extends="LayerNormalization", types=(0, 1), keeps_shape=True),
+    "LayerNormalization": ContribSchema(3, (0, 1), extends="LayerNormalization", types=(0, 1, 1), keeps_shape=True),
+    "SimplifiedLayerNormalization": ContribSchema(
+        2, (0, 1), extends="LayerNormalization", types=(0, 1), keeps_shape=True
+    ),
 }
 _SCHEMAS = {MICROSOFT: _MICROSOFT, "": _STANDARD}
 
@@ -85,7 +90,7 @@ def schema_of(node: onnx.NodeProto) -> ContribSchema | None:
     schema = _SCHEMAS.get(node.domain, {}).get(node.op_type)
     if schema is None or not (node.output and node.output[0]) or len(node.output) > len(schema.types):
         return None
-    if not all(position < len(node.input) and node.input[position] for position in schema.required):
+    if len(node.input) > schema.inputs or not all(any(node.input[at : at + 1]) for at in schema.required):
         return None
     inherited: Mapping[str, Any] = onnx.defs.get_schema(schema.extends).attributes if schema.extends else {}
     codes = {name: each.type.value for name, each in inherited.items()}

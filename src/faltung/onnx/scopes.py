@@ -43,7 +43,7 @@ def branches(node: onnx.NodeProto) -> list[onnx.GraphProto]:
         return []
     graphs = {each.name: each.g for each in node.attribute if len(each.g.output) == len(node.output)}
     both = [graphs[name] for name in ("then_branch", "else_branch") if name in graphs and not graphs[name].input]
-    return both if len(both) == 2 else []
+    return both if len(both) == 2 and all(each.name for graph in both for each in graph.output) else []
 
 
 def unique(name: str, taken: set[str]) -> str:

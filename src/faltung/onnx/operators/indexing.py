@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from faltung.core.dtypes import INT64
-from faltung.core.errors import OutOfRangeError, ShapeError
+from faltung.core.errors import OutOfRangeError, ShapeError, UnsupportedError
 from faltung.graph import Graph
 from faltung.graph.ops.sources import array_of
 from faltung.graph.shapes import axis as axis_of
@@ -54,6 +54,8 @@ def _cumsum(graph: Graph, call: NodeCall) -> Any:
 def _arg_reduction(kind: Any) -> Converter:
     def build(graph: Graph, call: NodeCall) -> Any:
         attributes = call.node.attributes
+        if sum(size == 0 for size in call.values[0].shape) > 1:
+            raise UnsupportedError("both x and the result are empty")
         keepdims, last = bool(attributes["keepdims"]), bool(attributes.get("select_last_index"))
         return graph.arg_reduce(kind, call.values[0], attributes["axis"], keepdims, last)
 
