@@ -42,7 +42,8 @@ def family(source, arguments):
     if function in windows.FUNCTIONS:
         case = windows.random_window_case(function, source.randrange(10**6))
         return [case, *(replace(case, x=(1 + n % 3, *case.x[1:]), seed=source.randrange(10**6)) for n in variants)]
-    case = random_case(source, "large" if source.random() < arguments.large else "small", [function])
+    size = "odd" if source.random() < arguments.odd else "large" if source.random() < arguments.large else "small"
+    case = random_case(source, size, [function])
     cases = [case, *(resized(source, case) for _ in variants if case.products <= PRODUCTS["small"])]
     return [with_realistic_data(source, each) if source.random() < arguments.realistic else each for each in cases]
 
@@ -54,7 +55,9 @@ def attempts(arguments):
     if arguments.replay:
         cases = [eval(arguments.replay, {kind.__name__: kind for kind in _KINDS})]
     for case in cases:
-        for algorithm in arguments.algorithm or ALGORITHMS if isinstance(case, (Case, QuantizedCase)) else [None]:
+        for algorithm in (
+            arguments.algorithm or ("auto", *ALGORITHMS) if isinstance(case, (Case, QuantizedCase)) else [None]
+        ):
             if algorithm != "generic" or case.products <= _GENERIC_PRODUCTS:
                 yield case, algorithm
 
@@ -88,9 +91,12 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--failures", type=int, default=5, help="stop after this many")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--algorithm", nargs="+", choices=(*ALGORITHMS, "auto", "exact"), help="default: each one")
+    parser.add_argument(
+        "--algorithm", nargs="+", choices=(*ALGORITHMS, "auto", "exact"), help="default: auto and each one"
+    )
     parser.add_argument("--function", nargs="+", choices=FUNCTIONS + _OTHERS, help="default: all that apply")
     parser.add_argument("--large", type=float, default=0.25, help="the share of cases that span many blocks")
+    parser.add_argument("--odd", type=float, default=0.3, help="the share with long strides or few windows")
     parser.add_argument("--realistic", type=float, default=0.5, help="the share with masks, holes and wide ranges")
     parser.add_argument("--variants", type=int, default=0, help="repeat each small case at this many other sizes")
     parser.add_argument("--threads", type=int, default=2)

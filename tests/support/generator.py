@@ -10,8 +10,9 @@ from support.realistic import KINDS
 
 # Just below, at and above the widths of vectors and tiles.
 EDGES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 15, 16, 17, 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65)
-PRODUCTS = {"small": 300_000, "large": 150_000_000}
-"""The most multiplications in a case. Large ones span several blocks, chunks of channels and threads."""
+PRODUCTS = {"small": 300_000, "large": 150_000_000, "odd": 20_000_000}
+"""The most multiplications in a case. Large ones span several blocks, chunks of channels and threads. Odd ones have
+long strides, wide dilations or few windows, for which "auto" rewrites the problem."""
 _MOST_ELEMENTS = 1_500_000
 
 _INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
@@ -77,13 +78,39 @@ def _window(random, rank):
     return [taps] * rank, [stride] * rank, [random.randint(2, 6) if style == "dilated" else 1] * rank
 
 
-def _geometry(random, function, large):
-    transposed, rank = "transpose" in function, random.choices(range(1, 7), [12, 18, 6, 1, 1, 1])[0]
-    groups, inputs, outputs = _channels(random, large)
-    taps, stride, dilation = _window(random, rank)
+def _usual_axes(random, rank, large):
+    """Taps, strides, dilations and the input's sizes."""
+    window = _window(random, rank)
     longest = ((200, 50, 14, 5, 4, 3), (60_000, 400, 48, 12, 7, 5))[large][rank - 1]
     reach = longest ** random.uniform(0.4, 1)
-    sizes = [random.randint(max(1, int(reach / 3)), math.ceil(reach)) for _ in range(rank)]
+    return *window, [random.randint(max(1, int(reach / 3)), math.ceil(reach)) for _ in range(rank)]
+
+
+def _odd_axis(random, transposed):
+    """Taps, stride, dilation and the input's size."""
+    hop, few = random.choice([8, 16, 16, 20, 32, 64]), random.randint(1, 4)
+    taps, stride, dilation = random.choice(
+        [
+            (few * hop, hop, 1),
+            (random.randint(1, 3 * hop), hop, 1),
+            (random.randint(2, 2 * hop), few, random.choice([1, 1, 2])),
+            (random.randint(2, 7), random.choice([1, 1, few]), random.randint(3, hop)),
+            (few, 1, 1),
+        ]
+    )
+    windows = random.choice([1, 1, 2, 3, random.randint(4, 40)])
+    spanned = (windows - 1) * stride + dilation * (taps - 1) + 1 + random.randrange(stride)
+    return taps, stride, dilation, windows if transposed else random.choice([spanned, spanned, windows])
+
+
+def _geometry(random, function, size):
+    transposed, rank = "transpose" in function, random.choices(range(1, 7), [12, 18, 6, 1, 1, 1])[0]
+    groups, inputs, outputs = _channels(random, size == "large")
+    if size == "odd":
+        inputs, outputs = random.choice([(inputs, outputs), (1, outputs), (inputs, 1)])
+        taps, stride, dilation, sizes = zip(*(_odd_axis(random, transposed) for _ in range(rank)), strict=True)
+    else:
+        taps, stride, dilation, sizes = _usual_axes(random, rank, size == "large")
     extents = [d * (t - 1) + 1 for t, d in zip(taps, dilation, strict=True)]
     uneven = [(random.randint(0, extent + 1), random.randint(0, extent + 1)) for extent in extents]
     name = random.choice(["valid", "same_lower", "full", "causal"])
@@ -121,7 +148,7 @@ def _layouts(random, case):
 
 def random_case(random, size="small", functions=FUNCTIONS):
     function = random.choice(functions)
-    while not _fits(case := _geometry(random, function, size == "large"), size):
+    while not _fits(case := _geometry(random, function, size), size):
         pass
     usual = random.choice(["contiguous", "channels_last"])
 

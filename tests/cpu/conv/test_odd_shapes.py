@@ -1,5 +1,7 @@
 """Shapes that are rewritten before they run, and the depthwise tile that reads its input where it lies."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch.nn.functional as F
 import faltung
 from faltung.graph import Network
 from support.accuracy import assert_close
+from support.cases import Case
+from support.generator import random_case
 from support.guarded import Guarded, view_strides
 from support.onnx_models import normal
 
@@ -46,6 +50,19 @@ def test_an_odd_shape_gives_the_defining_sum(name, x, w, options, fused, view):
         options = options | {"bias": bias, "residual": residual, "activation": "relu"}
         exact = np.maximum(exact + bias.reshape(-1, *[1] * (x.ndim - 2)) + residual, 0)
     assert_close(getattr(faltung, name)(x, w, **options), exact)
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(64, 16), (32, 32), (20, 50)])
+def test_samples_after_the_last_window_have_no_gradient(taps, stride):
+    for length in taps + 1, taps + 19, taps + 5 * stride, taps + 5 * stride + 7, taps + 9 * stride - 1:
+        Case("conv_grad_input", (2, 1, length), (6, 1, taps), {"stride": stride}).check()
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=pytest.mark.slow if n else ()) for n in range(20)])
+def test_random_odd_shapes(seed):
+    source = random.Random(seed)
+    for _ in range(60):
+        random_case(source, "odd").check()
 
 
 @pytest.mark.parametrize("sizes", [(3,), (2, 7), (9, 21), (4, 3, 10)])

@@ -61,16 +61,18 @@ def _phases_as_channels(problem: ConvProblem, pointers: Sequence[Any]) -> Subpro
     """Turn a transposed layer with one output channel and a long stride into one with a channel for each phase."""
     number, axis = len(problem.axes) - 1, problem.axes[-1]
     hop = axis.stride if axis.taps < _LONG_STRIDE or axis.count > 1 else axis.taps
-    if hop < _LONG_STRIDE or axis.taps % hop or axis.dilation > 1 or problem.x.shape[1] != 1 or axis.after < 0:
+    if hop < _LONG_STRIDE or axis.taps % hop or axis.dilation > 1 or problem.x.shape[1] != 1 or axis.before < 0:
         return []
     taps, x, w = axis.taps // hop, problem.x, problem.w
-    frames = axis.count + taps - 1
+    # The result may end in samples that no window reaches.
+    unreached = int(maximum(ceil_div(axis.before + axis.size, hop) - (axis.count + taps - 1), 0))
+    frames = axis.count + taps - 1 + unreached
     whole = TensorDesc.dense((*x.shape[:-1], frames * hop), problem.precision.accumulator)
     buffer = _shared(whole)
     framed = _with_axis(
         problem,
         number,
-        Axis(frames, axis.count, taps),
+        Axis(frames, axis.count, taps, after=-unreached),
         x=_resized(_resized(whole, -1, frames, hop), 1, hop, 1),
         w=_resized(_resized(w, -1, taps, hop * w.strides[-1]), 1, hop, w.strides[-1]),
         bias=problem.bias and _resized(problem.bias, 0, hop, 0),
