@@ -60,6 +60,8 @@ _LARGE_LAYER = LARGEST_TEAM * _LONG_TASK // 2
 _SLICE = 2048
 # Positions that lie further apart cross too many pages for the prefetchers, and are quicker packed (on Zen 5).
 _MOST_BYTES_APART = 1024
+# With lanes along K, both operands are vectors. If each is a whole cache line, their loads set the pace (on Zen 5).
+_LINE_BYTES, _LINE_PREMIUM = 64, 1.33
 
 
 class StepCosts(NamedTuple):
@@ -169,6 +171,8 @@ class WeightGradient:
         steps = steps // extents[0] * ceil_div(extents[0], 1 + self.pairs_items)
         products = ceil_div(groups, c.lanes) if self.lanes is Lanes.BATCH else groups
         each = self.tile.cycles(channels * c.taps, self._columns(outputs), steps) * current_machine().vector_cycles
+        if self.lanes is Lanes.K and current_machine().target.vector_bytes >= _LINE_BYTES:
+            each *= _LINE_PREMIUM
         sums = groups * outputs * channels * c.taps * self._widening(outputs)
         return StepCosts(products * (40 + each), 0, sums * c.dtype.itemsize + 16 * steps)
 

@@ -15,7 +15,7 @@ from faltung.core.cache import cached_property
 from faltung.core.dtypes import FLOAT64
 from faltung.core.geometry import Axis
 from faltung.core.problem import ConvProblem, Pass
-from faltung.cpu.blocks.blocking import Estimate
+from faltung.cpu.blocks.blocking import Estimate, traffic
 from faltung.cpu.conv.fft.transform import smallest_size
 from faltung.cpu.jit import Index, ceil_div
 from faltung.cpu.machine import Machine, current_machine
@@ -216,6 +216,7 @@ def _estimates(
     rows = math.prod(extent + partition.span - 1 for extent, partition in zip(extents[:-1], partitions, strict=False))
     source = transform + vectors * 2 * _SURVEY_CYCLES + rows * _ROW_CYCLES
     sink = transform + vectors * _COPY_CYCLES + math.prod(extents[:-1]) * _ROW_CYCLES
+    sink += traffic([math.prod(extents)], [1], itemsize)
     cached = groups * sources * sinks * size * itemsize <= machine.shared_bytes * 0.4
     product = _CALL_CYCLES / 2 + vectors * (_PRODUCT_CYCLES if cached else _PRODUCT_FROM_MEMORY_CYCLES)
     weight_cycles = groups * sources * sinks * (transform + vectors * _SURVEY_CYCLES + product)
