@@ -86,10 +86,8 @@ class WinogradSchedule(Schedule):
     def patch_cycles(self, groups: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
         c = self.c
         # The guard measures a window at every sample, whatever the stride.
-        windows = c.phases * sum(dim.taps / dim.up for dim in c.dims) / c.lanes
-        guarding = (
-            0 if c.precision.is_quantized else math.prod(a.length for a in runs) * (0.1 * channels + 3.5 + windows)
-        )
+        each_sample = 3.5 + 0.1 * channels + c.phases * sum(dim.taps / dim.up for dim in c.dims) / c.lanes
+        guarding = 0 if c.precision.is_quantized else math.prod(axis.length for axis in runs) * each_sample
         transforming = self.nest.input_transform_cycles(entries * self.grids) * current_machine().vector_cycles
         return super().patch_cycles(groups, channels, entries, runs) + groups * float(guarding + transforming)
 
