@@ -15,11 +15,13 @@ import random
 import sys
 import time
 import traceback
+from contextlib import nullcontext
 from dataclasses import replace
 
 import faltung
 from support import windows
 from support.cases import ALGORITHMS, FUNCTIONS, Case
+from support.choices import random_choices
 from support.filters import FilterCase, random_filter_case
 from support.generator import PRODUCTS, random_case, resized, with_realistic_data
 from support.quantized import QuantizedCase, random_quantized_case
@@ -70,10 +72,12 @@ def fuzz(arguments, current):
         if passed.total() + failed >= arguments.cases or failed >= arguments.failures or time.monotonic() > deadline:
             break
         forced = f" --algorithm {algorithm}" if algorithm else ""
-        current.value = f'python tests/fuzz.py{forced} --replay "{case}"'.encode()
+        is_by_lot = random.Random(case.seed).random() < arguments.by_lot
+        current.value = f'python tests/fuzz.py{forced} --by-lot {is_by_lot:d} --replay "{case}"'.encode()
         try:
             if algorithm:
-                passed[algorithm] += case.check(algorithm, may_decline=True)
+                with random_choices(case.seed) if is_by_lot else nullcontext():
+                    passed[algorithm] += case.check(algorithm, may_decline=True)
             else:
                 case.check()
                 passed[case.function] += 1
@@ -98,6 +102,7 @@ def main():
     parser.add_argument("--large", type=float, default=0.25, help="the share of cases that span many blocks")
     parser.add_argument("--odd", type=float, default=0.3, help="the share with long strides or few windows")
     parser.add_argument("--realistic", type=float, default=0.5, help="the share with masks, holes and wide ranges")
+    parser.add_argument("--by-lot", type=float, default=0.5, help="the share with random schedules, tiles and blocks")
     parser.add_argument("--variants", type=int, default=0, help="repeat each small case at this many other sizes")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--replay", help="a case as a failure prints it")

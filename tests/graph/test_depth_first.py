@@ -9,10 +9,12 @@ import pytest
 import faltung
 from faltung.cpu import machine
 from faltung.cpu.blocks import depth_first
+from faltung.cpu.conv import depthwise
 from faltung.cpu.elementwise import fused_reduction
 from faltung.graph import Network
 from faltung.graph.passes import PASSES
 from support.accuracy import assert_close
+from support.choices import random_choices
 from support.onnx_models import normal
 
 
@@ -91,6 +93,41 @@ def test_a_random_line_is_right_at_any_size(seed, eager_for_bands):
         assert_close(y[1:], expected[1:])
         assert_close(y, expected)
         assert_close(means, y.mean(tuple(range(2, y.ndim)), float, keepdims=True))
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 150))])
+def test_a_random_line_is_right_with_any_schedules_and_bands(seed, eager_for_bands):
+    source = random.Random(f"by lot/{seed}")
+    build, rank = random_line(source)
+    declared, longest = (None, 16, *[None] * rank), {1: 400, 2: 40, 3: 14}[rank]
+    inputs = [channels_last(source.randint(2, 9), 16, *source.choices(range(5, longest), k=rank)) for _ in range(4)]
+    banded, plain = both(build, declared)
+    with random_choices(seed):
+        results = [banded.run([x])[0] for x in inputs]
+    for x, y in zip(inputs, results, strict=True):
+        assert_close(y, plain.run([x])[0])
+
+
+@pytest.mark.parametrize(("taps", "padding"), [(6, "valid"), (4, "full")])
+def test_bands_that_are_shorter_than_a_tile(taps, padding, eager_for_bands, monkeypatch):
+    """A band spans the representative's rows, of a vector and one more position. A longer row is two short bands."""
+
+    def build(g, x):
+        return [layer(g, layer(g, x, 32, taps, padding=padding), 32, 3, activation=None, groups=32)]
+
+    def whole_images(sizes, multiples, smallest, estimate, cache_bytes):
+        return [1, *sizes[1:]], estimate([1, *sizes[1:]])
+
+    banded, plain = both(build, (None, 16, None, None))
+    inputs = [channels_last(8, 16, length, length) for length in range(13, 26)]
+    with random_choices(0), monkeypatch.context() as patch:
+        patch.setattr(depth_first, "_PREMIUM", 0)
+        patch.setattr(depthwise, "_fills_lanes", lambda c: False)
+        patch.setattr(depth_first, "choose_extents", whole_images)
+        results = [banded.run([x])[0] for x in inputs]
+    assert all(step.depth_first for step in banded.steps())
+    for x, y in zip(inputs, results, strict=True):
+        assert_close(y, plain.run([x])[0])
 
 
 @pytest.mark.parametrize(("channels", "groups", "sizes"), [(48, 1, (60, 50)), (64, 64, (31, 33)), (512, 2, (90,))])

@@ -13,6 +13,7 @@ from faltung.cpu.conv import CONVOLUTIONS
 from support import oracle
 from support.accuracy import TOLERANCE, assert_close
 from support.cases import ALGORITHMS, FUNCTIONS, Case
+from support.choices import random_choices
 from support.generator import EDGES, random_case
 from support.layers import FORWARD, LAYERS, ONE_PER_PASS, PASSES, TAKEN, case_of, takes
 
@@ -80,6 +81,14 @@ def test_random_cases_of_many_blocks_on_several_threads(algorithm, seed):
     faltung.set_num_threads(3)
     source = random.Random(f"{algorithm}/{seed}")
     assert any(random_case(source, "large").check(algorithm, may_decline=True) for _ in range(2000))
+
+
+@pytest.mark.parametrize("algorithm", [name for name in TUNED if name != "fft"])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))])
+def test_any_schedule_tile_and_block_is_right(algorithm, seed):
+    source = random.Random(f"{algorithm}/{seed}")
+    with random_choices(seed):
+        assert any(random_case(source, "large").check(algorithm, may_decline=True) for _ in range(2000))
 
 
 @pytest.mark.slow

@@ -182,6 +182,12 @@ def _divide_alike(jobs: Sequence[MacrokernelJob]) -> bool:
     return all(job.positions.multiples[axis] == 1 and job.subdivision and not job.subdivision.vetoes for job in jobs)
 
 
+def _even_bands(size: Index, most: int, multiple: int) -> Split:
+    """Split an axis into equal bands of up to `most` positions. Each has room for a tile, to which it may grow."""
+    extent = round_up(ceil_div(size, ceil_div(size, most)), math.gcd(most, multiple))
+    return Split.of(size, maximum(extent, min(most, multiple)))
+
+
 def lower_bands(bands: Bands, layers: Sequence[Arrays], builder: Builder) -> None:
     """Add one stage for all `layers`. A window has room for the chosen band, and no band is larger."""
     scratch, jobs = Arena(Region.SCRATCH), list[MacrokernelJob]()
@@ -189,10 +195,7 @@ def lower_bands(bands: Bands, layers: Sequence[Arrays], builder: Builder) -> Non
     most, target = list(bands.extents), None
     last = correlation_of(layers[-1], arrangement)
     sizes = last.positions
-    splits = [
-        Split.of(size, round_up(ceil_div(size, ceil_div(size, extent)), math.gcd(extent, multiple)))
-        for size, extent, multiple in zip(sizes, most, bands.schedules[-1].multiples, strict=True)
-    ]
+    splits = list(map(_even_bands, sizes, most, bands.schedules[-1].multiples))
     for number, usual in reversed(list(enumerate(_extents(bands.schedules, most)))):
         schedule = bands.schedules[number]
         c = schedule.adapt(correlation_of(layers[number], arrangement))
