@@ -16,6 +16,7 @@ from faltung.cpu.target import Target
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
+llvm.initialize_native_asmparser()
 
 # llvmlite holds one lock around every call. LLVM needs none between threads with their own context and target machine.
 _emit_without_lock = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn

@@ -45,6 +45,16 @@ def multiply_pairs(left: Value, right: Value) -> Value:
     return _by_register(pmaddwd, left, right)
 
 
+def add_in_place(total: Value, term: Value) -> Value:
+    """Add int32 lanes in the register of `total`. Left to itself, LLVM moves sums around until one of them spills."""
+    k, kind = total.k, total.ir.type
+    if not (k.target.has("avx2") and _LEAST_BYTES <= 4 * total.lanes <= k.target.register_bytes):
+        return (total + term).pinned()
+    return total.like(
+        k.builder.emit(kind, f'call {kind} asm sideeffect "vpaddd $2, $0, $0", "=v,0,v"({total.ir}, {term.ir})')
+    )
+
+
 def quad_samples(target: Target) -> DType | None:
     """The type of the bytes that `add_quads` multiplies by signed ones, if the processor can."""
     if target.has("avx512vnni") or (target.has("avxvnni") and target.register_bytes == 32):

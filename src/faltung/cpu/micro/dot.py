@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from faltung.core.dtypes import BFLOAT16, BYTES, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT16, UINT32, DType
 from faltung.core.problem import ConvProblem
 from faltung.cpu.jit import Value, convert, current_target, working_type
-from faltung.cpu.jit.narrow import add_bfloat16_pairs, add_quads, multiply_pairs, quad_samples
+from faltung.cpu.jit.narrow import add_bfloat16_pairs, add_in_place, add_quads, multiply_pairs, quad_samples
 from faltung.cpu.machine import gains_by_bfloat16
 
 
@@ -54,7 +54,7 @@ class DotProduct:
         if self != PAIRS or terms[0][0].k.target.has("avx512vnni") or terms[0][0].k.target.has("avxvnni"):
             return [self.add(*each) for each in terms]
         products = [multiply_pairs(left, right).pinned() for _, left, right in terms]
-        return [(each[0] + product).pinned() for each, product in zip(terms, products, strict=True)]
+        return [add_in_place(each[0], product) for each, product in zip(terms, products, strict=True)]
 
 
 PLAIN = {
