@@ -52,10 +52,12 @@ class Precision:
     accuracy: Accuracy = Accuracy.NORMWISE
     sum_bits: int = 0
     """Without the bias, sums of quantised operands lie strictly within ±2**sum_bits."""
+    has_small_samples: bool = False
+    """Whether quantised samples seldom leave the lower half of their type's range. Only speed depends on it."""
 
     @staticmethod
-    def quantized(sum_bits: int) -> "Precision":
-        return Precision(INT32, Operands.QUANTIZED, sum_bits=sum_bits)
+    def quantized(sum_bits: int, has_small_samples: bool = False) -> "Precision":
+        return Precision(INT32, Operands.QUANTIZED, sum_bits=sum_bits, has_small_samples=has_small_samples)
 
     @property
     def is_quantized(self) -> bool:

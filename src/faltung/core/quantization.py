@@ -37,6 +37,16 @@ class QuantParams(NamedTuple):
         """Return the parameters that clip to `low` and `high` as they quantise. The scale must be positive."""
         return self._replace(low=self.nearest(min(low, high)), high=self.nearest(high))
 
+    @property
+    def has_small_samples(self) -> bool:
+        """Whether this looks like the range of a ReLU or a SiLU, of which only rare peaks reach the upper half.
+
+        A range that ends at 1 or 6 is that of an image, a gate or a ReLU6, and those fill it.
+        """
+        top = (self.high - self.zero_point) * self.scale
+        is_bounded = any(math.isclose(top, bound, rel_tol=0.01) for bound in (1, 6))
+        return self.zero_point - self.low <= 32 and not is_bounded
+
     def step(self, x: Ref) -> Step:
         return Step("quantize", (x, *self[1:]), self.dtype)
 

@@ -205,7 +205,8 @@ class Correlation:
 
     @property
     def zero_point(self) -> Pointer | None:
-        return self.arrays.prologue_operands[0].pointer if self.precision.is_quantized else None
+        operands = self.arrays.prologue_operands
+        return operands[0].pointer if self.precision.is_quantized and operands else None
 
     @cached_property
     def taps(self) -> int:

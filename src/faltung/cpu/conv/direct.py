@@ -26,7 +26,7 @@ from faltung.cpu.jit.matrix_unit import MOST_ROWS
 from faltung.cpu.machine import current_machine
 from faltung.cpu.micro.amx import SIDE, AmxConfig, amx_microkernel
 from faltung.cpu.micro.copy import View
-from faltung.cpu.micro.dot import BFLOAT16_PAIRS, DotProduct
+from faltung.cpu.micro.dot import BFLOAT16_PAIRS, BYTE_PAIRS, DotProduct
 from faltung.cpu.micro.epilogue import Epilogue
 from faltung.cpu.micro.gemm import (
     KC,
@@ -41,6 +41,7 @@ from faltung.cpu.micro.gemm import (
     unrolled,
 )
 from faltung.cpu.micro.offsets import Offsets, outer_sum
+from faltung.cpu.micro.saturation import StepSorter
 from faltung.cpu.runtime.memory import table
 from faltung.cpu.target import has_matrices
 
@@ -49,6 +50,8 @@ _MAX_CHANNELS_PER_SET = 16
 # From this many positions on, the tile is the same, and so are the packed weights.
 _MANY_POSITIONS = 4
 _LEAST_AMX_DEPTH = 3
+# A step of `BYTE_PAIRS` takes this many times as long as one of `PAIRS`, which has half as many products (on Zen 3).
+_BYTE_PAIR_STEP = 1.6
 # Up to this size, prefetching prepared weights takes longer than waiting for them once.
 _FEW_WEIGHT_BYTES = 40 << 10
 
@@ -66,6 +69,7 @@ class GemmCall(NamedTuple):
     phase_count: Index
     epilogue: Epilogue | None
     amx: AmxConfig | None = None
+    sorter: StepSorter | None = None
 
     def __call__(self, k: Kernel, block: Block) -> None:
         order, lanes = (1, 1) if self.tile.channels_in_rows else (-1, k.lanes(self.tile.dot.total))
@@ -79,6 +83,9 @@ class GemmCall(NamedTuple):
             bias = block.bias and block.bias.at(group).pointer
             operands = tuple(operand.at(group).pointer + place for operand in block.operands)
             args = args._replace(bias=bias, beta=block.beta, epilogue=self.epilogue, operands=operands)
+            if self.sorter:
+                safe, others = self.sorter(k, left, rows, steps, block.fresh)
+                args = args._replace(steps=others, safe_steps=safe)
             if self.amx:
                 amx_microkernel(k, self.tile, args, self.amx)
             else:
@@ -99,6 +106,8 @@ class GemmSchedule(Schedule):
     """The GEMM microkernel, with vectors along positions and broadcast weights, or along output channels."""
 
     divides_positions = True
+    unrolling: int | None = None
+    """The K-packs in an entry of the steps, if not all of a `channel_multiple`."""
 
     def __init__(self, c: Correlation, along_channels: bool, unfold: bool | None = None) -> None:
         super().__init__(c)
@@ -182,7 +191,7 @@ class GemmSchedule(Schedule):
             in_weights.append(listed(weights.view.strides[2], [axis.in_weights for axis in taps]))
             in_patch.append(listed(patch.strides[0], [axis.in_patch for axis in taps]))
         counts = np.array([len(offsets) // packs for offsets in in_patch])
-        sizes = [inner] if inner > 1 else [n for n in UNROLLINGS if not (counts % n).any()]
+        sizes = [self.unrolling or inner] if inner > 1 else [n for n in UNROLLINGS if not (counts % n).any()]
         left, right = (concatenate(in_weights), concatenate(in_patch))[::order]
         unroll = unrolled(left, right, (not self.along_channels, self.along_channels), sizes)
         firsts = (np.cumsum(counts) - counts) * packs // unroll.factor
@@ -196,6 +205,28 @@ class GemmSchedule(Schedule):
         return GemmCall(tile, outputs, steps, unroll, table(phases), c.phases, epilogue)
 
 
+class BytePairSchedule(GemmSchedule):
+    """The GEMM microkernel on `BYTE_PAIRS`, after a scan of the block's samples, a vector of channels at a time."""
+
+    # Longer entries would save instructions, but one large sample slows all of its entry.
+    unrolling = 2
+
+    def __init__(self, c: Correlation, along_channels: bool, unfold: bool | None) -> None:
+        super().__init__(c, along_channels, unfold)
+        self.channel_multiple = math.gcd(c.inputs, 32)
+
+    def cycles(self, groups: int, outputs: int, channels: int, entries: int, runs: Sequence[Runs]) -> float:
+        steps = channels // self.c.dot.k_pack * self.c.taps
+        scan = entries * channels // self.channel_multiple * self.c.taps + 4 * steps
+        return 80 + scan + self.tile.cycles(*self._sides(outputs, entries), _BYTE_PAIR_STEP * steps)
+
+    def plan_microkernel(self, layout: BlockLayout, packer: Packer) -> tuple[Weights, GemmCall]:
+        weights, call = super().plan_microkernel(layout, packer)
+        quads = call.unroll.factor
+        run = self.channel_multiple // (quads * self.c.dot.k_pack)
+        return weights, call._replace(sorter=StepSorter.plan(layout.arena, call.steps.length, quads, run))
+
+
 def _amx_depth(c: Correlation) -> int:
     """Return how many K-packs one AMX instruction takes, or 0 if AMX cannot be used."""
     depths = (packs for packs in range(MOST_ROWS, _LEAST_AMX_DEPTH - 1, -1) if c.input_packs % packs == 0)
@@ -207,6 +238,8 @@ def _amx_depth(c: Correlation) -> int:
 def _suits(dot: DotProduct, c: Correlation) -> bool:
     if dot == BFLOAT16_PAIRS:
         return c.inputs % dot.k_pack == 0
+    if dot == BYTE_PAIRS and (c.groups > 1 or c.inputs % 16):
+        return False
     # With bytes, each phase would need a bias of its own.
     return not (dot.takes_bytes and (c.phases > 1 or c.has_border))
 
@@ -249,7 +282,11 @@ class Direct(BlockedAlgorithm):
     unfold: bool | None = None
 
     def output_schedules(self, c: Correlation) -> Sequence[Schedule]:
-        along_channels = [GemmSchedule(c.with_dot(dot), True, self.unfold) for dot in c.dots if _suits(dot, c)]
+        along_channels = [
+            (BytePairSchedule if dot == BYTE_PAIRS else GemmSchedule)(c.with_dot(dot), True, self.unfold)
+            for dot in c.dots
+            if _suits(dot, c)
+        ]
         in_vectors = [each for each in along_channels if _fills_vectors(each.c)]
         return [
             GemmSchedule(c, False, self.unfold),

@@ -45,6 +45,22 @@ def multiply_pairs(left: Value, right: Value) -> Value:
     return _by_register(pmaddwd, left, right)
 
 
+def multiply_byte_pairs(samples: Value, weights: Value) -> Value:
+    """Multiply unsigned bytes by signed ones, and add neighbours in 16 bits, with saturation. Only x86 can."""
+
+    def pmaddubsw(a: Value, b: Value) -> Value:
+        name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[a.lanes]
+        return _call(f"llvm.x86.{name}", INT16, 2 * a.lanes, a.bits(INT8), b.bits(INT8)).bits(INT32)
+
+    return _by_register(pmaddubsw, samples, weights)
+
+
+def add_byte_pairs(total: Value, samples: Value, weights: Value) -> Value:
+    """As `add_quads`, but through `multiply_byte_pairs`."""
+    ones = total.k.constant(0x00010001, INT32, total.lanes)
+    return add_in_place(total, multiply_pairs(multiply_byte_pairs(samples, weights), ones))
+
+
 def add_in_place(total: Value, term: Value) -> Value:
     """Add int32 lanes in the register of `total`. Left to itself, LLVM moves sums around until one of them spills."""
     k, kind = total.k, total.ir.type

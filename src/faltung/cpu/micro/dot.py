@@ -3,10 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from faltung.core.dtypes import BFLOAT16, BYTES, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT16, UINT32, DType
+from faltung.core.dtypes import (
+    BFLOAT16,
+    BYTES,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    DType,
+)
 from faltung.core.problem import ConvProblem
 from faltung.cpu.jit import Value, convert, current_target, working_type
-from faltung.cpu.jit.narrow import add_bfloat16_pairs, add_in_place, add_quads, multiply_pairs, quad_samples
+from faltung.cpu.jit.narrow import (
+    add_bfloat16_pairs,
+    add_byte_pairs,
+    add_in_place,
+    add_quads,
+    multiply_pairs,
+    quad_samples,
+)
 from faltung.cpu.machine import gains_by_bfloat16
 
 
@@ -26,6 +46,8 @@ class DotProduct:
     """Whether it multiplies 16-bit halves of lanes, and so takes a register for the product on its way to the sum."""
     latency: float = 1
     """How long a sum waits for the instruction before, in units of an FMA's latency."""
+    saturates: bool = False
+    """Whether it is exact only on the samples that `saturation.py` calls safe."""
 
     @property
     def takes_bytes(self) -> bool:
@@ -39,6 +61,11 @@ class DotProduct:
 
     def add(self, total: Value, left: Value, right: Value) -> Value:
         """Return `total + left * right`. The factors are typed as the total, and of bytes the samples are `left`."""
+        if self.saturates:
+            return add_byte_pairs(total, left, right)
+        if self == BYTE_PAIRS:
+            even = left & 0x00FF00FF
+            return add_byte_pairs(add_byte_pairs(total, even, right), left ^ even, right)
         if self.takes_bytes:
             return add_quads(total, left, right).pinned()
         if self.operands == BFLOAT16:
@@ -74,7 +101,9 @@ PLAIN = {
 SHORT = DotProduct(INT32, INT32, by_halves=True)
 """A product of int32 lanes whose numbers fit 16 bits. Intel's processors take twice as long over whole lanes."""
 PAIRS = DotProduct(INT16, INT32, 2, by_halves=True)
-"""A product of 16-bit pairs. It never saturates, unlike the instruction for pairs of bytes, and takes no longer."""
+"""A product of 16-bit pairs."""
+BYTE_PAIRS = DotProduct(UINT8, INT32, 4, by_halves=True)
+"""Four bytes without VNNI. Their even and odd ones are multiplied apart, unless a kernel knows that they are safe."""
 BFLOAT16_PAIRS = DotProduct(BFLOAT16, FLOAT32, 2, latency=1.5)
 """`vdpbf16ps`, and `tdpbf16ps` on AMX. Its channels must come in pairs: the odd one's neighbour could be NaN."""
 
@@ -90,6 +119,9 @@ def dot_products(problem: ConvProblem, terms: int) -> list[DotProduct]:
     if plain.total != INT32 or problem.fill or not types <= {*BYTES, INT16}:
         return [plain]
     found = [SHORT, PAIRS] if target.is_x86 else [plain]
-    if (samples := quad_samples(target)) is not None and problem.first.dtype in BYTES and problem.second.dtype == INT8:
-        found.append(DotProduct(samples, INT32, 4))
+    if problem.first.dtype in BYTES and problem.second.dtype == INT8:
+        if (samples := quad_samples(target)) is not None:
+            found.append(DotProduct(samples, INT32, 4))
+        elif problem.precision.has_small_samples and target.has("avx2"):
+            found.append(BYTE_PAIRS)
     return found

@@ -133,7 +133,7 @@ class Tile:
 @cache
 def _tiles(dot: DotProduct, lanes: Lanes, channels_in_rows: bool, registers: int) -> list[Tile]:
     """List the tiles that fit: registers hold the sums, the shorter side's operands, and one of the other side's."""
-    spare = 1 + (lanes is Lanes.K) + dot.by_halves * (2 * dot.k_pack - 1)
+    spare = 1 + (lanes is Lanes.K) + dot.by_halves * (1 if dot.k_pack == 1 else 3)
     shapes = [(rows, columns) for rows in range(1, _MAX_POINTERS) for columns in range(1, _MAX_POINTERS + 1 - rows)]
     fitting = [shape for shape in shapes if 7 <= shape[0] * shape[1] <= registers - min(shape) - spare]
     return [Tile(dot, rows, columns, lanes, channels_in_rows) for rows, columns in fitting]
@@ -187,6 +187,8 @@ class GemmArgs(NamedTuple):
     operands: tuple[Pointer, ...] = ()
     """The epilogue's further inputs, laid out as the sums are."""
     k_tail: KTail | None = None
+    safe_steps: Offsets | None = None
+    """More steps, on whose samples `BYTE_PAIRS` cannot saturate."""
 
 
 class Side(NamedTuple):
@@ -239,7 +241,8 @@ def gemm_microkernel(k: Kernel, tile: Tile, args: GemmArgs) -> None:
     edge = tile.counts(inner[1].length)[0] * tile.length if tile.shortens else inner[1].length
     for channels in sides(k, *outer, width, 0, outer[1].length):
         for first, part in _parts(k, args):
-            ahead = NextPanel.of(k, tile, part, channels.operands[0]) if tile.streams else None
+            usual = part._replace(steps=part.safe_steps or part.steps)
+            ahead = NextPanel.of(k, tile, usual, channels.operands[0]) if tile.streams else None
             for shape, others in _along_positions(k, tile, *inner, edge):
                 rows, columns = (channels, others)[::order]
                 sums = k.zeros(shape.rows, shape.columns, tile.dot.total)
@@ -247,7 +250,10 @@ def gemm_microkernel(k: Kernel, tile: Tile, args: GemmArgs) -> None:
                     sums[row, shape.columns - 1] = sums[row, shape.columns - 1].halves()[0]
                 if args.operands and not tile.channels_in_rows:
                     _fetch_ends(k, args, rows, columns)
-                accumulate(k, shape, sums, rows.operands, columns.operands, part.steps, part.unroll, ahead)
+                quick = replace(shape, dot=replace(tile.dot, saturates=True)) if part.safe_steps else shape
+                accumulate(k, quick, sums, rows.operands, columns.operands, usual.steps, part.unroll, ahead)
+                if part.safe_steps:
+                    accumulate(k, shape, sums, rows.operands, columns.operands, part.steps, part.unroll)
                 if part.k_tail:
                     _accumulate_row_ends(k, shape, sums, rows, columns, part.k_tail)
                 _store(k, shape, args, sums, rows, columns, first)
@@ -267,13 +273,14 @@ def _parts(k: Kernel, args: GemmArgs) -> Iterator[tuple[Index, GemmArgs]]:
     if args.beta is None:
         yield True, args
         return
-    lists = [args.steps] if args.k_tail is None else [args.steps, args.k_tail.steps]
+    lists = [args.steps, *filter(None, [args.k_tail.steps if args.k_tail else args.safe_steps])]
     longest = maximum(maximum(lists[0].length, lists[-1].length), 1)
     depth = ceil_div(longest, ceil_div(longest, KC // args.unroll.factor))
     for start in k.range(0, longest, depth, nonempty=True):
         parts = [offsets.part(start, minimum(depth, offsets.length - start)) for offsets in lists]
         k_tail = args.k_tail and args.k_tail._replace(steps=parts[1])
-        yield (start + args.beta) == 0, args._replace(steps=parts[0], k_tail=k_tail)
+        safe_steps = args.safe_steps and parts[1]
+        yield (start + args.beta) == 0, args._replace(steps=parts[0], k_tail=k_tail, safe_steps=safe_steps)
 
 
 class NextPanel(NamedTuple):

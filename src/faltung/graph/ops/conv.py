@@ -23,7 +23,7 @@ from faltung.graph.axes import AxisMap, Pointwise, Reduced, Scattered, Windowed
 from faltung.graph.ir import Gradients, Node, Order, TensorType, Value
 from faltung.graph.ops.kinds import EpilogueOp, KernelOp, functions_of, fused
 from faltung.graph.ops.pad import PADDING_MODES
-from faltung.graph.ops.sources import is_constant
+from faltung.graph.ops.sources import constant_array, is_constant
 
 if TYPE_CHECKING:
     from faltung.graph.build import Graph
@@ -43,6 +43,8 @@ class Convolution(EpilogueOp):
     """Only a quantised layer has it: its sums lie within ±2**sum_bits. Without an epilogue it gives those sums."""
     operands: Operands = Operands.STRICT
     """How a layer of floats may round its factors."""
+    has_small_samples: bool = False
+    """As in `Precision`."""
 
     writes_any_strides = True
 
@@ -94,6 +96,9 @@ class Convolution(EpilogueOp):
         (x, weight, bias), before, (y,) = inputs[:3], inputs[3 : 2 + self.prologue.inputs], outputs
         epilogue, after = self.fused_epilogue(inputs, y)
         wide, narrow = (y, x) if self.transposed else (x, y)
+        prologue = self.prologue
+        if self.sum_bits is not None and is_constant(node.inputs[3]) and not constant_array(node.inputs[3]).any():
+            prologue, before = Chain(), ()
         problem = ConvProblem(
             Pass.GRAD_INPUT if self.transposed else Pass.FORWARD,
             _image(wide),
@@ -105,13 +110,15 @@ class Convolution(EpilogueOp):
             self.padding_mode,
             bias=bias.desc.fixed(),
             epilogue=epilogue,
-            prologue=fused(self.prologue, before, x),
+            prologue=fused(prologue, before, x),
             prepared=all(map(is_constant, node.inputs[1:3])),
         )
         return BoundProblem(problem, (x, weight, bias, *(after or (None,)), *before, y))
 
     def _precision(self, exact: bool) -> Precision:
-        precision = Precision(FLOAT32, self.operands) if self.sum_bits is None else Precision.quantized(self.sum_bits)
+        precision = Precision(FLOAT32, self.operands)
+        if self.sum_bits is not None:
+            precision = Precision.quantized(self.sum_bits, self.has_small_samples)
         magnifies = magnifies_subnormals(self.prologue) or magnifies_subnormals(self.epilogue)
         return precision if exact or magnifies else replace(precision, accuracy=Accuracy.FLUSH_TO_ZERO)
 

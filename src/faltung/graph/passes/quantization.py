@@ -142,6 +142,8 @@ def sum_integers(graph: Rewriter, node: Node[Convolution]) -> Value | None:
     )
     if sums.max() > MAX_SUM:
         return None
+    samples = QuantParams.whole(x.source.dtype, x.scale.item(), x.zero_point.item())
+    layer = graph.revised(layer.node, layer.inputs, has_small_samples=samples.has_small_samples)
     scales, bias = scales * x.scale.ravel(), node.inputs[2]
     whole, along = _whole_bias(bias, scales), (len(sums), *[1] * (layer.ndim - 2))
     if whole is None or (sums + np.abs(whole)).max() > MAX_SUM:
