@@ -124,11 +124,12 @@ def bfloat16_pairs(first: Value, second: Value) -> Value:
 
 def saturated(value: Value, dtype: DType) -> Value:
     """Clip int32 values to bytes. The instructions that pack also clip, so this is cheapest even where none is due."""
-    if value.lanes == 32 and value.k.target.has("avx2") and not value.k.target.has("avx512f"):
+    if value.lanes in (16, 24, 32) and value.k.target.has("avx2") and not value.k.target.has("avx512f"):
         # Packing works within 16 bytes. LLVM would put the lanes in order after each of the three steps.
-        pairs = (_call("llvm.x86.avx2.packssdw", INT16, 16, *half.halves()) for half in value.halves())
+        filled = value.shuffle([lane % value.lanes for lane in range(32)])
+        pairs = (_call("llvm.x86.avx2.packssdw", INT16, 16, *half.halves()) for half in filled.halves())
         packed = _call(f"llvm.x86.avx2.pack{'us' if dtype == UINT8 else 'ss'}wb", dtype, 32, *pairs)
-        return packed.bits(INT32).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).pinned().bits(dtype)
+        return packed.bits(INT32).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).pinned().bits(dtype).shuffle(range(value.lanes))
     return convert(clamp(value, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)), dtype)
 
 
