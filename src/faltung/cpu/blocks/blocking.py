@@ -187,7 +187,9 @@ def fit_blocks(
             continue
         # Rows that the chosen block spans are worth keeping whole, and a copy joins short ones if it knows they are.
         is_row = split.blocks == 1 and not splits
-        fitting = math.ceil((max(slack, 2) if is_row else slack) * split.extent * usual) // inner
+        # An image that the chosen block spans takes room from the batch, rather than be cut.
+        batch = representative[0].extent if split.blocks == 1 and len(splits) < len(sizes) - 1 else 1
+        fitting = math.ceil((max(slack, 2) if is_row else slack) * split.extent * usual * batch) // inner
         most = clamp(fitting // multiple, 1, ceil_div(int(growth * split.extent), multiple)) * multiple
         blocks = round_up(ceil_div(size, most), team)
         # The limit lies far beyond the bucket's usual rows, so that its guard seldom asks for another plan.

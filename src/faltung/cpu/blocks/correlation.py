@@ -81,11 +81,11 @@ class Dim:
 
     def tiles(self, multiple: int) -> float:
         """Count the tiles of `multiple` positions that cover the axis; for a bucket of sizes, in the mean."""
-        return (
-            max((self.positions + (multiple - 1) / 2) / multiple, 1)
-            if self.loose
-            else ceil_div(self.positions, multiple)
-        )
+        if not self.loose:
+            return ceil_div(self.positions, multiple)
+        # Many sizes are multiples of four. A lead adds one position to them, for which such tiles need three more.
+        spare = (multiple + 2 if self.lead and multiple % 4 == 0 else multiple - 1) / 2
+        return max((self.positions + spare) / multiple, 1)
 
     @property
     def size(self) -> Index:
