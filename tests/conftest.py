@@ -1,6 +1,7 @@
 import os
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 from faltung.core.settings import state
@@ -20,6 +21,13 @@ with suppress(ImportError):
         "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=checks
     )
     settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _restart_the_generator(request):
+    """A test that draws from its module's `rng` gets the same numbers whichever tests ran before it."""
+    if rng := getattr(request.module, "rng", None):
+        rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 @pytest.fixture(autouse=True)

@@ -88,6 +88,11 @@ def int8():
         for seed in range(_VARIANTS):
             yield replace(case, seed=seed, extreme=seed % 2 == 0).check(algorithm)
     yield quantized.QuantizedCase((1, 32, 9, 9), (32, 32, 3, 3), extreme=True).check("winograd", may_decline=True)
+    rng = np.random.default_rng(0)
+    weight, x = rng.integers(-128, 128, (64, 96, 1), np.int8), rng.integers(0, 256, (1, 200, 96), np.uint8)
+    layer = quantized.integer_network(weight)
+    for samples in x, x // 2:
+        yield quantized.assert_exact_sums(layer, samples.transpose(0, 2, 1), weight)
 
 
 def pools():

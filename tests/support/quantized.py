@@ -8,6 +8,7 @@ import faltung
 from faltung.core.chain import Chain, Ref, Step, Table
 from faltung.core.elementwise import ElementwiseProblem
 from faltung.core.tensor import TensorDesc
+from faltung.graph import Network
 from support import definition, generator
 from support.guarded import VIEWS, Guarded, view_strides
 
@@ -121,6 +122,21 @@ ONE_PER_TILE = [
     ),
     ("depthwise", QuantizedCase((1, 32, 9, 11), (32, 1, 3, 3), {"padding": 1, "groups": 32}, extreme=True)),
 ]
+
+
+def integer_network(weight, zero_point=0, **options):
+    """A network that gives the sums of one layer of bytes, whose scales are 1."""
+
+    def build(g, x):
+        w = g.apply("dequantize", g.constant(weight), 1.0, 0.0)
+        return [g.conv(g.apply("dequantize", x, 1.0, float(zero_point)), w, **options)]
+
+    return Network(build, [(None, weight.shape[1], *[None] * (weight.ndim - 2))], "exact")
+
+
+def assert_exact_sums(layer, x, weight, zero_point=0, **options):
+    sums = definition.conv(x.astype(np.int64) - zero_point, weight.astype(np.int64), **options)
+    np.testing.assert_array_equal(layer.run([x])[0], sums.astype(np.float32))
 
 
 def check_a_table():

@@ -11,10 +11,9 @@ from faltung.core.quantization import QuantParams
 from faltung.cpu.conv.direct import BytePairSchedule
 from faltung.cpu.jit import current_target
 from faltung.cpu.micro import dot
-from faltung.graph import Network
-from support import definition
 from support.choices import random_choices
 from support.guarded import guarded
+from support.quantized import assert_exact_sums, integer_network
 
 pytestmark = pytest.mark.skipif(not current_target().has("avx2"), reason="the instruction is AVX2's")
 
@@ -29,28 +28,15 @@ def plans(monkeypatch, new_choices):
     return planned
 
 
-def network(weight, zero_point=0, **options):
-    def build(g, x):
-        w = g.apply("dequantize", g.constant(weight), 1.0, 0.0)
-        return [g.conv(g.apply("dequantize", x, 1.0, float(zero_point)), w, **options)]
-
-    return Network(build, [(None, weight.shape[1], *[None] * (weight.ndim - 2))], "exact")
-
-
-def assert_exact(layer, x, weight, zero_point=0, **options):
-    sums = definition.conv(x.astype(np.int64) - zero_point, weight.astype(np.int64), **options)
-    np.testing.assert_array_equal(layer.run([x])[0], sums.astype(np.float32))
-
-
 @pytest.mark.parametrize("tap", [-128, 127])
 def test_a_single_pair_at_the_limit_is_exact_wherever_it_lies(tap, plans):
     weight = np.full((24, 48, 1), tap, INT8)
-    layer = network(weight)
+    layer = integer_network(weight)
     for channel in range(0, 48, 2):
         for pair in (128, 128), (128, 129), (255, 4), (255, 255):
             x = np.zeros((1, 23, 48), UINT8)
             x[0, channel % 23, channel : channel + 2] = pair
-            assert_exact(layer, guarded(x).transpose(0, 2, 1), weight)
+            assert_exact_sums(layer, guarded(x).transpose(0, 2, 1), weight)
     assert plans and all(schedule.reads_in_place for schedule in plans)
 
 
@@ -63,14 +49,14 @@ def test_random_layers_are_exact_with_any_share_of_large_samples(seed, plans):
     weight = rng.integers(-128, 128, (source.choice([8, 19, 48]), inputs, *[taps] * rank), INT8)
     options = {"stride": source.choice([1, 2]), "padding": source.choice(["valid", "same"])}
     zero_point = least + source.choice([0, 0, 20])
-    layer = network(weight, zero_point, **options)
+    layer = integer_network(weight, zero_point, **options)
     faltung.set_num_threads(source.choice([1, 2, 7]))
     with random_choices(seed):
         for share in 0.002, 0, 1, 0.1:
             shape = (source.choice([1, 2]), *(source.randint(4, [0, 200, 18][rank]) for _ in range(rank)), inputs)
             x = (rng.integers(0, 100, shape) + 156 * (rng.random(shape) < share) + least).astype(dtype)
             x = np.moveaxis(guarded(x), -1, 1)
-            assert_exact(layer, x if seed % 3 else np.ascontiguousarray(x), weight, zero_point, **options)
+            assert_exact_sums(layer, x if seed % 3 else np.ascontiguousarray(x), weight, zero_point, **options)
     assert plans
 
 
