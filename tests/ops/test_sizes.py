@@ -139,3 +139,8 @@ def test_a_copied_stream_gives_the_bits_of_its_original():
     for _ in range(4):
         stream.push(chunk)
     assert pickle.loads(pickle.dumps(stream)).push(chunk).tobytes() == stream.push(chunk).tobytes()
+
+
+def test_a_saving_of_microseconds_does_not_stall_a_new_length_with_another_algorithm():
+    layer = faltung.Conv(np.ones((32, 32, 3), np.float32))
+    assert {layer.explain(np.ones((1, 32, length), np.float32)).algorithm for length in (100, 1000, 2900)} == {"direct"}

@@ -13,6 +13,7 @@ import bochscpu.memory
 import numpy as np
 
 import faltung
+from faltung.cpu.jit.compiler import Code
 from faltung.cpu.runtime import native, program, scheduler
 from faltung.cpu.runtime.memory import table
 from support import foreign
@@ -52,7 +53,8 @@ class Guest:
                     )
                     self.slots.append(number << _GIGABYTE)
 
-    def call(self, address, argument):
+    def call(self, address, *arguments):
+        """Each argument is an integer, or bytes to pass by their address."""
         self._map_all()
         # The guest does not see the host put new code where freed code lay.
         _LIBRARY._Z12flushICachesv()
@@ -61,7 +63,9 @@ class Guest:
         bochscpu.cpu.set_long_mode(state)
         # The operating system's consent to SSE, AVX and AVX-512.
         state.cr4, state.xcr0, state.mxcsr, state.mxcsr_mask = state.cr4 | 0x40600, 0xE7, 0x1F80, 0xFFFF
-        state.cr3, state.rip, state.rsp, state.rdi, state.rflags = 0, address, top, argument, 2
+        state.cr3, state.rip, state.rsp, state.rflags = 0, address, top, 2
+        for register, value in zip(("rdi", "rsi", "rdx", "rcx", "r8", "r9"), arguments, strict=False):
+            setattr(state, register, np.frombuffer(value, np.uint8).ctypes.data if isinstance(value, bytes) else value)
         state.cs, state.ss = _segment(0x10, 0x209B), _segment(0x18, 0xC093)
         state.ds = state.es = state.fs = state.gs = state.ss
         self.session.cpu.state = state
@@ -96,6 +100,7 @@ def emulate(level):
     foreign.plan_for(level)
     _model_a_processor_with_vnni()
     guest, launch = Guest(), scheduler.launch.compile(table([]))
-    native.launcher = lambda: lambda frame: guest.call(launch.address, np.frombuffer(frame, np.uint8).ctypes.data)
+    native.launcher = lambda: lambda frame: guest.call(launch.address, frame)
+    Code.as_function = lambda code, *types: lambda *arguments: guest.call(code.address, *arguments)
     program._helpers = lambda *_: (1, 0, 0)
     faltung.set_num_threads(1)

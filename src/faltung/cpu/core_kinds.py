@@ -1,6 +1,6 @@
 """The kinds of core, by the name that LLVM gives a processor.
 
-Those of Zen 3, Zen 4 and Emerald Rapids are measured. The others are estimates, from their makers' guides.
+Those of Zen 3 to Zen 5 and Emerald Rapids are measured. The others are estimates, from their makers' guides.
 """
 
 from typing import NamedTuple
@@ -22,6 +22,8 @@ class Core(NamedTuple):
     last_level_bytes: int = 32 * MIB
     gains_by_pairs: bool = True
     """Whether `vdpbf16ps`, if it has that, does more products in a cycle than FMA. On Intel's cores it does not."""
+    winograd_premium: float = 1.08
+    """Winograd's time over its estimate, beside that of `direct`."""
 
 
 def _intel_server(second_level_bytes: int) -> Core:
@@ -31,7 +33,7 @@ def _intel_server(second_level_bytes: int) -> Core:
 _INTEL_CLIENT = Core(1, 2, second_level_bytes=512 * KIB, last_level_bytes=12 * MIB, gains_by_pairs=False)
 _AVX512 = {
     "znver4": Core(1, 1, second_level_bytes=MIB),
-    "znver5": Core(second_level_bytes=MIB),
+    "znver5": Core(second_level_bytes=MIB, winograd_premium=0.93),
     **dict.fromkeys(("skylake-avx512", "cascadelake", "cooperlake"), _intel_server(MIB)),
     "icelake-server": _intel_server(1280 * KIB),
     **dict.fromkeys(("sapphirerapids", "emeraldrapids", "graniterapids", "diamondrapids"), _intel_server(2 * MIB)),

@@ -39,6 +39,7 @@ class Machine:
     second_level_bytes: int
     last_level_bytes: int
     gains_by_pairs: bool = True
+    winograd_premium: float = 1.08
     """The fields from `multiplies` to here are those of a `Core`."""
     costs: Costs = Costs()
 

@@ -29,9 +29,6 @@ from faltung.cpu.micro.offsets import Offsets, Positions, outer_sum
 from faltung.cpu.micro.transform import AxisTransform, Repeat
 from faltung.cpu.runtime.memory import Arena, table
 
-# The clock against the estimate, beside that of `direct`. It is nearer 1.08 on Zen 3, and 0.85 on Zen 5.
-_PREMIUM = 0.93
-
 
 def aligned(c: Correlation) -> Correlation:
     return replace(c, dims=tuple(dim.aligned() for dim in c.dims))
@@ -98,8 +95,8 @@ class WinogradSchedule(Schedule):
     @cached_property
     def cost(self) -> float:
         # Under a large dilation, the tiles of all grids can span the whole image.
-        arithmetic = _PREMIUM * self.arithmetic * idling(math.prod(map(ceil_div, self.sizes, self.smallest)))
-        return WORTHWHILE_CYCLES + self.nest.with_traffic(arithmetic)
+        arithmetic = self.arithmetic * idling(math.prod(map(ceil_div, self.sizes, self.smallest)))
+        return WORTHWHILE_CYCLES + self.nest.with_traffic(current_machine().winograd_premium * arithmetic)
 
     def packing_cycles(self) -> float:
         return self.nest.packing_cycles
