@@ -16,7 +16,7 @@ from faltung.cpu.micro.gemm import Tile
 from faltung.ops import calls
 
 
-def _forget_choices():
+def forget_choices():
     blocked_algorithm._choose.cache_clear()
     depth_first._best_bands.cache_clear()
     calls._cache.clear()
@@ -46,8 +46,8 @@ def random_choices(seed):
         patch.setattr(Nest, "rough_cycles", distorted(Nest.rough_cycles))
         for module in schedule, weight_gradient, depth_first:
             patch.setattr(module, "choose_extents", any_extents)
-        _forget_choices()
+        forget_choices()
         try:
             yield
         finally:
-            _forget_choices()
+            forget_choices()

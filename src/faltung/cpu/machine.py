@@ -38,8 +38,8 @@ class Machine:
     way_bytes: int
     second_level_bytes: int
     last_level_bytes: int
-    gains_by_pairs: bool = True
-    winograd_premium: float = 1.08
+    gains_by_pairs: bool
+    winograd_premium: float
     """The fields from `multiplies` to here are those of a `Core`."""
     costs: Costs = Costs()
 

@@ -1,11 +1,24 @@
 import pytest
 
-from faltung.cpu.blocks import blocked_algorithm
+from support.choices import forget_choices
 
 
 @pytest.fixture
 def new_choices():
     """For a test that changes which schedule is chosen: it neither finds others' choices nor leaves its own."""
-    blocked_algorithm._choose.cache_clear()
+    forget_choices()
     yield
-    blocked_algorithm._choose.cache_clear()
+    forget_choices()
+
+
+@pytest.fixture
+def prefer(monkeypatch, new_choices):
+    """A function that makes a kind of schedule the cheapest wherever it is offered. It returns a list of its plans."""
+
+    def preferred(kind):
+        planned, plan = [], kind.plan_microkernel
+        monkeypatch.setattr(kind, "cost", 0)
+        monkeypatch.setattr(kind, "plan_microkernel", lambda *args: planned.append(args[0]) or plan(*args))
+        return planned
+
+    return preferred

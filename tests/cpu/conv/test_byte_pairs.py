@@ -19,13 +19,10 @@ pytestmark = pytest.mark.skipif(not current_target().has("avx2"), reason="the in
 
 
 @pytest.fixture
-def plans(monkeypatch, new_choices):
-    """Make the schedule the cheapest wherever it is offered, also beside VNNI, and list its plans."""
-    planned, plan = [], BytePairSchedule.plan_microkernel
+def plans(monkeypatch, prefer):
+    """The schedule is offered also where the processor has VNNI."""
     monkeypatch.setattr(dot, "quad_samples", lambda target: None)
-    monkeypatch.setattr(BytePairSchedule, "cost", 0, raising=False)
-    monkeypatch.setattr(BytePairSchedule, "plan_microkernel", lambda *args: planned.append(args[0]) or plan(*args))
-    return planned
+    return prefer(BytePairSchedule)
 
 
 @pytest.mark.parametrize("tap", [-128, 127])

@@ -16,12 +16,8 @@ LAST = ("channels_last", "contiguous")
 
 
 @pytest.fixture
-def calls(monkeypatch, new_choices):
-    """Make the schedule the cheapest wherever it is offered, and list its plans. Each case has a shape of its own."""
-    planned, plan = [], TapwiseSchedule.plan_microkernel
-    monkeypatch.setattr(TapwiseSchedule, "cost", 0)
-    monkeypatch.setattr(TapwiseSchedule, "plan_microkernel", lambda *args: planned.append(args[0]) or plan(*args))
-    return planned
+def calls(prefer):
+    return prefer(TapwiseSchedule)
 
 
 def layer(function, sizes, taps, outputs=19, inputs=CHANNELS, groups=1, **options):

@@ -188,7 +188,7 @@ class GemmArgs(NamedTuple):
     """The epilogue's further inputs, laid out as the sums are."""
     k_tail: KTail | None = None
     safe_steps: Offsets | None = None
-    """More steps, on whose samples `BYTE_PAIRS` cannot saturate."""
+    """More steps, on whose samples `BYTE_PAIRS` cannot saturate. A product with a `k_tail` has none."""
 
 
 class Side(NamedTuple):
@@ -273,7 +273,8 @@ def _parts(k: Kernel, args: GemmArgs) -> Iterator[tuple[Index, GemmArgs]]:
     if args.beta is None:
         yield True, args
         return
-    lists = [args.steps, *filter(None, [args.k_tail.steps if args.k_tail else args.safe_steps])]
+    more = args.k_tail.steps if args.k_tail else args.safe_steps
+    lists = [args.steps] if more is None else [args.steps, more]
     longest = maximum(maximum(lists[0].length, lists[-1].length), 1)
     depth = ceil_div(longest, ceil_div(longest, KC // args.unroll.factor))
     for start in k.range(0, longest, depth, nonempty=True):
